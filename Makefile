@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n 4
+
+.PHONY: demo test test-py36 lint acceptance bench
+
+$(BIN)/gpuhop: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+.tools/py36/bin/python:
+	micromamba create -q -y -p $(CURDIR)/.tools/py36 -c conda-forge python=3.6
+
+demo: $(BIN)/gpuhop
+	cd examples && PATH="$(CURDIR)/$(BIN):$$PATH" bash demo.sh
+
+test: $(BIN)/gpuhop
+	$(PYTEST)
+
+test-py36: $(BIN)/gpuhop .tools/py36/bin/python
+	RUNNER_PYTHON=$(CURDIR)/.tools/py36/bin/python $(PYTEST) -m runner
+
+lint: $(BIN)/gpuhop
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+acceptance: $(BIN)/gpuhop
+	$(BIN)/pytest -q -m acceptance
+
+bench: $(BIN)/gpuhop
+	$(BIN)/python benchmarks/local.py

@@ -1,0 +1,88 @@
+"""From the facts of a survey to the state of a job."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..formats import wording
+from ..formats.files import Json
+from ..model.status import Record, Status, untouched
+
+DAMAGED = "its journal is damaged"
+
+# Where shards differ, the first of these is the job's state.
+_PRECEDENCE = (
+    "running",
+    "queued",
+    "unknown",
+    "cancelled",
+    "lost",
+    "oom",
+    "timeout",
+    "preempted",
+    "failed",
+    "succeeded",
+)
+
+
+class Verdict(NamedTuple):
+    state: str
+    reason: str | None
+    exit_code: int | None = None
+    native_id: str | None = None
+
+
+def of_runner(shard: Json, cancelled: bool) -> Verdict:
+    """What the job folder and the runner's process say, with no scheduler to ask."""
+    summary, owner = shard["summary"] or {}, shard.get("owner") or {}
+    pid = summary.get("pid") or (owner.get("pid") if shard["started"] else None)
+    native_id = str(pid) if pid else None
+    if summary.get("ended"):
+        return Verdict(summary["state"], summary["reason"], summary["exit_code"], native_id)
+    if summary.get("damaged"):
+        return Verdict("lost", DAMAGED, None, native_id)
+    if shard["alive"] or shard.get("has_heartbeat"):
+        return Verdict(summary.get("state", "queued"), summary.get("reason", "starting"), None, native_id)
+    if shard["alive"] is None:
+        return Verdict("unknown", f"it was started on {owner['host']}, which has gone quiet", None, native_id)
+    if cancelled:
+        return Verdict("cancelled", "cancelled by the user", None, native_id)
+    if not shard["started"]:
+        return Verdict("lost", "the command that submitted it ended before a runner started")
+    last_words = f": {shard['last_words']}" if shard.get("last_words") else ""
+    return Verdict("lost", f"its runner died and left no result{last_words}", None, native_id)
+
+
+def combine(record: Record, facts: Json, judge: Callable[[Json, bool], Verdict]) -> Status:
+    if "error" in facts:
+        return Status(record, "lost" if facts.get("gone") else "unknown", facts["error"], untouched(record.total))
+    shards = facts["shards"]
+    verdicts = [judge(shard, facts["cancelled"]) for shard in shards]
+    tasks, verdict = shards[0]["tasks"], verdicts[0]
+    if len(shards) > 1:
+        tasks = {key: sum(shard["tasks"][key] for shard in shards) for key in tasks}
+        verdict = min(verdicts, key=lambda each: _PRECEDENCE.index(each.state))
+        if verdict.state == "failed" and verdict.exit_code:
+            verdict = verdict._replace(reason=wording.shortfall(tasks))
+    summaries = [shard["summary"] for shard in shards if shard["summary"]]
+    return Status(
+        record,
+        verdict.state,
+        verdict.reason,
+        tasks,
+        verdict.exit_code,
+        verdicts[-1].native_id,
+        facts["submission"],
+        tuple(name for shard in shards for name in shard["starts"]),
+        _seconds(summaries, verdict.state == "running"),
+        max((summary["updated"] for summary in summaries), default=0.0),
+        any(shard["alive"] is None for shard in shards),
+    )
+
+
+def _seconds(summaries: list[Json], is_running: bool) -> float | None:
+    began = [summary["began"] for summary in summaries if summary["began"]]
+    if not began:
+        return None
+    until: float = time.time() if is_running else max(summary["updated"] for summary in summaries)
+    return round(max(0.0, until - float(min(began))), 3)

@@ -1,0 +1,21 @@
+"""Parse the command line, and print."""
+
+import os
+import sys
+
+
+def main() -> None:
+    if sys.platform == "win32":
+        sys.exit("gpuhop does not run on native Windows. Run `wsl --install`, then install gpuhop inside WSL.")
+    from ..formats.errors import GpuhopError, explain
+    from .group import gpuhop
+    from .output import say
+
+    try:
+        gpuhop(prog_name="gpuhop")
+    except GpuhopError as error:
+        say(f"error: {error}")
+        sys.exit(2)
+    except OSError as error:
+        say(f"error: {explain(error)}")
+        os._exit(2)  # Without flushing: the stream may be what failed.

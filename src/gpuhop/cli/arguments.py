@@ -1,0 +1,89 @@
+"""Click's parameters, made from the table of options."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from ..formats.errors import GpuhopError
+from ..model.options import OPTIONS, Option
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg]
+    name = "value"
+
+    def __init__(self, parse: Callable[[str], Any]) -> None:
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def job_argument(many: bool = False, required: bool = False) -> Callable[[Function], Function]:
+    name, count = ("jobs", -1) if many else ("job", 1)
+    metavar = ("JOB" if required else "[JOB]") + ("..." if many else "")
+    return click.argument(name, nargs=count, required=required, metavar=metavar, shell_complete=_complete_jobs)
+
+
+def job_options(command: str) -> Callable[[Function], Function]:
+    def decorate(function: Function) -> Function:
+        for option in reversed(OPTIONS.values()):
+            if command in option.commands:
+                function = _declare(option)(function)
+        return function
+
+    return decorate
+
+
+def given(values: dict[str, Any]) -> dict[str, Any]:
+    """The options that were typed, by long name."""
+    typed = {name.replace("_", "-"): value for name, value in values.items() if value is not None and value != ()}
+    return {name: list(value) if OPTIONS[name].repeats else value for name, value in typed.items()}
+
+
+def complete_from_config(section: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+        from ..client import config
+
+        try:
+            return [name for name in getattr(config.load(os.getcwd()), section) if name.startswith(typed)]
+        except GpuhopError:
+            return []
+
+    return complete
+
+
+def _declare(option: Option) -> Callable[[Function], Function]:
+    names = [*([option.short] if option.short else []), f"--{option.name}"]
+    key = option.name.replace("-", "_")
+    if option.metavar is None:
+        # Each flag has an opposite, so that it can outrank a config file. Help lists only the first.
+        opposite = f"--{option.name[3:]}" if option.name.startswith("no-") else f"--no-{option.name}"
+        flag = click.option(*names, key, flag_value=True, default=None, help=option.help)
+        negation = click.option(opposite, key, flag_value=False, default=None, hidden=True)
+        return lambda function: flag(negation(function))
+    is_path = option.metavar in ("FILE", "DIR", "PATH")
+    return click.option(
+        *names,
+        key,
+        metavar=option.metavar,
+        type=click.Path(readable=False) if is_path else Parsed(option.parse),
+        multiple=option.repeats,
+        help=option.help,
+        shell_complete=complete_from_config("targets") if option.name == "on" else None,
+    )
+
+
+def _complete_jobs(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    from ..client import records
+
+    words = (word for record in records.newest_first() for word in (record.id, record.name))
+    return [word for word in dict.fromkeys(words) if word.startswith(typed)][:100]

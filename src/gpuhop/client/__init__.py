@@ -1,0 +1,1 @@
+"""Config, records, snapshots, and the life of a job."""

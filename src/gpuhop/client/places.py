@@ -1,0 +1,29 @@
+"""Where gpuhop keeps things on the client."""
+
+import os
+
+
+def home() -> str:
+    if chosen := os.environ.get("GPUHOP_HOME"):
+        return os.path.abspath(os.path.expanduser(chosen))
+    import platformdirs
+
+    return platformdirs.user_data_dir("gpuhop")
+
+
+def user_config() -> str:
+    if chosen := os.environ.get("GPUHOP_CONFIG"):
+        return os.path.expanduser(chosen)
+    import platformdirs
+
+    return os.path.join(platformdirs.user_config_dir("gpuhop"), "config.toml")
+
+
+def nearest(start: str, *names: str) -> str | None:
+    """The closest folder, from `start` upwards, that holds one of `names`."""
+    folder = start
+    while not any(os.path.exists(os.path.join(folder, name)) for name in names):
+        if folder == os.path.dirname(folder):
+            return None
+        folder = os.path.dirname(folder)
+    return folder

@@ -1,0 +1,72 @@
+"""Turn a command, a file, a grid or a table into a job's tasks."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import IO, NamedTuple
+
+from ..formats.errors import GpuhopError
+from ..formats.files import Json
+from ..model import grid
+from ..model.options import Options
+
+_LAUNCHERS = re.compile(r"python[\d.]*|uv|run|torchrun|bash|sh|env|accelerate|launch|-.*|\w+=.*|[\d.]+")
+
+
+class Source(NamedTuple):
+    tasks: Json
+    total: int
+    rows: IO[bytes] | None  # The content of tasks.jsonl.
+    name: str  # For a job that was given none.
+
+
+def read(kind: str, options: Options, warn: Callable[[str], None]) -> Source:
+    command = options.get("command")
+    if "file" in options:
+        if extra := [name for name in ("command", "param", "table") if name in options]:
+            what = "a command" if extra[0] == "command" else f"--{extra[0]}"
+            raise GpuhopError(f"-f takes its commands from the file, so it cannot go with {what}")
+        return _from_file(options["file"], options.get("format", "lines"), warn)
+    if "format" in options:
+        raise GpuhopError("--format says how to read the file given to -f, and there is none")
+    if kind == "sweep" and not (command and options.keys() & {"param", "table"}):
+        raise GpuhopError(
+            "a sweep needs a file of commands, or parameters and a command:\n"
+            "  gpuhop sweep -f commands.txt\n  gpuhop sweep -p seed=0..3 -- python train.py --seed {seed}"
+        )
+    if not command or not command[0]:
+        raise GpuhopError("there is no command to run. It goes after --, as in: gpuhop run -- python train.py")
+    return _from_command(command, options.get("param", []), options.get("table"), warn)
+
+
+def _from_file(path: str, file_format: str, warn: Callable[[str], None]) -> Source:
+    from . import task_file
+
+    rows = _scratch()
+    with _scratch() as spool:
+        counts = task_file.convert(path, file_format, spool, rows, warn)
+    return Source({"lines": counts.lines}, counts.tasks, rows, "sweep" if path == "-" else _stem(path))
+
+
+def _from_command(argv: list[str], axes: list[grid.Axis], path: str | None, warn: Callable[[str], None]) -> Source:
+    columns: dict[str, str] = {}
+    rows, row_count = None, 1
+    if path is not None:
+        from . import table
+
+        rows = _scratch()
+        columns, row_count = table.convert(path, grid.placeholders(argv), rows, warn)
+    total = grid.check_grid(argv, axes, columns, row_count)
+    tasks = {"argv": argv, "columns": list(columns), "axes": [axis._asdict() for axis in axes]}
+    script = next((word for word in argv if not _LAUNCHERS.fullmatch(os.path.basename(word))), argv[0])
+    return Source(tasks, total, rows, _stem(script if re.fullmatch(r"[\w./+-]+", script) else argv[0]))
+
+
+def _stem(path: str) -> str:
+    return re.sub(r"[^\w.+-]", "", os.path.splitext(os.path.basename(path))[0]).lstrip("-")[:40] or "job"
+
+
+def _scratch() -> IO[bytes]:
+    import tempfile
+
+    return tempfile.TemporaryFile()

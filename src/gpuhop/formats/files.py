@@ -1,0 +1,103 @@
+"""Versioned JSON files that keep text byte for byte under any locale."""
+
+import contextlib
+import json
+import os
+from typing import Any, Dict, Iterator, List, Type, TypeVar
+
+from .errors import GpuhopError
+
+FORMAT = 1
+
+Json = Dict[str, Any]
+Fields = TypeVar("Fields")
+
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_decode = json.JSONDecoder().decode
+
+
+class NewerFormat(GpuhopError):
+    def __init__(self, where: str, version: object) -> None:
+        super().__init__(f"{where} has format {version}, and this gpuhop reads up to {FORMAT}. Upgrade gpuhop")
+
+
+def dumps(value: object) -> bytes:
+    """One line of UTF-8. A byte that is not UTF-8 is written as the escape of a lone surrogate."""
+    text = os.fsencode(_encode(value)).decode("utf-8", "surrogateescape")
+    return text.encode("utf-8", "backslashreplace") + b"\n"
+
+
+def loads(data: bytes) -> Any:
+    return _decode(os.fsdecode(data))
+
+
+def pack(document: Json) -> bytes:
+    return dumps({"format": FORMAT, **document})
+
+
+def unpack(data: bytes, where: str) -> Json:
+    try:
+        document: Json = loads(data)
+        newer = document["format"] > FORMAT
+    except (ValueError, KeyError, TypeError):
+        raise GpuhopError(f"{where} is damaged") from None
+    if newer:
+        raise NewerFormat(where, document["format"])
+    return document
+
+
+def known_fields(kind: Type[Fields], document: Json) -> Fields:
+    """Build a named tuple, ignoring the fields that a later release added."""
+    return kind(**{name: document[name] for name in kind._fields if name in document})  # type: ignore[attr-defined]
+
+
+def read_bytes(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
+
+
+def read_chunks(path: str) -> Iterator[bytes]:
+    with open(path, "rb", buffering=0) as file:
+        yield from iter(lambda: file.read(1 << 18), b"")
+
+
+def read_json(path: str) -> Json:
+    return unpack(read_bytes(path), path)
+
+
+def list_folder(path: str) -> List[str]:
+    try:
+        return os.listdir(path)
+    except FileNotFoundError:
+        return []
+
+
+def write_atomically(path: str, data: bytes, exclusive: bool = False, sync: bool = True) -> None:
+    """Readers see the whole file or none. With `exclusive`, raise FileExistsError if it is there."""
+    folder, name = os.path.split(path)
+    draft = os.path.join(folder, f".{name}.{os.urandom(4).hex()}")
+    try:
+        with open(draft, "xb") as file:
+            file.write(data)
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
+        if exclusive:
+            _link_exclusively(draft, path)
+        else:
+            os.replace(draft, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+
+
+def _link_exclusively(draft: str, path: str) -> None:
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        raise
+    except OSError:  # A file system without hard links.
+        open(path, "xb").close()
+        os.replace(draft, path)

@@ -1,0 +1,60 @@
+"""Where things lie in a job folder. `docs/job-folder.md` describes each."""
+
+from typing import Iterable, List, Tuple
+
+JOB = "job.json"
+TASKS = "tasks.jsonl"
+RUNNER = "runner.pyz"
+MANIFEST = "code.json"
+CODE = "code"
+LOGS = "logs"
+OUT = "out"
+WORK = "work"
+STARTS = "starts"
+SUBMISSIONS = "submissions"
+
+
+def submission(number: int) -> str:
+    return f"{SUBMISSIONS}/{number}.json"
+
+
+def cancellation(number: int) -> str:
+    return f"{SUBMISSIONS}/{number}.cancel"
+
+
+def task_log(task: int, attempt: int) -> str:
+    return f"{LOGS}/{task}.{attempt}.log"
+
+
+def start_name(shard: int, number: int) -> str:
+    return f"{shard}.{number}"
+
+
+def parse_start(name: str) -> Tuple[int, int]:
+    shard, number = name.split(".")
+    return int(shard), int(number)
+
+
+def starts_in_order(names: Iterable[str]) -> List[str]:
+    """The starts among the entries of `starts/`, by shard and then by age."""
+    return sorted((n for n in names if all(p.isdigit() for p in n.partition(".")[::2])), key=parse_start)
+
+
+def owner(start: str) -> str:
+    return f"{STARTS}/{start}/owner.json"
+
+
+def journal(start: str) -> str:
+    return f"{STARTS}/{start}/journal.jsonl"
+
+
+def summary(start: str) -> str:
+    return f"{STARTS}/{start}/summary.json"
+
+
+def runner_log(start: str) -> str:
+    return f"{STARTS}/{start}/runner.log"
+
+
+def setup_log(start: str, node: int) -> str:
+    return f"{STARTS}/{start}/setup.{node}.log"

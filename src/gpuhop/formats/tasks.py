@@ -1,0 +1,86 @@
+"""A job's tasks by number, without holding them all in memory.
+
+`Job.tasks` is `{"lines": N}`, for bash commands kept in `tasks.jsonl`, or `{"argv", "columns", "axes"}`,
+for a command whose placeholders are filled from a row of `tasks.jsonl` and one value of each axis.
+"""
+
+import re
+from typing import IO, Any, Callable, Dict, List, NamedTuple, Optional, Sequence
+
+from .files import Json, loads
+
+_ROWS_PER_BOOKMARK = 256
+
+
+class Task(NamedTuple):
+    argv: List[str]
+    parameters: Dict[str, str]
+    launcher_id: int  # LAUNCHER_JID, which counts comment lines too.
+    line: Optional[str] = None
+    cores: Optional[int] = None
+
+
+def axis_size(values: Sequence[Any]) -> int:
+    """`values` holds strings and `[first, last, width]` ranges."""
+    return sum(1 if isinstance(item, str) else abs(item[1] - item[0]) + 1 for item in values)
+
+
+def axis_value(values: Sequence[Any], position: int) -> str:
+    for item in values:
+        size = axis_size([item])
+        if position >= size:
+            position -= size
+        elif isinstance(item, str):
+            return item
+        else:
+            first, last, width = item
+            return str(first + position if first <= last else first - position).zfill(width)
+    raise IndexError(position)
+
+
+def fill(argv: Sequence[str], parameters: Dict[str, str]) -> List[str]:
+    """Replace each `{NAME}` once, so that a value which looks like a placeholder stays as it is."""
+    return [re.sub(r"\{([^{}]+)\}", lambda m: parameters.get(m.group(1), m.group(0)), word) for word in argv]
+
+
+class TaskList:
+    def __init__(self, description: Json, open_rows: Callable[[], IO[bytes]]) -> None:
+        self._description = description
+        self._open_rows = open_rows
+        self._axes = [(a["name"], a["values"], axis_size(a["values"])) for a in description.get("axes", [])]
+        self._rows: Optional[IO[bytes]] = None
+        self._bookmarks = [0]
+        self._next_row = 0
+        self._last_row = b""
+
+    def __getitem__(self, number: int) -> Task:
+        if "lines" in self._description:
+            row = self._row(number)
+            return Task(["bash", "-c", "--", row["line"]], {}, row["jid"], row["line"], row.get("cores"))
+        chosen = []
+        rest = number
+        for name, values, size in reversed(self._axes):
+            rest, position = divmod(rest, size)
+            chosen.append((name, values[position] if size == len(values) else axis_value(values, position)))
+        columns = self._description.get("columns")
+        parameters = dict(zip(columns, self._row(rest))) if columns else {}
+        parameters.update(reversed(chosen))
+        return Task(fill(self._description["argv"], parameters), parameters, number + 1)
+
+    def _row(self, index: int) -> Any:
+        if self._rows is None:
+            self._rows = self._open_rows()
+        if index < self._next_row - 1:
+            bookmark = index // _ROWS_PER_BOOKMARK
+            self._rows.seek(self._bookmarks[bookmark])
+            self._next_row = bookmark * _ROWS_PER_BOOKMARK
+        while self._next_row <= index:
+            if self._next_row == len(self._bookmarks) * _ROWS_PER_BOOKMARK:
+                self._bookmarks.append(self._rows.tell())
+            self._last_row = self._rows.readline()
+            self._next_row += 1
+        return loads(self._last_row)
+
+    def close(self) -> None:
+        if self._rows is not None:
+            self._rows.close()

@@ -1,0 +1,33 @@
+"""Phrases that the runner and the client both use."""
+
+import signal
+from typing import Mapping
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    """Short, and in the form that `--time` accepts: 0.25s, 42s, 3m07s, 2h05m, 3d04h."""
+    if seconds < 9.995:
+        return f"{round(seconds, 2):g}s"
+    whole = round(seconds)
+    for size, unit, part, part_unit in ((86400, "d", 3600, "h"), (3600, "h", 60, "m"), (60, "m", 1, "s")):
+        if whole >= size:
+            rest = whole % size // part
+            return f"{whole // size}{unit}" + (f"{rest:02d}{part_unit}" if rest else "")
+    return f"{whole}s"
+
+
+def exit_code(code: int) -> str:
+    try:
+        return f"exit code {code} ({signal.Signals(code - 128).name})"
+    except ValueError:
+        return f"exit code {code}"
+
+
+def shortfall(counts: Mapping[str, int]) -> str:
+    """Why a sweep that ran to its end did not succeed."""
+    text = f"{counts['failed']:,} of {count(counts['total'], 'task')} failed"
+    return text + (f", and {counts['pending']:,} did not finish" if counts["pending"] else "")

@@ -1,0 +1,72 @@
+"""Read, write and remove files."""
+
+import os
+import stat
+from typing import Dict, List, Optional
+
+from ..formats import files, paths
+from ..formats.errors import GpuhopError
+
+
+def read(path: str, offset: int = 0, limit: int = 1 << 20) -> Optional[bytes]:
+    """None if there is no such file. A negative offset counts from the end."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) + offset) if offset < 0 else offset)
+            return file.read(limit)
+    except FileNotFoundError:
+        return None
+
+
+def append(path: str, data: bytes, sync: bool) -> None:
+    with open(path, "ab") as file:
+        file.write(data)
+        file.flush()
+        if sync:
+            os.fsync(file.fileno())
+
+
+def create_job(folder: str, runner: str, contents: Dict[str, bytes]) -> None:
+    os.makedirs(os.path.dirname(folder), exist_ok=True)
+    os.mkdir(folder, 0o700)
+    for name in (paths.SUBMISSIONS, paths.STARTS):
+        os.mkdir(f"{folder}/{name}")
+    try:
+        os.link(runner, f"{folder}/{paths.RUNNER}")
+    except OSError:
+        files.write_atomically(f"{folder}/{paths.RUNNER}", files.read_bytes(runner))
+    for name, data in contents.items():
+        files.write_atomically(f"{folder}/{name}", data)
+
+
+def remove_job(folder: str, job_id: str) -> None:
+    if os.path.basename(folder) != job_id:
+        raise GpuhopError(f"{folder} is not the folder of job {job_id}, so it was left alone")
+    if os.path.islink(folder):
+        os.unlink(folder)
+    elif os.path.exists(folder):
+        mounts = _mounts_under(os.path.realpath(folder))
+        if mounts:
+            raise GpuhopError(f"{mounts[0]} is a mount point, so nothing was removed. Unmount it first")
+        _remove_tree(folder)
+
+
+def _mounts_under(folder: str) -> List[str]:
+    try:
+        table = files.read_bytes("/proc/self/mounts")
+    except OSError:
+        return []
+    points = (os.fsdecode(line.split()[1].replace(b"\\040", b" ")) for line in table.splitlines())
+    return [point for point in points if point.startswith(folder + "/")]
+
+
+def _remove_tree(folder: str) -> None:
+    """Follows no link, and gets into folders that a task made read-only."""
+    if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+        os.chmod(folder, stat.S_IRWXU)
+    for entry in os.scandir(folder):
+        if entry.is_dir(follow_symlinks=False):
+            _remove_tree(entry.path)
+        else:
+            os.unlink(entry.path)
+    os.rmdir(folder)

@@ -1,0 +1,1 @@
+"""Jobs, targets, options and units: data, and no I/O."""

@@ -1,0 +1,82 @@
+"""Parameters, and the command that they fill in."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..formats.errors import GpuhopError
+from ..formats.tasks import axis_size, axis_value, fill
+
+MOST_TASKS = 10_000_000
+LONGEST_ARGUMENT = 128 * 1024 - 1  # Linux's MAX_ARG_STRLEN, less the closing NUL.
+
+
+class Axis(NamedTuple):
+    name: str
+    values: list[Any]  # Strings, and [first, last, width] ranges.
+
+
+def parse_axis(text: str) -> Axis:
+    name, equals, listed = text.partition("=")
+    if not equals or not re.fullmatch(r"[\w.-]+", name):
+        raise ValueError(f"'{text}' is not NAME=VALUES, such as lr=1e-4,3e-4 or seed=0..3")
+    if not listed:
+        raise ValueError(f"{name} has no values")
+    return Axis(name, [_parse_item(item.replace("\\,", ",")) for item in re.split(r"(?<!\\),", listed)])
+
+
+def _parse_item(item: str) -> str | list[int]:
+    ends = re.fullmatch(r"(-?[0-9]{1,18})\.\.(-?[0-9]{1,18})", item)
+    if ends:
+        is_padded = any(re.match(r"-?0[0-9]", end) for end in ends.groups())
+        return [int(ends[1]), int(ends[2]), max(map(len, ends.groups())) if is_padded else 0]
+    if re.fullmatch(r"-?[0-9][0-9.e-]*\.\.-?[0-9][0-9.e-]*", item):
+        raise ValueError(f"'{item}' is not a range of whole numbers, such as 0..3. List other values with commas")
+    return item
+
+
+def placeholders(argv: Sequence[str]) -> list[str]:
+    return [name for word in argv for name in re.findall(r"\{([^{}]+)\}", word)]
+
+
+def check_grid(argv: Sequence[str], axes: Sequence[Axis], columns: Mapping[str, str], rows: int) -> int:
+    """The number of tasks. `columns` has the longest value of each column of the table."""
+    names = [*columns, *(axis.name for axis in axes)]
+    used = placeholders(argv)
+    problems = [f"the parameter '{name}' is given twice" for name in sorted(set(names)) if names.count(name) > 1]
+    problems += [_unused(name, used, names) for name in names if name not in used]
+    if problems:
+        raise GpuhopError("\n".join(problems))
+    total = rows * math.prod(axis_size(axis.values) for axis in axes)
+    check_total(total)
+    check_length(fill(argv, {**columns, **{axis.name: _longest(axis) for axis in axes}}))
+    return total
+
+
+def check_total(total: int) -> None:
+    if total > MOST_TASKS:
+        raise GpuhopError(f"this sweep has more than the {MOST_TASKS:,} tasks that a job can hold. Split it")
+
+
+def check_length(argv: Sequence[str], where: str = "the command") -> None:
+    if any("\0" in word for word in argv):
+        raise GpuhopError(f"{where} holds a NUL byte, which no program can be given")
+    sizes = [len(os.fsencode(word)) for word in argv]
+    if max(sizes) > LONGEST_ARGUMENT or sum(sizes) + 9 * len(sizes) > os.sysconf("SC_ARG_MAX") - 65536:
+        raise GpuhopError(f"{where} is too long for the system to run ({sum(sizes):,} bytes). Put it in a script")
+
+
+def _unused(name: str, used: list[str], names: list[str]) -> str:
+    import difflib
+
+    spare = [each for each in used if each not in names] or used
+    nearest = difflib.get_close_matches(name, spare, n=1, cutoff=0)
+    advice = f"The nearest placeholder is {{{nearest[0]}}}" if nearest else f"Put {{{name}}} where its value goes"
+    return f"the command never uses the parameter '{name}'. {advice}"
+
+
+def _longest(axis: Axis) -> str:
+    ends = (axis_value([item], end) for item in axis.values for end in (0, axis_size([item]) - 1))
+    return max(ends, key=lambda value: len(os.fsencode(value)))

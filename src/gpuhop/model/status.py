@@ -1,0 +1,63 @@
+"""The client's note of a job, and what is known of its state."""
+
+from typing import Any, NamedTuple
+
+from .target import Target
+
+ACTIVE_STATES = ("queued", "running", "unknown")
+
+
+class Record(NamedTuple):
+    id: str
+    name: str
+    kind: str
+    created: float
+    total: int
+    folder: str
+    target: Target  # As it was at submission, so that a later change of config loses no job.
+
+
+class Status(NamedTuple):
+    record: Record
+    state: str
+    reason: str | None
+    tasks: dict[str, int]
+    exit_code: int | None = None
+    native_id: str | None = None
+    submission: int = 0
+    starts: tuple[str, ...] = ()
+    seconds: float | None = None
+    updated: float = 0.0
+    is_elsewhere: bool = False  # On a host that cannot be asked, so that only its heartbeat tells.
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in ACTIVE_STATES
+
+    @property
+    def last_active(self) -> float:
+        return max(self.updated, self.record.created)
+
+    @property
+    def command_exit_code(self) -> int:
+        return 0 if self.state == "succeeded" else self.exit_code or 1
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "id": self.record.id,
+            "name": self.record.name,
+            "target": self.record.target.name,
+            "state": self.state,
+            "reason": self.reason,
+            "exit_code": self.exit_code,
+            "native_id": self.native_id,
+            "tasks": self.tasks,
+            "kind": self.record.kind,
+            "created": self.record.created,
+            "seconds": self.seconds,
+            "folder": self.record.folder,
+        }
+
+
+def untouched(total: int) -> dict[str, int]:
+    return {"total": total, "succeeded": 0, "failed": 0, "running": 0, "pending": total}

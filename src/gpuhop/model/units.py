@@ -1,0 +1,105 @@
+"""Parsers for the values that people type. Each raises ValueError with a sentence for the user."""
+
+import re
+from typing import NamedTuple
+
+_SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_UNIT_NAMES = r"weeks?|w|days?|d|hours?|hrs?|h|minutes?|mins?|ms|m|seconds?|secs?|s"
+_NUMBER = r"[0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+"
+_VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
+_SET_BY_GPUHOP = r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|GPUHOP_(JOB|TASK|SLOT|ATTEMPT|OUT|START)"
+
+
+class GpuRequest(NamedTuple):
+    type: str | None
+    number: int
+
+
+def duration(text: str) -> float:
+    """Seconds, from `3h30m`, `1.5h`, `3:30:00` or Slurm's `2-12:00:00`."""
+    typed = text.strip().lower()
+    part = rf"({_NUMBER})\s*({_UNIT_NAMES})\s*"
+    if re.fullmatch(f"(?:{part})+", typed):
+        return sum(float(n) * _SECONDS[u if u == "ms" else u[0]] for n, u in re.findall(part, typed))
+    clock = re.fullmatch(r"()([0-9]{1,9}):([0-5]?[0-9]):([0-5]?[0-9])", typed) or re.fullmatch(
+        r"([0-9]{1,9})-([0-9]{1,2})(?::([0-5]?[0-9]))?(?::([0-5]?[0-9]))?", typed
+    )
+    if clock:
+        return float(sum(int(n or 0) * _SECONDS[u] for n, u in zip(clock.groups(), "dhms", strict=True)))
+    if pair := re.fullmatch(r"([0-9]+):([0-9]+)", typed):
+        raise ValueError(f"'{text}' is ambiguous. Write {pair[1]}h{pair[2]}m or {pair[1]}m{pair[2]}s")
+    if re.fullmatch(_NUMBER, typed):
+        if float(typed) == 0:
+            return 0.0
+        raise ValueError(f"'{text}' has no unit. Write {typed}s, {typed}m or {typed}h")
+    raise ValueError(f"'{text}' is not a duration. Write, for example, 90s, 3h30m or 3:30:00")
+
+
+def time_limit(text: str) -> float:
+    seconds = duration(text)
+    if not seconds:
+        raise ValueError("a time limit must be more than zero")
+    return seconds
+
+
+def pause(text: str) -> float:
+    """A short duration, where a bare number can only mean seconds."""
+    return float(text) if re.fullmatch(_NUMBER, text.strip()) else duration(text)
+
+
+def size(text: str) -> int:
+    """Bytes, from `200M`, `1.5GB` or `32GiB`. Units are powers of 1024, as in Slurm."""
+    match = re.fullmatch(rf"({_NUMBER})\s*([kmgt])(?:i?b?)", text.strip().lower())
+    if not match or not float(match[1]):
+        raise ValueError(f"'{text}' is not a size. Write, for example, 500M or 32G")
+    return max(1, round(float(match[1]) * (1 << 10 * ("kmgt".index(match[2]) + 1))))
+
+
+def show_size(number: float) -> str:
+    for unit in ("bytes", "KB", "MB", "GB"):
+        if number < 1024:
+            return f"{number:.0f} {unit}" if number >= 10 or unit == "bytes" else f"{number:.1f} {unit}"
+        number /= 1024
+    return f"{number:.1f} TB"
+
+
+def whole_number(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
+        raise ValueError(f"'{text}' is not a whole number")
+    return int(text)
+
+
+def positive(text: str) -> int:
+    if whole_number(text) == 0:
+        raise ValueError("it must be 1 or more")
+    return int(text)
+
+
+def gpus(text: str) -> GpuRequest:
+    match = re.fullmatch(r"(?:([A-Za-z0-9][\w .+-]*):)?([0-9]{1,6})", text.strip())
+    if not match:
+        hint = " It is a count; to choose cards, set CUDA_VISIBLE_DEVICES" if "," in text else ""
+        raise ValueError(f"'{text}' is not [TYPE:]N, such as 2 or h100:8.{hint}")
+    return GpuRequest(match[1], int(match[2]))
+
+
+def variable_name(text: str) -> str:
+    if not re.fullmatch(_VARIABLE, text):
+        # The text is not repeated: after a slip of the hand it may be the secret itself.
+        raise ValueError("it takes only the name of an environment variable, such as HF_TOKEN")
+    if re.fullmatch(_SET_BY_GPUHOP, text):
+        raise ValueError(f"gpuhop sets {text} for each task. To choose GPUs, export CUDA_VISIBLE_DEVICES first")
+    return text
+
+
+def assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not re.fullmatch(_VARIABLE, name):
+        raise ValueError(f"'{name}' is not NAME=VALUE. To pass a variable on without storing it, use --secret")
+    return variable_name(name), value
+
+
+def job_name(text: str) -> str:
+    if not text.strip() or len(text) > 100 or not text.isprintable() or text.startswith("-"):
+        raise ValueError("a name is up to 100 printable characters, and does not begin with '-'")
+    return text

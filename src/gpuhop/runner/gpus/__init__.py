@@ -1,0 +1,1 @@
+"""Which GPUs and cores a node has, and who may use them."""

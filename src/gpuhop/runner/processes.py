@@ -1,0 +1,135 @@
+"""Tell processes apart for certain, through /proc or, where there is none, `ps`."""
+
+import contextlib
+import functools
+import os
+import signal
+import time
+from typing import Callable, Dict, Iterable, List, NamedTuple, Optional, Set
+
+from ..formats.files import Json, read_bytes
+
+HAS_PROC = os.path.exists("/proc/self/stat")
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    born: str
+
+
+def identity() -> Json:
+    """Names this process in a way that a reused PID or a reboot cannot imitate."""
+    me = look_up(os.getpid())
+    return {"host": os.uname().nodename, "boot": boot_id(), "pid": os.getpid(), "born": me.born if me else ""}
+
+
+def is_alive(who: Json) -> Optional[bool]:
+    """None for a process on another host."""
+    if who["boot"] != boot_id():
+        return False if who["host"] == os.uname().nodename else None
+    process = look_up(who["pid"])
+    return process is not None and process.born == who["born"]
+
+
+@functools.lru_cache(maxsize=1)
+def boot_id() -> str:
+    try:
+        return read_bytes("/proc/sys/kernel/random/boot_id").decode().strip()
+    except OSError:
+        return _output("/usr/sbin/sysctl", "-n", "kern.bootsessionuuid").strip() or os.uname().nodename
+
+
+def look_up(pid: int) -> Optional[Process]:
+    """None if it is gone or a zombie."""
+    if not HAS_PROC:
+        return _ps("-p", str(pid)).get(pid)
+    try:
+        fields = read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+        # A zombie with other threads is still on its way out, and holds its GPU.
+        if fields[0] in b"ZX" and int(fields[17]) <= 1:
+            return None
+        return Process(pid, int(fields[1]), int(fields[2]), fields[19].decode())
+    except (OSError, IndexError):
+        return None
+
+
+def all_processes() -> Dict[int, Process]:
+    if not HAS_PROC:
+        return _ps("-A")
+    found = (look_up(int(name)) for name in os.listdir("/proc") if name.isdigit())
+    return {process.pid: process for process in found if process}
+
+
+def marked(variables: Dict[str, str], logs: Optional[str] = None, group: Optional[int] = None) -> Set[int]:
+    """Processes started with these variables, printing to a path under `logs` or in `group`; and their kin."""
+    table = all_processes()
+    wanted = {os.fsencode(f"{name}={value}") for name, value in variables.items()}
+    if HAS_PROC:
+        found = {pid for pid in table if _is_marked(pid, wanted, logs)}
+    else:
+        rows = (os.fsencode(row).split() for row in _output("ps", "axeww", "-o", "pid=,command=").splitlines())
+        found = {int(words[0]) for words in rows if wanted.issubset(words)}.intersection(table)
+    spared = {p.pid for p in table.values() if p.group == os.getpgrp()}
+    found = found.union(p.pid for p in table.values() if p.group == group) - spared
+    while True:
+        groups = {table[pid].group for pid in found}
+        kin = {p.pid for p in table.values() if p.parent in found or p.group in groups} - found - spared
+        if not kin:
+            return found
+        found |= kin
+
+
+def signal_all(pids: Iterable[int], number: int) -> None:
+    """A negative number names a process group."""
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+            if number != signal.SIGKILL:
+                os.kill(pid, signal.SIGCONT)  # A suspended process would not see the signal.
+
+
+def end_all(find: Callable[[], Set[int]], grace: float) -> List[int]:
+    """TERM, wait, KILL. Blocks, and returns whatever would not die."""
+    left = find()
+    for number, patience in ((signal.SIGTERM, grace), (signal.SIGKILL, 30.0)):
+        deadline = time.monotonic() + patience
+        signal_all(left, number)
+        while left and time.monotonic() < deadline:
+            time.sleep(0.05)
+            left = find()
+            if number == signal.SIGKILL:
+                signal_all(left, number)
+    return sorted(left)
+
+
+def _is_marked(pid: int, wanted: Set[bytes], logs: Optional[str]) -> bool:
+    try:
+        entries = read_bytes(f"/proc/{pid}/environ").split(b"\0")
+        if wanted.issubset(entries):
+            return True
+        # The log tells only for a process that has cleared its environment; others belong to other starts.
+        names = tuple(entry.partition(b"=")[0] + b"=" for entry in wanted)
+        if logs is None or any(entry.startswith(names) for entry in entries):
+            return False
+        return any(os.readlink(f"/proc/{pid}/fd/{fd}").startswith(logs) for fd in (2, 1))
+    except OSError:
+        return False
+
+
+def _ps(*selection: str) -> Dict[int, Process]:
+    columns = [word for name in ("pid", "ppid", "pgid", "stat", "lstart") for word in ("-o", name + "=")]
+    rows = (row.split(None, 4) for row in _output("ps", *selection, *columns).splitlines())
+    return {int(r[0]): Process(int(r[0]), int(r[1]), int(r[2]), r[4].strip()) for r in rows if r[3][0] != "Z"}
+
+
+def _output(*argv: str) -> str:
+    import subprocess
+
+    environment = {"PATH": os.defpath, "LC_ALL": "C", "TZ": "UTC"}
+    try:
+        done = subprocess.run(argv, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment)
+    except OSError:
+        return ""
+    return os.fsdecode(done.stdout)

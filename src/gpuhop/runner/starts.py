@@ -1,0 +1,96 @@
+"""Claim a start of a shard, and tell whether one is still alive."""
+
+import contextlib
+import errno
+import fcntl
+import os
+from typing import List, NamedTuple, Optional
+
+from ..formats import files, paths
+from ..formats.errors import GpuhopError
+from ..formats.files import Json
+from ..formats.journal import Ledger
+from ..formats.request import Job
+from . import processes
+
+
+class Start(NamedTuple):
+    folder: str
+    shard: int
+    name: str
+    submission: int
+    former: List[str]
+    journal_fd: int
+
+
+def list_starts(folder: str, shard: Optional[int] = None) -> List[str]:
+    names = paths.starts_in_order(files.list_folder(f"{folder}/{paths.STARTS}"))
+    return [name for name in names if shard is None or paths.parse_start(name)[0] == shard]
+
+
+def read_optional(path: str) -> Optional[Json]:
+    """None for a file that is not there yet, or that a power cut left empty."""
+    try:
+        return files.read_json(path)
+    except files.NewerFormat:
+        raise
+    except (FileNotFoundError, GpuhopError):
+        return None
+
+
+def has_ended(folder: str, name: str) -> bool:
+    return bool((read_optional(f"{folder}/{paths.summary(name)}") or {}).get("ended"))
+
+
+def runner_is_alive(folder: str, name: str) -> Optional[bool]:
+    """None if it is on another host."""
+    owner = read_optional(f"{folder}/{paths.owner(name)}")
+    if owner is None:
+        return False
+    alive = processes.is_alive(owner)
+    if alive is False and owner["boot"] == processes.boot_id():
+        return _is_locked(f"{folder}/{paths.journal(name)}")  # It may be in another PID namespace.
+    return alive
+
+
+def replay(folder: str, job: Job, names: List[str]) -> Ledger:
+    ledger = Ledger(job.total, job.shards)
+    for name in names:
+        with contextlib.suppress(FileNotFoundError):
+            ledger.replay(files.read_chunks(f"{folder}/{paths.journal(name)}"))
+        ledger.interrupt()
+    return ledger
+
+
+def claim(folder: str, shard: int, submission: int, former_is_dead: bool) -> Start:
+    """`former_is_dead` is someone's word for a former start on another host."""
+    former = list_starts(folder, shard)
+    if former and not has_ended(folder, former[-1]):
+        alive = runner_is_alive(folder, former[-1])
+        if alive or (alive is None and not former_is_dead):
+            raise GpuhopError("the job's former start may still be running")
+    name = paths.start_name(shard, paths.parse_start(former[-1])[1] + 1 if former else 1)
+    # Renaming a full folder is as exclusive as mkdir, and leaves no moment in which it has no owner.
+    draft = f".{os.urandom(4).hex()}"
+    os.makedirs(f"{folder}/{paths.STARTS}/{draft}")
+    owner = dict(processes.identity(), submission=submission)
+    files.write_atomically(f"{folder}/{paths.owner(draft)}", files.pack(owner))
+    fd = os.open(f"{folder}/{paths.journal(draft)}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    with contextlib.suppress(OSError):  # Some cluster file systems have no locks.
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    try:
+        os.rename(f"{folder}/{paths.STARTS}/{draft}", f"{folder}/{paths.STARTS}/{name}")
+    except OSError as error:
+        if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
+            raise GpuhopError("another runner has just started this job") from None
+        raise
+    return Start(folder, shard, name, submission, former, fd)
+
+
+def _is_locked(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

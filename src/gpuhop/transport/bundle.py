@@ -1,0 +1,48 @@
+"""Pack the code that travels into `runner.pyz`."""
+
+import functools
+import os
+import sys
+
+from ..formats.files import read_bytes
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_TRAVELLING = ("formats", "runner", "host")
+
+
+@functools.cache
+def _sources() -> dict[str, bytes]:
+    sources = {"__main__.py": b"from gpuhop.runner.main import main\nmain()\n", "gpuhop/__init__.py": b""}
+    for top in _TRAVELLING:
+        for folder, _, names in os.walk(f"{_PACKAGE}/{top}"):
+            for name in names:
+                if name.endswith(".py"):
+                    sources[f"gpuhop{folder.removeprefix(_PACKAGE)}/{name}"] = read_bytes(f"{folder}/{name}")
+    return dict(sorted(sources.items()))
+
+
+def file_name() -> str:
+    from hashlib import blake2b
+
+    digest = blake2b(b"\0".join(_sources().values()), digest_size=8).hexdigest()
+    return f"{digest}-{sys.implementation.cache_tag}.pyz"
+
+
+def build() -> bytes:
+    """With bytecode for this Python, which saves a local job most of its start-up. Others use the source."""
+    import importlib.util
+    import io
+    import marshal
+    import zipfile
+
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as bundle:
+        for path, source in _sources().items():
+            code = compile(source, f"runner.pyz/{path}", "exec", dont_inherit=True)
+            unchecked_hash = (1).to_bytes(4, "little") + importlib.util.source_hash(source)
+            bundle.writestr(zipfile.ZipInfo(path), source)
+            bundle.writestr(
+                zipfile.ZipInfo(path + "c"),
+                importlib.util.MAGIC_NUMBER + unchecked_hash + marshal.dumps(code),
+            )
+    return archive.getvalue()
