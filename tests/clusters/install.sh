@@ -1,0 +1,60 @@
+#!/bin/bash
+# Installs what the test servers need. Run as root on Debian 12; running it again costs nothing.
+set -euo pipefail
+umask 022
+
+# Outside the clone and outside /root, because the test users must be able to read it.
+prefix=${GPUHOP_TEST_PREFIX:-/opt/gpuhop-test}
+policy=/usr/sbin/policy-rc.d
+
+debian_packages=(
+    slurmctld slurmd slurmdbd slurm-client munge mariadb-server
+    openssh-server openssh-client rsync tcsh zsh fish
+    docker.io containerd runc podman catatonit uidmap docker-registry
+    busybox-static python3 tini procps iproute2
+)
+
+# Keeps packages from starting their daemons, and puts the machine's own policy back at exit.
+forbid_daemons() {
+    if [ -e $policy ]; then
+        mv $policy $policy.saved
+        trap 'mv $policy.saved $policy' EXIT
+    else
+        trap 'rm -f $policy' EXIT
+    fi
+    printf '%s\n' '#!/bin/sh' 'exit 101' >$policy
+    chmod 755 $policy
+}
+
+install_from_debian() {
+    local package wanted=()
+    for package in "$@"; do
+        dpkg-query --show --showformat '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
+            wanted+=("$package")
+    done
+    [ ${#wanted[@]} -gt 0 ] || return 0
+    forbid_daemons
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "${wanted[@]}"
+}
+
+install_from_conda_forge() {
+    local folder=$prefix/$1 spec=$2
+    [ ! -e "$folder/.complete" ] || return 0
+    if ! command -v micromamba >/dev/null; then
+        echo "install.sh: micromamba must be on PATH to install $spec" >&2
+        exit 1
+    fi
+    rm -rf "$folder"
+    micromamba create --quiet --yes --always-copy --prefix "$folder" --override-channels --channel conda-forge "$spec"
+    chmod -R a+rX "$folder"
+    touch "$folder/.complete"
+}
+
+if [ "$(id -u)" != 0 ]; then
+    echo "install.sh: run this as root" >&2
+    exit 1
+fi
+install_from_debian "${debian_packages[@]}"
+install_from_conda_forge apptainer apptainer
+install_from_conda_forge py36 python=3.6
