@@ -27,8 +27,12 @@ lint: $(BIN)/gpuhop
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-acceptance: $(BIN)/gpuhop
+$(BIN)/torchrun: | $(BIN)/gpuhop
+	$(BIN)/pip install -q torch==2.13.0
+
+acceptance: $(BIN)/gpuhop $(BIN)/torchrun
 	$(BIN)/pytest -q -m acceptance
 
 bench: $(BIN)/gpuhop
+	$(BIN)/pip install -q hyperqueue || echo "HyperQueue is left out"
 	$(BIN)/python benchmarks/local.py

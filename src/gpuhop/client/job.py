@@ -66,6 +66,8 @@ class JobHandle:
         began = time.monotonic()
         while True:
             (status,) = self.backend.status([self.record])
+            if status.state == "unknown" and not status.submission:
+                raise GpuhopError(f"cannot follow job {self.record.id}: {status.reason}")
             status = self.progress.catch_up(status, on_event) if status.starts else status
             yield status
             if status.has_ended:

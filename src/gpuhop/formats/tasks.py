@@ -47,7 +47,10 @@ class TaskList:
     def __init__(self, description: Json, open_rows: Callable[[], IO[bytes]]) -> None:
         self._description = description
         self._open_rows = open_rows
-        self._axes = [(a["name"], a["values"], axis_size(a["values"])) for a in description.get("axes", [])]
+        self._axes = [
+            (axis["name"], axis["values"], axis_size(axis["values"]), list in map(type, axis["values"]))
+            for axis in description.get("axes", [])
+        ]
         self._rows: Optional[IO[bytes]] = None
         self._bookmarks = [0]
         self._next_row = 0
@@ -59,9 +62,9 @@ class TaskList:
             return Task(["bash", "-c", "--", row["line"]], {}, row["jid"], row["line"], row.get("cores"))
         chosen = []
         rest = number
-        for name, values, size in reversed(self._axes):
+        for name, values, size, has_ranges in reversed(self._axes):
             rest, position = divmod(rest, size)
-            chosen.append((name, values[position] if size == len(values) else axis_value(values, position)))
+            chosen.append((name, axis_value(values, position) if has_ranges else values[position]))
         columns = self._description.get("columns")
         parameters = dict(zip(columns, self._row(rest))) if columns else {}
         parameters.update(reversed(chosen))

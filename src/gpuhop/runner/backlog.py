@@ -13,16 +13,16 @@ class Backlog:
     def __bool__(self) -> bool:
         return self._next_fresh is not None or bool(self._again)
 
-    def put_back(self, task: int, avoiding: Optional[Hashable] = None) -> None:
-        """It goes before the fresh tasks, to any device but `avoiding`."""
-        self._again[task] = avoiding
+    def put_back(self, task: int, only_on: Optional[Hashable] = None) -> None:
+        """It goes before the fresh tasks."""
+        self._again[task] = only_on
 
-    def avoid_nothing(self) -> None:
+    def unpin(self) -> None:
         self._again = OrderedDict.fromkeys(self._again)
 
     def peek(self, device: Hashable) -> Optional[int]:
-        for task, avoided in self._again.items():
-            if avoided != device:
+        for task, only_on in self._again.items():
+            if only_on in (None, device):
                 return task
         return self._next_fresh
 

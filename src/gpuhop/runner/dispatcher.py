@@ -146,7 +146,7 @@ class Dispatcher:
                 self._launch(number, task, slots)
                 return True
         if idle and not self._running and all(self._backlog.peek(device) is None for device in idle):
-            self._backlog.avoid_nothing()  # The device that a trial was meant for is gone.
+            self._backlog.unpin()  # The device that a trial was meant for is gone.
             return True
         return False
 
@@ -209,8 +209,8 @@ class Dispatcher:
         if again:
             self._recorder.record({"event": "reopened", "shard": self._start.shard, "tasks": again})
         for task in again:
-            self._backlog.put_back(task, avoiding=suspect)
-        if verdict.retire:
+            self._backlog.put_back(task, only_on=verdict.witness)
+        if verdict.witness is None:
             suspect.is_retired = True
             suspect.idle_slots.clear()
             self._recorder.note(

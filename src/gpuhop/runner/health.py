@@ -1,7 +1,7 @@
 """Keep one bad GPU from eating the queue, without blaming a good one for bad tasks.
 
 A device on which several tasks in a row fail at once is a suspect, and rests ever longer between tasks.
-Once another device has had nothing but success meanwhile, one of those tasks is tried elsewhere. If it
+Once another device has had nothing but success meanwhile, one of those tasks is tried there. If it
 succeeds, the suspect is retired and its other failures run again. If it fails too, the suspect is cleared.
 """
 
@@ -16,7 +16,7 @@ _REMEMBERED_FAILURES = 1000
 class Verdict(NamedTuple):
     rerun: List[int]
     suspect: Hashable
-    retire: bool  # Otherwise `rerun` is the trial, and must not run on the suspect.
+    witness: Optional[Hashable]  # Where the trial is to run. None: there is proof, so retire the suspect.
 
 
 class _History:
@@ -27,6 +27,7 @@ class _History:
         self.last_success: Optional[float] = None
         self.last_failure: Optional[float] = None
         self.trial: Optional[int] = None
+        self.is_proved_bad = False
 
     @property
     def excess(self) -> int:
@@ -40,13 +41,15 @@ class Health:
     def __init__(self) -> None:
         self._devices: Dict[Hashable, _History] = {}
         self._suspects: Dict[Hashable, _History] = {}
+        self._blamed: Dict[int, Hashable] = {}  # The tasks of all streaks, and where each failed first.
 
     def add(self, device: Hashable, has_gpu: bool) -> None:
         self._devices.setdefault(device, _History(has_gpu))
 
     def remove(self, device: Hashable) -> None:
-        self._devices.pop(device, None)
-        self._suspects.pop(device, None)
+        if device in self._devices:
+            self._clear(device)
+            del self._devices[device]
 
     def resting_until(self, device: Hashable) -> float:
         """When all devices are failing, the tasks are to blame, and none rests."""
@@ -60,46 +63,55 @@ class Health:
         history = self._devices.get(device)
         if history is None:
             return []
-        verdicts = self._conclude_trials(device, task, succeeded)
+        self._weigh_second_opinion(device, task, succeeded)
         if succeeded:
             history.last_success = now
-            self._clear(device)
-            return verdicts + self._begin_trials(history)
-        history.last_failure = now
-        if seconds > _AT_ONCE_SECONDS:
+        else:
+            history.last_failure = now
+        if succeeded or seconds > _AT_ONCE_SECONDS:
             self._clear(device)
         elif len(history.streak) < _REMEMBERED_FAILURES:
             if not history.streak:
                 history.streak_began = now
             history.streak[task] = None
+            self._blamed.setdefault(task, device)
             if history.excess >= 0:
                 self._suspects[device] = history
-                for witness in self._devices.values():
-                    verdicts += self._begin_trials(witness)
-        return verdicts
+        return [verdict for verdict in map(self._judge, list(self._suspects)) if verdict]
 
-    def _begin_trials(self, witness: _History) -> List[Verdict]:
-        verdicts = []
-        for device, suspect in self._suspects.items():
-            began = suspect.streak_began
-            if suspect.trial is None and (witness.last_failure or 0.0) < began <= (witness.last_success or 0.0):
-                suspect.trial = list(suspect.streak)[-1]
-                verdicts.append(Verdict([suspect.trial], device, retire=False))
-        return verdicts
-
-    def _conclude_trials(self, ran_on: Hashable, task: int, succeeded: bool) -> List[Verdict]:
-        verdicts = []
+    def _weigh_second_opinion(self, ran_on: Hashable, task: int, succeeded: bool) -> None:
         for device, suspect in list(self._suspects.items()):
-            if suspect.trial == task and device != ran_on:
-                if succeeded:
-                    verdicts.append(Verdict([t for t in suspect.streak if t != task], device, retire=True))
-                    self.remove(device)
-                else:
+            if suspect.trial == task and not succeeded:
+                suspect.trial = None
+                if self._is_witness(self._devices[ran_on], suspect):
                     self._clear(device)
-        return verdicts
+        if succeeded:
+            trials = [device for device, suspect in self._suspects.items() if suspect.trial == task]
+            for device in {self._blamed.get(task, ran_on), *trials} - {ran_on}:
+                self._devices[device].is_proved_bad = True
+
+    def _judge(self, device: Hashable) -> Optional[Verdict]:
+        suspect = self._suspects[device]
+        witness = next((key for key, other in self._devices.items() if self._is_witness(other, suspect)), None)
+        if witness is not None and suspect.is_proved_bad:
+            verdict = Verdict(list(suspect.streak), device, None)
+            self.remove(device)
+            return verdict
+        if witness is not None and suspect.trial is None:
+            suspect.trial = list(suspect.streak)[-1]
+            return Verdict([suspect.trial], device, witness)
+        return None
+
+    @staticmethod
+    def _is_witness(other: _History, suspect: _History) -> bool:
+        return (other.last_failure or 0.0) < suspect.streak_began <= (other.last_success or 0.0)
 
     def _clear(self, device: Hashable) -> None:
         history = self._devices[device]
+        for task in history.streak:
+            if self._blamed.get(task) == device:
+                del self._blamed[task]
         history.streak.clear()
         history.trial = None
+        history.is_proved_bad = False
         self._suspects.pop(device, None)

@@ -1,0 +1,26 @@
+import re
+import subprocess
+from pathlib import Path
+
+from gpuhop.model.options import OPTIONS
+from gpuhop.model.target import SETTINGS
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+
+
+def test_links_lead_somewhere():
+    links = [page.parent / link for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
+    assert links
+    assert [link for link in links if not link.exists()] == []
+
+
+def test_every_option_and_setting_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES)
+    assert [name for name in OPTIONS if f"--{name}" not in manual] == []
+    assert [name for name in SETTINGS if f"`{name}`" not in manual] == []
+
+
+def test_the_demo(hop):
+    done = subprocess.run(["bash", "demo.sh"], cwd=ROOT / "examples", env=hop.env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("loss=")) == (0, 12)

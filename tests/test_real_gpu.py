@@ -1,0 +1,43 @@
+"""These use the machine's own nvidia-smi, MPS and PyTorch. Set GPU_PYTHON to a Python that has a CUDA build."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.gpu
+
+PYTHON = os.environ.get("GPU_PYTHON", sys.executable)
+COMPUTE = """
+import time, torch
+x = torch.ones(512, 512, device="cuda")
+end = time.time() + {seconds}
+print(torch.cuda.device_count(), torch.cuda.get_device_properties(0).uuid)
+while time.time() < end: (x @ x).sum().item()
+"""
+
+
+@pytest.fixture
+def real(hop):
+    if not shutil.which("nvidia-smi"):
+        pytest.skip("no NVIDIA driver")
+    if subprocess.run([PYTHON, "-c", "import torch; assert torch.cuda.is_available()"], capture_output=True).returncode:
+        pytest.skip("no PyTorch that can use a GPU")
+    inherited = ("PATH", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES")
+    hop.env.update({name: os.environ[name] for name in inherited if name in os.environ})
+    return hop
+
+
+def test_a_task_computes_on_the_gpu_that_it_was_given(real):
+    devices, uuid = real("run", "--", PYTHON, "-W", "ignore", "-c", COMPUTE.format(seconds=0)).stdout.split()
+    query = ["nvidia-smi", "-i", real.tasks()[0]["gpus"], "--query-gpu=uuid", "--format=csv,noheader"]
+    assert (devices, subprocess.check_output(query, text=True).strip()) == ("1", f"GPU-{uuid}")
+
+
+def test_mps_is_really_used(real):
+    if not shutil.which("nvidia-cuda-mps-control"):
+        pytest.skip("no MPS")
+    done = real("sweep", "-g", "1", "--per-gpu", "2", "--mps", "-p", "seconds=10,10", "--", PYTHON, "-c", COMPUTE)
+    assert "tasks are using MPS" in done.stderr
