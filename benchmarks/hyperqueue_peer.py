@@ -7,7 +7,7 @@ from pathlib import Path
 from hyperqueue import Job, LocalCluster
 from hyperqueue.cluster import WorkerConfig
 
-with tempfile.TemporaryDirectory() as folder, LocalCluster(server_dir=Path(folder)) as cluster:
+with tempfile.TemporaryDirectory() as folder, LocalCluster(server_dir=folder) as cluster:
     cluster.start_worker(WorkerConfig(cores=4))
     job = Job()
     for number, line in enumerate(Path(sys.argv[1]).read_text().splitlines()):

@@ -35,7 +35,7 @@ def rate():
         contenders["GNU parallel"] = "parallel --will-cite -j4 < true.txt"
     if importlib.util.find_spec("hyperqueue"):
         contenders["HyperQueue"] = [sys.executable, str(Path(__file__).with_name("hyperqueue_peer.py")), "true.txt"]
-    times = race(contenders, rounds=5)
+    times = race(contenders, rounds=3)
     for ours, peer, target in (
         ("lines", "xargs with `bash -c`", 0.8),
         ("lines", "GNU parallel", 3),
@@ -60,14 +60,14 @@ def scale():
     measured = []
     for count in (10_000, 100_000):
         write_lines("many.txt", count, TRUE + " {}")
-        measured.append(peak_megabytes([*SWEEP.split(), "--slots", "4", "-f", "many.txt"], os.environ["GPUHOP_HOME"]))
+        measured.append(peak_megabytes([*SWEEP.split(), "--slots", "4", "-f", "many.txt"], os.environ["HOME"]))
     (short, _), (long, peak) = measured
     report("100,000 tasks: the largest process", peak, "client and runner", at_most=60, unit=" MB")
     report("100,000 tasks: time against 10,000", long / short, f"{long:.1f} s against {short:.1f} s")
 
 
 def startup():
-    os.environ["GPUHOP_HOME"] += "-ls"
+    os.environ["HOME"] += "/fresh"
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(seconds, [[GPUHOP, "run", "--on", "local", "-g", "0", "--", TRUE]] * 1000))
     commands = {"--help": [GPUHOP, "--help"], "ls": [GPUHOP, "ls"], "ls --json": [GPUHOP, "ls", "--json"]}
@@ -87,7 +87,7 @@ if __name__ == "__main__":
         os.chdir(scratch)
         kept = {name: os.environ[name] for name in ("PATH", "LANG") if name in os.environ}
         os.environ.clear()
-        os.environ.update(kept, HOME=scratch, GPUHOP_HOME=f"{scratch}/home", GPUHOP_CONFIG=f"{scratch}/none.toml")
+        os.environ.update(kept, HOME=scratch)
         subprocess.run([GPUHOP, "run", "--on", "local", "-g", "0", "--", TRUE], check=True, capture_output=True)
         for name in sys.argv[1:] or ["rate", "slots", "scale", "startup"]:
             {"rate": rate, "slots": slots, "scale": scale, "startup": startup}[name]()

@@ -1,5 +1,6 @@
 """Parse the command line, and print."""
 
+import gc
 import os
 import sys
 
@@ -7,6 +8,7 @@ import sys
 def main() -> None:
     if sys.platform == "win32":
         sys.exit("gpuhop does not run on native Windows. Run `wsl --install`, then install gpuhop inside WSL.")
+    gc.set_threshold(100_000)  # Collecting during imports and at exit is a sixth of a short command's time.
     from ..formats.errors import GpuhopError, explain
     from .group import gpuhop
     from .output import say
@@ -19,3 +21,5 @@ def main() -> None:
     except OSError as error:
         say(f"error: {explain(error)}")
         os._exit(2)  # Without flushing: the stream may be what failed.
+    finally:
+        gc.freeze()
