@@ -14,6 +14,22 @@ def test_lines_run_in_bash_and_are_numbered_as_tacc_numbers_them(hop):
     assert hop.outputs() == [["0 1 6 1 2"], ["1 3 6 1 2 more"], ["2 5 6 1 2"]]
 
 
+def test_plain_lines_behave_as_under_bash(hop):
+    hop.write("no-shebang", "echo script $1").chmod(0o755)
+    hop.write("../.bashrc", "echo banner")
+    lines = "./no-shebang  a=1\nA=2 printenv A\nbasename x\nexit 4\nnowhere\necho -e --version\n"
+    setup = "basename() { echo function; }; export -f basename"
+    hop("sweep", "--setup", setup, "-f", "-", input=lines, code=1, env={"SSH_CLIENT": "127.0.0.1 1 22"})
+    assert [task["exit_code"] for task in hop.tasks()] == [0, 0, 0, 4, 127, 0]
+    assert hop.outputs() == [
+        ["script a=1"],
+        ["2"],
+        ["function"],
+        ["bash: line 1: nowhere: command not found"],
+        ["--version"],
+    ]
+
+
 def test_standard_input_is_not_swallowed_by_a_task(hop):
     hop("sweep", "--slots", "1", "-f", "-", input="cat; echo a\necho b\n")
     assert hop.outputs() == [["a"], ["b"]]

@@ -62,7 +62,8 @@ class Agent:
 
     def _base_environment(self) -> Environment:
         # Python holds back what it prints to a file, and the log should be live.
-        env = {"PYTHONUNBUFFERED": "1", **os.environ, **self._settings.env, "PWD": self._workdir}
+        # With no SHLVL, a bash that descends from sshd reads ~/.bashrc.
+        env = {"PYTHONUNBUFFERED": "1", "SHLVL": "1", **os.environ, **self._settings.env, "PWD": self._workdir}
         env.pop("GPUHOP_TASK", None)
         return {**env, "GPUHOP_JOB": self._job.id, START_VARIABLE: self._owner}
 
@@ -138,8 +139,7 @@ class Agent:
             how = f"failed with {wording.exit_code(code)}" if code else "ended by `exec`, which loses its exports"
             self._send({"is": "failed", "reason": f"setup {how}, so no task started"})
             return
-        self._env = {**env, "PWD": self._workdir, "GPUHOP_JOB": self._job.id, START_VARIABLE: self._owner}
-        self._spawner = Spawner()  # PATH may have changed.
+        self._env = {**env, "SHLVL": "1", "PWD": self._workdir, "GPUHOP_JOB": self._job.id, START_VARIABLE: self._owner}
         self._offer(self._devices.slots)
 
     # Tasks

@@ -1,13 +1,25 @@
 """Start a program in a process group of its own."""
 
+import contextlib
 import errno
 import os
+import re
 import signal
-from typing import Dict, List, NamedTuple, Sequence
+from typing import Dict, List, NamedTuple, Optional, Sequence
 
 from .programs import which
 
 Environment = Dict[str, str]
+
+_PLAIN_LINE = re.compile(r"[\w./+-]+(?: +[\w@%+=:,./-]+)*\Z", re.ASCII)
+# Words that bash handles itself although a program of that name may exist.
+_BASH_WORDS = re.compile(
+    r"(alias|bg|bind|break|builtin|caller|case|cd|command|comp(gen|lete|opt)|continue|coproc|declare|dirs|disown|do"
+    r"|done|echo|elif|else|enable|esac|eval|exec|exit|export|false|fc|fg|fi|for|function|getopts|hash|help|history|if"
+    r"|in|jobs|kill|let|local|logout|mapfile|popd|printf|pushd|pwd|read|readarray|readonly|return|select|set|shift"
+    r"|shopt|source|suspend|test|then|time|times|trap|true|type|typeset|ulimit|umask|unalias|unset|until|wait|while"
+    r"|\.)\Z"
+)
 
 
 class Launch(NamedTuple):
@@ -25,9 +37,15 @@ class Spawner:
     def __init__(self) -> None:
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._ignored = [n for n in range(1, 32) if signal.getsignal(n) == signal.SIG_IGN]
-        self._found: Dict[str, str] = {}
 
     def start(self, launch: Launch) -> int:
+        words = _plain_words(launch)
+        if words:
+            with contextlib.suppress(OSError):  # Then bash tries, and says why in its own words.
+                return self._start(launch._replace(argv=words))
+        return self._start(launch)
+
+    def _start(self, launch: Launch) -> int:
         # The child inherits the folder and the cores: posix_spawn can set neither.
         os.chdir(launch.cwd)
         program = self._find(launch.argv[0], launch.env.get("PATH", os.defpath))
@@ -51,13 +69,9 @@ class Spawner:
                 os.sched_setaffinity(0, own_cpus)
 
     def _find(self, name: str, path: str) -> str:
-        if "/" in name:
-            return name
-        program = self._found.get(name) or which(name, path)
+        program = name if "/" in name else which(name, path)
         if program is None:
             raise FileNotFoundError(errno.ENOENT, "command not found", name)
-        if os.path.isabs(program):
-            self._found[name] = program
         return program
 
     def _spawn(self, program: str, argv: List[str], launch: Launch) -> int:
@@ -83,3 +97,12 @@ class Spawner:
         os.setpgid(0, 0)
         for number in self._ignored:
             signal.signal(number, signal.SIG_DFL)
+
+
+def _plain_words(launch: Launch) -> Optional[List[str]]:
+    """The words of a line that bash would only split and run. Skipping bash halves the cost of a task."""
+    if launch.argv[:-1] != ["bash", "-c", "--"] or not _PLAIN_LINE.match(launch.argv[-1]):
+        return None
+    words = launch.argv[-1].split()
+    needs_bash = _BASH_WORDS.match(words[0]) or "BASH_ENV" in launch.env or f"BASH_FUNC_{words[0]}%%" in launch.env
+    return None if needs_bash or f"BASH_FUNC_{words[0]}()" in launch.env else words

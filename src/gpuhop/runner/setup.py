@@ -17,7 +17,7 @@ set -e
 for __gpuhop_command in "${{__gpuhop_commands[@]}}"; do eval "$__gpuhop_command"; done
 __gpuhop_report
 """
-_SHELL_STATE = ("_", "SHLVL", "PWD", "OLDPWD")
+_SHELL_STATE = ("_", "PWD", "OLDPWD")
 
 
 class Setup:
