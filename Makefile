@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 4
 
-.PHONY: demo test test-py36 lint acceptance bench
+.PHONY: demo test test-py36 test-clusters lint acceptance bench
 
 $(BIN)/gpuhop: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -20,6 +20,13 @@ test: $(BIN)/gpuhop
 
 test-py36: $(BIN)/gpuhop .tools/py36/bin/python
 	RUNNER_PYTHON=$(CURDIR)/.tools/py36/bin/python $(PYTEST) -m runner
+
+# In a network namespace of their own, since torchrun listens on every interface.
+ISOLATED := unshare --net sh -c 'ip link set lo up && ip addr add 127.0.0.2/8 dev lo && exec "$$@"' isolated
+
+test-clusters: $(BIN)/gpuhop $(BIN)/torchrun
+	bash tests/clusters/install.sh
+	$(ISOLATED) $(BIN)/pytest -q -n 4 -m cluster $(ARGS)
 
 lint: $(BIN)/gpuhop
 	$(BIN)/ruff check .

@@ -95,9 +95,11 @@ class Hop:
         assert self.job_folders() == before
         return done.stderr
 
-    def popen(self, *args, **options):
+    def popen(self, *args, env=None, **options):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen([self.command, *map(str, args)], cwd=self.cwd, env=self.env, **pipes | options)
+        return subprocess.Popen(
+            [self.command, *map(str, args)], cwd=self.cwd, env=self.env | (env or {}), **pipes | options
+        )
 
     def start(self, command, *args, **options):
         return self.json(command, "-d", *args, **options)["id"]
@@ -161,10 +163,15 @@ class Terminal:
             stdout=slave,
             stderr=slave,
             start_new_session=True,
-            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+            preexec_fn=self._take_terminal,
         )
         os.close(slave)
         self.screen = ""
+
+    @staticmethod
+    def _take_terminal():
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell ignores it for what it runs in the background.
 
     def expect(self, text):
         def has_appeared():

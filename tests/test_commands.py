@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import Terminal
+from harness import Terminal, until
 
 import gpuhop
 
-COMMANDS = ["run", "sweep", "ls", "status", "logs", "wait", "cancel", "resume", "rm", "completion"]
+COMMANDS = ["run", "sweep", "ls", "status", "logs", "wait", "cancel", "resume", "rm", "completion", "fetch", "target"]
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -64,7 +64,8 @@ def test_rm_spares_running_jobs_and_all_outside_the_folder(hop):
     precious = hop.write("data/precious", "keep")
     running = hop.start("run", "--", "sleep", "300")
     script = "ln -s $PWD/data $GPUHOP_OUT/link; mkdir $GPUHOP_OUT/ro; touch $GPUHOP_OUT/ro/f; chmod 500 $GPUHOP_OUT/ro"
-    done = hop.json("run", "--", "bash", "-c", script)["id"]
+    done = hop.start("run", "--", "bash", "-c", script)
+    until(lambda: hop.status(done)["state"] == "succeeded")
     assert "gpuhop cancel" in hop.refused("rm", "-y", running)
     assert "-y" in hop.refused("rm", done)
     assert hop.json("rm", "--older-than", "1h", "-y") == {"removed": []}
@@ -74,7 +75,7 @@ def test_rm_spares_running_jobs_and_all_outside_the_folder(hop):
 
 
 def test_rm_asks_on_a_terminal(hop):
-    hop("run", "--", "bash", "-c", "touch $GPUHOP_OUT/model")
+    hop("run", "--snapshot", "--", "bash", "-c", "touch model")
     for answer, left in (("n", 1), ("y", 0)):
         terminal = Terminal(hop, "rm", "bash")
         terminal.expect("Delete them?")

@@ -24,7 +24,7 @@ def test_precedence(hop):
     planned = plan(hop, "run", "--job", "train", "-e", "D=flag")
     settings = planned["settings"]
     assert settings["env"] == {"A": "defaults", "B": "on", "C": "job", "D": "flag", "E": "1e-4"}
-    assert (settings["time"], settings["setup"], settings["bind"], settings["retries"]) == (
+    assert (settings["time"], settings["target_setup"] + settings["setup"], settings["bind"], settings["retries"]) == (
         7200,
         ["first", "second"],
         False,

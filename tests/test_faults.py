@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import is_alive, until
+from harness import is_alive, until, uuid
 
 pytestmark = pytest.mark.runner
 
@@ -47,8 +47,9 @@ def test_stopping_reaches_processes_that_ignore_term_or_left_the_group(hop):
     assert hop.json("cancel", job)["state"] == "cancelled"
 
 
-def test_what_a_failed_task_leaves_behind_is_stopped(hop):
-    hop("run", "--", "bash", "-c", "sleep 300 & echo $! > pid; exit 3", code=3)
+@pytest.mark.parametrize("how", ["", "setsid"])
+def test_what_a_failed_task_leaves_behind_is_stopped(hop, how):
+    hop("run", "--", "bash", "-c", f"{how} sleep 300 & echo $! > pid; sleep 0.2; exit 3", code=3)
     assert not is_alive(hop.lines("pid")[0])
 
 
@@ -74,6 +75,36 @@ def test_bad_gpus_are_retired_and_eat_nothing(hop, bad, retries):
         f"[[ $CUDA_VISIBLE_DEVICES =~ {bad} ]] && exit 1; sleep 0.3 # {{n}}",
     )
     assert all(f"GPU {gpu} is retired" in done.stderr for gpu in bad.split("|"))
+
+
+def test_a_bad_gpu_that_empties_the_queue_before_any_success_is_still_found(hop):
+    hop.gpus(2)
+    hop.write("jobs", "[ $CUDA_VISIBLE_DEVICES = 1 ] && exit 1; [ $GPUHOP_TASK != 0 ] || sleep 4\n" * 5)
+    assert "GPU 1 is retired" in hop("sweep", "-f", "jobs").stderr
+
+
+def test_the_last_retry_goes_to_another_gpu(hop):
+    hop.gpus(2)
+    hop("sweep", "--retries", "2", "-f", "-", input="[ $CUDA_VISIBLE_DEVICES = 0 ] && sleep 1\n" * 2)
+
+
+def test_a_hung_nvidia_smi_does_not_end_a_running_sweep(hop):
+    hop.gpus(2, apps=[{"gpu_uuid": uuid(1), "pid": 1, "process_name": "python"}])
+    hop.start("sweep", "-f", "-", input="until [ -e go ]; do sleep 0.05; done\n" * 2)
+    (hop.folder / "bin/nvidia-smi").unlink()
+    hop.write("../bin/nvidia-smi", "#!/bin/sh\nexec sleep 300").chmod(0o755)
+    client = hop.popen("wait")
+    assert any(b"gave no answer" in line for line in client.stderr)
+    hop.write("go", "")
+    assert client.wait() == 0
+
+
+def test_a_survivor_goes_on_logging_after_its_runner_is_killed(hop):
+    job = hop.start("run", "--", "bash", "-c", "sleep 2; echo old; until [ -e go ]; do sleep 0.05; done; echo new")
+    until(lambda: hop("logs").stdout)
+    hop.kill_runner(job)
+    hop.write("go", "")
+    until(lambda: hop("logs").stdout == "old\nnew\n")
 
 
 def test_bad_tasks_retire_no_gpu(hop):

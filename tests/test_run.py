@@ -18,6 +18,11 @@ def test_output_passes_through_unchanged(hop):
     assert hop("logs", text=False).stdout == done.stdout
 
 
+def test_writing_to_dev_stderr_erases_nothing(hop):
+    script = "echo a; echo b > /dev/stderr; sleep 1.5; echo c > /dev/stdout; seq 100000"
+    assert hop("run", "--", "bash", "-c", script).stdout.split() == ["a", "b", "c", *map(str, range(1, 100001))]
+
+
 def test_output_arrives_while_the_job_runs(hop):
     script = "import os, time\nprint('first', end='')\nwhile not os.path.exists('go'): time.sleep(0.02)"
     client = hop.popen("run", "--", "python", "-c", script)
@@ -110,7 +115,9 @@ def test_setup_runs_once_and_its_exports_are_inherited(hop):
     assert hop.lines("count") == ["once"]
 
 
-@pytest.mark.parametrize("setup", ["echo oops; false; touch later", "echo oops; false && true", "echo oops; exec true"])
+@pytest.mark.parametrize(
+    "setup", ["echo oops; false; touch later", "echo oops; false && true", "echo oops; exec true", "echo oops; exit 0"]
+)
 def test_a_failing_setup_starts_no_task(hop, setup):
     done = hop("run", "--setup", setup, "--setup", "touch later", "--", "touch", "ran", code=1)
     assert "oops" in done.stderr
@@ -135,7 +142,7 @@ def test_a_hang_up_leaves_the_job_running(hop):
 
 
 def test_ctrl_c_cancels_run_but_only_stops_wait(hop):
-    terminal = Terminal(hop, "run", "--", "bash", "-c", f"echo ready; {HOLD}")
+    terminal = Terminal(hop, "run", "--", "bash", "-c", f"trap 'echo saved; exit' TERM; echo ready; {HOLD}")
     terminal.expect("ready\r\n")
     watcher = Terminal(hop, "logs", "-f")
     watcher.expect("ready")
@@ -144,6 +151,7 @@ def test_ctrl_c_cancels_run_but_only_stops_wait(hop):
     assert hop.status()["state"] == "running"
     terminal.type("\x03")
     terminal.expect("was cancelled")
+    assert "saved\r\n" in terminal.screen
     assert terminal.process.wait() == 1
     assert hop.status()["state"] == "cancelled"
 

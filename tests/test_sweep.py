@@ -79,6 +79,9 @@ def test_pylauncher_files(hop):
         (["-p", "a=1..4000", "-p", "b=1..4000", "--", "echo", "{a}{b}"], "", "10,000,000"),
         (["-p", "a=1," + "x" * 70_000, "--", "echo", "{a}{a}"], "", "too long"),
         (["-p", "a=1", "-p", "a=2", "--", "echo", "{a}"], "", "given twice"),
+        (["-f", "jobs", "-f", "jobs"], "true", "given twice"),
+        (["--jobs", "2", "-f", "jobs"], "true", "has no scheduler"),
+        (["--nodes", "2", "-f", "jobs"], "true", "no Slurm allocation"),
         (["--", "echo"], "", "a sweep needs"),
         (["--slots", "2", "--per-gpu", "2", "-f", "jobs"], "true", "cannot go with --per-gpu"),
         (["-e", "CUDA_VISIBLE_DEVICES=0", "-f", "jobs"], "true", "gpuhop sets"),
@@ -88,6 +91,23 @@ def test_pylauncher_files(hop):
 def test_refusals(hop, arguments, content, words):
     hop.write("jobs", content)
     assert words in hop.refused("sweep", *arguments)
+
+
+def test_a_final_ampersand_hides_no_failure(hop):
+    assert "final &" in hop("sweep", "-f", "-", input="false &\necho \\&\n", code=1).stderr
+    assert [task["exit_code"] for task in hop.tasks()] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["-p", "n=1", "--", "env", "CUDA_VISIBLE_DEVICES=0", "train", "{n}"], "sets CUDA_VISIBLE_DEVICES"),
+        (["-p", "n=1", "--", "train", "{n}", "--model={model}"], "{model} is not a parameter"),
+        (["-p", "n=1, 2", "--", "train", "{n}"], "has a space"),
+    ],
+)
+def test_likely_slips_are_pointed_out(hop, arguments, words):
+    assert words in hop("sweep", "--dry-run", *arguments).stderr
 
 
 def test_an_endless_file_is_refused(hop):

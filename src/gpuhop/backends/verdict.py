@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..formats import wording
 from ..formats.files import Json
-from ..model.status import Record, Status, untouched
+from ..model.status import ACTIVE_STATES, Record, Status, unknown
 
 DAMAGED = "its journal is damaged"
 
@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
     native_id: str | None = None
 
 
-def of_runner(shard: Json, cancelled: bool) -> Verdict:
+def of_runner(shard: Json) -> Verdict:
     """What the job folder and the runner's process say, with no scheduler to ask."""
     summary, owner = shard["summary"] or {}, shard.get("owner") or {}
     pid = summary.get("pid") or (owner.get("pid") if shard["started"] else None)
@@ -45,7 +45,7 @@ def of_runner(shard: Json, cancelled: bool) -> Verdict:
         return Verdict(summary.get("state", "queued"), summary.get("reason", "starting"), None, native_id)
     if shard["alive"] is None:
         return Verdict("unknown", f"it was started on {owner['host']}, which has gone quiet", None, native_id)
-    if cancelled:
+    if shard["cancelled"]:
         return Verdict("cancelled", "cancelled by the user", None, native_id)
     if not shard["started"]:
         return Verdict("lost", "the command that submitted it ended before a runner started")
@@ -53,11 +53,12 @@ def of_runner(shard: Json, cancelled: bool) -> Verdict:
     return Verdict("lost", f"its runner died and left no result{last_words}", None, native_id)
 
 
-def combine(record: Record, facts: Json, judge: Callable[[Json, bool], Verdict]) -> Status:
+def combine(record: Record, facts: Json, judge: Callable[[Json], Verdict]) -> Status:
     if "error" in facts:
-        return Status(record, "lost" if facts.get("gone") else "unknown", facts["error"], untouched(record.total))
+        status = unknown(record, facts["error"])
+        return status._replace(state="lost") if facts.get("gone") else status._replace(is_unreadable=True)
     shards = facts["shards"]
-    verdicts = [judge(shard, facts["cancelled"]) for shard in shards]
+    verdicts = [judge(shard) for shard in shards]
     tasks, verdict = shards[0]["tasks"], verdicts[0]
     if len(shards) > 1:
         tasks = {key: sum(shard["tasks"][key] for shard in shards) for key in tasks}
@@ -65,18 +66,22 @@ def combine(record: Record, facts: Json, judge: Callable[[Json, bool], Verdict])
         if verdict.state == "failed" and verdict.exit_code:
             verdict = verdict._replace(reason=wording.shortfall(tasks))
     summaries = [shard["summary"] for shard in shards if shard["summary"]]
+    newest = max(range(len(shards)), key=lambda number: (shards[number]["submission"], number))
     return Status(
-        record,
-        verdict.state,
-        verdict.reason,
-        tasks,
-        verdict.exit_code,
-        verdicts[-1].native_id,
-        facts["submission"],
-        tuple(name for shard in shards for name in shard["starts"]),
-        _seconds(summaries, verdict.state == "running"),
-        max((summary["updated"] for summary in summaries), default=0.0),
-        any(shard["alive"] is None for shard in shards),
+        record=record,
+        state=verdict.state,
+        reason=verdict.reason,
+        counted=tasks,
+        exit_code=verdict.exit_code,
+        native_id=verdicts[newest].native_id,
+        submission=facts["submission"],
+        starts=tuple(name for shard in shards for name in shard["starts"]),
+        shards=tuple(each.state for each in verdicts),
+        seconds=_seconds(summaries, verdict.state == "running"),
+        updated=max((summary["updated"] for summary in summaries), default=0.0),
+        is_elsewhere=any(shard["alive"] is None for shard in shards),
+        # A result can show up late on shared storage, so `lost` is never final.
+        is_final=verdict.state not in (*ACTIVE_STATES, "lost"),
     )
 
 

@@ -11,6 +11,8 @@ from ..model.options import OPTIONS, Option
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_ONLY_ONCE = ("file", "table")  # Letting the last one win would drop tasks.
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
 
 
@@ -46,6 +48,11 @@ def job_options(command: str) -> Callable[[Function], Function]:
 def given(values: dict[str, Any]) -> dict[str, Any]:
     """The options that were typed, by long name."""
     typed = {name.replace("_", "-"): value for name, value in values.items() if value is not None and value != ()}
+    for name in _ONLY_ONCE:
+        if len(typed.get(name, ())) > 1:
+            raise click.UsageError(f"--{name} is given twice, and a sweep takes one. Join the files first.")
+        if name in typed:
+            (typed[name],) = typed[name]
     return {name: list(value) if OPTIONS[name].repeats else value for name, value in typed.items()}
 
 
@@ -76,7 +83,7 @@ def _declare(option: Option) -> Callable[[Function], Function]:
         key,
         metavar=option.metavar,
         type=click.Path(readable=False) if is_path else Parsed(option.parse),
-        multiple=option.repeats,
+        multiple=option.repeats or option.name in _ONLY_ONCE,
         help=option.help,
         shell_complete=complete_from_config("targets") if option.name == "on" else None,
     )

@@ -9,7 +9,7 @@ from ..formats import paths, wording
 from ..formats.errors import GpuhopError
 from ..model import units
 from ..model.status import Status
-from . import output, views
+from . import attend, output
 from .arguments import Parsed, job_argument, json_option
 
 
@@ -18,8 +18,11 @@ from .arguments import Parsed, job_argument, json_option
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the job, or the task, ends.")
 @click.option("--task", metavar="N", type=Parsed(units.whole_number), help="Only this task, unchanged.")
 @click.option("--attempt", metavar="N", type=Parsed(units.whole_number), help="An earlier attempt, counted from 0.")
+@click.option(
+    "--node", "--rank", "member", metavar="N", type=Parsed(units.whole_number), help="Only this node or rank of a run."
+)
 @click.option("--setup", is_flag=True, help="The output of --setup instead.")
-def logs(job: str | None, follow: bool, task: int | None, attempt: int | None, setup: bool) -> None:
+def logs(job: str | None, follow: bool, task: int | None, attempt: int | None, member: int | None, setup: bool) -> None:
     """Print the output of JOB, by default the latest. In a sweep, each line begins with its task's number.
 
     \b
@@ -28,7 +31,7 @@ def logs(job: str | None, follow: bool, task: int | None, attempt: int | None, s
       gpuhop logs train --task 17 --attempt 0
     """
     if (setup and (follow or task is not None or attempt is not None)) or (follow and attempt is not None):
-        raise click.UsageError("--setup goes with no other option, and --attempt does not go with --follow.")
+        raise click.UsageError("--setup goes only with --node, and --attempt does not go with --follow.")
     handle = JobHandle(records.find(job))
     if task is not None:
         handle.check_task(task)
@@ -36,46 +39,54 @@ def logs(job: str | None, follow: bool, task: int | None, attempt: int | None, s
         task = 0
     status = handle.status()
     ledger = handle.progress.ledger
+    if member and not setup and any(ledger.attempts) and member >= max(ledger.members.values(), default=1):
+        raise GpuhopError(f"job {status.record.id} has no node or rank {member}. They are counted from 0")
     if attempt is not None:
-        _show_attempt(handle, task, attempt)
+        _show_attempt(handle, task, attempt, member)
     elif setup or (status.has_ended and not any(ledger.attempts)):
-        _show_setup(handle, status)
+        _show_setup(handle, status, member or 0)
     else:
-        _show_tasks(handle, status, task, follow)
+        _show_tasks(handle, status, task, member, follow)
 
 
-def _show_attempt(handle: JobHandle, task: int | None, attempt: int) -> None:
+def _show_attempt(handle: JobHandle, task: int | None, attempt: int, member: int | None) -> None:
     if task is None:
         raise click.UsageError("--attempt needs --task.")
     attempts = handle.progress.ledger.attempts[task]
     if attempt >= attempts:
         raise GpuhopError(f"task {task} has had {wording.count(attempts, 'attempt')}, counted from 0")
-    LogCopier(handle.folder, paths.task_log(task, attempt), output.write).finish()
+    stream = LogStream(handle.folder, output.write, prefixed=False, only_member=member)
+    stream.open(task, attempt, handle.progress.ledger.members.get(attempt, 1))
+    stream.finish()
 
 
-def _show_setup(handle: JobHandle, status: Status) -> None:
+def _show_setup(handle: JobHandle, status: Status, node: int) -> None:
     for start in status.starts[-1:]:
-        LogCopier(handle.folder, paths.setup_log(start, 0), output.write).finish()
+        LogCopier(handle.folder, paths.setup_log(start, node), output.write).finish()
     if status.has_ended and status.reason:
         output.say(f"job {status.record.id}: {status.state}: {status.reason}")
 
 
-def _show_tasks(handle: JobHandle, status: Status, task: int | None, follow: bool) -> None:
+def _show_tasks(handle: JobHandle, status: Status, task: int | None, member: int | None, follow: bool) -> None:
     ledger = handle.progress.ledger
-    stream = LogStream(handle.folder, output.write, prefixed=task is None, only_task=task)
+    stream = LogStream(handle.folder, output.write, prefixed=task is None, only_task=task, only_member=member)
     numbers = range(handle.record.total) if task is None else [task]
     for number in numbers:
         if ledger.attempts[number]:
-            stream.open(number, ledger.attempts[number] - 1)
+            attempt = ledger.attempts[number] - 1
+            stream.open(number, attempt, ledger.members.get(attempt, 1))
             if not (follow and number in ledger.running):
                 stream.close(number)
     if not any(ledger.attempts[number] for number in numbers):
         what = "no task has" if task is None else f"task {task} has not"
         output.say(f"{what} started; job {status.record.id} is {status.state}")
     if follow:
-        for _ in handle.watch(stream.on_event):
-            stream.copy()
-            if task is not None and ledger.status(task, 0.0).state in ("succeeded", "failed", "timeout"):
+        for _ in handle.watch(stream.on_event, lambda status: stream.copy()):
+            if (
+                task is not None
+                and ledger.status(task, 0.0).state in ("succeeded", "failed", "timeout", "oom")
+                and handle.record.kind == "sweep"
+            ):
                 break
         stream.finish()
 
@@ -90,5 +101,4 @@ def wait(job: str | None, as_json: bool) -> None:
     Example:
       gpuhop wait train && python plot.py
     """
-    handle = JobHandle(records.find(job))
-    views.conclude(handle, views.follow(handle, show_output=False), as_json)
+    attend.follow(JobHandle(records.find(job)), as_json, is_owner=False)

@@ -19,7 +19,9 @@ _MODULES = {
     "wait": "follow",
     "cancel": "manage",
     "resume": "start",
+    "fetch": "fetch",
     "rm": "manage",
+    "target": "target",
     "completion": "completion",
 }
 

@@ -1,6 +1,7 @@
 """`ls` and `status`."""
 
 import itertools
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -8,18 +9,19 @@ from collections.abc import Iterable, Iterator
 import click
 
 from ..client import records
-from ..client.job import JobHandle, statuses
+from ..client.job import JobHandle
+from ..client.overview import adopt, statuses
 from ..formats import journal, wording
 from ..model.status import Status
+from ..transport import Unreachable
 from . import output
-from .arguments import job_argument, json_option
+from .arguments import complete_from_config, job_argument, json_option
 
 _JOBS_ON_A_TERMINAL = 20
 _TASKS_SHOWN = 50
 _TASKS_PER_PAGE = 2000
 _MOST_TELLING_FIRST = (
-    journal.FAILED,
-    journal.TIMEOUT,
+    *journal.FAILURES,
     journal.RUNNING,
     journal.INTERRUPTED,
     journal.PENDING,
@@ -29,15 +31,21 @@ _MOST_TELLING_FIRST = (
 
 @click.command(short_help="List jobs, newest first.")
 @click.option("-a", "--all", "everything", is_flag=True, help="On a terminal, list old finished jobs too.")
+@click.option(
+    "--on",
+    metavar="TARGET",
+    help="Only this target, with the jobs that another client submitted there.",
+    shell_complete=complete_from_config("targets"),
+)
 @json_option
-def ls(everything: bool, as_json: bool) -> None:
+def ls(everything: bool, on: str | None, as_json: bool) -> None:
     """List jobs, newest first. A terminal gets the newest 20, and all that have not ended.
 
     \b
     Example:
       gpuhop ls --json | jq -r '.[] | select(.state == "failed") | .id'
     """
-    found = statuses(records.newest_first(output.warn))
+    found = statuses(records.newest_first(output.warn), afresh=False) if on is None else _jobs_on(on)
     if as_json:
         output.show_json([status.to_json() for status in found])
         return
@@ -51,6 +59,19 @@ def ls(everything: bool, as_json: bool) -> None:
     output.show(output.table([header, *map(_job_row, shown)]))
     if len(shown) < len(found):
         output.say(f"{wording.count(len(found) - len(shown), 'older job')} not shown; --all lists them")
+
+
+def _jobs_on(name: str) -> list[Status]:
+    from ..client import config
+
+    known = records.newest_first(output.warn)
+    targets = config.load(os.getcwd())
+    if name in targets.targets or not any(record.target.name == name for record in known):
+        try:
+            adopt(targets.target(name), known)
+        except Unreachable as error:
+            output.warn(str(error))
+    return statuses([record for record in records.newest_first() if record.target.name == name])
 
 
 def _job_row(status: Status) -> tuple[str, ...]:
@@ -81,15 +102,15 @@ def status(job: str | None, everything: bool, state: str | None, as_json: bool) 
       gpuhop status train --state failed
     """
     handle = JobHandle(records.find(job))
-    current = handle.status()
+    current = handle.status_or_unknown()
     wants_all = everything or state is not None
-    if as_json and not wants_all:
+    if as_json and not (wants_all and current.shards):
         output.show_json(current.to_json())
     elif as_json:
         _show_json_with_tasks(handle, current, _choose(handle, wants_all, state))
     else:
         output.show(_heading(current))
-        if current.submission:
+        if current.shards:
             output.show(_task_lines(handle, _choose(handle, wants_all, state)))
             if not wants_all and handle.record.total > _TASKS_SHOWN:
                 rest = handle.record.total - _TASKS_SHOWN
@@ -97,7 +118,7 @@ def status(job: str | None, everything: bool, state: str | None, as_json: bool) 
 
 
 def _heading(status: Status) -> list[str]:
-    from .views import describe_counts
+    from .report import describe_counts
 
     record = status.record
     rows = [
@@ -107,14 +128,18 @@ def _heading(status: Status) -> list[str]:
         ("time:", _time(status.seconds)),
         ("folder:", record.folder),
     ]
+    if record.target.kind == "slurm" and status.native_id:
+        rows.insert(1, ("slurm:", status.native_id))
+    if status.state == "lost" and status.starts and record.target.kind != "slurm":
+        rows.append(("note:", "interrupted tasks may still be running; `resume`, `cancel` and `rm` end them"))
     return [f"{name:<9}{value}" for name, value in rows] + [""]
 
 
 def _choose(handle: JobHandle, wants_all: bool, state: str | None) -> Iterable[int]:
     ledger = handle.progress.ledger
     if state:
-        # As in the counts, a task that timed out has failed.
-        codes = (journal.FAILED, journal.TIMEOUT) if state == "failed" else (journal.TASK_STATES.index(state),)
+        # As in the counts, a task that timed out or ran out of memory has failed.
+        codes = journal.FAILURES if state == "failed" else (journal.TASK_STATES.index(state),)
         return (task for task, code in enumerate(ledger.states) if code in codes)
     if wants_all:
         return range(ledger.total)
@@ -145,7 +170,7 @@ def _task_lines(handle: JobHandle, numbers: Iterable[int]) -> Iterator[str]:
                 (
                     str(number),
                     task.state,
-                    _gpus(task.place) or "-",
+                    task.place.replace("GPU ", "") if "GPU " in task.place or " slot" in task.place else "-",
                     _time(task.seconds),
                     str(task.attempts),
                     code,
@@ -179,7 +204,7 @@ def _has_parameters(handle: JobHandle) -> bool:
 
 
 def _gpus(place: str) -> str | None:
-    return place.replace("GPU ", "") if "GPU " in place else None
+    return place.partition("GPU ")[2] or None
 
 
 def _time(seconds: float | None) -> str:

@@ -14,7 +14,8 @@ from ..formats import paths, wording
 from ..formats.files import Json
 from ..model.status import Status
 from . import output
-from .views import View, describe_counts, describe_ending
+from .report import describe_counts, describe_ending
+from .views import View
 
 _FRAME_SECONDS = 0.2
 _LINES_AROUND_TASKS = 8
@@ -48,7 +49,7 @@ class LiveView(View):
     def update(self, status: Status) -> None:
         super().update(status)
         # Until there are devices, the terminal belongs to the output of --setup.
-        if self._places and time.monotonic() - self._drawn_at > _FRAME_SECONDS and not status.has_ended:
+        if any(self._places.values()) and time.monotonic() - self._drawn_at > _FRAME_SECONDS and not status.has_ended:
             self._drawn_at = time.monotonic()
             self._live.start()
             self._live.update(self._render(status), refresh=True)

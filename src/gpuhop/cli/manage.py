@@ -6,7 +6,8 @@ import time
 import click
 
 from ..client import records
-from ..client.job import JobHandle, statuses
+from ..client.job import JobHandle
+from ..client.overview import statuses
 from ..formats import wording
 from ..formats.errors import GpuhopError
 from ..model import units
@@ -49,10 +50,12 @@ def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
     help="Every job that ended this long ago.",
 )
 @click.option("-y", "--yes", is_flag=True, help="Delete outputs without asking.")
-@click.option("--force", is_flag=True, help="Vouch that a job whose state is unknown is dead.")
+@click.option("--force", is_flag=True, help="Vouch that a silent job is dead, or forget an unreachable one.")
 @json_option
 def rm(jobs: tuple[str, ...], older_than: float | None, yes: bool, force: bool, as_json: bool) -> None:
-    """Delete each JOB's folder and record. Asks first if tasks left files there. Running jobs are spared.
+    """Delete each JOB's folder and record. Running jobs are spared.
+
+    Asks first if a job has outputs that were never fetched.
 
     \b
     Examples:
@@ -62,21 +65,32 @@ def rm(jobs: tuple[str, ...], older_than: float | None, yes: bool, force: bool, 
     if bool(jobs) == (older_than is not None):
         raise click.UsageError("Give either jobs or --older-than.")
     wanted = list({record.id: record for record in map(records.find, jobs)}.values())
-    found = statuses(wanted or records.newest_first(output.warn))
+    found = statuses(
+        wanted or [r for r in records.newest_first(output.warn) if time.time() - r.created >= (older_than or 0)]
+    )
     if older_than is not None:
         found = [status for status in found if time.time() - status.last_active >= older_than]
-    doomed = [status for status in found if status.has_ended or (force and status.state == "unknown")]
+    unreadable = [status for status in found if status.is_unreadable]
+    for status in unreadable:
+        if force:
+            records.remove(status.record)
+        outcome = "is forgotten, and its folder is left as it is" if force else "stays (--force forgets it)"
+        output.say(f"job {status.record.id} cannot be reached, so it {outcome}")
+    found = [status for status in found if not status.is_unreadable]
+    doomed = [
+        status for status in found if status.has_ended or (force and status.state == "unknown" and status.is_elsewhere)
+    ]
     spared = [status for status in found if status not in doomed]
     for status in spared:
         advice = (
             "If it is dead, add --force"
-            if status.state == "unknown"
+            if status.state == "unknown" and status.is_elsewhere
             else f"Stop it first: gpuhop cancel {status.record.id}"
         )
         output.say(f"job {status.record.id} is {status.state}, so it stays. {advice}")
     handles = [JobHandle(status.record) for status in doomed]
     if not yes:
-        _confirm([status for status, handle in zip(doomed, handles, strict=True) if handle.has_outputs()])
+        _confirm([status for status, handle in zip(doomed, handles, strict=True) if handle.has_unfetched_outputs()])
     for status, handle in zip(doomed, handles, strict=True):
         handle.remove(status)
     for handle in {repr(handle.record.target): handle for handle in handles}.values():
@@ -84,7 +98,7 @@ def rm(jobs: tuple[str, ...], older_than: float | None, yes: bool, force: bool, 
     output.say(f"removed {wording.count(len(doomed), 'job')}")
     if as_json:
         output.show_json({"removed": [status.record.id for status in doomed]})
-    sys.exit(2 if spared and jobs else 0)
+    sys.exit(2 if jobs and (spared or (unreadable and not force)) else 0)
 
 
 def _confirm(with_outputs: list[Status]) -> None:
@@ -92,7 +106,7 @@ def _confirm(with_outputs: list[Status]) -> None:
         return
     listing = "".join(f"\n  {s.record.id} ({s.record.name})  {s.record.folder}" for s in with_outputs[:20])
     more = f"\n  and {len(with_outputs) - 20:,} more" if len(with_outputs) > 20 else ""
-    output.say(f"this would delete the files that tasks wrote in:{listing}{more}")
+    output.say(f"this would delete outputs that were never fetched, in:{listing}{more}")
     if not sys.stdin.isatty():
         raise GpuhopError("nothing was removed. Add -y to delete them")
     if not click.confirm("Delete them?", err=True):

@@ -55,6 +55,7 @@ def one_line(text: str) -> str:
     """Safe to put in a table: no line breaks, and nothing that a terminal would obey."""
     if text.isprintable():
         return text
+    text = _encode(text).decode(errors="replace")
     return "".join(char if char.isprintable() else " " if char.isspace() else "?" for char in text)
 
 

@@ -1,20 +1,17 @@
 """`run`, `sweep` and `resume`."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import click
 
-from ..client import records, submit
+from ..client import records
 from ..client.job import JobHandle
 from ..formats import wording
 from ..model import units
 from ..model.options import Options
-from . import output, views
+from . import attend, output
 from .arguments import Parsed, complete_from_config, given, job_argument, job_options
-
-_TASKS_IN_DRY_RUN = 20
 
 _named_job = click.option(
     "--job", metavar="NAME", help="A named job of gpuhop.toml.", shell_complete=complete_from_config("jobs")
@@ -35,7 +32,7 @@ def run(job: str | None, command: tuple[str, ...], **flags: Any) -> None:
     \b
     Examples:
       gpuhop run -- python train.py
-      gpuhop run -g 4 -t 3h30m -d -- torchrun train.py
+      gpuhop run --on stat -g 4 -t 3h30m --image /data/me/base.sif --keep '*.pt' -- torchrun train.py
     """
     _start("run", job, command, given(flags))
 
@@ -80,80 +77,44 @@ def resume(job: str, tasks: tuple[int, ...], force: bool, **flags: Any) -> None:
     """
     options = given(flags)
     handle = JobHandle(records.find(job))
-    if not handle.resume(options, tasks, force, output.warn):
+    plan = handle.plan_resume(options, tasks, force, output.warn)
+    if plan is None:
         output.say(f"job {handle.record.id} has succeeded, so there is nothing to resume")
-        options["detach"] = True
-    with _cancel_on_interrupt(handle, options):
-        _attend(handle, options)
+        attend.detach(handle, options.get("json", False))
+    output.say(f"resuming job {handle.record.id} ({handle.record.name})")
+    _submit_and_attend(handle, options, lambda: handle.resume(plan, force, output.say))
 
 
 def _start(kind: str, named_job: str | None, command: tuple[str, ...], flags: dict[str, Any]) -> None:
+    from ..client import submit
+
     if command:
         flags["command"] = list(command)
     draft = submit.prepare(kind, named_job, flags, output.warn)
     if draft.options.get("dry-run"):
-        _show_dry_run(draft)
+        from . import dry_run
+
+        dry_run.show(draft)
         return
-    with _cancel_on_interrupt(JobHandle(draft.record, draft.backend), draft.options):
-        handle = submit.submit(draft)
-        detail = f": {wording.count(draft.job.total, 'task')}, {draft.plan.description}" if kind == "sweep" else ""
-        output.say(f"job {draft.job.id} ({draft.job.name}){detail}")
-        _attend(handle, draft.options)
+
+    def submit_and_announce() -> None:
+        submit.submit(draft, output.say)
+        target = draft.handle.record.target
+        where = "" if target.kind == "local" else f" on {target.name}"
+        detail = f": {wording.count(draft.job.total, 'task')}; {draft.plan.description}" if kind == "sweep" else ""
+        output.say(f"job {draft.job.id} ({draft.job.name}){where}{detail}")
+
+    _submit_and_attend(draft.handle, draft.options, submit_and_announce)
 
 
-def _attend(handle: JobHandle, options: Options) -> None:
+def _submit_and_attend(handle: JobHandle, options: Options, submit: Callable[[], None]) -> None:
     as_json = options.get("json", False)
-    if not options.get("detach"):
-        views.conclude(handle, views.follow(handle, show_output=not as_json), as_json)
-    status = views.glance(handle)
-    if as_json:
-        output.show_json(status.to_json())
-    else:
-        output.show([handle.record.id])
-
-
-@contextlib.contextmanager
-def _cancel_on_interrupt(handle: JobHandle, options: Options) -> Iterator[None]:
     try:
-        yield
-    except BrokenPipeError:
-        output.say(f"job {handle.record.id} goes on. To stop it: gpuhop cancel {handle.record.id}")
-        raise
+        submit()
     except KeyboardInterrupt:
-        output.say(f"cancelling job {handle.record.id}")
-        views.conclude(handle, handle.cancel(), options.get("json", False))
-
-
-def _show_dry_run(draft: submit.Draft) -> None:
-    job, settings = draft.job, draft.plan.submission.settings
-    tasks = submit.first_tasks(draft.source, _TASKS_IN_DRY_RUN)
-    facts = {
-        "name": job.name,
-        "target": draft.record.target.name,
-        "plan": draft.plan.description,
-        "workdir": job.workdir,
-    }
-    if draft.options.get("json"):
-        extra = {
-            "settings": settings._asdict(),
-            "total": job.total,
-            "commands": [task.argv for task in tasks],
-        }
-        output.show_json({"dry_run": True, **facts, **extra})
-        return
-    rows = list(facts.items())
-    if draft.snapshot:
-        size = units.show_size(draft.snapshot.size)
-        files = wording.count(len(draft.snapshot.manifest["files"]), "file")
-        rows.append(("snapshot", f"{files}, {size}, from {draft.snapshot.root}"))
-    limits = (("time", settings.time), ("task-time", settings.task_time))
-    rows += [(name, wording.duration(seconds)) for name, seconds in limits if seconds]
-    rows += [("retries", str(settings.retries))] if settings.retries else []
-    rows += [("setup", command) for command in settings.setup]
-    rows += [("env", f"{name}={value}") for name, value in settings.env.items()]
-    rows += [("secret", name) for name in settings.secrets]
-    rows.append(("tasks", f"{job.total:,}"))
-    output.show(f"{name + ':':<11}{output.one_line(value)}" for name, value in rows)
-    output.show(f"{number:>5}  {output.command_line(task)}" for number, task in enumerate(tasks))
-    if job.total > len(tasks):
-        output.show([f"       and {job.total - len(tasks):,} more"])
+        if not records.exists(handle.record):
+            raise
+        attend.interrupted(handle, as_json)
+    if options.get("detach"):
+        attend.detach(handle, as_json)
+    attend.follow(handle, as_json, is_owner=True)

@@ -10,8 +10,8 @@ from ..model.options import OPTIONS, Options, overlay
 from ..model.spelling import suggestion
 from ..model.target import KINDS, SETTINGS, Target
 from . import places, text
+from .places import PROJECT_FILE
 
-PROJECT_FILE = "gpuhop.toml"
 _PATH_OPTIONS = ("file", "table")
 _SHELL_WORDS = {"&&", "||", "|", ";", ">", ">>", "<", "&", "2>&1"}
 
@@ -48,7 +48,7 @@ def _fits(name: str, kind: str) -> bool:
     return name == "command" or kind in OPTIONS[name].commands
 
 
-def load(folder: str) -> Config:
+def load(folder: str, warn: Callable[[str], None] = lambda problem: None) -> Config:
     problems: list[str] = []
     user = _File(places.user_config(), problems, is_project=False)
     targets = {"local": Target("local", "local", {}), **user.targets()}
@@ -63,6 +63,10 @@ def load(folder: str) -> Config:
     if problems:
         heading = "the config has a mistake:" if len(problems) == 1 else f"the config has {len(problems)} mistakes:"
         raise GpuhopError("\n  ".join([heading, *problems]))
+    # A project is shared with people who have other targets, so an unknown one is no mistake in itself.
+    for name in on.keys() - targets.keys():
+        if hint := suggestion(name, targets):
+            warn(f"[on.{name}] names no target of yours.{hint}")
     return Config(targets, defaults, on, jobs)
 
 
@@ -73,6 +77,8 @@ def parse_target(name: str, table: Table, complain: Callable[[str], None]) -> Ta
         complain(f"kind {typed} The kinds are: {', '.join(KINDS)}")
     elif (kind == "local") != (name == "local"):
         complain("only the target named local is of kind local")
+    elif kind == "ssh" and "host" not in table:
+        complain("host is missing")
     settings = {}
     for key, value in table.items():
         if key in SETTINGS and (kind not in KINDS or kind in SETTINGS[key].kinds):
@@ -152,6 +158,8 @@ class _File:
         parsed = _parse_value(value, option.parse, option.repeats)
         if key in _PATH_OPTIONS and parsed != "-":
             return os.path.join(os.path.dirname(self._path), os.path.expanduser(parsed))
+        if key == "workdir" and not parsed.startswith(("/", "~", "$")):
+            return os.path.relpath(os.path.join(os.path.dirname(self._path), parsed))
         return parsed
 
     def _read(self) -> Table:

@@ -1,47 +1,34 @@
 """The life of a submitted job: follow, cancel, resume, remove."""
 
 import functools
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 
 from .. import backends
-from ..backends.base import Backend
+from ..backends.base import Plan
 from ..formats import files, paths
 from ..formats.errors import GpuhopError
 from ..formats.files import Json
+from ..formats.journal import SUCCEEDED
 from ..formats.request import Job, Settings, Submission, parse_submission
 from ..formats.tasks import TaskList
-from ..host import code, store
-from ..model.options import OPTIONS, Options, to_settings
-from ..model.status import Record, Status
-from . import records
+from ..host import store
+from ..model.options import OPTIONS, SCHEDULER, Options, check_capabilities, to_settings
+from ..model.status import Record, Status, unknown
+from ..transport import LoginFailed, Unreachable
+from . import launch, overview, records
 from .folder import JobFolder
 from .progress import Progress
 
-_QUICKEST_POLL_SECONDS = 0.02
-_SLOWEST_POLL_SECONDS = 0.2
-
-
-def read_secrets(settings: Settings) -> dict[str, str]:
-    if unset := [name for name in settings.secrets if not os.environ.get(name)]:
-        raise GpuhopError(f"--secret {unset[0]}: that variable is not set. Export it first")
-    return {name: os.environ[name] for name in settings.secrets}
-
-
-def statuses(wanted: Sequence[Record]) -> list[Status]:
-    """In the order given, with one query for each target."""
-    by_target: dict[str, list[Record]] = {}
-    for record in wanted:
-        by_target.setdefault(repr(record.target), []).append(record)
-    found = {s.record.id: s for group in by_target.values() for s in backends.connect(group[0].target).status(group)}
-    return [found[record.id] for record in wanted]
+_POLL_SECONDS = {True: (0.02, 0.2), False: (0.1, 1.0)}  # At first and at last, for a local job and for others.
+_LATE_FILE_SECONDS = 10.0
+_LONGEST_RECONNECT_SECONDS = 60.0
 
 
 class JobHandle:
-    def __init__(self, record: Record, backend: Backend | None = None) -> None:
+    def __init__(self, record: Record) -> None:
         self.record = record
-        self.backend = backend or backends.connect(record.target)
+        self.backend = backends.connect(record.target)
         self.folder = JobFolder(self.backend.transport, record.folder)
 
     @functools.cached_property
@@ -56,23 +43,49 @@ class JobHandle:
     def progress(self) -> Progress:
         return Progress(self.folder, self.job)
 
-    def status(self) -> Status:
+    def status(self, on_event: Callable[[Json], None] = lambda event: None, patiently: bool = False) -> Status:
         """Asked afresh, and checked against the journals."""
-        (status,) = self.backend.status([self.record])
-        return self.progress.catch_up(status) if status.starts else status
+        (status,) = self.backend.status([self.record], patiently)
+        if status.starts:
+            status = self.progress.catch_up(status, on_event)
+        self.record = records.remember(status._replace(record=self.record))
+        return status
 
-    def watch(self, on_event: Callable[[Json], None]) -> Iterator[Status]:
-        """Yields the status several times a second. The last one has ended."""
-        began = time.monotonic()
+    def status_or_unknown(self, on_event: Callable[[Json], None] = lambda event: None) -> Status:
+        try:
+            return self.status(on_event)
+        except Unreachable as error:
+            return overview.unreachable(self.record, error)
+
+    def watch(self, on_event: Callable[[Json], None], on_status: Callable[[Status], None]) -> Iterator[Status]:
+        """Yields the status several times a second, also through a lost connection. The last one has ended."""
+        quickest, slowest = _POLL_SECONDS[self.record.target.kind == "local"]
+        began, lost_since = time.monotonic(), None
+        reconnect_in: float | None = None  # None until the target has answered once.
         while True:
-            (status,) = self.backend.status([self.record])
-            if status.state == "unknown" and not status.submission:
-                raise GpuhopError(f"cannot follow job {self.record.id}: {status.reason}")
-            status = self.progress.catch_up(status, on_event) if status.starts else status
+            try:
+                status = self.status(on_event, patiently=True)
+                if status.is_unreadable:
+                    raise GpuhopError(f"cannot follow job {self.record.id}: {status.reason}")
+                lost_since = (lost_since or time.monotonic()) if status.state == "lost" else None
+                if lost_since and reconnect_in and self._result_may_be_late(lost_since):
+                    status = status._replace(state="running", reason=None)
+                on_status(status)
+                reconnect_in = 1.0
+            except Unreachable as error:
+                if reconnect_in is None or isinstance(error, LoginFailed):
+                    raise GpuhopError(
+                        f"{error}\nThe job is not affected. To follow it: gpuhop wait {self.record.id}"
+                    ) from None
+                status = unknown(self.record, f"{str(error).splitlines()[0]}. Reconnecting")
+                yield status._replace(is_unreadable=True)
+                time.sleep(reconnect_in)
+                reconnect_in = min(reconnect_in * 2, _LONGEST_RECONNECT_SECONDS)
+                continue
             yield status
             if status.has_ended:
                 return
-            time.sleep(min(max((time.monotonic() - began) / 300, _QUICKEST_POLL_SECONDS), _SLOWEST_POLL_SECONDS))
+            time.sleep(min(max((time.monotonic() - began) / 300, quickest), slowest))
 
     def settings(self, status: Status) -> Settings:
         return parse_submission(self.folder.document(paths.submission(status.submission))).settings
@@ -81,49 +94,57 @@ class JobHandle:
         if not 0 <= task < self.record.total:
             raise GpuhopError(f"job {self.record.id} has no task {task}. Its tasks are 0 to {self.record.total - 1}")
 
-    def cancel(self) -> Status:
-        status = self.status()
+    def stop(self) -> None:
+        (status,) = self.backend.status([self.record])
         if status.submission and (not status.has_ended or status.state == "lost"):
             self.backend.cancel(status, self.settings(status).grace)
-            for status in self.watch(lambda event: None):
-                if status.state == "unknown":
-                    break
-        return status
 
-    def resume(self, flags: Options, only: Sequence[int], force: bool, warn: Callable[[str], None]) -> bool:
-        """False if there is nothing left to run."""
+    def cancel(self) -> Status:
+        self.stop()
+        return next(
+            s for s in self.watch(lambda event: None, lambda status: None) if s.has_ended or s.state == "unknown"
+        )
+
+    def plan_resume(self, flags: Options, only: Sequence[int], force: bool, warn: Callable[[str], None]) -> Plan | None:
+        """None if there is nothing left to run."""
         job_id = self.record.id
         for task in only:
             self.check_task(task)
         if misfits := [name for name in flags if self.record.kind not in OPTIONS[name].commands]:
-            raise GpuhopError(f"--{misfits[0]} is an option of sweeps, and job {job_id} is a single run")
+            raise GpuhopError(f"--{misfits[0]} is not an option of `{self.record.kind}`, which started job {job_id}")
+        check_capabilities(flags, self.backend.capabilities, self.record.target.name)
         status = self.status()
-        if status.state == "unknown" and not force:
-            raise GpuhopError(
-                f"job {job_id} may still be running: {status.reason}. If you are sure that it is not, add --force"
-            )
-        if status.state in ("queued", "running") and not (force and status.is_elsewhere):
-            raise GpuhopError(f"job {job_id} is already {status.state}. Try `gpuhop wait {job_id}`, or cancel it first")
+        self._check_is_over(status, force)
         if status.state == "succeeded" and not only:
-            return False
-        if not status.submission:
-            raise GpuhopError(f"job {job_id} cannot be resumed: {status.reason}. Submit it again")
+            return None
+        if self.record.kind == "run":
+            only = [0]  # Even if it exited 0, which the scheduler may have overruled.
+        shards = None
+        if self.job.shards > 1:
+            states = self.progress.ledger.states
+            left = only or (task for task, state in enumerate(states) if state != SUCCEEDED)
+            shards = sorted(
+                {task % self.job.shards for task in left}
+                | {n for n, state in enumerate(status.shards) if state == "lost" and not only}
+            )
         settings = to_settings(flags, self.settings(status))
-        secrets = read_secrets(settings)
-        plan = self.backend.plan(
-            self.record, self.job, Submission(status.submission + 1, settings, sorted(set(only)) or None)
-        )
-        for advice in plan.advice:
-            warn(advice)
-        self.backend.submit(self.record, plan, secrets, force)
-        return True
+        launch.read_secrets(settings)
+        submission = Submission(status.submission + 1, settings, sorted(set(only)) or None, shards or None)
+        return launch.plan(self.backend, self.record, self.job, submission, warn)
 
-    def has_outputs(self) -> bool:
-        return self.backend.transport.call(code.has_outputs, self.record.folder)
+    def resume(self, plan: Plan, force: bool, say: Callable[[str], None]) -> None:
+        launch.pull_image(self.backend, self.record, plan, say)
+        self.record = records.remember(unknown(self.record, "resumed"))
+        launch.submit(self.backend, self.record, plan, force)
+
+    def has_unfetched_outputs(self) -> bool:
+        from ..host import outputs
+
+        return self.backend.transport.call(outputs.has_unfetched, self.record.folder)
 
     def remove(self, status: Status) -> None:
         if status.state == "lost" and status.starts:
-            self.backend.cancel(status, self.settings(status).grace)
+            self.stop()
         self.delete()
 
     def delete(self) -> None:
@@ -131,4 +152,21 @@ class JobHandle:
         records.remove(self.record)
 
     def prune_code(self) -> None:
+        from ..host import code
+
         self.backend.transport.call(code.prune, self.record.folder)
+
+    def _check_is_over(self, status: Status, force: bool) -> None:
+        job_id = self.record.id
+        if status.is_unreadable or (status.state == "lost" and not status.shards):
+            raise GpuhopError(f"job {job_id} cannot be resumed: {status.reason}")
+        if status.has_ended or (force and status.is_elsewhere):
+            return
+        if status.state != "unknown":
+            raise GpuhopError(f"job {job_id} is already {status.state}. Try `gpuhop wait {job_id}`, or cancel it first")
+        advice = "If you are sure that it is not, add --force" if status.is_elsewhere else "Try again later"
+        raise GpuhopError(f"job {job_id} may still be running: {status.reason}. {advice}")
+
+    def _result_may_be_late(self, lost_since: float) -> bool:
+        """On shared storage, a node's last writes can take a while to show."""
+        return SCHEDULER in self.backend.capabilities and time.monotonic() - lost_since < _LATE_FILE_SECONDS

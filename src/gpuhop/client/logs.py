@@ -15,9 +15,9 @@ _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)?)?")
 
 
 class LogCopier:
-    """Copies one log. With a prefix it goes by whole lines, so that several logs can share a stream."""
+    """Copies one log. Given a prefix, even an empty one, it goes by whole lines, so that logs can share a stream."""
 
-    def __init__(self, folder: JobFolder, name: str, write: Write, prefix: bytes = b"") -> None:
+    def __init__(self, folder: JobFolder, name: str, write: Write, prefix: bytes | None = None) -> None:
         self._folder = folder
         self._name = name
         self._write = write
@@ -28,49 +28,65 @@ class LogCopier:
     def copy(self) -> None:
         for chunk in self._folder.chunks(self._name, self._offset):
             self._offset += len(chunk)
-            if not self._prefix:
+            if self._prefix is None:
                 self._write(chunk)
                 continue
             *lines, self._held = (self._held + chunk).split(b"\n")
             if len(self._held) > _LONGEST_HELD_LINE:
                 lines, self._held = [*lines, self._held], b""
             self._write(b"".join(self._prefix + line + b"\n" for line in lines))
+            if not self._prefix and b"\r" in self._held:  # A progress bar, which must not wait for its last frame.
+                frames, _, rest = self._held.rpartition(b"\r")
+                self._write(frames)
+                self._held = b"\r" + rest
 
     def finish(self) -> None:
         self.copy()
         if self._held:
-            self._write(self._prefix + self._held + b"\n")
+            self._write((self._prefix or b"") + self._held + b"\n")
             self._held = b""
 
 
 class LogStream:
     """Follows the logs that journal events announce."""
 
-    def __init__(self, folder: JobFolder, write: Write, prefixed: bool, only_task: int | None = None) -> None:
+    def __init__(
+        self,
+        folder: JobFolder,
+        write: Write,
+        prefixed: bool,
+        only_task: int | None = None,
+        only_member: int | None = None,
+    ) -> None:
         self._folder = folder
         self._write = write
         self._prefixed = prefixed
         self._only_task = only_task
-        self._open: dict[int, LogCopier] = {}
+        self._only_member = only_member
+        self._open: dict[int, list[LogCopier]] = {}
 
-    def open(self, task: int, attempt: int) -> None:
+    def open(self, task: int, attempt: int, members: int) -> None:
         self.close(task)
-        prefix = f"[{task}] ".encode() if self._prefixed else b""
-        self._open[task] = LogCopier(self._folder, paths.task_log(task, attempt), self._write, prefix)
+        chosen = range(members) if self._only_member is None else [self._only_member]
+        prefix = f"[{task}] ".encode() if self._prefixed else b"" if len(chosen) > 1 else None
+        logs = (paths.task_log(task, attempt, member) for member in chosen)
+        self._open[task] = [LogCopier(self._folder, log, self._write, prefix) for log in logs]
 
     def close(self, task: int) -> None:
-        if task in self._open:
-            self._open.pop(task).finish()
+        for copier in self._open.get(task, []):
+            copier.finish()
+        self._open.pop(task, None)
 
     def on_event(self, event: Json) -> None:
         if event["event"] == "started" and self._only_task in (None, event["task"]):
-            self.open(event["task"], event["attempt"])
+            self.open(event["task"], event["attempt"], event.get("members", 1))
         elif event["event"] == "ended":
             self.close(event["task"])
 
     def copy(self) -> None:
-        for copier in self._open.values():
-            copier.copy()
+        for copiers in self._open.values():
+            for copier in copiers:
+                copier.copy()
 
     def finish(self) -> None:
         for task in list(self._open):

@@ -2,6 +2,8 @@
 
 import os
 
+PROJECT_FILE = "gpuhop.toml"
+
 
 def home() -> str:
     if chosen := os.environ.get("GPUHOP_HOME"):
@@ -17,6 +19,10 @@ def user_config() -> str:
     import platformdirs
 
     return os.path.join(platformdirs.user_config_dir("gpuhop"), "config.toml")
+
+
+def project_root(folder: str) -> str:
+    return nearest(folder, ".git") or nearest(folder, PROJECT_FILE) or folder
 
 
 def nearest(start: str, *names: str) -> str | None:

@@ -1,5 +1,6 @@
 """Keep up with a job's journals."""
 
+from collections import deque
 from collections.abc import Callable
 
 from ..backends.verdict import DAMAGED
@@ -14,6 +15,7 @@ from .folder import JobFolder
 class _Cursor:
     def __init__(self) -> None:
         self.parser = JournalParser()
+        self.events: deque[Json] = deque()
         self.offset = 0
         self.submission = 0
         self.is_finished = False
@@ -23,7 +25,7 @@ class Progress:
     def __init__(self, folder: JobFolder, job: Job) -> None:
         self._folder = folder
         self._cursors: dict[str, _Cursor] = {}
-        self.ledger = Ledger(job.total, job.shards)
+        self.ledger = Ledger.of(job)
 
     def catch_up(self, status: Status, on_event: Callable[[Json], None] = lambda event: None) -> Status:
         """Fold in what is new, and return `status` with exact counts.
@@ -36,23 +38,34 @@ class Progress:
             if not cursor.is_finished:
                 self._read(name, cursor, status.submission, on_event)
                 cursor.is_finished = cursor.is_finished or name not in newest
+        if status.state in ("running", "unknown"):
+            return status._replace(counted=self.ledger.counts())
+        # Nothing runs, whatever a journal that was cut off says.
+        counts = self.ledger.counts()
+        counts.update(running=0, pending=counts["pending"] + counts["running"])
         if not status.has_ended:
-            return status._replace(tasks=self.ledger.counts())
+            return status._replace(counted=counts)
+        if counts != status.counted and status.state != "lost":
+            status = status._replace(state="lost", reason=DAMAGED, exit_code=None, is_final=False)
         self.ledger.interrupt()
-        if status.starts and self.ledger.counts() != status.tasks and status.state != "lost":
-            status = status._replace(state="lost", reason=DAMAGED, exit_code=None)
-        return status._replace(tasks=self.ledger.counts())
+        return status._replace(counted=counts)
 
     def _read(self, name: str, cursor: _Cursor, submission: int, on_event: Callable[[Json], None]) -> None:
+        self._deliver(name, cursor, submission, on_event)
         for chunk in self._folder.chunks(paths.journal(name), cursor.offset):
             cursor.offset += len(chunk)
-            for event in cursor.parser.feed(chunk):
-                if not self.ledger.apply(event):
-                    continue
+            cursor.events.extend(cursor.parser.feed(chunk))
+            self._deliver(name, cursor, submission, on_event)
+
+    def _deliver(self, name: str, cursor: _Cursor, submission: int, on_event: Callable[[Json], None]) -> None:
+        """An event leaves the queue only once it is handled, which a dropped connection can prevent."""
+        while cursor.events:
+            event = cursor.events[0]
+            if self.ledger.apply(event):
                 if event["event"] == "begin":
                     cursor.submission = event.get("submission", 0)
-                elif event["event"] == "end":
-                    cursor.is_finished = True
                 if cursor.submission >= submission:
                     event["start"] = name
                     on_event(event)
+                cursor.is_finished = event["event"] == "end"
+            cursor.events.popleft()

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from ..formats import files
 from ..formats.errors import GpuhopError
 from ..model.spelling import suggestion
-from ..model.status import Record
+from ..model.status import Record, Status
 from ..model.target import Target
 from . import places
 
+_ENDING = ("state", "reason", "counted", "exit_code", "native_id", "seconds", "updated")
 _LETTERS = "abcdefghjkmnpqrstuvwxyz"  # Without those that pass for digits.
 
 
@@ -25,6 +26,25 @@ def save(record: Record) -> None:
     os.makedirs(_folder(), exist_ok=True)
     document = {**record._asdict(), "target": record.target._asdict()}
     files.write_atomically(f"{_folder()}/{record.id}.json", files.pack(document))
+
+
+def remember(status: Status) -> Record:
+    """Keep a certain ending in the record, or drop one that a resume has undone."""
+    record = status.record
+    ending = {name: getattr(status, name) for name in _ENDING} if status.is_final else None
+    if record.target.kind != "local" and ending != record.ending and exists(record):
+        record = record._replace(ending=ending)
+        with contextlib.suppress(OSError):
+            save(record)
+    return record
+
+
+def recall(record: Record) -> Status:
+    return files.known_fields(Status, {**(record.ending or {}), "record": record, "is_final": True})
+
+
+def exists(record: Record) -> bool:
+    return os.path.exists(f"{_folder()}/{record.id}.json")
 
 
 def remove(record: Record) -> None:

@@ -16,7 +16,6 @@ from ..host import code
 from ..model.units import show_size
 from ..transport import Transport
 from . import places, text
-from .config import PROJECT_FILE
 
 IGNORE_FILE = ".gpuhopignore"
 DEFAULT_LIMIT = 200 << 20
@@ -37,10 +36,6 @@ class Snapshot(NamedTuple):
     @property
     def size(self) -> int:
         return sum(entry[1] for entry in self.manifest["files"].values())
-
-
-def project_root(folder: str) -> str:
-    return places.nearest(folder, ".git") or places.nearest(folder, PROJECT_FILE) or folder
 
 
 def take(root: str, links: dict[str, str], limit: int) -> Snapshot:

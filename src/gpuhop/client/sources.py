@@ -1,14 +1,18 @@
 """Turn a command, a file, a grid or a table into a job's tasks."""
 
+import io
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import IO, NamedTuple
 
 from ..formats.errors import GpuhopError
 from ..formats.files import Json
+from ..formats.tasks import Task, TaskList
 from ..model import grid
 from ..model.options import Options
+
+OPTIONS = {"file", "command", "param", "table"}
 
 _LAUNCHERS = re.compile(r"python[\d.]*|uv|run|torchrun|bash|sh|env|accelerate|launch|-.*|\w+=.*|[\d.]+")
 
@@ -39,11 +43,26 @@ def read(kind: str, options: Options, warn: Callable[[str], None]) -> Source:
     return _from_command(command, options.get("param", []), options.get("table"), warn)
 
 
+def first_tasks(source: Source, most: int) -> list[Task]:
+    if source.rows:
+        source.rows.seek(0)
+    tasks = TaskList(source.tasks, lambda: source.rows or io.BytesIO())
+    return [tasks[number] for number in range(min(most, source.total))]
+
+
+def point_out_gpu_choice(words: list[str], setup: Sequence[str], warn: Callable[[str], None]) -> None:
+    choice = re.compile(r"(?<![\w$])CUDA_VISIBLE_DEVICES=(?![\"']?\$\{?CUDA_VISIBLE)")
+    if any(map(choice.search, words)):
+        warn("a command sets CUDA_VISIBLE_DEVICES itself, so it will not run on the GPU that it is given. Remove that")
+    if any(map(choice.search, setup)):
+        warn("--setup sets CUDA_VISIBLE_DEVICES, but each task gets its own. To choose GPUs, export it before gpuhop")
+
+
 def _from_file(path: str, file_format: str, warn: Callable[[str], None]) -> Source:
     from . import task_file
 
-    rows = _scratch()
-    with _scratch() as spool:
+    rows = scratch()
+    with scratch() as spool:
         counts = task_file.convert(path, file_format, spool, rows, warn)
     return Source({"lines": counts.lines}, counts.tasks, rows, "sweep" if path == "-" else _stem(path))
 
@@ -54,9 +73,11 @@ def _from_command(argv: list[str], axes: list[grid.Axis], path: str | None, warn
     if path is not None:
         from . import table
 
-        rows = _scratch()
+        rows = scratch()
         columns, row_count = table.convert(path, grid.placeholders(argv), rows, warn)
     total = grid.check_grid(argv, axes, columns, row_count)
+    for oddity in grid.oddities(argv, axes, [*columns, *(axis.name for axis in axes)]) if axes or columns else []:
+        warn(oddity)
     tasks = {"argv": argv, "columns": list(columns), "axes": [axis._asdict() for axis in axes]}
     script = next((word for word in argv if not _LAUNCHERS.fullmatch(os.path.basename(word))), argv[0])
     return Source(tasks, total, rows, _stem(script if re.fullmatch(r"[\w./+-]+", script) else argv[0]))
@@ -66,7 +87,7 @@ def _stem(path: str) -> str:
     return re.sub(r"[^\w.+-]", "", os.path.splitext(os.path.basename(path))[0]).lstrip("-")[:40] or "job"
 
 
-def _scratch() -> IO[bytes]:
+def scratch() -> IO[bytes]:
     import tempfile
 
     return tempfile.TemporaryFile()

@@ -31,7 +31,14 @@ def convert(path: str, file_format: str, spool: IO[bytes], rows: IO[bytes], warn
     lines = _copy_and_count(text.clean_chunks(path), spool)
     spool.seek(0)
     tasks = 0
+    has_warned = False
     for line in commands(map(os.fsdecode, spool), where):
+        if line.command.endswith("&") and line.command[-2:-1] not in "\\&|<>":
+            # In the background its exit code would be lost, and a failure would pass for a success.
+            line = line._replace(command=line.command[:-1].rstrip())
+            if not has_warned:
+                has_warned = True
+                warn(f"{where}, line {line.number}: a final & is dropped; gpuhop runs the lines side by side itself")
         row: dict[str, object] = {"line": line.command, "jid": line.launcher_id}
         if file_format == "pylauncher":
             row.update(_pylauncher(line, tasks, where))

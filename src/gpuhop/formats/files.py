@@ -72,12 +72,12 @@ def list_folder(path: str) -> List[str]:
         return []
 
 
-def write_atomically(path: str, data: bytes, exclusive: bool = False, sync: bool = True) -> None:
+def write_atomically(path: str, data: bytes, exclusive: bool = False, sync: bool = True, mode: int = 0o666) -> None:
     """Readers see the whole file or none. With `exclusive`, raise FileExistsError if it is there."""
     folder, name = os.path.split(path)
     draft = os.path.join(folder, f".{name}.{os.urandom(4).hex()}")
     try:
-        with open(draft, "xb") as file:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(data)
             file.flush()
             if sync:

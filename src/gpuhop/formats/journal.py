@@ -4,9 +4,11 @@ from array import array
 from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional
 
 from .files import FORMAT, Json, NewerFormat, loads
+from .request import Job
 
-TASK_STATES = ("pending", "running", "succeeded", "failed", "timeout", "interrupted")
-PENDING, RUNNING, SUCCEEDED, FAILED, TIMEOUT, INTERRUPTED = range(len(TASK_STATES))
+TASK_STATES = ("pending", "running", "succeeded", "failed", "timeout", "interrupted", "oom")
+PENDING, RUNNING, SUCCEEDED, FAILED, TIMEOUT, INTERRUPTED, OOM = range(len(TASK_STATES))
+FAILURES = (FAILED, TIMEOUT, OOM)
 _STATE_CODES = {name: code for code, name in enumerate(TASK_STATES)}
 _NO_CODE = -1
 
@@ -55,6 +57,16 @@ class Ledger:
         self._places = array("H", [0]) * total
         self._place_names = [""]
         self._place_numbers = {"": 0}
+        self.members: Dict[int, int] = {}  # By attempt, for a task that ran on several nodes or as ranks.
+
+    @classmethod
+    def of(cls, job: Job, shard: Optional[int] = None) -> "Ledger":
+        ledger = cls(job.total, job.shards)
+        for first, last in job.done:
+            for task in range(first, last + 1):
+                if shard is None or task % job.shards == shard:
+                    ledger._set(task, SUCCEEDED)
+        return ledger
 
     def apply(self, event: Json) -> bool:
         """Fold one event in. False for a damaged one."""
@@ -65,6 +77,8 @@ class Ledger:
                 self.running[task] = float(event["time"])
                 self._codes[task] = _NO_CODE
                 self._set(task, RUNNING)
+                if "members" in event:
+                    self.members[event["attempt"]] = int(event["members"])
             elif kind == "ended":
                 task = self._note_attempt(event)
                 self._codes[task] = _NO_CODE if event["code"] is None else event["code"]
@@ -95,7 +109,7 @@ class Ledger:
         """With `shard`, the ledger must have been fed that shard's journals alone."""
         total = self.total if shard is None else len(range(shard, self.total, self._shards))
         succeeded, running = self._tally[SUCCEEDED], self._tally[RUNNING]
-        failed = self._tally[FAILED] + self._tally[TIMEOUT]
+        failed = sum(self._tally[state] for state in FAILURES)
         pending = total - succeeded - failed - running
         return {
             "total": total,
@@ -138,7 +152,7 @@ class Ledger:
 
     def _reopen(self, tasks: Optional[List[int]], shard: int) -> None:
         if tasks is None:
-            tasks = [t for state in (FAILED, TIMEOUT) for t in self.tasks_in(state) if t % self._shards == shard]
+            tasks = [t for state in FAILURES for t in self.tasks_in(state) if t % self._shards == shard]
         for task in tasks:
             self._set(task, PENDING)
 

@@ -7,6 +7,8 @@ TASKS = "tasks.jsonl"
 RUNNER = "runner.pyz"
 MANIFEST = "code.json"
 CODE = "code"
+SEED = "seed"
+FETCHED = "fetched.jsonl"
 LOGS = "logs"
 OUT = "out"
 WORK = "work"
@@ -22,8 +24,29 @@ def cancellation(number: int) -> str:
     return f"{SUBMISSIONS}/{number}.cancel"
 
 
-def task_log(task: int, attempt: int) -> str:
-    return f"{LOGS}/{task}.{attempt}.log"
+def native_id(number: int, shard: int) -> str:
+    return f"{SUBMISSIONS}/{number}.{shard}.id"
+
+
+def script(number: int, shard: int) -> str:
+    return f"{SUBMISSIONS}/{number}.{shard}.sbatch"
+
+
+def scheduler_log(number: int, shard: int) -> str:
+    return f"{SUBMISSIONS}/{number}.{shard}.log"
+
+
+def scheduler_verdict(number: int, shard: int) -> str:
+    return f"{SUBMISSIONS}/{number}.{shard}.verdict"
+
+
+def secrets(number: int, shard: int) -> str:
+    return f"{SUBMISSIONS}/{number}.{shard}.secrets"
+
+
+def task_log(task: int, attempt: int, member: int = 0) -> str:
+    """A member is a node or a rank of a task that has several."""
+    return f"{LOGS}/{task}.{attempt}.{member}.log" if member else f"{LOGS}/{task}.{attempt}.log"
 
 
 def start_name(shard: int, number: int) -> str:

@@ -16,6 +16,10 @@ class Job(NamedTuple):
     snapshot: bool = False
     task_dirs: bool = False
     shards: int = 1
+    target_kind: str = "local"
+    keep: Sequence[str] = ()
+    inputs: Sequence[str] = ()  # Where the --data paths are on the target.
+    done: Sequence[Sequence[int]] = ()  # [first, last] ranges of tasks that succeeded in the job it is --from.
 
 
 class Settings(NamedTuple):
@@ -37,12 +41,31 @@ class Settings(NamedTuple):
     setup: Sequence[str] = ()
     env: Mapping[str, str] = {}
     secrets: Sequence[str] = ()  # Names only.
+    target_setup: Sequence[str] = ()
+    caches: bool = False  # Whether to point caches at the target's root.
+    is_scheduled: bool = False
+    save_signal: str = "SIGTERM"
+    nodes: Optional[int] = None
+    ranks_per_gpu: Optional[int] = None
+    image: Optional[str] = None
+    container: Optional[str] = None
+    mounts: Sequence[str] = ()
+    requeue: bool = False
+    max_requeues: int = 10
+    # Slurm keeps these; the runner does not read them.
+    cpus: Optional[int] = None
+    mem: Optional[int] = None
+    partition: Optional[str] = None
+    account: Optional[str] = None
+    qos: Optional[str] = None
+    sbatch: Sequence[str] = ()
 
 
 class Submission(NamedTuple):
     number: int
     settings: Settings
     only: Optional[List[int]] = None  # Left out: every task that has not succeeded.
+    shards: Optional[List[int]] = None  # Left out: all of them.
 
     def to_json(self) -> Json:
         return dict(self._asdict(), settings=self.settings._asdict())

@@ -3,6 +3,8 @@
 import signal
 from typing import Mapping
 
+OUT_OF_MEMORY = "it ran out of memory. Ask for more with --mem"
+
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
@@ -31,3 +33,8 @@ def shortfall(counts: Mapping[str, int]) -> str:
     """Why a sweep that ran to its end did not succeed."""
     text = f"{counts['failed']:,} of {count(counts['total'], 'task')} failed"
     return text + (f", and {counts['pending']:,} did not finish" if counts["pending"] else "")
+
+
+def setup_failure(code: int) -> str:
+    how = f"failed with {exit_code(code)}" if code else "was cut short by `exit` or `exec`"
+    return f"setup {how}, so no task started"

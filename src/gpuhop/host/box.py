@@ -1,6 +1,5 @@
 """Start and stop runners on a machine that has no scheduler."""
 
-import contextlib
 import os
 import signal
 import sys
@@ -10,24 +9,34 @@ from typing import Dict, Optional
 from ..formats import files, paths
 from ..formats.errors import GpuhopError
 from ..formats.files import Json
-from ..formats.request import Settings
-from ..runner import processes, starts
-
-_SLURM_CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
+from ..formats.request import Settings, parse_submission
+from ..formats.wording import count
+from ..runner import allocation, processes, starts
+from . import login, submissions
 
 
 def preflight(settings_json: Json, is_sweep: bool) -> Json:
     """Refuse what this machine cannot run, and otherwise say how it would be run."""
     from ..runner.gpus import layout
 
+    login.adopt()
     settings = files.known_fields(Settings, settings_json)
+    allocated = allocation.size(os.environ)
+    if (settings.nodes or 1) > max(allocated, 1) or (settings.ranks_per_gpu and not allocated):
+        have = f"this allocation has {count(allocated, 'node')}" if allocated else "this is no Slurm allocation"
+        option = "--ranks-per-gpu" if settings.ranks_per_gpu and not allocated else f"--nodes {settings.nodes}"
+        raise GpuhopError(f"{option} cannot be honoured: {have}. Use --on with a slurm target")
+    nodes = settings.nodes or (allocated if is_sweep else 1)
+    if nodes > 1:  # This may be a login node, whose GPUs say nothing of the others'.
+        return {"layout": f"on {nodes} nodes of this allocation", "tasks_per_gpu": settings.per_gpu or 1}
     fitted = layout.plan(settings, is_sweep, os.environ)
-    return {"layout": fitted.describe(), "advice": layout.advice(fitted, settings)}
+    return {"layout": fitted.describe(), "tasks_per_gpu": fitted.tasks_per_device}
 
 
 def is_login_node() -> bool:
-    configs = (os.environ.get("SLURM_CONF", ""), *_SLURM_CONFIGS)
-    if os.environ.get("SLURM_JOB_ID") or not any(map(os.path.exists, configs)):
+    from .slurm import CONFIGS
+
+    if os.environ.get("SLURM_JOB_ID") or not any(map(os.path.exists, (os.environ.get("SLURM_CONF", ""), *CONFIGS))):
         return False
     from ..runner.gpus import pool
 
@@ -37,34 +46,18 @@ def is_login_node() -> bool:
         return True
 
 
-def claim_submission(folder: str, submission: Json) -> None:
-    document = files.pack(dict(submission, submitter=processes.identity()))
-    try:
-        files.write_atomically(f"{folder}/{paths.submission(submission['number'])}", document, exclusive=True)
-    except FileExistsError:
-        job_id = os.path.basename(folder)
-        raise GpuhopError(
-            f"job {job_id} has just been resumed by another command. Try `gpuhop wait {job_id}`"
-        ) from None
-
-
-def start(folder: str, submission: Json, python: Optional[str], secrets: Dict[str, str], force: bool) -> None:
+def start(
+    folder: str, submission: Json, python: Optional[str], secrets: Dict[str, str], force: bool, token: str
+) -> None:
     """Returns once the job runs, or is known to be waiting."""
     import subprocess
 
-    claim_submission(folder, submission)
+    login.adopt()
+    if not submissions.claim(folder, submission, token):
+        return
     number = submission["number"]
     former = starts.list_starts(folder)
-    argv = [
-        python or sys.executable,
-        "-I",
-        "-S",
-        f"{folder}/{paths.RUNNER}",
-        folder,
-        str(number),
-        "0",
-        "--detach",
-    ]
+    argv = [python or sys.executable, "-I", "-S", f"{folder}/{paths.RUNNER}", folder, str(number), "0", "--detach"]
     # Inside another job's task, the new runner must not be taken for one of that task's processes.
     env = {name: value for name, value in os.environ.items() if name != "GPUHOP_START"}
     try:
@@ -80,37 +73,29 @@ def start(folder: str, submission: Json, python: Optional[str], secrets: Dict[st
     except OSError as error:
         said = os.fsencode(f"{argv[0]}: {error.strerror}")
     if starts.list_starts(folder) == former:
-        os.unlink(f"{folder}/{paths.submission(number)}")
+        submissions.withdraw(folder, number)
         raise GpuhopError(f"the runner did not start: {os.fsdecode(said).strip() or 'it said nothing'}")
 
 
-def mark_cancelled(folder: str, number: int) -> None:
-    # An empty file fits on a full disk. If even that fails, a signal still stops the job.
-    with contextlib.suppress(OSError):
-        open(f"{folder}/{paths.cancellation(number)}", "a").close()
-
-
-def cancel(folder: str, number: int, grace: float) -> None:
+def cancel(folder: str, number: int) -> None:
     """Stop a submission, and wait until its runner and all its processes on this host are gone."""
-    mark_cancelled(folder, number)
-    for name in starts.list_starts(folder)[-1:]:
-        owner = starts.read_optional(f"{folder}/{paths.owner(name)}")
-        if owner and owner["submission"] > number:
-            return
-        if owner and processes.is_alive(owner):
-            processes.signal_all([owner["pid"]], signal.SIGTERM)
-            deadline = time.monotonic() + 2 * grace + 60
-            while processes.is_alive(owner):
-                if time.monotonic() > deadline:
-                    processes.signal_all([owner["pid"]], signal.SIGKILL)
-                    break
-                time.sleep(0.02)
-    end_survivors(folder, grace)
+    from ..runner.survivors import end_survivors
 
-
-def end_survivors(folder: str, grace: float) -> None:
-    from ..runner import survivors
-
+    settings = parse_submission(files.read_json(f"{folder}/{paths.submission(number)}")).settings
+    submissions.mark_cancelled(folder, number)
     names = starts.list_starts(folder)
-    if names and starts.runner_is_alive(folder, names[-1]) is False:
-        survivors.end_survivors(folder, names, grace)
+    owner = starts.read_optional(f"{folder}/{paths.owner(names[-1])}") if names else None
+    if not names or (owner and owner["submission"] > number):
+        return
+    if owner and processes.is_alive(owner):
+        processes.signal_all([owner["pid"]], signal.SIGTERM)
+        deadline = time.monotonic() + 2 * settings.grace + 60
+        while processes.is_alive(owner):
+            if time.monotonic() > deadline:
+                processes.signal_all([owner["pid"]], signal.SIGKILL)
+                time.sleep(1)
+                break
+            time.sleep(0.02)
+    if starts.runner_is_alive(folder, names[-1]) is False:
+        login.adopt()
+        end_survivors(folder, names, settings)

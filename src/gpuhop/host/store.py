@@ -2,10 +2,11 @@
 
 import os
 import stat
-from typing import Dict, List, Optional
+from typing import Dict, List, Optional, Tuple
 
 from ..formats import files, paths
 from ..formats.errors import GpuhopError
+from . import login
 
 
 def read(path: str, offset: int = 0, limit: int = 1 << 20) -> Optional[bytes]:
@@ -16,6 +17,12 @@ def read(path: str, offset: int = 0, limit: int = 1 << 20) -> Optional[bytes]:
             return file.read(limit)
     except FileNotFoundError:
         return None
+
+
+def locate(typed: List[str], base: Optional[str]) -> List[Tuple[str, bool]]:
+    """Each path made absolute, and whether it exists."""
+    found = (login.expand(path if base is None or path[:1] in "~$" else os.path.join(base, path)) for path in typed)
+    return [(path, os.path.exists(path)) for path in found]
 
 
 def append(path: str, data: bytes, sync: bool) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from typing import List, Optional
+from typing import Dict, List, Optional
 
 from ..formats import files, paths
 from ..formats.errors import GpuhopError, explain
@@ -14,7 +14,7 @@ _HEARTBEAT_LIFE_SECONDS = 120.0
 
 
 def survey(folders: List[str]) -> List[Json]:
-    """For each job `{"submission", "cancelled", "shards"}`, or `{"error"}`."""
+    """For each job `{"submission", "shards"}`, or `{"error"}`."""
     found = []
     for folder in folders:
         try:
@@ -27,33 +27,61 @@ def survey(folders: List[str]) -> List[Json]:
     return found
 
 
-def newest_submission(names: List[str]) -> int:
-    return max((int(name[:-5]) for name in names if name.endswith(".json") and name[:-5].isdigit()), default=0)
+def list_jobs(root: str, known: List[str]) -> List[Json]:
+    """The jobs under a root that the client has no record of, and that were submitted."""
+    found: List[Json] = []
+    for job_id in set(files.list_folder(f"{root}/jobs")).difference(known):
+        folder = f"{root}/jobs/{job_id}"
+        try:
+            if os.path.exists(f"{folder}/{paths.submission(1)}") and os.stat(folder).st_uid == os.getuid():
+                found.append(dict(read_job(folder)._asdict(), tasks={}, done=[], folder=folder))
+        except (GpuhopError, OSError):
+            continue
+    return found
+
+
+def read_job(folder: str) -> Job:
+    return files.known_fields(Job, files.read_json(f"{folder}/{paths.JOB}"))
+
+
+def count_tasks(folder: str, shard: int, names: List[str]) -> Dict[str, int]:
+    return starts.replay(folder, read_job(folder), shard, names).counts(shard)
+
+
+def submitted_at(folder: str, number: int, shard: int) -> float:
+    written = (f"{folder}/{name}" for name in (paths.submission(number), paths.native_id(number, shard)))
+    return max((os.path.getmtime(path) for path in written if os.path.exists(path)), default=0.0)
+
+
+def last_words(folder: str, name: str) -> Optional[str]:
+    usage = os.statvfs(folder)
+    if usage.f_blocks and not usage.f_bavail:
+        return "the disk is full"
+    return starts.last_words(f"{folder}/{paths.runner_log(name)}")
 
 
 def _survey_job(folder: str) -> Json:
-    job = files.known_fields(Job, files.read_json(f"{folder}/{paths.JOB}"))
-    submissions = os.listdir(f"{folder}/{paths.SUBMISSIONS}")
-    number = newest_submission(submissions)
-    return {
-        "submission": number,
-        "cancelled": f"{number}.cancel" in submissions,
-        "shards": [_survey_shard(folder, job, shard, number) for shard in range(job.shards)],
-    }
+    job = read_job(folder)
+    names = os.listdir(f"{folder}/{paths.SUBMISSIONS}")
+    numbers = sorted(int(name[:-5]) for name in names if name.endswith(".json") and name[:-5].isdigit()) or [0]
+    # A resume submits only the shards that have work left.
+    newest = dict.fromkeys(range(job.shards), numbers[-1])
+    for number in numbers if job.shards > 1 else []:
+        included = files.read_json(f"{folder}/{paths.submission(number)}").get("shards")
+        newest.update(dict.fromkeys(included or range(job.shards), number))
+    shards = [
+        dict(_survey_shard(folder, shard, number), submission=number, cancelled=f"{number}.cancel" in names)
+        for shard, number in newest.items()
+    ]
+    return {"submission": numbers[-1], "shards": shards}
 
 
-def _survey_shard(folder: str, job: Job, shard: int, submission: int) -> Json:
+def _survey_shard(folder: str, shard: int, submission: int) -> Json:
     """`alive` is about the runner or, until there is one for this submission, the process that starts it."""
     names = starts.list_starts(folder, shard)
     summary = _sound_summary(folder, names[-1]) if names else None
     if summary and summary["ended"] and summary["submission"] == submission:
-        return {
-            "starts": names,
-            "started": True,
-            "alive": False,
-            "summary": summary,
-            "tasks": summary["tasks"],
-        }
+        return {"starts": names, "started": True, "alive": False, "summary": summary, "tasks": summary["tasks"]}
     owner = starts.read_optional(f"{folder}/{paths.owner(names[-1])}") if names else None
     started = bool(names) and (owner is None or owner["submission"] >= submission)
     if started:
@@ -64,15 +92,15 @@ def _survey_shard(folder: str, job: Job, shard: int, submission: int) -> Json:
         alive = bool(owner and processes.is_alive(owner))
         summary = None
         if starts.list_starts(folder, shard) != names:
-            return _survey_shard(folder, job, shard, submission)
+            return _survey_shard(folder, shard, submission)
     facts = {"starts": names, "started": started, "alive": alive, "summary": summary, "owner": owner}
     if alive is None and summary:
         facts["has_heartbeat"] = time.time() - summary["updated"] < _HEARTBEAT_LIFE_SECONDS
     if summary and (alive is not False or summary["ended"]):
         return dict(facts, tasks=summary["tasks"])
     if started and alive is False:
-        facts["last_words"] = _last_words(folder, names[-1])
-    return dict(facts, tasks=starts.replay(folder, job, names).counts(shard))
+        facts["last_words"] = last_words(folder, names[-1])
+    return dict(facts, tasks=count_tasks(folder, shard, names))
 
 
 def _sound_summary(folder: str, name: str) -> Optional[Json]:
@@ -85,14 +113,3 @@ def _sound_summary(folder: str, name: str) -> Optional[Json]:
         except FileNotFoundError:
             return dict(summary, ended=None, damaged=True)
     return summary
-
-
-def _last_words(folder: str, name: str) -> Optional[str]:
-    usage = os.statvfs(folder)
-    if usage.f_blocks and not usage.f_bavail:
-        return "the disk is full"
-    try:
-        lines = files.read_bytes(f"{folder}/{paths.runner_log(name)}").strip(b"\0\n").splitlines()
-    except OSError:
-        return None
-    return os.fsdecode(lines[-1])[:300] if lines else None

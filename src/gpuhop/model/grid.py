@@ -68,13 +68,23 @@ def check_length(argv: Sequence[str], where: str = "the command") -> None:
         raise GpuhopError(f"{where} is too long for the system to run ({sum(sizes):,} bytes). Put it in a script")
 
 
+def oddities(argv: Sequence[str], axes: Sequence[Axis], names: Sequence[str]) -> list[str]:
+    """What is allowed, but is more often a slip."""
+    lone = [m[1] for m in (re.fullmatch(r"(?:[\w.-]+=)?\{([A-Za-z_]\w*)\}", word) for word in argv) if m]
+    found = [f"{{{name}}} is not a parameter, so it stays as it is" for name in lone if name not in names]
+    for axis in axes:
+        if any(isinstance(value, str) and (not value or value != value.strip()) for value in axis.values):
+            found.append(f"a value of {axis.name} is empty or has a space at one end. Values stay as typed")
+    return found
+
+
 def _unused(name: str, used: list[str], names: list[str]) -> str:
     import difflib
 
-    spare = [each for each in used if each not in names] or used
-    nearest = difflib.get_close_matches(name, spare, n=1, cutoff=0)
-    advice = f"The nearest placeholder is {{{nearest[0]}}}" if nearest else f"Put {{{name}}} where its value goes"
-    return f"the command never uses the parameter '{name}'. {advice}"
+    spare = {each.lower(): each for each in [each for each in used if each not in names] or used}
+    nearest = difflib.get_close_matches(name.lower(), spare, n=1, cutoff=0)
+    hint = f" The nearest placeholder is {{{spare[nearest[0]]}}}." if nearest else ""
+    return f"the command never uses the parameter '{name}'.{hint} Put {{{name}}} where its value goes, or remove it"
 
 
 def _longest(axis: Axis) -> str:

@@ -1,6 +1,6 @@
 """Every option of `run`, `sweep` and `resume`, declared once for the command line and for config files."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from ..formats.errors import GpuhopError
@@ -11,8 +11,12 @@ Options = Mapping[str, Any]  # Parsed values by long name. What was not given is
 
 START = ("run", "sweep")
 ALWAYS = ("run", "sweep", "resume")
+RUN_LIMIT = ("run", "resume")
 SWEEP = ("sweep",)
 SWEEP_LIMIT = ("sweep", "resume")
+
+SCHEDULER = "scheduler"
+_GRACE_TO_SAVE_SECONDS = 60.0
 
 
 class Option(NamedTuple):
@@ -23,24 +27,21 @@ class Option(NamedTuple):
     parse: Callable[[str], Any] = str
     short: str | None = None
     repeats: bool = False
-
-
-def _file_format(text: str) -> str:
-    if text not in ("lines", "pylauncher"):
-        raise ValueError(f"'{text}' is not a format. The formats are lines and pylauncher")
-    return text
+    needs: str | None = None  # A capability of the target's backend.
 
 
 # fmt: off
 OPTIONS = {option.name: option for option in (
     Option("file", SWEEP, "One bash command a line; - is standard input.", "FILE", short="-f"),
-    Option("format", SWEEP, "How to read FILE: lines (the default) or pylauncher.", "FORMAT", _file_format),
+    Option("format", SWEEP, "How to read FILE: lines (the default) or pylauncher.", "FORMAT",
+           units.one_of("lines", "pylauncher")),
     Option("param", SWEEP, "Values for {NAME}: a,b,c or 0..3. Several make a grid.", "NAME=VALUES",
            grid.parse_axis, "-p", repeats=True),
     Option("table", SWEEP, "A CSV or TSV file with a column for each {NAME}.", "FILE"),
     Option("on", START, "Where to run. The default is local.", "TARGET"),
     Option("name", START, "What to call the job.", "NAME", units.job_name),
-    Option("gpus", ALWAYS, "The job's GPUs, not each task's; 0 for none. Left out: one for run, all for sweep.",
+    Option("gpus", ALWAYS, "The job's GPUs on each node, not each task's; 0 for none. Left out: one, or for a sweep "
+           "without Slurm, all.",
            "[TYPE:]N", units.gpus, "-g"),
     Option("per-gpu", SWEEP_LIMIT, "Tasks at once on each GPU.", "N", units.positive),
     Option("gpus-per-task", SWEEP_LIMIT, "GPUs for each task.", "K", units.positive),
@@ -52,15 +53,34 @@ OPTIONS = {option.name: option for option in (
     Option("task-time", SWEEP_LIMIT, "Stop a task after this long.", "DURATION", units.time_limit),
     Option("retries", SWEEP_LIMIT, "Run a failed task up to N more times.", "N", units.whole_number),
     Option("grace", ALWAYS, "Time between TERM and KILL. The default is 10s.", "DURATION", units.pause),
+    Option("save-signal", ALWAYS, "What tasks get, for TERM, when time is up.", "SIGNAL", units.signal_name),
+    Option("nodes", ALWAYS, "Nodes. A run starts once on each; a sweep fills them all.", "N", units.positive),
+    Option("ranks-per-gpu", RUN_LIMIT, "Start the command as srun ranks, N on each GPU.", "N", units.positive),
+    Option("jobs", SWEEP, "Spread the sweep over N separately queued jobs.", "N", units.positive, needs=SCHEDULER),
+    Option("cpus", ALWAYS, "CPUs on each node.", "N", units.positive, needs=SCHEDULER),
+    Option("mem", ALWAYS, "Memory on each node, such as 32G.", "SIZE", units.size, needs=SCHEDULER),
+    Option("partition", ALWAYS, "The Slurm partition.", "NAME", units.word, needs=SCHEDULER),
+    Option("account", ALWAYS, "The Slurm account.", "NAME", units.word, needs=SCHEDULER),
+    Option("qos", ALWAYS, "The Slurm QOS.", "NAME", units.word, needs=SCHEDULER),
+    Option("sbatch", ALWAYS, "Any other flag for sbatch.", "ARG", repeats=True, needs=SCHEDULER),
+    Option("requeue", ALWAYS, "Queue again after the time limit or a preemption.", needs=SCHEDULER),
+    Option("max-requeues", ALWAYS, "How often. The default is 10.", "N", units.whole_number, needs=SCHEDULER),
+    Option("image", START, "A container image: a file on the target, or a registry's name.", "IMAGE"),
+    Option("mount", START, "A folder of the target to show in the image.", "SRC[:DST[:ro]]", units.mount,
+           repeats=True),
     Option("workdir", START, "The folder that tasks start in.", "DIR"),
-    Option("setup", START, "Bash to run once before any task, which inherits its exports.", "CMD", repeats=True),
+    Option("setup", START, "Bash to run once on each node; tasks inherit its exports.", "CMD", repeats=True),
     Option("env", ALWAYS, "Set a variable. It is stored with the job.", "NAME=VALUE", units.assignment, "-e",
            repeats=True),
     Option("secret", START, "Pass on a variable of yours without storing it.", "NAME", units.variable_name,
            repeats=True),
     Option("snapshot", START, "Run a frozen copy of the project, not the live folder."),
+    Option("in-place", START, "Run in --workdir on the target, and send no snapshot."),
     Option("task-dirs", SWEEP, "Give each task its own copy of the project."),
     Option("data", START, "An input that a snapshot links to instead of copying.", "PATH", repeats=True),
+    Option("keep", START, "What to bring home, into gpuhop-out/JOB.", "GLOB", units.pattern, repeats=True),
+    Option("from", START, "Start from a copy of this job's outputs.", "JOB"),
+    Option("unfinished", SWEEP, "With --from, run just the tasks that did not succeed there."),
     Option("detach", ALWAYS, "Start the job and return.", short="-d"),
     Option("dry-run", START, "Show what would run, and start nothing."),
     Option("yes", ALWAYS, "Answer yes to every question.", short="-y"),
@@ -68,18 +88,9 @@ OPTIONS = {option.name: option for option in (
 )}
 # fmt: on
 
-_GPU_OPTIONS = ("per-gpu", "gpus-per-task", "mps")
-_PLAIN_SETTINGS = (
-    "per-gpu",
-    "gpus-per-task",
-    "slots",
-    "mps",
-    "share",
-    "time",
-    "task-time",
-    "retries",
-    "grace",
-)
+_GPU_OPTIONS = ("per-gpu", "gpus-per-task", "ranks-per-gpu", "mps")
+# Options that become the setting of the same name, as they are.
+_PLAIN_SETTINGS = {name for name in OPTIONS if name.replace("-", "_") in Settings._fields} - {"gpus", "env", "setup"}
 
 
 def overlay(lower: Options, upper: Options) -> dict[str, Any]:
@@ -89,6 +100,10 @@ def overlay(lower: Options, upper: Options) -> dict[str, Any]:
         displaced.update(_GPU_OPTIONS, ["gpus"])
     if _gpu_options(upper):
         displaced.update(["slots"], ["gpus"] if _asks_for_no_gpus(lower) else [])
+    if upper.get("in-place"):
+        displaced.add("snapshot")
+    if upper.get("snapshot"):
+        displaced.add("in-place")
     if "file" in upper:
         displaced.update(["command", "param", "table"])
     if "command" in upper:
@@ -112,7 +127,7 @@ def to_settings(options: Options, base: Settings) -> Settings:
             f"{other} runs without GPUs, so it cannot go with --{for_gpus[0]}. To share a GPU, use --per-gpu"
         )
     if _asks_for_no_gpus(options):
-        base = base._replace(gpus=None, gpu_type=None, per_gpu=None, gpus_per_task=None, mps=False)
+        base = base._replace(gpus=None, gpu_type=None, per_gpu=None, gpus_per_task=None, ranks_per_gpu=None, mps=False)
     if for_gpus:
         base = base._replace(slots=None, gpus=base.gpus or None)
     if options.keys() & {"slots", "per-gpu", "gpus-per-task"}:
@@ -122,12 +137,19 @@ def to_settings(options: Options, base: Settings) -> Settings:
         changes["gpu_type"], changes["gpus"] = options["gpus"]
     if "no-bind" in options:
         changes["bind"] = not options["no-bind"]
+    if options.get("requeue") and base.grace == Settings().grace:
+        changes.setdefault("grace", _GRACE_TO_SAVE_SECONDS)
     settings = base._replace(
+        mounts=options.get("mount", base.mounts),
         env={**base.env, **dict(options.get("env", []))},
         setup=[*base.setup, *options.get("setup", [])],
         secrets=[*base.secrets, *options.get("secret", [])],
         **changes,
     )
+    if settings.mounts and not settings.image:
+        raise GpuhopError("--mount needs --image. Without one, the job sees the target's folders as they are")
+    if "max-requeues" in options and not settings.requeue:
+        raise GpuhopError("--max-requeues needs --requeue")
     for name in settings.secrets:
         if name in settings.env:
             raise GpuhopError(f"{name} is given both by -e, which stores it, and by --secret. Choose one")
@@ -137,6 +159,15 @@ def to_settings(options: Options, base: Settings) -> Settings:
             f"--gpus-per-task {settings.gpus_per_task}"
         )
     return settings
+
+
+def check_capabilities(options: Options, capabilities: Collection[str], target: str) -> None:
+    needy = [name for name, value in options.items() if name in OPTIONS and value is not False and OPTIONS[name].needs]
+    if refused := [f"--{name}" for name in needy if OPTIONS[name].needs not in capabilities]:
+        raise GpuhopError(
+            f"the target {target} has no scheduler, so it cannot honour {', '.join(refused)}. "
+            "Choose another with --on; in gpuhop.toml, such options go under [on.TARGET]"
+        )
 
 
 def _asks_for_no_gpus(options: Options) -> bool:

@@ -15,20 +15,37 @@ class Record(NamedTuple):
     total: int
     folder: str
     target: Target  # As it was at submission, so that a later change of config loses no job.
+    origin: str | None = None  # The folder that it was submitted from.
+    live_folder: str | None = None  # Where it runs, if that is not a snapshot.
+    ending: dict[str, Any] | None = None  # How a job on another machine ended, once that is certain.
 
 
 class Status(NamedTuple):
     record: Record
     state: str
     reason: str | None
-    tasks: dict[str, int]
+    counted: dict[str, int]  # By the journals.
     exit_code: int | None = None
     native_id: str | None = None
     submission: int = 0
     starts: tuple[str, ...] = ()
+    shards: tuple[str, ...] = ()  # The state of each. Empty if the job folder could not be read.
     seconds: float | None = None
     updated: float = 0.0
     is_elsewhere: bool = False  # On a host that cannot be asked, so that only its heartbeat tells.
+    is_unreadable: bool = False
+    is_final: bool = False
+
+    @property
+    def tasks(self) -> dict[str, int]:
+        if (
+            self.record.kind == "run"
+            and self.counted["succeeded"]
+            and self.has_ended
+            and self.state not in ("succeeded", "lost")
+        ):
+            return {**self.counted, "succeeded": 0, "failed": 1}  # The scheduler has overruled its exit code.
+        return self.counted
 
     @property
     def has_ended(self) -> bool:
@@ -59,5 +76,6 @@ class Status(NamedTuple):
         }
 
 
-def untouched(total: int) -> dict[str, int]:
-    return {"total": total, "succeeded": 0, "failed": 0, "running": 0, "pending": total}
+def unknown(record: Record, reason: str) -> Status:
+    counts = {"total": record.total, "succeeded": 0, "failed": 0, "running": 0, "pending": record.total}
+    return Status(record, "unknown", reason, counts)

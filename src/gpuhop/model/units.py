@@ -1,7 +1,10 @@
 """Parsers for the values that people type. Each raises ValueError with a sentence for the user."""
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple
+
+from .spelling import suggestion
 
 _SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _UNIT_NAMES = r"weeks?|w|days?|d|hours?|hrs?|h|minutes?|mins?|ms|m|seconds?|secs?|s"
@@ -103,3 +106,36 @@ def job_name(text: str) -> str:
     if not text.strip() or len(text) > 100 or not text.isprintable() or text.startswith("-"):
         raise ValueError("a name is up to 100 printable characters, and does not begin with '-'")
     return text
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"'{text}' is not one of {', '.join(choices)}.{suggestion(text, choices)}")
+        return text
+
+    return parse
+
+
+def word(text: str) -> str:
+    if not re.fullmatch(r"[^\s-]\S*", text):
+        raise ValueError(f"'{text}' must be one word, and not begin with '-'")
+    return text
+
+
+def signal_name(text: str) -> str:
+    return "SIG" + one_of("TERM", "INT", "HUP", "QUIT", "USR1", "USR2")(text.upper().removeprefix("SIG"))
+
+
+def mount(text: str) -> str:
+    """As SRC:DST or SRC:DST:ro, where an empty DST stands for SRC."""
+    match = re.fullmatch(r"([^:,]+)(?::(/[^:,]*)?)??(?::(ro|rw))?", text)
+    if not match:
+        raise ValueError(f"'{text}' is not SRC[:DST[:ro]], with an absolute DST and no commas")
+    return f"{match[1]}:{match[2] or ''}" + ":ro" * (match[3] == "ro")
+
+
+def pattern(text: str) -> str:
+    if not text or text.startswith(("/", "~")) or ".." in text.split("/"):
+        raise ValueError(f"'{text}' must lie within the job's working folder")
+    return text.removeprefix("./") or "."

@@ -3,138 +3,237 @@
 import os
 import signal
 import time
-from typing import Callable, List, Optional, Tuple
+from typing import Callable, List, Mapping, NamedTuple, Optional, Union
 
 from ..formats import paths, wording
 from ..formats.errors import GpuhopError, explain
 from ..formats.files import FORMAT, Json
-from ..formats.journal import Ledger
 from ..formats.request import Job, Submission
-from . import starts, workspace
-from .agent import Agent
-from .dispatcher import Dispatcher, Node
+from . import containers, processes, site, starts, workspace
+from .backlog import reopen
+from .batch import Batch
+from .dispatcher import Dispatcher
+from .gang import Gang
+from .launcher import Environment, Launch, Spawner
 from .loop import Loop
-from .recorder import Recorder
-from .survivors import end_survivors
+from .node import Node
+from .recorder import Recorder, Result
+from .setup import Setup
+from .survivors import START_VARIABLE, end_survivors, owner_name
 
 _CANCEL_POLL_SECONDS = 1.0
 
 
+class _Stop(NamedTuple):
+    state: str
+    reason: str
+    signal: str = "SIGTERM"
+
+
 class Coordinator:
-    def __init__(self, loop: Loop, start: starts.Start, job: Job, submission: Submission) -> None:
+    def __init__(
+        self, loop: Loop, start: starts.Start, job: Job, submission: Submission, batch: Optional[Batch]
+    ) -> None:
+        """`batch` is there when the runner is the script of a Slurm job."""
         self._loop = loop
         self._start = start
         self._job = job
         self._submission = submission
+        self._settings = submission.settings
+        self._batch = batch
+        self._marks = {START_VARIABLE: owner_name(job.id, start.name)}
         self._nodes: List[Node] = []
-        self._stop: Optional[Tuple[str, str]] = None  # The state and the reason.
+        self._placer: Union[Dispatcher, Gang, None] = None
+        self._stop: Optional[_Stop] = None
+        self._failed_node = 0
+        self._state = ""
         self._is_closing = False
         self._has_settled = False
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2):
             loop.on_signal(number, self._signalled)
+        loop.on_signal(signal.SIGUSR1, self._time_is_up)
         loop.on_signal(signal.SIGHUP, lambda: None)
-        self._ledger = _recover_ledger(start, job)
+        self._ledger = starts.recover_ledger(start, job)
         self._recorder = Recorder(loop, start, self._ledger, lambda reason: self.stop("failed", reason))
-        self._dispatcher = Dispatcher(loop, start, job, submission, self._ledger, self._recorder)
 
-    def run(self, settled: Callable[[], None]) -> None:
+    def run(self, settled: Callable[[], None]) -> Result:
         """`settled` is called once the job runs, or it is known why it does not."""
-        self._begin()
+        self._guarded(self._begin)
         while True:
-            if self._stop is None:
-                self._dispatcher.dispatch()
-            if not self._is_closing and (self._stop or self._dispatcher.is_done):
+            if self._placer and self._stop is None and all(node.is_ready for node in self._nodes):
+                self._guarded(self._placer.dispatch)
+            if self._stop or (self._placer and self._placer.is_done):
                 self._close()
             self._recorder.flush()
-            if self._is_closing and all(node.is_closed for node in self._nodes):
+            if self._is_over():
                 break
             if self._has_settled:
                 self._has_settled = False
                 self._recorder.summarize()
                 settled()
             self._loop.turn()
-        self._recorder.finish(*self._result())
+        if self._settings.image:
+            processes.end_all(lambda: processes.marked(self._marks), self._settings.grace)
+            containers.remove(self._settings.container or "", [containers.start_label(self._marks[START_VARIABLE])])
+        result = self._result()
+        if self._batch:
+            result = self._batch.conclude(result, was_stopped=self._stop is not None)
+        self._recorder.finish(result)
+        return result
 
-    def stop(self, state: str, reason: str) -> None:
+    def stop(self, state: str, reason: str, first_signal: str = "SIGTERM") -> None:
         if self._stop is None:
-            self._stop = (state, reason)
+            self._stop = _Stop(state, reason, first_signal)
             self._loop.after(0, lambda: None)  # So that the loop does not sleep on it.
-        if self._nodes and not self._is_closing:
+        if self._nodes:
             self._close()
 
-    def _begin(self) -> None:
-        start, settings = self._start, self._submission.settings
-        self._recorder.record(
-            {
-                "event": "begin",
-                "format": FORMAT,
-                "shard": start.shard,
-                "submission": start.submission,
-                "time": time.time(),
-            }
-        )
-        tasks = self._dispatcher.reopen()
-        self._recorder.flush()
-        self._poll_for_cancel()
+    def _guarded(self, action: Callable[[], None]) -> None:
         try:
-            end_survivors(start.folder, start.former, settings.grace)
-            workspace.prepare(start.folder, self._job)
+            action()
         except GpuhopError as error:
             self.stop("failed", str(error))
         except OSError as error:
-            self.stop("failed", explain(error, start.folder))
-        if self._stop is None and tasks:
-            self._add_node(tasks)
+            self.stop("failed", explain(error, self._start.folder))
 
-    def _add_node(self, tasks: int) -> None:
+    def _is_over(self) -> bool:
+        has_ranks = isinstance(self._placer, Gang) and self._placer.has_processes
+        return self._is_closing and not has_ranks and all(node.is_closed for node in self._nodes)
+
+    def _begin(self) -> None:
+        start = self._start
+        begin = {"event": "begin", "format": FORMAT, "shard": start.shard, "submission": start.submission}
+        self._recorder.record(dict(begin, time=time.time()))
+        self._backlog, self._task_count = reopen(start, self._job, self._submission, self._ledger, self._recorder)
+        self._recorder.flush()
+        self._poll_for_cancel()
+        if self._batch:
+            site.load_secrets(start)
+            if self._batch.is_over_its_requeues:
+                self.stop("preempted", f"it was requeued {wording.count(start.restarts - 1, 'time')}, its limit")
+            self._set_state("running", None)
+        else:
+            end_survivors(start.folder, start.former, self._settings)
+        workspace.prepare(start.folder, self._job)
+        if self._stop or not self._task_count:
+            self._close()
+        elif self._settings.image and self._settings.target_setup:
+            self._set_up_host()
+        else:
+            self._start_nodes({})
+
+    def _set_up_host(self) -> None:
+        """The target's setup runs outside the image, since it may be what provides the container runtime."""
+
+        def ended(code: int, env: Optional[Environment]) -> None:
+            if env is None:
+                self.stop("failed", wording.setup_failure(code))
+            elif self._stop is None:
+                exported = {n: value for n, value in env.items() if os.environ.get(n) != value and n != START_VARIABLE}
+                os.environ.update(exported)
+                self._guarded(lambda: self._start_nodes(exported))
+
+        with open(f"{self._start.folder}/{paths.setup_log(self._start.name, 0)}", "ab") as log:
+            launch = Launch([], {**os.environ, "SHLVL": "1", **self._marks}, self._start.folder, log.fileno())
+            Setup(self._loop, ended).start(Spawner(), self._settings.target_setup, launch)
+
+    def _start_nodes(self, exported: Mapping[str, str]) -> None:
+        where = site.describe(self._start, self._job, self._settings, exported)
+        count = len(where.nodes) or 1
+        if self._job.kind == "run" and (count > 1 or self._settings.ranks_per_gpu):
+            as_ranks = bool(self._settings.ranks_per_gpu)
+            self._placer = Gang(self._loop, self._start, self._job, where, as_ranks, self._ledger, self._recorder)
+        else:
+            self._placer = Dispatcher(
+                self._loop, self._start, self._job, self._settings, self._nodes, self._backlog, self._recorder
+            )
         opening = {
             "folder": self._start.folder,
             "start": self._start.name,
-            "node": len(self._nodes),
-            "tasks": tasks,
-            "job": self._job._replace(tasks={})._asdict(),
-            "settings": self._submission.settings._asdict(),
+            "tasks": self._task_count,
+            "job": self._job._replace(tasks={}, done=[])._asdict(),
+            "settings": self._settings._asdict(),
+            "env": where.variables,
+            "pool": where.pool,
         }
-        agent = Agent(self._loop, lambda message: self._receive(node, message), opening)
-        node = Node(len(self._nodes), agent.receive)
-        self._nodes.append(node)
+        for number in range(count):
+            node = Node(self._loop, where, dict(opening, node=number), self._receive)
+            node.start()
+            self._nodes.append(node)
 
     def _receive(self, node: Node, message: Json) -> None:
+        assert self._placer
         kind = message["is"]
+        where = f"{node.name}: " if len(self._nodes) > 1 else ""
         if kind == "ended":
-            self._dispatcher.ended(node, message)
+            self._placer.ended(node, message)
         elif kind == "slots":
-            self._dispatcher.add_slots(node, message["slots"])
+            node.is_ready, node.port = True, message["port"]
+            self._placer.add_slots(node, message["slots"])
         elif kind == "granted":
             node.capacity, node.slot_is_core = message["slots"], message["cores"]
             self._set_state("running", None)
-            if self._submission.settings.time:
-                self._loop.after(self._submission.settings.time, self._time_is_up)
         elif kind == "waiting":
-            self._set_state("queued", message["reason"])
+            node.is_ready = True  # The others need not wait for it.
+            self._set_state("queued", where + message["reason"])
+        elif kind == "ranked" and isinstance(self._placer, Gang):
+            gang = self._placer
+            self._guarded(lambda: gang.ranks_are_ready(node))
         elif kind == "note":
-            self._recorder.note(message["text"])
+            self._recorder.note(where + message["text"])
         elif kind == "failed":
-            self.stop("failed", message["reason"])
+            self._failed_node = self._failed_node if self._stop else node.number
+            self.stop("failed", where + message["reason"])
         elif kind == "closed":
-            node.is_closed = True
+            self._node_closed(node, message.get("code", 0))
+
+    def _node_closed(self, node: Node, code: int) -> None:
+        assert self._placer
+        node.is_closed = True
+        others_can_go_on = self._placer.lose(node) and not all(each.is_closed for each in self._nodes)
+        if self._is_closing:
+            return
+        where = f"on {node.name}" if node.name else "in the container"
+        said = starts.last_words(f"{self._start.folder}/{paths.runner_log(self._start.name)}", lines=3)
+        detail = said or wording.exit_code(code)
+        if not node.is_ready:
+            self.stop("failed", f"nothing could be started {where}: {detail}")
+        elif others_can_go_on:
+            self._recorder.note(f"node {node.name} is lost, and its tasks will run elsewhere")
+        else:
+            self.stop("failed", f"the job's processes {where} were lost: {detail}")
 
     def _set_state(self, state: str, reason: Optional[str]) -> None:
+        if self._state == "running":
+            return
+        self._state = state
         self._recorder.set_state(state, reason)
         self._has_settled = True
+        seconds = self._batch.seconds_to_work() if self._batch else self._settings.time
+        if state == "running" and seconds:
+            self._loop.after(seconds, self._time_is_up)
 
     def _close(self) -> None:
+        if self._is_closing:
+            return
         self._is_closing = True
-        self._dispatcher.close()
+        if self._placer:
+            self._placer.close(self._settings.grace)
         for node in self._nodes:
-            node.send({"do": "close", "early": self._stop is not None})
+            node.send(
+                {"do": "close", "early": bool(self._stop), "signal": self._stop.signal if self._stop else "SIGTERM"}
+            )
 
     def _time_is_up(self) -> None:
-        self.stop("timeout", f"reached its time limit of {wording.duration(self._submission.settings.time or 0)}")
+        limit = f" of {wording.duration(self._settings.time)}" if self._settings.time else ""
+        self.stop("timeout", f"reached its time limit{limit}", self._settings.save_signal)
 
     def _signalled(self) -> None:
         self._poll_for_cancel()
-        self.stop("cancelled", "its runner was stopped by a signal from outside gpuhop")
+        if self._batch:
+            self.stop("preempted", "Slurm stopped it", self._settings.save_signal)
+        else:
+            self.stop("cancelled", "its runner was stopped by a signal from outside gpuhop")
 
     def _poll_for_cancel(self) -> None:
         """The file reaches us from hosts that a signal cannot."""
@@ -143,24 +242,17 @@ class Coordinator:
         else:
             self._loop.after(_CANCEL_POLL_SECONDS, self._poll_for_cancel)
 
-    def _result(self) -> Tuple[str, Optional[str], Optional[int]]:
+    def _result(self) -> Result:
         counts = self._ledger.counts(self._start.shard)
         if counts["succeeded"] == counts["total"]:
-            return "succeeded", None, 0
+            return Result("succeeded", None, 0)
         if self._stop:
-            return self._stop[0], self._stop[1], None
-        if self._job.kind == "run":
-            code = self._ledger.status(0, 0.0).exit_code
-            return "failed", wording.exit_code(code or 1), code
-        return "failed", wording.shortfall(counts), 1
-
-
-def _recover_ledger(start: starts.Start, job: Job) -> Ledger:
-    ledger = starts.replay(start.folder, job, start.former)
-    # A log proves an attempt that a damaged journal has forgotten, and must not be written to again.
-    if start.former and os.path.isdir(f"{start.folder}/{paths.LOGS}"):
-        for entry in os.scandir(f"{start.folder}/{paths.LOGS}"):
-            task, attempt = (entry.name.split(".") + [""])[:2]
-            if task.isdigit() and attempt.isdigit() and int(task) < job.total:
-                ledger.attempts[int(task)] = max(ledger.attempts[int(task)], int(attempt) + 1)
-    return ledger
+            return Result(self._stop.state, self._stop.reason, None, failed_node=self._failed_node)
+        if self._job.kind == "sweep":
+            return Result("failed", wording.shortfall(counts), 1)
+        task = self._ledger.status(0, 0.0)
+        if task.state == "oom":
+            return Result("oom", wording.OUT_OF_MEMORY, task.exit_code or None)
+        if task.state == "failed" and task.exit_code:
+            return Result("failed", wording.exit_code(task.exit_code), task.exit_code)
+        return Result("failed", "its task was stopped before it finished", None)

@@ -1,30 +1,22 @@
 """Put tasks on slots, and decide what each ending means: done, retry, or a bad device."""
 
 import time
-from typing import Callable, Dict, Iterator, List, NamedTuple, Tuple
+from typing import Dict, List, NamedTuple, Tuple
 
 from ..formats import paths
 from ..formats.files import Json
-from ..formats.journal import FAILED, INTERRUPTED, PENDING, Ledger
-from ..formats.request import Job, Submission
+from ..formats.journal import FAILED, PENDING
+from ..formats.request import Job, Settings
 from ..formats.tasks import Task, TaskList
 from .backlog import Backlog
 from .health import Health, Verdict
 from .loop import Loop
+from .node import Node
 from .recorder import Recorder
 from .starts import Start
 
 # An idle GPU is kept this long after the queue empties, for a retry, and then goes to other jobs.
 _KEEP_IDLE_SECONDS = 2.0
-
-
-class Node:
-    def __init__(self, number: int, send: Callable[[Json], None]) -> None:
-        self.number = number
-        self.send = send
-        self.capacity = 0
-        self.slot_is_core = False
-        self.is_closed = False
 
 
 class _Device:
@@ -46,16 +38,24 @@ class _Attempt(NamedTuple):
 
 class Dispatcher:
     def __init__(
-        self, loop: Loop, start: Start, job: Job, submission: Submission, ledger: Ledger, recorder: Recorder
+        self,
+        loop: Loop,
+        start: Start,
+        job: Job,
+        settings: Settings,
+        nodes: List[Node],
+        backlog: Backlog,
+        recorder: Recorder,
     ) -> None:
         self._loop = loop
         self._start = start
         self._job = job
-        self._submission = submission
-        self._ledger = ledger
+        self._settings = settings
+        self._nodes = nodes
+        self._ledger = recorder.ledger
         self._recorder = recorder
         self._tasks = TaskList(job.tasks, lambda: open(f"{start.folder}/{paths.TASKS}", "rb"))  # noqa: SIM115
-        self._backlog = Backlog(iter(()))
+        self._backlog = backlog
         self._health = Health()
         self._devices: Dict[Tuple[int, int], _Device] = {}
         self._running: Dict[Tuple[int, int], _Attempt] = {}
@@ -67,28 +67,15 @@ class Dispatcher:
     def is_done(self) -> bool:
         return not self._backlog and not self._running
 
-    def reopen(self) -> int:
-        """Queue what this start has to run. Returns how many tasks that is."""
-        shard, only = self._start.shard, self._submission.only
-        mine = range(shard, self._job.total, self._job.shards)
-        chosen = None if only is None else [task for task in only if task in mine]
-        self._recorder.record({"event": "reopened", "shard": shard, "tasks": chosen})
-
-        def unfinished() -> Iterator[int]:
-            states = self._ledger.states
-            return (task for task in (mine if chosen is None else chosen) if states[task] in (PENDING, INTERRUPTED))
-
-        self._backlog = Backlog(unfinished())
-        return self._ledger.counts(shard)["pending"] if chosen is None else len(list(unfinished()))
-
     def add_slots(self, node: Node, rows: List[Tuple[int, int, str, bool]]) -> None:
         for slot, number, label, has_gpu in rows:
-            device = self._devices.setdefault((node.number, number), _Device(node, number, label, has_gpu))
+            place = f"{node.name} {label}" if len(self._nodes) > 1 else label
+            device = self._devices.setdefault((node.number, number), _Device(node, number, place, has_gpu))
             device.idle_slots.append(slot)
             self._health.add(device, has_gpu)
         self._record_devices()
 
-    def close(self) -> None:
+    def close(self, grace: float) -> None:
         self._is_closed = True
         self._loop.cancel(self._release_idle)
 
@@ -106,25 +93,36 @@ class Dispatcher:
             if not device.is_retired:
                 device.idle_slots.append(slot)
         device = slots[0][0]
-        outcome = message["stopped"] or ("failed" if message["code"] else "succeeded")
-        if not self._recorder.check_disk():
-            outcome = "interrupted"
-        event = {
-            "event": "ended",
-            "task": task,
-            "attempt": attempt,
-            "outcome": outcome,
-            "code": message["code"],
-        }
-        event["seconds"] = round(message["seconds"], 3)
-        if outcome in ("failed", "timeout") and (device.is_retired or self._use_retry(task)):
-            event["retry"] = True
-            self._backlog.put_back(task)
-        self._recorder.record(event)
+        if message["outcome"] == "interrupted":
+            device.idle_slots.clear()
+            device.is_retired = True
+        outcome = message["outcome"]
+        if outcome == "interrupted":
+            retry = not self._is_closed  # Its node is going away.
+        else:
+            retry = outcome != "succeeded" and (device.is_retired or self._use_retry(task))
+        if retry:
+            # The last retry is not spent on a GPU that may be the cause.
+            is_last = self._retries_used.get(task) == self._settings.retries and len(self._devices) > 1
+            self._backlog.put_back(task, (lambda on: not self._health.is_blamed_for(on, task)) if is_last else None)
+        self._recorder.task_ended(task, attempt, outcome, message["code"], message["seconds"], retry)
         if outcome in ("succeeded", "failed") and not self._is_closed:
             now = time.monotonic()
             for verdict in self._health.record(device, task, outcome == "succeeded", message["seconds"], now):
                 self._carry_out(verdict)
+
+    def lose(self, node: Node) -> bool:
+        """Take back the tasks of a node that has gone. Returns whether the others can go on."""
+        for number, slot in list(self._running):
+            if number == node.number:
+                self.ended(node, {"slot": slot, "outcome": "interrupted", "code": None, "seconds": -1})
+        for key in [key for key in self._devices if key[0] == node.number]:
+            self._health.remove(self._devices.pop(key))
+        if not self._is_closed:
+            self._record_devices()
+        return any(not each.is_closed and not each.capacity for each in self._nodes) or any(
+            not device.is_retired for device in self._devices.values()
+        )
 
     def _start_one(self) -> bool:
         idle = [device for device in self._devices.values() if device.idle_slots]
@@ -146,7 +144,7 @@ class Dispatcher:
                 self._launch(number, task, slots)
                 return True
         if idle and not self._running and all(self._backlog.peek(device) is None for device in idle):
-            self._backlog.unpin()  # The device that a trial was meant for is gone.
+            self._backlog.unpin()  # No device that suits them is left.
             return True
         return False
 
@@ -165,7 +163,8 @@ class Dispatcher:
         node = device.node
         attempt = self._ledger.attempts[number]
         self._running[node.number, slot] = _Attempt(number, attempt, slots)
-        slot_number = str(node.number * node.capacity + slot)
+        per_node = max(each.capacity for each in self._nodes)
+        slot_number = str(node.number * per_node + slot)
         env = {"GPUHOP_TASK": str(number), "GPUHOP_SLOT": slot_number, "GPUHOP_ATTEMPT": str(attempt)}
         if self._job.kind == "sweep":
             env.update(
@@ -173,9 +172,9 @@ class Dispatcher:
                 LAUNCHER_TSK_ID=slot_number,
                 LAUNCHER_HOST_ID=str(node.number),
                 LAUNCHER_NJOBS=str(self._job.tasks.get("lines", self._job.total)),
-                LAUNCHER_PPN=str(node.capacity),
-                LAUNCHER_NPROCS=str(node.capacity),
-                LAUNCHER_NHOSTS="1",
+                LAUNCHER_PPN=str(per_node),
+                LAUNCHER_NPROCS=str(per_node * len(self._nodes)),
+                LAUNCHER_NHOSTS=str(len(self._nodes)),
             )
         now = round(time.time(), 3)
         self._recorder.record(
@@ -196,7 +195,7 @@ class Dispatcher:
 
     def _use_retry(self, task: int) -> bool:
         used = self._retries_used.pop(task, 0)
-        if used >= self._submission.settings.retries or self._is_closed:
+        if used >= self._settings.retries or self._is_closed:
             return False
         self._retries_used[task] = used + 1
         return True
@@ -209,7 +208,7 @@ class Dispatcher:
         if again:
             self._recorder.record({"event": "reopened", "shard": self._start.shard, "tasks": again})
         for task in again:
-            self._backlog.put_back(task, only_on=verdict.witness)
+            self._backlog.put_back(task, lambda device: verdict.witness in (None, device))
         if verdict.witness is None:
             suspect.is_retired = True
             suspect.idle_slots.clear()
@@ -223,17 +222,17 @@ class Dispatcher:
 
     def _release_idle(self) -> None:
         self._is_winding_down = False
-        if self._backlog:
+        if self._backlog or self._health.has_suspects:  # A suspect's tasks may have to run again.
             return
-        working = {device.node for device in self._devices.values() if device.busy and not device.is_retired}
-        for key, device in list(self._devices.items()):
-            if device.has_gpu and not device.busy and working:
-                del self._devices[key]
-                self._health.remove(device)
-                device.node.send({"do": "release", "devices": [device.number]})
-                self._record_devices()
-        for node in working:
-            node.send({"do": "release", "devices": []})  # It need look for no more GPUs.
+        if all(device.is_retired or not device.busy for device in self._devices.values()):
+            return
+        for node in self._nodes:
+            # Another node may be lost, and its tasks will need these.
+            idle = [key for key, d in self._devices.items() if d.has_gpu and not d.busy and len(self._nodes) == 1]
+            for key in idle:
+                self._health.remove(self._devices.pop(key))
+            node.send({"do": "release", "devices": [number for _, number in idle]})
+        self._record_devices()
 
     def _record_devices(self) -> None:
         places = [device.label for device in self._devices.values() if not device.is_retired]

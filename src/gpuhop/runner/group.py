@@ -37,24 +37,26 @@ class ProcessGroup:
         self._stopped: Optional[str] = None
         self._signalled = False
         self._killed = False
+        self._is_gone = False
         loop.on_exit(pid, self._leader_exited)
 
     def limit(self, seconds: float) -> None:
         self._loop.after(seconds, self._time_is_up)
 
-    def stop(self, why: str) -> None:
-        """TERM now, KILL after the grace period."""
+    def stop(self, why: str, first: int = signal.SIGTERM) -> None:
+        """A signal now, KILL after the grace period."""
         if self._stopped is None:
             self._stopped = why
-        self._terminate()
+        if not self._is_gone:
+            self._terminate(first)
 
     def _time_is_up(self) -> None:
         self.stop("timeout")
 
-    def _terminate(self) -> None:
+    def _terminate(self, first: int = signal.SIGTERM) -> None:
         if not self._signalled:
             self._signalled = True
-            self._signal(signal.SIGTERM)
+            self._signal(first)
             self._loop.after(self._grace, self._kill)
 
     def _kill(self) -> None:
@@ -63,7 +65,8 @@ class ProcessGroup:
 
     def _signal(self, number: int) -> None:
         members = self._members()
-        self._hooks.before_signal(members)
+        if number in (signal.SIGTERM, signal.SIGKILL):  # A task that is asked to save still needs its GPU.
+            self._hooks.before_signal(members)
         strays = [p.pid for p in map(processes.look_up, members) if p and p.group != self._pid]
         processes.signal_all([-self._pid] + strays, number)
 
@@ -73,7 +76,7 @@ class ProcessGroup:
     def _leader_exited(self, code: int) -> None:
         self._code = code
         # What a failed command leaves behind is stopped. After a success it may be the work itself.
-        if code and (self._group_exists() or (code > 128 and self._members())):
+        if code and (self._group_exists() or (self._loop.may_have_orphans() and self._members())):
             self._terminate()
         elif not self._signalled:
             self._loop.after(_LINGER_NOTICE_SECONDS, self._hooks.lingering)
@@ -88,6 +91,7 @@ class ProcessGroup:
         for timer in (self._time_is_up, self._kill, self._hooks.lingering):
             self._loop.cancel(timer)
         assert self._code is not None
+        self._is_gone = True
         self._hooks.gone(Exit(self._code, time.monotonic() - self._began, self._stopped))
 
     def _group_exists(self) -> bool:

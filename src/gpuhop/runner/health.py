@@ -43,6 +43,14 @@ class Health:
         self._suspects: Dict[Hashable, _History] = {}
         self._blamed: Dict[int, Hashable] = {}  # The tasks of all streaks, and where each failed first.
 
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._suspects)
+
+    def is_blamed_for(self, device: Hashable, task: int) -> bool:
+        """Whether the task has failed at once on a GPU that has had no success since."""
+        return self._blamed.get(task) == device and self._devices[device].has_gpu
+
     def add(self, device: Hashable, has_gpu: bool) -> None:
         self._devices.setdefault(device, _History(has_gpu))
 

@@ -5,7 +5,7 @@ import errno
 import os
 import re
 import signal
-from typing import Dict, List, NamedTuple, Optional, Sequence
+from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence
 
 from .programs import which
 
@@ -29,6 +29,8 @@ class Launch(NamedTuple):
     log_fd: int
     keep_fds: Sequence[int] = ()
     cpus: Sequence[int] = ()
+    input_fd: Optional[int] = None  # The default is /dev/null.
+    output_fd: Optional[int] = None  # The default is the log.
 
 
 class Spawner:
@@ -44,6 +46,9 @@ class Spawner:
             with contextlib.suppress(OSError):  # Then bash tries, and says why in its own words.
                 return self._start(launch._replace(argv=words))
         return self._start(launch)
+
+    def clean_up(self, marks: Mapping[str, str]) -> None:
+        """Remove whatever a stopped task has besides its processes."""
 
     def _start(self, launch: Launch) -> int:
         # The child inherits the folder and the cores: posix_spawn can set neither.
@@ -75,8 +80,10 @@ class Spawner:
         return program
 
     def _spawn(self, program: str, argv: List[str], launch: Launch) -> int:
+        stdin = self._null if launch.input_fd is None else launch.input_fd
+        stdout = launch.log_fd if launch.output_fd is None else launch.output_fd
         if hasattr(os, "posix_spawn"):
-            streams = [(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate((self._null, *[launch.log_fd] * 2))]
+            streams = [(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate((stdin, stdout, launch.log_fd))]
             return os.posix_spawn(program, argv, launch.env, file_actions=streams, setpgroup=0, setsigdef=self._ignored)
         import subprocess
 
@@ -84,8 +91,8 @@ class Spawner:
             argv,
             executable=program,
             env=launch.env,
-            stdin=self._null,
-            stdout=launch.log_fd,
+            stdin=stdin,
+            stdout=stdout,
             stderr=launch.log_fd,
             close_fds=False,
             preexec_fn=self._prepare_child,

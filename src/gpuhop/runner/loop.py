@@ -7,6 +7,8 @@ import signal
 import time
 from typing import Callable, Dict, List, Optional
 
+from ..formats.files import read_bytes
+
 Callback = Callable[[], None]
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -26,7 +28,7 @@ class Loop:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         self.on_readable(wakeup, lambda: os.read(wakeup, 4096))
         self.on_signal(signal.SIGCHLD, lambda: None)
-        _adopt_orphans()
+        self._adopts = _adopt_orphans()
 
     def after(self, seconds: float, callback: Callback) -> None:
         """Call once. Setting the same callback again moves its timer."""
@@ -52,6 +54,14 @@ class Loop:
     def on_signal(self, number: int, callback: Callback) -> None:
         self._signal_handlers[number] = callback
         signal.signal(number, lambda caught, _frame: self._caught.append(caught))
+
+    def may_have_orphans(self) -> bool:
+        """A cheap look that usually spares a search of all processes."""
+        try:
+            children = read_bytes(f"/proc/self/task/{os.getpid()}/children").split()
+        except OSError:
+            return True
+        return not self._adopts or any(int(pid) not in self._children for pid in children)
 
     def turn(self) -> None:
         """Sleep until something happens, and handle it."""
@@ -89,9 +99,10 @@ class Loop:
                 self._children.pop(pid)(code)
 
 
-def _adopt_orphans() -> None:
+def _adopt_orphans() -> bool:
     """Reap tasks' orphans here: in a container with no init their zombies would hold a slot for ever."""
     with contextlib.suppress(ImportError, OSError, AttributeError):
         import ctypes
 
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        return not ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    return False

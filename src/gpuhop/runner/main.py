@@ -1,34 +1,50 @@
-"""The entry point of `runner.pyz`: runner.pyz FOLDER SUBMISSION SHARD [--detach] [--former-is-dead]"""
+"""The entry point of `runner.pyz`.
+
+runner.pyz FOLDER SUBMISSION SHARD [--detach] [--former-is-dead] [--slurm]
+runner.pyz agent
+"""
 
 import os
+import signal
 import sys
+from typing import List, Optional
 
 from ..formats import files, paths
 from ..formats.errors import GpuhopError, explain
+from ..formats.files import Json
 from ..formats.request import Job, parse_submission
 from . import starts
+from .agent import Agent
+from .batch import Batch
 from .coordinator import Coordinator
+from .link import Link
 from .loop import Loop
+
+_ANSWER_SECONDS = 3.0
 
 
 def main() -> None:
+    if sys.argv[1:] == ["agent"]:
+        _PipedAgent().serve()
+        return
     folder, number, shard, *flags = sys.argv[1:]
     if "--detach" in flags:
         if os.fork():
             os._exit(0)
         os.setsid()
     try:
-        _run(folder, int(number), int(shard), "--former-is-dead" in flags)
+        sys.exit(_coordinate(folder, int(number), int(shard), flags))
     except GpuhopError as error:
         sys.exit(str(error))
     except OSError as error:
         sys.exit(explain(error, folder))
 
 
-def _run(folder: str, number: int, shard: int, former_is_dead: bool) -> None:
+def _coordinate(folder: str, number: int, shard: int, flags: List[str]) -> int:
     job = files.known_fields(Job, files.read_json(f"{folder}/{paths.JOB}"))
     submission = parse_submission(files.read_json(f"{folder}/{paths.submission(number)}"))
-    start = starts.claim(folder, shard, number, former_is_dead)
+    # Slurm starts a job again only once it has ended, and the client resumes one only after that.
+    start = starts.claim(folder, shard, number, former_is_dead="--former-is-dead" in flags or "--slurm" in flags)
     # Whoever started us reads errors from our output, until it is closed to say that the job has settled.
     starter = [os.dup(1)]
     log = os.open(f"{folder}/{paths.runner_log(start.name)}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
@@ -39,4 +55,48 @@ def _run(folder: str, number: int, shard: int, former_is_dead: bool) -> None:
         while starter:
             os.close(starter.pop())
 
-    Coordinator(Loop(), start, job, submission).run(settled)
+    batch = Batch(start, submission.settings) if "--slurm" in flags else None
+    result = Coordinator(Loop(), start, job, submission, batch).run(settled)
+    return batch.leave(result) if batch else 0
+
+
+class _PipedAgent:
+    """An agent in a process of its own. It ends its tasks when its pipe closes."""
+
+    def __init__(self) -> None:
+        self._loop = Loop()
+        self._agent: Optional[Agent] = None
+        self._may_exit = False
+        # Copies that no task inherits.
+        self._link = Link(self._loop, os.dup(0), os.dup(1), self._receive, self._close)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            self._loop.on_signal(number, self._close)
+
+    def serve(self) -> None:
+        while not self._may_exit:
+            self._loop.turn()
+
+    def _receive(self, message: Json) -> None:
+        if message.get("do") == "exit":
+            self._exit()
+        elif self._agent:
+            self._agent.receive(message)
+        else:
+            self._agent = Agent(self._loop, self._send, message)
+
+    def _send(self, message: Json) -> None:
+        self._link.send(message)
+        if message["is"] == "closed":
+            # Until the coordinator answers: a container runtime can drop what is printed just before an exit.
+            self._loop.after(_ANSWER_SECONDS if self._link.is_open else 0, self._exit)
+
+    def _close(self) -> None:
+        if self._agent:
+            self._agent.receive({"do": "close", "early": True})
+        else:
+            self._exit()
+
+    def _exit(self) -> None:
+        self._may_exit = True

@@ -62,12 +62,12 @@ def all_processes() -> Dict[int, Process]:
     return {process.pid: process for process in found if process}
 
 
-def marked(variables: Dict[str, str], logs: Optional[str] = None, group: Optional[int] = None) -> Set[int]:
-    """Processes started with these variables, printing to a path under `logs` or in `group`; and their kin."""
+def marked(variables: Dict[str, str], badge: Optional[str] = None, group: Optional[int] = None) -> Set[int]:
+    """Processes with these variables, holding a file whose path begins `badge`, or in `group`; and their kin."""
     table = all_processes()
     wanted = {os.fsencode(f"{name}={value}") for name, value in variables.items()}
     if HAS_PROC:
-        found = {pid for pid in table if _is_marked(pid, wanted, logs)}
+        found = {pid for pid in table if _is_marked(pid, wanted, badge)}
     else:
         rows = (os.fsencode(row).split() for row in _output("ps", "axeww", "-o", "pid=,command=").splitlines())
         found = {int(words[0]) for words in rows if wanted.issubset(words)}.intersection(table)
@@ -90,10 +90,17 @@ def signal_all(pids: Iterable[int], number: int) -> None:
                 os.kill(pid, signal.SIGCONT)  # A suspended process would not see the signal.
 
 
-def end_all(find: Callable[[], Set[int]], grace: float) -> List[int]:
+def end_all(
+    find: Callable[[], Set[int]],
+    grace: float,
+    first: int = signal.SIGTERM,
+    before_kill: Callable[[], None] = lambda: None,
+) -> List[int]:
     """TERM, wait, KILL. Blocks, and returns whatever would not die."""
     left = find()
-    for number, patience in ((signal.SIGTERM, grace), (signal.SIGKILL, 30.0)):
+    for number, patience in ((first, grace), (signal.SIGKILL, 30.0)):
+        if left and number == signal.SIGKILL:
+            before_kill()
         deadline = time.monotonic() + patience
         signal_all(left, number)
         while left and time.monotonic() < deadline:
@@ -104,18 +111,18 @@ def end_all(find: Callable[[], Set[int]], grace: float) -> List[int]:
     return sorted(left)
 
 
-def _is_marked(pid: int, wanted: Set[bytes], logs: Optional[str]) -> bool:
+def _is_marked(pid: int, wanted: Set[bytes], badge: Optional[str]) -> bool:
     try:
-        entries = read_bytes(f"/proc/{pid}/environ").split(b"\0")
-        if wanted.issubset(entries):
+        if wanted.issubset(read_bytes(f"/proc/{pid}/environ").split(b"\0")):
             return True
-        # The log tells only for a process that has cleared its environment; others belong to other starts.
-        names = tuple(entry.partition(b"=")[0] + b"=" for entry in wanted)
-        if logs is None or any(entry.startswith(names) for entry in entries):
-            return False
-        return any(os.readlink(f"/proc/{pid}/fd/{fd}").startswith(logs) for fd in (2, 1))
+        descriptors = os.listdir(f"/proc/{pid}/fd") if badge else []
     except OSError:
         return False
+    for fd in descriptors:
+        with contextlib.suppress(OSError):
+            if badge and os.readlink(f"/proc/{pid}/fd/{fd}").startswith(badge):
+                return True
+    return False
 
 
 def _ps(*selection: str) -> Dict[int, Process]:

@@ -6,6 +6,10 @@ from typing import Mapping, NamedTuple, Optional, Sequence
 from ..formats.errors import GpuhopError
 
 
+class NoAnswer(GpuhopError):
+    pass
+
+
 class Answer(NamedTuple):
     code: int
     out: str
@@ -34,5 +38,5 @@ def ask(argv: Sequence[str], timeout: float, text: str = "", env: Optional[Mappi
         out, err = process.communicate(os.fsencode(text), timeout)
     except subprocess.TimeoutExpired:
         process.kill()  # Not waited for: one that hangs in a driver cannot be reaped.
-        raise GpuhopError(f"{os.path.basename(argv[0])} gave no answer in {timeout:g} s") from None
+        raise NoAnswer(f"{os.path.basename(argv[0])} gave no answer in {timeout:g} s") from None
     return Answer(process.returncode, os.fsdecode(out), os.fsdecode(err))

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from typing import Callable, List, Optional
+from typing import Callable, List, NamedTuple, Optional
 
 from ..formats import files, paths
 from ..formats.errors import OUT_OF_SPACE, explain
@@ -18,11 +18,19 @@ _HEARTBEAT_SECONDS = 30.0
 _RESERVE_BYTES = 32 * 1024
 
 
+class Result(NamedTuple):
+    state: str
+    reason: Optional[str]
+    exit_code: Optional[int]
+    requeue: bool = False
+    failed_node: int = 0  # Whose setup log tells why.
+
+
 class Recorder:
     def __init__(self, loop: Loop, start: Start, ledger: Ledger, on_failure: Callable[[str], None]) -> None:
         self._loop = loop
         self._start = start
-        self._ledger = ledger
+        self.ledger = ledger
         self._on_failure = on_failure
         self._lines: List[bytes] = []
         self._size = 0
@@ -42,11 +50,21 @@ class Recorder:
         self._attempt(lambda: files.write_atomically(self._reserve, os.urandom(_RESERVE_BYTES), sync=False))
 
     def record(self, event: Json) -> None:
-        self._ledger.apply(event)
+        self.ledger.apply(event)
         self._lines.append(files.dumps(event))
 
     def note(self, text: str) -> None:
         self.record({"event": "note", "text": text})
+
+    def task_ended(
+        self, task: int, attempt: int, outcome: str, code: Optional[int], seconds: float, retry: bool = False
+    ) -> None:
+        event = {"event": "ended", "task": task, "attempt": attempt, "outcome": outcome, "code": code}
+        if not self._has_room():
+            event["outcome"] = "interrupted"
+        elif retry:
+            event["retry"] = True
+        self.record(dict(event, seconds=round(seconds, 3)))
 
     def set_state(self, state: str, reason: Optional[str]) -> None:
         self._summary.update(state=state, reason=reason)
@@ -70,7 +88,7 @@ class Recorder:
         else:
             self._loop.after(_SYNC_SECONDS, self._sync)
 
-    def check_disk(self) -> bool:
+    def _has_room(self) -> bool:
         """False if the disk is full: a task that has just ended may have lost output without noticing."""
         usage = os.fstatvfs(self._start.journal_fd)
         if usage.f_bavail or not usage.f_blocks:
@@ -85,14 +103,13 @@ class Recorder:
                 return False
         return True
 
-    def finish(self, state: str, reason: Optional[str], exit_code: Optional[int]) -> None:
+    def finish(self, result: Result) -> None:
         with contextlib.suppress(OSError):
             os.unlink(self._reserve)
-        result = {"state": state, "reason": reason, "exit_code": exit_code}
-        self.record({"event": "end", "shard": self._start.shard, **result})
+        self.record({"event": "end", "shard": self._start.shard, **result._asdict()})
         self._append()
         os.fsync(self._start.journal_fd)
-        self._summary.update(result, ended=time.time(), journal_bytes=self._size)
+        self._summary.update(result._asdict(), ended=time.time(), journal_bytes=self._size)
         self._write_summary(sync=True)
 
     def _append(self) -> None:
@@ -109,7 +126,7 @@ class Recorder:
         self._attempt(lambda: os.fsync(self._start.journal_fd))
 
     def _write_summary(self, sync: bool = False) -> None:
-        summary = dict(self._summary, tasks=self._ledger.counts(self._start.shard), updated=time.time())
+        summary = dict(self._summary, tasks=self.ledger.counts(self._start.shard), updated=time.time())
         path = f"{self._start.folder}/{paths.summary(self._start.name)}"
         files.write_atomically(path, files.pack(summary), sync=sync)
 

@@ -1,6 +1,5 @@
 """Run the `--setup` commands in bash, and collect what they export."""
 
-import fcntl
 import os
 from typing import Callable, Optional, Sequence
 
@@ -10,11 +9,12 @@ from .loop import Loop
 # The variables come back through a pipe, not a file, since secrets are among them. They are sent at the
 # end and on exit, because the commands may set a trap of their own, or leave early.
 _SCRIPT = r"""
-__gpuhop_report() {{ /usr/bin/env -0 >&{fd}; }}
-__gpuhop_commands=("$@"); set --
-trap '[ $? != 0 ] || __gpuhop_report' EXIT
+exec 99>&1 >&2
+__gpuhop_report() { printf "\0" >&99; command -p env -0 >&99; }
+__gpuhop_commands=("$@"); set --; __gpuhop_done=0
+trap '[ $? != 0 -o $((__gpuhop_done + 1)) -lt ${#__gpuhop_commands[@]} ] || __gpuhop_report' EXIT
 set -e
-for __gpuhop_command in "${{__gpuhop_commands[@]}}"; do eval "$__gpuhop_command"; done
+for __gpuhop_next in "${__gpuhop_commands[@]}"; do eval "$__gpuhop_next"; __gpuhop_done=$((__gpuhop_done + 1)); done
 __gpuhop_report
 """
 _SHELL_STATE = ("_", "PWD", "OLDPWD")
@@ -29,13 +29,10 @@ class Setup:
         self._pipe = -1
 
     def start(self, spawner: Spawner, commands: Sequence[str], launch: Launch) -> None:
-        self._pipe, low = os.pipe()
-        writer = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, 100)  # Clear of those that scripts use by number.
-        os.close(low)
+        self._pipe, writer = os.pipe()
         os.set_blocking(self._pipe, False)
-        argv = ["bash", "-c", _SCRIPT.format(fd=writer), "setup", *commands]
         try:
-            pid = spawner.start(launch._replace(argv=argv, keep_fds=[writer, *launch.keep_fds]))
+            pid = spawner.start(launch._replace(argv=["bash", "-c", _SCRIPT, "setup", *commands], output_fd=writer))
         finally:
             os.close(writer)
         self._loop.on_readable(self._pipe, self._read)
@@ -56,8 +53,8 @@ class Setup:
             pass
         self._loop.forget(self._pipe)
         os.close(self._pipe)
-        if code or not self._exports:
+        if code or b"\0" not in self._exports:
             self._done(code, None)
             return
-        pairs = (os.fsdecode(entry).partition("=") for entry in self._exports.split(b"\0") if entry)
+        pairs = (os.fsdecode(entry).partition("=") for entry in self._exports.split(b"\0")[1:] if entry)
         self._done(0, {name: value for name, _, value in pairs if name not in _SHELL_STATE})

@@ -21,6 +21,7 @@ class Start(NamedTuple):
     submission: int
     former: List[str]
     journal_fd: int
+    restarts: int  # How often the scheduler has started this submission before.
 
 
 def list_starts(folder: str, shard: Optional[int] = None) -> List[str]:
@@ -53,13 +54,32 @@ def runner_is_alive(folder: str, name: str) -> Optional[bool]:
     return alive
 
 
-def replay(folder: str, job: Job, names: List[str]) -> Ledger:
-    ledger = Ledger(job.total, job.shards)
+def replay(folder: str, job: Job, shard: int, names: List[str]) -> Ledger:
+    ledger = Ledger.of(job, shard)
     for name in names:
         with contextlib.suppress(FileNotFoundError):
             ledger.replay(files.read_chunks(f"{folder}/{paths.journal(name)}"))
         ledger.interrupt()
     return ledger
+
+
+def recover_ledger(start: Start, job: Job) -> Ledger:
+    ledger = replay(start.folder, job, start.shard, start.former)
+    # A log proves an attempt that a damaged journal has forgotten, and must not be written to again.
+    if start.former and os.path.isdir(f"{start.folder}/{paths.LOGS}"):
+        for entry in os.scandir(f"{start.folder}/{paths.LOGS}"):
+            task, attempt = (entry.name.split(".") + [""])[:2]
+            if task.isdigit() and attempt.isdigit() and int(task) < job.total:
+                ledger.attempts[int(task)] = max(ledger.attempts[int(task)], int(attempt) + 1)
+    return ledger
+
+
+def last_words(log: str, lines: int = 1) -> Optional[str]:
+    try:
+        said = files.read_bytes(log).strip(b"\0\n").splitlines()
+    except OSError:
+        return None
+    return " / ".join(os.fsdecode(line).strip()[:300] for line in said[-lines:] if line.strip()) or None
 
 
 def claim(folder: str, shard: int, submission: int, former_is_dead: bool) -> Start:
@@ -69,6 +89,9 @@ def claim(folder: str, shard: int, submission: int, former_is_dead: bool) -> Sta
         alive = runner_is_alive(folder, former[-1])
         if alive or (alive is None and not former_is_dead):
             raise GpuhopError("the job's former start may still be running")
+    earlier = [(read_optional(f"{folder}/{paths.owner(name)}") or {}).get("submission", 0) for name in former]
+    if earlier and max(earlier) > submission:
+        raise GpuhopError("the job has been resumed since this was submitted")
     name = paths.start_name(shard, paths.parse_start(former[-1])[1] + 1 if former else 1)
     # Renaming a full folder is as exclusive as mkdir, and leaves no moment in which it has no owner.
     draft = f".{os.urandom(4).hex()}"
@@ -84,7 +107,7 @@ def claim(folder: str, shard: int, submission: int, former_is_dead: bool) -> Sta
         if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
             raise GpuhopError("another runner has just started this job") from None
         raise
-    return Start(folder, shard, name, submission, former, fd)
+    return Start(folder, shard, name, submission, former, fd, earlier.count(submission))
 
 
 def _is_locked(path: str) -> bool:

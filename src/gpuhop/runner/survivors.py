@@ -3,9 +3,9 @@
 import os
 from typing import List, Set
 
-from ..formats import paths
 from ..formats.errors import GpuhopError
-from . import processes, starts
+from ..formats.request import Settings
+from . import containers, processes, starts
 from .gpus.mps import Daemon
 
 START_VARIABLE = "GPUHOP_START"
@@ -16,18 +16,31 @@ def owner_name(job_id: str, start: str) -> str:
     return f"{job_id}/{start}"
 
 
-def end_survivors(folder: str, names: List[str], grace: float) -> None:
+def open_badge(owner: str) -> List[int]:
+    """A deleted file for tasks to inherit, by which one that clears its environment is still known."""
+    path = _badge_path(owner) + os.urandom(4).hex()
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        os.unlink(path)
+    except OSError:
+        return []
+    return [fd]
+
+
+def _badge_path(owner: str) -> str:
+    return f"/tmp/gpuhop-badge-{owner.replace('/', '-')}-"
+
+
+def end_survivors(folder: str, names: List[str], settings: Settings) -> None:
     """Call this only while no start of the shard runs tasks."""
     for name in names:
         if not starts.has_ended(folder, name):
-            _end(folder, owner_name(os.path.basename(folder), name), grace)
+            _end(owner_name(os.path.basename(folder), name), settings.grace, settings.container or "")
 
 
-def _end(folder: str, owner: str, grace: float) -> None:
-    logs = os.path.join(os.path.realpath(folder), paths.LOGS, "")
-
+def _end(owner: str, grace: float, runtime: str) -> None:
     def find() -> Set[int]:
-        return processes.marked({START_VARIABLE: owner}, logs)
+        return processes.marked({START_VARIABLE: owner}, badge=_badge_path(owner))
 
     daemons = Daemon.left_by(owner)
     for daemon in daemons:
@@ -35,6 +48,7 @@ def _end(folder: str, owner: str, grace: float) -> None:
     stuck = processes.end_all(find, grace)
     for daemon in daemons:
         daemon.stop()
+    containers.remove(runtime, [containers.start_label(owner)])
     if stuck:
         pids = ", ".join(map(str, stuck))
         raise GpuhopError(f"processes of the former start outlive even KILL: {pids}. A GPU or a disk may be hung")

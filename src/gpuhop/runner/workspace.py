@@ -1,22 +1,26 @@
 """The folders that tasks work in: the unpacked snapshot, and a task's own copy of it."""
 
+import contextlib
 import os
 from typing import List
 
 from ..formats import files, paths
-from ..formats.errors import GpuhopError
 from ..formats.request import Job
 
 # The copy is made by the task's own process, so that a large one holds up no other slot.
 _COPY_AND_RUN = """set -e
-if [ ! -d "$2" ]; then rm -rf "$2.part"; cp -pPR "$1" "$2.part"; mv "$2.part" "$2"; fi
-cd "$2/$3"; shift 3; exec "$@"
+if [ ! -d "$2" ]; then mkdir -p "$3"; cp -fpPR "$1/." "$3"; mv "$3" "$2"; fi
+cd "$2/$4"; shift 4; exec "$@"
 """
+
+
+def root(job_folder: str) -> str:
+    return os.path.dirname(os.path.dirname(job_folder))
 
 
 def blob_folder(job_folder: str) -> str:
     """File contents by hash, shared by all jobs under one root."""
-    return os.path.join(os.path.dirname(os.path.dirname(job_folder)), "blobs")
+    return f"{root(job_folder)}/blobs"
 
 
 def workdir(folder: str, job: Job) -> str:
@@ -24,8 +28,9 @@ def workdir(folder: str, job: Job) -> str:
 
 
 def in_own_copy(folder: str, job: Job, task: int, argv: List[str]) -> List[str]:
-    places = [f"{folder}/{paths.CODE}", f"{folder}/{paths.WORK}/{task}", job.workdir]
-    return ["bash", "-c", _COPY_AND_RUN, "gpuhop", *places, *argv]
+    copy = f"{paths.WORK}/{task}"
+    places = [f"{folder}/{paths.CODE}", f"{folder}/{copy}", f"{folder}/{paths.SEED}/{copy}", job.workdir]
+    return ["sh", "-c", _COPY_AND_RUN, "gpuhop", *places, *argv]
 
 
 def prepare(folder: str, job: Job) -> None:
@@ -33,8 +38,6 @@ def prepare(folder: str, job: Job) -> None:
         os.makedirs(f"{folder}/{name}", exist_ok=True)
     if job.snapshot and not os.path.isdir(f"{folder}/{paths.CODE}"):
         _unpack(folder, job)
-    if not os.path.isdir(workdir(folder, job)):
-        raise GpuhopError(f"the working folder {workdir(folder, job)} does not exist on {os.uname().nodename}")
 
 
 def _unpack(folder: str, job: Job) -> None:
@@ -44,7 +47,7 @@ def _unpack(folder: str, job: Job) -> None:
     draft = f"{folder}/.{paths.CODE}.{os.urandom(4).hex()}"
     manifest = files.read_json(f"{folder}/{paths.MANIFEST}")
     try:
-        os.makedirs(draft)
+        _begin_with_seed(f"{folder}/{paths.SEED}/{paths.CODE}", draft)
         for path, (digest, _size, mode, modified) in manifest["files"].items():
             copy = _with_parent(f"{draft}/{path}")
             shutil.copyfile(f"{blob_folder(folder)}/{digest}", copy)
@@ -61,6 +64,22 @@ def _unpack(folder: str, job: Job) -> None:
             raise
 
 
+def _begin_with_seed(seed: str, draft: str) -> None:
+    """The seed is the outputs of the job that this one is --from. Today's code goes on top."""
+    import shutil
+
+    if not os.path.isdir(seed):
+        os.makedirs(draft)
+        return
+    try:  # Links, so that nothing is copied twice, and the seed is still whole if this start is cut short.
+        shutil.copytree(seed, draft, symlinks=True, copy_function=os.link)
+    except shutil.Error:
+        shutil.rmtree(draft)
+        shutil.copytree(seed, draft, symlinks=True)
+
+
 def _with_parent(path: str) -> str:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
     os.makedirs(os.path.dirname(path), exist_ok=True)
     return path

@@ -3,8 +3,18 @@
 from collections.abc import Callable
 from typing import ParamSpec, Protocol, TypeVar
 
+from ..formats.errors import GpuhopError
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+
+class Unreachable(GpuhopError):
+    """No answer came. The call may or may not have been carried out."""
+
+
+class LoginFailed(Unreachable):
+    """Trying again would not help, and could lock the account or send another push."""
 
 
 class Transport(Protocol):

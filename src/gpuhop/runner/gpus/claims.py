@@ -38,23 +38,22 @@ class Claims:
     def take(self, candidates: Sequence[Gpu], least: int, most: int, step: int, share: bool) -> Grant:
         """Between `least` and `most` more GPUs, in multiples of `step`; or none."""
         wanted = [gpu for gpu in candidates if gpu.key not in self._held]
-        files = {gpu.key: self._open_lock(gpu) for gpu in wanted}
-        blocked = {gpu.key: _holder(files[gpu.key]) for gpu in wanted if not _try_lock(files[gpu.key])}
-        blocked.update(_foreign_work([gpu for gpu in wanted if gpu.key not in blocked]))
+        # No lock is held while nvidia-smi, which can be slow, is asked.
+        blocked = self._held_by_others(wanted)
+        if share or len(wanted) - len(blocked) >= least:
+            blocked.update(_foreign_work([gpu for gpu in wanted if gpu.key not in blocked]))
         if not share:
             blocked.update(self._owed_to_earlier_jobs({gpu.key for gpu in wanted}.difference(blocked)))
-        usable = [gpu for gpu in wanted if gpu.key not in blocked]
-        if share:
-            usable += [gpu for gpu in wanted if gpu.key in blocked]
-        taken = usable[: min(most, len(usable)) // step * step] if len(usable) >= least else []
-        for gpu in taken:
-            fd = self._held[gpu.key] = files.pop(gpu.key)
-            fcntl.flock(fd, fcntl.LOCK_SH)
-            with contextlib.suppress(OSError):
-                os.pwrite(fd, self._job_id.encode().ljust(32), 0)
-        for fd in files.values():
-            os.close(fd)
-        return Grant(taken, [f"GPU {g.label} {blocked[g.key]}" for g in wanted if g.key in blocked and not share])
+        usable = sorted((gpu for gpu in wanted if share or gpu.key not in blocked), key=lambda gpu: gpu.key in blocked)
+        taken: List[Gpu] = []
+        for gpu in usable if len(usable) >= least else []:
+            if len(taken) < most and self._lock(gpu, share):
+                taken.append(gpu)
+        kept = len(taken) // step * step if len(taken) >= least else 0
+        self.release(taken[kept:])
+        return Grant(
+            taken[:kept], [f"GPU {g.label} {blocked[g.key]}" for g in wanted if g.key in blocked and not share]
+        )
 
     def descriptors(self, gpus: Sequence[Gpu]) -> List[int]:
         return [self._held[gpu.key] for gpu in gpus]
@@ -75,6 +74,26 @@ class Claims:
     def leave_line(self) -> None:
         with contextlib.suppress(OSError):
             os.unlink(os.path.join(self._folder, self._ticket))
+
+    def _held_by_others(self, gpus: Sequence[Gpu]) -> Dict[str, str]:
+        held = {}
+        for gpu in gpus:
+            fd = self._open_lock(gpu)
+            if not _try_lock(fd):
+                held[gpu.key] = _holder(fd)
+            os.close(fd)
+        return held
+
+    def _lock(self, gpu: Gpu, share: bool) -> bool:
+        fd = self._open_lock(gpu)
+        if not share and not _try_lock(fd):
+            os.close(fd)
+            return False
+        fcntl.flock(fd, fcntl.LOCK_SH)
+        with contextlib.suppress(OSError):
+            os.pwrite(fd, self._job_id.encode().ljust(32), 0)
+        self._held[gpu.key] = fd
+        return True
 
     def _owed_to_earlier_jobs(self, free: Set[str]) -> Dict[str, str]:
         """An earlier job goes first if it could start now. One that could not holds nobody up."""

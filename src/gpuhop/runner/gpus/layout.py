@@ -1,7 +1,7 @@
 """Fit a request to a node: how many tasks at once, on how many GPUs. Refuses what cannot be done."""
 
 import os
-from typing import List, Mapping, NamedTuple
+from typing import List, Mapping, NamedTuple, Optional
 
 from ...formats.errors import GpuhopError
 from ...formats.request import Settings
@@ -31,15 +31,16 @@ class Layout(NamedTuple):
         return f"{count(self.slots, 'task')} at a time, on {gpus} out of: {among}"
 
 
-def plan(settings: Settings, is_sweep: bool, environ: Mapping[str, str]) -> Layout:
+def plan(settings: Settings, is_sweep: bool, environ: Mapping[str, str], given: Optional[Pool] = None) -> Layout:
     without_gpus = settings.gpus == 0 or settings.slots is not None
-    pool = Pool([]) if without_gpus else discover(environ)
+    pool = Pool([]) if without_gpus else given or discover(environ)
     if pool.gpus:
         return _gpu_layout(settings, is_sweep, pool)
     for option, value in (
         ("-g", settings.gpus),
         ("--per-gpu", settings.per_gpu),
         ("--gpus-per-task", settings.gpus_per_task),
+        ("--ranks-per-gpu", settings.ranks_per_gpu),
         ("--mps", settings.mps),
     ):
         if value:
@@ -47,32 +48,25 @@ def plan(settings: Settings, is_sweep: bool, environ: Mapping[str, str]) -> Layo
             instead = "--slots N runs N tasks at once on the CPUs" if is_sweep else "-g 0 runs on the CPUs"
             raise GpuhopError(f"{option} needs a GPU, and {os.uname().nodename} has none: {why}. {instead}")
     asked = settings.slots or settings.tasks_per_node if is_sweep else 1
-    slots = asked or len(cores.allowed())
+    allotted = environ.get("SLURM_CPUS_ON_NODE", "")  # Not every site confines a job to its cores.
+    slots = asked or (int(allotted) if allotted.isdigit() else len(cores.allowed()))
     return Layout(pool, [], 0, 1, 1, slots, slots, slot_is_core=not asked)
 
 
-def advice(layout: Layout, settings: Settings) -> List[str]:
-    if layout.tasks_per_device > 1 and not settings.mps:
-        return [
-            f"{layout.tasks_per_device} tasks share each GPU without MPS, so their kernels take turns: the GPU "
-            "does no more at once than for one task, and switching costs time. --mps lets them overlap"
-        ]
-    return []
-
-
 def _gpu_layout(settings: Settings, is_sweep: bool, pool: Pool) -> Layout:
-    gpus = of_type(pool.gpus, settings.gpu_type) if settings.gpu_type else pool.gpus
+    # Under Slurm the type is the site's own name, and Slurm has done the choosing.
+    gpus = of_type(pool.gpus, settings.gpu_type) if settings.gpu_type and not settings.is_scheduled else pool.gpus
     gpus = [gpu for gpu in gpus if not (gpu.card and gpu.card.mode == "prohibited")]
     if not gpus:
         raise GpuhopError("every GPU here is in the compute mode Prohibited. Ask the administrator, or use -g 0")
-    per_device = (settings.gpus_per_task if is_sweep else settings.gpus) or 1
+    per_device = (settings.gpus_per_task if is_sweep or settings.ranks_per_gpu else settings.gpus) or 1
     needed = max(settings.gpus or 0, per_device)
     if needed > len(gpus):
         source = pool.variable if pool.inherited else "this machine"
         labels = ", ".join(gpu.label for gpu in gpus)
         raise GpuhopError(f"{needed} GPUs were asked for, but {source} offers {len(gpus)} ({labels})")
-    most = (settings.gpus or (len(gpus) if is_sweep else 1)) // per_device
-    tasks_per_device = settings.per_gpu or 1
+    most = (settings.gpus or (len(gpus) if is_sweep or settings.ranks_per_gpu else 1)) // per_device
+    tasks_per_device = settings.per_gpu or settings.ranks_per_gpu or 1
     slots = most * tasks_per_device
     if settings.tasks_per_node:
         slots = settings.tasks_per_node
@@ -81,7 +75,7 @@ def _gpu_layout(settings: Settings, is_sweep: bool, pool: Pool) -> Layout:
     _check_sharing(gpus, settings, tasks_per_device)
     if per_device > 1 and any(gpu.id.startswith("MIG-") for gpu in gpus):
         raise GpuhopError("a process can use only one MIG slice. Ask for one GPU for each task")
-    return Layout(pool, gpus, per_device, tasks_per_device, most if settings.gpus else 1, most, slots)
+    return Layout(pool, gpus, per_device, tasks_per_device, most if settings.gpus or not is_sweep else 1, most, slots)
 
 
 def _check_sharing(gpus: List[Gpu], settings: Settings, tasks_per_device: int) -> None:

@@ -1,9 +1,11 @@
 """Confirm that tasks really use MPS: a program that cannot reach the daemon runs without it, silently."""
 
+import contextlib
 from typing import Callable, Optional
 
 from .. import processes
 from ..loop import Loop
+from ..programs import NoAnswer
 from . import nvidia
 from .mps import Daemon
 
@@ -37,7 +39,8 @@ class MpsCheck:
             if self._daemon.clients(servers):
                 self._say("tasks are using MPS")
             else:
-                self._look_for_outsider()
+                with contextlib.suppress(NoAnswer):
+                    self._look_for_outsider()
         self._pause = min(self._pause * 1.5, _LONGEST_PAUSE_SECONDS)
         self._loop.after(self._pause, self._check)
 

@@ -8,6 +8,7 @@ from ...formats.errors import GpuhopError
 from ..programs import Answer, ask, which
 
 _TIMEOUT_SECONDS = 60.0
+_POLL_TIMEOUT_SECONDS = 10.0  # The runner does nothing else while it waits.
 _CSV = "--format=csv,noheader,nounits"
 
 # Desktop programs that hold a compute context only to draw, and the MPS server, which idles.
@@ -70,7 +71,7 @@ def mig_slices() -> Dict[str, Dict[str, str]]:
 
 def computations() -> List[Computation]:
     """Who is computing on which card. Empty where the driver will not tell."""
-    answer = _smi("--query-compute-apps=gpu_uuid,pid,process_name", _CSV)
+    answer = _smi("--query-compute-apps=gpu_uuid,pid,process_name", _CSV, timeout=_POLL_TIMEOUT_SECONDS)
     found = []
     for row in (_cells(line, 3) for line in answer.out.splitlines()):
         if len(row) == 3 and row[0].startswith("GPU-"):
@@ -97,5 +98,6 @@ def _cells(line: str, most: int) -> List[str]:
     return ["" if cell.strip().startswith("[") else cell.strip() for cell in line.split(",", most - 1)]
 
 
-def _smi(*arguments: str) -> Answer:
-    return ask(["nvidia-smi", *arguments], _TIMEOUT_SECONDS)
+def _smi(*arguments: str, timeout: float = _TIMEOUT_SECONDS) -> Answer:
+    # An image may lack it, when the GPUs were found outside.
+    return ask(["nvidia-smi", *arguments], timeout) if which("nvidia-smi") else Answer(1, "", "")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence
+from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
 from ...formats.errors import GpuhopError
 from ...formats.files import list_folder, read_bytes
@@ -46,6 +46,13 @@ class Pool(NamedTuple):
         elif not self.inherited:
             variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # The order in which nvidia-smi numbers them.
         return variables
+
+
+def from_json(value: Sequence[Any]) -> Pool:
+    gpus, variable, inherited = value
+    return Pool(
+        [Gpu(id, key, name, nvidia.Card(*card) if card else None) for id, key, name, card in gpus], variable, inherited
+    )
 
 
 def discover(environ: Mapping[str, str]) -> Pool:

@@ -1,0 +1,1 @@
+"""Slurm, on this machine or behind an SSH login."""

@@ -1,0 +1,93 @@
+"""Stay with a job until it ends, and bring its files home."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+from typing import NoReturn
+
+import click
+
+from ..client.job import JobHandle
+from ..formats.errors import GpuhopError, explain
+from ..model.status import Status
+from . import output, report, views
+
+
+def follow(handle: JobHandle, as_json: bool, is_owner: bool) -> NoReturn:
+    """For the command that started the job, its output is shown and Ctrl-C cancels it."""
+    view = views.choose(handle, show_output=is_owner and not as_json)
+    try:
+        with _noting_ctrl_c(is_owner) as presses:
+            for status in handle.watch(view.on_event, view.update):
+                view.tell(status)
+                if presses and not status.has_ended:
+                    presses.clear()
+                    view.close()
+                    interrupted(handle, as_json)
+    except BrokenPipeError:
+        output.say(f"job {handle.record.id} goes on. To stop it: gpuhop cancel {handle.record.id}")
+        raise
+    finally:
+        view.close()
+    is_home = _bring_home(handle, status)
+    output.say(report.ending(handle, status))
+    if as_json:
+        output.show_json(status.to_json())
+    sys.exit(status.command_exit_code or int(not is_home))
+
+
+def detach(handle: JobHandle, as_json: bool) -> NoReturn:
+    """Say what there is to say of a job that will not be followed."""
+    view = views.View(handle, write_setup=lambda data: None)
+    status = handle.status_or_unknown(view.on_event)
+    view.tell(status)
+    if status.has_ended:
+        output.say(report.headline(status))
+    if as_json:
+        output.show_json(status.to_json())
+    else:
+        output.show([handle.record.id])
+    sys.exit(0)
+
+
+def interrupted(handle: JobHandle, as_json: bool) -> None:
+    """Cancel the job. If it is on another machine, offer to leave it running instead."""
+    job_id = handle.record.id
+    if handle.record.target.kind != "local" and sys.stdin.isatty():
+        question = f"\nCancel job {job_id}, or detach and leave it running?"
+        choices = click.Choice(["c", "d", "cancel", "detach"], case_sensitive=False)
+        if click.prompt(f"{question} [c/d]", "c", type=choices, show_choices=False, err=True).startswith("d"):
+            output.say(f"job {job_id} goes on. To follow it again: gpuhop wait {job_id}")
+            detach(handle, as_json)
+    output.say(f"cancelling job {job_id}")
+    handle.stop()
+
+
+@contextlib.contextmanager
+def _noting_ctrl_c(is_wanted: bool) -> Iterator[list[int]]:
+    """The first Ctrl-C is only noted, so that it cannot cut a journal's reading in two. The second interrupts."""
+    presses: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        presses.append(number)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    former = signal.signal(signal.SIGINT, note) if is_wanted else signal.getsignal(signal.SIGINT)
+    try:
+        yield presses
+    finally:
+        signal.signal(signal.SIGINT, former)
+
+
+def _bring_home(handle: JobHandle, status: Status) -> bool:
+    if not status.starts:
+        return True
+    from .fetch import bring_home
+
+    try:
+        return not bring_home(handle, None, None, has_ended=True)["missed"]
+    except (GpuhopError, OSError) as error:
+        why = explain(error) if isinstance(error, OSError) else error
+        output.warn(f"the job's files did not all come home: {why}\nTo try again: gpuhop fetch {handle.record.id}")
+        return False

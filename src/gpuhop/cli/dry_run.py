@@ -1,0 +1,48 @@
+"""What `--dry-run` prints."""
+
+from ..client.sources import first_tasks
+from ..client.submit import Draft
+from ..formats import wording
+from ..model.units import show_size
+from . import output
+
+_TASKS_SHOWN = 20
+
+
+def show(draft: Draft) -> None:
+    """Where there is a batch script, stdout is that script, with the rest as comments below it."""
+    job, plan = draft.job, draft.plan
+    tasks = first_tasks(draft.source, _TASKS_SHOWN)
+    facts = {
+        "name": job.name,
+        "target": draft.handle.record.target.name,
+        "plan": plan.description,
+        "workdir": job.workdir,
+    }
+    if plan.container:
+        facts["container"] = plan.container
+    script = plan.scripts[0][1] if plan.scripts else None
+    if draft.options.get("json"):
+        more = {"settings": plan.submission.settings._asdict(), "total": job.total, "script": script}
+        output.show_json({"dry_run": True, **facts, **more, "commands": [task.argv for task in tasks]})
+        return
+    lines = [f"{name + ':':<11}{output.one_line(value)}" for name, value in [*facts.items(), *_details(draft)]]
+    lines += [f"{number:>5}  {output.command_line(task)}" for number, task in enumerate(tasks)]
+    if job.total > len(tasks):
+        lines.append(f"       and {job.total - len(tasks):,} more")
+    output.show([script, *(f"# {line}" for line in lines)] if script else lines)
+
+
+def _details(draft: Draft) -> list[tuple[str, str]]:
+    settings, rows = draft.plan.submission.settings, []
+    if snapshot := draft.workspace.snapshot:
+        files = wording.count(len(snapshot.manifest["files"]), "file")
+        rows.append(("snapshot", f"{files}, {show_size(snapshot.size)}, from {snapshot.root}"))
+    limits = (("time", settings.time), ("task-time", settings.task_time))
+    rows += [(name, wording.duration(seconds)) for name, seconds in limits if seconds]
+    rows += [("retries", str(settings.retries))] if settings.retries else []
+    rows += [("setup", command) for command in (*settings.target_setup, *settings.setup)]
+    rows += [("env", f"{name}={value}") for name, value in settings.env.items()]
+    rows += [("secret", name) for name in settings.secrets]
+    rows += [("data", path) for path in draft.job.inputs] + [("keep", pattern) for pattern in draft.job.keep]
+    return [*rows, ("tasks", f"{draft.job.total:,}")]

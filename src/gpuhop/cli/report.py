@@ -1,0 +1,81 @@
+"""Sentences about tasks, and about how a job ended."""
+
+import itertools
+
+from ..client.job import JobHandle
+from ..client.logs import last_lines
+from ..formats import paths, wording
+from ..formats.files import Json
+from ..formats.journal import FAILURES, TaskStatus
+from ..model.status import Status
+from . import output
+
+_FAILURES_IN_REPORT = 10
+_LINES_PER_FAILURE = 5
+_VERBS = {
+    "timeout": "timed out",
+    "lost": "is lost",
+    "cancelled": "was cancelled",
+    "preempted": "was preempted",
+    "oom": "failed",
+}
+
+
+def describe_counts(tasks: dict[str, int]) -> str:
+    parts = [f"{tasks[key]:,} {key}" for key in ("failed", "running", "pending") if tasks[key]]
+    return ", ".join([f"{tasks['succeeded']:,} of {tasks['total']:,} succeeded", *parts])
+
+
+def describe_ending(handle: JobHandle, event: Json) -> str:
+    task = handle.progress.ledger.status(event["task"], 0.0)._replace(state=event["outcome"])
+    return _describe_task(handle, task, ", and runs again" if event.get("retry") else "")
+
+
+def _describe_task(handle: JobHandle, task: TaskStatus, remark: str = "") -> str:
+    how = {
+        "timeout": "timed out",
+        "oom": "ran out of memory",
+        "failed": f"failed with {wording.exit_code(task.exit_code or 0)}",
+    }
+    label = output.shorten(output.task_label(handle.tasks[task.task]), 120)
+    when = f"after {wording.duration(task.seconds or 0)} on {task.place}"
+    return f"task {task.task} {how.get(task.state, task.state)} {when}{remark}: {label}"
+
+
+def ending(handle: JobHandle, status: Status) -> str:
+    lines = [headline(status)]
+    if status.record.kind == "sweep" and status.starts:
+        lines += _failures(handle, status)
+    if status.state != "succeeded" and status.shards:
+        again = "run it again" if status.record.kind == "run" else "run the tasks that did not succeed"
+        lines.append(f"To {again}: gpuhop resume {status.record.id}")
+    return "\n".join(lines)
+
+
+def headline(status: Status) -> str:
+    text = f"job {status.record.id} {_VERBS.get(status.state, status.state)}"
+    if status.seconds is not None and status.state != "lost":
+        text += f" after {wording.duration(status.seconds)}"
+    if status.reason and status.reason != "cancelled by the user":
+        text += f": {status.reason}"
+    if status.record.kind == "sweep" and status.exit_code != 1:
+        text += f" ({describe_counts(status.tasks)})"
+    return text
+
+
+def _failures(handle: JobHandle, status: Status) -> list[str]:
+    ledger = handle.progress.ledger
+    first = (itertools.islice(ledger.tasks_in(state), _FAILURES_IN_REPORT) for state in FAILURES)
+    lines = []
+    shown = sorted(itertools.chain(*first))[:_FAILURES_IN_REPORT]
+    for number in shown:
+        task = ledger.status(number, 0.0)
+        lines.append("  " + _describe_task(handle, task))
+        tail = last_lines(handle.folder, paths.task_log(number, task.attempts - 1), _LINES_PER_FAILURE)
+        lines += ["    | " + output.shorten(output.one_line(line), 300) for line in tail]
+    job_id = status.record.id
+    if status.tasks["failed"] > len(shown):
+        lines.append(f"  and {status.tasks['failed'] - len(shown):,} more: gpuhop status {job_id} --state failed")
+    if shown:
+        lines.append(f"To read a whole log: gpuhop logs {job_id} --task {shown[0]}")
+    return lines

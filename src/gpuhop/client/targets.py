@@ -1,0 +1,133 @@
+"""Add, remove and check targets."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import tomlkit
+
+from .. import backends
+from ..formats.errors import GpuhopError, explain
+from ..formats.files import Json, write_atomically
+from ..formats.request import Job, Settings, Submission
+from ..host import inspection
+from ..model.status import Record
+from ..model.target import Target
+from ..model.units import show_size
+from . import config, places, text
+
+
+class Step(NamedTuple):
+    name: str
+    ok: bool
+    detail: str
+    fix: str | None = None
+
+
+def discover(name: str, typed: dict[str, Any]) -> tuple[dict[str, Any], Json]:
+    """The target's table for the config, in which what was typed wins; and all that was found."""
+    facts = backends.transport(validate(name, {"kind": "slurm", **typed})).call(inspection.discover)
+    table: dict[str, Any] = {"kind": typed.get("kind", "slurm" if facts["has_slurm"] else "ssh")}
+    if table["kind"] == "slurm" and not facts["has_slurm"]:
+        raise GpuhopError(f"sbatch was not found on {facts['host']}, even in a login shell")
+    if table["kind"] == "ssh" and "host" not in typed:
+        raise GpuhopError("this machine has no Slurm, and is already the target `local`. Give a HOST to add another")
+    table.update({key: typed[key] for key in ("host", "ssh_args") if key in typed})
+    roomiest = facts["folders"][0]
+    table["root"] = roomiest["path"] + ("/.gpuhop" if roomiest["is_home"] else "/gpuhop")
+    runtimes = [r for r in facts["runtimes"] if table["kind"] == "slurm" or r not in ("pyxis", "edf")]
+    if runtimes:
+        table["container"] = runtimes[0]
+    if table["kind"] == "slurm":
+        with_gpus = [partition for partition in facts["partitions"] if partition["gpus"]]
+        if not with_gpus:
+            table["gpu_request"] = "none"
+        else:
+            table["partition"] = max(with_gpus, key=lambda each: (each["default"], "gpu" in each["name"]))["name"]
+        if len(facts["accounts"]) == 1:
+            table["account"] = facts["accounts"][0]
+    table.update(typed)
+    validate(name, table)
+    return table, facts
+
+
+def validate(name: str, table: dict[str, Any]) -> Target:
+    problems: list[str] = []
+    target = config.parse_target(name, table, problems.append)
+    if problems:
+        raise GpuhopError("\n".join(problems))
+    return target
+
+
+def write(name: str, table: dict[str, Any] | None) -> None:
+    """Set a target in the user's config, or with None remove it. Comments and order stay."""
+    path = os.path.realpath(places.user_config())
+    exists = os.path.exists(path)
+    document = tomlkit.parse(text.decode(b"".join(text.clean_chunks(path))) if exists else "")
+    section = document.setdefault("targets", tomlkit.table(is_super_table=True))
+    if table is None:
+        # What follows a table's last key is part of it to the parser, but is usually about the next one.
+        before = tomlkit.dumps(document)
+        trailing = _trailing_comments(section[name])
+        del section[name]
+        source = _restore(before, tomlkit.dumps(document), trailing)
+    else:
+        section[name] = table
+        source = tomlkit.dumps(document)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    write_atomically(path, os.fsencode(source), mode=os.stat(path).st_mode & 0o777 if exists else 0o666)
+
+
+def _trailing_comments(table: Any) -> str:
+    lines = table.as_string().splitlines(keepends=True)
+    last_key = max(
+        (n for n, line in enumerate(lines) if line.strip() and not line.lstrip().startswith("#")), default=-1
+    )
+    return "".join(lines[last_key + 1 :]).lstrip("\n")
+
+
+def _restore(before: str, after: str, comments: str) -> str:
+    rest = before.rpartition(comments)[2] if comments else ""
+    return after.removesuffix(rest) + comments + rest if after.endswith(rest) else after + comments
+
+
+def check(target: Target) -> Iterator[Step]:
+    """Each step from login to an accepted request. It stops at one that the others depend on."""
+    backend = backends.connect(target)
+    call, settings = backend.transport.call, target.settings
+    setup = settings.get("setup", [])
+    login = _step("login and Python", lambda: call(inspection.describe_python), None)
+    yield login
+    if not login.ok:
+        return
+
+    def prove_root() -> str:
+        root = backend.transport.root()
+        return f"{root} is writable, with {show_size(call(inspection.prove_root, root))} free"
+
+    def prove_request() -> str:
+        job = Job("check", "check", "run", 0.0, 1, {}, ".")
+        record = Record(job.id, job.name, job.kind, 0.0, 1, backend.transport.root(), target)
+        return call(inspection.prove_request, backend.plan(record, job, Submission(1, Settings(time=60))).scripts[0][1])
+
+    yield _step("root", prove_root, "Free some space, or set `root` to a folder that you can write to")
+    if setup:
+        yield _step("setup", lambda: call(inspection.prove_setup, setup), "Mend the target's `setup`")
+    if runtime := settings.get("container"):
+        fix = "Set `container` to a runtime that is there, or load it in `setup`"
+        yield _step("container", lambda: call(inspection.prove_runtime, setup, runtime), fix)
+    if target.kind == "slurm":
+        yield _step(
+            "Slurm", prove_request, "Check that Slurm is up; then `partition`, `account`, `qos` and `gpu_request`"
+        )
+    else:
+        yield _step("GPUs", lambda: call(inspection.describe_gpus), None)
+
+
+def _step(name: str, prove: Callable[[], str], fix: str | None) -> Step:
+    try:
+        return Step(name, True, prove())
+    except GpuhopError as error:
+        return Step(name, False, str(error), fix)
+    except OSError as error:
+        return Step(name, False, explain(error), fix)

@@ -1,0 +1,108 @@
+"""Decide where a job's tasks start, and what of the project goes with them."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..formats.errors import GpuhopError
+from ..host import store
+from ..model.options import Options
+from ..model.target import Target
+from ..transport import Transport
+from . import places
+
+if TYPE_CHECKING:
+    from .snapshot import Snapshot
+
+
+class Workspace(NamedTuple):
+    workdir: str  # Relative to the snapshot, or absolute.
+    snapshot: "Snapshot | None"
+    inputs: list[str]
+
+
+def choose(
+    target: Target, transport: Transport, options: Options, words: Sequence[str], warn: Callable[[str], None]
+) -> Workspace:
+    """`words` are those of the first commands, which are searched for files that the snapshot leaves out."""
+    wants_copy = options.get("snapshot") or options.get("task-dirs")
+    if wants_copy and options.get("in-place"):
+        raise GpuhopError("--in-place uses the live folder, so it cannot go with --snapshot or --task-dirs")
+    typed: str = options.get("workdir", ".")
+    data: list[str] = options.get("data", [])
+    if options.get("in-place") or (target.kind == "local" and not wants_copy):
+        return _live(target, transport, typed, data, has_image="image" in options)
+    from . import snapshot
+
+    is_elsewhere = typed.startswith(("/", "~", "$")) and target.kind != "local"
+    here = os.path.realpath("." if is_elsewhere else os.path.expanduser(typed))
+    if not os.path.isdir(here):
+        raise GpuhopError(f"the working folder {here} does not exist")
+    root = places.project_root(here)
+    if is_elsewhere and options.get("task-dirs"):
+        raise GpuhopError("with --task-dirs, --workdir must be a folder of the project")
+    inside = os.path.relpath(here, root)
+    links, inputs = _link_data(target, transport, root, inside, data)
+    taken = snapshot.take(root, links, target.settings.get("max_snapshot", snapshot.DEFAULT_LIMIT))
+    for path in snapshot.left_out(taken, inside, words):
+        warn(f"the command names {path}, which is left out of the snapshot. If it is an input, add --data {path}")
+    if is_elsewhere:
+        return Workspace(_live(target, transport, typed, [], "image" in options).workdir, taken, inputs)
+    return Workspace(inside, taken, inputs)
+
+
+def _live(target: Target, transport: Transport, typed: str, data: list[str], has_image: bool) -> Workspace:
+    if not transport.is_local and typed == ".":
+        typed = os.getcwd()
+    ((workdir, exists),) = transport.call(store.locate, [typed], None)
+    if not exists and not has_image:  # With one, it may be a folder of the image.
+        raise GpuhopError(f"the working folder {workdir} does not exist on {target.name}. Choose one with --workdir")
+    inputs = transport.call(store.locate, data, workdir) if data else []
+    for path, exists in inputs:
+        if not exists:
+            raise GpuhopError(f"--data: {path} does not exist on {target.name}")
+    return Workspace(workdir, None, [path for path, _ in inputs])
+
+
+def _link_data(
+    target: Target, transport: Transport, root: str, inside: str, data: list[str]
+) -> tuple[dict[str, str], list[str]]:
+    """The links that the snapshot gets, and where on the target all the inputs are."""
+    links, inputs = {}, []
+    for typed in data:
+        relative = os.path.normpath(os.path.join(inside, typed))
+        if typed.startswith(("/", "~", "$")):
+            ((path, exists),) = transport.call(store.locate, [typed], None)
+            relative = os.path.relpath(path, root) if transport.is_local and path.startswith(f"{root}/") else ""
+        elif relative == "." or relative.startswith("../"):
+            raise GpuhopError(f"--data {typed} is not within the project. Give its absolute path on {target.name}")
+        else:
+            is_here = target.kind == "local" or (transport.is_local and os.path.exists(f"{root}/{relative}"))
+            ((path, exists),) = transport.call(store.locate, [relative], root if is_here else _lasting(transport, root))
+        if not exists:
+            raise GpuhopError(f"--data: {path} does not exist on {target.name}.{_how_to_fill(target, typed, path)}")
+        if relative:
+            links[relative] = path
+        inputs.append(path)
+    return links, inputs
+
+
+def _lasting(transport: Transport, root: str) -> str:
+    """The project's data folder on the target. The hash tells apart projects of one name."""
+    import hashlib
+
+    name = re.sub(r"[^\w.-]", "_", os.path.basename(root))
+    return f"{transport.root()}/data/{name}-{hashlib.sha256(os.fsencode(root)).hexdigest()[:8]}"
+
+
+def _how_to_fill(target: Target, typed: str, path: str) -> str:
+    import shlex
+
+    if "host" not in target.settings or not os.path.exists(typed):
+        return ""
+    ssh = shlex.join(["ssh", *target.settings.get("ssh_args", []), target.settings["host"]])
+    parent = shlex.quote(os.path.dirname(path))
+    local, name = os.path.split(os.path.abspath(typed))
+    unpack = shlex.quote(f"mkdir -p {parent} && tar -xC {parent}")
+    return f" To copy it there, once:\n  tar -chC {shlex.join([local, name])} | {ssh} {unpack}"

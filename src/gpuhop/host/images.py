@@ -1,0 +1,128 @@
+"""Check a job's image and mounts, and pull the image, before any GPU is taken."""
+
+import contextlib
+import os
+import shlex
+from typing import List, Mapping, Optional
+
+from ..formats.errors import GpuhopError
+from ..formats.files import Json, known_fields
+from ..formats.request import Job, Settings
+from ..runner.programs import Answer, ask
+from . import login
+
+_BY_SUFFIX = {".sif": "apptainer", ".simg": "apptainer", ".sqsh": "pyxis", ".squashfs": "pyxis", ".toml": "edf"}
+_PULL_SECONDS = 4 * 3600.0
+_LIST_RUNTIMES = """
+for name in apptainer singularity podman docker; do command -v $name >/dev/null && echo "found $name"; done
+help=$(srun --help 2>/dev/null) || true
+case $help in *--container-image*) echo found pyxis;; esac
+case $help in *--environment=*) echo found edf;; esac
+"""
+
+
+def after_setup(setup: List[str], script: str, timeout: float, env: Optional[Mapping[str, str]] = None) -> Answer:
+    """Run bash as the job will: the target's setup may be what provides a runtime."""
+    login.adopt()
+    steps = "".join(f"eval {shlex.quote(command)}\n" for command in setup)
+    return ask(["bash", "-c", f"set -e\n{steps}set +e\n{script}"], timeout, env=dict(env or os.environ, SHLVL="1"))
+
+
+def runtimes(setup: List[str]) -> List[str]:
+    """Those that this machine has, best first."""
+    words = after_setup(setup, _LIST_RUNTIMES, 120).out.replace("singularity", "apptainer").splitlines()
+    return [name for name in ("apptainer", "pyxis", "edf", "docker", "podman") if f"found {name}" in words]
+
+
+def resolve(folder: str, job_json: Json, settings_json: Json) -> Json:
+    """The settings with the runtime chosen and paths made absolute, the command that they make, and warnings."""
+    from ..runner import containers, site
+
+    settings = known_fields(Settings, settings_json)
+    assert settings.image
+    host = os.uname().nodename
+    image = login.expand(settings.image) if settings.image.startswith(("/", "~", "./", "../", "$")) else settings.image
+    suffix = os.path.splitext(image)[1]
+    if suffix in _BY_SUFFIX and "://" not in image:
+        image = os.path.abspath(image)
+    if image.startswith("/") and not os.path.exists(image):
+        raise GpuhopError(f"the image {image} does not exist on {host}")
+    runtime = settings.container or _BY_SUFFIX.get(suffix) or ("apptainer" if os.path.isdir(image) else None)
+    runtime = runtime or _choose(list(settings.target_setup), settings.is_scheduled)
+    if runtime in containers.SRUN_PLUGINS and not (settings.is_scheduled or os.environ.get("SLURM_JOB_ID")):
+        raise GpuhopError(f"{runtime} works only through Slurm. Use a slurm target, or another kind of image")
+    if _BY_SUFFIX.get(suffix, runtime) != runtime or (runtime in containers.ENGINES and image.startswith("/")):
+        raise GpuhopError(f"the target's container runtime is {runtime}, which cannot run {image}")
+    if runtime in containers.ENGINES and settings.ranks_per_gpu:
+        raise GpuhopError(f"--ranks-per-gpu does not work with {runtime}. Use Apptainer, Pyxis or an EDF")
+    mounts = list(map(_absolute_mount, settings.mounts))
+    missing = [
+        f"--mount: {m.split(':')[0]} does not exist on {host}" for m in mounts if not os.path.exists(m.split(":")[0])
+    ]
+    if missing and not settings.is_scheduled:  # A cluster's nodes may have disks that its login node lacks.
+        raise GpuhopError(missing[0])
+    settings = settings._replace(image=image, container=runtime, mounts=mounts)
+    container = site.container_for(folder, known_fields(Job, job_json), settings, "nvidia" * (settings.gpus != 0), [])
+    for mount in container.mounts:
+        if "," in mount or mount.count(":") > 2 or mount.split(":")[2:] not in ([], ["ro"]):
+            raise GpuhopError(f"a container cannot mount a path that holds a comma or a colon: {mount}")
+    command = container.command(["srun"] if runtime in containers.SRUN_PLUGINS else [])
+    return {"settings": settings._asdict(), "command": " ".join(map(shlex.quote, command)), "advice": missing}
+
+
+def is_pulled(folder: str, settings_json: Json) -> bool:
+    from ..runner import containers, site
+
+    settings = known_fields(Settings, settings_json)
+    image = settings.image or ""
+    if settings.container == "apptainer":
+        return os.path.exists(site.image_file(folder, image))
+    if settings.container not in containers.ENGINES or settings.is_scheduled:
+        return True  # Each node pulls for itself.
+    inspect = f"{settings.container} image inspect {shlex.quote(containers.without_scheme(image))}"
+    return not after_setup(list(settings.target_setup), inspect, 120).code
+
+
+def pull(folder: str, settings_json: Json) -> None:
+    """Here and not on a node, which may have no internet and would hold its GPUs meanwhile."""
+    from ..runner import containers, site, workspace
+
+    settings = known_fields(Settings, settings_json)
+    image = settings.image or ""
+    setup = list(settings.target_setup)
+    if settings.container in containers.ENGINES:
+        script = f"{settings.container} pull {shlex.quote(containers.without_scheme(image))}"
+        answer = after_setup(setup, script, _PULL_SECONDS)
+    else:
+        path = site.image_file(folder, image)
+        draft = f"{path}.{os.path.basename(folder)}.sif"
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        arguments = " ".join(map(shlex.quote, [draft, image if "://" in image else f"docker://{image}"]))
+        cache = shlex.quote(f"{workspace.root(folder)}/cache/apptainer")
+        script = f"export APPTAINER_CACHEDIR=${{APPTAINER_CACHEDIR:-{cache}}}\n"
+        script += f'"$(command -v apptainer || command -v singularity || echo apptainer)" pull {arguments}'
+        try:
+            answer = after_setup(setup, script, _PULL_SECONDS)
+            if not answer.code:
+                os.replace(draft, path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft)
+    if answer.code:
+        raise GpuhopError(f"cannot pull {image} on {os.uname().nodename}:\n{answer.words[-1500:]}")
+
+
+def _absolute_mount(mount: str) -> str:
+    source, destination, *flags = mount.split(":")
+    source = login.expand(source)
+    return ":".join([source, destination or source, *flags])
+
+
+def _choose(setup: List[str], is_scheduled: bool) -> str:
+    found = [name for name in runtimes(setup) if name != "edf" and (is_scheduled or name != "pyxis")]
+    if not found:
+        raise GpuhopError(
+            f"--image needs a container runtime, and none was found on {os.uname().nodename}. "
+            "Set `container` for the target, and if a module provides it, `setup`"
+        )
+    return found[0]

@@ -1,0 +1,50 @@
+"""The environment that the user gets on logging in, which is where sites put Slurm and modules."""
+
+import functools
+import os
+import re
+from typing import Dict
+
+from ..formats.errors import GpuhopError
+from ..runner.programs import ask
+
+is_remote = False  # Set by the server. Otherwise this process is the client, and has the user's own variables.
+
+_MARK = "gpuhop-environment"
+_FROM_CLIENT = re.compile(r"(HOME|USER|LOGNAME|SHELL|PATH|LANG|LC_\w+|TZ|KRB5CCNAME|SLURM_(CONF\w*|CLUSTERS))$")
+_SESSION_STATE = ("_", "SHLVL", "PWD", "OLDPWD", "SSH_AUTH_SOCK")
+
+
+@functools.lru_cache(maxsize=1)
+def environment() -> Dict[str, str]:
+    seed = {name: value for name, value in os.environ.items() if is_remote or _FROM_CLIENT.match(name)}
+    # On standard input, in words that every shell reads alike: tcsh takes -l only by itself.
+    script = f"/bin/echo {_MARK}; /usr/bin/env -0; /bin/echo {_MARK}\n"
+    try:
+        parts = ask([seed.get("SHELL") or "/bin/sh", "-l"], 60, script, seed).out.split(_MARK + "\n")
+    except (GpuhopError, OSError):
+        parts = []
+    if len(parts) < 3:
+        return seed
+    pairs = (entry.partition("=") for entry in parts[-2].split("\0") if entry)
+    found = {name: value for name, _, value in pairs if name not in _SESSION_STATE}
+    # Some profiles start PATH afresh.
+    path = found.get("PATH", "").split(":")
+    found["PATH"] = ":".join([part for part in seed.get("PATH", "").split(":") if part not in path] + path)
+    return found
+
+
+def adopt() -> None:
+    """Over SSH, take it on. A client on this machine keeps its own."""
+    if is_remote:
+        os.environ.update(environment())
+
+
+def expand(path: str) -> str:
+    """An absolute path, from one that may begin with ~ or with a variable such as $SCRATCH."""
+    if path.startswith("$"):
+        adopt()
+        path = os.path.expandvars(path)
+        if path.startswith("$"):
+            raise GpuhopError(f"{path} names a variable that is not set on {os.uname().nodename}")
+    return os.path.abspath(os.path.expanduser(path))

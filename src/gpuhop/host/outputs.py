@@ -1,0 +1,143 @@
+"""The files that a job wrote: find them, read them out, and pass them on to another job."""
+
+import contextlib
+import glob
+import os
+import stat
+from typing import Any, Dict, Iterator, List, Optional, Sequence, Set, Tuple
+
+from ..formats import files, paths
+from ..formats.files import Json
+from ..runner import workspace
+from .survey import read_job
+
+Version = List[int]  # Size and modification time, in nanoseconds.
+
+
+def find(folder: str, globs: Optional[List[str]]) -> Json:
+    """`files` maps a name on the client to [path, version, mode]. With no globs: what the job keeps."""
+    job = read_job(folder)
+    workdir = workspace.workdir(folder, job)
+    # Where to look, and what to put before the name of what is found there.
+    places = [(workdir, "")] if not job.task_dirs else []
+    for task in _numbered(f"{folder}/{paths.WORK}"):
+        places.append((os.path.normpath(f"{folder}/{paths.WORK}/{task}/{job.workdir}"), f"{paths.WORK}/{task}/"))
+    found = _Found([os.path.realpath(folder), os.path.realpath(workdir)])
+    if globs is None:
+        found.add(f"{folder}/{paths.OUT}", paths.OUT)
+    else:
+        places += [(f"{folder}/{paths.OUT}/{t}", f"{paths.OUT}/{t}/") for t in _numbered(f"{folder}/{paths.OUT}")]
+    unmatched = []
+    for pattern in job.keep if globs is None else globs:
+        in_folder = [(folder, "")] * (
+            globs is not None and pattern.split("/")[0] in (paths.OUT, paths.WORK, paths.LOGS)
+        )
+        matches = [
+            found.add(path, os.path.normpath(prefix + os.path.relpath(path, base)))
+            for base, prefix in places + in_folder
+            for path in glob.iglob(f"{glob.escape(base)}/{pattern}", recursive=True)
+        ]
+        if not any(matches):
+            unmatched.append(pattern)
+    return {"files": found.files, "unmatched": unmatched, "skipped": sorted(found.skipped)}
+
+
+class _Found:
+    def __init__(self, bounds: List[str]) -> None:
+        self._bounds = tuple(f"{bound}/" for bound in bounds)
+        self.files: Dict[str, List[Any]] = {}
+        self.skipped: Set[str] = set()
+
+    def add(self, path: str, name: str) -> bool:
+        """A folder comes whole. A link is followed to a file of the job's, and to nothing else."""
+        if not f"{os.path.realpath(path)}/".startswith(self._bounds):
+            self.skipped.add(name)
+            return False
+        if os.path.isdir(path):
+            inner = [(f"{path}/{each}", os.path.normpath(f"{name}/{each}")) for each, _ in _walk(path)]
+            self.skipped.update(name for path, name in inner if os.path.isdir(path))
+            return any([self.add(*pair) for pair in inner if not os.path.isdir(pair[0])])  # noqa: C419
+        try:
+            info = os.stat(path)
+        except FileNotFoundError:
+            return False
+        if not stat.S_ISREG(info.st_mode):
+            return False
+        if self.files.get(name, [path])[0] != path:  # The job has an out/ of its own, with the same names.
+            name = f"{paths.CODE}/{name}"
+        self.files[name] = [path, _version(info), info.st_mode & 0o777]
+        return True
+
+
+def read(requests: List[Tuple[str, int, int]]) -> List[Optional[Tuple[bytes, Version]]]:
+    """For each path, offset and length: the bytes and the file's version after them. None if it has gone."""
+    answers: List[Optional[Tuple[bytes, Version]]] = []
+    for path, offset, length in requests:
+        try:
+            with open(path, "rb") as file:
+                file.seek(offset)
+                answers.append((file.read(length), _version(os.fstat(file.fileno()))))
+        except FileNotFoundError:
+            answers.append(None)
+    return answers
+
+
+def note_fetched(folder: str, fetched: List[Tuple[str, Version]]) -> None:
+    with contextlib.suppress(OSError), open(f"{folder}/{paths.FETCHED}", "ab") as file:
+        file.write(b"\n" + files.dumps(fetched))
+
+
+def has_unfetched(folder: str) -> bool:
+    fetched: Set[Tuple[Any, ...]] = set()
+    with contextlib.suppress(FileNotFoundError):
+        for line in files.read_bytes(f"{folder}/{paths.FETCHED}").splitlines():
+            with contextlib.suppress(ValueError):
+                fetched.update((path, *version) for path, version in files.loads(line))
+    written = ((f"{folder}/{path}", *_version(info)) for path, info in _written(folder) if stat.S_ISREG(info.st_mode))
+    return any(entry not in fetched for entry in written)
+
+
+def hand_on(source: str, folder: str) -> None:
+    """Copy a job's outputs into a new one, which will put its own code on top."""
+    import shutil
+
+    for path, info in _written(source):
+        if stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode):
+            copy = f"{folder}/{path}" if path.startswith(paths.OUT + "/") else f"{folder}/{paths.SEED}/{path}"
+            os.makedirs(os.path.dirname(copy), exist_ok=True)
+            if stat.S_ISLNK(info.st_mode):
+                os.symlink(os.readlink(f"{source}/{path}").replace(source, folder), copy)
+            else:
+                shutil.copy2(f"{source}/{path}", copy)
+
+
+def _written(folder: str) -> Iterator[Tuple[str, os.stat_result]]:
+    """What is in the job folder that was not submitted, by its path there."""
+    yield from ((f"{paths.OUT}/{path}", info) for path, info in _walk(f"{folder}/{paths.OUT}"))
+    if not os.path.exists(f"{folder}/{paths.MANIFEST}"):
+        return
+    manifest = files.read_json(f"{folder}/{paths.MANIFEST}")
+    for copy in [paths.CODE] + [f"{paths.WORK}/{task}" for task in _numbered(f"{folder}/{paths.WORK}")]:
+        for path, info in _walk(f"{folder}/{copy}"):
+            sent = manifest["files"].get(path)
+            if path not in manifest["links"] and not (sent and (sent[1], sent[3]) == (info.st_size, info.st_mtime)):
+                yield f"{copy}/{path}", info
+
+
+def _walk(top: str, inside: str = "") -> Iterator[Tuple[str, os.stat_result]]:
+    """Follows no link, and skips what can be made again: bytecode and virtual environments."""
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        for entry in list(os.scandir(f"{top}/{inside}")):
+            if not entry.is_dir(follow_symlinks=False):
+                with contextlib.suppress(FileNotFoundError):
+                    yield inside + entry.name, entry.stat(follow_symlinks=False)
+            elif entry.name != "__pycache__" and not os.path.exists(f"{entry.path}/pyvenv.cfg"):
+                yield from _walk(top, f"{inside}{entry.name}/")
+
+
+def _numbered(folder: str) -> Sequence[str]:
+    return sorted((name for name in files.list_folder(folder) if name.isdigit()), key=int)
+
+
+def _version(info: os.stat_result) -> Version:
+    return [info.st_size, info.st_mtime_ns]

@@ -1,0 +1,58 @@
+"""What the runner does only as the script of a Slurm job: keep its time, requeue it, and drop its secrets."""
+
+import contextlib
+import os
+from typing import Optional
+
+from ..formats import paths, slurm_log
+from ..formats.request import Settings
+from . import allocation
+from .recorder import Result
+from .starts import Start
+
+_MARGIN_SECONDS = 10.0  # To write the result and ask for the requeue.
+
+
+class Batch:
+    def __init__(self, start: Start, settings: Settings) -> None:
+        self._start = start
+        self._settings = settings
+        self._log = f"{start.folder}/{paths.scheduler_log(start.submission, start.shard)}"
+        self._log_offset = os.path.getsize(self._log) if os.path.exists(self._log) else 0
+
+    @property
+    def is_over_its_requeues(self) -> bool:
+        return self._start.restarts > self._settings.max_requeues
+
+    def seconds_to_work(self) -> Optional[float]:
+        """Slurm counts in whole minutes and checks now and then, so the limit is kept here as well."""
+        if not self._settings.requeue:
+            return self._settings.time
+        left = allocation.seconds_left() or self._settings.time
+        if left is None:
+            return None
+        return min(max(left - self._settings.grace - _MARGIN_SECONDS, left / 2), self._settings.time or left)
+
+    def conclude(self, result: Result, was_stopped: bool) -> Result:
+        """Decide on the requeue, with what Slurm has written in its log about why it stopped us."""
+        if was_stopped and result.state not in ("succeeded", "cancelled"):
+            with contextlib.suppress(OSError), open(self._log, "rb") as log:
+                log.seek(self._log_offset)
+                state = slurm_log.ending(os.fsdecode(log.read()))
+                if state in ("TIMEOUT", "PREEMPTED", "CANCELLED") and result.state != "timeout":
+                    result = Result(*slurm_log.MEANINGS[state], None)
+        may_return = self._settings.requeue and self._start.restarts < self._settings.max_requeues
+        if result.state == "timeout" and self._settings.requeue and not may_return:
+            result = result._replace(reason=f"{result.reason}, and has used up --max-requeues")
+        if not (may_return and was_stopped and result.state not in ("succeeded", "cancelled")):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{self._start.folder}/{paths.secrets(self._start.submission, self._start.shard)}")
+        return result._replace(requeue=may_return and result.state == "timeout")
+
+    def leave(self, result: Result) -> int:
+        """Have Slurm's record agree with ours. Returns the exit code."""
+        if result.requeue:
+            allocation.act_on_own_job("scontrol", "requeue")
+        elif result.state == "cancelled":
+            allocation.act_on_own_job("scancel")
+        return 0 if result.state == "succeeded" else result.exit_code or 1

@@ -1,0 +1,106 @@
+"""The coordinator's end of an agent, which runs in this process where it can."""
+
+import os
+import signal
+import sys
+from typing import Callable, List, Optional
+
+from ..formats import paths
+from ..formats.files import Json
+from . import allocation, containers, processes
+from .agent import Agent
+from .launcher import Launch, Spawner
+from .link import Link
+from .loop import Loop
+from .site import Site
+
+_NO_PYTHON = 86
+_FIND_PYTHON = f"""
+for python in python3 python /usr/libexec/platform-python; do
+  if "$python" -I -S -c 'import sys, selectors, socket; sys.exit(sys.version_info < (3, 6, 1))' 2>/dev/null; then
+    exec "$python" -I -S "$@"
+  fi
+done
+exit {_NO_PYTHON}
+"""
+_EXIT_PATIENCE_SECONDS = 20.0
+
+
+class Node:
+    def __init__(self, loop: Loop, site: Site, opening: Json, receive: Callable[["Node", Json], None]) -> None:
+        self.number: int = opening["node"]
+        self.name = site.nodes[self.number] if site.nodes else ""
+        self.capacity = 0
+        self.slot_is_core = False
+        self.port = 0
+        self.is_ready = False
+        self.is_closed = False
+        self._loop = loop
+        self._site = site
+        self._opening = dict(opening, name=self.name)
+        self._receive = receive
+        self._pid: Optional[int] = None
+        self._has_spoken = False
+        self._was_told_to_close = False
+        self._deliver: Callable[[Json], None] = lambda message: None
+
+    def start(self, wraps_each_task: bool = False) -> None:
+        container = self._site.container
+        runner = [f"{self._opening['folder']}/{paths.RUNNER}", "agent"]
+        step = self._site.step(self.number)
+        if container and not wraps_each_task:
+            self._start_process([*container.command(step), "sh", "-c", _FIND_PYTHON, "gpuhop", *runner])
+            return
+        if container:
+            is_plugin = container.runtime in containers.SRUN_PLUGINS
+            self._opening.update(wrap=container._asdict(), step=step if is_plugin else [])
+        if step:
+            self._start_process([*step, sys.executable, "-I", "-S", *runner])
+        else:
+            self._deliver = Agent(self._loop, self._heard, self._opening).receive
+
+    def send(self, message: Json) -> None:
+        self._was_told_to_close = self._was_told_to_close or message["do"] == "close"
+        if not self.is_closed:
+            self._deliver(message)
+
+    def _start_process(self, argv: List[str]) -> None:
+        env = allocation.step_environment(os.environ)
+        if self._site.container:
+            env = self._site.container.host_environment(env)
+        their_input, our_output = os.pipe()
+        our_input, their_output = os.pipe()
+        try:
+            self._pid = Spawner().start(Launch(argv, env, "/", 2, input_fd=their_input, output_fd=their_output))
+        finally:
+            os.close(their_input)
+            os.close(their_output)
+        self._link = Link(self._loop, our_input, our_output, self._heard, self._await_exit)
+        self._loop.on_exit(self._pid, self._exited)
+        self._deliver = self._link.send
+        self._link.send(self._opening)
+
+    def _heard(self, message: Json) -> None:
+        self._has_spoken = True
+        if message["is"] == "closed" and self._pid:
+            self._link.send({"do": "exit"})
+            self._await_exit()
+        else:
+            self._receive(self, message)
+
+    def _await_exit(self) -> None:
+        if self._pid:
+            self._loop.after(_EXIT_PATIENCE_SECONDS, self._kill)
+
+    def _kill(self) -> None:
+        if self._pid:
+            processes.signal_all([-self._pid], signal.SIGKILL)
+
+    def _exited(self, code: int) -> None:
+        self._link.close()
+        self._pid = None
+        self._loop.cancel(self._kill)
+        if code == _NO_PYTHON and not (self._has_spoken or self._was_told_to_close or "wrap" in self._opening):
+            self.start(wraps_each_task=True)
+        else:
+            self._receive(self, {"is": "closed", "code": code})

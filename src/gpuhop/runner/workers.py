@@ -1,0 +1,232 @@
+"""The processes on one node: setup, tasks and ranks."""
+
+import contextlib
+import errno
+import os
+import signal
+from typing import Callable, Dict, List, Optional, Sequence, Set
+
+from ..formats import paths
+from ..formats.errors import GpuhopError
+from ..formats.files import Json, known_fields
+from ..formats.request import Job, Settings
+from . import processes, variables, workspace
+from .containers import Container
+from .devices import Devices, Slot
+from .gpus.mps import Daemon
+from .group import Exit, Hooks, ProcessGroup
+from .launcher import Environment, Launch, Spawner
+from .loop import Loop
+from .memory import OomCounter
+from .output import Output
+from .setup import Setup
+from .survivors import START_VARIABLE, open_badge, owner_name
+
+_NOT_FOUND, _NOT_RUNNABLE, _KILLED = 127, 126, 128 + signal.SIGKILL
+_TASK_FAULTS = (errno.ENOENT, errno.EACCES, errno.ENOTDIR, errno.E2BIG, errno.ELOOP, errno.ENAMETOOLONG)
+
+
+class Workers:
+    def __init__(self, loop: Loop, send: Callable[[Json], None], opening: Json, job: Job, settings: Settings) -> None:
+        self._loop = loop
+        self._send = send
+        self._opening = opening
+        self._job = job
+        self._settings = settings
+        self._folder: str = opening["folder"]
+        self._owner = owner_name(job.id, opening["start"])
+        self._workdir = workspace.workdir(self._folder, job)
+        self._is_wrapped = "wrap" in opening
+        self._spawner = self._choose_spawner()
+        self._env = self._base_environment()
+        self._chosen = variables.chosen_by_user(settings.env)
+        self._oom = OomCounter()
+        self._untraced_kills = -self._oom.kills()
+        self._running: Dict[int, ProcessGroup] = {}
+        self._badge = open_badge(self._owner)
+        self._started = 0
+        self._may_have_strays = False
+        self._rank_folder: Optional[str] = None
+        self._rank_daemons: List[Daemon] = []
+        self._when_idle: Optional[Callable[[], None]] = None
+
+    def check_workdir(self) -> None:
+        if not self._is_wrapped and not os.path.isdir(self._workdir):
+            where = "in the image" if self._settings.image else f"on {os.uname().nodename}"
+            raise GpuhopError(f"the working folder {self._workdir} does not exist {where}")
+
+    def set_up(
+        self, commands: Sequence[str], log: str, devices: Devices, done: Callable[[int, Optional[Environment]], None]
+    ) -> None:
+        output = self._output(log)
+
+        def ended(code: int, env: Optional[Environment]) -> None:
+            if env is not None:
+                changed = {name: value for name, value in env.items() if self._env.get(name) != value}
+                self._chosen.update(variables.chosen_by_user(changed))
+                self._env = {**env, **self._fixed_variables()}
+            output.finish(lambda: done(code, env))
+
+        self._may_have_strays = True
+        claims = [fd for device in devices.open.values() for fd in device.keep_fds]
+        with output:
+            launch = Launch([], {**self._env, **devices.variables_for_all()}, self._workdir, output.fd, claims)
+            Setup(self._loop, ended).start(self._spawner, commands, launch)
+
+    def run(self, slot: Slot, message: Json) -> None:
+        task: int = message["task"]
+        env = self._task_environment(slot, task, message)
+        argv = message["argv"]
+        if self._job.task_dirs:
+            argv = workspace.in_own_copy(self._folder, self._job, task, argv)
+        with self._output(message["log"]) as output:
+            kills = self._oom.kills()
+            launch = Launch(argv, env, self._workdir, output.fd, [*slot.device.keep_fds, *self._badge], slot.cpus)
+            try:
+                pid = self._spawner.start(launch)
+            except OSError as error:
+                if error.errno not in _TASK_FAULTS or error.filename == self._workdir:
+                    raise
+                os.write(output.fd, os.fsencode(f"gpuhop: cannot run {argv[0][:200]}: {_why_not(argv[0], error)}\n"))
+                failure = Exit(_NOT_FOUND if error.errno == errno.ENOENT else _NOT_RUNNABLE, 0.0, None)
+                self._loop.after(0, lambda: output.finish(lambda: self._ended(slot, failure, ran_out_of_memory=False)))
+            else:
+                self._watch(slot, task, pid, kills, output)
+
+    def prepare_ranks(self, slots: List[Slot], message: Json) -> None:
+        from . import ranks
+
+        self._may_have_strays = True
+        self._rank_daemons = list({slot.device.mps for slot in slots if slot.device.mps})
+        folder = ranks.folder(self._owner, self._opening["name"])
+        os.mkdir(folder, 0o700)
+        self._rank_folder = folder
+        for local, slot in enumerate(sorted(slots, key=lambda slot: slot.device.number)):
+            rank = self._opening["node"] * len(slots) + local
+            env = self._task_environment(slot, 0, message)
+            # A rank has its own step's variables, and needs only what was added for it.
+            added = {n: v for n, v in env.items() if os.environ.get(n) != v and not n.startswith(("SLURM", "PMI"))}
+            added.update(slot.device.variables, RANK=str(rank), GPUHOP_SLOT=str(rank))
+            log = f"{self._folder}/{paths.task_log(0, message['attempt'], rank)}"
+            with open(f"{folder}/{local}", "wb") as file:
+                file.write(ranks.script(message["argv"], added, self._workdir, log, slot.cpus))
+
+    def stop(self, slot: int) -> None:
+        if slot in self._running:
+            self._running[slot].stop("interrupted")
+
+    def close(self, first: signal.Signals, is_early: bool, done: Callable[[], None]) -> None:
+        def finish() -> None:
+            if self._may_have_strays or is_early:
+                self._end_strays(first)
+            if self._untraced_kills + self._oom.kills() > 0 and not self._rank_folder:
+                self._note("the job ran out of memory, and a process was killed that no task can be blamed for")
+            done()
+
+        self._when_idle = finish
+        for group in self._running.values():
+            group.stop("interrupted", first)
+        if not self._running:
+            self._loop.after(0, finish)
+
+    def _choose_spawner(self) -> Spawner:
+        if not self._is_wrapped:
+            return Spawner()
+        from .wrapping import WrappingSpawner
+
+        return WrappingSpawner(known_fields(Container, self._opening["wrap"]), self._opening["step"])
+
+    def _base_environment(self) -> Environment:
+        env = {"PYTHONUNBUFFERED": "1"}  # Python holds back what it prints to a file, and the log should be live.
+        if not self._is_wrapped:
+            env.update(os.environ)
+        if self._settings.image:
+            # Hides the host's ~/.local, and gives pip a place to write in an image that is read-only.
+            env["PYTHONUSERBASE"] = f"{self._folder}/python-user/{self._opening['node']}"
+            if "PATH" in env:
+                env["PATH"] = f"{env['PYTHONUSERBASE']}/bin:{env['PATH']}"
+        env.pop("GPUHOP_TASK", None)
+        return {**env, **self._opening["env"], **self._settings.env, **self._fixed_variables()}
+
+    def _fixed_variables(self) -> Environment:
+        # With no SHLVL, a bash that descends from sshd reads ~/.bashrc.
+        return {"SHLVL": "1", "PWD": self._workdir, "GPUHOP_JOB": self._job.id, START_VARIABLE: self._owner}
+
+    def _task_environment(self, slot: Slot, task: int, message: Json) -> Environment:
+        out = f"{self._folder}/{paths.OUT}/{task}"
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(out)
+        own = variables.for_slot(slot, self._env, message.get("cores"))
+        return {**self._env, **own, **message["env"], **self._chosen, "GPUHOP_OUT": out}
+
+    def _watch(self, slot: Slot, task: int, pid: int, kills_before: int, output: Output) -> None:
+        marks = {START_VARIABLE: self._owner, "GPUHOP_TASK": str(task)}
+        began_alone = not self._running
+        self._started += 1
+        ordinal = self._started
+
+        def gone(result: Exit) -> None:
+            if result.stopped:
+                self._spawner.clean_up(marks)
+            kills = self._oom.kills() - kills_before
+            is_to_blame = kills > 0 and (result.code == _KILLED or (began_alone and ordinal == self._started))
+            if is_to_blame:
+                self._untraced_kills -= kills
+            output.finish(lambda: self._ended(slot, result, is_to_blame))
+
+        def lingering() -> None:
+            self._note(
+                f"the command of task {task} has ended, but it left processes running (group {pid}). "
+                f"{slot.device.label} stays taken until they end"
+            )
+
+        hooks = Hooks(gone, lingering)
+        if slot.device.mps:
+            hooks = hooks._replace(before_signal=slot.device.mps.detach_clients)
+        group = self._running[slot.number] = ProcessGroup(self._loop, pid, marks, self._settings.grace, hooks)
+        if self._settings.task_time:
+            group.limit(self._settings.task_time)
+
+    def _ended(self, slot: Slot, result: Exit, ran_out_of_memory: bool) -> None:
+        was_running = self._running.pop(slot.number, None)
+        outcome = result.stopped or ("oom" if ran_out_of_memory else "failed" if result.code else "succeeded")
+        self._send(
+            {"is": "ended", "slot": slot.number, "outcome": outcome, "code": result.code, "seconds": result.seconds}
+        )
+        if self._when_idle and was_running and not self._running:
+            self._loop.after(0, self._when_idle)
+
+    def _end_strays(self, first: signal.Signals) -> None:
+        """Ranks, a setup that still runs, and whatever was left in the background."""
+
+        def find() -> Set[int]:
+            return processes.marked({START_VARIABLE: self._owner})
+
+        def detach() -> None:
+            for daemon in self._rank_daemons:
+                daemon.detach_clients(find())
+
+        if first == signal.SIGTERM:
+            detach()
+        processes.end_all(find, self._settings.grace, first, before_kill=detach)
+        self._spawner.clean_up({})
+        if self._rank_folder:
+            import shutil
+
+            shutil.rmtree(self._rank_folder, ignore_errors=True)
+
+    def _output(self, log: str) -> Output:
+        return Output(
+            self._loop, f"{self._folder}/{log}", lambda reason: self._send({"is": "failed", "reason": reason})
+        )
+
+    def _note(self, text: str) -> None:
+        self._send({"is": "note", "text": text})
+
+
+def _why_not(program: str, error: OSError) -> str:
+    if error.errno == errno.ENOENT and "/" in program and os.path.exists(program):
+        return "the interpreter on its #! line is missing, or the file has Windows line endings"
+    if error.errno == errno.ENOENT and " " in program:
+        return "command not found. No shell reads this command; for one, write: -- bash -c 'COMMAND'"
+    return str(error.strerror)

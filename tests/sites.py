@@ -1,0 +1,85 @@
+"""Targets on the test cluster."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from harness import until
+
+
+class Site:
+    def __init__(self, hop, cluster):
+        self.hop = hop
+        self.cluster = cluster
+        self.shared = cluster.shared / os.urandom(4).hex()
+        self.shared.mkdir()
+        self.shared.chmod(0o777)
+        self._dropped = []
+        self._sockets = self.shared / "sockets"
+        self._sockets.mkdir()
+        self.ssh_args = ["-F", str(cluster.ssh_config), "-o", f"ControlPath={self._sockets}/%n"]
+        hop.config.write_text("")
+
+    def add(self, name, host, default=True, **settings):
+        kind = "slurm" if host.startswith("login") else "ssh"
+        table = {"kind": kind, "host": host, "ssh_args": self.ssh_args, "root": self.root(name), **settings}
+        lines = [f"[targets.{name}]", *(f"{key} = {json.dumps(value)}" for key, value in table.items())]
+        lines += ["[defaults]", f'on = "{name}"'] * default
+        with self.hop.config.open("a") as file:
+            file.write("\n".join(lines) + "\n")
+        return self.hop
+
+    def root(self, name):
+        return f"{self.shared}/{name}"
+
+    def drop_in(self, host, name, script):
+        """Put a program first on a host's PATH, for this test."""
+        path = self.cluster.bin(host) / name
+        path.write_text(script)
+        path.chmod(0o755)
+        self._dropped.append(path)
+
+    def slurm_jobs(self, job="", states="all"):
+        rows = self.cluster.slurm("squeue", "-h", "-t", states, "-o", "%i %j %T").stdout.splitlines()
+        return [row.split() for row in rows if f"gpuhop-{job}" in row]
+
+    def start_requeued(self, job):
+        """Skip the pause that Slurm puts after a requeue."""
+        (row,) = until(lambda: self.slurm_jobs(job, "PENDING"))
+        self.cluster.slurm("scontrol", "update", f"JobId={row[0]}", "StartTime=now", check=False)
+
+    def drop_connections(self):
+        """End this test's shared connections, and with them their sessions."""
+        for socket in self.sockets():
+            subprocess.run(["ssh", "-S", socket, "-O", "exit", "any"], capture_output=True)
+
+    def sockets(self):
+        return list(self._sockets.iterdir())
+
+    def pid_on(self, host):
+        """A process of that host, as this machine numbers it."""
+        from servers import daemons
+
+        (child,) = Path(f"/proc/{(pid := daemons.pid(self.cluster, host))}/task/{pid}/children").read_text().split()
+        return child
+
+    def readable(self, folder):
+        """A copy that the cluster's users can reach, made of hard links where it can be."""
+        copy = self.shared / "copy"
+        if subprocess.run(["cp", "-al", folder, copy], capture_output=True).returncode:
+            subprocess.run(["cp", "-aT", "--remove-destination", folder, copy], check=True)
+        return copy
+
+    def clean_up(self):
+        self.drop_connections()
+        for path in self._dropped:
+            path.unlink(missing_ok=True)
+        for row in self.slurm_jobs(states="PENDING,RUNNING"):
+            self.cluster.slurm("scancel", row[0])
+        for path in Path("/proc").glob("[0-9]*/cmdline"):
+            with contextlib.suppress(OSError):
+                if f"{self.shared}/".encode() in path.read_bytes() and b"runner.pyz" in path.read_bytes():
+                    os.kill(int(path.parent.name), signal.SIGTERM)

@@ -1,0 +1,75 @@
+"""What holds on every target. A new backend joins by adding a row to PLACES."""
+
+import json
+import subprocess
+
+import pytest
+from harness import until
+
+# The host, the target's settings, and the attribute of the cluster that names the image.
+PLACES = {
+    "ssh": ("gpubox-jump", {}, None),
+    "ssh-python3.6": ("oldbox", {}, None),
+    "slurm": ("login", {}, None),
+    "slurm-apptainer": ("login", {}, "sif"),
+    "docker": ("gpubox", {"container": "docker"}, "docker_image"),
+    "podman": ("gpubox", {"container": "podman"}, "docker_image"),
+    "apptainer-no-python": ("gpubox", {}, "sif_without_python"),
+    "docker-no-python": ("gpubox", {"container": "docker"}, "docker_image_without_python"),
+}
+
+
+@pytest.fixture(params=["local", *(pytest.param(name, marks=pytest.mark.cluster) for name in PLACES)])
+def on(request, hop):
+    if request.param != "local":
+        host, settings, image = PLACES[request.param]
+        site = request.getfixturevalue("site")
+        site.add("there", host, **settings)
+        if image:
+            hop.write("gpuhop.toml", f'[defaults]\nimage = "{getattr(site.cluster, image)}"')
+    return hop
+
+
+def test_text_secrets_setup_and_the_exit_code(on):
+    words = [b"a  b", b"", b"$HOME `id` $(id) $$", b"'\"\\", b"x\ny!", b"=ls %j", "é✓".encode(), b"\xff", b"--json"]
+    value, secret = b"v='\xfe $X,\xc3\xa9\\", "s3cr3t 'x'\n$y"
+    on.write("döner", "file\n")
+    script = 'printf "%s|" "$V" "$SET_UP" "${#TOKEN}" "$@"; cat d*ner; echo warn >/dev/stderr; cat; exit 7'
+    options = ["-e", b"V=" + value, "--secret", "TOKEN", "--setup", "export SET_UP='a b'"]
+    done = on("run", *options, "--", "sh", "-c", script, "_", *words, text=False, code=7, env={"TOKEN": secret})
+    assert done.stdout == b"|".join([value, b"a b", b"13", *words, b"file\nwarn\n"])
+    assert on("logs", text=False).stdout == done.stdout
+    status = on.json("wait", code=7)
+    assert (status["state"], status["exit_code"], bool(status["native_id"])) == ("failed", 7, True)
+    assert subprocess.run(["grep", "-rq", "s3cr3t", status["folder"], on.home]).returncode == 1
+
+
+def test_a_sweep_keeps_files_and_resumes(on):
+    script = 'mkdir -p res/deep; echo {n} > res/deep/{n}.txt; echo $GPUHOP_ATTEMPT > $GPUHOP_OUT/a; echo t{n}; [ {n} = 0 -o -n "$FIX" ]'
+    done = on("sweep", "--json", "--keep", "res", "--keep", "*.none", "-p", "n=0,1", "--", "sh", "-c", script, code=1)
+    status = json.loads(done.stdout)
+    home = on.cwd / "gpuhop-out" / status["id"]
+    assert status["tasks"] == {"total": 2, "succeeded": 1, "failed": 1, "running": 0, "pending": 0}
+    assert "no file matches *.none" in done.stderr
+    assert (home / "res/deep/1.txt").read_text() == "1\n"
+    assert on.json("resume", status["id"], "-e", "FIX=1")["state"] == "succeeded"
+    assert [(home / f"out/{n}/a").read_text() for n in (0, 1)] == ["0\n", "1\n"]
+    assert on.outputs() == [["t0"], ["t1"]]
+    on("rm", status["id"])
+    assert on.json("ls") == []
+
+
+def test_cancel_lets_a_task_save_and_is_no_success(on):
+    script = "trap 'sleep 0.3; echo saved; exit 0' TERM; echo up > partial; echo ready; sleep 300 & wait"
+    job = on.start("run", "--", "sh", "-c", script)
+    until(lambda: on("logs").stdout)
+    on("fetch", job, "part*", "--to", "early")
+    assert on.lines("early/partial") == ["up"]
+    assert on.json("cancel", job)["state"] == "cancelled"
+    assert on("logs").stdout == "ready\nsaved\n"
+    assert on.json("wait", code=1)["tasks"]["succeeded"] == 0
+
+
+def test_a_time_limit_ends_even_a_stubborn_task(on):
+    status = on.json("run", "-t", "4s", "--grace", "0.5", "--", "sh", "-c", "trap '' TERM; sleep 300", code=1)
+    assert (status["state"], status["exit_code"]) == ("timeout", None)

@@ -1,0 +1,146 @@
+import pytest
+
+from gpuhop.backends.slurm import script, states
+from gpuhop.formats import slurm_log
+from gpuhop.formats.errors import GpuhopError
+from gpuhop.formats.request import Job, Settings
+from gpuhop.host import inspection, slurm
+
+JOB = Job("abc", "n", "run", 0.0, 1, {}, ".")
+GIGABYTE = 1 << 30
+
+
+def asked(site=None, **settings):
+    directives, _ = script.request(JOB, Settings(**settings), site or {})
+    return {name: value for name, value in directives.items() if name not in ("nodes", "no-requeue")}
+
+
+def test_a_whole_script():
+    directives, _ = script.request(JOB, Settings(time=12600, sbatch=["--exclusive"]), {"partition": "gpu"})
+    assert script.render(directives, "gpuhop-abc-1", "/a b/5%/abc", 1, 0, "python3").splitlines() == [
+        "#!/bin/sh",
+        "#SBATCH --job-name=gpuhop-abc-1",
+        '#SBATCH --output="/a b/5%%/abc/submissions/1.0.log"',
+        "#SBATCH --open-mode=append",
+        '#SBATCH --chdir="/a b/5%/abc"',
+        "#SBATCH --nodes=1",
+        "#SBATCH --gres=gpu:1",
+        "#SBATCH --time=3:30:00",
+        "#SBATCH --partition=gpu",
+        "#SBATCH --no-requeue",
+        "#SBATCH --exclusive",
+        "exec python3 -I -S '/a b/5%/abc/runner.pyz' '/a b/5%/abc' 1 0 --slurm",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("site", "settings", "expected"),
+    [
+        ({}, {"gpus": 0}, {}),
+        ({}, {"gpus_per_task": 2}, {"gres": "gpu:2"}),
+        ({"gpu_request": "none"}, {"gpus": 3}, {}),
+        ({"gpu_request": "gpus"}, {"gpus": 2, "gpu_type": "a100"}, {"gpus": "a100:2"}),
+        ({"gpu_request": "gpus"}, {"gpus": 2, "nodes": 2}, {"gpus-per-node": "2"}),
+        ({"mem_request": "mem-per-gpu"}, {"gpus": 2, "mem": 3 * GIGABYTE}, {"gres": "gpu:2", "mem-per-gpu": "1536M"}),
+        (
+            {"mem_request": "mem-per-cpu"},
+            {"gpus": 0, "cpus": 4, "mem": 8 * GIGABYTE},
+            {"ntasks-per-node": "1", "cpus-per-task": "4", "mem-per-cpu": "2G"},
+        ),
+        ({}, {"gpus": 4, "ranks_per_gpu": 8, "cpus": 288}, {"gres": "gpu:4", "ntasks-per-node": "32", "cpus-per-task": "9"}),
+        ({}, {"sbatch": ["--gres=tmp:10G"]}, {"gres": "gpu:1,tmp:10G"}),
+        ({}, {"sbatch": ["-G", "2"]}, {"gpus": "2"}),
+        ({"sbatch_args": ["-C", "a|b"]}, {"gpus": 0, "sbatch": ["--constr=ib"]}, {"constraint": "(a|b)&ib"}),
+        ({"partition": "gpu"}, {"gpus": 0, "sbatch": ["-pdebug"]}, {"partition": "debug"}),
+    ],
+)
+def test_requests(site, settings, expected):
+    assert asked(site, **settings) == expected
+
+
+@pytest.mark.parametrize(
+    ("site", "settings", "words"),
+    [
+        ({}, {"time": 60, "sbatch": ["-t 5"]}, "clashes"),
+        ({}, {"mem": GIGABYTE, "sbatch": ["--mem-per-cpu=1G"]}, "clashes"),
+        ({}, {"sbatch": ["-N2"]}, "--nodes"),
+        ({}, {"gpus": 1, "sbatch": ["--gres=gpu:2"]}, "both ask"),
+        ({}, {"sbatch": ["--out=x"]}, "logs go"),
+        ({}, {"sbatch": ["--comment=a\n#SBATCH -N9"]}, "line break"),
+        ({}, {"sbatch": ["exclusive"]}, "not an sbatch flag"),
+        ({"sbatch_args": ["--reservation=a"]}, {"sbatch": ["--reservation=b"]}, "twice"),
+        ({"mem_request": "none"}, {"mem": GIGABYTE}, "cannot be honoured"),
+        ({"gpu_request": "none"}, {"gpus": 1, "gpu_type": "h100"}, "partition chooses"),
+    ],
+)
+def test_refusals(site, settings, words):
+    with pytest.raises(GpuhopError, match=words):
+        asked(site, **settings)
+
+
+def judge(state, own=None, is_run=True, reason="None", **facts):
+    summary = own and {"state": own, "reason": None, "exit_code": int(own == "failed"), "ended": 1.0}
+    row = state and {"id": "7", "state": state, "reason": reason}
+    shard = {"slurm": row, "summary": summary, "started": True, "cancelled": False, "is_new": False, "id": "7"}
+    return states.judge(shard | facts, is_run, outage=None)
+
+
+@pytest.mark.parametrize(
+    ("state", "own", "expected"),
+    [
+        ("COMPLETED", "failed", "failed"),
+        ("COMPLETED", None, "lost"),
+        ("OUT_OF_MEMORY", "succeeded", "oom"),
+        ("TIMEOUT", "succeeded", "timeout"),
+        ("PENDING", "preempted", "queued"),
+        ("EXPEDITING", None, "queued"),
+        ("SPECIAL_EXIT", "failed", "queued"),
+        ("A_FUTURE_STATE", "succeeded", "running"),
+        ("NODE_FAIL", None, "lost"),
+        (None, "succeeded", "succeeded"),
+    ],
+)
+def test_whose_word_counts(state, own, expected):
+    assert judge(state, own).state == expected
+
+
+def test_a_fault_that_no_task_of_a_sweep_can_be_blamed_for_warns():
+    verdict = judge("OUT_OF_MEMORY", "succeeded", is_run=False)
+    assert (verdict.state, "OUT_OF_MEMORY" in verdict.reason) == ("succeeded", True)
+
+
+@pytest.mark.parametrize(
+    ("reason", "words"),
+    [
+        ("QOSMaxGRESPerUser", "until other jobs end"),
+        ("QOSMaxGRESPerJob", "never start"),
+        ("QOSMaxWallDurationPerJobLimit", "never start"),
+        ("AssocGrpBillingMinutes", "budget"),
+        ("AssocGrpCPURunMinutesLimit", "until other jobs end"),
+        ("ReqNodeNotAvail, Reserved for maintenance", "shorter -t"),
+        ("SomethingNew", "SomethingNew"),
+    ],
+)
+def test_waiting_in_plain_words(reason, words):
+    assert words in judge("PENDING", reason=reason).reason
+
+
+@pytest.mark.parametrize(
+    ("line", "state"),
+    [
+        ("slurmstepd: error: Detected 1 oom-kill event(s) in StepId=7.batch.", "OUT_OF_MEMORY"),
+        ("[2026-01-05T10:00:00.120] error: Detected 2 oom_kill events in StepId=7.batch.", "OUT_OF_MEMORY"),
+        ("[2026-01-05T10:00:00.120] error: *** JOB 7 ON g1 CANCELLED AT 2026-01-05T10:00:00 DUE TO TIME LIMIT ***", "TIMEOUT"),
+        ("[2026-06-22T16:47:03.729] error: *** JOB 7 ON g1 CANCELLED AT 2026-06-22T16:47:03 DUE to SIGNAL Terminated ***", "CANCELLED"),
+        ("slurmstepd: error: *** JOB 7 ON g1 CANCELLED AT 2026-01-05T10:00:00 ***", "CANCELLED"),
+    ],
+)
+def test_log_lines_of_old_and_new_releases(line, state):
+    assert slurm_log.ending(f"noise\n{line}\n") == state
+
+
+def test_rows_among_noise():
+    text = "CLUSTER: alps\n5|RUNNING|None|a|b\n7|CANCELLED by 1234|0:0|gpuhop-abc-1\n"
+    assert slurm.parse_rows(text) == {"gpuhop-abc-1": {"id": "7", "state": "CANCELLED", "reason": "0:0"}}
+    partitions = inspection.parse_partitions("cpu*|infinite|(null)\ng|1:00:00|gpu:a100:4(S:0,1),shard:8\ng|1:00:00|gpu:2\n")
+    assert [(each["name"], each["default"], each["gpus"]) for each in partitions] == [("cpu", True, []), ("g", False, ["a100:4", "2"])]
