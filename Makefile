@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 4
 
-.PHONY: demo test test-py36 test-clusters lint acceptance bench
+.PHONY: demo test test-py36 test-clusters lint acceptance bench bench-clusters
 
 $(BIN)/gpuhop: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -43,3 +43,7 @@ acceptance: $(BIN)/gpuhop $(BIN)/torchrun
 bench: $(BIN)/gpuhop
 	$(BIN)/pip install -q hyperqueue || echo "HyperQueue is left out"
 	$(BIN)/python benchmarks/local.py
+
+bench-clusters: $(BIN)/gpuhop
+	bash tests/clusters/install.sh
+	$(ISOLATED) $(BIN)/python benchmarks/cluster.py $(ARGS)

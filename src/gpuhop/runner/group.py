@@ -22,6 +22,7 @@ class Hooks(NamedTuple):
     gone: Callable[[Exit], None]
     lingering: Callable[[], None] = lambda: None
     before_signal: Callable[[Set[int]], None] = lambda pids: None
+    is_wrapped: bool = False  # The leader is a container runtime.
 
 
 class ProcessGroup:
@@ -67,6 +68,11 @@ class ProcessGroup:
         members = self._members()
         if number in (signal.SIGTERM, signal.SIGKILL):  # A task that is asked to save still needs its GPU.
             self._hooks.before_signal(members)
+        inside = processes.carrying(self._marks, members) if self._hooks.is_wrapped else None
+        if inside and number != signal.SIGKILL:
+            # The runtime would pass the signal on a second time, or end the container at once.
+            processes.signal_all(inside, number)
+            return
         strays = [p.pid for p in map(processes.look_up, members) if p and p.group != self._pid]
         processes.signal_all([-self._pid] + strays, number)
 

@@ -62,15 +62,19 @@ def all_processes() -> Dict[int, Process]:
     return {process.pid: process for process in found if process}
 
 
-def marked(variables: Dict[str, str], badge: Optional[str] = None, group: Optional[int] = None) -> Set[int]:
-    """Processes with these variables, holding a file whose path begins `badge`, or in `group`; and their kin."""
-    table = all_processes()
+def carrying(variables: Dict[str, str], among: Iterable[int], badge: Optional[str] = None) -> Set[int]:
+    """Those that were started with these variables, or that hold a file whose path begins with `badge`."""
     wanted = {os.fsencode(f"{name}={value}") for name, value in variables.items()}
     if HAS_PROC:
-        found = {pid for pid in table if _is_marked(pid, wanted, badge)}
-    else:
-        rows = (os.fsencode(row).split() for row in _output("ps", "axeww", "-o", "pid=,command=").splitlines())
-        found = {int(words[0]) for words in rows if wanted.issubset(words)}.intersection(table)
+        return {pid for pid in among if _is_marked(pid, wanted, badge)}
+    rows = (os.fsencode(row).split() for row in _output("ps", "axeww", "-o", "pid=,command=").splitlines())
+    return {int(words[0]) for words in rows if wanted.issubset(words)}.intersection(among)
+
+
+def marked(variables: Dict[str, str], badge: Optional[str] = None, group: Optional[int] = None) -> Set[int]:
+    """The processes that carry these marks or are in `group`, with their descendants and their groups."""
+    table = all_processes()
+    found = carrying(variables, table, badge)
     spared = {p.pid for p in table.values() if p.group == os.getpgrp()}
     found = found.union(p.pid for p in table.values() if p.group == group) - spared
     while True:

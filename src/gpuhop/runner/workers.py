@@ -180,7 +180,7 @@ class Workers:
                 f"{slot.device.label} stays taken until they end"
             )
 
-        hooks = Hooks(gone, lingering)
+        hooks = Hooks(gone, lingering, is_wrapped=self._is_wrapped)
         if slot.device.mps:
             hooks = hooks._replace(before_signal=slot.device.mps.detach_clients)
         group = self._running[slot.number] = ProcessGroup(self._loop, pid, marks, self._settings.grace, hooks)

@@ -1,0 +1,83 @@
+"""gpuhop beside rsync, sbatch and srun, on the test cluster, with a connection already open. Needs root."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from measuring import race, report, seconds
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/clusters"))
+import servers
+
+GPUHOP = str(Path(sys.executable).parent / "gpuhop")
+HELD = f"{GPUHOP} run --on s -d --sbatch=--hold -- true"
+
+
+def resubmit(ssh):
+    for number in range(1000):
+        Path(f"package{number % 20}").mkdir(exist_ok=True)
+        Path(f"package{number % 20}/module{number}.py").write_text(os.urandom(2048).hex())
+    subprocess.run(["git", "init", "-q"], check=True)
+    subprocess.run(["git", "add", "."], check=True)
+
+    def after_an_edit(command):
+        Path("package0/module0.py").write_text(os.urandom(2048).hex())
+        return seconds(command)
+
+    by_hand = f"rsync -a --exclude .git -e '{ssh}' ./ login:project/ && {ssh} login sbatch --hold --wrap true"
+    contenders = {"ours": lambda: after_an_edit(HELD), "by hand": lambda: after_an_edit(by_hand)}
+    race(contenders, rounds=1)
+    times = race({**contenders, "start-up": f"{GPUHOP} run --help"}, rounds=15)
+    detail = ", ".join(f"{name} {value * 1000:.0f} ms" for name, value in times.items())
+    ratio = (times["ours"] - times["start-up"]) / times["by hand"]
+    report("1,000 files again after one edit, less start-up: time against rsync and sbatch", ratio, detail, at_most=1.5)
+
+
+def listing(scratch):
+    while len(json.loads(subprocess.check_output([GPUHOP, "ls", "--json"]))) < 100:
+        for _ in range(4):
+            seconds(HELD)
+    spy = Path(scratch, "spy/ssh")
+    spy.parent.mkdir()
+    spy.write_text(
+        f'#!/bin/sh\ncase "$*" in *" sh") tee -a {spy}.sent | /usr/bin/ssh "$@";; *) exec /usr/bin/ssh "$@";; esac'
+    )
+    spy.chmod(0o755)
+    seconds([GPUHOP, "ls"], env={**os.environ, "PATH": f"{spy.parent}:{os.environ['PATH']}"})
+    calls = Path(f"{spy}.sent").read_bytes().count(b'"function": ')
+    detail = f"after the session's greeting; {seconds([GPUHOP, 'ls']) * 1000:.0f} ms in all"
+    report("`ls` with 100 live jobs: round trips", calls, detail, at_most=1, unit="")
+
+
+def short_tasks(ssh):
+    steps = "seq 1000 | xargs -P8 -I{} srun --exact -N1 -n1 --gres=gpu:1 --mem=100M /bin/true {}"
+    ours = f"{GPUHOP} sweep --on s --nodes 2 -g 4 --cpus 4 -p n=1..1000 -- /bin/true {{n}}"
+    theirs = f"{ssh} login \"salloc -N2 --gres=gpu:4 --ntasks-per-node=4 sh -c '{steps}'\""
+    times = {"ours": race({"ours": ours}, rounds=3)["ours"], "srun": seconds(theirs)}
+    detail = f"{times['ours']:.1f} s against {times['srun']:.0f} s"
+    report("1,000 short tasks on two nodes: rate against one `srun` each", times["srun"] / times["ours"], detail, 10)
+
+
+def main():
+    with servers.start() as cluster, tempfile.TemporaryDirectory() as scratch:
+        ssh_args = ["-F", str(cluster.ssh_config), "-o", f"ControlPath={scratch}/socket"]
+        ssh = " ".join(["ssh", *ssh_args])
+        config = Path(scratch, "config.toml")
+        config.write_text(f'[targets.s]\nkind = "slurm"\nhost = "login"\nssh_args = {json.dumps(ssh_args)}\n')
+        os.environ.update(GPUHOP_HOME=f"{scratch}/home", GPUHOP_CONFIG=str(config))
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.mkdir(f"{scratch}/project")
+        os.chdir(f"{scratch}/project")
+        seconds([GPUHOP, "target", "check", "s"])
+        for name in sys.argv[1:] or ["tasks", "resubmit", "ls"]:
+            {"tasks": lambda: short_tasks(ssh), "resubmit": lambda: resubmit(ssh), "ls": lambda: listing(scratch)}[
+                name
+            ]()
+        seconds(f"{ssh} -O exit login")
+
+
+if __name__ == "__main__":
+    main()
