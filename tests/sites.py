@@ -7,8 +7,6 @@ import signal
 import subprocess
 from pathlib import Path
 
-from harness import until
-
 
 class Site:
     def __init__(self, hop, cluster):
@@ -45,11 +43,6 @@ class Site:
     def slurm_jobs(self, job="", states="all"):
         rows = self.cluster.slurm("squeue", "-h", "-t", states, "-o", "%i %j %T").stdout.splitlines()
         return [row.split() for row in rows if f"gpuhop-{job}" in row]
-
-    def start_requeued(self, job):
-        """Skip the pause that Slurm puts after a requeue."""
-        (row,) = until(lambda: self.slurm_jobs(job, "PENDING"))
-        self.cluster.slurm("scontrol", "update", f"JobId={row[0]}", "StartTime=now", check=False)
 
     def drop_connections(self):
         """End this test's shared connections, and with them their sessions."""

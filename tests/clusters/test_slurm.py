@@ -109,6 +109,18 @@ def test_requeue_before_the_time_limit_is_bounded(site, slurm):
     assert not list(Path(site.root("s")).rglob("*.secrets"))
 
 
+@pytest.mark.parametrize("how", ["limit shortened", "grace time"])
+def test_a_job_that_slurm_stops_without_requeueing_requeues_itself(site, slurm, how):
+    script = "trap 'exit 0' TERM; [ $GPUHOP_ATTEMPT = 1 ] && exit; echo ready; sleep 300 & wait"
+    job = slurm.json("run", "-d", "--requeue", "-t", "1h", "--", "sh", "-c", script)
+    until(lambda: slurm("logs").stdout)
+    if how == "grace time":
+        site.cluster.slurm("scancel", "--full", "--signal=TERM", job["native_id"])
+    else:
+        site.cluster.slurm("scontrol", "update", f"JobId={job['native_id']}", "EndTime=now")
+    assert (slurm.json("wait")["native_id"], slurm.tasks()[0]["attempts"]) == (job["native_id"], 2)
+
+
 def test_preemption_without_requeue(site, slurm):
     slurm.start("run", "--sbatch=--nodelist=n2", "--", "sh", "-c", "trap 'exit 0' TERM; echo ready; sleep 300 & wait")
     until(lambda: slurm("logs").stdout)

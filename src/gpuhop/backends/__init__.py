@@ -36,4 +36,4 @@ def transport(target: Target) -> Transport:
         return SshTransport(settings["host"], settings.get("ssh_args", []), root, settings.get("python"))
     from ..transport.local import LocalTransport
 
-    return LocalTransport(root)
+    return LocalTransport(root, settings.get("python"))

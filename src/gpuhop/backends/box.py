@@ -16,7 +16,6 @@ class BoxBackend:
     capabilities: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(self, target: Target, transport: Transport) -> None:
-        self._target = target
         self.transport = transport
 
     def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
@@ -24,7 +23,7 @@ class BoxBackend:
         return Plan(submission, fitted["layout"], sharing_advice(fitted["tasks_per_gpu"], submission.settings.mps))
 
     def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> str | None:
-        python = self._target.settings.get("python") if self.transport.is_local else None
+        python = self.transport.python()
         self.transport.call(box.start, record.folder, plan.submission.to_json(), python, dict(secrets), force, token)
         return None
 

@@ -53,6 +53,7 @@ def prepare(kind: str, named_job: str | None, flags: Options, warn: Warn) -> Dra
     settings = to_settings(options, base)
     launch.read_secrets(settings)
     source = (parent and parent.source(kind, options)) or sources.read(kind, options, warn)
+    backend.transport.warm_up()
     words = [word for task in sources.first_tasks(source, _TASKS_TO_INSPECT) for word in task.argv]
     sources.point_out_gpu_choice(words, settings.setup, warn)
     place = workspace.choose(target, backend.transport, options, [*words, *settings.setup], warn)

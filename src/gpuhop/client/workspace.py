@@ -47,6 +47,9 @@ def choose(
     taken = snapshot.take(root, links, target.settings.get("max_snapshot", snapshot.DEFAULT_LIMIT))
     for path in snapshot.left_out(taken, inside, words):
         warn(f"the command names {path}, which is left out of the snapshot. If it is an input, add --data {path}")
+    leaving = [path for path, to in taken.manifest["links"].items() if to.startswith("/") and path not in links]
+    if leaving and not transport.is_local:
+        warn(f"{leaving[0]} links out of the project, so it may lead nowhere on {target.name}. Name inputs with --data")
     if is_elsewhere:
         return Workspace(_live(target, transport, typed, [], "image" in options).workdir, taken, inputs)
     return Workspace(inside, taken, inputs)

@@ -2,9 +2,8 @@
 
 import os
 import signal
-import sys
 import time
-from typing import Dict, Optional
+from typing import Dict
 
 from ..formats import files, paths
 from ..formats.errors import GpuhopError
@@ -46,9 +45,7 @@ def is_login_node() -> bool:
         return True
 
 
-def start(
-    folder: str, submission: Json, python: Optional[str], secrets: Dict[str, str], force: bool, token: str
-) -> None:
+def start(folder: str, submission: Json, python: str, secrets: Dict[str, str], force: bool, token: str) -> None:
     """Returns once the job runs, or is known to be waiting."""
     import subprocess
 
@@ -57,7 +54,7 @@ def start(
         return
     number = submission["number"]
     former = starts.list_starts(folder)
-    argv = [python or sys.executable, "-I", "-S", f"{folder}/{paths.RUNNER}", folder, str(number), "0", "--detach"]
+    argv = [python, "-I", "-S", f"{folder}/{paths.RUNNER}", folder, str(number), "0", "--detach"]
     # Inside another job's task, the new runner must not be taken for one of that task's processes.
     env = {name: value for name, value in os.environ.items() if name != "GPUHOP_START"}
     try:

@@ -42,6 +42,7 @@ def adopt() -> None:
 
 def expand(path: str) -> str:
     """An absolute path, from one that may begin with ~ or with a variable such as $SCRATCH."""
+    path = re.sub(r"\$(USER\b|\{USER\})", lambda match: os.environ.get("USER", match.group()), path)
     if path.startswith("$"):
         adopt()
         path = os.path.expandvars(path)

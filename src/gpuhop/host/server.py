@@ -1,10 +1,11 @@
 """Serve one client's calls over standard input and output, for as long as its `ssh` lasts."""
 
 import contextlib
+import functools
 import importlib
 import os
-import traceback
-from typing import Any
+import sys
+from typing import Any, Callable
 
 from ..formats.errors import GpuhopError, explain
 from ..formats.files import Json
@@ -21,31 +22,27 @@ def serve(loaded_from: str, root: str) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     with contextlib.suppress(EOFError, BrokenPipeError):
-        wire.write(
-            replies,
-            _answer(
-                {
-                    "module": "login",
-                    "function": "expand",
-                    "args": [root.replace("$USER", os.environ.get("USER", "$USER"))],
-                    "kwargs": {},
-                }
-            ),
-        )
+        wire.write(replies, dict(_answer(lambda: login.expand(root)), python=sys.executable))
         while True:
-            wire.write(replies, _answer(wire.read(requests)))
+            wire.write(replies, _answer(functools.partial(_call, wire.read(requests))))
     os._exit(0)
 
 
-def _answer(request: Json) -> Json:
+def _call(request: Json) -> object:
+    function: Any = getattr(importlib.import_module("." + request["module"], __package__), request["function"])
+    return function(*request["args"], **request["kwargs"])
+
+
+def _answer(work: Callable[[], object]) -> Json:
     try:
-        function: Any = getattr(importlib.import_module("." + request["module"], __package__), request["function"])
-        return {"result": function(*request["args"], **request["kwargs"])}
+        return {"result": work()}
     except GpuhopError as error:
         return {"error": str(error)}
     except OSError as error:
         return {"error": f"on {os.uname().nodename}, {explain(error)}"}
     except Exception:
+        import traceback
+
         return {"error": f"gpuhop has a bug; please report this:\n{traceback.format_exc()}"}
 
 

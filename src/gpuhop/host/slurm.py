@@ -4,7 +4,6 @@ import contextlib
 import os
 import pwd
 import re
-import sys
 import time
 from typing import Dict, List, Optional, Sequence, Tuple
 
@@ -50,13 +49,6 @@ def user() -> str:
 def job_name(job_id: str, number: int, shard: int) -> str:
     """Unique, so that a job can be found when its id never reached us."""
     return f"gpuhop-{job_id}-{number}" + (f"-{shard}" if shard else "")
-
-
-def python() -> str:
-    """The nodes have the login node's Python. A client's virtual environment may not last."""
-    if login.is_remote:
-        return sys.executable
-    return os.path.realpath(sys.executable)
 
 
 def sbatch(script: str, *options: str) -> Answer:

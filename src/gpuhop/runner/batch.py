@@ -33,21 +33,24 @@ class Batch:
             return None
         return min(max(left - self._settings.grace - _MARGIN_SECONDS, left / 2), self._settings.time or left)
 
-    def conclude(self, result: Result, was_stopped: bool) -> Result:
+    def conclude(self, result: Result, was_interrupted: bool) -> Result:
         """Decide on the requeue, with what Slurm has written in its log about why it stopped us."""
-        if was_stopped and result.state not in ("succeeded", "cancelled"):
+        if was_interrupted and result.state in ("preempted", "failed"):
             with contextlib.suppress(OSError), open(self._log, "rb") as log:
                 log.seek(self._log_offset)
                 state = slurm_log.ending(os.fsdecode(log.read()))
-                if state in ("TIMEOUT", "PREEMPTED", "CANCELLED") and result.state != "timeout":
+                if state in ("TIMEOUT", "PREEMPTED", "CANCELLED"):
                     result = Result(*slurm_log.MEANINGS[state], None)
+        # Slurm does not requeue a preempted job that ends by itself within the site's grace time, so we ask.
+        wants_more = self._settings.requeue and result.state in ("timeout", "preempted")
         may_return = self._settings.requeue and self._start.restarts < self._settings.max_requeues
-        if result.state == "timeout" and self._settings.requeue and not may_return:
-            result = result._replace(reason=f"{result.reason}, and has used up --max-requeues")
-        if not (may_return and was_stopped and result.state not in ("succeeded", "cancelled")):
+        if wants_more and not may_return:
+            result = result._replace(reason=f"{result.reason}, and it has used up --max-requeues")
+        # After a node's failure Slurm may requeue the job unasked, and then it needs its secrets.
+        if not (may_return and (wants_more or (was_interrupted and result.state == "failed"))):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(f"{self._start.folder}/{paths.secrets(self._start.submission, self._start.shard)}")
-        return result._replace(requeue=may_return and result.state == "timeout")
+        return result._replace(requeue=wants_more and may_return)
 
     def leave(self, result: Result) -> int:
         """Have Slurm's record agree with ours. Returns the exit code."""

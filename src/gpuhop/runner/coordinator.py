@@ -45,7 +45,7 @@ class Coordinator:
         self._nodes: List[Node] = []
         self._placer: Union[Dispatcher, Gang, None] = None
         self._stop: Optional[_Stop] = None
-        self._failed_node = 0
+        self._failed_node: Optional[int] = None
         self._state = ""
         self._is_closing = False
         self._has_settled = False
@@ -77,7 +77,7 @@ class Coordinator:
             containers.remove(self._settings.container or "", [containers.start_label(self._marks[START_VARIABLE])])
         result = self._result()
         if self._batch:
-            result = self._batch.conclude(result, was_stopped=self._stop is not None)
+            result = self._batch.conclude(result, was_interrupted=self._stop is not None and self._failed_node is None)
         self._recorder.finish(result)
         return result
 
@@ -110,7 +110,7 @@ class Coordinator:
         if self._batch:
             site.load_secrets(start)
             if self._batch.is_over_its_requeues:
-                self.stop("preempted", f"it was requeued {wording.count(start.restarts - 1, 'time')}, its limit")
+                self.stop("preempted", "Slurm started it again")
             self._set_state("running", None)
         else:
             end_survivors(start.folder, start.former, self._settings)
@@ -247,7 +247,7 @@ class Coordinator:
         if counts["succeeded"] == counts["total"]:
             return Result("succeeded", None, 0)
         if self._stop:
-            return Result(self._stop.state, self._stop.reason, None, failed_node=self._failed_node)
+            return Result(self._stop.state, self._stop.reason, None, failed_node=self._failed_node or 0)
         if self._job.kind == "sweep":
             return Result("failed", wording.shortfall(counts), 1)
         task = self._ledger.status(0, 0.0)

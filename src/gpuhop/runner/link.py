@@ -32,7 +32,7 @@ class Link:
     def send(self, message: Json) -> None:
         if self.is_open:
             self._outgoing += _MARK + dumps(message)
-            self._write()
+            self._loop.after(0, self._write)  # With the rest of this turn's, so that srun wakes once.
 
     def close(self) -> None:
         """Handle what has arrived, and hang up."""
@@ -43,7 +43,7 @@ class Link:
     def _hang_up(self) -> None:
         if self.is_open:
             self.is_open = False
-            self._outgoing = b""
+            self._loop.cancel(self._write)
             for fd in (self._reader, self._writer):
                 self._loop.forget(fd)
                 os.close(fd)

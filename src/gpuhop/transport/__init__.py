@@ -24,8 +24,14 @@ class Transport(Protocol):
         self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result: ...
 
+    def warm_up(self) -> None:
+        """Begin to connect, while the client has other work to do."""
+
     def root(self) -> str:
         """The absolute path of the target's `root`."""
+
+    def python(self) -> str:
+        """The Python there that runs the runner."""
 
     def runner(self) -> str:
         """The path there of this release's `runner.pyz`."""

@@ -68,7 +68,7 @@ class SshTransport:
         self._typed_root = root
         self._python = python
         self._session: subprocess.Popen[bytes] | None = None
-        self._root: dict[str, str] = {}
+        self._greeting: dict[str, str] = {}
 
     def call(self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         request = {"module": function.__module__.rpartition(".")[2], "function": function.__name__}
@@ -81,40 +81,54 @@ class SshTransport:
 
     def root(self) -> str:
         self._open()
-        return str(_unwrap(self._root))
+        return str(_unwrap(self._greeting))
+
+    def python(self) -> str:
+        self._open()
+        return self._greeting["python"]
 
     def runner(self) -> str:
         return self.call(server.install_runner, self.root())
 
+    def warm_up(self) -> None:
+        if self._session is not None:
+            return
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._session = self._connection.session(self._errors)
+        self._greeting = {}
+        python = self._python and shlex.quote(self._python).replace("'~/", "~/'", 1)
+        arguments = shlex.join([bundle.file_name(), self._typed_root])
+        tries = f"try {python}" if python else _SEARCH
+        assert self._session.stdin
+        with self._talking():
+            self._session.stdin.write(
+                os.fsencode(_SCRIPT.format(boot=shlex.quote(_BOOT), arguments=arguments, tries=tries))
+            )
+            self._session.stdin.flush()
+
     def _open(self) -> tuple[IO[bytes], IO[bytes]]:
-        is_new = self._session is None
-        if self._session is None:
-            self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-            self._session = self._connection.session(self._errors)
+        self.warm_up()
+        assert self._session and self._session.stdin and self._session.stdout
         requests, replies = self._session.stdin, self._session.stdout
-        assert requests and replies
-        if is_new:
+        if not self._greeting:
             with self._talking():
                 self._greet(requests, replies)
         return requests, replies
 
     def _greet(self, requests: IO[bytes], replies: IO[bytes]) -> None:
-        python = self._python and shlex.quote(self._python).replace("'~/", "~/'", 1)
-        arguments = shlex.join([bundle.file_name(), self._typed_root])
-        tries = f"try {python}" if python else _SEARCH
-        requests.write(os.fsencode(_SCRIPT.format(boot=shlex.quote(_BOOT), arguments=arguments, tries=tries)))
-        requests.flush()
         for line in replies:  # Any other line is a banner.
             if line == _MARK + b"send\n":
                 data = bundle.build()
                 requests.write(b"%d\n" % len(data) + data)
                 requests.flush()
             elif line == _MARK + b"ready\n":
-                self._root = wire.read(replies)
+                self._greeting = wire.read(replies)
                 return
             elif line == _MARK + b"no python\n":
                 wanted = (
-                    f"{self._python} is missing or older than 3.6" if python else "no Python 3.6 or later was found"
+                    f"{self._python} is missing or older than 3.6"
+                    if self._python
+                    else "no Python 3.6 or later was found"
                 )
                 raise GpuhopError(
                     f"on {self._connection.host}, {wanted}. Set `python` for the target to one that is there"

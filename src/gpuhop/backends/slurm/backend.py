@@ -34,8 +34,7 @@ class SlurmBackend:
 
     def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
         directives, settings = script.request(job, submission.settings, self._site)
-        python = self._site.get("python") if self.transport.is_local else None
-        python = python or self.transport.call(slurm.python)
+        python = self.transport.python()
         number = submission.number
         scripts = [
             (
