@@ -27,6 +27,13 @@ def test_fetch_follows_no_link_out_of_the_job_or_the_destination(hop):
     hop("fetch", "sh", "*.none", code=1)
 
 
+def test_a_large_sweep_comes_home_whole(hop):
+    hop.write("jobs", "/bin/true\n" * 2100 + "touch $GPUHOP_OUT/late.txt\n")
+    job = hop.json("sweep", "-f", "jobs")["id"]
+    assert files_in(hop.cwd / "gpuhop-out" / job) == ["out/2100/late.txt"]
+    assert hop.json("fetch", job, "late.*", "none", code=1)["unmatched"] == ["none"]
+
+
 def test_task_dirs_come_home_apart(hop):
     job = hop.json("sweep", "--task-dirs", "--keep", "*.txt", "-p", "n=0,1", "--", "touch", "result.txt", "{n}.tmp")
     assert files_in(hop.cwd / "gpuhop-out" / job["id"]) == ["work/0/result.txt", "work/1/result.txt"]

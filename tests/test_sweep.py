@@ -1,4 +1,6 @@
+import functools
 import re
+import resource
 import subprocess
 
 import pytest
@@ -165,6 +167,14 @@ def test_status_of_a_huge_sweep_is_short_and_shows_what_matters(hop):
 def test_concurrent_tasks_have_their_own_slot_port_and_folder(hop):
     hop("sweep", "--slots", "4", "-f", "-", input="echo $GPUHOP_SLOT; echo $MASTER_PORT; echo $GPUHOP_OUT\n" * 4)
     assert [len(set(column)) for column in zip(*hop.outputs(), strict=True)] == [4, 4, 4]
+
+
+def test_open_files_neither_leak_nor_run_out(hop):
+    hop("sweep", "--slots", "1", "-f", "-", input="sleep 1.5; ls /proc/$PPID/fd | wc -l\n" * 3)
+    assert max(int(lines[0]) for lines in hop.outputs()) - int(hop.outputs()[0][0]) < 2
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    few = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (64, hard))
+    hop("sweep", "--slots", "100", "-f", "-", input="sleep 0.5\n" * 100, preexec_fn=few)
 
 
 def test_following_the_logs_of_a_sweep(hop):

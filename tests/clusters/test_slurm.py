@@ -112,10 +112,14 @@ def test_requeue_before_the_time_limit_is_bounded(site, slurm):
 @pytest.mark.parametrize("how", ["limit shortened", "grace time"])
 def test_a_job_that_slurm_stops_without_requeueing_requeues_itself(site, slurm, how):
     script = "trap 'exit 0' TERM; [ $GPUHOP_ATTEMPT = 1 ] && exit; echo ready; sleep 300 & wait"
-    job = slurm.json("run", "-d", "--requeue", "-t", "1h", "--", "sh", "-c", script)
-    until(lambda: slurm("logs").stdout)
+    job = slurm.json("run", "-d", "--requeue", "--nodes", "2", "-t", "1h", "--", "sh", "-c", script)
+    until(lambda: slurm("logs").stdout.count("ready") == 2)
     if how == "grace time":
-        site.cluster.slurm("scancel", "--full", "--signal=TERM", job["native_id"])
+        site.cluster.slurm("scontrol", "update", "PartitionName=gpu", "GraceTime=60")
+        try:
+            site.cluster.preempt("n2")
+        finally:
+            site.cluster.slurm("scontrol", "update", "PartitionName=gpu", "GraceTime=0")
     else:
         site.cluster.slurm("scontrol", "update", f"JobId={job['native_id']}", "EndTime=now")
     assert (slurm.json("wait")["native_id"], slurm.tasks()[0]["attempts"]) == (job["native_id"], 2)

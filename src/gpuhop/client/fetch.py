@@ -16,6 +16,7 @@ OUT_FOLDER = "gpuhop-out"
 
 _BATCH_BYTES = 8 << 20
 _BATCH_FILES = 500
+_TASKS_PER_PAGE = 2000
 _TRIES = 3
 
 
@@ -85,21 +86,28 @@ def fetch(
     warn: Callable[[str], None],
 ) -> Fetched:
     """With no globs, what the job keeps."""
-    found = transport.call(outputs.find, record.folder, globs)
-    for name in found["skipped"][:5]:
-        warn(f"{name} is a link to a folder or out of the job, so it was not fetched")
     folder = os.path.abspath(to or default_folder(record))
-    if found["files"] and to is None:
-        _make_out_folder(os.path.dirname(folder))
-    downloads = [_Download(name, _destination(folder, name), *entry) for name, entry in found["files"].items()]
-    waiting = [download for download in downloads if not download.is_home()]
-    if transport.is_local and has_ended:
-        waiting = [download for download in waiting if not _link(download, record)]
-    missed = _download(transport, deque(waiting))
-    home = [download for download in downloads if download.name not in missed]
-    if home:
-        transport.call(outputs.note_fetched, record.folder, [(download.path, download.version) for download in home])
-    return Fetched(folder, len(home), sum(download.version[0] for download in home), found["unmatched"], missed)
+    unmatched: list[str] | None = None
+    missed: list[str] = []
+    count = size = 0
+    for first in range(0, record.total, _TASKS_PER_PAGE):
+        found = transport.call(outputs.find, record.folder, globs, first, min(first + _TASKS_PER_PAGE, record.total))
+        unmatched = [pattern for pattern in found["unmatched"] if unmatched is None or pattern in unmatched]
+        for name in found["skipped"][:5]:
+            warn(f"{name} is a link to a folder or out of the job, so it was not fetched")
+        if not found["files"]:
+            continue
+        if to is None:
+            _make_out_folder(os.path.dirname(folder))
+        downloads = [_Download(name, _destination(folder, name), *entry) for name, entry in found["files"].items()]
+        waiting = [download for download in downloads if not download.is_home()]
+        if transport.is_local and has_ended:
+            waiting = [download for download in waiting if not _link(download, record)]
+        missed += _download(transport, deque(waiting))
+        home = [(download.path, download.version) for download in downloads if download.name not in missed]
+        transport.call(outputs.note_fetched, record.folder, home)
+        count, size = count + len(home), size + sum(version[0] for _, version in home)
+    return Fetched(folder, count, size, unmatched or [], missed)
 
 
 def _make_out_folder(folder: str) -> None:

@@ -14,27 +14,31 @@ from .survey import read_job
 Version = List[int]  # Size and modification time, in nanoseconds.
 
 
-def find(folder: str, globs: Optional[List[str]]) -> Json:
-    """`files` maps a name on the client to [path, version, mode]. With no globs: what the job keeps."""
+def find(folder: str, globs: Optional[List[str]], first: int, stop: int) -> Json:
+    """`files` maps a name on the client to [path, version, mode]. With no globs: what the job keeps.
+
+    It covers the folders of tasks `first` to `stop`, and with task 0 those that all tasks share.
+    """
     job = read_job(folder)
     workdir = workspace.workdir(folder, job)
-    # Where to look, and what to put before the name of what is found there.
-    places = [(workdir, "")] if not job.task_dirs else []
-    for task in _numbered(f"{folder}/{paths.WORK}"):
-        places.append((os.path.normpath(f"{folder}/{paths.WORK}/{task}/{job.workdir}"), f"{paths.WORK}/{task}/"))
     found = _Found([os.path.realpath(folder), os.path.realpath(workdir)])
-    if globs is None:
-        found.add(f"{folder}/{paths.OUT}", paths.OUT)
-    else:
-        places += [(f"{folder}/{paths.OUT}/{t}", f"{paths.OUT}/{t}/") for t in _numbered(f"{folder}/{paths.OUT}")]
+    # Where to look, and what to put before the name of what is found there.
+    places = [(workdir, "")] if first == 0 and not job.task_dirs else []
+    for task in range(first, stop):
+        out, copy = f"{paths.OUT}/{task}", f"{paths.WORK}/{task}"
+        if job.task_dirs:
+            places.append((os.path.normpath(f"{folder}/{copy}/{job.workdir}"), f"{copy}/"))
+        if _has_entries(f"{folder}/{out}"):
+            if globs is None:
+                found.add(f"{folder}/{out}", out)
+            else:
+                places.append((f"{folder}/{out}", f"{out}/"))
     unmatched = []
     for pattern in job.keep if globs is None else globs:
-        in_folder = [(folder, "")] * (
-            globs is not None and pattern.split("/")[0] in (paths.OUT, paths.WORK, paths.LOGS)
-        )
+        names_our_folder = globs and first == 0 and pattern.split("/")[0] in (paths.OUT, paths.WORK, paths.LOGS)
         matches = [
             found.add(path, os.path.normpath(prefix + os.path.relpath(path, base)))
-            for base, prefix in places + in_folder
+            for base, prefix in places + [(folder, "")] * bool(names_our_folder)
             for path in glob.iglob(f"{glob.escape(base)}/{pattern}", recursive=True)
         ]
         if not any(matches):
@@ -133,6 +137,13 @@ def _walk(top: str, inside: str = "") -> Iterator[Tuple[str, os.stat_result]]:
                     yield inside + entry.name, entry.stat(follow_symlinks=False)
             elif entry.name != "__pycache__" and not os.path.exists(f"{entry.path}/pyvenv.cfg"):
                 yield from _walk(top, f"{inside}{entry.name}/")
+
+
+def _has_entries(folder: str) -> bool:
+    try:
+        return bool(os.listdir(folder))
+    except OSError:
+        return False
 
 
 def _numbered(folder: str) -> Sequence[str]:

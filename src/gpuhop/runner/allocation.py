@@ -8,6 +8,7 @@ from ..formats.errors import GpuhopError
 from .programs import ask, which
 
 _TIMEOUT_SECONDS = 60.0
+_QUERY_SECONDS = 10.0
 
 # What would make a step smaller than the job, or lay it out for another.
 _STEP_SHAPING = re.compile(
@@ -52,13 +53,21 @@ def step_environment(environ: Mapping[str, str]) -> Dict[str, str]:
 
 def seconds_left() -> Optional[int]:
     """None where there is no limit, or Slurm will not say."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-    try:
-        answer = ask(["squeue", "-h", "-j", os.environ["SLURM_JOB_ID"], "-o", "%L"], _TIMEOUT_SECONDS, env=env)
-    except (GpuhopError, OSError):
-        return None
-    left = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", answer.out.strip())
+    left = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", _own_field("TimeLeft"))
     return sum(int(part or 0) * unit for part, unit in zip(left.groups(), (86400, 3600, 60, 1))) if left else None
+
+
+def is_preempted() -> bool:
+    """Within a site's grace time, Slurm signals a job's steps and logs nothing of why."""
+    return _own_field("PreemptTime")[:1].isdigit()
+
+
+def _own_field(name: str) -> str:
+    env = {key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SLURM_TIME_FORMAT"))}
+    try:
+        return ask(["squeue", "-h", "-j", os.environ["SLURM_JOB_ID"], "-O", name], _QUERY_SECONDS, env=env).out.strip()
+    except (GpuhopError, OSError):
+        return ""
 
 
 def act_on_own_job(*command: str) -> None:

@@ -34,13 +34,11 @@ class Batch:
         return min(max(left - self._settings.grace - _MARGIN_SECONDS, left / 2), self._settings.time or left)
 
     def conclude(self, result: Result, was_interrupted: bool) -> Result:
-        """Decide on the requeue, with what Slurm has written in its log about why it stopped us."""
+        """Decide on the requeue, with what Slurm says of why it stopped us."""
         if was_interrupted and result.state in ("preempted", "failed"):
-            with contextlib.suppress(OSError), open(self._log, "rb") as log:
-                log.seek(self._log_offset)
-                state = slurm_log.ending(os.fsdecode(log.read()))
-                if state in ("TIMEOUT", "PREEMPTED", "CANCELLED"):
-                    result = Result(*slurm_log.MEANINGS[state], None)
+            state = "PREEMPTED" if allocation.is_preempted() else self._logged_ending()
+            if state in ("TIMEOUT", "PREEMPTED", "CANCELLED"):
+                result = Result(*slurm_log.MEANINGS[state], None)
         # Slurm does not requeue a preempted job that ends by itself within the site's grace time, so we ask.
         wants_more = self._settings.requeue and result.state in ("timeout", "preempted")
         may_return = self._settings.requeue and self._start.restarts < self._settings.max_requeues
@@ -59,3 +57,9 @@ class Batch:
         elif result.state == "cancelled":
             allocation.act_on_own_job("scancel")
         return 0 if result.state == "succeeded" else result.exit_code or 1
+
+    def _logged_ending(self) -> Optional[str]:
+        with contextlib.suppress(OSError), open(self._log, "rb") as log:
+            log.seek(self._log_offset)
+            return slurm_log.ending(os.fsdecode(log.read()))
+        return None

@@ -77,7 +77,9 @@ class Coordinator:
             containers.remove(self._settings.container or "", [containers.start_label(self._marks[START_VARIABLE])])
         result = self._result()
         if self._batch:
-            result = self._batch.conclude(result, was_interrupted=self._stop is not None and self._failed_node is None)
+            result = self._batch.conclude(
+                result, was_interrupted=result.exit_code is None and self._failed_node is None
+            )
         self._recorder.finish(result)
         return result
 

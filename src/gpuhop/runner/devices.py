@@ -1,6 +1,8 @@
 """The slots that an agent has opened: their GPUs, cores, MPS daemon and port."""
 
+import contextlib
 import os
+import resource
 from typing import Callable, Dict, List, NamedTuple, Optional
 
 from ..formats.request import Settings
@@ -53,6 +55,7 @@ class Devices:
         self._claims = Claims(owner.partition("/")[0], os.environ) if layout.gpus_per_device else None
         binds = self._claims and settings.bind and hasattr(os, "sched_setaffinity")
         self._cores = cores.by_gpu(layout.pool.gpus, cores.allowed()) if binds else {}
+        _make_room_for_files(min(layout.slots, tasks))
         self._opened = 0
         self.open: Dict[int, Device] = {}
         self.slots: List[Slot] = []
@@ -117,3 +120,12 @@ class Devices:
                     cpus = cores.share(near, position, each) if near else []
                     self.slots.append(Slot(len(self.slots), device, cpus, Port()))
         return self.slots[first:]
+
+
+def _make_room_for_files(slots: int) -> None:
+    """A slot holds a pipe, a log and a port open."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = 4 * slots + 64
+    if 0 <= soft < needed:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import re
 import signal
@@ -37,7 +38,6 @@ class Spawner:
     """The launcher for ordinary programs. The child's exit reaches the loop like any other."""
 
     def __init__(self) -> None:
-        self._null = os.open(os.devnull, os.O_RDONLY)
         self._ignored = [n for n in range(1, 32) if signal.getsignal(n) == signal.SIG_IGN]
 
     def start(self, launch: Launch) -> int:
@@ -80,7 +80,7 @@ class Spawner:
         return program
 
     def _spawn(self, program: str, argv: List[str], launch: Launch) -> int:
-        stdin = self._null if launch.input_fd is None else launch.input_fd
+        stdin = _null_input() if launch.input_fd is None else launch.input_fd
         stdout = launch.log_fd if launch.output_fd is None else launch.output_fd
         if hasattr(os, "posix_spawn"):
             streams = [(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate((stdin, stdout, launch.log_fd))]
@@ -104,6 +104,11 @@ class Spawner:
         os.setpgid(0, 0)
         for number in self._ignored:
             signal.signal(number, signal.SIG_DFL)
+
+
+@functools.lru_cache(maxsize=1)
+def _null_input() -> int:
+    return os.open(os.devnull, os.O_RDONLY)
 
 
 def _plain_words(launch: Launch) -> Optional[List[str]]:
