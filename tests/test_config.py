@@ -83,6 +83,13 @@ def test_a_later_change_of_root_loses_no_job(hop):
     assert hop("logs").stdout == "hi\n"
 
 
+def test_variables_in_the_root(hop):
+    hop.config.write_text('[targets.local]\nroot = "$SCRATCH/${ME}/gh"')
+    assert "not set" in hop.refused("run", "--", "true")
+    job = hop.json("run", "--", "true", env={"SCRATCH": str(hop.folder), "ME": "me"})
+    assert job["folder"].startswith(f"{hop.folder}/me/gh/")
+
+
 def test_a_missing_python_leaves_no_job(hop):
     hop.config.write_text('[targets.local]\npython = "/no/python"')
     assert "/no/python" in hop.refused("run", "--", "true")

@@ -58,6 +58,13 @@ def test_what_arrives_inside_and_what_does_not(site, runtime, has_python):
     os.unlink(home / "seen")
 
 
+def test_a_mount_above_the_root_does_not_break_the_job(site):
+    hop = site.add("t", "gpubox")
+    image = ["--image", site.cluster.sif]
+    hop("run", *image, "--mount", f"{site.shared}:ro", "--", "sh", "-c", f"touch made && ! touch {site.shared}/x")
+    assert "would hide" in hop.refused("run", *image, "--mount", f"/etc:{site.shared}", "--", "true")
+
+
 def test_the_hosts_user_packages_are_hidden(site):
     hop = site.add("t", "gpubox")
     probe = ["--", "python3", "-c", "import leak"]

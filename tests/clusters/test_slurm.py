@@ -109,20 +109,59 @@ def test_requeue_before_the_time_limit_is_bounded(site, slurm):
     assert not list(Path(site.root("s")).rglob("*.secrets"))
 
 
-@pytest.mark.parametrize("how", ["limit shortened", "grace time"])
-def test_a_job_that_slurm_stops_without_requeueing_requeues_itself(site, slurm, how):
+def test_a_limit_that_comes_early_requeues_too(site, slurm):
     script = "trap 'exit 0' TERM; [ $GPUHOP_ATTEMPT = 1 ] && exit; echo ready; sleep 300 & wait"
-    job = slurm.json("run", "-d", "--requeue", "--nodes", "2", "-t", "1h", "--", "sh", "-c", script)
-    until(lambda: slurm("logs").stdout.count("ready") == 2)
-    if how == "grace time":
-        site.cluster.slurm("scontrol", "update", "PartitionName=gpu", "GraceTime=60")
-        try:
-            site.cluster.preempt("n2")
-        finally:
-            site.cluster.slurm("scontrol", "update", "PartitionName=gpu", "GraceTime=0")
-    else:
-        site.cluster.slurm("scontrol", "update", f"JobId={job['native_id']}", "EndTime=now")
+    job = slurm.json("run", "-d", "--requeue", "-t", "1h", "--", "sh", "-c", script)
+    until(lambda: slurm("logs").stdout)
+    site.cluster.slurm("scontrol", "update", f"JobId={job['native_id']}", "EndTime=now")
     assert (slurm.json("wait")["native_id"], slurm.tasks()[0]["attempts"]) == (job["native_id"], 2)
+
+
+@pytest.mark.parametrize(
+    "shape", [["--sbatch=--nodelist=n2"], ["--nodes", "2"], ["--nodes", "2", "--ranks-per-gpu", "1"]]
+)
+def test_a_sites_grace_time_is_used_to_save_and_the_job_returns(site, slurm, shape):
+    # The save takes longer than the cluster's KillWait.
+    script = "trap 'trap \"\" TERM; sleep 7; echo saved; exit 0' TERM; [ $GPUHOP_ATTEMPT = 1 ] && exit; echo ready; sleep 300 & wait"
+    slurm.start("run", "--requeue", *shape, "--", "sh", "-c", script)
+    members = 2 if "--nodes" in shape else 1
+    until(
+        lambda: (
+            slurm("logs").stdout.count("ready") == members
+            and site.cluster.slurm("squeue", "-hs").stdout.count("\n") > 1
+        )
+    )
+    site.cluster.slurm("scontrol", "update", "PartitionName=gpu", "GraceTime=60")
+    try:
+        site.cluster.preempt("n2")
+    finally:
+        site.cluster.slurm("scontrol", "update", "PartitionName=gpu", "GraceTime=0")
+    assert (slurm.json("wait")["state"], slurm.tasks()[0]["attempts"]) == ("succeeded", 2)
+    assert slurm("logs", "--attempt", "0").stdout.count("saved") == members
+
+
+def test_a_job_never_runs_without_its_secrets(site, slurm):
+    job = slurm.json("run", "-d", "--requeue", "--sbatch=--hold", "--secret", "TOKEN", "--", "true", env={"TOKEN": "x"})
+    site.drop_in("login", "squeue", f"#!/bin/sh\necho '{job['native_id']}|PREEMPTED|None|gpuhop-{job['id']}-1'")
+    slurm.status()
+    (site.cluster.bin("login") / "squeue").unlink()
+    (secret,) = Path(job["folder"]).rglob("*.secrets")
+    secret.unlink()
+    site.cluster.slurm("scontrol", "release", job["native_id"])
+    assert "secrets are gone" in slurm.json("wait", code=1)["reason"]
+
+
+def test_a_result_that_shows_up_late_is_waited_for(slurm):
+    starts = Path(slurm.json("run", "--", "true")["folder"], "starts")
+    (starts / "0.1").rename(starts / "late")
+    client = slurm.popen("wait")
+    assert slurm.status()["state"] == "lost"
+    (starts / "late").rename(starts / "0.1")
+    assert client.wait() == 0
+
+
+def test_gpus_asked_for_by_a_raw_flag_are_all_used(slurm):
+    assert slurm("run", "--sbatch=--gres=gpu:4", "--", "printenv", "CUDA_VISIBLE_DEVICES").stdout == "0,1,2,3\n"
 
 
 def test_preemption_without_requeue(site, slurm):
@@ -228,7 +267,7 @@ def test_shards_are_shown_as_one_and_only_unfinished_ones_resume(site, slurm):
         ),
         ('/usr/bin/sbatch "$@" >/dev/null; kill -9 $PPID', 0),
         ('echo "sbatch: error: Socket timed out on send/recv operation" >&2; exit 1', 2),
-        ("kill -9 $PPID", None),
+        ("kill -9 $PPID", 2),
     ],
     ids=["banner", "timeout-after", "dropped-after", "timeout-before", "dropped-before"],
 )

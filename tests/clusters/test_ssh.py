@@ -173,7 +173,9 @@ def test_target_add_check_ls_and_rm(site):
     assert old["kind"] == "ssh"
     assert "FAILED" not in hop("target", "check", "stat").stdout
     assert "set `root`" in hop("target", "check", "old", code=1).stdout
-    hop("target", "add", "stat", "login", *ssh, "-y", "--partition", "nope")
+    hop.config.write_text(hop.config.read_text().replace("[targets.old]", "# about old\n[targets.old]"))
+    hop("target", "add", "stat", "login", *ssh, "-y", "--partition", "nope", "--sbatch-args=--time=5")
+    assert "# about old\n[targets.old]" in hop.config.read_text()
     assert "Invalid partition" in hop("target", "check", "stat", code=1).stdout
     hop("target", "rm", "stat")
     assert hop.config.read_text().startswith('# mine\n[defaults]\ntime = "1h" # enough\n')

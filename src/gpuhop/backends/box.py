@@ -24,8 +24,9 @@ class BoxBackend:
 
     def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> str | None:
         python = self.transport.python()
-        self.transport.call(box.start, record.folder, plan.submission.to_json(), python, dict(secrets), force, token)
-        return None
+        return self.transport.call(
+            box.start, record.folder, plan.submission.to_json(), python, dict(secrets), force, token
+        )
 
     def status(self, records: Sequence[Record], patiently: bool = False) -> list[Status]:
         surveys = self.transport.call(survey.survey, [record.folder for record in records])

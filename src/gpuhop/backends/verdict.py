@@ -9,6 +9,7 @@ from ..formats.files import Json
 from ..model.status import ACTIVE_STATES, Record, Status, unknown
 
 DAMAGED = "its journal is damaged"
+NOT_SEEN_YET = "the scheduler says that it completed, but its result cannot be seen"
 
 # Where shards differ, the first of these is the job's state.
 _PRECEDENCE = (
@@ -80,8 +81,9 @@ def combine(record: Record, facts: Json, judge: Callable[[Json], Verdict]) -> St
         seconds=_seconds(summaries, verdict.state == "running"),
         updated=max((summary["updated"] for summary in summaries), default=0.0),
         is_elsewhere=any(shard["alive"] is None for shard in shards),
-        # A result can show up late on shared storage, so `lost` is never final.
-        is_final=verdict.state not in (*ACTIVE_STATES, "lost"),
+        # A result can show up late on shared storage, and a preempted job can come back.
+        is_final=verdict.state not in (*ACTIVE_STATES, "lost", "preempted")
+        and all(shard["started"] or shard["cancelled"] for shard in shards),
     )
 
 

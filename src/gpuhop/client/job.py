@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from .. import backends
 from ..backends.base import Plan
+from ..backends.verdict import NOT_SEEN_YET
 from ..formats import files, paths
 from ..formats.errors import GpuhopError
 from ..formats.files import Json
@@ -22,6 +23,7 @@ from .progress import Progress
 
 _POLL_SECONDS = {True: (0.02, 0.2), False: (0.1, 1.0)}  # At first and at last, for a local job and for others.
 _LATE_FILE_SECONDS = 10.0
+_NFS_CACHE_SECONDS = 75.0
 _LONGEST_RECONNECT_SECONDS = 60.0
 
 
@@ -68,7 +70,9 @@ class JobHandle:
                 if status.is_unreadable:
                     raise GpuhopError(f"cannot follow job {self.record.id}: {status.reason}")
                 lost_since = (lost_since or time.monotonic()) if status.state == "lost" else None
-                if lost_since and reconnect_in and self._result_may_be_late(lost_since):
+                if lost_since and time.monotonic() - lost_since < self._patience(
+                    status, has_just_ended=bool(reconnect_in)
+                ):
                     status = status._replace(state="running", reason=None)
                 on_status(status)
                 reconnect_in = 1.0
@@ -167,6 +171,8 @@ class JobHandle:
         advice = "If you are sure that it is not, add --force" if status.is_elsewhere else "Try again later"
         raise GpuhopError(f"job {job_id} may still be running: {status.reason}. {advice}")
 
-    def _result_may_be_late(self, lost_since: float) -> bool:
+    def _patience(self, lost: Status, has_just_ended: bool) -> float:
         """On shared storage, a node's last writes can take a while to show."""
-        return SCHEDULER in self.backend.capabilities and time.monotonic() - lost_since < _LATE_FILE_SECONDS
+        if lost.reason == NOT_SEEN_YET:
+            return _NFS_CACHE_SECONDS
+        return _LATE_FILE_SECONDS if has_just_ended and SCHEDULER in self.backend.capabilities else 0.0

@@ -21,7 +21,7 @@ IGNORE_FILE = ".gpuhopignore"
 DEFAULT_LIMIT = 200 << 20
 
 _NEVER_FOLDERS = {".git", "gpuhop-out", "__pycache__", ".ssh", ".aws", ".gnupg"}
-_NEVER_FILES = (".git", ".env", ".env.*", ".envrc", ".netrc", ".git-credentials", ".pypirc", "*.p12", "*.pfx")
+_NEVER_FILES = (".git", "*.env", ".env.*", ".envrc", ".netrc", ".git-credentials", ".pypirc", "*.p12", "*.pfx")
 _KEY_NAMES = ("id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*", "*.pem", "*.key")
 _TEMPLATES = (".env.example", ".env.sample", ".env.template")
 _NEVER = re.compile("|".join(map(fnmatch.translate, _NEVER_FILES + _KEY_NAMES)))
@@ -147,7 +147,7 @@ def _ignored(root: str, listed: list[str]) -> set[str]:
 
     lines = text.decode(b"".join(text.clean_chunks(f"{root}/{IGNORE_FILE}"))).splitlines()
     try:
-        return set(pathspec.GitIgnoreSpec.from_lines(lines).match_files(listed))
+        return set(pathspec.GitIgnoreSpec.from_lines(map(text.to_native, lines)).match_files(listed))
     except ValueError as error:
         raise GpuhopError(f"{root}/{IGNORE_FILE}: {error}") from None
 

@@ -63,16 +63,17 @@ def write(name: str, table: dict[str, Any] | None) -> None:
     """Set a target in the user's config, or with None remove it. Comments and order stay."""
     path = os.path.realpath(places.user_config())
     exists = os.path.exists(path)
-    document = tomlkit.parse(text.decode(b"".join(text.clean_chunks(path))) if exists else "")
-    section = document.setdefault("targets", tomlkit.table(is_super_table=True))
-    if table is None:
+    source = text.decode(b"".join(text.clean_chunks(path))) if exists else ""
+    document = tomlkit.parse(source)
+    if name in document.get("targets", {}):
         # What follows a table's last key is part of it to the parser, but is usually about the next one.
-        before = tomlkit.dumps(document)
+        section: Any = document["targets"]
         trailing = _trailing_comments(section[name])
         del section[name]
-        source = _restore(before, tomlkit.dumps(document), trailing)
-    else:
-        section[name] = table
+        source = _restore(source, tomlkit.dumps(document), trailing)
+    if table is not None:
+        document = tomlkit.parse(source)
+        document.setdefault("targets", tomlkit.table(is_super_table=True))[name] = table
         source = tomlkit.dumps(document)
     os.makedirs(os.path.dirname(path), exist_ok=True)
     write_atomically(path, os.fsencode(source), mode=os.stat(path).st_mode & 0o777 if exists else 0o666)
@@ -108,7 +109,10 @@ def check(target: Target) -> Iterator[Step]:
     def prove_request() -> str:
         job = Job("check", "check", "run", 0.0, 1, {}, ".")
         record = Record(job.id, job.name, job.kind, 0.0, 1, backend.transport.root(), target)
-        return call(inspection.prove_request, backend.plan(record, job, Submission(1, Settings(time=60))).scripts[0][1])
+        # Some sites refuse a job that has no time limit.
+        has_limit = any(word.startswith(("-t", "--time")) for word in settings.get("sbatch_args", []))
+        plan = backend.plan(record, job, Submission(1, Settings(time=None if has_limit else 60)))
+        return call(inspection.prove_request, plan.scripts[0][1])
 
     yield _step("root", prove_root, "Free some space, or set `root` to a folder that you can write to")
     if setup:

@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from typing import Dict
+from typing import Dict, Optional
 
 from ..formats import files, paths
 from ..formats.errors import GpuhopError
@@ -45,13 +45,15 @@ def is_login_node() -> bool:
         return True
 
 
-def start(folder: str, submission: Json, python: str, secrets: Dict[str, str], force: bool, token: str) -> None:
-    """Returns once the job runs, or is known to be waiting."""
+def start(
+    folder: str, submission: Json, python: str, secrets: Dict[str, str], force: bool, token: str
+) -> Optional[str]:
+    """Returns once the job runs, or is known to be waiting; with a doubt, if that is unclear."""
     import subprocess
 
     login.adopt()
     if not submissions.claim(folder, submission, token):
-        return
+        return None if starts.list_starts(folder) else "the connection dropped while it was being started"
     number = submission["number"]
     former = starts.list_starts(folder)
     argv = [python, "-I", "-S", f"{folder}/{paths.RUNNER}", folder, str(number), "0", "--detach"]
@@ -72,6 +74,7 @@ def start(folder: str, submission: Json, python: str, secrets: Dict[str, str], f
     if starts.list_starts(folder) == former:
         submissions.withdraw(folder, number)
         raise GpuhopError(f"the runner did not start: {os.fsdecode(said).strip() or 'it said nothing'}")
+    return None
 
 
 def cancel(folder: str, number: int) -> None:

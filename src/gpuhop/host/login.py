@@ -10,6 +10,7 @@ from ..runner.programs import ask
 
 is_remote = False  # Set by the server. Otherwise this process is the client, and has the user's own variables.
 
+_VARIABLE = re.compile(r"(^|/)\$\{?[A-Za-z_]")
 _MARK = "gpuhop-environment"
 _FROM_CLIENT = re.compile(r"(HOME|USER|LOGNAME|SHELL|PATH|LANG|LC_\w+|TZ|KRB5CCNAME|SLURM_(CONF\w*|CLUSTERS))$")
 _SESSION_STATE = ("_", "SHLVL", "PWD", "OLDPWD", "SSH_AUTH_SOCK")
@@ -41,11 +42,10 @@ def adopt() -> None:
 
 
 def expand(path: str) -> str:
-    """An absolute path, from one that may begin with ~ or with a variable such as $SCRATCH."""
-    path = re.sub(r"\$(USER\b|\{USER\})", lambda match: os.environ.get("USER", match.group()), path)
-    if path.startswith("$"):
+    """An absolute path, from one that may hold ~ and variables such as $SCRATCH."""
+    if _VARIABLE.search(path) and not os.path.exists(path):
         adopt()
         path = os.path.expandvars(path)
-        if path.startswith("$"):
+        if _VARIABLE.search(path):
             raise GpuhopError(f"{path} names a variable that is not set on {os.uname().nodename}")
     return os.path.abspath(os.path.expanduser(path))

@@ -65,9 +65,13 @@ def submit(
     folder: str, submission: Json, scripts: List[Tuple[int, str]], secrets: Dict[str, str], token: str
 ) -> Optional[str]:
     """`scripts` pairs each shard with its script. Returns a doubt, if it is unknown whether Slurm took one."""
-    if not submissions.claim(folder, submission, token):
-        return None
     number, accepted = submission["number"], 0
+    if not submissions.claim(folder, submission, token):
+        unconfirmed = [
+            shard for shard, _ in scripts if not os.path.exists(f"{folder}/{paths.native_id(number, shard)}")
+        ]
+        is_queued = all(_look_for(job_name(os.path.basename(folder), number, shard)) for shard in unconfirmed)
+        return None if is_queued else "the connection dropped while it was being submitted"
     try:
         for shard, script in scripts:
             files.write_atomically(f"{folder}/{paths.script(number, shard)}", os.fsencode(script), sync=False)
@@ -143,12 +147,20 @@ def _complete(folder: str, number: int, shard: Json, queue: Json) -> None:
         shard["last_words"] = (shard["started"] and survey.last_words(folder, shard["starts"][-1])) or "".join(
             log.strip().splitlines()[-1:]
         )
+    # Slurm can show these for a moment before it requeues the job.
+    in_queue = shard["name"] in queue["jobs"] and not (shard["slurm"] or {}).get("is_history")
+    if in_queue and state in ("PREEMPTED", "NODE_FAIL") and _may_be_requeued(folder, number, shard["submission"]):
+        return
     with contextlib.suppress(OSError):
         if state in ENDED and not shard["is_saved"]:
             path = f"{folder}/{paths.scheduler_verdict(shard['submission'], number)}"
             files.write_atomically(path, files.pack(shard["slurm"]), sync=False)
         if state in ENDED or (state is None and not queue["error"] and "id" in shard):
             os.unlink(f"{folder}/{paths.secrets(shard['submission'], number)}")
+
+
+def _may_be_requeued(folder: str, shard: int, submission: int) -> bool:
+    return b"#SBATCH --requeue\n" in (store.read(f"{folder}/{paths.script(submission, shard)}") or b"")
 
 
 def _tail(path: str) -> bytes:
@@ -165,7 +177,9 @@ def _accounting(ids: List[str]) -> Dict[str, Json]:
     """Empty where the site keeps none."""
     if not ids:
         return {}
-    return parse_rows(run(["sacct", "-n", "-P", "-X", "-j", ",".join(ids), "-o", "JobID,State,ExitCode,JobName"]).out)
+    answer = run(["sacct", "-n", "-P", "-X", "-j", ",".join(ids), "-o", "JobID,State,ExitCode,JobName"])
+    # Accounting can lag, or miss an ending, and squeue has just said that these jobs are not live.
+    return {name: dict(row, is_history=True) for name, row in parse_rows(answer.out).items() if row["state"] in ENDED}
 
 
 def parse_rows(text: str) -> Dict[str, Json]:

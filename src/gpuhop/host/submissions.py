@@ -2,21 +2,28 @@
 
 import contextlib
 import os
+import time
 
 from ..formats import files, paths
 from ..formats.errors import GpuhopError
 from ..formats.files import Json
 from ..runner import processes, starts
 
+_PATIENCE_SECONDS = 20.0
+
 
 def claim(folder: str, submission: Json, token: str) -> bool:
-    """False if this very request, known by its token, was made before its connection dropped."""
+    """False if this very request, known by its token, was made before, and has had time to finish."""
     path = f"{folder}/{paths.submission(submission['number'])}"
     try:
         document = dict(submission, submitter=processes.identity(), token=token)
         files.write_atomically(path, files.pack(document), exclusive=True)
     except FileExistsError:
-        if (starts.read_optional(path) or {}).get("token") == token:
+        earlier = starts.read_optional(path) or {}
+        if earlier.get("token") == token:
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            while processes.is_alive(earlier["submitter"]) and time.monotonic() < deadline:
+                time.sleep(0.1)
             return False
         job_id = os.path.basename(folder)
         raise GpuhopError(

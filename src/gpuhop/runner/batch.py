@@ -2,11 +2,13 @@
 
 import contextlib
 import os
-from typing import Optional
+from typing import Callable, Optional
 
 from ..formats import paths, slurm_log
 from ..formats.request import Settings
 from . import allocation
+from .launcher import Launch, Spawner
+from .loop import Loop
 from .recorder import Result
 from .starts import Start
 
@@ -32,6 +34,20 @@ class Batch:
         if left is None:
             return None
         return min(max(left - self._settings.grace - _MARGIN_SECONDS, left / 2), self._settings.time or left)
+
+    def watch_for_preemption(self, loop: Loop, preempted: Callable[[], None]) -> None:
+        """A grace time is announced only to steps. This idle one lets a job that has no other hear of it."""
+
+        def ended(code: int) -> None:
+            if allocation.is_preempted():
+                preempted()
+
+        idle, self._keep_idle = os.pipe()
+        argv = [*allocation.step([os.environ.get("SLURMD_NODENAME", "")]), "--mpi=none", "cat"]
+        with open(os.devnull, "wb") as null, contextlib.suppress(OSError):
+            env = allocation.step_environment(os.environ)
+            loop.on_exit(Spawner().start(Launch(argv, env, "/", null.fileno(), input_fd=idle)), ended)
+        os.close(idle)
 
     def conclude(self, result: Result, was_interrupted: bool) -> Result:
         """Decide on the requeue, with what Slurm says of why it stopped us."""

@@ -110,7 +110,7 @@ class Coordinator:
         self._recorder.flush()
         self._poll_for_cancel()
         if self._batch:
-            site.load_secrets(start)
+            site.load_secrets(start, self._settings)
             if self._batch.is_over_its_requeues:
                 self.stop("preempted", "Slurm started it again")
             self._set_state("running", None)
@@ -142,6 +142,8 @@ class Coordinator:
     def _start_nodes(self, exported: Mapping[str, str]) -> None:
         where = site.describe(self._start, self._job, self._settings, exported)
         count = len(where.nodes) or 1
+        if self._batch and self._settings.requeue and not where.nodes:
+            self._batch.watch_for_preemption(self._loop, self._signalled)
         if self._job.kind == "run" and (count > 1 or self._settings.ranks_per_gpu):
             as_ranks = bool(self._settings.ranks_per_gpu)
             self._placer = Gang(self._loop, self._start, self._job, where, as_ranks, self._ledger, self._recorder)
@@ -181,6 +183,8 @@ class Coordinator:
         elif kind == "ranked" and isinstance(self._placer, Gang):
             gang = self._placer
             self._guarded(lambda: gang.ranks_are_ready(node))
+        elif kind == "signalled":
+            self._signalled()
         elif kind == "note":
             self._recorder.note(where + message["text"])
         elif kind == "failed":

@@ -72,7 +72,7 @@ class _PipedAgent:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            self._loop.on_signal(number, self._close)
+            self._loop.on_signal(number, self._signalled)
 
     def serve(self) -> None:
         while not self._may_exit:
@@ -91,6 +91,11 @@ class _PipedAgent:
         if message["is"] == "closed":
             # Until the coordinator answers: a container runtime can drop what is printed just before an exit.
             self._loop.after(_ANSWER_SECONDS if self._link.is_open else 0, self._exit)
+
+    def _signalled(self) -> None:
+        """Within a grace time Slurm signals only the steps, so this is how the coordinator learns of it."""
+        self._link.send({"is": "signalled"})
+        self._close()
 
     def _close(self) -> None:
         if self._agent:

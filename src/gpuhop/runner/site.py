@@ -4,6 +4,7 @@ import os
 from typing import Dict, List, Mapping, NamedTuple, Optional
 
 from ..formats import files, paths
+from ..formats.errors import GpuhopError
 from ..formats.request import Job, Settings
 from . import allocation, containers, workspace
 from .containers import Container
@@ -72,8 +73,18 @@ def container_for(folder: str, job: Job, settings: Settings, gpus: str, more: Li
         if not any(f"{path}/".startswith(f"{outer}/") for outer in taken):
             taken.append(path)
             mounts.append(f"{path}:{path}")
+    mounts += settings.mounts
+    root = workspace.root(folder)
+    for source, destination, *_ in (mount.split(":") for mount in settings.mounts):
+        if f"{root}/".startswith(destination.rstrip("/") + "/"):
+            if source != destination.rstrip("/"):
+                raise GpuhopError(
+                    f"--mount at {destination} would hide the job's own folder, in {root}. Mount it elsewhere"
+                )
+            # The job must be able to write there, even within a folder that is mounted read-only.
+            mounts = [mount for mount in mounts if mount.split(":")[1] != root] + [f"{root}:{root}"]
     image = image_file(folder, settings.image) if settings.container == "apptainer" else settings.image
-    return Container(settings.container, image, mounts + list(settings.mounts), gpus)
+    return Container(settings.container, image, mounts, gpus)
 
 
 def image_file(folder: str, image: str) -> str:
@@ -87,10 +98,14 @@ def image_file(folder: str, image: str) -> str:
     return f"{workspace.root(folder)}/images/{readable}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}.sif"
 
 
-def load_secrets(start: Start) -> None:
-    path = f"{start.folder}/{paths.secrets(start.submission, start.shard)}"
-    if os.path.exists(path):
-        os.environ.update(files.read_json(path)["secrets"])
+def load_secrets(start: Start, settings: Settings) -> None:
+    if settings.secrets:
+        try:
+            os.environ.update(
+                files.read_json(f"{start.folder}/{paths.secrets(start.submission, start.shard)}")["secrets"]
+            )
+        except FileNotFoundError:
+            raise GpuhopError("its secrets are gone. `gpuhop resume` sends them again") from None
 
 
 def _gpu_kind(found: Optional[pool.Pool], settings: Settings) -> str:

@@ -62,9 +62,19 @@ def parse(arguments: Sequence[str]) -> Directives:
 
 def asks_for_gpus(directives: Directives) -> bool:
     gres = (directives.get("gres") or "").split(",")
-    return any(name in directives for name in _GPU_FLAGS) or any(
-        g.removeprefix("gres/").split(":")[0] == "gpu" for g in gres
-    )
+    return any(name in directives for name in _GPU_FLAGS) or any(map(_is_gpu, gres))
+
+
+def gpus_per_node(directives: Directives, nodes: int) -> int | None:
+    """None where the flags do not tell."""
+    asked = [item for item in (directives.get("gres") or "").split(",") if _is_gpu(item)]
+    asked += (directives.get("gpus-per-node") or (nodes == 1 and directives.get("gpus")) or "").split(",")
+    counts = [item.rpartition(":")[2] for item in asked if item]
+    return sum(int(count) if count.isdigit() else 1 for count in counts) or None
+
+
+def _is_gpu(gres: str) -> bool:
+    return gres.removeprefix("gres/").split(":")[0] == "gpu"
 
 
 def merge(ours: Directives, theirs: Directives) -> Directives:

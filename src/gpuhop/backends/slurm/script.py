@@ -18,7 +18,9 @@ def request(job: Job, settings: Settings, site: Mapping[str, Any]) -> tuple[Dire
     theirs = raw.parse([*site.get("sbatch_args", []), *settings.sbatch])
     gpus = _gpu_count(job, settings, site, theirs)
     nodes = settings.nodes or 1
-    ours: Directives = {"nodes": str(nodes), **_gpus(gpus, settings, site.get("gpu_request", "gres"))}
+    ours: Directives = {"nodes": str(nodes)}
+    if not raw.asks_for_gpus(theirs):
+        ours.update(_gpus(gpus, settings, site.get("gpu_request", "gres")))
     tasks = 1
     if settings.ranks_per_gpu:
         if not gpus:
@@ -59,9 +61,12 @@ def render(directives: Directives, name: str, folder: str, number: int, shard: i
 def _gpu_count(job: Job, settings: Settings, site: Mapping[str, Any], theirs: Directives) -> int | None:
     """None leaves it to the partition, or to a raw flag, and then a sweep takes what it is given."""
     if raw.asks_for_gpus(theirs):
-        if settings.gpus is not None:
-            raise GpuhopError("-g and a raw sbatch flag both ask for GPUs. Keep one of them")
-        return None
+        count = raw.gpus_per_node(theirs, settings.nodes or 1)
+        if settings.gpu_type or settings.gpus == 0 or (settings.gpus and count and settings.gpus != count):
+            raise GpuhopError("-g and a raw sbatch flag both ask for GPUs, and differ. Keep one of them")
+        if job.kind == "run" and not (count or settings.gpus):
+            raise GpuhopError("add -g, to say how many GPUs the raw sbatch flag brings to each node")
+        return count or settings.gpus
     if settings.slots:
         return 0
     if settings.gpus is None and site.get("gpu_request") != "none":

@@ -5,7 +5,7 @@ import re
 from ...formats import slurm_log
 from ...formats.files import Json
 from ...host.slurm import ENDED
-from ..verdict import DAMAGED, Verdict
+from ..verdict import DAMAGED, NOT_SEEN_YET, Verdict
 
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "EXPEDITING")
 _HELD = ("REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
@@ -81,6 +81,8 @@ def _ending(shard: Json, summary: Json, state: str | None, is_run: bool) -> Verd
         return own
     if summary.get("damaged"):
         return Verdict("lost", DAMAGED)
+    if state == "COMPLETED":
+        return Verdict("lost", NOT_SEEN_YET)
     said = f": {shard['last_words']}" if shard.get("last_words") else ""
     if shard["started"]:
         return Verdict("lost", f"its runner died and left no result{said}")
