@@ -56,7 +56,7 @@ def short_tasks(ssh):
     steps = "seq 1000 | xargs -P8 -I{} srun --exact -N1 -n1 --gres=gpu:1 --mem=100M /bin/true {}"
     ours = f"{GPUHOP} sweep --on s --nodes 2 -g 4 --cpus 4 -p n=1..1000 -- /bin/true {{n}}"
     theirs = f"{ssh} login \"salloc -N2 --gres=gpu:4 --ntasks-per-node=4 sh -c '{steps}'\""
-    times = {"ours": race({"ours": ours}, rounds=3)["ours"], "srun": seconds(theirs)}
+    times = race({"ours": ours, "srun": theirs}, rounds=3)
     detail = f"{times['ours']:.1f} s against {times['srun']:.0f} s"
     report("1,000 short tasks on two nodes: rate against one `srun` each", times["srun"] / times["ours"], detail, 10)
 

@@ -25,7 +25,9 @@ def write_lines(name, count, template):
 
 def rate():
     write_lines("true.txt", 5000, TRUE + " {}")
+    write_lines("quoted.txt", 5000, TRUE + " '{}'")  # The quotes make gpuhop start bash.
     contenders = {
+        "lines that need bash": f"{SWEEP} --slots 4 -f quoted.txt",
         "lines": f"{SWEEP} --slots 4 -f true.txt",
         "grid": f"{SWEEP} --slots 4 -p n=0..4999 -- {TRUE} {{n}}",
         "xargs with `bash -c`": "xargs -P4 -n1 -d'\\n' bash -c < true.txt",
@@ -40,6 +42,8 @@ def rate():
         ("lines", "xargs with `bash -c`", 0.8),
         ("lines", "GNU parallel", 3),
         ("lines", "HyperQueue", None),
+        ("lines that need bash", "xargs with `bash -c`", None),
+        ("lines that need bash", "GNU parallel", None),
         ("grid", "xargs with `sh -c`", 1.0),
     ):
         if peer not in times:
