@@ -1,6 +1,7 @@
 import pytest
-from harness import Hop
 from hypothesis import settings
+
+from harness import Hop
 from sites import Site
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from harness import until
 
 pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(600)]

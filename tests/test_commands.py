@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import Terminal, until
 
 import gpuhop
+from harness import Terminal, until
 
 COMMANDS = ["run", "sweep", "ls", "status", "logs", "wait", "cancel", "resume", "rm", "completion", "fetch", "target"]
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import pytest
+
 from harness import until
 
 # The host, the target's settings, and the attribute of the cluster that names the image.

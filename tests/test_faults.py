@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
+
 from harness import is_alive, until, uuid
 
 pytestmark = pytest.mark.runner

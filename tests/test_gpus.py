@@ -2,6 +2,7 @@ import collections
 import os
 
 import pytest
+
 from harness import card, until, uuid
 
 pytestmark = pytest.mark.runner

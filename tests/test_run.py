@@ -5,6 +5,7 @@ import socket
 from pathlib import Path
 
 import pytest
+
 from harness import Terminal, is_alive, until
 
 pytestmark = pytest.mark.runner

@@ -4,6 +4,7 @@ import resource
 import subprocess
 
 import pytest
+
 from harness import Terminal, until
 
 pytestmark = pytest.mark.runner

@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+
 from harness import Terminal, until
 
 pytestmark = pytest.mark.cluster

@@ -5,6 +5,7 @@ import sys
 import sysconfig
 
 import pytest
+
 from harness import until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(400)]

@@ -35,6 +35,12 @@ def test_pyxis_names(typed, name):
 
 
 def test_mounts():
-    assert [units.mount(text) for text in ("/a", "/a:/b", "/a:/b:ro", "/a:ro", "~/a:/b:rw")] == ["/a:", "/a:/b", "/a:/b:ro", "/a::ro", "~/a:/b"]
+    assert [units.mount(text) for text in ("/a", "/a:/b", "/a:/b:ro", "/a:ro", "~/a:/b:rw")] == [
+        "/a:",
+        "/a:/b",
+        "/a:/b:ro",
+        "/a::ro",
+        "~/a:/b",
+    ]
     with pytest.raises(ValueError, match="absolute"):
         units.mount("/a:b")

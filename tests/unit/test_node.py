@@ -13,7 +13,9 @@ from harness import card, until
 def gh200(request, hop, monkeypatch):
     """Four modules of 72 cores, whose bus ids differ only in the domain."""
     cards = [
-        card(n, name="GH200 120GB", cores=f"{72 * n}-{72 * n + 71}", numa=str(n), **{"pci.bus_id": f"000000{n}9:01:00.0"})
+        card(
+            n, name="GH200 120GB", cores=f"{72 * n}-{72 * n + 71}", numa=str(n), **{"pci.bus_id": f"000000{n}9:01:00.0"}
+        )
         for n in range(4)
     ]
     if request.param == "sysfs":
@@ -40,7 +42,10 @@ def test_gpus_near_the_same_cores_split_them_by_whole_cores(hop, monkeypatch):
     for core in range(8):
         hop.write(f"devices/system/cpu/cpu{core}/topology/thread_siblings_list", f"{core % 4},{core % 4 + 4}")
     monkeypatch.setattr(cores, "SYS", str(hop.cwd))
-    assert cores.by_gpu([pool.Gpu("0", "a"), pool.Gpu("1", "b")], set(range(8))) == {"a": [0, 4, 1, 5], "b": [2, 6, 3, 7]}
+    assert cores.by_gpu([pool.Gpu("0", "a"), pool.Gpu("1", "b")], set(range(8))) == {
+        "a": [0, 4, 1, 5],
+        "b": [2, 6, 3, 7],
+    }
 
 
 def test_unknown_answers_are_not_taken_for_values():

@@ -42,7 +42,9 @@ def read_table(data, names="ab"):
 
 
 @given(
-    st.lists(st.tuples(st.text("ab é✓'\"$#\t\\", max_size=12), st.sampled_from(["", " \t", "# c", " # c \\"])), min_size=1),
+    st.lists(
+        st.tuples(st.text("ab é✓'\"$#\t\\", max_size=12), st.sampled_from(["", " \t", "# c", " # c \\"])), min_size=1
+    ),
     ENCODINGS,
     LINE_ENDS,
     st.booleans(),
@@ -138,14 +140,21 @@ def test_values_stay_as_typed(text, values):
 @given(st.lists(st.integers(0, 1999), max_size=30))
 def test_tasks_can_be_read_in_any_order(order):
     rows = io.BytesIO(b"".join(b'["%d"]\n' % row for row in range(1000)))
-    tasks = TaskList({"argv": ["{r}{x}"], "columns": ["r"], "axes": [{"name": "x", "values": ["a", "b"]}]}, lambda: rows)
+    tasks = TaskList(
+        {"argv": ["{r}{x}"], "columns": ["r"], "axes": [{"name": "x", "values": ["a", "b"]}]}, lambda: rows
+    )
     expected = [f"{row}{x}" for row, x in itertools.product(range(1000), "ab")]
     assert [tasks[number].argv[0] for number in order] == [expected[number] for number in order]
 
 
 @given(st.integers(0, 99), st.integers(0, 23), st.integers(0, 59), st.integers(0, 59))
 def test_spellings_of_a_duration_agree(d, h, m, s):
-    spellings = (f"{d}d{h}h{m}m{s}s", f"{d}-{h}:{m:02}:{s:02}", f"{d * 24 + h}:{m}:{s}", f"{d} days {h}H {m * 60 + s} sec")
+    spellings = (
+        f"{d}d{h}h{m}m{s}s",
+        f"{d}-{h}:{m:02}:{s:02}",
+        f"{d * 24 + h}:{m}:{s}",
+        f"{d} days {h}H {m * 60 + s} sec",
+    )
     seconds = ((d * 24 + h) * 60 + m) * 60 + s
     assert {units.duration(text) for text in spellings} == {seconds}
     assert units.duration(wording.duration(seconds)) == pytest.approx(seconds, rel=0.05)
@@ -159,7 +168,15 @@ def test_unclear_limits_are_refused(text):
 
 @given(st.text("0123456789.:-hmsdGB =,a", max_size=12) | st.text(max_size=8))
 def test_no_text_crashes_a_unit(text):
-    for parse in (units.duration, units.pause, units.size, units.gpus, units.positive, units.assignment, grid.parse_axis):
+    for parse in (
+        units.duration,
+        units.pause,
+        units.size,
+        units.gpus,
+        units.positive,
+        units.assignment,
+        grid.parse_axis,
+    ):
         try:
             assert parse(text) is not None
         except ValueError as error:

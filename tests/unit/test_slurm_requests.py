@@ -47,7 +47,11 @@ def test_a_whole_script():
             {"gpus": 0, "cpus": 4, "mem": 8 * GIGABYTE},
             {"ntasks-per-node": "1", "cpus-per-task": "4", "mem-per-cpu": "2G"},
         ),
-        ({}, {"gpus": 4, "ranks_per_gpu": 8, "cpus": 288}, {"gres": "gpu:4", "ntasks-per-node": "32", "cpus-per-task": "9"}),
+        (
+            {},
+            {"gpus": 4, "ranks_per_gpu": 8, "cpus": 288},
+            {"gres": "gpu:4", "ntasks-per-node": "32", "cpus-per-task": "9"},
+        ),
         ({}, {"sbatch": ["--gres=tmp:10G"]}, {"gres": "gpu:1,tmp:10G"}),
         ({}, {"sbatch": ["-G", "2"]}, {"gpus": "2"}),
         ({"sbatch_args": ["-C", "a|b"]}, {"gpus": 0, "sbatch": ["--constr=ib"]}, {"constraint": "(a|b)&ib"}),
@@ -130,8 +134,14 @@ def test_waiting_in_plain_words(reason, words):
     [
         ("slurmstepd: error: Detected 1 oom-kill event(s) in StepId=7.batch.", "OUT_OF_MEMORY"),
         ("[2026-01-05T10:00:00.120] error: Detected 2 oom_kill events in StepId=7.batch.", "OUT_OF_MEMORY"),
-        ("[2026-01-05T10:00:00.120] error: *** JOB 7 ON g1 CANCELLED AT 2026-01-05T10:00:00 DUE TO TIME LIMIT ***", "TIMEOUT"),
-        ("[2026-06-22T16:47:03.729] error: *** JOB 7 ON g1 CANCELLED AT 2026-06-22T16:47:03 DUE to SIGNAL Terminated ***", "CANCELLED"),
+        (
+            "[2026-01-05T10:00:00.120] error: *** JOB 7 ON g1 CANCELLED AT 2026-01-05T10:00:00 DUE TO TIME LIMIT ***",
+            "TIMEOUT",
+        ),
+        (
+            "[2026-06-22T16:47:03.729] error: *** JOB 7 ON g1 CANCELLED AT 2026-06-22T16:47:03 DUE to SIGNAL Terminated ***",
+            "CANCELLED",
+        ),
         ("slurmstepd: error: *** JOB 7 ON g1 CANCELLED AT 2026-01-05T10:00:00 ***", "CANCELLED"),
     ],
 )
@@ -142,5 +152,10 @@ def test_log_lines_of_old_and_new_releases(line, state):
 def test_rows_among_noise():
     text = "CLUSTER: alps\n5|RUNNING|None|a|b\n7|CANCELLED by 1234|0:0|gpuhop-abc-1\n"
     assert slurm.parse_rows(text) == {"gpuhop-abc-1": {"id": "7", "state": "CANCELLED", "reason": "0:0"}}
-    partitions = inspection.parse_partitions("cpu*|infinite|(null)\ng|1:00:00|gpu:a100:4(S:0,1),shard:8\ng|1:00:00|gpu:2\n")
-    assert [(each["name"], each["default"], each["gpus"]) for each in partitions] == [("cpu", True, []), ("g", False, ["a100:4", "2"])]
+    partitions = inspection.parse_partitions(
+        "cpu*|infinite|(null)\ng|1:00:00|gpu:a100:4(S:0,1),shard:8\ng|1:00:00|gpu:2\n"
+    )
+    assert [(each["name"], each["default"], each["gpus"]) for each in partitions] == [
+        ("cpu", True, []),
+        ("g", False, ["a100:4", "2"]),
+    ]

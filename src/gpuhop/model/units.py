@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..formats.wording import count
 from .spelling import suggestion
 
 _SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
@@ -59,11 +60,13 @@ def size(text: str) -> int:
 
 
 def show_size(number: float) -> str:
-    for unit in ("bytes", "KB", "MB", "GB"):
-        if number < 1024:
-            return f"{number:.0f} {unit}" if number >= 10 or unit == "bytes" else f"{number:.1f} {unit}"
+    if number < 1024:
+        return count(int(number), "byte")
+    for unit in ("KB", "MB", "GB"):
         number /= 1024
-    return f"{number:.1f} TB"
+        if number < 1024:
+            return f"{number:.0f} {unit}" if number >= 10 else f"{number:.1f} {unit}"
+    return f"{number / 1024:.1f} TB"
 
 
 def whole_number(text: str) -> int:

@@ -49,9 +49,10 @@ class Coordinator:
         self._state = ""
         self._is_closing = False
         self._has_settled = False
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2):
+        for number in (signal.SIGTERM, signal.SIGINT):
             loop.on_signal(number, self._signalled)
         loop.on_signal(signal.SIGUSR1, self._time_is_up)
+        loop.on_signal(signal.SIGUSR2, self._cancel)  # Through Slurm, since NFS may show the file late.
         loop.on_signal(signal.SIGHUP, lambda: None)
         self._ledger = starts.recover_ledger(start, job)
         self._recorder = Recorder(loop, start, self._ledger, lambda reason: self.stop("failed", reason))
@@ -241,10 +242,13 @@ class Coordinator:
         else:
             self.stop("cancelled", "its runner was stopped by a signal from outside gpuhop")
 
+    def _cancel(self) -> None:
+        self.stop("cancelled", "cancelled by the user")
+
     def _poll_for_cancel(self) -> None:
         """The file reaches us from hosts that a signal cannot."""
         if os.path.exists(f"{self._start.folder}/{paths.cancellation(self._submission.number)}"):
-            self.stop("cancelled", "cancelled by the user")
+            self._cancel()
         else:
             self._loop.after(_CANCEL_POLL_SECONDS, self._poll_for_cancel)
 
