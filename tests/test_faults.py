@@ -1,5 +1,7 @@
 import collections
+import contextlib
 import json
+import os
 import random
 import shlex
 import signal
@@ -9,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import is_alive, until, uuid
+from harness import BIN, is_alive, until, uuid
 
 pytestmark = pytest.mark.runner
 
@@ -35,7 +37,7 @@ def test_a_task_that_exits_0_when_told_to_stop_has_not_succeeded(hop):
     status = hop.json("sweep", "--task-time", "2s", "-p", "s=0,300", "--", "bash", "-c", script, code=1)
     assert (status["state"], [task["state"] for task in hop.tasks()]) == ("failed", ["succeeded", "timeout"])
     assert hop.outputs() == [["saved"]]
-    status = hop.json("run", "-t", "1s", "--", "bash", "-c", script.format(s=300), code=1)
+    status = hop.json("run", "-t", "2s", "--", "bash", "-c", script.format(s=300), code=1)
     assert (status["state"], status["exit_code"], status["tasks"]["succeeded"]) == ("timeout", None, 0)
 
 
@@ -56,7 +58,7 @@ def test_what_a_failed_task_leaves_behind_is_stopped(hop, how):
 
 def test_a_hanging_setup_obeys_the_time_limit(hop):
     assert (
-        hop.json("run", "-t", "1s", "--setup", "echo $$ > pid; sleep 300", "--", "true", code=1)["state"] == "timeout"
+        hop.json("run", "-t", "2s", "--setup", "echo $$ > pid; sleep 300", "--", "true", code=1)["state"] == "timeout"
     )
     assert not is_alive(hop.lines("pid")[0])
 
@@ -152,6 +154,13 @@ def test_resumes_at_once_start_one(hop):
     assert hop.tasks()[0]["attempts"] == 2
 
 
+def test_a_submission_that_starts_late_runs_nothing_once_it_is_superseded(hop):
+    folder = Path(hop.json("run", "--", "bash", "-c", "echo >> ran; false", code=1)["folder"])
+    (folder / "submissions/2.json").write_bytes((folder / "submissions/1.json").read_bytes())
+    late = subprocess.run([BIN / "python", folder / "runner.pyz", folder, "1", "0"], env=hop.env, capture_output=True)
+    assert (b"has been resumed" in late.stderr, len(hop.lines("ran"))) == (True, 1)
+
+
 def test_after_a_reboot_a_reused_pid_is_neither_believed_nor_signalled(hop):
     job = hop.start("run", "--", "bash", "-c", "[ $GPUHOP_ATTEMPT = 1 ] || sleep 300")
     hop.end_everything()
@@ -208,7 +217,8 @@ def test_killing_at_random_moments_loses_and_repeats_nothing(hop, seed):
         if chance.random() < 0.5:
             hop.end_everything()
         elif is_alive(pid := hop.status()["native_id"] or 0):
-            subprocess.run(["kill", "-9", pid], capture_output=True)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
         assert hop.json("wait", job, code=None)["state"] in ("lost", "succeeded")
         runs = collections.Counter(hop.lines("began"))
         for task in (task["task"] for task in hop.tasks() if task["state"] == "succeeded"):

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -53,6 +54,7 @@ def test_unknown_answers_are_not_taken_for_values():
     assert nvidia.parse_topology("GPU0\t X \tN/A\t0\t\tN/A\nGPU1\tNV4\t X \t0-3,8-11\t0") == {"1": "0-3,8-11"}
 
 
+@pytest.mark.skipif(not shutil.which("ps"), reason="needs ps")
 def test_processes_are_found_through_ps_where_there_is_no_proc(monkeypatch):
     monkeypatch.setattr(processes, "HAS_PROC", False)
     mark = {"GPUHOP_START": f"test-{os.getpid()}"}

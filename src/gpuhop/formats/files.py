@@ -1,6 +1,7 @@
 """Versioned JSON files that keep text byte for byte under any locale."""
 
 import contextlib
+import errno
 import json
 import os
 from typing import Any, Dict, Iterator, List, Type, TypeVar
@@ -52,8 +53,15 @@ def known_fields(kind: Type[Fields], document: Json) -> Fields:
 
 
 def read_bytes(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read()
+    tries = 3  # NFS says ESTALE when another host replaces the file as we read it.
+    while True:
+        try:
+            with open(path, "rb", buffering=0) as file:
+                return file.read()
+        except OSError as error:
+            tries -= 1
+            if error.errno != errno.ESTALE or not tries:
+                raise
 
 
 def read_chunks(path: str) -> Iterator[bytes]:

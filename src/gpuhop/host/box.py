@@ -53,9 +53,10 @@ def start(
 
     login.adopt()
     if not submissions.claim(folder, submission, token):
-        return None if starts.list_starts(folder) else "the connection dropped while it was being started"
+        return (
+            None if _has_started(folder, submission["number"]) else "the connection dropped while it was being started"
+        )
     number = submission["number"]
-    former = starts.list_starts(folder)
     argv = [python, "-I", "-S", f"{folder}/{paths.RUNNER}", folder, str(number), "0", "--detach"]
     # Inside another job's task, the new runner must not be taken for one of that task's processes.
     env = {name: value for name, value in os.environ.items() if name != "GPUHOP_START"}
@@ -71,10 +72,15 @@ def start(
         ).stdout
     except OSError as error:
         said = os.fsencode(f"{argv[0]}: {error.strerror}")
-    if starts.list_starts(folder) == former:
+    if not _has_started(folder, number):
         submissions.withdraw(folder, number)
         raise GpuhopError(f"the runner did not start: {os.fsdecode(said).strip() or 'it said nothing'}")
     return None
+
+
+def _has_started(folder: str, number: int) -> bool:
+    owners = (starts.read_optional(f"{folder}/{paths.owner(name)}") for name in starts.list_starts(folder))
+    return any(owner and owner["submission"] == number for owner in owners)
 
 
 def cancel(folder: str, number: int) -> None:

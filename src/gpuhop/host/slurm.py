@@ -129,11 +129,12 @@ def status(folders: List[str], remembered: Optional[Json]) -> Json:
         for shard in forgotten:
             shard["slurm"] = queue["jobs"].get(shard["name"])
     for folder, number, shard in shards:
-        _complete(folder, number, shard, queue)
+        _look_at_ending(folder, number, shard, queue)
     return {"surveys": surveys, "queue": queue}
 
 
-def _complete(folder: str, number: int, shard: Json, queue: Json) -> None:
+def _look_at_ending(folder: str, number: int, shard: Json, queue: Json) -> None:
+    """Add what the folder tells of a shard that is not running, and tidy up after one that has ended."""
     state = shard["slurm"]["state"] if shard["slurm"] else None
     # A job that was submitted after we asked is not in the answer, and has not been forgotten.
     shard["is_new"] = state is None and survey.submitted_at(folder, shard["submission"], number) >= queue["asked"] - 2

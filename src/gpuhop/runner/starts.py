@@ -90,7 +90,7 @@ def claim(folder: str, shard: int, submission: int, former_is_dead: bool) -> Sta
         if alive or (alive is None and not former_is_dead):
             raise GpuhopError("the job's former start may still be running")
     earlier = [(read_optional(f"{folder}/{paths.owner(name)}") or {}).get("submission", 0) for name in former]
-    if earlier and max(earlier) > submission:
+    if _is_superseded(folder, shard, submission):
         raise GpuhopError("the job has been resumed since this was submitted")
     name = paths.start_name(shard, paths.parse_start(former[-1])[1] + 1 if former else 1)
     # Renaming a full folder is as exclusive as mkdir, and leaves no moment in which it has no owner.
@@ -108,6 +108,14 @@ def claim(folder: str, shard: int, submission: int, former_is_dead: bool) -> Sta
             raise GpuhopError("another runner has just started this job") from None
         raise
     return Start(folder, shard, name, submission, former, fd, earlier.count(submission))
+
+
+def _is_superseded(folder: str, shard: int, submission: int) -> bool:
+    """A scheduler may take a job long after it seemed to have dropped it."""
+    later = read_optional(f"{folder}/{paths.submission(submission + 1)}")
+    if later is None:
+        return False
+    return shard in (later.get("shards") or [shard]) or _is_superseded(folder, shard, submission + 1)
 
 
 def _is_locked(path: str) -> bool:
