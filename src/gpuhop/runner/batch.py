@@ -42,7 +42,7 @@ class Batch:
             if allocation.is_preempted():
                 preempted()
 
-        idle, self._keep_idle = os.pipe()
+        idle, _never_written = os.pipe()
         argv = [*allocation.step([os.environ.get("SLURMD_NODENAME", "")]), "--mpi=none", "cat"]
         with open(os.devnull, "wb") as null, contextlib.suppress(OSError):
             env = allocation.step_environment(os.environ)
