@@ -87,7 +87,8 @@ def marked(variables: Dict[str, str], badge: Optional[str] = None, group: Option
 
 def signal_all(pids: Iterable[int], number: int) -> None:
     """A negative number names a process group."""
-    for pid in pids:
+    # Parents first: a shell that saw its child die could exit before its own handler had run.
+    for pid in sorted(pids):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
             if number != signal.SIGKILL:
