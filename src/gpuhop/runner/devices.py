@@ -52,7 +52,7 @@ class Devices:
         self._layout = layout
         self._note = note
         self._most = min(layout.most_devices, tasks)
-        self._claims = Claims(owner.partition("/")[0], os.environ) if layout.gpus_per_device else None
+        self._claims = Claims(owner.partition("-")[0], os.environ) if layout.gpus_per_device else None
         binds = self._claims and settings.bind and hasattr(os, "sched_setaffinity")
         self._cores = cores.by_gpu(layout.pool.gpus, cores.allowed()) if binds else {}
         _make_room_for_files(min(layout.slots, tasks))

@@ -116,5 +116,5 @@ def _plain_words(launch: Launch) -> Optional[List[str]]:
     if launch.argv[:-1] != ["bash", "-c", "--"] or not _PLAIN_LINE.match(launch.argv[-1]):
         return None
     words = launch.argv[-1].split()
-    needs_bash = _BASH_WORDS.match(words[0]) or "BASH_ENV" in launch.env or f"BASH_FUNC_{words[0]}%%" in launch.env
-    return None if needs_bash or f"BASH_FUNC_{words[0]}()" in launch.env else words
+    is_function = f"BASH_FUNC_{words[0]}%%" in launch.env or f"BASH_FUNC_{words[0]}()" in launch.env
+    return None if is_function or _BASH_WORDS.match(words[0]) or "BASH_ENV" in launch.env else words

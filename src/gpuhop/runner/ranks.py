@@ -17,7 +17,7 @@ def shim(owner: str) -> List[str]:
 
 
 def folder(owner: str, node: str) -> str:
-    return f"/tmp/gpuhop-ranks-{owner.replace('/', '-')}-{node}"
+    return f"/tmp/gpuhop-ranks-{owner}-{node}"
 
 
 def script(argv: Sequence[str], env: Mapping[str, str], cwd: str, log: str, cpus: Sequence[int]) -> bytes:

@@ -12,8 +12,8 @@ START_VARIABLE = "GPUHOP_START"
 
 
 def owner_name(job_id: str, start: str) -> str:
-    """The value of START_VARIABLE in every process of a start."""
-    return f"{job_id}/{start}"
+    """The value of START_VARIABLE in every process of a start. It is also part of its names in /tmp."""
+    return f"{job_id}-{start}"
 
 
 def open_badge(owner: str) -> List[int]:
@@ -28,7 +28,7 @@ def open_badge(owner: str) -> List[int]:
 
 
 def _badge_path(owner: str) -> str:
-    return f"/tmp/gpuhop-badge-{owner.replace('/', '-')}-"
+    return f"/tmp/gpuhop-badge-{owner}-"
 
 
 def end_survivors(folder: str, names: List[str], settings: Settings) -> None:

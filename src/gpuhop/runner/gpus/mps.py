@@ -123,7 +123,7 @@ class Daemon:
 
 
 def _prefix(owner: str) -> str:
-    return f"gpuhop-mps-{owner.replace('/', '-')}-"
+    return f"gpuhop-mps-{owner}-"
 
 
 def _is_ours(folder: str) -> bool:
