@@ -9,7 +9,8 @@ from . import containers
 from .launcher import Launch, Spawner
 
 # All arrives on standard input: that keeps secrets off the command line, and runtimes from recoding arguments.
-_ENTER = 'eval "$(cat)"'
+# An engine carries the two output streams apart, and may reorder them, so they are joined inside.
+_ENTER = 'exec 2>&1; eval "$(cat)"'
 
 
 def export_script(variables: Mapping[str, str]) -> str:
