@@ -2,11 +2,14 @@
 
 import json
 import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import httpx
 import pytest
 
+import modal_standin
 import runpod_standin
 from harness import until
 from runpod_standin import contract
@@ -135,3 +138,91 @@ def test_a_pod_ends_itself_only_as_allowed(rp, api, way, status):
     )
     until(lambda: not rp.billing())
     assert [(pod.status, pod.ended_by, pod.starts) for pod in rp.pods] == [(status, way, 1)]
+
+
+PRELUDE = """
+import datetime, io, os, modal, pytest
+from modal.exception import *
+app = modal.App.lookup("app", create_if_missing=True)
+image = modal.Image.from_registry("debian").entrypoint([])
+def create(script, **options):
+    return modal.Sandbox.create("sh", "-c", script, **{"app": app, "image": image} | options)
+"""
+
+
+@pytest.fixture
+def m(tmp_path):
+    with modal_standin.start(tmp_path) as service:
+        yield service
+    assert service.violations == []
+
+
+def sdk(m, script, **env):
+    """Runs the script against the real SDK, in a process that knows of no other server."""
+    argv = [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
+    return subprocess.run(argv, env=m.env | {"MODAL_SANDBOX_V2": "0"} | env, capture_output=True, text=True)
+
+
+def test_modal_refuses(m):
+    assert "AuthError" in sdk(m, "", MODAL_TOKEN_SECRET="as-wrong").stderr
+    m.fail_next("SandboxCreate", after=True)
+    script = """
+        pytest.raises(ServiceError, create, "sleep 60", name="job")
+        pytest.raises(AlreadyExistsError, create, "true", name="job")
+        for wrong in ({"gpu": "H101"}, {"gpu": "H100:9"}, {"gpu": "A10:8"}, {"timeout": 86401}):
+            pytest.raises(InvalidError, create, "true", **wrong)
+        pytest.raises(ImageBuildError, create, "true", image=modal.Image.from_registry("missing"))
+        pytest.raises(NotFoundError, create, "true", secrets=[modal.Secret.from_name("absent")])
+        pytest.raises(NotFoundError, create, "true", volumes={"/data": modal.Volume.from_name("absent")})
+        pytest.raises(NotFoundError, modal.Sandbox.from_name, "app", "absent", include_terminated=True)
+    """
+    assert sdk(m, script).stderr == ""
+    assert [sandbox.name for sandbox in m.running()] == ["job"]
+
+
+def test_a_sandbox_runs_with_its_volume_cards_and_streams(m):
+    script = """
+        volume, large = modal.Volume.from_name("data", create_if_missing=True), os.urandom(9 << 20)
+        with volume.batch_upload(force=True) as batch:
+            batch.put_file(io.BytesIO(large), "/in/large")
+            batch.put_file(io.BytesIO(b""), "/in/empty")
+        options = {"volumes": {"/data": volume}, "workdir": "/data", "secrets": [modal.Secret.from_dict({"A": "a"})]}
+        command = "nvidia-smi -L | wc -l; read word; cp in/large out; echo $A $word >&2; exit 3"
+        sandbox = create(command, name="job", tags={"by": "me"}, gpu="H100:2", **options)
+        assert next(iter(sandbox.stdout)) == "2\\n"
+        assert [entry.message for entry in sandbox.logs.tail()] == ["2\\n"]
+        assert [each.object_id for each in modal.Sandbox.list(app_id=app.app_id, tags={"by": "me"})] == [sandbox.object_id]
+        sandbox.stdin.write("go\\n")
+        sandbox.stdin.drain()
+        assert list(sandbox.stderr) == ["a go\\n"]
+        again = modal.Sandbox.from_name("app", "job", include_terminated=True)
+        assert (again.poll(), again.status().termination_reason.value) == (3, "failed")
+        since = datetime.datetime.now(datetime.UTC) - datetime.timedelta(days=1)
+        assert [entry.source for entry in again.logs.fetch(since=since)] == ["stdout", "stderr"]
+        assert b"".join(volume.read_file("out")) == large
+        volume.remove_file("in", recursive=True)
+        assert [entry.path for entry in volume.listdir("/", recursive=True)] == ["out"]
+        reader = create("touch /data/new", volumes={"/data": volume.with_mount_options(read_only=True)})
+        assert "Read-only" in reader.stderr.read()
+    """
+    assert sdk(m, script).stderr == ""
+
+
+def test_a_sandbox_says_why_it_ended(m):
+    script = """
+        create("sleep 60", timeout=1)
+        create("sleep 60").terminate()
+        create("sleep 60")
+        next(iter(create("trap 'echo interrupted; exit' INT; echo ready; sleep 60 & wait").stdout))
+    """
+    assert sdk(m, script).stderr == ""
+    m.end(m.sandboxes[2], "memory_limit")
+    m.preempt(m.sandboxes[3])
+    assert [sandbox.log.text() for sandbox in m.sandboxes] == ["", "", "", "ready\ninterrupted\n"]
+    until(lambda: not m.running())
+    m.forget_logs()
+    script = f"""
+        for sandbox in map(modal.Sandbox.from_id, {[sandbox.id for sandbox in m.sandboxes]}):
+            print(sandbox.poll(), sandbox.status().termination_reason.value, *sandbox.stdout, *sandbox.logs.tail())
+    """
+    assert sdk(m, script).stdout == "124 timeout\n137 user_terminated\n137 memory_limit\n137 preempted\n"

@@ -25,6 +25,7 @@ class Machine:
         env = {"PATH": PATH, "HOME": "/root", "HOSTNAME": hostname} | env
         variables = [f"{name}={value}" for name, value in env.items()]
         script = [
+            "exec 2>&3 3>&-",
             "umask 022",
             f"hostname {hostname}",
             *disk.boot_lines(self._folder, hostname),
@@ -34,12 +35,15 @@ class Machine:
         ]
         (self._folder / "boot.sh").write_text("\n".join(script) + "\n")
         command = [
+            # Set apart, because unshare complains and exits with 1 when its child is killed.
+            *["sh", "-c", 'exec "$@" 3>&2 2>"$0"', self._folder / "complaints"],
             *(["nsenter", f"--net={network.path}"] if network else []),
             *["setpriv", "--pdeathsig", "KILL"],
             *["unshare", "--pid", "--mount", "--uts", "--ipc", "--kill-child"],
             *["sh", "-e", self._folder / "boot.sh"],
         ]
-        self._on_output = on_output
+        self._on_output, self._network = on_output, network
+        self._was_killed = False
         started = Future()
         self._thread = threading.Thread(target=self._run, args=(command, stdin, started), daemon=True)
         self._thread.start()
@@ -56,8 +60,7 @@ class Machine:
         self._thread.join(seconds)
         if self._thread.is_alive():
             return None
-        code = self._process.returncode
-        return code if code >= 0 else 128 - code
+        return 128 + signal.SIGKILL if self._was_killed else self._process.returncode
 
     def signal(self, number):
         """Signals the command, through tini."""
@@ -69,6 +72,7 @@ class Machine:
         deadline = time.monotonic() + 60
         while self.wait(0) is None:
             assert time.monotonic() < deadline, f"process {self._process.pid} did not end"
+            self._was_killed = True
             self.signal(signal.SIGKILL)
             self.wait(0.02)
 
@@ -104,4 +108,6 @@ class Machine:
                         self._on_output(key.data, data)
                     else:
                         selector.unregister(key.fileobj)
+        if not self._was_killed and (complaints := (self._folder / "complaints").read_bytes()):
+            self._on_output(2, complaints)
         shutil.rmtree(self._folder, ignore_errors=True)
