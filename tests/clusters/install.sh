@@ -10,7 +10,7 @@ policy=/usr/sbin/policy-rc.d
 debian_packages=(
     slurmctld slurmd slurmdbd slurm-client munge mariadb-server
     openssh-server openssh-client rsync tcsh zsh fish
-    docker.io containerd runc podman catatonit uidmap docker-registry
+    docker.io containerd runc podman catatonit uidmap docker-registry containernetworking-plugins openssl
     busybox-static python3 tini procps iproute2
 )
 
@@ -39,14 +39,14 @@ install_from_debian() {
 }
 
 install_from_conda_forge() {
-    local folder=$prefix/$1 spec=$2
+    local folder=$prefix/$1 specs=("${@:2}")
     [ ! -e "$folder/.complete" ] || return 0
     if ! command -v micromamba >/dev/null; then
-        echo "install.sh: micromamba must be on PATH to install $spec" >&2
+        echo "install.sh: micromamba must be on PATH to install ${specs[*]}" >&2
         exit 1
     fi
     rm -rf "$folder"
-    micromamba create --quiet --yes --always-copy --prefix "$folder" --override-channels --channel conda-forge "$spec"
+    micromamba create --quiet --yes --always-copy --prefix "$folder" --override-channels --channel conda-forge "${specs[@]}"
     chmod -R a+rX "$folder"
     touch "$folder/.complete"
 }
@@ -58,3 +58,4 @@ fi
 install_from_debian "${debian_packages[@]}"
 install_from_conda_forge apptainer apptainer
 install_from_conda_forge py36 python=3.6
+install_from_conda_forge kubernetes kubernetes-{server,node,client}=1.34 etcd coredns
