@@ -2,7 +2,7 @@ import pytest
 from hypothesis import settings
 
 from harness import Hop
-from sites import Site
+from sites import Namespace, Site
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -30,3 +30,43 @@ def site(hop, cluster):
     configured = Site(hop, cluster)
     yield configured
     configured.clean_up()
+
+
+@pytest.fixture(scope="session")
+def kubernetes():
+    """One real Kubernetes, shared by all workers."""
+    import kube
+
+    with kube.shared() as started:
+        yield started
+
+
+@pytest.fixture
+def pods(hop, kubernetes):
+    """`hop`, with a namespace of its own."""
+    with kubernetes.namespace() as namespace:
+        yield Namespace(hop, kubernetes, namespace)
+
+
+@pytest.fixture
+def runpod(hop, tmp_path):
+    """The stand-in. A test fails if it breaks the spec, touches the account's keys or leaves a pod billing."""
+    import runpod_standin
+
+    with runpod_standin.start(tmp_path) as service:
+        hop.env["RUNPOD_API_KEY"] = service.key
+        service.target = lambda **settings: hop.target("there", kind="runpod", api_url=service.url, **settings)
+        yield service
+        assert (service.violations, service.ssh_key_puts, service.billing()) == ([], [], [])
+
+
+@pytest.fixture
+def modal(hop, tmp_path):
+    """The real SDK's stand-in server."""
+    import modal_standin
+
+    with modal_standin.start(tmp_path) as service:
+        hop.env.update(service.env)
+        hop.target("there", kind="modal")
+        yield service
+        assert (service.violations, service.running()) == ([], [])

@@ -118,8 +118,14 @@ class Hop:
             lines.setdefault(task, []).append(text)
         return list(lines.values())
 
+    def target(self, name, **settings):
+        """Make this the only target, and the default."""
+        lines = [f"[targets.{name}]", *(f"{key} = {json.dumps(value)}" for key, value in settings.items())]
+        self.config.write_text("\n".join([*lines, "[defaults]", f'on = "{name}"', ""]))
+        return self
+
     def job_folders(self):
-        return sorted(self.home.glob("jobs/*"))
+        return sorted([*self.home.glob("jobs/*"), *self.home.glob("mirrors/jobs/*")])
 
     def write(self, name, content):
         path = self.cwd / name

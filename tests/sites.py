@@ -76,3 +76,39 @@ class Site:
             with contextlib.suppress(OSError):
                 if f"{self.shared}/".encode() in path.read_bytes() and b"runner.pyz" in path.read_bytes():
                     os.kill(int(path.parent.name), signal.SIGTERM)
+
+
+class Namespace:
+    """Targets on the test Kubernetes."""
+
+    def __init__(self, hop, kubernetes, name):
+        self.hop = hop
+        self.cluster = kubernetes
+        self.name = name
+        hop.env["PATH"] += f":{kubernetes.bin}"
+
+    def target(self, **settings):
+        defaults = {"kind": "kubernetes", "namespace": self.name, "image": self.cluster.image}
+        return self.hop.target("there", **defaults | settings)
+
+    def with_claim(self, **settings):
+        """Returns the claim's folder."""
+        folder = self.cluster.claim(self.name, "work")
+        self.target(volume="work", **settings)
+        return folder
+
+    def runai(self, generation, **settings):
+        standin = self.cluster.runai(generation, self.hop.folder / "bin", "lab", namespace=self.name)
+        root = f"{self.cluster.shared}/{self.name}"
+        self.hop.target("there", kind="runai", project="lab", root=root, image=self.cluster.image, **settings)
+        return standin
+
+    def get(self, *what):
+        return json.loads(self.cluster.kubectl("-n", self.name, "get", *what, "-o", "json").stdout)["items"]
+
+    def running_pods(self):
+        return [pod["metadata"]["name"] for pod in self.get("pods") if pod["status"]["phase"] == "Running"]
+
+    def evict(self):
+        (pod,) = self.running_pods()
+        self.cluster.evict(self.name, pod)

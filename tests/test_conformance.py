@@ -1,4 +1,4 @@
-"""What holds on every target. A new backend joins by adding a row to PLACES."""
+"""What holds on every target. A new backend joins by adding a row to PLACES or SERVICES."""
 
 import json
 import subprocess
@@ -18,11 +18,25 @@ PLACES = {
     "apptainer-no-python": ("gpubox", {}, "sif_without_python"),
     "docker-no-python": ("gpubox", {"container": "docker"}, "docker_image_without_python"),
 }
+# The fixture, and what makes the target of it.
+SERVICES = {
+    "kubernetes": ("pods", lambda pods: pods.target()),
+    "kubernetes-volume": ("pods", lambda pods: pods.with_claim()),
+    "runai-1": ("pods", lambda pods: pods.runai(1)),
+    "runai-2": ("pods", lambda pods: pods.runai(2)),
+    "runpod": ("runpod", lambda runpod: runpod.target()),
+    "runpod-volume": ("runpod", lambda runpod: runpod.target(volume_size="10G")),
+    "modal": ("modal", lambda modal: None),
+}
 
 
-@pytest.fixture(params=["local", *(pytest.param(name, marks=pytest.mark.cluster) for name in PLACES)])
+@pytest.fixture(params=["local", *(pytest.param(name, marks=pytest.mark.cluster) for name in [*PLACES, *SERVICES])])
 def on(request, hop):
-    if request.param != "local":
+    if request.param in SERVICES:
+        fixture, configure = SERVICES[request.param]
+        configure(request.getfixturevalue(fixture))
+        hop.config.write_text(hop.config.read_text() + "yes = true\n")
+    elif request.param != "local":
         host, settings, image = PLACES[request.param]
         site = request.getfixturevalue("site")
         site.add("there", host, **settings)
@@ -53,7 +67,7 @@ def test_a_sweep_keeps_files_and_resumes(on):
     assert status["tasks"] == {"total": 2, "succeeded": 1, "failed": 1, "running": 0, "pending": 0}
     assert "no file matches *.none" in done.stderr
     assert (home / "res/deep/1.txt").read_text() == "1\n"
-    assert on.json("resume", status["id"], "-e", "FIX=1")["state"] == "succeeded"
+    assert on.json("resume", status["id"], "-y", "-e", "FIX=1")["state"] == "succeeded"
     assert [(home / f"out/{n}/a").read_text() for n in (0, 1)] == ["0\n", "1\n"]
     assert on.outputs() == [["t0"], ["t1"]]
     on("rm", status["id"])

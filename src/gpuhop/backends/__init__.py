@@ -1,39 +1,35 @@
 """A backend gets the runner started on one kind of target, and reports what became of it."""
 
+import importlib
+
 from ..formats.errors import GpuhopError
-from ..model.target import DEFAULT_ROOT, Target
-from ..transport import Transport
+from ..model.target import Target
 from .base import Backend
 
+_CLASSES = {
+    "local": "box.BoxBackend",
+    "ssh": "box.BoxBackend",
+    "slurm": "slurm.backend.SlurmBackend",
+    "kubernetes": "kubernetes.backend.KubernetesBackend",
+    "runai": "runai.backend.RunaiBackend",
+    "runpod": "runpod.backend.RunpodBackend",
+    "modal": "modal.backend.ModalBackend",
+}
 _connected: dict[str, Backend] = {}
 
 
 def connect(target: Target) -> Backend:
     """One for each target, so that its jobs share a session."""
     if repr(target) not in _connected:
-        _connected[repr(target)] = kind(target.kind)(target, transport(target))
+        # Run:ai's own command carries no files, so without a folder that pods share, kubectl does the work.
+        uses_kubectl = target.kind == "runai" and "root" not in target.settings
+        _connected[repr(target)] = kind("kubernetes" if uses_kubectl else target.kind)(target)
     return _connected[repr(target)]
 
 
 def kind(name: str) -> type[Backend]:
-    if name in ("local", "ssh"):
-        from .box import BoxBackend
-
-        return BoxBackend
-    if name == "slurm":
-        from .slurm.backend import SlurmBackend
-
-        return SlurmBackend
-    raise GpuhopError(f"this gpuhop does not know targets of kind '{name}'. Upgrade it")
-
-
-def transport(target: Target) -> Transport:
-    settings = target.settings
-    root = settings.get("root", DEFAULT_ROOT)
-    if "host" in settings:
-        from ..transport.ssh import SshTransport
-
-        return SshTransport(settings["host"], settings.get("ssh_args", []), root, settings.get("python"))
-    from ..transport.local import LocalTransport
-
-    return LocalTransport(root, settings.get("python"))
+    if name not in _CLASSES:
+        raise GpuhopError(f"this gpuhop does not know targets of kind '{name}'. Upgrade it")
+    module, _, class_name = _CLASSES[name].rpartition(".")
+    found: type[Backend] = getattr(importlib.import_module(f".{module}", __package__), class_name)
+    return found

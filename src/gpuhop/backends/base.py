@@ -1,12 +1,18 @@
 """What every backend does."""
 
-from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple, Protocol
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from ..formats.request import Job, Submission
+from ..host import store
+from ..model.capabilities import Can
 from ..model.status import Record, Status
-from ..model.target import Target
+from ..model.target import DEFAULT_ROOT, Target
 from ..transport import Transport
+
+_FIRST_PAUSE_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 60.0
 
 
 class Plan(NamedTuple):
@@ -17,28 +23,120 @@ class Plan(NamedTuple):
     advice: list[str]
     scripts: Sequence[tuple[int, str]] = ()  # By shard, where a scheduler takes one.
     container: str | None = None
+    rate: float = 0.0  # Dollars an hour, for each shard.
+    terms: Sequence[tuple[str, str]] = ()  # What to know before paying, under headings.
+    placement: Any = None  # The backend's own.
 
 
-class Backend(Protocol):
-    transport: Transport
-    capabilities: ClassVar[frozenset[str]]  # What an option may need; see `model/options.py`.
+class Proof(NamedTuple):
+    """A step of `target check`."""
 
-    def __init__(self, target: Target, transport: Transport) -> None: ...
+    name: str
+    prove: Callable[[], str]
+    fix: str | None = None
+    is_vital: bool = False  # The later ones depend on it.
+
+
+class Backend:
+    capabilities: ClassVar[frozenset[Can]]
+    tested_on: ClassVar[str]
+    runs_pods: ClassVar[bool] = False  # The service runs the image, and paths are as a pod sees them.
+    is_mirrored: ClassVar[bool] = False  # `transport` reaches only the client's copy of a job folder.
+    late_file_seconds: ClassVar[float] = 0.0  # How long a job's last writes may take to show.
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.transport = reach(target)
 
     def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
         """Refuses what the target cannot do. Starts and writes nothing."""
+        raise NotImplementedError
 
     def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> str | None:
         """Returns a doubt, if it is unknown whether the job was taken. Safe to repeat with the same token.
 
         `force` vouches that a former start which cannot be asked is dead.
         """
+        raise NotImplementedError
 
     def status(self, records: Sequence[Record], patiently: bool = False) -> list[Status]:
         """Of many jobs, in one call. `patiently` is for polling, and may reuse a scheduler's last answer."""
+        raise NotImplementedError
 
     def cancel(self, status: Status, grace: float) -> None:
         """Safe to repeat. Also ends what a lost job left running."""
+        raise NotImplementedError
+
+    def proofs(self) -> list[Proof]:
+        """The steps of `target check` that are this backend's own."""
+        return []
+
+    def pinned(self) -> Target:
+        """The target with what the environment decides spelled out, so that a later change loses no job."""
+        return self.target
+
+    def storage_root(self) -> str:
+        """The root as the job sees it."""
+        return self.transport.root()
+
+    def locate(self, typed: list[str], base: str | None) -> list[tuple[str, bool]]:
+        """Each path made absolute, and whether it may exist."""
+        return self.transport.call(store.locate, typed, base)
+
+    def gather(self, record: Record, globs: list[str] | None) -> list[str]:
+        """Put a job's files where `transport` can read them. Returns those that could not be had."""
+        return []
+
+    def has_unfetched(self, record: Record) -> bool:
+        from ..host import outputs
+
+        return self.transport.call(outputs.has_unfetched, record.folder)
+
+    def delete(self, record: Record) -> None:
+        self.transport.call(store.remove_job, record.folder, record.id)
+
+    def end_leftovers(self, names: Sequence[str]) -> None:
+        """Of the machines that were rented under these names, end those that have no business running."""
+
+
+class Pacer:
+    """When a scheduler may be asked again, by a client that polls."""
+
+    def __init__(self) -> None:
+        self._pause = _FIRST_PAUSE_SECONDS
+        self._ask_at = 0.0
+        self._milestones: object = None
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._ask_at
+
+    def asked(self) -> None:
+        self._ask_at = time.monotonic() + self._pause
+        self._pause = min(self._pause * 1.5, _LONGEST_PAUSE_SECONDS)
+
+    def hurry(self) -> None:
+        self._pause, self._ask_at = _FIRST_PAUSE_SECONDS, 0.0
+
+    def is_news(self, milestones: object) -> bool:
+        """After news, such as a runner that starts or ends, the scheduler is asked at once."""
+        is_new, self._milestones = milestones != self._milestones, milestones
+        if is_new:
+            self.hurry()
+        return is_new
+
+
+def reach(target: Target) -> Transport:
+    settings = target.settings
+    root = settings.get("root", DEFAULT_ROOT)
+    if "host" in settings:
+        from ..transport.connection import Connection
+        from ..transport.shell import ShellTransport
+
+        return ShellTransport(Connection(settings["host"], settings.get("ssh_args", [])), root, settings.get("python"))
+    from ..transport.local import LocalTransport
+
+    return LocalTransport(root, settings.get("python"))
 
 
 def sharing_advice(tasks_per_gpu: int, mps: bool) -> list[str]:

@@ -1,22 +1,19 @@
 """A machine with no scheduler, here or over SSH: the runner itself waits for free GPUs."""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
 
 from ..formats.request import Job, Submission
 from ..host import box, survey
+from ..model.capabilities import Can
 from ..model.status import Record, Status
-from ..model.target import Target
-from ..transport import Transport
 from . import verdict
-from .base import Plan, sharing_advice
+from .base import Backend, Plan, Proof, sharing_advice
 
 
-class BoxBackend:
-    capabilities: ClassVar[frozenset[str]] = frozenset()
-
-    def __init__(self, target: Target, transport: Transport) -> None:
-        self.transport = transport
+class BoxBackend(Backend):
+    # Several nodes, and ranks, only inside an allocation.
+    capabilities = frozenset({Can.NODES, Can.RANKS, Can.MOUNTS, Can.CHAINS})
+    tested_on = "real"
 
     def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
         fitted = self.transport.call(box.preflight, submission.settings._asdict(), job.kind == "sweep")
@@ -34,3 +31,8 @@ class BoxBackend:
 
     def cancel(self, status: Status, grace: float) -> None:
         self.transport.call(box.cancel, status.record.folder, status.submission)
+
+    def proofs(self) -> list[Proof]:
+        from ..host import inspection
+
+        return [Proof("GPUs", lambda: self.transport.call(inspection.describe_gpus))]

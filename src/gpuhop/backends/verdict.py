@@ -54,6 +54,27 @@ def of_runner(shard: Json) -> Verdict:
     return Verdict("lost", f"its runner died and left no result{last_words}", None, native_id)
 
 
+def weigh(shard: Json, theirs: Verdict | None, is_run: bool, remark: str) -> Verdict | None:
+    """Of a shard that has ended. A scheduler's failure outranks exit 0, and its success never outranks a failure."""
+    summary = shard["summary"] or {}
+    own = Verdict(summary["state"], summary["reason"], summary["exit_code"]) if summary.get("ended") else None
+    if shard["cancelled"] and not (own and own.state in ("succeeded", "failed")):
+        return Verdict("cancelled", "cancelled by the user")
+    if theirs is None:
+        return own or (Verdict("lost", DAMAGED) if summary.get("damaged") else None)
+    if own and own.state == "succeeded" and not is_run:
+        return own._replace(reason=f"every task succeeded, but {remark}")
+    if own and own.state == theirs.state:
+        return own
+    return theirs._replace(exit_code=own.exit_code or None) if own and theirs.state == "oom" else theirs
+
+
+def milestones(surveys: list[Json]) -> object:
+    """Changes when a runner starts or ends."""
+    shards = [shard for facts in surveys for shard in facts.get("shards", [])]
+    return [(s["submission"], s["starts"], bool((s["summary"] or {}).get("ended"))) for s in shards]
+
+
 def combine(record: Record, facts: Json, judge: Callable[[Json], Verdict]) -> Status:
     if "error" in facts:
         status = unknown(record, facts["error"])

@@ -17,21 +17,36 @@ from . import output, report, views
 def follow(handle: JobHandle, as_json: bool, is_owner: bool) -> NoReturn:
     """For the command that started the job, its output is shown and Ctrl-C cancels it."""
     view = views.choose(handle, show_output=is_owner and not as_json)
+    shows_stages = is_owner and not as_json
+    on_status = view.update
+    if handle.record.stages:
+        from .stage_logs import StageLogs
+
+        stages = StageLogs(handle, output.write_error if shows_stages else None, output.say)
+
+        def on_status(status: Status) -> None:
+            stages.update(status)
+            view.update(status)
+
     try:
         with _noting_ctrl_c(is_owner) as presses:
-            for status in handle.watch(view.on_event, view.update):
+            for status in handle.watch(view.on_event, on_status):
                 view.tell(status)
                 if presses and not status.has_ended:
                     presses.clear()
                     view.close()
                     interrupted(handle, as_json)
+    except KeyboardInterrupt:
+        if is_owner and handle.record.target.kind in ("runpod", "modal"):
+            output.say(f"job {handle.record.id} may still be billing. To stop it: gpuhop cancel {handle.record.id}")
+        raise
     except BrokenPipeError:
         output.say(f"job {handle.record.id} goes on. To stop it: gpuhop cancel {handle.record.id}")
         raise
     finally:
         view.close()
     is_home = _bring_home(handle, status)
-    output.say(report.ending(handle, status))
+    output.say(report.ending(handle, status, with_stage_log=not shows_stages))
     if as_json:
         output.show_json(status.to_json())
     sys.exit(status.command_exit_code or int(not is_home))
@@ -81,7 +96,7 @@ def _noting_ctrl_c(is_wanted: bool) -> Iterator[list[int]]:
 
 
 def _bring_home(handle: JobHandle, status: Status) -> bool:
-    if not status.starts:
+    if not status.starts or status.stage:
         return True
     from .fetch import bring_home
 

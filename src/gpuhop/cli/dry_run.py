@@ -4,7 +4,7 @@ from ..client.sources import first_tasks
 from ..client.submit import Draft
 from ..formats import wording
 from ..model.units import show_size
-from . import output
+from . import bill, output
 
 _TASKS_SHOWN = 20
 
@@ -24,13 +24,28 @@ def show(draft: Draft) -> None:
     script = plan.scripts[0][1] if plan.scripts else None
     if draft.options.get("json"):
         more = {"settings": plan.submission.settings._asdict(), "total": job.total, "script": script}
+        more.update(stages=job.stages, cost_per_hour=plan.rate * job.shards or None, terms=dict(_terms(draft)))
         output.show_json({"dry_run": True, **facts, **more, "commands": [task.argv for task in tasks]})
         return
-    lines = [f"{name + ':':<11}{output.one_line(value)}" for name, value in [*facts.items(), *_details(draft)]]
+    if plan.rate:
+        del facts["plan"], facts["container"]
+    lines = [
+        f"{name + ':':<11}{output.one_line(value)}"
+        for name, value in [*facts.items(), *_terms(draft), *_details(draft)]
+    ]
     lines += [f"{number:>5}  {output.command_line(task)}" for number, task in enumerate(tasks)]
     if job.total > len(tasks):
         lines.append(f"       and {job.total - len(tasks):,} more")
+    if script and script.startswith("{"):  # JSON has no comments.
+        output.say("\n".join(["the plan:", *lines]))
+        lines = []
     output.show([script, *(f"# {line}" for line in lines)] if script else lines)
+
+
+def _terms(draft: Draft) -> list[tuple[str, str]]:
+    return (
+        bill.rows(draft.legs) if draft.plan.rate else [(leg.job.name, leg.plan.description) for leg in draft.legs[:-1]]
+    )
 
 
 def _details(draft: Draft) -> list[tuple[str, str]]:

@@ -40,7 +40,7 @@ def bring_home(
 ) -> dict[str, object]:
     from ..client import fetch
 
-    result = fetch.fetch(handle.backend.transport, handle.record, globs, to, has_ended, output.warn)
+    result = fetch.fetch(handle.backend, handle.record, globs, to, has_ended, output.warn)
     for pattern in result.unmatched:
         output.warn(f"no file matches {pattern}")
     for name in result.missed:

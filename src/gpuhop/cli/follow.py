@@ -11,6 +11,7 @@ from ..model import units
 from ..model.status import Status
 from . import attend, output
 from .arguments import Parsed, job_argument, json_option
+from .stage_logs import StageLogs
 
 
 @click.command(short_help="Print what a job's tasks have printed.")
@@ -22,7 +23,16 @@ from .arguments import Parsed, job_argument, json_option
     "--node", "--rank", "member", metavar="N", type=Parsed(units.whole_number), help="Only this node or rank of a run."
 )
 @click.option("--setup", is_flag=True, help="The output of --setup instead.")
-def logs(job: str | None, follow: bool, task: int | None, attempt: int | None, member: int | None, setup: bool) -> None:
+@click.option("--stage", type=click.Choice(["prepare", "smoke"]), help="The output of this stage instead.")
+def logs(
+    job: str | None,
+    follow: bool,
+    task: int | None,
+    attempt: int | None,
+    member: int | None,
+    setup: bool,
+    stage: str | None,
+) -> None:
     """Print the output of JOB, by default the latest. In a sweep, each line begins with its task's number.
 
     \b
@@ -33,6 +43,11 @@ def logs(job: str | None, follow: bool, task: int | None, attempt: int | None, m
     if (setup and (follow or task is not None or attempt is not None)) or (follow and attempt is not None):
         raise click.UsageError("--setup goes only with --node, and --attempt does not go with --follow.")
     handle = JobHandle(records.find(job))
+    if stage and stage not in handle.stages:
+        raise GpuhopError(f"job {handle.record.id} has no {stage} stage")
+    if handle.stages and not stage and task is None:
+        stage = _telling_stage(handle.status(), follow)
+    handle = handle.stages[stage] if stage else handle
     if task is not None:
         handle.check_task(task)
     elif handle.record.kind == "run":
@@ -47,6 +62,15 @@ def logs(job: str | None, follow: bool, task: int | None, attempt: int | None, m
         _show_setup(handle, status, member or 0)
     else:
         _show_tasks(handle, status, task, member, follow)
+
+
+def _telling_stage(status: Status, follow: bool) -> str | None:
+    """Until the job itself starts, the stage that has most lately run."""
+    begun = [stage.record.name for stage in status.stages if stage.starts and stage.seconds is not None]
+    if not (status.stage or not status.starts) or not begun or (follow and not status.has_ended):
+        return None
+    output.say(f"this is the output of the {begun[-1]} stage; the job itself has not started")
+    return begun[-1]
 
 
 def _show_attempt(handle: JobHandle, task: int | None, attempt: int, member: int | None) -> None:
@@ -81,7 +105,13 @@ def _show_tasks(handle: JobHandle, status: Status, task: int | None, member: int
         what = "no task has" if task is None else f"task {task} has not"
         output.say(f"{what} started; job {status.record.id} is {status.state}")
     if follow:
-        for _ in handle.watch(stream.on_event, lambda status: stream.copy()):
+        stages = StageLogs(handle, output.write_error if status.stage else None, output.say)
+
+        def on_status(status: Status) -> None:
+            stages.update(status)
+            stream.copy()
+
+        for _ in handle.watch(stream.on_event, on_status):
             if (
                 task is not None
                 and ledger.status(task, 0.0).state in ("succeeded", "failed", "timeout", "oom")

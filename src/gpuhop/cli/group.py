@@ -9,6 +9,10 @@ from typing import Any
 import click
 
 from .. import __version__
+from ..formats.files import list_folder
+from ..model import notices
+from ..transport.home import rentals
+from . import output
 
 _MODULES = {
     "run": "start",
@@ -62,3 +66,8 @@ def gpuhop() -> None:
 
     A JOB is an id, the start of one, or a name.
     """
+    notices.listeners.append(output.say)
+    if list_folder(rentals()):
+        from ..client import leftovers
+
+        leftovers.end_all()

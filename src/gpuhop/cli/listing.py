@@ -55,8 +55,12 @@ def ls(everything: bool, on: str | None, as_json: bool) -> None:
     shown = found
     if sys.stdout.isatty() and not everything:
         shown = [status for at, status in enumerate(found) if at < _JOBS_ON_A_TERMINAL or not status.has_ended]
-    header = ("ID", "NAME", "TARGET", "STATE", "TASKS", "TIME", "SUBMITTED", "REASON")
-    output.show(output.table([header, *map(_job_row, shown)]))
+    header = ("ID", "NAME", "TARGET", "STATE", "TASKS", "TIME", "COST", "SUBMITTED", "REASON")
+    rows = [header, *map(_job_row, shown)]
+    is_free = all(status.cost is None for status in shown)
+    output.show(output.table([row[:6] + row[7:] for row in rows] if is_free else rows))
+    if rate := sum(status.rate for status in found):
+        output.show([f"running now: {wording.money(rate)} an hour"])
     if len(shown) < len(found):
         output.say(f"{wording.count(len(found) - len(shown), 'older job')} not shown; --all lists them")
 
@@ -83,6 +87,7 @@ def _job_row(status: Status) -> tuple[str, ...]:
         status.state,
         f"{status.tasks['succeeded']}/{status.tasks['total']}",
         _time(status.seconds),
+        "-" if status.cost is None else f"${status.cost:,.2f}",
         time.strftime("%b %d %H:%M", time.localtime(record.created)),
         output.one_line(status.reason or ""),
     )
@@ -128,9 +133,17 @@ def _heading(status: Status) -> list[str]:
         ("time:", _time(status.seconds)),
         ("folder:", record.folder),
     ]
-    if record.target.kind == "slurm" and status.native_id:
-        rows.insert(1, ("slurm:", status.native_id))
-    if status.state == "lost" and status.starts and record.target.kind != "slurm":
+    is_box = record.target.kind in ("local", "ssh")
+    if status.native_id and not is_box:
+        rows.insert(1, ("slurm:" if record.target.kind == "slurm" else "pod:", status.native_id))
+    if status.cost is not None:
+        so_far = f" so far, at {wording.money(status.rate)} an hour" * bool(status.rate)
+        rows.insert(-1, ("cost:", wording.money(status.cost) + so_far))
+    for stage in (stage for stage in status.stages if stage.submission):
+        rows.insert(
+            -1, (f"{stage.record.name}:", stage.state + f": {output.one_line(stage.reason or '')}" * bool(stage.reason))
+        )
+    if status.state == "lost" and status.starts and is_box:
         rows.append(("note:", "interrupted tasks may still be running; `resume`, `cancel` and `rm` end them"))
     return [f"{name:<9}{value}" for name, value in rows] + [""]
 

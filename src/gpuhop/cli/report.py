@@ -12,6 +12,7 @@ from . import output
 
 _FAILURES_IN_REPORT = 10
 _LINES_PER_FAILURE = 5
+_LINES_OF_A_STAGE = 30
 _VERBS = {
     "timeout": "timed out",
     "lost": "is lost",
@@ -42,9 +43,11 @@ def _describe_task(handle: JobHandle, task: TaskStatus, remark: str = "") -> str
     return f"task {task.task} {how.get(task.state, task.state)} {when}{remark}: {label}"
 
 
-def ending(handle: JobHandle, status: Status) -> str:
+def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
     lines = [headline(status)]
-    if status.record.kind == "sweep" and status.starts:
+    if status.stage:
+        lines += _stage_log(handle, status) if with_stage_log and status.state != "cancelled" else []
+    elif status.record.kind == "sweep" and status.starts:
         lines += _failures(handle, status)
     if status.state != "succeeded" and status.shards:
         again = "run it again" if status.record.kind == "run" else "run the tasks that did not succeed"
@@ -58,9 +61,19 @@ def headline(status: Status) -> str:
         text += f" after {wording.duration(status.seconds)}"
     if status.reason and status.reason != "cancelled by the user":
         text += f": {status.reason}"
-    if status.record.kind == "sweep" and status.exit_code != 1:
+    if status.record.kind == "sweep" and status.exit_code != 1 and not status.stage:
         text += f" ({describe_counts(status.tasks)})"
+    if status.cost is not None:
+        text += f". It cost {wording.money(status.cost)}"
     return text
+
+
+def _stage_log(handle: JobHandle, status: Status) -> list[str]:
+    stage = handle.stages[status.stage or ""]
+    starts, attempts = stage.status().starts, stage.progress.ledger.attempts[0]
+    log = paths.task_log(0, attempts - 1) if attempts else paths.setup_log(starts[-1], 0) if starts else None
+    tail = last_lines(stage.folder, log, _LINES_OF_A_STAGE) if log else []
+    return ["  | " + output.shorten(output.one_line(line), 300) for line in tail]
 
 
 def _failures(handle: JobHandle, status: Status) -> list[str]:

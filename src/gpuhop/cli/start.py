@@ -7,6 +7,7 @@ import click
 
 from ..client import records
 from ..client.job import JobHandle
+from ..client.launch import Leg
 from ..formats import wording
 from ..model import units
 from ..model.options import Options
@@ -77,12 +78,13 @@ def resume(job: str, tasks: tuple[int, ...], force: bool, **flags: Any) -> None:
     """
     options = given(flags)
     handle = JobHandle(records.find(job))
-    plan = handle.plan_resume(options, tasks, force, output.warn)
-    if plan is None:
+    legs = handle.plan_resume(options, tasks, force, output.warn)
+    if legs is None:
         output.say(f"job {handle.record.id} has succeeded, so there is nothing to resume")
         attend.detach(handle, options.get("json", False))
+    _confirm(legs, options)
     output.say(f"resuming job {handle.record.id} ({handle.record.name})")
-    _submit_and_attend(handle, options, lambda: handle.resume(plan, force, output.say))
+    _submit_and_attend(handle, options, lambda: handle.resume(legs, force, output.say))
 
 
 def _start(kind: str, named_job: str | None, command: tuple[str, ...], flags: dict[str, Any]) -> None:
@@ -96,6 +98,7 @@ def _start(kind: str, named_job: str | None, command: tuple[str, ...], flags: di
 
         dry_run.show(draft)
         return
+    _confirm(draft.legs, draft.options)
 
     def submit_and_announce() -> None:
         submit.submit(draft, output.say)
@@ -105,6 +108,13 @@ def _start(kind: str, named_job: str | None, command: tuple[str, ...], flags: di
         output.say(f"job {draft.job.id} ({draft.job.name}){where}{detail}")
 
     _submit_and_attend(draft.handle, draft.options, submit_and_announce)
+
+
+def _confirm(legs: list[Leg], options: Options) -> None:
+    if legs[-1].plan.rate:
+        from . import bill
+
+        bill.confirm(legs, options.get("yes", False))
 
 
 def _submit_and_attend(handle: JobHandle, options: Options, submit: Callable[[], None]) -> None:

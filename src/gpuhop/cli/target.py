@@ -3,16 +3,19 @@
 import os
 import re
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ..formats.errors import GpuhopError
 from ..formats.files import Json
-from ..model.target import DEFAULT_ROOT, KINDS, SETTINGS
+from ..model.target import DEFAULT_ROOT, KINDS, POD_KINDS, SETTINGS
 from ..model.units import show_size
 from . import output
 from .arguments import Function, complete_from_config, json_option
+
+if TYPE_CHECKING:
+    from ..client.targets import Step
 
 _complete_name = complete_from_config("targets")
 
@@ -30,7 +33,7 @@ def target() -> None:
 def _setting_options(function: Function) -> Function:
     for setting in reversed(SETTINGS.values()):
         flag = "--" + setting.name.replace("_", "-")
-        flags = [flag, flag[:-1]] if flag.endswith("-args") else [flag]
+        flags = [flag, flag[:-1]] if setting.repeats and flag.endswith("s") else [flag]
         function = click.option(*flags, setting.name, multiple=setting.repeats, help=setting.help)(function)
     return function
 
@@ -51,6 +54,8 @@ def add(name: str, address: str | None, yes: bool, as_json: bool, **flags: Any) 
     Examples:
       gpuhop target add stat me@login.example.edu
       gpuhop target add lab gpubox --root /data/me/gpuhop --ssh-args='-p 2222'
+      gpuhop target add kube --kind kubernetes --namespace lab --volume my-claim
+      gpuhop target add runpod --kind runpod --volume-size 100G
     """
     import shlex
 
@@ -71,10 +76,12 @@ def add(name: str, address: str | None, yes: bool, as_json: bool, **flags: Any) 
         ]
     table, facts = targets.discover(name, typed)
     targets.write(name, table)
+    steps = [] if facts else list(targets.check(targets.validate(name, table)))
     if as_json:
-        output.show_json({"name": name, **table, "found": facts})
+        output.show_json({"name": name, **table, "found": facts or {"steps": [step._asdict() for step in steps]}})
     else:
-        output.show(_describe(facts) + ["", f"[targets.{name}]"] + [f"{key} = {_toml(v)}" for key, v in table.items()])
+        output.show(_describe(facts) if facts else [_describe_step(name, step) for step in steps])
+        output.show(["", f"[targets.{name}]"] + [f"{key} = {_toml(v)}" for key, v in table.items()])
     output.say(f"added {name} to {places.user_config()}. Next: gpuhop target check {name}")
 
 
@@ -93,6 +100,11 @@ def _describe(facts: Json) -> list[str]:
     rows.append(("containers:", ", ".join(facts["runtimes"]) or "none found"))
     rows += [("folder:", f"{folder['path']}: {show_size(folder['free'])} free") for folder in facts["folders"]]
     return [f"{name:<13}{value}" for name, value in rows]
+
+
+def _describe_step(target: str, step: "Step") -> str:
+    lines = [*step.detail.splitlines(), *filter(None, [step.fix])]
+    return f"{'ok' if step.ok else 'FAILED':<8}{target}: {step.name}: " + "\n        ".join(lines)
 
 
 def _toml(value: object) -> str:
@@ -116,7 +128,15 @@ def list_targets(as_json: bool) -> None:
     if as_json:
         output.show_json([{"name": each.name, "kind": each.kind, **each.settings} for each in known])
         return
-    rows = [(t.name, t.kind, t.settings.get("host", "-"), t.settings.get("root", DEFAULT_ROOT)) for t in known]
+    rows = [
+        (
+            t.name,
+            t.kind,
+            t.settings.get("host", "-"),
+            t.settings.get("root", "-" if t.kind in POD_KINDS else DEFAULT_ROOT),
+        )
+        for t in known
+    ]
     output.show(output.table([("NAME", "KIND", "HOST", "ROOT"), *rows]))
 
 
@@ -138,10 +158,7 @@ def check(names: tuple[str, ...], as_json: bool) -> None:
         for step in targets.check(each):
             steps.append({"target": each.name, **step._asdict()})
             if not as_json:
-                lines = [*step.detail.splitlines(), *filter(None, [step.fix])]
-                output.show(
-                    [f"{'ok' if step.ok else 'FAILED':<8}{each.name}: {step.name}: " + "\n        ".join(lines)]
-                )
+                output.show([_describe_step(each.name, step)])
     ok = all(step["ok"] for step in steps)
     if as_json:
         output.show_json({"ok": ok, "steps": steps})

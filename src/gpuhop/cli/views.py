@@ -15,7 +15,7 @@ from .report import describe_counts, describe_ending
 _EVERY_TASK_UP_TO = 200
 _FAILURES_AS_THEY_COME = 50
 _PROGRESS_SECONDS = 10.0
-_MOMENTARY = ("starting", "waiting for Slurm to schedule it")
+_MOMENTARY = ("starting", "waiting for Slurm to schedule it", "its pod is starting", "has made no pod for it yet")
 
 
 class View:
@@ -48,9 +48,11 @@ class View:
 
     def tell(self, status: Status) -> None:
         now = (status.state, status.reason)
-        if now == self._last_told or status.has_ended or status.reason in _MOMENTARY:
+        if now == self._last_told or status.has_ended or (status.reason or "").endswith(_MOMENTARY):
             return
-        if status.state != "running":
+        if status.stage and status.state == "running":
+            self.say(f"job {status.record.id}: {status.reason}")
+        elif status.state != "running" or status.reason:
             self.say(f"job {status.record.id} is {status.state}: {status.reason}")
             if self._last_told is None and status.state == "queued" and status.record.live_folder:
                 self.say(
@@ -76,6 +78,8 @@ class OutputView(View):
     def update(self, status: Status) -> None:
         super().update(status)
         self._logs.copy()
+        if status.has_ended:
+            self._logs.finish()
 
 
 class PlainView(View):

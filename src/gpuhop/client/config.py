@@ -9,6 +9,7 @@ from ..model import grid
 from ..model.options import OPTIONS, Options, overlay
 from ..model.spelling import suggestion
 from ..model.target import KINDS, SETTINGS, Target
+from ..transport.home import home
 from . import places, text
 from .places import PROJECT_FILE
 
@@ -52,7 +53,7 @@ def load(folder: str, warn: Callable[[str], None] = lambda problem: None) -> Con
     problems: list[str] = []
     user = _File(places.user_config(), problems, is_project=False)
     targets = {"local": Target("local", "local", {}), **user.targets()}
-    targets["local"].settings.setdefault("root", places.home())
+    targets["local"].settings.setdefault("root", home())
     defaults, on, jobs = user.options("defaults", user.section("defaults")), user.groups("on"), {}
     if project_folder := places.nearest(folder, PROJECT_FILE):
         project = _File(os.path.join(project_folder, PROJECT_FILE), problems, is_project=True)
@@ -83,7 +84,7 @@ def parse_target(name: str, table: Table, complain: Callable[[str], None]) -> Ta
     for key, value in table.items():
         if key in SETTINGS and (kind not in KINDS or kind in SETTINGS[key].kinds):
             try:
-                settings[key] = _parse_value(value, SETTINGS[key].parse, SETTINGS[key].repeats)
+                settings[key] = _parse_value(_as_text(key, value), SETTINGS[key].parse, SETTINGS[key].repeats)
             except ValueError as error:
                 complain(f"{key}: {error}")
         elif key in SETTINGS:
@@ -91,6 +92,17 @@ def parse_target(name: str, table: Table, complain: Callable[[str], None]) -> Ta
         elif key != "kind":
             complain(f"unknown key '{key}'.{suggestion(key, [*SETTINGS, 'kind'])}")
     return Target(name, str(kind), settings)
+
+
+def _as_text(key: str, value: Any) -> Any:
+    """The settings that read better as a table, or as true or false."""
+    if key == "patch" and isinstance(value, dict):
+        import json
+
+        return json.dumps(value, default=str)
+    if key in ("node_selector", "gpu_prices") and isinstance(value, dict):
+        return [f"{name}={_scalar(each)}" for name, each in value.items()]
+    return _scalar(value) if key == "run_as_user" else value
 
 
 class _File:
@@ -151,7 +163,7 @@ class _File:
             if not isinstance(value, bool):
                 raise ValueError("it must be true or false, without quotes")
             return value
-        if key == "env" and isinstance(value, dict):
+        if key in ("env", "smoke-env") and isinstance(value, dict):
             value = [f"{name}={_scalar(each)}" for name, each in value.items()]
         if key == "param" and isinstance(value, dict):
             return [_parse_axis(name, each) for name, each in value.items()]

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from .. import backends
-from ..backends.base import Plan
 from ..backends.verdict import NOT_SEEN_YET
 from ..formats import files, paths
 from ..formats.errors import GpuhopError
@@ -13,16 +12,17 @@ from ..formats.files import Json
 from ..formats.journal import SUCCEEDED
 from ..formats.request import Job, Settings, Submission, parse_submission
 from ..formats.tasks import TaskList
-from ..host import store
-from ..model.options import OPTIONS, SCHEDULER, Options, check_capabilities, to_settings
+from ..host import submissions
+from ..model import notices
+from ..model.options import OPTIONS, Options, check_capabilities, to_settings
 from ..model.status import Record, Status, unknown
 from ..transport import LoginFailed, Unreachable
-from . import launch, overview, records
+from . import launch, overview, records, stages
 from .folder import JobFolder
 from .progress import Progress
 
 _POLL_SECONDS = {True: (0.02, 0.2), False: (0.1, 1.0)}  # At first and at last, for a local job and for others.
-_LATE_FILE_SECONDS = 10.0
+_NOT_SETTINGS = {"detach", "yes", "json"}
 _NFS_CACHE_SECONDS = 75.0
 _LONGEST_RECONNECT_SECONDS = 60.0
 
@@ -45,9 +45,13 @@ class JobHandle:
     def progress(self) -> Progress:
         return Progress(self.folder, self.job)
 
+    @functools.cached_property
+    def stages(self) -> dict[str, "JobHandle"]:
+        return {name: JobHandle(stages.record_of(self.record, name)) for name in self.record.stages}
+
     def status(self, on_event: Callable[[Json], None] = lambda event: None, patiently: bool = False) -> Status:
         """Asked afresh, and checked against the journals."""
-        (status,) = self.backend.status([self.record], patiently)
+        (status,) = stages.statuses([self.record], patiently)
         if status.starts:
             status = self.progress.catch_up(status, on_event)
         self.record = records.remember(status._replace(record=self.record))
@@ -60,7 +64,10 @@ class JobHandle:
             return overview.unreachable(self.record, error)
 
     def watch(self, on_event: Callable[[Json], None], on_status: Callable[[Status], None]) -> Iterator[Status]:
-        """Yields the status several times a second, also through a lost connection. The last one has ended."""
+        """Yields the status several times a second, also through a lost connection. The last one has ended.
+
+        What waits for a client, such as the next stage, is submitted on the way.
+        """
         quickest, slowest = _POLL_SECONDS[self.record.target.kind == "local"]
         began, lost_since = time.monotonic(), None
         reconnect_in: float | None = None  # None until the target has answered once.
@@ -86,9 +93,12 @@ class JobHandle:
                 time.sleep(reconnect_in)
                 reconnect_in = min(reconnect_in * 2, _LONGEST_RECONNECT_SECONDS)
                 continue
-            yield status
+            yield status._replace(reason="starting") if status.awaits_client else status
             if status.has_ended:
                 return
+            if status.awaits_client:
+                self._go_on()
+                began = time.monotonic()
             time.sleep(min(max((time.monotonic() - began) / 300, quickest), slowest))
 
     def settings(self, status: Status) -> Settings:
@@ -99,9 +109,14 @@ class JobHandle:
             raise GpuhopError(f"job {self.record.id} has no task {task}. Its tasks are 0 to {self.record.total - 1}")
 
     def stop(self) -> None:
-        (status,) = self.backend.status([self.record])
-        if status.submission and (not status.has_ended or status.state == "lost"):
-            self.backend.cancel(status, self.settings(status).grace)
+        (own,) = self.backend.status([self.record])
+        if not own.submission and self.stages and own.shards:
+            self.backend.transport.call(submissions.mark_cancelled, self.record.folder, 0)
+        elif own.submission and (not own.has_ended or own.state == "lost"):
+            self.backend.cancel(own, self.settings(own).grace)
+        for stage in reversed(self.stages.values()):
+            stage.stop()
+            stage.backend.transport.call(submissions.mark_cancelled, stage.record.folder, 0)
 
     def cancel(self) -> Status:
         self.stop()
@@ -109,7 +124,9 @@ class JobHandle:
             s for s in self.watch(lambda event: None, lambda status: None) if s.has_ended or s.state == "unknown"
         )
 
-    def plan_resume(self, flags: Options, only: Sequence[int], force: bool, warn: Callable[[str], None]) -> Plan | None:
+    def plan_resume(
+        self, flags: Options, only: Sequence[int], force: bool, warn: launch.Say
+    ) -> list[launch.Leg] | None:
         """None if there is nothing left to run."""
         job_id = self.record.id
         for task in only:
@@ -118,6 +135,8 @@ class JobHandle:
             raise GpuhopError(f"--{misfits[0]} is not an option of `{self.record.kind}`, which started job {job_id}")
         check_capabilities(flags, self.backend.capabilities, self.record.target.name)
         status = self.status()
+        if status.awaits_client and not flags.keys() - _NOT_SETTINGS and not only:
+            return self._plan_next(status, warn)
         self._check_is_over(status, force)
         if status.state == "succeeded" and not only:
             return None
@@ -131,20 +150,18 @@ class JobHandle:
                 {task % self.job.shards for task in left}
                 | {n for n, state in enumerate(status.shards) if state == "lost" and not only}
             )
-        settings = to_settings(flags, self.settings(status))
+        settings = to_settings(flags, self.settings(status))._replace(cost_limit=None)
         launch.read_secrets(settings)
         submission = Submission(status.submission + 1, settings, sorted(set(only)) or None, shards or None)
-        return launch.plan(self.backend, self.record, self.job, submission, warn)
+        return launch.plan(self.record, self.job, submission, status, warn)
 
-    def resume(self, plan: Plan, force: bool, say: Callable[[str], None]) -> None:
-        launch.pull_image(self.backend, self.record, plan, say)
+    def resume(self, legs: Sequence[launch.Leg], force: bool, say: launch.Say) -> None:
+        launch.pull_image(legs, say)
         self.record = records.remember(unknown(self.record, "resumed"))
-        launch.submit(self.backend, self.record, plan, force)
+        launch.submit(legs, force)
 
     def has_unfetched_outputs(self) -> bool:
-        from ..host import outputs
-
-        return self.backend.transport.call(outputs.has_unfetched, self.record.folder)
+        return self.backend.has_unfetched(self.record)
 
     def remove(self, status: Status) -> None:
         if status.state == "lost" and status.starts:
@@ -152,7 +169,8 @@ class JobHandle:
         self.delete()
 
     def delete(self) -> None:
-        self.backend.transport.call(store.remove_job, self.record.folder, self.record.id)
+        for each in [*self.stages.values(), self]:
+            each.backend.delete(each.record)
         records.remove(self.record)
 
     def prune_code(self) -> None:
@@ -160,11 +178,35 @@ class JobHandle:
 
         self.backend.transport.call(code.prune, self.record.folder)
 
+    def _plan_next(self, status: Status, warn: launch.Say) -> list[launch.Leg]:
+        """The next stage, or the shards to requeue, under the limit that the user has agreed to."""
+        former = parse_submission(self.folder.document(paths.submission(status.submission)))
+        submission = former._replace(
+            number=status.submission + 1,
+            shards=list(status.awaits_client) if self.job.shards > 1 else None,
+            requeues=former.requeues + bool(status.submission),
+            only=former.only if status.submission else None,
+        )
+        return launch.plan(self.record, self.job, submission, status, warn)
+
+    def _go_on(self) -> None:
+        status = self.status()  # Afresh: it may just have been cancelled.
+        try:
+            if status.awaits_client:
+                if status.submission:
+                    notices.say(f"job {self.record.id} is being requeued: {(status.reason or '').partition(';')[0]}")
+                launch.submit(self._plan_next(status, lambda warning: None), force=False)
+        except launch.Unclear:
+            raise
+        except GpuhopError as error:
+            if self.status().awaits_client:  # Otherwise another command was quicker.
+                raise GpuhopError(f"{error}\nTo go on from here: gpuhop resume {self.record.id}") from None
+
     def _check_is_over(self, status: Status, force: bool) -> None:
         job_id = self.record.id
         if status.is_unreadable or (status.state == "lost" and not status.shards):
             raise GpuhopError(f"job {job_id} cannot be resumed: {status.reason}")
-        if status.has_ended or (force and status.is_elsewhere):
+        if status.has_ended or (status.awaits_client and not status.rate) or (force and status.is_elsewhere):
             return
         if status.state != "unknown":
             raise GpuhopError(f"job {job_id} is already {status.state}. Try `gpuhop wait {job_id}`, or cancel it first")
@@ -175,4 +217,4 @@ class JobHandle:
         """On shared storage, a node's last writes can take a while to show."""
         if lost.reason == NOT_SEEN_YET:
             return _NFS_CACHE_SECONDS
-        return _LATE_FILE_SECONDS if has_just_ended and SCHEDULER in self.backend.capabilities else 0.0
+        return self.backend.late_file_seconds if has_just_ended else 0.0

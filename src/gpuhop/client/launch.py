@@ -1,25 +1,50 @@
 """The steps that a first submission and a resume share."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from .. import backends
 from ..backends.base import Backend, Plan
 from ..formats.errors import GpuhopError
 from ..formats.files import known_fields
 from ..formats.request import Job, Settings, Submission
-from ..model.status import Record
+from ..host import submissions
+from ..model.capabilities import Can
+from ..model.status import Record, Status
 from ..transport import Unreachable
+from . import stages
+
+Say = Callable[[str], None]
+
+_IDLE_SECONDS = 1800.0  # Long enough for a torch.compile.
+
+
+class Leg(NamedTuple):
+    """A stage, or the job itself, which is the last."""
+
+    record: Record
+    job: Job
+    plan: Plan
+
+    @property
+    def backend(self) -> Backend:
+        return backends.connect(self.record.target)
 
 
 class Unclear(GpuhopError):
     """The job may have been submitted, so its record must stay."""
 
-    def __init__(self, record: Record, why: object) -> None:
+    def __init__(self, job_id: str, why: object) -> None:
         super().__init__(
-            f"it is unclear whether job {record.id} was submitted: {why}\n"
-            f"Do not submit it again. `gpuhop status {record.id}` will tell, and if it is lost, "
-            f"`gpuhop resume {record.id}` submits it"
+            f"it is unclear whether job {job_id} was submitted: {why}\n"
+            f"Do not submit it again. `gpuhop status {job_id}` will tell, and if it is lost, "
+            f"`gpuhop resume {job_id}` submits it"
         )
+
+
+class PartlySubmitted(GpuhopError):
+    """A stage runs, so the job's record must stay."""
 
 
 def read_secrets(settings: Settings) -> dict[str, str]:
@@ -28,22 +53,38 @@ def read_secrets(settings: Settings) -> dict[str, str]:
     return {name: os.environ[name] for name in settings.secrets}
 
 
-def plan(backend: Backend, record: Record, job: Job, submission: Submission, warn: Callable[[str], None]) -> Plan:
-    container, advice = None, []
-    if submission.settings.image:
-        from ..host import images
+def plan(record: Record, job: Job, submission: Submission, status: Status | None, warn: Say) -> list[Leg]:
+    """The stages that have not passed, and the job. `status` is None for a new job."""
+    own = _plan_one(record, job, submission)
+    settings = own.plan.submission.settings
+    if own.plan.rate and settings.gpus and settings.idle_stop is None:
+        settings = settings._replace(idle_stop=_IDLE_SECONDS)
+        own = own._replace(plan=own.plan._replace(submission=own.plan.submission._replace(settings=settings)))
+    known = {stage.record.name: stage for stage in status.stages} if status else {}
+    legs = []
+    for name in (name for name in record.stages if name not in known or known[name].state != "succeeded"):
+        asked = Submission(known[name].submission + 1 if known else 1, stages.settings_of(settings, name, record))
+        legs.append(_plan_one(stages.record_of(record, name), stages.job_of(job, name, settings), asked))
+    legs.append(own)
+    if own.plan.rate:
+        from . import budget
 
-        found = backend.transport.call(images.resolve, record.folder, job._asdict(), submission.settings._asdict())
-        submission = submission._replace(settings=known_fields(Settings, found["settings"]))
-        container, advice = found["command"], found["advice"]
-    made = backend.plan(record, job, submission)._replace(container=container)
-    for warning in advice + made.advice:
+        spent = (status.cost or 0.0) + status.committed if status else 0.0
+        plans = budget.allot([leg.plan for leg in legs], len(submission.shards or range(job.shards)), spent)
+        legs = [leg._replace(plan=each) for leg, each in zip(legs, plans, strict=True)]
+    for warning in dict.fromkeys(line for leg in legs for line in leg.plan.advice):
         warn(warning)
-    return made
+    if len(_at_once(legs)) < len(legs):
+        warn(
+            f"on {record.target.name} only a client can start the next stage. If this command ends before the job "
+            "itself has started, `gpuhop resume` or `gpuhop wait` goes on"
+        )
+    return legs
 
 
-def pull_image(backend: Backend, record: Record, made: Plan, say: Callable[[str], None]) -> None:
-    if made.submission.settings.image:
+def pull_image(legs: Sequence[Leg], say: Say) -> None:
+    backend, record, made = legs[-1].backend, legs[-1].record, legs[-1].plan
+    if made.submission.settings.image and not backend.runs_pods:
         from ..host import images
 
         settings = made.submission.settings._asdict()
@@ -52,14 +93,48 @@ def pull_image(backend: Backend, record: Record, made: Plan, say: Callable[[str]
             backend.transport.call(images.pull, record.folder, settings)
 
 
-def submit(backend: Backend, record: Record, made: Plan, force: bool) -> None:
+def submit(legs: Sequence[Leg], force: bool) -> None:
+    """As many as the target can chain. The rest wait for a client."""
+    now, job_id = _at_once(legs), legs[-1].record.id
+    for leg in legs[len(now) :]:
+        leg.backend.transport.call(submissions.rewrite_draft, leg.record.folder, leg.plan.submission.to_json())
+    after = None
+    for leg in now:
+        try:
+            _submit_one(leg, leg.plan._replace(submission=leg.plan.submission._replace(after=after)), job_id, force)
+        except GpuhopError as error:
+            if after is None or isinstance(error, Unclear):
+                raise
+            raise PartlySubmitted(str(error)) from None
+        after = leg.record.folder
+
+
+def _at_once(legs: Sequence[Leg]) -> Sequence[Leg]:
+    chains = Can.CHAINS in legs[0].backend.capabilities and legs[0].record.target == legs[-1].record.target
+    return legs if chains else legs[:1]
+
+
+def _plan_one(record: Record, job: Job, submission: Submission) -> Leg:
+    backend, settings = backends.connect(record.target), submission.settings
+    if backend.runs_pods or not settings.image:
+        if settings.mounts and not backend.runs_pods:
+            raise GpuhopError("--mount needs --image. Without one, the job sees the target's folders as they are")
+        return Leg(record, job, backend.plan(record, job, submission))
+    from ..host import images
+
+    found = backend.transport.call(images.resolve, record.folder, job._asdict(), settings._asdict())
+    made = backend.plan(record, job, submission._replace(settings=known_fields(Settings, found["settings"])))
+    return Leg(record, job, made._replace(container=found["command"], advice=found["advice"] + made.advice))
+
+
+def _submit_one(leg: Leg, made: Plan, job_id: str, force: bool) -> None:
     secrets, token = read_secrets(made.submission.settings), os.urandom(8).hex()
     try:
-        doubt = backend.submit(record, made, secrets, force, token)
+        doubt = leg.backend.submit(leg.record, made, secrets, force, token)
     except Unreachable:
         try:  # The token makes this a no-op if the first request arrived.
-            doubt = backend.submit(record, made, secrets, force, token)
+            doubt = leg.backend.submit(leg.record, made, secrets, force, token)
         except Unreachable as error:
-            raise Unclear(record, error) from None
+            raise Unclear(job_id, error) from None
     if doubt:
-        raise Unclear(record, doubt)
+        raise Unclear(job_id, doubt)

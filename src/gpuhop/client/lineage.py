@@ -4,7 +4,7 @@ from ..formats import paths
 from ..formats.errors import GpuhopError
 from ..formats.journal import SUCCEEDED
 from ..model.options import Options
-from ..model.target import Target
+from ..model.target import POD_KINDS, Target
 from . import records, sources
 from .job import JobHandle
 
@@ -12,18 +12,21 @@ from .job import JobHandle
 class Parent:
     def __init__(self, wanted: str) -> None:
         self._handle = JobHandle(records.find(wanted))
-        self._id = self._handle.record.id
+        self.id = self._handle.record.id
         self.target = self._handle.record.target
         status = self._handle.status()
         if not status.has_ended:
-            raise GpuhopError(f"--from: job {self._id} is {status.state}, so its outputs may be half written")
+            raise GpuhopError(f"--from: job {self.id} is {status.state}, so its outputs may be half written")
 
     def adjust(self, target: Target, options: Options) -> Options:
-        if target.settings.get("host") != self.target.settings.get("host"):
-            raise GpuhopError(f"--from: the outputs of job {self._id} are on {self.target.name}, not on {target.name}")
+        is_pod = target.kind in POD_KINDS or self.target.kind in POD_KINDS
+        if target.settings.get("host") != self.target.settings.get("host") or (
+            is_pod and target.name != self.target.name
+        ):
+            raise GpuhopError(f"--from: the outputs of job {self.id} are on {self.target.name}, not on {target.name}")
         job = self._handle.job
         if job.snapshot and options.get("in-place"):
-            raise GpuhopError(f"--from: job {self._id} ran in a snapshot, so this one must too. Leave out --in-place")
+            raise GpuhopError(f"--from: job {self.id} ran in a snapshot, so this one must too. Leave out --in-place")
         return (
             {**options, "snapshot": True, "task-dirs": job.task_dirs or options.get("task-dirs", False)}
             if job.snapshot
@@ -42,9 +45,9 @@ class Parent:
     def done(self, total: int) -> list[list[int]]:
         ledger = self._handle.progress.ledger
         if total != ledger.total:
-            raise GpuhopError(f"--unfinished: job {self._id} has {ledger.total:,} tasks, and this sweep has {total:,}")
+            raise GpuhopError(f"--unfinished: job {self.id} has {ledger.total:,} tasks, and this sweep has {total:,}")
         if ledger.counts()["succeeded"] == total:
-            raise GpuhopError(f"--unfinished: every task of job {self._id} has succeeded")
+            raise GpuhopError(f"--unfinished: every task of job {self.id} has succeeded")
         ranges: list[list[int]] = []
         for task in ledger.tasks_in(SUCCEEDED):
             if ranges and ranges[-1][1] == task - 1:

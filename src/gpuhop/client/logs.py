@@ -80,7 +80,7 @@ class LogStream:
     def on_event(self, event: Json) -> None:
         if event["event"] == "started" and self._only_task in (None, event["task"]):
             self.open(event["task"], event["attempt"], event.get("members", 1))
-        elif event["event"] == "ended":
+        elif event["event"] == "ended" and len(self._open.get(event["task"], [])) == 1:  # Other pods may lag.
             self.close(event["task"])
 
     def copy(self) -> None:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from .. import backends
+from ..formats import files
 from ..formats.errors import GpuhopError
 from ..host import survey
 from ..model.status import Record, Status, unknown
 from ..model.target import Target
-from . import records
+from . import records, stages
 
 
 def statuses(wanted: Sequence[Record], afresh: bool = True) -> list[Status]:
@@ -21,7 +22,7 @@ def statuses(wanted: Sequence[Record], afresh: bool = True) -> list[Status]:
             by_target.setdefault(repr(record.target), []).append(record)
     for group in by_target.values():
         try:
-            for status in backends.connect(group[0].target).status(group):
+            for status in stages.statuses(group):
                 found[status.record.id] = status
                 records.remember(status)
         except GpuhopError as error:
@@ -36,9 +37,8 @@ def unreachable(record: Record, error: GpuhopError) -> Status:
 
 def adopt(target: Target, known: Sequence[Record]) -> None:
     """Make records of the jobs that another client submitted to the target."""
-    transport = backends.connect(target).transport
-    for job in transport.call(survey.list_jobs, transport.root(), [record.id for record in known]):
+    backend = backends.connect(target)
+    transport, ids = backend.transport, [record.id for record in known]
+    for job in [] if backend.is_mirrored else transport.call(survey.list_jobs, transport.root(), ids):
         if job["target_kind"] == target.kind and str(job["id"]).isalnum():
-            records.save(
-                Record(job["id"], job["name"], job["kind"], job["created"], job["total"], job["folder"], target)
-            )
+            records.save(files.known_fields(Record, {**job, "target": target}))

@@ -5,14 +5,6 @@ import os
 PROJECT_FILE = "gpuhop.toml"
 
 
-def home() -> str:
-    if chosen := os.environ.get("GPUHOP_HOME"):
-        return os.path.abspath(os.path.expanduser(chosen))
-    import platformdirs
-
-    return platformdirs.user_data_dir("gpuhop")
-
-
 def user_config() -> str:
     if chosen := os.environ.get("GPUHOP_CONFIG"):
         return os.path.expanduser(chosen)

@@ -9,9 +9,9 @@ from ..formats.errors import GpuhopError
 from ..model.spelling import suggestion
 from ..model.status import Record, Status
 from ..model.target import Target
-from . import places
+from ..transport.home import home
 
-_ENDING = ("state", "reason", "counted", "exit_code", "native_id", "seconds", "updated")
+_ENDING = ("state", "reason", "counted", "exit_code", "native_id", "seconds", "updated", "cost", "stage")
 _LETTERS = "abcdefghjkmnpqrstuvwxyz"  # Without those that pass for digits.
 
 
@@ -89,7 +89,7 @@ def find(wanted: str | None) -> Record:
 
 
 def _folder() -> str:
-    return f"{places.home()}/records"
+    return f"{home()}/records"
 
 
 def _load(path: str) -> Record:

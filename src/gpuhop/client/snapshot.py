@@ -15,7 +15,8 @@ from ..formats.files import Json, read_chunks
 from ..host import code
 from ..model.units import show_size
 from ..transport import Transport
-from . import places, text
+from ..transport.home import home
+from . import text
 
 IGNORE_FILE = ".gpuhopignore"
 DEFAULT_LIMIT = 200 << 20
@@ -105,7 +106,7 @@ def send(snapshot: Snapshot, transport: Transport, folder: str) -> None:
 def _wanted_paths(root: str) -> Iterator[str]:
     listed = list(_git_files(root) if os.path.exists(f"{root}/.git") else _plain_files(root))
     ignored = _ignored(root, listed)
-    private = {os.path.relpath(places.home(), root): True, "": False}
+    private = {os.path.relpath(home(), root): True, "": False}
 
     def is_private(folder: str) -> bool:
         if folder not in private:

@@ -7,16 +7,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .. import backends
-from ..backends.base import Plan
+from ..backends.base import Backend, Plan
 from ..formats import files, paths
 from ..formats.errors import GpuhopError
 from ..formats.request import Job, Settings, Submission
 from ..host import box, store
-from ..model import units
-from ..model.options import SCHEDULER, Options, check_capabilities, to_settings
+from ..model import notices, units
+from ..model.capabilities import Can
+from ..model.options import Options, check_capabilities, to_settings
 from ..model.status import Record
 from ..model.target import Target
-from . import config, launch, records, sources, workspace
+from . import config, launch, records, sources, stages, workspace
 from .job import JobHandle
 from .lineage import Parent
 
@@ -33,19 +34,24 @@ class Draft(NamedTuple):
     job: Job
     source: sources.Source
     workspace: workspace.Workspace
-    plan: Plan
+    legs: list[launch.Leg]
     options: Options
     parent: Parent | None
+
+    @property
+    def plan(self) -> Plan:
+        return self.legs[-1].plan
 
 
 def prepare(kind: str, named_job: str | None, flags: Options, warn: Warn) -> Draft:
     target, options, parent = _resolve(kind, named_job, flags, warn)
+    check_capabilities(options, backends.connect(target).capabilities, target.name)
+    target = backends.connect(target).pinned()
     backend = backends.connect(target)
-    check_capabilities(options, backend.capabilities, target.name)
     base = Settings(
         target_setup=target.settings.get("setup", []),
         caches=target.kind != "local",
-        is_scheduled=SCHEDULER in backend.capabilities,
+        is_scheduled=Can.RESOURCES in backend.capabilities,
         container=target.settings.get("container") if "image" in options else None,
     )
     if kind == "sweep":
@@ -56,9 +62,13 @@ def prepare(kind: str, named_job: str | None, flags: Options, warn: Warn) -> Dra
     backend.transport.warm_up()
     words = [word for task in sources.first_tasks(source, _TASKS_TO_INSPECT) for word in task.argv]
     sources.point_out_gpu_choice(words, settings.setup, warn)
-    place = workspace.choose(target, backend.transport, options, [*words, *settings.setup], warn)
+    if settings.smoke and (advice := stages.hard_coded_processes(words)):
+        warn(advice)
+    place = workspace.choose(backend, options, [*words, *settings.setup, settings.prepare or ""], warn)
+    job_id = records.new_id()
+    folder = f"{backend.transport.root()}/jobs/{job_id}"
     job = Job(
-        id=records.new_id(),
+        id=job_id,
         name=options.get("name", source.name),
         kind=kind,
         created=time.time(),
@@ -72,30 +82,50 @@ def prepare(kind: str, named_job: str | None, flags: Options, warn: Warn) -> Dra
         keep=options.get("keep", []),
         inputs=place.inputs,
         done=parent.done(source.total) if parent and options.get("unfinished") else [],
+        stages=_stages(backend, folder, settings, place, warn),
+        parent=parent.id if parent else None,
     )
-    folder = f"{backend.transport.root()}/jobs/{job.id}"
     live_folder = None if job.snapshot else job.workdir
-    handle = JobHandle(Record(job.id, job.name, kind, job.created, job.total, folder, target, os.getcwd(), live_folder))
-    plan = launch.plan(backend, handle.record, job, Submission(1, settings), warn)
-    return Draft(handle, job, source, place, plan, options, parent)
+    record = Record(
+        job.id, job.name, kind, job.created, job.total, folder, target, os.getcwd(), live_folder, None, job.stages
+    )
+    legs = launch.plan(record, job, Submission(1, settings), None, warn)
+    return Draft(JobHandle(record), job, source, place, legs, options, parent)
 
 
 def submit(draft: Draft, say: Warn) -> None:
     handle = draft.handle
     try:
-        _upload(draft)
-        launch.pull_image(handle.backend, handle.record, draft.plan, say)
+        for leg in draft.legs:
+            _upload(draft, leg)
+        launch.pull_image(draft.legs, say)
         records.save(handle.record)
     except BaseException:
         _discard(handle)
         raise
     try:
-        launch.submit(handle.backend, handle.record, draft.plan, force=False)
+        launch.submit(draft.legs, force=False)
     except launch.Unclear:
         raise
-    except (GpuhopError, OSError):
+    except (GpuhopError, OSError) as error:
+        if isinstance(error, launch.PartlySubmitted):
+            handle.cancel()
         _discard(handle)
         raise
+
+
+def _stages(backend: Backend, folder: str, settings: Settings, place: workspace.Workspace, warn: Warn) -> list[str]:
+    prepares = bool(settings.prepare)
+    if settings.prepare and place.snapshot and not place.inputs:
+        warn(
+            "--prepare has a copy of the project to itself. Name what it makes with --data, or the job will not see it"
+        )
+    # Where the client cannot see the storage, the stage itself looks.
+    if settings.prepare and not settings.prepare_again and not backend.is_mirrored:
+        prepares = not backend.transport.call(store.is_prepared, folder, settings.prepare, place.inputs)
+        if not prepares:
+            notices.say("--prepare is skipped, since its data is there. --prepare-again runs it anyway")
+    return [stages.PREPARE] * prepares + [stages.SMOKE] * bool(settings.smoke)
 
 
 def _resolve(kind: str, named_job: str | None, flags: Options, warn: Warn) -> tuple[Target, Options, Parent | None]:
@@ -115,12 +145,12 @@ def _resolve(kind: str, named_job: str | None, flags: Options, warn: Warn) -> tu
     return target, options, parent
 
 
-def _upload(draft: Draft) -> None:
-    transport, folder = draft.handle.backend.transport, draft.handle.record.folder
+def _upload(draft: Draft, leg: launch.Leg) -> None:
+    transport, folder = draft.handle.backend.transport, leg.record.folder
     # Submission 0 is never run. It lets `resume` submit a job whose client died just before doing so.
     contents = {
-        paths.JOB: files.pack(draft.job._asdict()),
-        paths.submission(0): files.pack(draft.plan.submission._replace(number=0).to_json()),
+        paths.JOB: files.pack(leg.job._asdict()),
+        paths.submission(0): files.pack(leg.plan.submission._replace(number=0).to_json()),
     }
     if draft.workspace.snapshot:
         contents[paths.MANIFEST] = files.pack(draft.workspace.snapshot.manifest)
@@ -134,7 +164,7 @@ def _upload(draft: Draft) -> None:
         from . import snapshot
 
         snapshot.send(draft.workspace.snapshot, transport, folder)
-    if draft.parent:
+    if draft.parent and leg.job.parent:
         draft.parent.hand_on(folder)
 
 

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import tomlkit
 
 from .. import backends
+from ..backends.base import Backend, Proof, reach
 from ..formats.errors import GpuhopError, explain
 from ..formats.files import Json, write_atomically
-from ..formats.request import Job, Settings, Submission
 from ..host import inspection
-from ..model.status import Record
-from ..model.target import Target
+from ..model.target import POD_KINDS, Target
 from ..model.units import show_size
 from . import config, places, text
 
@@ -26,8 +25,12 @@ class Step(NamedTuple):
 
 def discover(name: str, typed: dict[str, Any]) -> tuple[dict[str, Any], Json]:
     """The target's table for the config, in which what was typed wins; and all that was found."""
-    facts = backends.transport(validate(name, {"kind": "slurm", **typed})).call(inspection.discover)
-    table: dict[str, Any] = {"kind": typed.get("kind", "slurm" if facts["has_slurm"] else "ssh")}
+    if typed.get("kind") in POD_KINDS:
+        table: dict[str, Any] = {"kind": typed["kind"], **typed}
+        backends.connect(validate(name, table))
+        return table, {}
+    facts = reach(validate(name, {"kind": "slurm", **typed})).call(inspection.discover)
+    table = {"kind": typed.get("kind", "slurm" if facts["has_slurm"] else "ssh")}
     if table["kind"] == "slurm" and not facts["has_slurm"]:
         raise GpuhopError(f"sbatch was not found on {facts['host']}, even in a login shell")
     if table["kind"] == "ssh" and "host" not in typed:
@@ -95,37 +98,31 @@ def _restore(before: str, after: str, comments: str) -> str:
 def check(target: Target) -> Iterator[Step]:
     """Each step from login to an accepted request. It stops at one that the others depend on."""
     backend = backends.connect(target)
-    call, settings = backend.transport.call, target.settings
+    for proof in ([] if backend.is_mirrored else _of_host(backend)) + backend.proofs():
+        step = _step(proof.name, proof.prove, proof.fix)
+        yield step
+        if proof.is_vital and not step.ok:
+            return
+
+
+def _of_host(backend: Backend) -> list[Proof]:
+    call, settings = backend.transport.call, backend.target.settings
     setup = settings.get("setup", [])
-    login = _step("login and Python", lambda: call(inspection.describe_python), None)
-    yield login
-    if not login.ok:
-        return
 
     def prove_root() -> str:
         root = backend.transport.root()
         return f"{root} is writable, with {show_size(call(inspection.prove_root, root))} free"
 
-    def prove_request() -> str:
-        job = Job("check", "check", "run", 0.0, 1, {}, ".")
-        record = Record(job.id, job.name, job.kind, 0.0, 1, backend.transport.root(), target)
-        # Some sites refuse a job that has no time limit.
-        has_limit = any(word.startswith(("-t", "--time")) for word in settings.get("sbatch_args", []))
-        plan = backend.plan(record, job, Submission(1, Settings(time=None if has_limit else 60)))
-        return call(inspection.prove_request, plan.scripts[0][1])
-
-    yield _step("root", prove_root, "Free some space, or set `root` to a folder that you can write to")
-    if setup:
-        yield _step("setup", lambda: call(inspection.prove_setup, setup), "Mend the target's `setup`")
+    proofs = [
+        Proof("login and Python", lambda: call(inspection.describe_python), is_vital=True),
+        Proof("root", prove_root, "Free some space, or set `root` to a folder that you can write to"),
+    ]
+    if setup and not backend.runs_pods:
+        proofs.append(Proof("setup", lambda: call(inspection.prove_setup, setup), "Mend the target's `setup`"))
     if runtime := settings.get("container"):
         fix = "Set `container` to a runtime that is there, or load it in `setup`"
-        yield _step("container", lambda: call(inspection.prove_runtime, setup, runtime), fix)
-    if target.kind == "slurm":
-        yield _step(
-            "Slurm", prove_request, "Check that Slurm is up; then `partition`, `account`, `qos` and `gpu_request`"
-        )
-    else:
-        yield _step("GPUs", lambda: call(inspection.describe_gpus), None)
+        proofs.append(Proof("container", lambda: call(inspection.prove_runtime, setup, runtime), fix))
+    return proofs
 
 
 def _step(name: str, prove: Callable[[], str], fix: str | None) -> Step:

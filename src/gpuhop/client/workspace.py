@@ -5,11 +5,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..backends.base import Backend
 from ..formats.errors import GpuhopError
-from ..host import store
 from ..model.options import Options
 from ..model.target import Target
-from ..transport import Transport
 from . import places
 
 if TYPE_CHECKING:
@@ -22,17 +21,16 @@ class Workspace(NamedTuple):
     inputs: list[str]
 
 
-def choose(
-    target: Target, transport: Transport, options: Options, words: Sequence[str], warn: Callable[[str], None]
-) -> Workspace:
+def choose(backend: Backend, options: Options, words: Sequence[str], warn: Callable[[str], None]) -> Workspace:
     """`words` are those of the first commands, which are searched for files that the snapshot leaves out."""
+    target, must_exist = backend.target, "prepare" not in options
     wants_copy = options.get("snapshot") or options.get("task-dirs")
     if wants_copy and options.get("in-place"):
         raise GpuhopError("--in-place uses the live folder, so it cannot go with --snapshot or --task-dirs")
     typed: str = options.get("workdir", ".")
     data: list[str] = options.get("data", [])
     if options.get("in-place") or (target.kind == "local" and not wants_copy):
-        return _live(target, transport, typed, data, has_image="image" in options)
+        return _live(backend, typed, data, "image" in options, must_exist)
     from . import snapshot
 
     is_elsewhere = typed.startswith(("/", "~", "$")) and target.kind != "local"
@@ -43,47 +41,54 @@ def choose(
     if is_elsewhere and options.get("task-dirs"):
         raise GpuhopError("with --task-dirs, --workdir must be a folder of the project")
     inside = os.path.relpath(here, root)
-    links, inputs = _link_data(target, transport, root, inside, data)
+    links, inputs = _link_data(backend, root, inside, data, must_exist)
     taken = snapshot.take(root, links, target.settings.get("max_snapshot", snapshot.DEFAULT_LIMIT))
     for path in snapshot.left_out(taken, inside, words):
         warn(f"the command names {path}, which is left out of the snapshot. If it is an input, add --data {path}")
     leaving = [path for path, to in taken.manifest["links"].items() if to.startswith("/") and path not in links]
-    if leaving and not transport.is_local:
+    if leaving and not _is_here(backend):
         warn(f"{leaving[0]} links out of the project, so it may lead nowhere on {target.name}. Name inputs with --data")
     if is_elsewhere:
-        return Workspace(_live(target, transport, typed, [], "image" in options).workdir, taken, inputs)
+        return Workspace(_live(backend, typed, [], "image" in options, must_exist).workdir, taken, inputs)
     return Workspace(inside, taken, inputs)
 
 
-def _live(target: Target, transport: Transport, typed: str, data: list[str], has_image: bool) -> Workspace:
-    if not transport.is_local and typed == ".":
+def _is_here(backend: Backend) -> bool:
+    """Whether the job sees this machine's files."""
+    return backend.transport.is_local and not backend.runs_pods
+
+
+def _live(backend: Backend, typed: str, data: list[str], has_image: bool, must_exist: bool) -> Workspace:
+    target = backend.target
+    if not _is_here(backend) and typed == ".":
         typed = os.getcwd()
-    ((workdir, exists),) = transport.call(store.locate, [typed], None)
+    ((workdir, exists),) = backend.locate([typed], None)
     if not exists and not has_image:  # With one, it may be a folder of the image.
         raise GpuhopError(f"the working folder {workdir} does not exist on {target.name}. Choose one with --workdir")
-    inputs = transport.call(store.locate, data, workdir) if data else []
+    inputs = backend.locate(data, workdir) if data else []
     for path, exists in inputs:
-        if not exists:
+        if must_exist and not exists:
             raise GpuhopError(f"--data: {path} does not exist on {target.name}")
     return Workspace(workdir, None, [path for path, _ in inputs])
 
 
 def _link_data(
-    target: Target, transport: Transport, root: str, inside: str, data: list[str]
+    backend: Backend, root: str, inside: str, data: list[str], must_exist: bool
 ) -> tuple[dict[str, str], list[str]]:
     """The links that the snapshot gets, and where on the target all the inputs are."""
+    target = backend.target
     links, inputs = {}, []
     for typed in data:
         relative = os.path.normpath(os.path.join(inside, typed))
         if typed.startswith(("/", "~", "$")):
-            ((path, exists),) = transport.call(store.locate, [typed], None)
-            relative = os.path.relpath(path, root) if transport.is_local and path.startswith(f"{root}/") else ""
+            ((path, exists),) = backend.locate([typed], None)
+            relative = os.path.relpath(path, root) if _is_here(backend) and path.startswith(f"{root}/") else ""
         elif relative == "." or relative.startswith("../"):
             raise GpuhopError(f"--data {typed} is not within the project. Give its absolute path on {target.name}")
         else:
-            is_here = target.kind == "local" or (transport.is_local and os.path.exists(f"{root}/{relative}"))
-            ((path, exists),) = transport.call(store.locate, [relative], root if is_here else _lasting(transport, root))
-        if not exists:
+            is_here = target.kind == "local" or (_is_here(backend) and os.path.exists(f"{root}/{relative}"))
+            ((path, exists),) = backend.locate([relative], root if is_here else _lasting(backend, root))
+        if must_exist and not exists:
             raise GpuhopError(f"--data: {path} does not exist on {target.name}.{_how_to_fill(target, typed, path)}")
         if relative:
             links[relative] = path
@@ -91,12 +96,12 @@ def _link_data(
     return links, inputs
 
 
-def _lasting(transport: Transport, root: str) -> str:
+def _lasting(backend: Backend, root: str) -> str:
     """The project's data folder on the target. The hash tells apart projects of one name."""
     import hashlib
 
     name = re.sub(r"[^\w.-]", "_", os.path.basename(root))
-    return f"{transport.root()}/data/{name}-{hashlib.sha256(os.fsencode(root)).hexdigest()[:8]}"
+    return f"{backend.storage_root()}/data/{name}-{hashlib.sha256(os.fsencode(root)).hexdigest()[:8]}"
 
 
 def _how_to_fill(target: Target, typed: str, path: str) -> str:

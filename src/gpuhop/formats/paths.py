@@ -16,6 +16,16 @@ STARTS = "starts"
 SUBMISSIONS = "submissions"
 
 
+def stage(job: str, name: str) -> str:
+    """From a job's id or folder, that of one of its stages."""
+    return f"{job}-{name}"
+
+
+def unique_name(job_id: str, number: int, shard: int) -> str:
+    """What a scheduler knows a shard's submission by, so that it can be found when its id never reached us."""
+    return f"gpuhop-{job_id}-{number}" + (f"-{shard}" if shard else "")
+
+
 def submission(number: int) -> str:
     return f"{SUBMISSIONS}/{number}.json"
 
@@ -38,6 +48,22 @@ def scheduler_log(number: int, shard: int) -> str:
 
 def scheduler_verdict(number: int, shard: int) -> str:
     return f"{SUBMISSIONS}/{number}.{shard}.verdict"
+
+
+def pod_note(number: int, shard: int) -> str:
+    return f"{SUBMISSIONS}/{number}.{shard}.pod"
+
+
+def order(number: int, shard: int) -> str:
+    return f"{SUBMISSIONS}/{number}.{shard}.order"
+
+
+def unpacked(number: int) -> str:
+    return f"{SUBMISSIONS}/{number}.unpacked"
+
+
+def closing(number: int, shard: int) -> str:
+    return f"{SUBMISSIONS}/{number}.{shard}.closing"
 
 
 def secrets(number: int, shard: int) -> str:

@@ -20,6 +20,8 @@ class Job(NamedTuple):
     keep: Sequence[str] = ()
     inputs: Sequence[str] = ()  # Where the --data paths are on the target.
     done: Sequence[Sequence[int]] = ()  # [first, last] ranges of tasks that succeeded in the job it is --from.
+    stages: Sequence[str] = ()  # Those that go before it. Each is a job of its own, in a folder beside this one.
+    parent: Optional[str] = None  # The job that it is --from.
 
 
 class Settings(NamedTuple):
@@ -52,13 +54,27 @@ class Settings(NamedTuple):
     mounts: Sequence[str] = ()
     requeue: bool = False
     max_requeues: int = 10
-    # Slurm keeps these; the runner does not read them.
+    idle_stop: Optional[float] = None
+    stage: Optional[str] = None  # "prepare" or "smoke", in the job that is that stage.
+    prepare: Optional[str] = None
+    prepare_again: bool = False
+    smoke: Optional[float] = None
+    smoke_env: Mapping[str, str] = {}
+    smoke_until: Optional[str] = None
     cpus: Optional[int] = None
+    # The runner does not read the rest.
     mem: Optional[int] = None
     partition: Optional[str] = None
     account: Optional[str] = None
     qos: Optional[str] = None
     sbatch: Sequence[str] = ()
+    gpu_fraction: Optional[float] = None
+    patch: Sequence[str] = ()
+    node_pool: Sequence[str] = ()
+    wait_for_stock: Optional[float] = None
+    max_cost: Optional[float] = None  # As the user gave it.
+    cost_limit: Optional[float] = None  # In force for the whole job.
+    budget: Optional[float] = None  # What each shard of this submission may spend.
 
 
 class Submission(NamedTuple):
@@ -66,6 +82,8 @@ class Submission(NamedTuple):
     settings: Settings
     only: Optional[List[int]] = None  # Left out: every task that has not succeeded.
     shards: Optional[List[int]] = None  # Left out: all of them.
+    after: Optional[str] = None  # The folder of a stage that must succeed first.
+    requeues: int = 0  # How often in a row the client has submitted it again.
 
     def to_json(self) -> Json:
         return dict(self._asdict(), settings=self.settings._asdict())

@@ -38,3 +38,7 @@ def shortfall(counts: Mapping[str, int]) -> str:
 def setup_failure(code: int) -> str:
     how = f"failed with {exit_code(code)}" if code else "was cut short by `exit` or `exec`"
     return f"setup {how}, so no task started"
+
+
+def money(dollars: float) -> str:
+    return f"${dollars:,.2f}" if dollars >= 0.005 or not dollars else "under $0.01"

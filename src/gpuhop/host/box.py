@@ -79,8 +79,7 @@ def start(
 
 
 def _has_started(folder: str, number: int) -> bool:
-    owners = (starts.read_optional(f"{folder}/{paths.owner(name)}") for name in starts.list_starts(folder))
-    return any(owner and owner["submission"] == number for owner in owners)
+    return bool(starts.of_submission(folder, 0, number))
 
 
 def cancel(folder: str, number: int) -> None:

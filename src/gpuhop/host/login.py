@@ -3,10 +3,10 @@
 import functools
 import os
 import re
-from typing import Dict
+from typing import Dict, List, Tuple
 
 from ..formats.errors import GpuhopError
-from ..runner.programs import ask
+from ..runner.programs import NoAnswer, ask, which
 
 is_remote = False  # Set by the server. Otherwise this process is the client, and has the user's own variables.
 
@@ -39,6 +39,19 @@ def adopt() -> None:
     """Over SSH, take it on. A client on this machine keeps its own."""
     if is_remote:
         os.environ.update(environment())
+
+
+def run(argv: List[str], timeout: float) -> Tuple[int, str]:
+    """A program's exit code and all that it said. A login shell is consulted only if it is not on PATH."""
+    env = dict(os.environ) if which(argv[0]) else environment()
+    program = which(argv[0], env.get("PATH", ""))
+    if program is None:
+        raise GpuhopError(f"{argv[0]} was not found on {os.uname().nodename}, even in a login shell")
+    try:
+        answer = ask([program, *argv[1:]], timeout, env=env)
+    except NoAnswer as error:
+        return 1, str(error)
+    return answer.code, answer.words
 
 
 def expand(path: str) -> str:

@@ -4,23 +4,24 @@ import contextlib
 import glob
 import os
 import stat
-from typing import Any, Dict, Iterator, List, Optional, Sequence, Set, Tuple
+from typing import Any, Collection, Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
 from ..formats import files, paths
 from ..formats.files import Json
+from ..formats.request import Job
 from ..runner import workspace
 from .survey import read_job
 
 Version = List[int]  # Size and modification time, in nanoseconds.
 
 
-def find(folder: str, globs: Optional[List[str]], first: int, stop: int) -> Json:
+def find(folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirror: bool = False) -> Json:
     """`files` maps a name on the client to [path, version, mode]. With no globs: what the job keeps.
 
     It covers the folders of tasks `first` to `stop`, and with task 0 those that all tasks share.
     """
     job = read_job(folder)
-    workdir = workspace.workdir(folder, job)
+    workdir = _mirrored_workdir(folder, job) if is_mirror else workspace.workdir(folder, job)
     found = _Found([os.path.realpath(folder), os.path.realpath(workdir)])
     # Where to look, and what to put before the name of what is found there.
     places = [(workdir, "")] if first == 0 and not job.task_dirs else []
@@ -44,6 +45,27 @@ def find(folder: str, globs: Optional[List[str]], first: int, stop: int) -> Json
         if not any(matches):
             unmatched.append(pattern)
     return {"files": found.files, "unmatched": unmatched, "skipped": sorted(found.skipped)}
+
+
+def kept(folder: str, globs: Optional[List[str]] = None) -> Dict[str, List[Any]]:
+    """What `find` finds, by its path in a mirror of the folder."""
+    job = read_job(folder)
+    workdir = workspace.workdir(folder, job)
+    found = {}
+    for entry in find(folder, globs, 0, job.total)["files"].values():
+        is_inside = entry[0].startswith(f"{folder}/")
+        name = os.path.relpath(entry[0], folder) if is_inside else f"{paths.CODE}/{os.path.relpath(entry[0], workdir)}"
+        found[name] = entry
+    return found
+
+
+def has_others(folder: str, names: Collection[str]) -> bool:
+    return any(path not in names and stat.S_ISREG(info.st_mode) for path, info in _written(folder))
+
+
+def _mirrored_workdir(folder: str, job: Job) -> str:
+    """A folder of the pod's that lies outside the job's is mirrored as the snapshot would be."""
+    return f"{folder}/{paths.CODE}" if os.path.isabs(job.workdir) else workspace.workdir(folder, job)
 
 
 class _Found:

@@ -12,6 +12,7 @@ from ..formats.files import Json
 from . import login, wire
 
 bundle = ""  # The runner.pyz that this was loaded from.
+before_each_call: Callable[[], None] = lambda: None  # noqa: E731
 
 
 def serve(loaded_from: str, root: str) -> None:
@@ -29,6 +30,7 @@ def serve(loaded_from: str, root: str) -> None:
 
 
 def _call(request: Json) -> object:
+    before_each_call()
     function: Any = getattr(importlib.import_module("." + request["module"], __package__), request["function"])
     return function(*request["args"], **request["kwargs"])
 

@@ -46,11 +46,6 @@ def user() -> str:
     return pwd.getpwuid(os.getuid()).pw_name
 
 
-def job_name(job_id: str, number: int, shard: int) -> str:
-    """Unique, so that a job can be found when its id never reached us."""
-    return f"gpuhop-{job_id}-{number}" + (f"-{shard}" if shard else "")
-
-
 def sbatch(script: str, *options: str) -> Answer:
     # SBATCH_* variables outrank the script, so only those about which it is silent may stay.
     env = {
@@ -70,7 +65,7 @@ def submit(
         unconfirmed = [
             shard for shard, _ in scripts if not os.path.exists(f"{folder}/{paths.native_id(number, shard)}")
         ]
-        is_queued = all(_look_for(job_name(os.path.basename(folder), number, shard)) for shard in unconfirmed)
+        is_queued = all(_look_for(paths.unique_name(os.path.basename(folder), number, shard)) for shard in unconfirmed)
         return None if is_queued else "the connection dropped while it was being submitted"
     try:
         for shard, script in scripts:
@@ -78,10 +73,10 @@ def submit(
             if secrets:
                 private = files.pack({"secrets": secrets})
                 files.write_atomically(f"{folder}/{paths.secrets(number, shard)}", private, mode=0o600)
-            answer = sbatch(script, "--parsable")
+            answer = sbatch(script, "--parsable", *_dependency(submission.get("after")))
             ids = _SUBMITTED.findall(answer.out) if not answer.code else []
             if not ids and (answer.code <= 0 or _UNCLEAR.search(answer.words)):
-                ids = _look_for(job_name(os.path.basename(folder), number, shard))
+                ids = _look_for(paths.unique_name(os.path.basename(folder), number, shard))
                 if not ids:
                     return answer.words
             if not ids:
@@ -95,6 +90,14 @@ def submit(
         submissions.withdraw(folder, number)
         raise
     return None
+
+
+def _dependency(stage: Optional[str]) -> List[str]:
+    if stage is None:
+        return []
+    number = survey.survey([stage])[0]["submission"]
+    former = files.read_bytes(f"{stage}/{paths.native_id(number, 0)}").decode()
+    return [f"--dependency=afterok:{former}", "--kill-on-invalid-dep=yes"]
 
 
 def _look_for(name: str) -> List[str]:
@@ -117,7 +120,7 @@ def status(folders: List[str], remembered: Optional[Json]) -> Json:
         for number, shard in enumerate(facts.get("shards", []))
     ]
     for folder, number, shard in shards:
-        shard["name"] = job_name(os.path.basename(folder), shard["submission"], number)
+        shard["name"] = paths.unique_name(os.path.basename(folder), shard["submission"], number)
         with contextlib.suppress(FileNotFoundError):
             shard["id"] = files.read_bytes(f"{folder}/{paths.native_id(shard['submission'], number)}").decode()
         saved = starts.read_optional(f"{folder}/{paths.scheduler_verdict(shard['submission'], number)}")

@@ -1,5 +1,6 @@
 """Read, write and remove files."""
 
+import contextlib
 import os
 import stat
 from typing import Dict, List, Optional, Tuple
@@ -23,6 +24,21 @@ def locate(typed: List[str], base: Optional[str]) -> List[Tuple[str, bool]]:
     """Each path made absolute, and whether it exists."""
     found = (login.expand(path if base is None or path[:1] in "~$" else os.path.join(base, path)) for path in typed)
     return [(path, os.path.exists(path)) for path in found]
+
+
+def is_prepared(folder: str, command: str, inputs: List[str]) -> bool:
+    from ..runner import prepared
+
+    return prepared.is_current(folder, command, inputs)
+
+
+def put(path: str, data: bytes, mode: int = 0o666) -> None:
+    files.write_atomically(path, data, mode=mode)
+
+
+def discard(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
 
 
 def append(path: str, data: bytes, sync: bool) -> None:

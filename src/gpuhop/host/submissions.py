@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from typing import Optional
 
 from ..formats import files, paths
 from ..formats.errors import GpuhopError
@@ -43,3 +44,23 @@ def mark_cancelled(folder: str, number: int) -> None:
     # An empty file fits on a full disk. If even that fails, a signal still stops the job.
     with contextlib.suppress(OSError):
         open(f"{folder}/{paths.cancellation(number)}", "a").close()
+
+
+def identity() -> Json:
+    return processes.identity()
+
+
+def may_be_alive(who: Optional[Json]) -> bool:
+    return who is not None and processes.is_alive(who) is not False
+
+
+def is_being_made(folder: str, number: int) -> bool:
+    """Whether the command that claimed it may still be alive."""
+    return may_be_alive((starts.read_optional(f"{folder}/{paths.submission(number)}") or {}).get("submitter"))
+
+
+def rewrite_draft(folder: str, submission: Json) -> None:
+    """Submission 0 is never run. It holds the settings of a job or stage whose turn has not come."""
+    files.write_atomically(f"{folder}/{paths.submission(0)}", files.pack(dict(submission, number=0, after=None)))
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(f"{folder}/{paths.cancellation(0)}")

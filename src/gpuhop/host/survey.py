@@ -11,6 +11,7 @@ from ..formats.request import Job
 from ..runner import processes, starts
 
 _HEARTBEAT_LIFE_SECONDS = 120.0
+_LISTED_WITHIN_SECONDS = 15.0
 
 
 def survey(folders: List[str]) -> List[Json]:
@@ -24,6 +25,18 @@ def survey(folders: List[str]) -> List[Json]:
         except OSError as error:
             gone = not os.path.exists(folder)
             found.append({"error": f"its folder is gone: {folder}" if gone else explain(error), "gone": gone})
+    return found
+
+
+def with_verdicts(folders: List[str]) -> List[Json]:
+    """A survey in which each shard has the scheduler's saved verdict, and says if it was only just submitted."""
+    found = survey(folders)
+    for folder, facts in zip(folders, found):
+        for number, shard in enumerate(facts.get("shards", [])):
+            shard["saved"] = starts.read_optional(f"{folder}/{paths.scheduler_verdict(shard['submission'], number)}")
+            is_recent = time.time() - submitted_at(folder, shard["submission"], number) < _LISTED_WITHIN_SECONDS
+            is_taken = os.path.exists(f"{folder}/{paths.native_id(shard['submission'], number)}")
+            shard["is_new"] = bool(shard["submission"]) and (is_recent if is_taken else shard["alive"])
     return found
 
 
@@ -46,6 +59,11 @@ def read_job(folder: str) -> Job:
 
 def count_tasks(folder: str, shard: int, names: List[str]) -> Dict[str, int]:
     return starts.replay(folder, read_job(folder), shard, names).counts(shard)
+
+
+def next_attempt(folder: str) -> int:
+    """Of the first task."""
+    return starts.replay(folder, read_job(folder), 0, starts.list_starts(folder, 0)).attempts[0]
 
 
 def submitted_at(folder: str, number: int, shard: int) -> float:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ..formats.errors import GpuhopError
 from ..formats.request import Settings
 from . import grid, units
+from .capabilities import Can
 
 Options = Mapping[str, Any]  # Parsed values by long name. What was not given is absent.
 
@@ -15,7 +16,6 @@ RUN_LIMIT = ("run", "resume")
 SWEEP = ("sweep",)
 SWEEP_LIMIT = ("sweep", "resume")
 
-SCHEDULER = "scheduler"
 _GRACE_TO_SAVE_SECONDS = 60.0
 
 
@@ -27,7 +27,7 @@ class Option(NamedTuple):
     parse: Callable[[str], Any] = str
     short: str | None = None
     repeats: bool = False
-    needs: str | None = None  # A capability of the target's backend.
+    needs: Can | None = None
 
 
 # fmt: off
@@ -41,7 +41,7 @@ OPTIONS = {option.name: option for option in (
     Option("on", START, "Where to run. The default is local.", "TARGET"),
     Option("name", START, "What to call the job.", "NAME", units.job_name),
     Option("gpus", ALWAYS, "The job's GPUs on each node, not each task's; 0 for none. Left out: one, or for a sweep "
-           "without Slurm, all.",
+           "without a scheduler, all.",
            "[TYPE:]N", units.gpus, "-g"),
     Option("per-gpu", SWEEP_LIMIT, "Tasks at once on each GPU.", "N", units.positive),
     Option("gpus-per-task", SWEEP_LIMIT, "GPUs for each task.", "K", units.positive),
@@ -54,20 +54,36 @@ OPTIONS = {option.name: option for option in (
     Option("retries", SWEEP_LIMIT, "Run a failed task up to N more times.", "N", units.whole_number),
     Option("grace", ALWAYS, "Time between TERM and KILL. The default is 10s.", "DURATION", units.pause),
     Option("save-signal", ALWAYS, "What tasks get, for TERM, when time is up.", "SIGNAL", units.signal_name),
-    Option("nodes", ALWAYS, "Nodes. A run starts once on each; a sweep fills them all.", "N", units.positive),
-    Option("ranks-per-gpu", RUN_LIMIT, "Start the command as srun ranks, N on each GPU.", "N", units.positive),
-    Option("jobs", SWEEP, "Spread the sweep over N separately queued jobs.", "N", units.positive, needs=SCHEDULER),
-    Option("cpus", ALWAYS, "CPUs on each node.", "N", units.positive, needs=SCHEDULER),
-    Option("mem", ALWAYS, "Memory on each node, such as 32G.", "SIZE", units.size, needs=SCHEDULER),
-    Option("partition", ALWAYS, "The Slurm partition.", "NAME", units.word, needs=SCHEDULER),
-    Option("account", ALWAYS, "The Slurm account.", "NAME", units.word, needs=SCHEDULER),
-    Option("qos", ALWAYS, "The Slurm QOS.", "NAME", units.word, needs=SCHEDULER),
-    Option("sbatch", ALWAYS, "Any other flag for sbatch.", "ARG", repeats=True, needs=SCHEDULER),
-    Option("requeue", ALWAYS, "Queue again after the time limit or a preemption.", needs=SCHEDULER),
-    Option("max-requeues", ALWAYS, "How often. The default is 10.", "N", units.whole_number, needs=SCHEDULER),
+    Option("idle-stop", ALWAYS, "Stop the job when its GPUs and its output are both idle this long; 0 for never. "
+           "The default is 30m where GPUs are paid for.", "DURATION", units.duration),
+    Option("max-cost", ALWAYS, "The most that the whole job may cost. The default is what -t costs, or else 10.",
+           "USD", units.dollars, needs=Can.PAID),
+    Option("wait-for-stock", ALWAYS, "Keep trying this long when the GPU is sold out.", "DURATION", units.duration,
+           needs=Can.STOCK),
+    Option("prepare", START, "Bash that fills the --data paths first, without GPUs.", "CMD"),
+    Option("prepare-again", START, "Run --prepare even if its data is there."),
+    Option("smoke", START, "Try the command on one GPU for this long first.", "DURATION", units.time_limit),
+    Option("smoke-env", ALWAYS, "Set a variable for that trial alone.", "NAME=VALUE", units.assignment, repeats=True),
+    Option("smoke-until", START, "The trial passes as soon as its log matches this.", "REGEX", units.regex),
+    Option("nodes", ALWAYS, "Nodes. A run starts once on each; a sweep fills them all.", "N", units.positive,
+           needs=Can.NODES),
+    Option("ranks-per-gpu", RUN_LIMIT, "Start the command as srun ranks, N on each GPU.", "N", units.positive,
+           needs=Can.RANKS),
+    Option("jobs", SWEEP, "Spread the sweep over N separately queued jobs.", "N", units.positive, needs=Can.SHARDS),
+    Option("cpus", ALWAYS, "CPUs on each node.", "N", units.positive, needs=Can.RESOURCES),
+    Option("mem", ALWAYS, "Memory on each node, such as 32G.", "SIZE", units.size, needs=Can.RESOURCES),
+    Option("partition", ALWAYS, "The Slurm partition.", "NAME", units.word, needs=Can.SLURM),
+    Option("account", ALWAYS, "The Slurm account.", "NAME", units.word, needs=Can.SLURM),
+    Option("qos", ALWAYS, "The Slurm QOS.", "NAME", units.word, needs=Can.SLURM),
+    Option("sbatch", ALWAYS, "Any other flag for sbatch.", "ARG", repeats=True, needs=Can.SLURM),
+    Option("node-pool", ALWAYS, "A Run:ai or KAI node pool. Several are tried in order.", "NAME", units.word,
+           repeats=True, needs=Can.NODE_POOLS),
+    Option("patch", ALWAYS, "A patch for the Kubernetes Job, in JSON or YAML.", "TEXT", repeats=True, needs=Can.PATCH),
+    Option("requeue", ALWAYS, "Queue again after the time limit or a preemption.", needs=Can.REQUEUE),
+    Option("max-requeues", ALWAYS, "How often. The default is 10.", "N", units.whole_number, needs=Can.REQUEUE),
     Option("image", START, "A container image: a file on the target, or a registry's name.", "IMAGE"),
     Option("mount", START, "A folder of the target to show in the image.", "SRC[:DST[:ro]]", units.mount,
-           repeats=True),
+           repeats=True, needs=Can.MOUNTS),
     Option("workdir", START, "The folder that tasks start in.", "DIR"),
     Option("setup", START, "Bash to run once on each node; tasks inherit its exports.", "CMD", repeats=True),
     Option("env", ALWAYS, "Set a variable. It is stored with the job.", "NAME=VALUE", units.assignment, "-e",
@@ -90,7 +106,14 @@ OPTIONS = {option.name: option for option in (
 
 _GPU_OPTIONS = ("per-gpu", "gpus-per-task", "ranks-per-gpu", "mps")
 # Options that become the setting of the same name, as they are.
-_PLAIN_SETTINGS = {name for name in OPTIONS if name.replace("-", "_") in Settings._fields} - {"gpus", "env", "setup"}
+_MERGED_SETTINGS = {"gpus", "env", "smoke-env", "setup"}
+_PLAIN_SETTINGS = {name for name in OPTIONS if name.replace("-", "_") in Settings._fields} - _MERGED_SETTINGS
+_NEEDS_OPTION = {
+    "max-requeues": "requeue",
+    "prepare-again": "prepare",
+    "smoke-env": "smoke",
+    "smoke-until": "smoke",
+}
 
 
 def overlay(lower: Options, upper: Options) -> dict[str, Any]:
@@ -110,7 +133,7 @@ def overlay(lower: Options, upper: Options) -> dict[str, Any]:
         displaced.update(["file", "format"])
     merged = {name: value for name, value in lower.items() if name not in displaced}
     for name, value in upper.items():
-        if name in ("env", "param"):
+        if name in ("env", "smoke-env", "param"):
             value = [pair for pair in merged.get(name, []) if pair[0] not in dict(value)] + value
         elif name == "secret":
             value = list(dict.fromkeys(merged.get(name, []) + value))
@@ -127,14 +150,14 @@ def to_settings(options: Options, base: Settings) -> Settings:
             f"{other} runs without GPUs, so it cannot go with --{for_gpus[0]}. To share a GPU, use --per-gpu"
         )
     if _asks_for_no_gpus(options):
-        base = base._replace(gpus=None, gpu_type=None, per_gpu=None, gpus_per_task=None, ranks_per_gpu=None, mps=False)
+        base = without_gpus(base)._replace(gpus=None)
     if for_gpus:
         base = base._replace(slots=None, gpus=base.gpus or None)
     if options.keys() & {"slots", "per-gpu", "gpus-per-task"}:
         base = base._replace(tasks_per_node=None)
     changes = {name.replace("-", "_"): options[name] for name in _PLAIN_SETTINGS if name in options}
     if "gpus" in options:
-        changes["gpu_type"], changes["gpus"] = options["gpus"]
+        changes["gpu_type"], changes["gpus"], changes["gpu_fraction"] = options["gpus"]
     if "no-bind" in options:
         changes["bind"] = not options["no-bind"]
     if options.get("requeue") and base.grace == Settings().grace:
@@ -142,14 +165,14 @@ def to_settings(options: Options, base: Settings) -> Settings:
     settings = base._replace(
         mounts=options.get("mount", base.mounts),
         env={**base.env, **dict(options.get("env", []))},
+        smoke_env={**base.smoke_env, **dict(options.get("smoke-env", []))},
         setup=[*base.setup, *options.get("setup", [])],
         secrets=[*base.secrets, *options.get("secret", [])],
         **changes,
     )
-    if settings.mounts and not settings.image:
-        raise GpuhopError("--mount needs --image. Without one, the job sees the target's folders as they are")
-    if "max-requeues" in options and not settings.requeue:
-        raise GpuhopError("--max-requeues needs --requeue")
+    for name, needed in _NEEDS_OPTION.items():
+        if options.get(name, False) is not False and not getattr(settings, needed):
+            raise GpuhopError(f"--{name} needs --{needed}")
     for name in settings.secrets:
         if name in settings.env:
             raise GpuhopError(f"{name} is given both by -e, which stores it, and by --secret. Choose one")
@@ -161,11 +184,25 @@ def to_settings(options: Options, base: Settings) -> Settings:
     return settings
 
 
-def check_capabilities(options: Options, capabilities: Collection[str], target: str) -> None:
-    needy = [name for name, value in options.items() if name in OPTIONS and value is not False and OPTIONS[name].needs]
-    if refused := [f"--{name}" for name in needy if OPTIONS[name].needs not in capabilities]:
+def without_gpus(settings: Settings) -> Settings:
+    return settings._replace(
+        gpus=0, gpu_type=None, gpu_fraction=None, per_gpu=None, gpus_per_task=None, ranks_per_gpu=None, mps=False
+    )
+
+
+def check_capabilities(options: Options, capabilities: Collection[Can], target: str) -> None:
+    asked = {
+        f"--{name}": OPTIONS[name].needs for name, value in options.items() if name in OPTIONS and value is not False
+    }
+    if options.get("nodes") == 1:
+        del asked["--nodes"]
+    if "gpus" in options and options["gpus"].fraction:
+        asked[f"-g {options['gpus'].fraction:g}"] = Can.FRACTIONS
+    if refused := {flag: need for flag, need in asked.items() if need and need not in capabilities}:
+        why = "has no scheduler, so it " if Can.RESOURCES not in capabilities else ""
+        why = "charges nothing, so it " if Can.PAID in refused.values() else why
         raise GpuhopError(
-            f"the target {target} has no scheduler, so it cannot honour {', '.join(refused)}. "
+            f"the target {target} {why}cannot honour {', '.join(refused)}. "
             "Choose another with --on; in gpuhop.toml, such options go under [on.TARGET]"
         )
 

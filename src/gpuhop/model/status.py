@@ -1,5 +1,6 @@
 """The client's note of a job, and what is known of its state."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .target import Target
@@ -18,6 +19,7 @@ class Record(NamedTuple):
     origin: str | None = None  # The folder that it was submitted from.
     live_folder: str | None = None  # Where it runs, if that is not a snapshot.
     ending: dict[str, Any] | None = None  # How a job on another machine ended, once that is certain.
+    stages: Sequence[str] = ()
 
 
 class Status(NamedTuple):
@@ -35,6 +37,12 @@ class Status(NamedTuple):
     is_elsewhere: bool = False  # On a host that cannot be asked, so that only its heartbeat tells.
     is_unreadable: bool = False
     is_final: bool = False
+    cost: float | None = None  # In dollars so far, where the target charges.
+    rate: float = 0.0  # Dollars an hour, now.
+    committed: float = 0.0  # What the machines that run may still spend.
+    stage: str | None = None  # The stage that the state is about, until all have passed.
+    stages: tuple["Status", ...] = ()
+    awaits_client: tuple[int, ...] = ()  # The shards that only a client can submit next.
 
     @property
     def tasks(self) -> dict[str, int]:
@@ -73,6 +81,9 @@ class Status(NamedTuple):
             "created": self.record.created,
             "seconds": self.seconds,
             "folder": self.record.folder,
+            "stage": self.stage,
+            "cost": None if self.cost is None else round(self.cost, 4),
+            "cost_per_hour": None if self.cost is None else round(self.rate, 4),
         }
 
 

@@ -20,20 +20,27 @@ class Setting(NamedTuple):
     repeats: bool = False
 
 
-KINDS = ("local", "ssh", "slurm")
+KINDS = ("local", "ssh", "slurm", "kubernetes", "runai", "runpod", "modal")
+POD_KINDS = ("kubernetes", "runai", "runpod", "modal")
 DEFAULT_ROOT = "~/.gpuhop"
 
-_REMOTE = ("ssh", "slurm")
+_MACHINES = ("local", "ssh", "slurm")
+_REMOTE = ("ssh", "slurm", "runai")
+_CLUSTERS = ("kubernetes", "runai")
+_KUBERNETES = ("kubernetes",)
+_RUNAI = ("runai",)
+_RUNPOD = ("runpod",)
+_MODAL = ("modal",)
 _SLURM = ("slurm",)
 
 # fmt: off
 SETTINGS = {setting.name: setting for setting in (
     Setting("host", _REMOTE, "Anything that ssh accepts. Leave it out on a login node itself.", units.word),
-    Setting("ssh_args", _REMOTE, "An argument for ssh.", repeats=True),
-    Setting("root", KINDS, "The folder for job folders and caches."),
-    Setting("python", KINDS, "The Python, 3.6 or later, that runs the runner."),
+    Setting("ssh_args", _REMOTE + _RUNPOD, "An argument for ssh.", repeats=True),
+    Setting("root", _MACHINES + _CLUSTERS, "The folder for job folders and caches."),
+    Setting("python", _MACHINES + _RUNAI, "The Python, 3.6 or later, that runs the runner."),
     Setting("setup", KINDS, "Bash to run before each job's own --setup.", repeats=True),
-    Setting("container", KINDS, "What runs an image: apptainer, pyxis, edf, docker or podman.",
+    Setting("container", _MACHINES, "What runs an image: apptainer, pyxis, edf, docker or podman.",
             units.one_of("apptainer", "pyxis", "edf", "docker", "podman")),
     Setting("max_snapshot", KINDS, "The largest snapshot to accept. The default is 200M.", units.size),
     Setting("partition", _SLURM, "The default partition.", units.word),
@@ -44,5 +51,34 @@ SETTINGS = {setting.name: setting for setting in (
             units.one_of("gres", "gpus-per-node", "gpus", "none")),
     Setting("mem_request", _SLURM, "How memory is asked for: mem (the default), mem-per-cpu, mem-per-gpu or none.",
             units.one_of("mem", "mem-per-cpu", "mem-per-gpu", "none")),
+    Setting("prepare_on", _SLURM, "Where --prepare runs: a partition, or login.", units.word),
+    Setting("image", POD_KINDS, "The default image.", units.word),
+    Setting("volume", POD_KINDS, "The claim, node folder or volume on which job folders last."),
+    Setting("mounts", _CLUSTERS + _MODAL, "SRC[:DST[:ro]] for every job.", units.mount, repeats=True),
+    Setting("linger", _CLUSTERS + _RUNPOD, "How long a pod waits for the client. The default is 10m.", units.duration),
+    Setting("namespace", _CLUSTERS, "The namespace.", units.word),
+    Setting("context", _CLUSTERS, "The context of kubectl."),
+    Setting("kubeconfig", _CLUSTERS, "In place of KUBECONFIG."),
+    Setting("node_selector", _KUBERNETES, "KEY=VALUE that a node must have.", units.label, repeats=True),
+    Setting("tolerations", _KUBERNETES, "KEY[=VALUE][:EFFECT] of a taint to tolerate.", units.toleration, repeats=True),
+    Setting("scheduler", _KUBERNETES, "The scheduler's name, such as kai-scheduler.", units.word),
+    Setting("queue", _KUBERNETES, "Its queue.", units.word),
+    Setting("pull_secrets", _KUBERNETES, "A Secret for pulling images.", units.word, repeats=True),
+    Setting("gpu_resource", _KUBERNETES, "What GPUs are called. The default is nvidia.com/gpu.", units.word),
+    Setting("patch", _KUBERNETES, "A patch for every Job, in JSON or YAML.", repeats=True),
+    Setting("project", _RUNAI, "The project.", units.word),
+    Setting("node_pools", _RUNAI, "A default node pool.", units.word, repeats=True),
+    Setting("run_as_user", _RUNAI, "Whether pods run with your UID: true or false.", units.boolean),
+    Setting("cloud", _RUNPOD, "secure (the default) or community.",
+            lambda text: units.one_of("secure", "community")(text.lower())),
+    Setting("datacenters", _RUNPOD, "A datacenter that may be used.", units.word, repeats=True),
+    Setting("volume_size", _RUNPOD, "Offer to create the volume, at this size.", units.size),
+    Setting("disk", _RUNPOD, "The pod's own disk. The default is 50G.", units.size),
+    Setting("boot_time", _RUNPOD, "How long a pod may take to come up. The default is 15m.", units.time_limit),
+    Setting("api_url", _RUNPOD, "In place of the service's address.", units.url),
+    Setting("api_timeout", _RUNPOD, "How long an answer may take. The default is 30s.", units.time_limit),
+    Setting("registry", _RUNPOD + _MODAL, "The stored credential for a private image.", units.word),
+    Setting("environment", _MODAL, "The environment.", units.word),
+    Setting("gpu_prices", _MODAL, "TYPE=USD an hour, in place of the built-in price.", units.price, repeats=True),
 )}
 # fmt: on

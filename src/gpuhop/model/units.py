@@ -17,6 +17,7 @@ _SET_BY_GPUHOP = r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|GPUHOP_(JOB|TASK|SLOT|ATTEMPT
 class GpuRequest(NamedTuple):
     type: str | None
     number: int
+    fraction: float | None = None  # Of that one GPU.
 
 
 def duration(text: str) -> float:
@@ -82,11 +83,55 @@ def positive(text: str) -> int:
 
 
 def gpus(text: str) -> GpuRequest:
-    match = re.fullmatch(r"(?:([A-Za-z0-9][\w .+-]*):)?([0-9]{1,6})", text.strip())
+    match = re.fullmatch(r"(?:([A-Za-z0-9][\w .+!-]*):)?(?:([0-9]{1,6})|(0?\.[0-9]*[1-9][0-9]*))", text.strip())
     if not match:
         hint = " It is a count; to choose cards, set CUDA_VISIBLE_DEVICES" if "," in text else ""
         raise ValueError(f"'{text}' is not [TYPE:]N, such as 2 or h100:8.{hint}")
-    return GpuRequest(match[1], int(match[2]))
+    return GpuRequest(match[1], int(match[2])) if match[2] else GpuRequest(match[1], 1, float(match[3]))
+
+
+def dollars(text: str) -> float:
+    match = re.fullmatch(rf"\$?\s*({_NUMBER})\s*(?:usd|\$)?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise ValueError(f"'{text}' is not an amount of dollars. Write, for example, 15 or 2.50")
+    return float(match[1])
+
+
+def regex(text: str) -> str:
+    try:
+        matches_anything = re.search(text, "")
+    except re.error as error:
+        raise ValueError(f"'{text}' is not a regular expression: {error}") from None
+    if matches_anything:
+        raise ValueError(f"'{text}' matches even an empty log")
+    return text
+
+
+def boolean(text: str) -> bool:
+    return one_of("true", "false")(text) == "true"
+
+
+def label(text: str) -> str:
+    if not re.fullmatch(r"[\w./!+-]+=\S*", text):
+        raise ValueError(f"'{text}' is not KEY=VALUE")
+    return text
+
+
+def toleration(text: str) -> str:
+    if not re.fullmatch(r"[\w./-]+(=[\w.-]*)?(:(NoSchedule|PreferNoSchedule|NoExecute))?", text):
+        raise ValueError(f"'{text}' is not KEY[=VALUE][:EFFECT], such as nvidia.com/gpu:NoSchedule")
+    return text
+
+
+def price(text: str) -> str:
+    dollars(label(text).partition("=")[2])
+    return text
+
+
+def url(text: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/]+\S*", text):
+        raise ValueError(f"'{text}' must begin with https:// or http://")
+    return text
 
 
 def variable_name(text: str) -> str:

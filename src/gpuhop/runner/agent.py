@@ -12,7 +12,7 @@ from ..formats.errors import GpuhopError, explain
 from ..formats.files import Json, known_fields
 from ..formats.request import Job, Settings
 from .devices import Devices, Slot
-from .gpus import layout, pool
+from .gpus import layout, pool, usage
 from .launcher import Environment
 from .loop import Loop
 from .programs import NoAnswer
@@ -91,12 +91,18 @@ class Agent:
             if obstacles:
                 self._note("passed over: " + "; ".join(obstacles))
             self._send({"is": "granted", "slots": self._layout.slots, "cores": self._layout.slot_is_core})
+            self._watch_usage(self._devices)
             self._run_setup()
         else:
             if obstacles and obstacles != self._last_obstacles:
                 self._last_obstacles = obstacles
                 self._send({"is": "waiting", "reason": "waiting for GPUs: " + "; ".join(obstacles)})
             self._loop.after(_QUEUE_POLL_SECONDS, self._poll)
+
+    def _watch_usage(self, devices: Devices) -> None:
+        seconds = usage.interval(self._settings)
+        if seconds:
+            usage.Sampler(self._loop, seconds, lambda: [g for d in devices.open.values() for g in d.gpus], self._send)
 
     def _offer(self, slots: List[Slot]) -> None:
         assert self._devices

@@ -44,10 +44,13 @@ def reopen(start: Start, job: Job, submission: Submission, ledger: Ledger, recor
     """What this start has to run, and how many tasks that is."""
     mine = range(start.shard, job.total, job.shards)
     chosen = None if submission.only is None else [task for task in submission.only if task in mine]
-    if not start.restarts:  # After a requeue, what has failed stays failed.
+    if start.restarts == start.unseen and not submission.requeues:  # After a requeue, what has failed stays failed.
         recorder.record({"event": "reopened", "shard": start.shard, "tasks": chosen})
 
     def unfinished() -> Iterator[int]:
         return (task for task in (mine if chosen is None else chosen) if ledger.states[task] in (PENDING, INTERRUPTED))
+
+    if start.unseen:  # What those starts did is gone, though the client may have seen it.
+        recorder.record({"event": "reopened", "shard": start.shard, "tasks": list(unfinished())})
 
     return Backlog(unfinished()), ledger.counts(start.shard)["pending"] if chosen is None else len(list(unfinished()))

@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from typing import Callable, List, Mapping, NamedTuple, Optional, Union
+from typing import TYPE_CHECKING, Callable, List, Mapping, NamedTuple, Optional, Union
 
 from ..formats import paths, wording
 from ..formats.errors import GpuhopError, explain
@@ -11,7 +11,7 @@ from ..formats.files import FORMAT, Json
 from ..formats.request import Job, Submission
 from . import containers, processes, site, starts, workspace
 from .backlog import reopen
-from .batch import Batch
+from .batch import Batch, time_limit
 from .dispatcher import Dispatcher
 from .gang import Gang
 from .launcher import Environment, Launch, Spawner
@@ -21,7 +21,11 @@ from .recorder import Recorder, Result
 from .setup import Setup
 from .survivors import START_VARIABLE, end_survivors, owner_name
 
+if TYPE_CHECKING:
+    from .watches import Watch
+
 _CANCEL_POLL_SECONDS = 1.0
+_STAGE_POLL_SECONDS = 0.2
 
 
 class _Stop(NamedTuple):
@@ -34,7 +38,7 @@ class Coordinator:
     def __init__(
         self, loop: Loop, start: starts.Start, job: Job, submission: Submission, batch: Optional[Batch]
     ) -> None:
-        """`batch` is there when the runner is the script of a Slurm job."""
+        """`batch` is there when the runner was started by a scheduler."""
         self._loop = loop
         self._start = start
         self._job = job
@@ -46,6 +50,8 @@ class Coordinator:
         self._placer: Union[Dispatcher, Gang, None] = None
         self._stop: Optional[_Stop] = None
         self._failed_node: Optional[int] = None
+        self._watches: List[Watch] = []
+        self._limit = time_limit(self._settings, self._settings.time)
         self._state = ""
         self._is_closing = False
         self._has_settled = False
@@ -77,6 +83,11 @@ class Coordinator:
             processes.end_all(lambda: processes.marked(self._marks), self._settings.grace)
             containers.remove(self._settings.container or "", [containers.start_label(self._marks[START_VARIABLE])])
         result = self._result()
+        try:
+            for watch in self._watches:
+                result = watch.conclude(result)
+        except (GpuhopError, OSError) as error:
+            result = Result("failed", explain(error) if isinstance(error, OSError) else str(error), 1)
         if self._batch:
             result = self._batch.conclude(
                 result, was_interrupted=result.exit_code is None and self._failed_node is None
@@ -111,13 +122,39 @@ class Coordinator:
         self._recorder.flush()
         self._poll_for_cancel()
         if self._batch:
-            site.load_secrets(start, self._settings)
+            self._batch.begin(self._ledger)
             if self._batch.is_over_its_requeues:
-                self.stop("preempted", "Slurm started it again")
+                self.stop("preempted", f"{self._batch.service} started it again")
             self._set_state("running", None)
         else:
             end_survivors(start.folder, start.former, self._settings)
-        workspace.prepare(start.folder, self._job)
+        self._await_stage()
+
+    def _await_stage(self) -> None:
+        """Where there is a scheduler, it has done the waiting."""
+        after = None if self._batch else self._submission.after
+        outcome = starts.outcome(after) if after else "succeeded"
+        if outcome == "succeeded":
+            self._guarded(self._set_out)
+        elif outcome:
+            self.stop("failed", "the stage before it did not succeed")
+        elif not self._stop:
+            if not self._state:
+                self._set_state("queued", "waiting for the stage before it")
+            self._loop.after(_STAGE_POLL_SECONDS, self._await_stage)
+
+    def _set_out(self) -> None:
+        workspace.prepare(self._start.folder, self._job)
+        if self._settings.stage or self._settings.idle_stop:
+            from . import watches
+
+            scene = watches.Scene(self._loop, self._start, self._job, self._settings, self._recorder, self.stop)
+            for watch in watches.choose(scene):
+                watch.begin()
+                self._watches.append(watch)
+        for path in self._job.inputs if self._settings.stage != "prepare" else []:
+            if not os.path.exists(path):
+                raise GpuhopError(f"--data: {path} does not exist. Fill it with --prepare")
         if self._stop or not self._task_count:
             self._close()
         elif self._settings.image and self._settings.target_setup:
@@ -184,6 +221,9 @@ class Coordinator:
         elif kind == "ranked" and isinstance(self._placer, Gang):
             gang = self._placer
             self._guarded(lambda: gang.ranks_are_ready(node))
+        elif kind == "usage":
+            for watch in self._watches:
+                watch.usage(message)
         elif kind == "signalled":
             self._signalled()
         elif kind == "note":
@@ -216,9 +256,10 @@ class Coordinator:
         self._state = state
         self._recorder.set_state(state, reason)
         self._has_settled = True
-        seconds = self._batch.seconds_to_work() if self._batch else self._settings.time
-        if state == "running" and seconds:
-            self._loop.after(seconds, self._time_is_up)
+        if state == "running":
+            self._limit = self._batch.limit() if self._batch else self._limit
+            if self._limit:
+                self._loop.after(self._limit.seconds, self._time_is_up)
 
     def _close(self) -> None:
         if self._is_closing:
@@ -232,13 +273,14 @@ class Coordinator:
             )
 
     def _time_is_up(self) -> None:
-        limit = f" of {wording.duration(self._settings.time)}" if self._settings.time else ""
-        self.stop("timeout", f"reached its time limit{limit}", self._settings.save_signal)
+        self.stop(
+            "timeout", self._limit.reason if self._limit else "reached its time limit", self._settings.save_signal
+        )
 
     def _signalled(self) -> None:
         self._poll_for_cancel()
         if self._batch:
-            self.stop("preempted", "Slurm stopped it", self._settings.save_signal)
+            self.stop("preempted", f"{self._batch.service} stopped it", self._settings.save_signal)
         else:
             self.stop("cancelled", "its runner was stopped by a signal from outside gpuhop")
 
@@ -258,7 +300,7 @@ class Coordinator:
             return Result("succeeded", None, 0)
         if self._stop:
             return Result(self._stop.state, self._stop.reason, None, failed_node=self._failed_node or 0)
-        if self._job.kind == "sweep":
+        if self._job.kind == "sweep" and not self._settings.stage:
             return Result("failed", wording.shortfall(counts), 1)
         task = self._ledger.status(0, 0.0)
         if task.state == "oom":

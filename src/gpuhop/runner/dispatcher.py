@@ -177,10 +177,9 @@ class Dispatcher:
                 LAUNCHER_NHOSTS=str(len(self._nodes)),
             )
         now = round(time.time(), 3)
-        self._recorder.record(
-            {"event": "started", "task": number, "attempt": attempt, "place": device.label, "time": now}
-        )
-        log = paths.task_log(number, attempt)
+        event = {"event": "started", "task": number, "attempt": attempt, "place": device.label, "time": now}
+        self._recorder.record(dict(event, members=self._start.members) if self._start.members > 1 else event)
+        log = paths.task_log(number, attempt, self._start.member)
         node.send(
             {
                 "do": "run",

@@ -1,6 +1,6 @@
 """The entry point of `runner.pyz`.
 
-runner.pyz FOLDER SUBMISSION SHARD [--detach] [--former-is-dead] [--slurm]
+runner.pyz FOLDER SUBMISSION SHARD [--detach] [--former-is-dead] [--slurm | --pod]
 runner.pyz agent
 """
 
@@ -43,8 +43,22 @@ def main() -> None:
 def _coordinate(folder: str, number: int, shard: int, flags: List[str]) -> int:
     job = files.known_fields(Job, files.read_json(f"{folder}/{paths.JOB}"))
     submission = parse_submission(files.read_json(f"{folder}/{paths.submission(number)}"))
-    # Slurm starts a job again only once it has ended, and the client resumes one only after that.
-    start = starts.claim(folder, shard, number, former_is_dead="--former-is-dead" in flags or "--slurm" in flags)
+    batch: Optional[Batch] = None
+    if "--pod" in flags:
+        from . import pod_batch
+
+        order = pod_batch.take_order()
+        submission = submission._replace(settings=pod_batch.fit(order, job, submission.settings))
+        start = pod_batch.claim(order)
+        batch = pod_batch.PodBatch(start, submission.settings, order)
+    elif "--slurm" in flags:
+        from .slurm_batch import SlurmBatch
+
+        # Slurm starts a job again only once it has ended, and the client resumes one only after that.
+        start = starts.claim(folder, shard, number, former_is_dead=True)
+        batch = SlurmBatch(start, submission.settings)
+    else:
+        start = starts.claim(folder, shard, number, former_is_dead="--former-is-dead" in flags)
     # Whoever started us reads errors from our output, until it is closed to say that the job has settled.
     starter = [os.dup(1)]
     log = os.open(f"{folder}/{paths.runner_log(start.name)}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
@@ -55,7 +69,6 @@ def _coordinate(folder: str, number: int, shard: int, flags: List[str]) -> int:
         while starter:
             os.close(starter.pop())
 
-    batch = Batch(start, submission.settings) if "--slurm" in flags else None
     result = Coordinator(Loop(), start, job, submission, batch).run(settled)
     return batch.leave(result) if batch else 0
 

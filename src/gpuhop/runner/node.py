@@ -7,6 +7,7 @@ from typing import Callable, List, Optional
 
 from ..formats import paths
 from ..formats.files import Json
+from ..formats.order import FIND_PYTHON, NO_PYTHON_EXIT
 from . import allocation, containers, processes
 from .agent import Agent
 from .launcher import Launch, Spawner
@@ -14,15 +15,6 @@ from .link import Link
 from .loop import Loop
 from .site import Site
 
-_NO_PYTHON = 86
-_FIND_PYTHON = f"""
-for python in python3 python /usr/libexec/platform-python; do
-  if "$python" -I -S -c 'import sys, selectors, socket; sys.exit(sys.version_info < (3, 6, 1))' 2>/dev/null; then
-    exec "$python" -I -S "$@"
-  fi
-done
-exit {_NO_PYTHON}
-"""
 _EXIT_PATIENCE_SECONDS = 20.0
 
 
@@ -49,7 +41,7 @@ class Node:
         runner = [f"{self._opening['folder']}/{paths.RUNNER}", "agent"]
         step = self._site.step(self.number)
         if container and not wraps_each_task:
-            self._start_process([*container.command(step), "sh", "-c", _FIND_PYTHON, "gpuhop", *runner])
+            self._start_process([*container.command(step), "sh", "-c", FIND_PYTHON, "gpuhop", *runner])
             return
         if container:
             is_plugin = container.runtime in containers.SRUN_PLUGINS
@@ -100,7 +92,7 @@ class Node:
         self._link.close()
         self._pid = None
         self._loop.cancel(self._kill)
-        if code == _NO_PYTHON and not (self._has_spoken or self._was_told_to_close or "wrap" in self._opening):
+        if code == NO_PYTHON_EXIT and not (self._has_spoken or self._was_told_to_close or "wrap" in self._opening):
             self.start(wraps_each_task=True)
         else:
             self._receive(self, {"is": "closed", "code": code})

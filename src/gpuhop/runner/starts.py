@@ -4,7 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
-from typing import List, NamedTuple, Optional
+from typing import List, NamedTuple, Optional, Tuple
 
 from ..formats import files, paths
 from ..formats.errors import GpuhopError
@@ -22,11 +22,19 @@ class Start(NamedTuple):
     former: List[str]
     journal_fd: int
     restarts: int  # How often the scheduler has started this submission before.
+    unseen: int = 0  # How many of those starts left nothing in this folder.
+    member: int = 0  # Which of a task's pods this is,
+    members: int = 1  # and of how many.
 
 
 def list_starts(folder: str, shard: Optional[int] = None) -> List[str]:
     names = paths.starts_in_order(files.list_folder(f"{folder}/{paths.STARTS}"))
     return [name for name in names if shard is None or paths.parse_start(name)[0] == shard]
+
+
+def of_submission(folder: str, shard: int, number: int) -> List[str]:
+    owners = ((name, read_optional(f"{folder}/{paths.owner(name)}")) for name in list_starts(folder, shard))
+    return [name for name, owner in owners if owner and owner.get("submission") == number]
 
 
 def read_optional(path: str) -> Optional[Json]:
@@ -41,6 +49,14 @@ def read_optional(path: str) -> Optional[Json]:
 
 def has_ended(folder: str, name: str) -> bool:
     return bool((read_optional(f"{folder}/{paths.summary(name)}") or {}).get("ended"))
+
+
+def outcome(folder: str) -> Optional[str]:
+    """The state in which the newest start of a job ended. None while it goes on."""
+    names = list_starts(folder)
+    is_alive = bool(names) and runner_is_alive(folder, names[-1]) is not False
+    summary = (read_optional(f"{folder}/{paths.summary(names[-1])}") if names else None) or {}
+    return summary["state"] if summary.get("ended") else None if is_alive else "lost"
 
 
 def runner_is_alive(folder: str, name: str) -> Optional[bool]:
@@ -82,18 +98,35 @@ def last_words(log: str, lines: int = 1) -> Optional[str]:
     return " / ".join(os.fsdecode(line).strip()[:300] for line in said[-lines:] if line.strip()) or None
 
 
-def claim(folder: str, shard: int, submission: int, former_is_dead: bool) -> Start:
+def claim(folder: str, shard: int, submission: int, former_is_dead: bool, unseen: int = 0) -> Start:
     """`former_is_dead` is someone's word for a former start on another host."""
     former = list_starts(folder, shard)
     if former and not has_ended(folder, former[-1]):
         alive = runner_is_alive(folder, former[-1])
         if alive or (alive is None and not former_is_dead):
             raise GpuhopError("the job's former start may still be running")
-    earlier = [(read_optional(f"{folder}/{paths.owner(name)}") or {}).get("submission", 0) for name in former]
+    restarts = len(of_submission(folder, shard, submission))
     if _is_superseded(folder, shard, submission):
         raise GpuhopError("the job has been resumed since this was submitted")
-    name = paths.start_name(shard, paths.parse_start(former[-1])[1] + 1 if former else 1)
+    name = paths.start_name(shard, (paths.parse_start(former[-1])[1] if former else 0) + unseen + 1)
     # Renaming a full folder is as exclusive as mkdir, and leaves no moment in which it has no owner.
+    draft, fd = _draft(folder, submission)
+    try:
+        os.rename(f"{folder}/{paths.STARTS}/{draft}", f"{folder}/{paths.STARTS}/{name}")
+    except OSError as error:
+        if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
+            raise GpuhopError("another runner has just started this job") from None
+        raise
+    return Start(folder, shard, name, submission, former, fd, restarts + unseen, unseen)
+
+
+def claim_aside(folder: str, submission: int, member: int) -> Start:
+    """A start that no reader sees, for a task's second and later pods. The first keeps the journal."""
+    name, fd = _draft(folder, submission)
+    return Start(folder, 0, name, submission, [], fd, 0, member=member)
+
+
+def _draft(folder: str, submission: int) -> Tuple[str, int]:
     draft = f".{os.urandom(4).hex()}"
     os.makedirs(f"{folder}/{paths.STARTS}/{draft}")
     owner = dict(processes.identity(), submission=submission)
@@ -101,13 +134,7 @@ def claim(folder: str, shard: int, submission: int, former_is_dead: bool) -> Sta
     fd = os.open(f"{folder}/{paths.journal(draft)}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     with contextlib.suppress(OSError):  # Some cluster file systems have no locks.
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    try:
-        os.rename(f"{folder}/{paths.STARTS}/{draft}", f"{folder}/{paths.STARTS}/{name}")
-    except OSError as error:
-        if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
-            raise GpuhopError("another runner has just started this job") from None
-        raise
-    return Start(folder, shard, name, submission, former, fd, earlier.count(submission))
+    return draft, fd
 
 
 def _is_superseded(folder: str, shard: int, submission: int) -> bool:

@@ -8,11 +8,18 @@ from ..formats.files import read_bytes
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _TRAVELLING = ("formats", "runner", "host")
+_MAIN = b"""import sys
+if sys.argv[1:2] == ["pod"]:
+    from gpuhop.host.pod import main
+else:
+    from gpuhop.runner.main import main
+main()
+"""
 
 
 @functools.cache
 def _sources() -> dict[str, bytes]:
-    sources = {"__main__.py": b"from gpuhop.runner.main import main\nmain()\n", "gpuhop/__init__.py": b""}
+    sources = {"__main__.py": _MAIN, "gpuhop/__init__.py": b""}
     for top in _TRAVELLING:
         for folder, _, names in os.walk(f"{_PACKAGE}/{top}"):
             for name in names:
@@ -45,4 +52,17 @@ def build() -> bytes:
                 zipfile.ZipInfo(path + "c"),
                 importlib.util.MAGIC_NUMBER + unchecked_hash + marshal.dumps(code),
             )
+    return archive.getvalue()
+
+
+def shrink(path: str) -> bytes:
+    """A job's runner without its bytecode, and compressed, to travel where there is little room."""
+    import io
+    import zipfile
+
+    archive = io.BytesIO()
+    with zipfile.ZipFile(path) as whole, zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as small:
+        for name in whole.namelist():
+            if name.endswith(".py"):
+                small.writestr(name, whole.read(name))
     return archive.getvalue()

@@ -13,6 +13,7 @@ from typing import IO
 
 from ..formats.errors import GpuhopError
 from . import LoginFailed, Unreachable
+from .shell import Command
 
 _IDLE_SECONDS = 1800
 # The first value of an option wins. These undo what a config meant for logins would do.
@@ -40,11 +41,8 @@ class Connection:
         self._may_prompt = True
 
     def session(self, errors: IO[bytes]) -> "subprocess.Popen[bytes]":
-        """A remote `sh` that reads its script from us: the one command that every login shell parses alike."""
         self._ensure_open()
-        argv = self._ssh("ControlMaster=no", "BatchMode=yes") + ["sh"]
-        pipe = subprocess.PIPE
-        return subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=errors, start_new_session=True)
+        return Command(self.host, self._ssh("ControlMaster=no", "BatchMode=yes")).session(errors)
 
     def _ensure_open(self) -> None:
         if self._failure:

@@ -1,36 +1,32 @@
 """Plan, submit, ask and cancel."""
 
 import functools
-import time
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
 
-from ...formats import wording
+from ...formats import paths, wording
 from ...formats.files import Json
-from ...formats.request import Job, Submission
+from ...formats.request import Job, Settings, Submission
 from ...host import slurm
-from ...model.options import SCHEDULER
+from ...model.capabilities import Can
 from ...model.status import Record, Status
 from ...model.target import Target
-from ...transport import Transport
 from .. import verdict
-from ..base import Plan, sharing_advice
+from ..base import Backend, Pacer, Plan, Proof, sharing_advice
 from . import script, states
 
-_FIRST_PAUSE_SECONDS = 1.0
-_LONGEST_PAUSE_SECONDS = 60.0
 
+class SlurmBackend(Backend):
+    capabilities = frozenset(
+        {Can.SHARDS, Can.RESOURCES, Can.REQUEUE, Can.NODES, Can.RANKS, Can.MOUNTS, Can.SLURM, Can.CHAINS}
+    )
+    tested_on = "real"
+    late_file_seconds = 10.0
 
-class SlurmBackend:
-    capabilities: ClassVar[frozenset[str]] = frozenset({SCHEDULER})
-
-    def __init__(self, target: Target, transport: Transport) -> None:
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
         self._site = target.settings
-        self.transport = transport
         self._queue: Json | None = None
-        self._ask_at = 0.0
-        self._pause = _FIRST_PAUSE_SECONDS
-        self._milestones: object = None
+        self._pacer = Pacer()
 
     def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
         directives, settings = script.request(job, submission.settings, self._site)
@@ -39,7 +35,9 @@ class SlurmBackend:
         scripts = [
             (
                 shard,
-                script.render(directives, slurm.job_name(job.id, number, shard), record.folder, number, shard, python),
+                script.render(
+                    directives, paths.unique_name(job.id, number, shard), record.folder, number, shard, python
+                ),
             )
             for shard in submission.shards or range(job.shards)
         ]
@@ -59,25 +57,35 @@ class SlurmBackend:
 
     def status(self, records: Sequence[Record], patiently: bool = False) -> list[Status]:
         folders = [record.folder for record in records]
-        may_reuse = patiently and self._queue is not None and time.monotonic() < self._ask_at
+        may_reuse = patiently and self._queue is not None and not self._pacer.is_due
         found = self.transport.call(slurm.status, folders, self._queue if may_reuse else None)
-        # A runner that starts or ends is news, and Slurm is asked at once.
-        shards = [shard for facts in found["surveys"] for shard in facts.get("shards", [])]
-        milestones = [(s["submission"], s["starts"], bool((s["summary"] or {}).get("ended"))) for s in shards]
-        if milestones != self._milestones:
-            self._milestones, self._pause = milestones, _FIRST_PAUSE_SECONDS
-            if may_reuse:
-                return self.status(records)
+        if self._pacer.is_news(verdict.milestones(found["surveys"])) and may_reuse:
+            return self.status(records)
         if not may_reuse:
-            self._queue, self._ask_at = found["queue"], time.monotonic() + self._pause
-            self._pause = min(self._pause * 1.5, _LONGEST_PAUSE_SECONDS)
+            self._queue = found["queue"]
+            self._pacer.asked()
         return [
             self._judge(r, facts, found["queue"]["error"]) for r, facts in zip(records, found["surveys"], strict=True)
         ]
 
     def cancel(self, status: Status, grace: float) -> None:
-        self._queue, self._pause = None, _FIRST_PAUSE_SECONDS
+        self._pacer.hurry()
         self.transport.call(slurm.cancel, status.record.folder, grace)
+
+    def proofs(self) -> list[Proof]:
+        from ...host import inspection
+
+        def accepted() -> str:
+            job = Job("check", "check", "run", 0.0, 1, {}, ".")
+            record = Record(job.id, job.name, job.kind, 0.0, 1, self.transport.root(), self.target)
+            # Some sites refuse a job that has no time limit.
+            has_limit = any(word.startswith(("-t", "--time")) for word in self._site.get("sbatch_args", []))
+            plan = self.plan(record, job, Submission(1, Settings(time=None if has_limit else 60)))
+            return self.transport.call(inspection.prove_request, plan.scripts[0][1])
+
+        return [
+            Proof("Slurm", accepted, "Check that Slurm is up; then `partition`, `account`, `qos` and `gpu_request`")
+        ]
 
     @staticmethod
     def _judge(record: Record, facts: Json, outage: str | None) -> Status:

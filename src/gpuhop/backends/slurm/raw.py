@@ -1,5 +1,6 @@
 """Raw sbatch flags. One that clashes with ours is merged or refused, and never dropped."""
 
+import re
 import shlex
 from collections.abc import Sequence
 
@@ -71,6 +72,17 @@ def gpus_per_node(directives: Directives, nodes: int) -> int | None:
     asked += (directives.get("gpus-per-node") or (nodes == 1 and directives.get("gpus")) or "").split(",")
     counts = [item.rpartition(":")[2] for item in asked if item]
     return sum(int(count) if count.isdigit() else 1 for count in counts) or None
+
+
+def for_stage(directives: Directives, stage: str) -> Directives:
+    """Without what sizes the real job: a smoke stage has one GPU of the same type, and a prepare stage none."""
+    sizing = [name for names in _RIVALS for name in names if name not in ("partition", "account", "qos", "time")]
+    dropped = [*sizing, "exclusive", *(["time"] if stage == "smoke" else [*_GPU_FLAGS, "gres", "constraint"])]
+    kept = {name: value for name, value in directives.items() if name not in dropped}
+    for name in kept.keys() & {*_GPU_FLAGS, "gres"}:
+        items = (kept[name] or "").split(",")
+        kept[name] = ",".join(re.sub(r"(^|:)\d+$", r"\g<1>1", i) if name != "gres" or _is_gpu(i) else i for i in items)
+    return kept
 
 
 def _is_gpu(gres: str) -> bool:

@@ -16,6 +16,10 @@ from .raw import Directives
 def request(job: Job, settings: Settings, site: Mapping[str, Any]) -> tuple[Directives, Settings]:
     """The directives for resources, and the settings as the runner is to see them."""
     theirs = raw.parse([*site.get("sbatch_args", []), *settings.sbatch])
+    theirs = raw.for_stage(theirs, settings.stage) if settings.stage else theirs
+    if settings.stage == "prepare" and site.get("prepare_on"):
+        theirs.pop("partition", None)
+        settings = settings._replace(partition=site["prepare_on"])
     gpus = _gpu_count(job, settings, site, theirs)
     nodes = settings.nodes or 1
     ours: Directives = {"nodes": str(nodes)}

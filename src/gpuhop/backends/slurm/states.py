@@ -5,7 +5,7 @@ import re
 from ...formats import slurm_log
 from ...formats.files import Json
 from ...host.slurm import ENDED
-from ..verdict import DAMAGED, NOT_SEEN_YET, Verdict
+from ..verdict import NOT_SEEN_YET, Verdict, weigh
 
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "EXPEDITING")
 _HELD = ("REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
@@ -62,25 +62,13 @@ def _judge(shard: Json, row: Json, is_run: bool, outage: str | None) -> Verdict:
         return Verdict("unknown", f"Slurm does not answer: {outage}")
     if state is None and (shard["is_new"] or ("id" not in shard and shard["alive"] and not shard["started"])):
         return Verdict("running", None) if shard["started"] else Verdict("queued", "starting")
-    return _ending(shard, summary, state or shard.get("logged"), is_run)
+    return _ending(shard, state or shard.get("logged"), is_run)
 
 
-def _ending(shard: Json, summary: Json, state: str | None, is_run: bool) -> Verdict:
-    """Slurm's failure outranks exit 0. Its success never outranks a failure."""
-    own = Verdict(summary["state"], summary["reason"], summary["exit_code"]) if summary.get("ended") else None
-    if shard["cancelled"] and not (own and own.state in ("succeeded", "failed")):
-        return Verdict("cancelled", "cancelled by the user")
-    if state in slurm_log.MEANINGS:
-        theirs = Verdict(*slurm_log.MEANINGS[state])
-        if own and own.state == "succeeded" and not is_run:
-            return own._replace(reason=f"every task succeeded, but Slurm ended the job as {state}")
-        if own and own.state == theirs.state:
-            return own
-        return theirs._replace(exit_code=(own.exit_code or None) if own and theirs.state == "oom" else None)
-    if own:
-        return own
-    if summary.get("damaged"):
-        return Verdict("lost", DAMAGED)
+def _ending(shard: Json, state: str | None, is_run: bool) -> Verdict:
+    theirs = Verdict(*slurm_log.MEANINGS[state]) if state in slurm_log.MEANINGS else None
+    if settled := weigh(shard, theirs, is_run, f"Slurm ended the job as {state}"):
+        return settled
     if state == "COMPLETED":
         return Verdict("lost", NOT_SEEN_YET)
     said = f": {shard['last_words']}" if shard.get("last_words") else ""

@@ -34,6 +34,11 @@ class Computation(NamedTuple):
     program: str
 
 
+class Load(NamedTuple):
+    percent: Optional[int]
+    megabytes: Optional[int]
+
+
 def cards() -> List[Card]:
     """Empty on a machine with no NVIDIA GPU. A broken driver is an error."""
     if not which("nvidia-smi"):
@@ -79,6 +84,13 @@ def computations() -> List[Computation]:
             if not _NOT_COMPUTING.match(program):
                 found.append(Computation(row[0], int(row[1]) if row[1].isdigit() else None, program))
     return found
+
+
+def loads() -> Dict[str, Load]:
+    """By each card's UUID."""
+    answer = _smi("--query-gpu=uuid,utilization.gpu,memory.used", _CSV, timeout=_POLL_TIMEOUT_SECONDS)
+    rows = (_cells(line, 3) for line in answer.out.splitlines())
+    return {r[0]: Load(*(int(cell) if cell.isdigit() else None for cell in r[1:])) for r in rows if len(r) == 3}
 
 
 def core_lists() -> Dict[str, str]:

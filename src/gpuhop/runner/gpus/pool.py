@@ -4,6 +4,7 @@ import os
 import re
 from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
+from ...formats import gpu_names
 from ...formats.errors import GpuhopError
 from ...formats.files import list_folder, read_bytes
 from ..programs import which
@@ -85,27 +86,13 @@ def visible_entries(value: str) -> List[str]:
 
 
 def of_type(gpus: List[Gpu], wanted: str) -> List[Gpu]:
-    matching = [gpu for gpu in gpus if name_matches(wanted, gpu.name)]
-    exact = [gpu for gpu in matching if _words(gpu.name)[-len(_words(wanted)) :] == _words(wanted)]
-    for candidates in (matching, exact if len(_words(wanted)) > 1 else []):
-        if len({gpu.name for gpu in candidates}) == 1:
-            return candidates
-    names = ", ".join(sorted({gpu.name or "a GPU of unknown type" for gpu in matching or gpus}))
+    matching = gpu_names.fitting(wanted, (gpu.name for gpu in gpus))
+    if len(matching) == 1:
+        return [gpu for gpu in gpus if gpu.name == matching[0]]
+    names = ", ".join(matching or sorted({gpu.name or "a GPU of unknown type" for gpu in gpus}))
     if matching:
         raise GpuhopError(f"the GPU type '{wanted}' is ambiguous here: it fits {names}. Give more of the name")
     raise GpuhopError(f"no GPU here is of type '{wanted}'. This machine has: {names}")
-
-
-def name_matches(wanted: str, name: str) -> bool:
-    """`a100-80gb` and `rtx4090` fit their cards; `a10` does not fit an A100."""
-    words = _words(name)
-    known = set(words) | {a + b for a, b in zip(words, words[1:])}
-    known |= {word.rstrip("0123456789") for word in words if word.startswith("sxm")}
-    return all(word in known for word in _words(wanted))
-
-
-def _words(name: str) -> List[str]:
-    return re.findall(r"[a-z0-9]+", name.lower())
 
 
 def _identify(entry: str, cards: List[nvidia.Card]) -> Gpu:

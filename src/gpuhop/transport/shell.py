@@ -1,4 +1,4 @@
-"""Another machine: one Python process there serves this command's calls, over one SSH session."""
+"""Another machine: one Python process there serves this command's calls, over one `ssh` or `kubectl exec`."""
 
 import contextlib
 import os
@@ -6,12 +6,11 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, Protocol
 
 from ..formats.errors import GpuhopError
 from ..host import server, wire
 from . import Arguments, Result, Unreachable, bundle
-from .connection import Connection
 
 _MARK = b"@gpuhop:"
 _TOO_OLD = 86
@@ -60,11 +59,30 @@ _SEARCH = """for python in python3 /usr/bin/python3 /usr/libexec/platform-python
 try "$(bash -lc 'command -v python3' </dev/null 2>/dev/null | tail -n 1)\""""
 
 
-class SshTransport:
+class Door(Protocol):
+    @property
+    def host(self) -> str: ...
+
+    def session(self, errors: IO[bytes]) -> "subprocess.Popen[bytes]":
+        """A remote `sh` that reads its script from us: the one command that every login shell parses alike."""
+
+
+class Command(NamedTuple):
+    """A door that is just a command."""
+
+    host: str
+    argv: Sequence[str]
+
+    def session(self, errors: IO[bytes]) -> "subprocess.Popen[bytes]":
+        pipe = subprocess.PIPE
+        return subprocess.Popen([*self.argv, "sh"], stdin=pipe, stdout=pipe, stderr=errors, start_new_session=True)
+
+
+class ShellTransport:
     is_local = False
 
-    def __init__(self, host: str, ssh_args: Sequence[str], root: str, python: str | None) -> None:
-        self._connection = Connection(host, ssh_args)
+    def __init__(self, door: Door, root: str, python: str | None = None) -> None:
+        self._door = door
         self._typed_root = root
         self._python = python
         self._session: subprocess.Popen[bytes] | None = None
@@ -94,7 +112,7 @@ class SshTransport:
         if self._session is not None:
             return
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        self._session = self._connection.session(self._errors)
+        self._session = self._door.session(self._errors)
         self._greeting = {}
         python = self._python and shlex.quote(self._python).replace("'~/", "~/'", 1)
         arguments = shlex.join([bundle.file_name(), self._typed_root])
@@ -130,9 +148,7 @@ class SshTransport:
                     if self._python
                     else "no Python 3.6 or later was found"
                 )
-                raise GpuhopError(
-                    f"on {self._connection.host}, {wanted}. Set `python` for the target to one that is there"
-                )
+                raise GpuhopError(f"on {self._door.host}, {wanted}. Set `python` for the target to one that is there")
         raise EOFError
 
     @contextlib.contextmanager
@@ -141,14 +157,14 @@ class SshTransport:
         try:
             yield
         except (EOFError, OSError, ValueError):
-            self._hang_up()
+            self.hang_up()
             said = os.fsdecode(os.pread(self._errors.fileno(), 65536, 0)).strip()[-1000:]
-            raise Unreachable(f"the connection to {self._connection.host} ended{': ' * bool(said)}{said}") from None
+            raise Unreachable(f"the connection to {self._door.host} ended{': ' * bool(said)}{said}") from None
         except BaseException:
-            self._hang_up()
+            self.hang_up()
             raise
 
-    def _hang_up(self) -> None:
+    def hang_up(self) -> None:
         session, self._session = self._session, None
         if session and session.stdin:
             with contextlib.suppress(subprocess.TimeoutExpired):

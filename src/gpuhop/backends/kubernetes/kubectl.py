@@ -1,0 +1,70 @@
+"""Run `kubectl`, and tell a refusal from no answer."""
+
+import json
+import os
+import re
+import subprocess
+from collections.abc import Mapping
+from typing import Any
+
+from ...formats.errors import GpuhopError
+from ...transport import LoginFailed, Unreachable
+from ...transport.shell import Command
+from ..pods.tail import Tail
+from .manifest import CONTAINER
+
+_TIMEOUT_SECONDS = 120.0
+_LOGGED_OUT = re.compile(r"Unauthorized|must be logged in|provide credentials|getting credentials|token (has )?expired")
+_NO_ANSWER = re.compile(
+    r"Unable to connect|connection .*refused|refused - did you|timed? ?out|deadline exceeded|EOF|connection reset"
+    r"|no such host|ServiceUnavailable|TooManyRequests|unable to handle|an error on the server|etcdserver|GOAWAY",
+    re.IGNORECASE,
+)
+
+
+class Kubectl:
+    def __init__(self, site: Mapping[str, Any], how_to_log_in: str) -> None:
+        self._how_to_log_in = how_to_log_in
+        self._argv = ["kubectl", *(f"--{key}={site[key]}" for key in ("context", "namespace") if key in site)]
+        if "kubeconfig" in site:  # The flag takes one file, and the variable a list.
+            files = os.pathsep.join(map(os.path.expanduser, site["kubeconfig"].split(os.pathsep)))
+            self._argv = ["env", f"KUBECONFIG={files}", *self._argv]
+
+    def run(self, *arguments: str, document: object = None) -> str:
+        text = b"" if document is None else json.dumps(document).encode()
+        try:
+            done = subprocess.run([*self._argv, *arguments], input=text, capture_output=True, timeout=_TIMEOUT_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise Unreachable(f"kubectl gave no answer in {_TIMEOUT_SECONDS:g} s") from None
+        except FileNotFoundError:
+            done = subprocess.CompletedProcess([], 127, b"", b"")
+        if done.returncode == 127:
+            raise LoginFailed("kubectl is not installed here, or not on PATH")
+        if not done.returncode:
+            return os.fsdecode(done.stdout)
+        lines = os.fsdecode(done.stderr).strip().splitlines()
+        said = " ".join([line for line in lines if not re.match(r"[EWI]\d{4} ", line)] or lines[-1:])[-1500:]
+        if _LOGGED_OUT.search(said):
+            raise LoginFailed(f"the cluster does not accept your login. kubectl says: {said}\n{self._how_to_log_in}")
+        if _NO_ANSWER.search(said) and not re.search(r"is invalid|Forbidden|BadRequest|denied", said):
+            raise Unreachable(f"the cluster does not answer. kubectl says: {said}")
+        raise GpuhopError(f"kubectl says: {said}")
+
+    def json(self, *arguments: str, document: object = None) -> Any:
+        return json.loads(self.run(*arguments, "--output=json", document=document) or "null")
+
+    def door(self, pod: str) -> Command:
+        return Command(f"the pod {pod}", [*self._argv, "exec", "--stdin", pod, f"--container={CONTAINER}", "--"])
+
+    def tail(self, pod: str, follow: bool) -> Tail:
+        argv = [*self._argv, "logs", pod, f"--container={CONTAINER}", *["--follow"] * follow]
+        null = subprocess.DEVNULL
+        process = subprocess.Popen(argv, stdin=null, stdout=subprocess.PIPE, stderr=null, start_new_session=True)
+        assert process.stdout
+        fd = process.stdout.fileno()
+
+        def stop() -> None:
+            process.kill()
+            process.wait()
+
+        return Tail(iter(lambda: os.read(fd, 1 << 16), b""), stop)

@@ -1,0 +1,197 @@
+"""The objects that a job becomes. No text of the user's is in them, since Kubernetes would expand `$(X)`."""
+
+import base64
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ...formats.errors import GpuhopError
+from ...formats.files import Json
+from ...formats.order import FIND_PYTHON, REQUEUE_EXIT, RESTARTS_VARIABLE, desk
+from ...formats.request import Settings
+from ..pods import request
+
+CONTAINER = "gpuhop"
+NAME_LABEL = "gpuhop/name"
+PRODUCT_LABEL = "nvidia.com/gpu.product"
+SECRET_PATH = "/gpuhop-order"
+DEFAULT_ROOT = "/gpuhop"
+SECONDS_TO_END = 20  # After the grace time, for the runner to write its result.
+
+_KEEP_FINISHED_SECONDS = 7 * 86400
+_SECONDS_TO_START = 1800  # The cluster counts the image's pull as running time.
+_RUNAI_SCHEDULER = "runai-scheduler"
+_SERVE_CLIENT = """
+import os, sys, time
+born = time.time()
+while time.time() - (os.path.getmtime(sys.argv[1]) if os.path.exists(sys.argv[1]) else born) < 90: time.sleep(1)
+"""
+
+Site = Mapping[str, Any]
+
+
+def from_runai(site: Site) -> Site:
+    """A Run:ai project is a namespace with a scheduler and a queue."""
+    if "host" in site:
+        raise GpuhopError("a runai target with a `host` needs a `root` there that its pods can mount")
+    project = {"namespace": f"runai-{site['project']}", "queue": site["project"]} if "project" in site else {}
+    return {**project, "scheduler": _RUNAI_SCHEDULER, **site}
+
+
+def root(site: Site) -> str:
+    return os.path.normpath(str(site.get("root", DEFAULT_ROOT)))
+
+
+def site_mounts(site: Site) -> list[request.Mount]:
+    return request.mounts([*site.get("mounts", []), *([f"{site['volume']}:{root(site)}"] if "volume" in site else [])])
+
+
+def is_durable(site: Site) -> bool:
+    found = any(mount.holds(root(site)) and not mount.is_read_only for mount in site_mounts(site))
+    if "root" in site and not found:
+        raise GpuhopError(f"the target's root, {root(site)}, must lie in one of its `mounts`, or on its `volume`")
+    return found
+
+
+def job(name: str, settings: Settings, site: Site, product: str | None, requeues: bool) -> Json:
+    """With `requeues`, the cluster makes a preempted pod again."""
+    nodes = settings.nodes or 1
+    pod = _pod(
+        request.image(settings, site), site, [f"{SECRET_PATH}/runner.pyz", "pod", f"{SECRET_PATH}/order"], settings
+    )
+    container = pod["containers"][0]
+    _mount(pod, "order", {"secret": {"secretName": name}}, SECRET_PATH, is_read_only=True)
+    _mount(pod, "shm", {"emptyDir": {"medium": "Memory"}}, "/dev/shm")
+    if not is_durable(site):
+        _mount(pod, "root", {"emptyDir": {}}, root(site))
+    pod["terminationGracePeriodSeconds"] = math.ceil(settings.grace) + SECONDS_TO_END
+    if settings.time:  # The runner keeps the limit. This is for when it cannot.
+        slack = settings.grace + request.linger(site) + _SECONDS_TO_START
+        pod["activeDeadlineSeconds"] = math.ceil(settings.time + slack)
+    if product:
+        pod["nodeSelector"] = {**pod.get("nodeSelector", {}), PRODUCT_LABEL: product}
+    if nodes > 1:
+        pod["subdomain"] = name
+    metadata = _pod_metadata(name, site, settings)
+    container["resources"] = _resources(settings, site)
+    rules = [
+        {
+            "action": "Count" if requeues else "FailJob",
+            "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}],
+        },
+        {
+            "action": "FailJob",
+            "onExitCodes": {"containerName": CONTAINER, "operator": "NotIn", "values": [0, *[REQUEUE_EXIT] * requeues]},
+        },
+    ]
+    spec: Json = {"completionMode": "Indexed", "completions": nodes, "parallelism": nodes}
+    if requeues:
+        count = "metadata.annotations['batch.kubernetes.io/job-index-failure-count']"
+        container["env"] = [{"name": RESTARTS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": count}}}]
+    spec["backoffLimitPerIndex" if requeues else "backoffLimit"] = settings.max_requeues * requeues
+    spec.update(podFailurePolicy={"rules": rules}, ttlSecondsAfterFinished=_KEEP_FINISHED_SECONDS)
+    return _object("batch/v1", "Job", metadata, name, spec={**spec, "template": {"metadata": metadata, "spec": pod}})
+
+
+def helper(name: str, image: str, site: Site) -> Json:
+    """A Job without GPUs that has the storage, and ends once no client is at work in it."""
+    pod = _pod(image, site, ["-c", _SERVE_CLIENT, f"{desk(name)}/attended"], Settings())
+    pod["terminationGracePeriodSeconds"] = 0
+    metadata = _pod_metadata(name, site, Settings())
+    spec = {"backoffLimit": 0, "ttlSecondsAfterFinished": 0, "activeDeadlineSeconds": 86400}
+    return _object("batch/v1", "Job", metadata, name, spec={**spec, "template": {"metadata": metadata, "spec": pod}})
+
+
+def secret(name: str, contents: Mapping[str, bytes]) -> Json:
+    data = {key: base64.b64encode(value).decode() for key, value in contents.items()}
+    return _object("v1", "Secret", {"labels": _labels(name)}, name, data=data, immutable=True)
+
+
+def service(name: str) -> Json:
+    """Gives each of a task's pods a host name."""
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {NAME_LABEL: name}}
+    return _object("v1", "Service", {"labels": _labels(name)}, name, spec=spec)
+
+
+def owned_by(name: str, uid: str) -> Json:
+    return {"metadata": {"ownerReferences": [{"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}]}}
+
+
+def _object(version: str, kind: str, metadata: Json, name: str, **rest: Any) -> Json:
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": metadata["labels"]}, **rest}
+
+
+def _labels(name: str) -> dict[str, str]:
+    return {"app.kubernetes.io/managed-by": "gpuhop", NAME_LABEL: name}
+
+
+def _scheduler(site: Site) -> str | None:
+    return site.get("scheduler") or ("kai-scheduler" if "queue" in site else None)
+
+
+def _pod_metadata(name: str, site: Site, settings: Settings) -> Json:
+    scheduler, labels = _scheduler(site) or "", _labels(name)
+    prefix = "runai" if scheduler == _RUNAI_SCHEDULER else "kai.scheduler"
+    pools = settings.node_pool or site.get("node_pools", [])
+    if (pools or settings.gpu_fraction) and not scheduler.startswith(("kai", "runai")):
+        option = "--node-pool" if pools else f"-g {settings.gpu_fraction:g}"
+        raise GpuhopError(f"{option} needs KAI or Run:ai. Set the target's `scheduler` and `queue`")
+    if len(pools) > 1:
+        raise GpuhopError("through kubectl, a job can name only one node pool")
+    if "queue" in site:
+        labels[f"{prefix}/queue"] = site["queue"]
+    if pools:
+        labels[f"{prefix}/node-pool"] = pools[0]
+    fraction = {"annotations": {"gpu-fraction": f"{settings.gpu_fraction:g}"}} if settings.gpu_fraction else {}
+    return {"labels": labels, **fraction}
+
+
+def _pod(image: str, site: Site, arguments: list[str], settings: Settings) -> Json:
+    container = {"name": CONTAINER, "image": image, "command": ["sh", "-c", FIND_PYTHON, "gpuhop", *arguments]}
+    optional = {
+        "schedulerName": _scheduler(site),
+        "nodeSelector": dict(pair.split("=", 1) for pair in site.get("node_selector", [])),
+        "tolerations": [_toleration(text) for text in site.get("tolerations", [])],
+        "imagePullSecrets": [{"name": name} for name in site.get("pull_secrets", [])],
+        "securityContext": site.get("run_as_user") and {"runAsUser": os.getuid(), "runAsGroup": os.getgid()},
+    }
+    pod: Json = {"restartPolicy": "Never", "enableServiceLinks": False, "containers": [container]}
+    pod.update({key: value for key, value in optional.items() if value})
+    own = request.mounts(settings.mounts)
+    for mount in own:
+        if mount.holds(root(site)):
+            raise GpuhopError(f"--mount at {mount.path} would hide the job's own folder. Mount it elsewhere")
+    mounts = {mount.path: mount for mount in [*site_mounts(site), *own]}.values()
+    sources = list(dict.fromkeys(mount.source for mount in mounts))
+    for mount in mounts:
+        is_folder = mount.source.startswith("/")
+        volume = (
+            {"hostPath": {"path": mount.source}}
+            if is_folder
+            else {"persistentVolumeClaim": {"claimName": mount.source}}
+        )
+        _mount(pod, f"mount-{sources.index(mount.source)}", volume, mount.path, mount.is_read_only)
+    return pod
+
+
+def _mount(pod: Json, name: str, volume: Json, path: str, is_read_only: bool = False) -> None:
+    mounts = pod["containers"][0].setdefault("volumeMounts", [])
+    if all(mount["mountPath"] != path for mount in mounts):
+        if all(mount["name"] != name for mount in mounts):
+            pod.setdefault("volumes", []).append({"name": name, **volume})
+        mounts.append({"name": name, "mountPath": path, **({"readOnly": True} if is_read_only else {})})
+
+
+def _resources(settings: Settings, site: Site) -> Json:
+    limits = {"memory": f"{math.ceil(settings.mem / (1 << 20))}Mi"} if settings.mem else {}
+    if settings.gpus and not settings.gpu_fraction:
+        limits[site.get("gpu_resource", "nvidia.com/gpu")] = str(settings.gpus)
+    return {"limits": limits, "requests": {**limits, **({"cpu": str(settings.cpus)} if settings.cpus else {})}}
+
+
+def _toleration(text: str) -> Json:
+    rest, _, effect = text.partition(":")
+    key, equals, value = rest.partition("=")
+    match = {"operator": "Equal", "value": value} if equals else {"operator": "Exists"}
+    return {"key": key, **match, **({"effect": effect} if effect else {})}

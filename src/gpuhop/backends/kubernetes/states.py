@@ -1,0 +1,125 @@
+"""What a Job and its pods say."""
+
+import re
+import time
+from datetime import datetime
+
+from ...formats import wording
+from ...formats.files import Json
+from ...formats.order import NO_PYTHON_EXIT, REQUEUE_EXIT
+from ..pods.backend import Sighting
+from ..pods.request import NO_PYTHON
+from ..verdict import Verdict
+from .manifest import CONTAINER
+
+STARTING = "its pod is starting"
+NO_POD = "the cluster has made no pod for it yet"
+CANNOT_START = ("its container cannot be made", "its image cannot be pulled")
+
+_HOPELESS = ("InvalidImageName", "ErrImageNeverPull")
+_PULL_FAULTS = ("ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError")
+_LASTING = re.compile(r"not found|denied|unauthorized|manifest unknown|does not exist|no match for platform", re.I)
+_PULL_PATIENCE_SECONDS = 30.0
+
+
+def sight(job: Json, pods: list[Json]) -> Sighting:
+    """Its detail is the pods that have begun to run, by name, with the first node's last."""
+    name = job["metadata"]["name"]
+    pods = sorted(pods, key=lambda pod: (-_node(pod), pod["metadata"]["creationTimestamp"]))
+    begun = {pod["metadata"]["name"]: pod for pod in pods if _state(pod).keys() & {"running", "terminated"}}
+    live = [pod for pod in pods if pod["status"].get("phase") not in ("Succeeded", "Failed")]
+    status = job.get("status", {})
+    conditions = {each["type"]: each for each in status.get("conditions", []) if each["status"] == "True"}
+    failed = conditions.get("Failed") or conditions.get("FailureTarget")
+    if (failed or conditions.keys() & {"Complete", "SuccessCriteriaMet"}) and not any(map(is_running, live)):
+        return Sighting(name, "ended", None, failed and _failure(failed, pods), bool(begun) or not pods, begun)
+    for pod in live:
+        if fault := _start_fault(pod):
+            return Sighting(name, "ended", None, Verdict("failed", fault), len(pods) > len(live), begun)
+    waiting = [pod for pod in live if not is_running(pod)]
+    if not waiting and (live or (pods and not _is_to_be_replaced(job, pods[-1]))):
+        return Sighting(name, "running", None, None, True, begun)
+    again = "requeued; " if status.get("failed") or len(pods) > len(live) else ""
+    reason = _why_waiting(waiting[0]) if waiting else "the Job is suspended" if job["spec"].get("suspend") else NO_POD
+    return Sighting(name, "queued", again + reason, None, bool(begun or again), begun)
+
+
+def is_running(pod: Json) -> bool:
+    return "running" in _state(pod)
+
+
+def age(thing: Json) -> float:
+    return _since(thing["metadata"]["creationTimestamp"])
+
+
+def _since(stamp: str) -> float:
+    return time.time() - datetime.fromisoformat(stamp).timestamp()
+
+
+def _is_to_be_replaced(job: Json, pod: Json) -> bool:
+    asks = _state(pod).get("terminated", {}).get("exitCode") == REQUEUE_EXIT or _disruption(pod)
+    return bool(job["spec"].get("backoffLimitPerIndex") and asks)
+
+
+def _node(pod: Json) -> int:
+    return int(pod["metadata"].get("annotations", {}).get("batch.kubernetes.io/job-completion-index", 0))
+
+
+def _state(pod: Json) -> Json:
+    statuses = pod["status"].get("containerStatuses", [])
+    return next((each.get("state", {}) for each in statuses if each["name"] == CONTAINER), {})
+
+
+def _disruption(pod: Json) -> str | None:
+    if pod["status"].get("reason") == "Evicted":
+        return str(pod["status"].get("message", "evicted")).strip()
+    found = (
+        c for c in pod["status"].get("conditions", []) if c["type"] == "DisruptionTarget" and c["status"] == "True"
+    )
+    return next((c.get("message") or c.get("reason", "evicted") for c in found), None)
+
+
+def _start_fault(pod: Json) -> str | None:
+    """Such a pod would hold its GPUs for ever."""
+    waiting = _state(pod).get("waiting", {})
+    reason, message = waiting.get("reason"), waiting.get("message", "")
+    is_overdue = _since(pod["status"].get("startTime") or pod["metadata"]["creationTimestamp"]) > _PULL_PATIENCE_SECONDS
+    if reason in _HOPELESS or (reason in _PULL_FAULTS and (is_overdue or _LASTING.search(message))):
+        what = CANNOT_START["Image" in reason]
+        return f"{what} ({reason}): {message}"
+    return None
+
+
+def _why_waiting(pod: Json) -> str:
+    for condition in pod["status"].get("conditions", []):
+        if condition["type"] == "PodScheduled" and condition["status"] == "False":
+            return f"it cannot be placed yet: {condition.get('message') or condition.get('reason')}"
+    waiting = _state(pod).get("waiting", {})
+    if waiting.get("message"):
+        return f"{waiting['reason']}: {waiting['message']}"
+    return STARTING if pod["spec"].get("nodeName") else f"waiting for {pod['spec'].get('schedulerName')} to place it"
+
+
+def _failure(condition: Json, pods: list[Json]) -> Verdict | None:
+    """None where the runner's own result is the better account."""
+    message = condition.get("message", "")
+    if "DeadlineExceeded" in (condition.get("reason"), *(pod["status"].get("reason") for pod in pods)):
+        return Verdict("timeout", "Kubernetes ended it at its deadline")
+    newest = {_node(pod): pod for pod in pods}
+    blamed = [pod for pod in pods if f"/{pod['metadata']['name']} " in message] or list(newest.values())
+    for pod in blamed:
+        ended = _state(pod).get("terminated", {})
+        code = ended.get("exitCode")
+        if ended.get("reason") == "OOMKilled":
+            return Verdict("oom", wording.OUT_OF_MEMORY, code)
+        if why := _disruption(pod):
+            return Verdict("preempted", f"its pod was evicted: {why}")
+        if ended.get("reason") in ("StartError", "ContainerCannotRun"):
+            return Verdict("failed", f"its container could not start: {ended.get('message', '').strip()}")
+        if pod["status"].get("reason"):
+            return Verdict("failed", f"its node refused it ({pod['status']['reason']}): {pod['status'].get('message')}")
+        if code and _node(pod):
+            return Verdict("failed", f"{wording.exit_code(code)} on node {_node(pod)}", code)
+        if code == NO_PYTHON_EXIT:
+            return Verdict("failed", NO_PYTHON)
+    return Verdict("preempted", "its pod was evicted") if "DisruptionTarget" in message else None

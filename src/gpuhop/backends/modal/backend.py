@@ -1,0 +1,267 @@
+"""A Sandbox for each shard, with the job folder on a Volume."""
+
+import contextlib
+import functools
+import io
+import math
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ...formats import files, paths, wording
+from ...formats.errors import GpuhopError
+from ...formats.order import FIND_PYTHON, NO_PYTHON_EXIT
+from ...formats.request import Job, Submission
+from ...host import capsule
+from ...model import notices
+from ...model.capabilities import Can
+from ...model.status import Record
+from ...transport import Unreachable, bundle
+from ..base import Plan, Proof, sharing_advice
+from ..pods import request
+from ..pods.backend import Sighting
+from ..pods.fed import FedBackend
+from ..pods.mirror import Mirror, Note
+from ..pods.storage import Storage
+from ..pods.tail import Tail
+from ..verdict import Verdict
+from . import prices, sdk
+from .volume import VolumeStorage
+
+_APP = "gpuhop"
+_ROOT = "/gpuhop"
+_LONGEST_SECONDS = 86400
+_CPUS_PER_GPU, _MEGABYTES_PER_GPU = 4, 16384
+_LOG_ENTRIES = 20000
+_FAILURES = {
+    "preempted": Verdict("preempted", "Modal preempted it"),
+    "timeout": Verdict("timeout", "Modal ended it at its limit"),
+    "user_terminated": Verdict("cancelled", "it was terminated from outside gpuhop"),
+    "app_stopped": Verdict("cancelled", "its app was stopped from outside gpuhop"),
+    "scheduling_timeout": Verdict("failed", "Modal had no such machine free"),
+    "spend_limit": Verdict("failed", "the workspace has reached its spending limit"),
+    **dict.fromkeys(("memory_limit", "memory_contention", "memory_thrashing"), Verdict("oom", wording.OUT_OF_MEMORY)),
+}
+
+
+class Machine(NamedTuple):
+    gpu: str | None
+    cores: float
+    megabytes: int
+    mounts: list[request.Mount]
+
+
+class ModalBackend(FedBackend):
+    capabilities = frozenset({Can.SHARDS, Can.RESOURCES, Can.REQUEUE, Can.MOUNTS, Can.PAID})
+    tested_on = "stand-in"
+    service = "Modal"
+
+    def storage_root(self) -> str:
+        return _ROOT
+
+    @functools.cached_property
+    def _prices(self) -> prices.Prices:
+        sdk.load()
+        return prices.Prices(self._site)
+
+    def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
+        settings = request.with_gpu_count(submission.settings)
+        if (settings.time or 0) > _LONGEST_SECONDS:
+            raise GpuhopError("a Sandbox lasts at most 24h. Ask for less with -t, and add --requeue")
+        if job.keep and job.workdir.startswith("/"):
+            raise GpuhopError("on Modal, --keep finds files only in the snapshot. Write them to $GPUHOP_OUT instead")
+        mounts = request.mounts([*self._site.get("mounts", []), *settings.mounts])
+        for mount in mounts:
+            if mount.source.startswith("/") or mount.source == self._volume_name or mount.holds(_ROOT):
+                raise GpuhopError(f"on Modal, a mount is VOLUME:DST, of another Volume than the one at {_ROOT}")
+        count = settings.gpus or 0
+        gpu, rate = self._prices.gpu(settings.gpu_type or prices.DEFAULT_GPU, count) if count else (None, 0.0)
+        cpus = settings.cpus or settings.slots or _CPUS_PER_GPU * count or 2
+        megabytes = math.ceil(settings.mem / (1 << 20)) if settings.mem else _MEGABYTES_PER_GPU * count or 2048 * cpus
+        machine = Machine(gpu and f"{gpu}:{count}", cpus / 2, megabytes, mounts)  # A core is two CPUs.
+        pods = len(submission.shards or range(job.shards))
+        what = f"{count} x {gpu}, " * bool(gpu) + f"{cpus} CPUs and {megabytes / 1024:g} GB"
+        terms = [("storage", f"the Volume {self._volume_name}, which gpuhop never deletes")]
+        terms += [("prices", "built in, since Modal would not give the workspace's own")] * (not self._prices.is_live)
+        advice = sharing_advice(settings.per_gpu or 1, settings.mps)
+        advice += [
+            "on Modal a job is requeued only while a client follows it, or at the next `wait`"
+        ] * settings.requeue
+        return Plan(
+            submission._replace(settings=settings._replace(gpu_type=gpu, cpus=settings.cpus if count else cpus)),
+            f"a Sandbox with {what}" if pods == 1 else f"{pods} Sandboxes, each with {what}",
+            advice,
+            container=request.image(settings, self._site),
+            rate=rate + self._prices.host(machine.cores, megabytes),
+            terms=terms,
+            placement=machine,
+        )
+
+    def proofs(self) -> list[Proof]:
+        def login() -> str:
+            with sdk.calling() as modal:
+                running = list(modal.Sandbox.list(app_id=self._app.app_id))
+                return f"SDK {modal.__version__}; {len(running)} of gpuhop's Sandboxes are running"
+
+        def volume() -> str:
+            with sdk.calling():
+                self._volume(self._volume_name).hydrate()
+            return f"job folders last on {self._volume_name}"
+
+        return [Proof("login", login, None, is_vital=True), Proof("volume", volume, "Check `volume` and `environment`")]
+
+    @property
+    def _volume_name(self) -> str:
+        return str(self._site.get("volume", "gpuhop"))
+
+    @property
+    def _where(self) -> dict[str, str | None]:
+        return {"environment_name": self._site.get("environment")}
+
+    @functools.cached_property
+    def _app(self) -> Any:
+        return sdk.load().App.lookup(_APP, create_if_missing=True, **self._where)
+
+    def _volume(self, name: str) -> Any:
+        return sdk.load().Volume.from_name(name, create_if_missing=name == self._volume_name, **self._where)
+
+    def _launch(self, mirror: Mirror, plan: Plan, note: Note, secrets: Mapping[str, str]) -> None:
+        settings = plan.submission.settings
+        seconds = min(math.floor(3600 * note.budget / note.rate), _LONGEST_SECONDS) or 1
+        note.is_durable, note.may_requeue = True, settings.requeue and plan.submission.requeues < settings.max_requeues
+        note.place = {"seconds": seconds}
+        try:
+            arguments = self._upload(mirror, note, seconds)
+        except Unreachable as error:
+            raise GpuhopError(f"nothing was started: {error}") from None
+        mirror.save(note)
+        if not note.shard:
+            notices.say("asking Modal for a Sandbox; a new image takes some minutes")
+        with sdk.calling() as modal:
+            errors = modal.exception
+            try:
+                sandbox = self._create(modal, plan, note, arguments, secrets)
+            except (errors.AlreadyExistsError, errors.ConflictError, errors.ServiceError, errors.InternalError):
+                sandbox = self._find(modal, note)  # The SDK's own retry may have made it, or it ended at once.
+                if sandbox is None:
+                    raise
+        note.native_id, note.began = sandbox.object_id, time.time()
+
+    def _upload(self, mirror: Mirror, note: Note, seconds: int) -> list[str]:
+        """Returns the arguments of the Sandbox's Python."""
+        order = self._order(mirror, note)
+        stem = f"{order.folder}/{paths.SUBMISSIONS}/{note.submission}"
+        order = order._replace(
+            capsule=f"{stem}.capsule",
+            feeds=True,
+            linger=0.0,
+            paid_seconds=seconds,
+            is_paid_out=seconds < _LONGEST_SECONDS,
+        )
+        path = f"{order.folder}/{paths.order(note.submission, note.shard)}"
+        is_first = all(other.submission != note.submission for other in mirror.notes())
+        with (
+            sdk.calling(),
+            tempfile.TemporaryFile() as packed,
+            self._volume(self._volume_name).batch_upload(force=True) as batch,
+        ):
+            batch.put_file(io.BytesIO(files.pack(order._asdict())), path.removeprefix(_ROOT))
+            if is_first:
+                capsule.pack(mirror.folder, packed, with_outputs=False)
+                packed.seek(0)
+                batch.put_file(packed, f"{stem}.capsule".removeprefix(_ROOT))
+                runner = io.BytesIO(bundle.shrink(f"{mirror.folder}/{paths.RUNNER}"))
+                batch.put_file(runner, f"{stem}.pyz".removeprefix(_ROOT))
+        return [f"{stem}.pyz", "pod", path]
+
+    def _create(self, modal: Any, plan: Plan, note: Note, arguments: list[str], secrets: Mapping[str, str]) -> Any:
+        machine: Machine = plan.placement
+        login = modal.Secret.from_name(self._site["registry"], **self._where) if "registry" in self._site else None
+        volumes = {_ROOT: self._volume(self._volume_name)}
+        for source, path, is_read_only in machine.mounts:
+            volume = self._volume(source)
+            volumes[path] = volume.with_mount_options(read_only=True) if is_read_only else volume
+        return modal.Sandbox.create(
+            *("sh", "-c", f"exec 2>&1{FIND_PYTHON}", "gpuhop", *arguments),
+            app=self._app,
+            name=note.name,
+            image=modal.Image.from_registry(plan.container, secret=login).entrypoint([]),
+            secrets=[modal.Secret.from_dict(dict(secrets))] if secrets else [],
+            timeout=note.place["seconds"],
+            gpu=machine.gpu,
+            # Use beyond a request is billed too, so the request is also the limit.
+            cpu=(machine.cores, machine.cores),
+            memory=(machine.megabytes, machine.megabytes),
+            volumes=volumes,
+        )
+
+    def _find(self, modal: Any, note: Note) -> Any:
+        with contextlib.suppress(modal.exception.NotFoundError):
+            if note.native_id:
+                return modal.Sandbox.from_id(note.native_id)
+            return modal.Sandbox.from_name(_APP, note.name, include_terminated=True, **self._where)
+        return None
+
+    def _look(self, notes: Sequence[Note]) -> dict[str, Sighting]:
+        found = {}
+        for note in notes:
+            with sdk.calling() as modal, contextlib.suppress(modal.exception.NotFoundError):
+                if sandbox := self._find(modal, note):
+                    found[note.name] = _sight(sandbox)
+        return found
+
+    def _listen(self, mirror: Mirror, note: Note, seen: Sighting) -> Sighting:
+        note.began = note.began or note.asked
+        if seen.detail and seen.state != "queued":
+            self._read_feeds(mirror, note, seen, {seen.detail.object_id: (seen.detail, seen.state == "ended")})
+        return seen
+
+    def _open_tail(self, pod: Any, follow: bool) -> tuple[Tail, bool]:
+        sandbox, has_ended = pod
+
+        def chunks() -> Iterator[bytes]:
+            if follow or has_ended:
+                yield from (text.encode() for text in sdk.load().Sandbox.from_id(sandbox.object_id).stdout)
+            else:
+                yield from (entry.message.encode() for entry in sandbox.logs.tail(_LOG_ENTRIES))
+
+        return Tail(chunks()), not follow
+
+    def _close(self, mirror: Mirror, note: Note, failure: Verdict | None = None) -> None:
+        if note.began and not note.ended:
+            closed = (mirror.closing(note) or {}).get("time", math.inf)
+            note.ended = min(time.time(), note.began + note.place["seconds"], max(closed, note.began) + 1)
+        super()._close(mirror, note, failure)
+
+    def _storage(self, note: Note) -> Storage:
+        return VolumeStorage(self._volume(self._volume_name))
+
+    def _live_storage(self, note: Note) -> Storage:
+        return self._storage(note)
+
+    def _ask_to_stop(self, mirror: Mirror, note: Note) -> None:
+        with sdk.calling() as modal, contextlib.suppress(ValueError):  # It has ended.
+            sandbox = self._find(modal, note)
+            sandbox.stdin.write(b"cancel\n")
+            sandbox.stdin.drain()
+
+    def _end(self, note: Note) -> None:
+        with sdk.calling() as modal, contextlib.suppress(modal.exception.NotFoundError):
+            if sandbox := self._find(modal, note):
+                sandbox.terminate()
+
+
+def _sight(sandbox: Any) -> Sighting:
+    status = sandbox.status()
+    if status.state.value in ("created", "scheduled", "starting"):
+        return Sighting(sandbox.object_id, "queued", f"Modal says {status.state.value}", None, False, sandbox)
+    if status.state.value != "terminated":
+        return Sighting(sandbox.object_id, "running", None, None, True, sandbox)
+    reason = status.termination_reason.value if status.termination_reason else "unknown"
+    failure = _FAILURES.get(reason)
+    if reason in ("exited", "failed"):
+        failure = Verdict("failed", request.NO_PYTHON) if sandbox.poll() == NO_PYTHON_EXIT else None
+    elif failure is None:
+        failure = Verdict("failed", f"Modal ended it: {reason.replace('_', ' ')}")
+    return Sighting(sandbox.object_id, "ended", None, failure, True, sandbox)

@@ -1,0 +1,73 @@
+"""Modal's GPUs, and what a Sandbox costs."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ...formats import gpu_names
+from ...formats.errors import GpuhopError
+from ...model import units
+from . import sdk
+
+DEFAULT_GPU = "L4"
+
+
+class _Gpu(NamedTuple):
+    key: str  # Among the workspace's own rates.
+    rate: float | None  # Dollars an hour, where those cannot be had.
+    most: int = 8
+
+
+_GPUS = {
+    "T4": _Gpu("t4", 0.59),
+    "L4": _Gpu("l4", 0.80),
+    "A10": _Gpu("a10g", 1.10, most=4),
+    "L40S": _Gpu("l40s", 1.95),
+    "A100-40GB": _Gpu("a100_40gb", 2.10),
+    "A100-80GB": _Gpu("a100_80gb", 2.50),
+    "RTX-PRO-6000": _Gpu("rtx6000", None),
+    "H100": _Gpu("h100", 3.95),
+    "H200": _Gpu("h200", 4.54),
+    "B200": _Gpu("b200", 6.25),
+}
+_ALIASES = {"A10G": "A10", "A100": "A100-40GB", "H100-SXM": "H100"}
+_CORE_RATE, _GIB_RATE = 0.142, 0.024
+
+
+class Prices:
+    def __init__(self, site: Mapping[str, Any]) -> None:
+        pairs = (pair.partition("=") for pair in site.get("gpu_prices", []))
+        self._own = {name.upper(): units.dollars(price) for name, _, price in pairs}
+        self._live: dict[str, float] = {}
+        with contextlib.suppress(GpuhopError), sdk.calling() as modal:
+            rates = modal.Workspace.from_context().billing.rates()
+            self._live = {key: float(rates[key]) for key in rates if "_hour_cost" in key}
+
+    @property
+    def is_live(self) -> bool:
+        return bool(self._live)
+
+    def gpu(self, wanted: str, count: int) -> tuple[str, float]:
+        """The type as Modal spells it, and the price of that many. A typo would fail only on the server."""
+        name = _ALIASES.get(wanted.upper(), wanted.upper())
+        base, known = name.rstrip("!+"), [*_GPUS, *self._own]
+        fits = [base] if base in known else gpu_names.fitting(base, known)
+        if len(fits) != 1:
+            raise GpuhopError(f"'{wanted}' names no one GPU of Modal's. It has: {', '.join(fits or known)}")
+        name = fits[0] + name[len(base) :]
+        gpu = _GPUS.get(fits[0], _Gpu("", None))
+        if count > gpu.most:
+            raise GpuhopError(f"a Sandbox has at most {gpu.most} of {name}")
+        rate = self._own.get(fits[0]) or self._live.get(f"gpu_hour_cost_{gpu.key}") or gpu.rate
+        if rate is None:
+            raise GpuhopError(
+                f"the price of {name} is unknown, so no limit could be kept. Set the target's `gpu_prices`"
+            )
+        return name, rate * count
+
+    def host(self, cores: float, megabytes: int) -> float:
+        core, gib = (
+            self._live.get("cpu_hour_cost_sandbox", _CORE_RATE),
+            self._live.get("mem_gib_hour_cost_sandbox", _GIB_RATE),
+        )
+        return core * cores + gib * megabytes / 1024

@@ -1,0 +1,82 @@
+"""The real folder of a job, on a Modal Volume."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from typing import Any
+
+from ...formats import paths
+from ...host import outputs
+from ...transport.download import destination
+from ..pods.mirror import Mirror, Note
+from . import sdk
+
+
+class VolumeStorage:
+    def __init__(self, volume: Any) -> None:
+        self._volume = volume
+
+    def catch_up(self, mirror: Mirror, note: Note) -> None:
+        known = mirror.sizes_without_gaps(note)
+        closing = paths.closing(note.submission, note.shard)
+        with sdk.calling() as modal:
+            entries = {
+                name: e
+                for top in (paths.LOGS, paths.STARTS, paths.SUBMISSIONS)
+                for name, e in self._list(modal, mirror, top).items()
+            }
+            has_result = mirror.has_result(note)
+            for name, entry in entries.items():
+                is_growing = name.endswith((".log", ".jsonl"))
+                # The feed can be ahead of a Volume that was never committed, and the summary must not go back.
+                is_document = (
+                    name == closing
+                    or name.endswith("owner.json")
+                    or (name.endswith("summary.json") and (closing in entries or not has_result))
+                )
+                if "/." not in name and (entry.size > known.get(name, -1) if is_growing else is_document):
+                    self._copy(mirror, name, entry)
+
+    def gather(self, mirror: Mirror, globs: list[str] | None) -> list[str]:
+        missed = []
+        with sdk.calling() as modal:
+            entries = self._list(modal, mirror, "")
+            for name in _matching(mirror, entries, globs):
+                if not mirror.holds(name, entries[name].size, entries[name].mtime):
+                    try:
+                        self._copy(mirror, name, entries[name])
+                    except FileNotFoundError:
+                        missed.append(name)
+        return missed
+
+    def remove(self, mirror: Mirror) -> None:
+        with sdk.calling() as modal, contextlib.suppress(FileNotFoundError, modal.exception.NotFoundError):
+            self._volume.remove_file(f"jobs/{mirror.id}", recursive=True)
+
+    def _list(self, modal: Any, mirror: Mirror, top: str) -> dict[str, Any]:
+        """The files under a folder of the job's, by their path in the job folder."""
+        base = f"jobs/{mirror.id}/"
+        try:
+            entries = self._volume.listdir((base + top).rstrip("/"), recursive=True)
+        except (FileNotFoundError, modal.exception.NotFoundError):
+            return {}
+        return {entry.path.lstrip("/").removeprefix(base): entry for entry in entries if entry.type.name == "FILE"}
+
+    def _copy(self, mirror: Mirror, name: str, entry: Any) -> None:
+        path = mirror.path_for(name)
+        draft = f"{mirror.folder}/download.part"
+        with open(draft, "wb") as file:
+            file.writelines(self._volume.read_file(entry.path))
+        os.utime(draft, (entry.mtime, entry.mtime))
+        os.replace(draft, path)
+
+
+def _matching(mirror: Mirror, entries: dict[str, Any], globs: list[str] | None) -> list[str]:
+    """Patterns mean what they mean everywhere, since the same code reads them, over empty files."""
+    with tempfile.TemporaryDirectory() as outline:
+        for name in entries:
+            open(destination(outline, name), "w").close()
+        shutil.copyfile(f"{mirror.folder}/{paths.JOB}", f"{outline}/{paths.JOB}")
+        found = outputs.find(outline, globs, 0, mirror.job.total, is_mirror=True)["files"].values()
+        return [os.path.relpath(path, outline) for path, *_ in found]

@@ -1,0 +1,1 @@
+"""What the backends share whose jobs run in pods."""

@@ -1,0 +1,318 @@
+"""A backend whose pods share no folder with the client, which therefore keeps a mirror of each job."""
+
+import atexit
+import contextlib
+import copy
+import functools
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from ...formats import paths
+from ...formats.errors import GpuhopError
+from ...formats.order import Order, desk
+from ...host import submissions, survey
+from ...model import notices
+from ...model.status import Record, Status
+from ...model.target import Target
+from ...model.units import show_size
+from ...transport import Unreachable
+from ...transport.home import home
+from ...transport.local import LocalTransport
+from .. import verdict
+from ..base import Backend, Pacer, Plan
+from ..verdict import Verdict
+from . import request, states
+from .mirror import Mirror, Note
+from .storage import Storage, Visit
+
+LATE_ARRIVAL_SECONDS = 3600.0  # How long a request that got no answer may still turn into a pod.
+_WORTH_MENTIONING_BYTES = 50 << 20
+
+
+class Sighting(NamedTuple):
+    """What the service says of one shard's submission."""
+
+    native_id: str | None
+    state: str  # queued, running or ended
+    reason: str | None = None
+    failure: Verdict | None = None
+    has_started: bool = True
+    detail: Any = None  # The backend's own.
+
+
+class PodBackend(Backend):
+    runs_pods = True
+    is_mirrored = True
+    service: ClassVar[str]
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.transport = LocalTransport(f"{home()}/mirrors", None)
+        self._site = target.settings
+        self._pacer = Pacer()
+        self._sightings: dict[str, Sighting] = {}
+        self._visits: dict[str, Visit] = {}
+        self._helpers: dict[str, Visit] = {}
+        self._is_following = False
+        atexit.register(self._leave)
+
+    # What each service does in its own way.
+
+    def _launch(self, mirror: Mirror, plan: Plan, note: Note, secrets: Mapping[str, str]) -> None:
+        """Saves the note before it asks. Raises Unreachable if the answer is unclear."""
+        raise NotImplementedError
+
+    def _look(self, notes: Sequence[Note]) -> dict[str, Sighting]:
+        """By name, of those that the service knows."""
+        raise NotImplementedError
+
+    def _listen(self, mirror: Mirror, note: Note, seen: Sighting) -> Sighting:
+        """Take in what the pod has to tell. Returns the sighting as it is after that."""
+        raise NotImplementedError
+
+    def _enter(self, note: Note) -> Visit:
+        """A session in the pod that runs."""
+        raise GpuhopError(f"{self.service} lets no client into a running job")
+
+    def _start_helper(self, note: Note) -> Visit:
+        """A session in a small pod that has the job's storage."""
+        raise NotImplementedError
+
+    def _end(self, note: Note) -> None:
+        """Have the service drop it, now."""
+        raise NotImplementedError
+
+    def _tidy(self, note: Note, seen: Sighting) -> None:
+        """After it has ended."""
+
+    def _ask_to_stop(self, mirror: Mirror, note: Note) -> None:
+        self._visit(note).cancel(mirror, note)
+
+    def _storage(self, note: Note) -> Storage:
+        key = str(note.place.get("volume"))
+        if key in self._helpers and self._helpers[key].is_stale:
+            self._helpers.pop(key).close()
+        if key not in self._helpers:
+            self._helpers[key] = self._start_helper(note)
+        self._helpers[key].phase()
+        return self._helpers[key]
+
+    # What they share.
+
+    def locate(self, typed: list[str], base: str | None) -> list[tuple[str, bool]]:
+        return request.locate(typed, base)
+
+    def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> str | None:
+        mirror, submission = Mirror(record.folder), plan.submission
+        with mirror.lock(wait=True):
+            if not submissions.claim(mirror.folder, submission.to_json(), token):
+                return "the connection dropped while it was being submitted"
+            self._pacer.hurry()
+            for count, shard in enumerate(submission.shards or range(mirror.job.shards)):
+                note = Note(
+                    paths.unique_name(record.id, submission.number, shard), submission.number, shard, time.time()
+                )
+                note.rate, note.budget = plan.rate, submission.settings.budget or 0.0
+                try:
+                    self._launch(mirror, plan, note, secrets)
+                except Unreachable as error:
+                    return str(error)
+                except GpuhopError as error:
+                    if not count:
+                        submissions.withdraw(mirror.folder, submission.number)
+                        raise
+                    self._close(mirror, note, Verdict("failed", str(error)))
+                    notices.say(f"warning: only {count} of the pods could be had. `resume` submits the rest: {error}")
+                    break
+                mirror.save(note)
+        return None
+
+    def status(self, records: Sequence[Record], patiently: bool = False) -> list[Status]:
+        mirrors = [Mirror(record.folder) for record in records]
+        self._is_following = patiently
+        self._refresh(mirrors, may_reuse=patiently and not self._pacer.is_due)
+        for key in [key for key, helper in self._helpers.items() if helper.is_stale]:
+            self._helpers.pop(key).close()
+        surveys = survey.survey([mirror.folder for mirror in mirrors])
+        return [self._judge(*each) for each in zip(records, mirrors, surveys, strict=True)]
+
+    def cancel(self, status: Status, grace: float) -> None:
+        mirror = Mirror(status.record.folder)
+        newest = {note.shard: note.submission for note in mirror.notes()}
+        for number in {status.submission, *(newest[shard] for shard in status.awaits_client if shard in newest)}:
+            submissions.mark_cancelled(mirror.folder, number)
+        with mirror.lock(wait=True):
+            for note in (note for note in mirror.notes() if not note.is_closed):
+                submissions.mark_cancelled(mirror.folder, note.submission)
+                try:
+                    if note.state == "running" and not note.awaits_capsule:
+                        self._ask_to_stop(mirror, note)
+                        continue
+                except GpuhopError:
+                    pass
+                self._drop(mirror, note)
+        # Once the runner has stopped, the time that its files take to arrive does not count.
+        deadline = time.monotonic() + grace + 20
+        while any(not note.is_closed for note in mirror.notes()) and time.monotonic() < deadline:
+            self.status([status.record], patiently=True)
+            time.sleep(0.2)
+        with mirror.lock(wait=True):
+            for note in (note for note in mirror.notes() if not note.is_closed):
+                self._drop(mirror, note)
+
+    def gather(self, record: Record, globs: list[str] | None) -> list[str]:
+        self.status([record])
+        mirror, missed = Mirror(record.folder), []
+        with mirror.lock(wait=True):
+            notes = list({note.shard: note for note in mirror.notes() if note.native_id}.values())
+            live = [note for note in notes if note.state == "running" and not note.is_closed]
+            unsure = [note for note in notes if globs or not mirror.closing(note) or mirror.lacks(note)]
+            lasting = [note for note in unsure if note.is_durable and note.has_started]
+            for note in live:
+                missed += self._live_storage(note).gather(mirror, globs)
+            if lasting and not live:
+                missed += self._storage(lasting[-1]).gather(mirror, globs)
+            for note in (note for note in unsure if note.is_closed and not note.is_durable):
+                if lost := mirror.lacks(note):
+                    notices.say(
+                        f"warning: these went with the pod, since no client came for them: {', '.join(lost[:5])}"
+                    )
+                elif globs:
+                    notices.say("the pod is gone, and with no volume only the files that the job kept outlast it")
+        return missed
+
+    def has_unfetched(self, record: Record) -> bool:
+        mirror = Mirror(record.folder)
+        lasting = {note.shard: note for note in mirror.notes() if note.is_durable and note.has_started}.values()
+        more = any((mirror.closing(note) or {"has_more": True})["has_more"] or mirror.lacks(note) for note in lasting)
+        return more or super().has_unfetched(record)
+
+    def delete(self, record: Record) -> None:
+        mirror = Mirror(record.folder)
+        notes = [note for note in mirror.notes() if note.native_id]
+        for note in notes:
+            self._forget(note)
+        if lasting := [note for note in notes if note.is_durable and note.has_started]:
+            self._storage(lasting[-1]).remove(mirror)
+        super().delete(record)
+
+    def _forget(self, note: Note) -> None:
+        """Remove what the service still shows of a job that has ended."""
+
+    def _live_storage(self, note: Note) -> Storage:
+        return self._visit(note)
+
+    def _order(self, mirror: Mirror, note: Note) -> Order:
+        return Order(
+            name=note.name,
+            service=self.service,
+            folder=f"{self.storage_root()}/jobs/{mirror.id}",
+            submission=note.submission,
+            shard=note.shard,
+            capsule=f"{desk(note.name)}/capsule",
+            is_durable=note.is_durable,
+            linger=request.linger(self._site),
+        )
+
+    def _visit(self, note: Note) -> Visit:
+        if note.name not in self._visits:
+            self._visits[note.name] = self._enter(note)
+        try:
+            self._visits[note.name].phase()
+        except GpuhopError:
+            del self._visits[note.name]
+            raise
+        return self._visits[note.name]
+
+    def _refresh(self, mirrors: Sequence[Mirror], may_reuse: bool, may_rent: bool = True) -> None:
+        with contextlib.ExitStack() as locks:
+            busy = [mirror for mirror in mirrors if any(not note.is_closed for note in mirror.notes())]
+            ours = [mirror for mirror in busy if locks.enter_context(mirror.lock(wait=False))]
+            pairs = [(mirror, note) for mirror in ours for note in mirror.notes() if not note.is_closed]
+            if pairs and not (may_reuse and all(note.name in self._sightings for _, note in pairs)):
+                self._sightings = self._look([note for _, note in pairs])
+                self._pacer.asked()
+            for mirror, note in pairs:
+                before = copy.deepcopy(note)
+                try:
+                    self._keep_up(mirror, note, may_rent)
+                finally:
+                    if note != before:
+                        mirror.save(note)
+
+    def _keep_up(self, mirror: Mirror, note: Note, may_rent: bool) -> None:
+        seen = self._sightings.get(note.name)
+        if seen is None and note.native_id is None:
+            note.state, note.is_closed = "ended", time.time() - note.asked > LATE_ARRIVAL_SECONDS
+            return
+        seen = seen or Sighting(note.native_id, "ended")
+        note.native_id = seen.native_id
+        is_superseded = any(n.shard == note.shard and n.submission > note.submission for n in mirror.notes())
+        if is_superseded and seen.state != "ended":
+            notices.say(f"{note.name} turned up after its job had been resumed, and is being ended")
+            self._drop(mirror, note)
+            return
+        seen = self._listen(mirror, note, seen)
+        note.state, note.reason = seen.state, seen.reason
+        note.has_started = note.has_started or seen.has_started
+        if seen.state != "ended":
+            return
+        note.failure = note.failure or (list(seen.failure) if seen.failure else None)
+        self._tidy(note, seen)
+        if note.is_durable and note.has_started and (note.has_gaps or not mirror.has_result(note)):
+            if not may_rent:
+                return
+            self._read_storage(mirror, note)
+        self._close(mirror, note)
+
+    def _read_storage(self, mirror: Mirror, note: Note) -> None:
+        try:
+            self._storage(note).catch_up(mirror, note)
+        except GpuhopError as error:
+            if not mirror.has_result(note):
+                raise Unreachable(f"its pod has ended, and its result cannot be read from storage: {error}") from None
+            notices.say(f"warning: parts of the logs of job {mirror.id} are only on its storage: {error}")
+
+    def _collect(self, mirror: Mirror, note: Note, visit: Visit) -> None:
+        """From a pod that is about to go with the only copy."""
+        kept = (mirror.closing(note) or {}).get("kept", {})
+        if (size := sum(kept[name][0] for name in mirror.lacks(note))) > _WORTH_MENTIONING_BYTES:
+            notices.say(f"collecting {show_size(size)} from the pod of job {mirror.id}, before it goes")
+        visit.gather(mirror, None)
+
+    def _drop(self, mirror: Mirror, note: Note, failure: Verdict | None = None) -> None:
+        self._end(note)
+        self._close(mirror, note, failure)
+
+    def _close(self, mirror: Mirror, note: Note, failure: Verdict | None = None) -> None:
+        note.state, note.is_closed, note.ended = "ended", True, note.ended or time.time()
+        note.failure = list(failure) if failure else note.failure
+        if visit := self._visits.pop(note.name, None):
+            visit.close()
+        mirror.save(note)
+
+    def _judge(self, record: Record, mirror: Mirror, facts: dict[str, Any]) -> Status:
+        notes = mirror.notes()
+        for number, shard in enumerate(facts.get("shards", [])):
+            shard["note"] = next((n for n in notes if (n.submission, n.shard) == (shard["submission"], number)), None)
+            shard["closing"] = shard["note"] and mirror.closing(shard["note"])
+            shard["is_being_made"] = submissions.is_being_made(mirror.folder, shard["submission"])
+        judge = functools.partial(states.judge, is_run=record.kind == "run", service=self.service)
+        status = verdict.combine(record, facts, judge)
+        verdicts = [judge(shard) for shard in facts.get("shards", [])]
+        billing = [note for note in notes if note.began and not note.ended]
+        return status._replace(
+            is_elsewhere=False,
+            is_final=status.has_ended and status.state != "lost" and all(note.is_closed for note in notes),
+            cost=sum(note.cost for note in notes) if any(note.rate for note in notes) else None,
+            rate=sum(note.rate for note in billing),
+            committed=sum(max(note.budget - note.cost, 0.0) for note in billing),
+            awaits_client=tuple(
+                n for n, each in enumerate(verdicts) if (each.reason or "").endswith(states.TO_REQUEUE)
+            ),
+        )
+
+    def _leave(self) -> None:
+        for visit in [*self._visits.values(), *self._helpers.values()]:
+            visit.close()

@@ -1,0 +1,147 @@
+"""The client's copy of a job folder that it cannot reach, and its notes of the job's pods."""
+
+import contextlib
+import dataclasses
+import fcntl
+import functools
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ...formats import files, paths
+from ...formats.errors import GpuhopError
+from ...formats.files import Json
+from ...formats.request import Job
+from ...host import feed, survey
+from ...model.units import show_size
+from ...transport.download import destination
+
+_MIRRORED = (paths.STARTS, paths.LOGS, paths.OUT, paths.CODE, paths.WORK)
+
+
+@dataclasses.dataclass
+class Note:
+    """Of one shard's submission. It is written before the service is asked."""
+
+    name: str
+    submission: int
+    shard: int
+    asked: float
+    is_durable: bool = False
+    may_requeue: bool = False  # By the client.
+    place: Json = dataclasses.field(default_factory=dict)  # The backend's own.
+    native_id: str | None = None
+    state: str = "queued"
+    reason: str | None = "starting"
+    failure: list[Any] | None = None  # The service's verdict, if it has one.
+    last_words: str | None = None
+    has_started: bool = False  # Or may have.
+    awaits_capsule: bool = False
+    lines: dict[str, int] = dataclasses.field(default_factory=dict)  # The last that was read from each pod.
+    skipped: dict[str, int] = dataclasses.field(default_factory=dict)  # Bytes that are missing from each log.
+    has_gaps: bool = False
+    rate: float = 0.0
+    budget: float = 0.0
+    began: float | None = None  # When the bill began,
+    ended: float | None = None  # and ended.
+    is_closed: bool = False  # Nothing more is to be learnt from the service.
+
+    @property
+    def cost(self) -> float:
+        return self.rate * max((self.ended or time.time()) - self.began, 0) / 3600 if self.began else 0.0
+
+
+class Mirror:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.id = os.path.basename(folder)
+
+    @functools.cached_property
+    def job(self) -> Job:
+        return survey.read_job(self.folder)
+
+    @contextlib.contextmanager
+    def lock(self, wait: bool) -> Iterator[bool]:
+        """One command at a time writes here. Yields False if another is at it."""
+        with open(f"{self.folder}/lock", "a") as file:
+            is_ours = True
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except OSError as error:  # Some file systems have no locks.
+                is_ours = not isinstance(error, BlockingIOError)
+            yield is_ours
+
+    def notes(self) -> list[Note]:
+        """Oldest first."""
+        names = [name for name in files.list_folder(f"{self.folder}/{paths.SUBMISSIONS}") if name.endswith(".pod")]
+        known = {field.name for field in dataclasses.fields(Note)}
+        documents = filter(None, (self._document(f"{paths.SUBMISSIONS}/{name}") for name in names))
+        found = (Note(**{key: value for key, value in each.items() if key in known}) for each in documents)
+        return sorted(found, key=lambda note: (note.submission, note.shard))
+
+    def save(self, note: Note) -> None:
+        path = f"{self.folder}/{paths.pod_note(note.submission, note.shard)}"
+        files.write_atomically(path, files.pack(dataclasses.asdict(note)))
+
+    def is_cancelled(self, note: Note) -> bool:
+        return os.path.exists(f"{self.folder}/{paths.cancellation(note.submission)}")
+
+    def closing(self, note: Note) -> Json | None:
+        """What the pod said last: see `host/pod.py`."""
+        return self._document(paths.closing(note.submission, note.shard))
+
+    def has_result(self, note: Note) -> bool:
+        shard = survey.survey([self.folder])[0]["shards"][note.shard]
+        return bool(self.closing(note) and (shard["summary"] or {}).get("ended"))
+
+    def lacks(self, note: Note) -> list[str]:
+        """The files that the pod kept, and that are not here."""
+        kept = (self.closing(note) or {}).get("kept", {})
+        return [name for name, version in kept.items() if not self.holds(name, version[0], version[1] // 10**9)]
+
+    def holds(self, name: str, size: int, modified: int) -> bool:
+        """To the second, which is all that an archive or a volume's listing keeps."""
+        try:
+            info = os.stat(f"{self.folder}/{name}")
+        except OSError:
+            return False
+        return info.st_size == size and int(info.st_mtime) >= modified
+
+    def path_for(self, name: str) -> str:
+        if name.split("/")[0] not in _MIRRORED and not name.endswith(".closing"):
+            raise GpuhopError(f"the pod of job {self.id} sent {name}, which has no place in a job folder")
+        return destination(self.folder, name)
+
+    def apply(self, piece: feed.Piece, note: Note) -> None:
+        """A piece may come twice."""
+        path = self.path_for(piece.path)
+        if piece.at == feed.WHOLE:
+            files.write_atomically(path, piece.data, sync=False, mode=piece.stamp[1] | 0o600 if piece.stamp else 0o666)
+            if piece.stamp:
+                os.utime(path, ns=(piece.stamp[0], piece.stamp[0]))
+            return
+        with open(path, "ab") as file:
+            held = file.tell() + note.skipped.get(piece.path, 0)
+            if piece.at <= held:
+                file.write(piece.data[held - piece.at :])
+            elif piece.path.endswith(".log"):  # A journal waits for the pod to repeat it whole.
+                file.write(
+                    f"\ngpuhop: {show_size(piece.at - held)} are missing here: the pod's log was rotated\n".encode()
+                )
+                note.skipped[piece.path] = piece.at - file.tell()
+                file.write(piece.data)
+
+    def sizes_without_gaps(self, note: Note) -> dict[str, int]:
+        """Before a fresh read of the real folder."""
+        for name in note.skipped:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{self.folder}/{name}")
+        note.skipped = {}
+        return feed.sizes(self.folder)
+
+    def _document(self, name: str) -> Json | None:
+        try:
+            return files.read_json(f"{self.folder}/{name}")
+        except FileNotFoundError:
+            return None

@@ -1,0 +1,69 @@
+"""What a job asks of a pod, on any service."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ...formats import wording
+from ...formats.errors import GpuhopError
+from ...formats.request import Job, Settings
+
+DEFAULT_IMAGE = "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime"
+NO_PYTHON = "the image has no Python 3.6 or later, which the runner needs. Choose another with --image"
+
+_LINGER_SECONDS = 600.0
+
+
+class Mount(NamedTuple):
+    source: str  # A folder of the node if it is absolute, and otherwise a claim or a volume.
+    path: str
+    is_read_only: bool = False
+
+    def holds(self, path: str) -> bool:
+        return f"{path}/".startswith(self.path.rstrip("/") + "/")
+
+
+def with_gpu_count(settings: Settings) -> Settings:
+    if settings.gpus is not None:
+        return settings
+    return settings._replace(gpus=0 if settings.slots else settings.gpus_per_task or 1)
+
+
+def image(settings: Settings, site: Mapping[str, Any], default: str = DEFAULT_IMAGE) -> str:
+    name = str(settings.image or site.get("image", default)).removeprefix("docker://")
+    if name.startswith(("/", "~", ".")) or name.endswith((".sif", ".sqsh")):
+        raise GpuhopError(f"--image {name} is a file, and a pod needs an image from a registry")
+    return name
+
+
+def linger(site: Mapping[str, Any]) -> float:
+    return float(site.get("linger", _LINGER_SECONDS))
+
+
+def mounts(typed: Sequence[str]) -> list[Mount]:
+    found: dict[str, Mount] = {}
+    for text in typed:
+        source, path, *flags = text.split(":")
+        if not source.startswith("/") and ("/" in source or source[0] in "~$." or not path):
+            raise GpuhopError(f"the mount {source} must be an absolute folder of the node, or NAME:DST for a volume")
+        path = os.path.normpath(path or source)
+        found[path] = Mount(source, path, bool(flags))
+    return list(found.values())
+
+
+def locate(typed: list[str], base: str | None) -> list[tuple[str, bool]]:
+    """Only the pod can tell whether they exist."""
+    for path in typed:
+        if path.startswith(("~", "$")) or not (base or path.startswith("/")):
+            raise GpuhopError(f"{path} must be an absolute path, as the pod sees it")
+    return [(os.path.normpath(os.path.join(base or "/", path)), True) for path in typed]
+
+
+def needs_storage(job: Job, settings: Settings, root: str) -> bool:
+    """Whether its data lies under the root, as a relative --data path does."""
+    return any(path.startswith(f"{root}/") for path in job.inputs) or bool(settings.prepare and not job.inputs)
+
+
+def describe(settings: Settings, pods: int, noun: str = "pod") -> str:
+    gpus = f"{settings.gpu_fraction:g} of a GPU" if settings.gpu_fraction else wording.count(settings.gpus or 0, "GPU")
+    return f"{wording.count(pods, noun)} with {gpus}"

@@ -1,0 +1,99 @@
+"""The real folder of a mirrored job, through a pod that can be entered."""
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from ...formats.errors import GpuhopError
+from ...host import capsule, code, desk, feed, outputs, store, submissions
+from ...transport import Unreachable
+from ...transport.download import Download, carry
+from ...transport.shell import Door, ShellTransport
+from .mirror import Mirror, Note
+
+_UPLOAD_BYTES = 4 << 20
+_FRESH_SECONDS = 45.0  # A pod that only serves the client ends itself after twice this long without a call.
+
+
+class Storage(Protocol):
+    def catch_up(self, mirror: Mirror, note: Note) -> None:
+        """Bring the mirror's logs and journals up to date."""
+
+    def gather(self, mirror: Mirror, globs: list[str] | None) -> list[str]:
+        """Copy outputs into the mirror. Returns those that could not be had."""
+
+    def remove(self, mirror: Mirror) -> None: ...
+
+
+class Visit:
+    """A session in a pod."""
+
+    def __init__(self, door: Door, name: str, root: str, leave: Callable[[], None] = lambda: None) -> None:
+        self.name = name
+        self.leave = leave
+        self.transport = ShellTransport(door, root)
+        self._root = root
+        self._used_at = time.monotonic()
+
+    @property
+    def is_stale(self) -> bool:
+        return time.monotonic() - self._used_at > _FRESH_SECONDS
+
+    def phase(self) -> str:
+        """waiting, running or ending. Also tells the pod that a client is here."""
+        self._used_at = time.monotonic()
+        return self.transport.call(desk.attend, self.name)
+
+    def catch_up(self, mirror: Mirror, note: Note, afresh: bool = True) -> None:
+        known = mirror.sizes_without_gaps(note) if afresh else None
+        while True:
+            answer = self.transport.call(feed.changes, self._folder(mirror), note.submission, note.shard, known)
+            if answer is None:
+                known = mirror.sizes_without_gaps(note)
+                continue
+            try:
+                for piece in answer[0]:
+                    mirror.apply(feed.Piece(*piece), note)
+            except BaseException:
+                self.transport.hang_up()  # The other side counts those pieces as delivered.
+                raise
+            if not answer[1]:
+                return
+            known = None
+
+    def gather(self, mirror: Mirror, globs: list[str] | None) -> list[str]:
+        found = self.transport.call(outputs.kept, self._folder(mirror), globs)
+        downloads = [Download(name, mirror.path_for(name), *entry) for name, entry in found.items()]
+        return carry(self.transport, [download for download in downloads if not download.is_home()])
+
+    def remove(self, mirror: Mirror) -> None:
+        self.transport.call(store.remove_job, self._folder(mirror), mirror.id)
+        self.transport.call(code.prune, self._folder(mirror))
+
+    def send_capsule(self, mirror: Mirror, path: str, is_durable: bool) -> None:
+        there = self.transport.call(capsule.held, self._folder(mirror), capsule.digests(mirror.folder))
+        with tempfile.TemporaryFile() as file:
+            capsule.pack(mirror.folder, file, with_outputs=not is_durable, blobs_there=there)
+            size = file.tell()
+            for at in range(file.seek(0), size, _UPLOAD_BYTES):
+                self.transport.call(capsule.receive, path, file.read(_UPLOAD_BYTES), at == 0, file.tell() == size)
+
+    def send(self, path: str, data: bytes) -> None:
+        self.transport.call(capsule.receive, path, data, True, True)
+
+    def cancel(self, mirror: Mirror, note: Note) -> None:
+        self.transport.call(submissions.mark_cancelled, self._folder(mirror), note.submission)
+
+    def release(self) -> None:
+        with contextlib.suppress(Unreachable):  # It may go before it has answered.
+            self.transport.call(desk.release, self.name)
+
+    def close(self) -> None:
+        self.transport.hang_up()
+        with contextlib.suppress(GpuhopError):
+            self.leave()
+
+    def _folder(self, mirror: Mirror) -> str:
+        return f"{self._root}/jobs/{mirror.id}"

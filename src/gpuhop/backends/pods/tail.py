@@ -1,0 +1,59 @@
+"""Read a pod's output in the background, and apply the feed that it holds."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from ...host import feed
+from .mirror import Mirror, Note
+
+_MOST_CHUNKS_HELD = 1000
+
+
+class Tail:
+    def __init__(self, chunks: Iterable[bytes], stop: Callable[[], None] = lambda: None) -> None:
+        self.stop = stop
+        self._chunks: deque[bytes] = deque()
+        self._partial = b""
+        self._heard_at = time.monotonic()
+        self._thread = threading.Thread(target=self._read, args=[chunks], daemon=True)
+        self._thread.start()
+
+    @property
+    def is_spent(self) -> bool:
+        return not self._thread.is_alive() and not self._chunks
+
+    @property
+    def quiet_for(self) -> float:
+        return 0.0 if self._chunks else time.monotonic() - self._heard_at
+
+    def lines(self) -> list[bytes]:
+        """Those that have arrived since the last call."""
+        data = b"".join(self._chunks.popleft() for _ in range(len(self._chunks)))
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        return lines
+
+    def _read(self, chunks: Iterable[bytes]) -> None:
+        with contextlib.suppress(Exception):  # A stream that breaks is opened again, or made up for from storage.
+            for chunk in chunks:
+                while len(self._chunks) >= _MOST_CHUNKS_HELD:
+                    time.sleep(0.02)
+                self._chunks.append(chunk)
+                self._heard_at = time.monotonic()
+
+
+def apply(mirror: Mirror, note: Note, pod: str, lines: list[bytes], fill_gap: Callable[[], bool]) -> None:
+    """`fill_gap` tries to get what the numbers show to be missing."""
+    for line in lines:
+        if parsed := feed.from_line(line):
+            number, piece = parsed
+            last = note.lines.get(pod, 0)
+            if number > last + 1 and not note.has_gaps:
+                note.has_gaps = not fill_gap()
+            if number > last:
+                mirror.apply(piece, note)
+                note.lines[pod] = number
+        elif line.strip() and feed.MARK not in line and len(line) < 1000:
+            note.last_words = line.decode(errors="replace").strip()

@@ -1,0 +1,1 @@
+"""Run:ai, through the user's own `runai`, with job folders on storage that its pods mount."""

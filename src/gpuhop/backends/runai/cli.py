@@ -1,0 +1,157 @@
+"""The two generations of the `runai` command."""
+
+import functools
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...formats.errors import GpuhopError
+from ...formats.files import Json
+from ...formats.request import Settings
+from ...host import login
+from ...transport import Transport
+from ..pods.request import Mount
+
+_TIMEOUT_SECONDS = 120.0
+_SECONDS_TO_END = 20
+_LOGGED_OUT = re.compile(
+    r"not authenticated|not logged in|Authentication failed|token (has |is )?expired|runai login|Unauthorized", re.I
+)
+_MISSING = re.compile(r"workload not found|(job|workload|training)\b.*(not found|not exist)", re.I)
+_KIND = ("training", "standard")
+
+
+class LoggedOut(GpuhopError):
+    pass
+
+
+class Failed(GpuhopError):
+    pass
+
+
+class Runai:
+    def __init__(self, transport: Transport, site: Mapping[str, Any]) -> None:
+        self._transport = transport
+        self._where = f" on {site['host']}" if "host" in site else ""
+        self._project = ["-p", site["project"]] if "project" in site else []
+
+    @functools.cached_property
+    def generation(self) -> int:
+        """Both call themselves 2.x, so this goes by the shape of what they print."""
+        _, said = self._transport.call(login.run, ["runai", "version"], _TIMEOUT_SECONDS)
+        if "runai-cli/" in said:
+            return 2
+        return 1 if "BuildDate" in said or "--gpu-devices-request" not in self._help else 2
+
+    @functools.cached_property
+    def _help(self) -> str:
+        return self._transport.call(login.run, ["runai", *_KIND, "submit", "--help"], _TIMEOUT_SECONDS)[1]
+
+    def run(self, arguments: Sequence[str]) -> str:
+        code, said = self._transport.call(login.run, ["runai", *arguments], _TIMEOUT_SECONDS)
+        if code and _LOGGED_OUT.search(said):
+            raise LoggedOut(f"your Run:ai login is missing or has expired. Run `runai login`{self._where}")
+        if code:
+            raise Failed(f"runai says: {said[-1500:]}")
+        return said
+
+    def submit_arguments(
+        self, name: str, image: str, settings: Settings, mounts: list[Mount], as_user: bool, command: list[str]
+    ) -> list[str]:
+        flags = self._first_flags(settings, mounts) if self.generation == 1 else self._second_flags(settings, mounts)
+        retries = str(settings.max_requeues * settings.requeue)
+        flags += ["--large-shm", "--backoff-limit", retries, *["--run-as-user"] * as_user]
+        return [*self._verb("submit"), name, *self._project, "-i", image, *flags, "--command", "--", *command]
+
+    def phases(self) -> dict[str, str]:
+        """Of our workloads, by name, in lower case. Some releases list only the first 50."""
+        if self.generation == 1:
+            rows = (line.split() for line in self.run(["list", "jobs", *self._project]).splitlines())
+            return {row[0]: row[1].lower() for row in rows if len(row) > 1 and row[0].startswith("gpuhop-")}
+        listed = _json(self.run(["workload", "list", "--json", *self._project])).get("workloads") or []
+        ours = (row for row in listed if row.get("name", "").startswith("gpuhop-"))
+        return {row["name"]: str(row.get("phase") or row.get("status")).lower() for row in ours}
+
+    def describe(self, name: str) -> Json | None:
+        """None if there is no such workload."""
+        try:
+            return _json(self.run([*self._verb("describe", "job"), name, *self._project, "-o", "json"]))
+        except Failed as error:
+            if _MISSING.search(str(error)):
+                return None
+            raise
+
+    def last_words(self, name: str) -> str:
+        try:
+            return "".join(self.run([*self._verb("logs"), name, *self._project, "--tail", "5"]).splitlines()[-1:])
+        except Failed:
+            return ""
+
+    def delete(self, name: str) -> None:
+        try:
+            self.run([*self._verb("delete", "job"), name, *self._project])
+        except Failed as error:
+            if not _MISSING.search(str(error)):
+                raise
+
+    def _verb(self, verb: str, *noun: str) -> list[str]:
+        return [verb, *noun] if self.generation == 1 else [*_KIND, verb]
+
+    def _first_flags(self, settings: Settings, mounts: list[Mount]) -> list[str]:
+        flags = ["-g", f"{settings.gpu_fraction or settings.gpus:g}"] if settings.gpus else []
+        flags += ["--cpu", str(settings.cpus)] if settings.cpus else []
+        flags += (
+            ["--memory", _megabytes(settings.mem), "--memory-limit", _megabytes(settings.mem)] if settings.mem else []
+        )
+        flags += ["--node-pools", ",".join(settings.node_pool)] if settings.node_pool else []
+        for source, path, is_read_only in mounts:
+            if source.startswith("/"):
+                flags += ["-v", f"{source}:{path}:{'ro' if is_read_only else 'rw'}"]
+            else:
+                flags += ["--pvc", f"{source}:{path}" + ":ro" * is_read_only]
+        return flags
+
+    def _second_flags(self, settings: Settings, mounts: list[Mount]) -> list[str]:
+        grace = f"{math.ceil(settings.grace) + _SECONDS_TO_END}s"
+        flags = ["--termination-grace-period", grace] if "--termination-grace-period" in self._help else []
+        if settings.gpu_fraction:
+            newer = "--gpu-memory-portion-request"
+            portion = newer if newer in self._help else "--gpu-portion-request"
+            flags += ["--gpu-request-type", "portion", portion, f"{settings.gpu_fraction:g}"]
+        elif settings.gpus:
+            flags += ["--gpu-devices-request", str(settings.gpus)]
+        flags += ["--cpu-core-request", str(settings.cpus)] if settings.cpus else []
+        for flag in ("--cpu-memory-request", "--cpu-memory-limit") if settings.mem else ():
+            flags += [flag, _megabytes(settings.mem or 0)]
+        flags += [word for pool in settings.node_pool for word in ("--node-pools", pool)]
+        for source, path, is_read_only in mounts:
+            if source.startswith("/"):
+                flags += ["--host-path", f"path={source},mount={path}" + ",readwrite" * (not is_read_only)]
+            elif is_read_only:
+                raise GpuhopError(f"this runai cannot mount the claim {source} read-only. Leave out :ro")
+            else:
+                flags += ["--existing-pvc", f"claimname={source},path={path}"]
+        return flags
+
+
+def explain(description: Json) -> str:
+    """Why a workload waits or has failed, as far as its description says."""
+    said = [description.get("general", {}).get("phaseMessage")]
+    said += [event.get("message") for event in (description.get("events") or [])[-1:] if isinstance(event, dict)]
+    said += [each.get("status") for each in (description.get("instances") or [])[-1:]]
+    return "; ".join(dict.fromkeys(filter(None, said)))
+
+
+def _megabytes(size: int) -> str:
+    return f"{math.ceil(size / 10**6)}M"
+
+
+def _json(said: str) -> Json:
+    """Notices of upgrades may come before it, and after."""
+    try:
+        found: Json = json.JSONDecoder().raw_decode(said, said.index("{"))[0]
+    except ValueError:
+        raise Failed(f"runai's answer is not JSON: {said[:300]}") from None
+    return found

@@ -1,0 +1,1 @@
+"""RunPod, through its REST API and direct SSH."""

@@ -1,0 +1,54 @@
+"""Show what a job may cost, and ask before spending."""
+
+import sys
+from collections.abc import Sequence
+
+import click
+
+from ..client.budget import seconds_bought
+from ..client.launch import Leg
+from ..formats import wording
+from ..formats.errors import GpuhopError
+from . import output
+
+_TOO_SHORT_SECONDS = 300.0
+
+
+def rows(legs: Sequence[Leg]) -> list[tuple[str, str]]:
+    *stages, own = (leg.plan for leg in legs)
+    settings, shards = own.submission.settings, len(own.submission.shards or range(legs[-1].job.shards))
+    found = []
+    for plan in stages:
+        most = wording.money(plan.submission.settings.budget or 0)
+        found.append((plan.submission.settings.stage or "", f"{plan.description}; {_hourly(plan.rate)}, up to {most}"))
+    found += [("machine", own.description), ("image", own.container or ""), ("price", _hourly(own.rate * shards))]
+    seconds = seconds_bought(own)
+    source = "--max-cost" if settings.max_cost else "-t" if settings.time and not settings.requeue else "default"
+    minutes = f"{seconds / 60:,.0f} minutes" if seconds >= 120 else wording.duration(seconds)
+    buys = f"buys {'at least ' * bool(stages)}{minutes} of that machine, from its start to its end"
+    found.append(("limit", f"{wording.money(settings.cost_limit or 0)} in all, by {source}. It {buys}"))
+    if seconds < max(settings.time or 0, _TOO_SHORT_SECONDS):
+        short = (
+            "less than -t asks for" if settings.time and seconds < settings.time else "little more than a start takes"
+        )
+        found.append(("warning", f"that is {short}. --max-cost raises the limit"))
+    if settings.idle_stop:
+        found.append(("idle-stop", wording.duration(settings.idle_stop)))
+    return [*found, *own.terms]
+
+
+def confirm(legs: Sequence[Leg], yes: bool) -> None:
+    lines = [f"  {name + ':':<11}{value}" for name, value in rows(legs)]
+    output.say("\n".join([f"the plan on {legs[-1].record.target.name}:", *lines]))
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise GpuhopError(
+            "this spends money, and there is no terminal to ask on. Nothing was rented. Add -y to go ahead"
+        )
+    if not click.confirm("Go ahead?", err=True):
+        raise GpuhopError("nothing was rented")
+
+
+def _hourly(rate: float) -> str:
+    return f"{wording.money(rate)} an hour"

@@ -1,0 +1,62 @@
+"""Share a job's cost limit among its stages and shards."""
+
+from collections.abc import Sequence
+
+from ..backends.base import Plan
+from ..formats import wording
+from ..formats.errors import GpuhopError
+from .stages import PREPARE, SECONDS_TO_SET_UP
+
+DEFAULT_LIMIT = 10.0
+
+# The most of what is left that a stage may take.
+_PREPARE_SHARE, _SMOKE_SHARE = 0.25, 0.5
+_LONGEST_PREPARE_SECONDS = 12 * 3600.0
+
+
+def allot(plans: Sequence[Plan], shards: int, spent: float) -> list[Plan]:
+    """The job's own plan is the last. It is sure of what the stages cannot take, and later gets what they left."""
+    *stages, own = plans
+    settings = own.submission.settings
+    own_need = _cost(own, settings.time + settings.grace + SECONDS_TO_SET_UP) * shards if settings.time else None
+    needs = [_need(plan) for plan in stages]
+    by_default = spent + (DEFAULT_LIMIT if own_need is None or settings.requeue else own_need + sum(needs))
+    limit = settings.cost_limit or settings.max_cost or by_default
+    left = limit - spent
+    if left <= 0 or (spent and left < _cost(own, 60) * shards and left < limit / 2):
+        raise GpuhopError(
+            f"the job has used {wording.money(spent)} of its limit of {wording.money(limit)}. "
+            "To go on, resume it with a higher --max-cost"
+        )
+    budgets = []
+    for plan, need in zip(stages, needs, strict=True):
+        smoke = plan.submission.settings.smoke if plan.submission.settings.stage != PREPARE else None
+        budgets.append(min(need, left * (_SMOKE_SHARE if smoke else _PREPARE_SHARE)))
+        if smoke and budgets[-1] < _cost(plan, smoke) and not settings.smoke_until:
+            raise GpuhopError(
+                f"--smoke {wording.duration(smoke)} costs {wording.money(_cost(plan, smoke))}, which is over half "
+                f"of what the limit of {wording.money(limit)} leaves. Shorten it, or raise --max-cost"
+            )
+        left -= budgets[-1]
+    budgets.append(min(left, own_need or left) / shards)
+    return [
+        plan._replace(
+            submission=plan.submission._replace(settings=plan.submission.settings._replace(cost_limit=limit, budget=b))
+        )
+        for plan, b in zip(plans, budgets, strict=True)
+    ]
+
+
+def seconds_bought(plan: Plan) -> float:
+    return 3600 * (plan.submission.settings.budget or 0) / plan.rate
+
+
+def _need(stage: Plan) -> float:
+    settings = stage.submission.settings
+    return _cost(
+        stage, _LONGEST_PREPARE_SECONDS if settings.stage == PREPARE else (settings.smoke or 0) + SECONDS_TO_SET_UP
+    )
+
+
+def _cost(plan: Plan, seconds: float) -> float:
+    return plan.rate * seconds / 3600

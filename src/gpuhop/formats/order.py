@@ -1,0 +1,42 @@
+"""What a pod is told: which submission to run, where its results go, and when it must be gone."""
+
+from typing import NamedTuple, Optional, Sequence
+
+ORDER_VARIABLE = "GPUHOP_ORDER"
+RESTARTS_VARIABLE = "GPUHOP_POD_RESTARTS"
+NODE_VARIABLE = "JOB_COMPLETION_INDEX"
+REQUEUE_EXIT = 75  # The exit code with which a pod asks to be made again.
+NO_PYTHON_EXIT = 86
+
+# Runs its arguments with the image's Python.
+FIND_PYTHON = f"""
+for python in python3 python /usr/libexec/platform-python; do
+  if "$python" -I -S -c 'import sys, selectors, socket; sys.exit(sys.version_info < (3, 6, 1))' 2>/dev/null; then
+    exec "$python" -I -S "$@"
+  fi
+done
+exit {NO_PYTHON_EXIT}
+"""
+
+
+class Order(NamedTuple):
+    name: str
+    service: str
+    folder: str  # As the pod sees it.
+    submission: int
+    shard: int
+    capsule: Optional[str] = None  # Where the job's files arrive, unless they are in the folder already.
+    is_durable: bool = True  # Whether the folder outlives the pod.
+    feeds: bool = False  # Whether to mirror the folder to standard output.
+    linger: float = 0.0  # How long to wait for a client that has something to bring or to collect.
+    deadline: Optional[float] = None  # When the money is spent.
+    paid_seconds: Optional[float] = None  # The same, counted from the pod's start.
+    is_paid_out: bool = True  # False where that time is the service's longest, and money is left.
+    is_requeued: bool = False  # Whether the service makes the pod again when it asks.
+    peers: Sequence[str] = ()  # The host names of a task that runs on several nodes.
+    attempt: int = 0  # Of such a task.
+
+
+def desk(name: str) -> str:
+    """The folder on a pod's own disk where it and the client leave word for each other."""
+    return f"/tmp/{name}"

@@ -1,0 +1,21 @@
+"""What a backend may be able to do. Refusals and the manual's table both derive from these."""
+
+from enum import Enum
+
+
+class Can(Enum):
+    """Each value is the row of the manual's table."""
+
+    SHARDS = "`--jobs`"
+    RESOURCES = "`--cpus`, `--mem`"
+    REQUEUE = "`--requeue`, `--max-requeues`"
+    NODES = "`--nodes`"
+    RANKS = "`--ranks-per-gpu`"
+    MOUNTS = "`--mount`"
+    FRACTIONS = "`-g 0.5`"
+    SLURM = "`--partition`, `--account`, `--qos`, `--sbatch`"
+    NODE_POOLS = "`--node-pool`"
+    PATCH = "`--patch`"
+    PAID = "`--max-cost`"
+    STOCK = "`--wait-for-stock`"
+    CHAINS = "Goes from stage to stage without the client"
