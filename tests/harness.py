@@ -20,10 +20,10 @@ STANDINS = Path(__file__).parent / "standins"
 
 def until(condition, seconds=60):
     """The first true value of `condition()`. The limit only keeps a failure from hanging."""
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.02
     while not (value := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.03)
+        time.sleep(pause := min(pause * 1.3, 0.5))
     return value
 
 

@@ -85,7 +85,7 @@ class Namespace:
         self.hop = hop
         self.cluster = kubernetes
         self.name = name
-        hop.env["PATH"] += f":{kubernetes.bin}"
+        (hop.folder / "bin/kubectl").symlink_to(kubernetes.bin / "kubectl")
 
     def target(self, **settings):
         defaults = {"kind": "kubernetes", "namespace": self.name, "image": self.cluster.image}

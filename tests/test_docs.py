@@ -2,8 +2,10 @@ import re
 import subprocess
 from pathlib import Path
 
+from gpuhop import backends
+from gpuhop.model.capabilities import Can
 from gpuhop.model.options import OPTIONS
-from gpuhop.model.target import SETTINGS
+from gpuhop.model.target import KINDS, SETTINGS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
@@ -19,6 +21,15 @@ def test_every_option_and_setting_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
     assert [name for name in OPTIONS if f"--{name}" not in manual] == []
     assert [name for name in SETTINGS if f"`{name}`" not in manual] == []
+
+
+def test_the_table_of_capabilities_is_what_the_backends_declare():
+    declared = {kind: backends.kind(kind) for kind in KINDS if kind != "local"}
+    rows = [["", *(f"`{kind}`" for kind in declared)], ["---"] * (len(declared) + 1)]
+    rows += [[can.value, *("yes" if can in each.capabilities else "-" for each in declared.values())] for can in Can]
+    rows += [["Tested against", *(each.tested_on for each in declared.values())]]
+    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    assert table in (ROOT / "docs/targets.md").read_text(), f"docs/targets.md should have:\n{table}"
 
 
 def test_the_demo(hop):

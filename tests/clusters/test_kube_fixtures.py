@@ -4,18 +4,10 @@ import subprocess
 
 import pytest
 
-import kube
-
 pytestmark = pytest.mark.cluster
 
 SUBMIT = {1: "submit", 2: "training standard submit"}
 TOO_MANY_GPUS = "-g 1000"  # So that no pod starts.
-
-
-@pytest.fixture(scope="session")
-def kubernetes():
-    with kube.shared() as started:
-        yield started
 
 
 def call(runai, line):

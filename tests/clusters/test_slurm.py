@@ -382,3 +382,28 @@ def test_a_local_sweep_uses_every_node_of_its_allocation(login_node):
     allocate = ["salloc", "--nodes=2", "--gres=gpu:2", "--ntasks-per-node=2"]
     subprocess.run([*allocate, *sweep], cwd=login_node.cwd, env=login_node.env, check=True, stdin=subprocess.DEVNULL)
     assert {lines[0] for lines in login_node.outputs()} == {"n1 0", "n1 1", "n2 0", "n2 1"}
+
+
+def test_stages_are_dependent_jobs(site):
+    hop = site.add("stat", "login", prepare_on="debug")
+    options = [
+        "-g",
+        "h100:4",
+        "--prepare",
+        "echo $SLURM_JOB_PARTITION-$CUDA_VISIBLE_DEVICES > data/f",
+        "--data",
+        "data",
+    ]
+    script = 'cat data/f; echo $SLURM_GPUS_ON_NODE; [ -z "$CRASH" ]'
+    job = hop.start("run", *options, "--smoke", "1m", "--", "sh", "-c", script)
+    until(lambda: [row[2] for row in site.slurm_jobs(job)] == ["COMPLETED"] * 3)
+    assert (hop("logs").stdout, hop("logs", "--stage", "smoke").stdout) == ("debug-\n4\n", "debug-\n1\n")
+    status = hop.json("run", *options, "--smoke", "1m", "--smoke-env", "CRASH=1", "--", "sh", "-c", script, code=1)
+    assert status["reason"] == "its smoke stage failed: exit code 1"
+    until(lambda: sorted(row[2] for row in site.slurm_jobs(status["id"])) == ["CANCELLED", "FAILED"])
+
+
+def test_prepare_on_the_login_node(site):
+    hop = site.add("stat", "login", prepare_on="login")
+    done = hop("run", "--prepare", "echo ${SLURM_JOB_ID:-outside} > data/f", "--data", "data", "--", "cat", "data/f")
+    assert done.stdout == "outside\n"

@@ -13,7 +13,7 @@ from .base import Backend, Plan, Proof, sharing_advice
 class BoxBackend(Backend):
     # Several nodes, and ranks, only inside an allocation.
     capabilities = frozenset({Can.NODES, Can.RANKS, Can.MOUNTS, Can.CHAINS})
-    tested_on = "real"
+    tested_on = "the real thing"
 
     def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
         fitted = self.transport.call(box.preflight, submission.settings._asdict(), job.kind == "sweep")

@@ -34,6 +34,7 @@ class Draft(NamedTuple):
     job: Job
     source: sources.Source
     workspace: workspace.Workspace
+    smoke_workspace: workspace.Workspace
     legs: list[launch.Leg]
     options: Options
     parent: Parent | None
@@ -64,7 +65,9 @@ def prepare(kind: str, named_job: str | None, flags: Options, warn: Warn) -> Dra
     sources.point_out_gpu_choice(words, settings.setup, warn)
     if settings.smoke and (advice := stages.hard_coded_processes(words)):
         warn(advice)
-    place = workspace.choose(backend, options, [*words, *settings.setup, settings.prepare or ""], warn)
+    words += [*settings.setup, settings.prepare or ""]
+    place = workspace.choose(backend, options, words, warn)
+    trial_place = workspace.for_smoke(backend, options, place, words, warn) if settings.smoke else place
     job_id = records.new_id()
     folder = f"{backend.transport.root()}/jobs/{job_id}"
     job = Job(
@@ -90,7 +93,10 @@ def prepare(kind: str, named_job: str | None, flags: Options, warn: Warn) -> Dra
         job.id, job.name, kind, job.created, job.total, folder, target, os.getcwd(), live_folder, None, job.stages
     )
     legs = launch.plan(record, job, Submission(1, settings), None, warn)
-    return Draft(JobHandle(record), job, source, place, legs, options, parent)
+    if settings.smoke:
+        trial = legs[-2].job._replace(workdir=trial_place.workdir, snapshot=trial_place.snapshot is not None)
+        legs[-2] = legs[-2]._replace(job=trial)
+    return Draft(JobHandle(record), job, source, place, trial_place, legs, options, parent)
 
 
 def submit(draft: Draft, say: Warn) -> None:
@@ -147,23 +153,24 @@ def _resolve(kind: str, named_job: str | None, flags: Options, warn: Warn) -> tu
 
 def _upload(draft: Draft, leg: launch.Leg) -> None:
     transport, folder = draft.handle.backend.transport, leg.record.folder
+    place = draft.smoke_workspace if leg.plan.submission.settings.stage == stages.SMOKE else draft.workspace
     # Submission 0 is never run. It lets `resume` submit a job whose client died just before doing so.
     contents = {
         paths.JOB: files.pack(leg.job._asdict()),
         paths.submission(0): files.pack(leg.plan.submission._replace(number=0).to_json()),
     }
-    if draft.workspace.snapshot:
-        contents[paths.MANIFEST] = files.pack(draft.workspace.snapshot.manifest)
+    if place.snapshot:
+        contents[paths.MANIFEST] = files.pack(place.snapshot.manifest)
     transport.call(store.create_job, folder, transport.runner(), contents)
     if rows := draft.source.rows:
         size = rows.seek(0, os.SEEK_END)
         rows.seek(0)
         while data := rows.read(_UPLOAD_BYTES):
             transport.call(store.append, f"{folder}/{paths.TASKS}", data, sync=rows.tell() == size)
-    if draft.workspace.snapshot:
+    if place.snapshot:
         from . import snapshot
 
-        snapshot.send(draft.workspace.snapshot, transport, folder)
+        snapshot.send(place.snapshot, transport, folder)
     if draft.parent and leg.job.parent:
         draft.parent.hand_on(folder)
 

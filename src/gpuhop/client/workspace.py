@@ -53,6 +53,17 @@ def choose(backend: Backend, options: Options, words: Sequence[str], warn: Calla
     return Workspace(inside, taken, inputs)
 
 
+def for_smoke(
+    backend: Backend, options: Options, own: Workspace, words: Sequence[str], warn: Callable[[str], None]
+) -> Workspace:
+    """A copy even where the job has the live folder, lest it take the trial's checkpoint for its own."""
+    if not own.snapshot and not options.get("in-place"):
+        return choose(backend, {**options, "snapshot": True}, words, warn)
+    if os.path.isabs(own.workdir):
+        warn(f"the smoke stage runs in {own.workdir} too, so what it writes there is not kept apart")
+    return own
+
+
 def _is_here(backend: Backend) -> bool:
     """Whether the job sees this machine's files."""
     return backend.transport.is_local and not backend.runs_pods

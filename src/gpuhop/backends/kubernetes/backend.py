@@ -39,7 +39,7 @@ class KubernetesBackend(FedBackend):
     capabilities = frozenset(
         {Can.SHARDS, Can.RESOURCES, Can.REQUEUE, Can.NODES, Can.MOUNTS, Can.FRACTIONS, Can.NODE_POOLS, Can.PATCH}
     )
-    tested_on = "real"
+    tested_on = "the real thing"
     service = "Kubernetes"
 
     def __init__(self, target: Target) -> None:

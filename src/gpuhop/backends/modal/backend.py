@@ -54,7 +54,7 @@ class Machine(NamedTuple):
 
 class ModalBackend(FedBackend):
     capabilities = frozenset({Can.SHARDS, Can.RESOURCES, Can.REQUEUE, Can.MOUNTS, Can.PAID})
-    tested_on = "stand-in"
+    tested_on = "a stand-in"
     service = "Modal"
 
     def storage_root(self) -> str:

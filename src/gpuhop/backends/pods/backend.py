@@ -27,7 +27,7 @@ from .mirror import Mirror, Note
 from .storage import Storage, Visit
 
 LATE_ARRIVAL_SECONDS = 3600.0  # How long a request that got no answer may still turn into a pod.
-_WORTH_MENTIONING_BYTES = 50 << 20
+_LARGE_BYTES = 64 << 20
 
 
 class Sighting(NamedTuple):
@@ -268,18 +268,22 @@ class PodBackend(Backend):
 
     def _read_storage(self, mirror: Mirror, note: Note) -> None:
         try:
-            self._storage(note).catch_up(mirror, note)
+            storage = self._storage(note)
+            storage.catch_up(mirror, note)
+            self._collect(mirror, note, storage)
         except GpuhopError as error:
             if not mirror.has_result(note):
                 raise Unreachable(f"its pod has ended, and its result cannot be read from storage: {error}") from None
             notices.say(f"warning: parts of the logs of job {mirror.id} are only on its storage: {error}")
 
-    def _collect(self, mirror: Mirror, note: Note, visit: Visit) -> None:
-        """From a pod that is about to go with the only copy."""
+    def _collect(self, mirror: Mirror, note: Note, storage: Storage) -> None:
+        """The kept files, while they can be had. Large ones that are safe on a volume wait for `fetch`."""
         kept = (mirror.closing(note) or {}).get("kept", {})
-        if (size := sum(kept[name][0] for name in mirror.lacks(note))) > _WORTH_MENTIONING_BYTES:
+        size = sum(kept[name][0] for name in mirror.lacks(note))
+        if size > _LARGE_BYTES and not note.is_durable:
             notices.say(f"collecting {show_size(size)} from the pod of job {mirror.id}, before it goes")
-        visit.gather(mirror, None)
+        if mirror.lacks(note) and (size <= _LARGE_BYTES or not note.is_durable):
+            storage.gather(mirror, None)
 
     def _drop(self, mirror: Mirror, note: Note, failure: Verdict | None = None) -> None:
         self._end(note)

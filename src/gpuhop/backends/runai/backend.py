@@ -27,7 +27,7 @@ _REFUSAL = re.compile(r"unknown (flag|shorthand)|invalid|not found|missing|permi
 
 class RunaiBackend(Backend):
     capabilities = frozenset({Can.SHARDS, Can.RESOURCES, Can.REQUEUE, Can.MOUNTS, Can.FRACTIONS, Can.NODE_POOLS})
-    tested_on = "stand-in"
+    tested_on = "a stand-in"
     runs_pods = True
     late_file_seconds = 10.0
 

@@ -31,7 +31,6 @@ from .renting import SoldOut, Wish
 _ROOT = f"{renting.MOUNT}/gpuhop"
 _STOPPED = ("EXITED", "ERROR", "TERMINATED")
 _READER_BUDGET = 0.25
-_WORTH_THE_GPUS_BYTES = 64 << 20  # More than this is fetched from the volume through a CPU pod.
 
 
 class Placement(NamedTuple):
@@ -42,7 +41,7 @@ class Placement(NamedTuple):
 
 class RunpodBackend(PodBackend):
     capabilities = frozenset({Can.SHARDS, Can.RESOURCES, Can.PAID, Can.STOCK})
-    tested_on = "stand-in"
+    tested_on = "a stand-in"
     service = "RunPod"
 
     def __init__(self, target: Target) -> None:
@@ -231,7 +230,7 @@ class RunpodBackend(PodBackend):
 
     def _await_ssh(self, name: str, pod: Json, deadline: float, is_cancelled: Callable[[], bool]) -> Visit:
         pod_id, limit = pod["id"], renting.boot_time(self.target)
-        until, pause, why = min(time.time() + limit, deadline), 0.2, "it was given no public address"
+        until, pause, why = min(time.time() + limit, deadline), 0.2, "it did not come up"
         current: Json | None = pod
         while current and current["status"] not in _STOPPED and time.time() < until and not is_cancelled():
             if door := renting.door(self.target, name, current):
@@ -241,8 +240,8 @@ class RunpodBackend(PodBackend):
                     return visit
                 except Unreachable as error:
                     why = str(error)
-            elif current["status"] != "RUNNING":
-                why = f"it is still {current['status'].lower()}"
+            else:
+                why = f"it is {current['status'].lower()}, and has no public address"
             time.sleep(pause := min(pause * 1.3, 5.0))
             with contextlib.suppress(NoAnswer):
                 current = self._api.pod(pod_id)
@@ -309,9 +308,7 @@ class RunpodBackend(PodBackend):
             self._followed.add(note.name)
             closing = mirror.closing(note)
             if closing:
-                size = sum(version[0] for version in closing["kept"].values())
-                if not note.is_durable or size <= _WORTH_THE_GPUS_BYTES:
-                    self._collect(mirror, note, visit)
+                self._collect(mirror, note, visit)
             elif phase == "ending":
                 said = visit.transport.call(store.read, f"{desk(note.name)}/log", -500) or b""
                 note.last_words = (

@@ -19,7 +19,7 @@ class SlurmBackend(Backend):
     capabilities = frozenset(
         {Can.SHARDS, Can.RESOURCES, Can.REQUEUE, Can.NODES, Can.RANKS, Can.MOUNTS, Can.SLURM, Can.CHAINS}
     )
-    tested_on = "real"
+    tested_on = "the real thing"
     late_file_seconds = 10.0
 
     def __init__(self, target: Target) -> None:
