@@ -122,11 +122,12 @@ def test_requeue_outlasts_an_eviction_with_no_client(pods, has_volume):
 
 def test_an_eviction_is_a_preemption_and_resume_has_what_was_kept(pods):
     hop = pods.target()
-    client = hop.popen("run", "--keep", "ckpt", "--", "sh", "-c", SAVES)
+    client = hop.popen("run", "--keep", "ckpt", "--keep", "big", "--", "sh", "-c", f"truncate -s 4M big; {SAVES}")
     while b"up 0" not in client.stdout.readline():
         assert client.poll() is None
     pods.evict()
     assert (client.wait(), hop.status()["state"]) == (1, "preempted")
+    assert (hop.cwd / "gpuhop-out" / hop.status()["id"] / "big").stat().st_size == 4 << 20
     assert hop("resume", hop.status()["id"]).stdout == "saved\nup 1\n"
 
 

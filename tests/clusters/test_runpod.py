@@ -90,6 +90,8 @@ def test_the_plan_comes_first_and_nothing_is_rented_unasked(runpod):
     terminal.expect("Go ahead?")
     terminal.type("\n")
     assert terminal.process.wait() == 2
+    assert "would go with its pod" in hop.refused("run", "-y", "--prepare", "x", "--data", "/data", "--", "true")
+    assert "Fill it with --prepare" in hop.refused("run", "-y", "--data", "data", "--", "true")
     runpod.balance = 1
     assert "hour's credit" in hop.refused("run", "-y", "-g", "h100-sxm:8", "--", "true")
     assert "422" in hop.refused("run", "-y", "--image", "lab/missing", "--", "true")
@@ -231,12 +233,14 @@ def test_a_fault_at_every_call_neither_doubles_a_pod_nor_leaves_one(runpod, kind
     assert (len(runpod.pods), runpod.billing()) == (1, [])
 
 
-def test_a_create_that_was_not_carried_out_is_repeated_only_when_that_is_certain(runpod):
+def test_an_unclear_create_is_never_repeated(runpod):
     hop = runpod.target(**QUICK)
     runpod.fault(503, "POST", "/v2/pods")
-    hop("run", "-y", "--", "true")
-    runpod.list_lag = 4
-    runpod.fault(504, "POST", "/v2/pods", after=True)
+    assert "it is unclear whether" in hop("run", "-y", "--", "true", code=2).stderr
+    assert hop.status()["state"] == "lost"
+    hop("resume", "-y", hop.status()["id"])
+    runpod.list_lag = 6
+    runpod.fault(502, "POST", "/v2/pods", after=True)
     assert "it is unclear whether" in hop("run", "-y", "--", "true", code=2).stderr
     until(lambda: "ended the leftover pod" in hop("ls").stderr)
     assert (len(runpod.pods), hop.status()["state"]) == (2, "failed")
@@ -262,3 +266,30 @@ def test_a_client_killed_at_each_step_leaves_no_pod(runpod, step, pod_may_end_it
     until(lambda: not runpod.billing() or (time.sleep(0.5) if pod_may_end_itself else not hop("target", "ls")))
     assert len(runpod.pods) == 1
     assert is_dead.is_set()
+
+
+def test_a_shard_that_ends_while_the_next_waits_for_stock_is_collected(runpod):
+    hop = runpod.target()
+    runpod.set_stock(H100, None, 0)
+    runpod.set_stock(H100, "EU-RO-1", 1)
+    options = ["-y", "--jobs", 2, "-g", "h100-sxm:1", "--wait-for-stock", "2m", "-p", "n=0,1"]
+    assert hop.json("sweep", *options, "--", "echo", "{n}")["tasks"]["succeeded"] == 2
+
+
+def test_resume_brings_the_checkpoint_to_a_volume_that_is_new(runpod):
+    hop = runpod.target()
+    job = hop.json("run", "-y", "--keep", "ckpt", "--", "sh", "-c", "echo step >> ckpt; false", code=1)["id"]
+    runpod.add_volume("gpuhop-there", "EU-RO-1", 10)
+    hop("resume", "-y", job, code=1)
+    assert hop.lines(f"gpuhop-out/{job}/ckpt") == ["step", "step"]
+
+
+def test_ctrl_c_between_stages_rents_nothing_more(runpod):
+    hop, _ = with_volume(runpod)
+    runpod.set_stock(H100, "EU-RO-1", 1)
+    options = ["-y", "-g", "h100-sxm:8", "--smoke", "1m", "--wait-for-stock", "1h"]
+    client = hop.popen("run", *options, "--", "true", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    while b"sold out" not in client.stderr.readline():
+        assert client.poll() is None
+    client.send_signal(signal.SIGINT)
+    assert (client.wait(), hop.status()["state"], len(runpod.pods)) == (1, "cancelled", 1)

@@ -31,6 +31,7 @@ class Verdict(NamedTuple):
     reason: str | None
     exit_code: int | None = None
     native_id: str | None = None
+    awaits_client: bool = False
 
 
 def of_runner(shard: Json) -> Verdict:

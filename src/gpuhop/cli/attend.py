@@ -31,7 +31,10 @@ def follow(handle: JobHandle, as_json: bool, is_owner: bool) -> NoReturn:
     try:
         with _noting_ctrl_c(is_owner) as presses:
             for status in handle.watch(view.on_event, on_status):
-                view.tell(status)
+                if not status.awaits_client:
+                    view.tell(status)
+                elif not presses:
+                    presses += _go_on(handle, is_owner)
                 if presses and not status.has_ended:
                     presses.clear()
                     view.close()
@@ -77,6 +80,19 @@ def interrupted(handle: JobHandle, as_json: bool) -> None:
             detach(handle, as_json)
     output.say(f"cancelling job {job_id}")
     handle.stop()
+
+
+def _go_on(handle: JobHandle, is_owner: bool) -> list[int]:
+    """That can take long and spends money, so Ctrl-C acts at once. Returns the press, if there was one."""
+    former = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        handle.go_on()
+    except KeyboardInterrupt:
+        if not is_owner:
+            raise
+        return [signal.SIGINT]
+    signal.signal(signal.SIGINT, former)
+    return []
 
 
 @contextlib.contextmanager

@@ -19,13 +19,14 @@ def rows(legs: Sequence[Leg]) -> list[tuple[str, str]]:
     settings, shards = own.submission.settings, len(own.submission.shards or range(legs[-1].job.shards))
     found = []
     for plan in stages:
-        most = wording.money(plan.submission.settings.budget or 0)
-        found.append((plan.submission.settings.stage or "", f"{plan.description}; {_hourly(plan.rate)}, up to {most}"))
+        share = wording.money(plan.submission.settings.budget or 0)
+        found.append((plan.submission.settings.stage or "", f"{plan.description}; {_hourly(plan.rate)}, up to {share}"))
     found += [("machine", own.description), ("image", own.container or ""), ("price", _hourly(own.rate * shards))]
     seconds = seconds_bought(own)
     source = "--max-cost" if settings.max_cost else "-t" if settings.time and not settings.requeue else "default"
-    minutes = f"{seconds / 60:,.0f} minutes" if seconds >= 120 else wording.duration(seconds)
-    buys = f"buys {'at least ' * bool(stages)}{minutes} of that machine, from its start to its end"
+    most = seconds + 3600 * sum(plan.submission.settings.budget or 0 for plan in stages) / own.rate / shards
+    buys = f"buys {_minutes(most)} of that machine, from its start to its end"
+    buys += f", less what the stages use, which leaves at least {_minutes(seconds)}" * bool(stages)
     found.append(("limit", f"{wording.money(settings.cost_limit or 0)} in all, by {source}. It {buys}"))
     if seconds < max(settings.time or 0, _TOO_SHORT_SECONDS):
         short = (
@@ -48,6 +49,10 @@ def confirm(legs: Sequence[Leg], yes: bool) -> None:
         )
     if not click.confirm("Go ahead?", err=True):
         raise GpuhopError("nothing was rented")
+
+
+def _minutes(seconds: float) -> str:
+    return f"{seconds / 60:,.0f} minutes" if seconds >= 120 else wording.duration(seconds)
 
 
 def _hourly(rate: float) -> str:

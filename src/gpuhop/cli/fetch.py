@@ -41,10 +41,10 @@ def bring_home(
     from ..client import fetch
 
     result = fetch.fetch(handle.backend, handle.record, globs, to, has_ended, output.warn)
-    for pattern in result.unmatched:
+    for pattern in [] if result.missed else result.unmatched:
         output.warn(f"no file matches {pattern}")
     for name in result.missed:
-        output.warn(f"{name} changed or went away while it was being fetched. Try again")
+        output.warn(f"{name} could not be fetched: it kept changing, or is gone")
     if result.files:
         output.say(f"fetched {wording.count(result.files, 'file')}, {units.show_size(result.size)}, to {result.folder}")
     return result._asdict()

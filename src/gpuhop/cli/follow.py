@@ -111,7 +111,10 @@ def _show_tasks(handle: JobHandle, status: Status, task: int | None, member: int
             stages.update(status)
             stream.copy()
 
-        for _ in handle.watch(stream.on_event, on_status):
+        for current in handle.watch(stream.on_event, on_status):
+            if current.awaits_client and not current.rate:
+                output.say(f"job {current.record.id} is queued: {current.reason}")
+                break
             if (
                 task is not None
                 and ledger.status(task, 0.0).state in ("succeeded", "failed", "timeout", "oom")

@@ -92,7 +92,15 @@ def rm(jobs: tuple[str, ...], older_than: float | None, yes: bool, force: bool, 
     if not yes:
         _confirm([status for status, handle in zip(doomed, handles, strict=True) if handle.has_unfetched_outputs()])
     for status, handle in zip(doomed, handles, strict=True):
-        handle.remove(status)
+        try:
+            handle.remove(status)
+        except GpuhopError as error:
+            if not force:
+                raise GpuhopError(
+                    f"{error}\nTo forget job {status.record.id} and leave its files, add --force"
+                ) from None
+            records.remove(status.record)
+            output.say(f"job {status.record.id} is forgotten, and its files are left: {error}")
     for handle in {repr(handle.record.target): handle for handle in handles}.values():
         handle.prune_code()
     output.say(f"removed {wording.count(len(doomed), 'job')}")

@@ -11,6 +11,7 @@ DEFAULT_LIMIT = 10.0
 
 # The most of what is left that a stage may take.
 _PREPARE_SHARE, _SMOKE_SHARE = 0.25, 0.5
+_LEAST_SHARE = 0.1  # So that a higher --max-cost gives a slow --setup more time.
 _LONGEST_PREPARE_SECONDS = 12 * 3600.0
 
 
@@ -31,7 +32,12 @@ def allot(plans: Sequence[Plan], shards: int, spent: float) -> list[Plan]:
     budgets = []
     for plan, need in zip(stages, needs, strict=True):
         smoke = plan.submission.settings.smoke if plan.submission.settings.stage != PREPARE else None
-        budgets.append(min(need, left * (_SMOKE_SHARE if smoke else _PREPARE_SHARE)))
+        budgets.append(
+            min(
+                max(need, left * _LEAST_SHARE if settings.max_cost else 0),
+                left * (_SMOKE_SHARE if smoke else _PREPARE_SHARE),
+            )
+        )
         if smoke and budgets[-1] < _cost(plan, smoke) and not settings.smoke_until:
             raise GpuhopError(
                 f"--smoke {wording.duration(smoke)} costs {wording.money(_cost(plan, smoke))}, which is over half "

@@ -64,10 +64,7 @@ class JobHandle:
             return overview.unreachable(self.record, error)
 
     def watch(self, on_event: Callable[[Json], None], on_status: Callable[[Status], None]) -> Iterator[Status]:
-        """Yields the status several times a second, also through a lost connection. The last one has ended.
-
-        What waits for a client, such as the next stage, is submitted on the way.
-        """
+        """Yields the status several times a second, also through a lost connection. The last one has ended."""
         quickest, slowest = _POLL_SECONDS[self.record.target.kind == "local"]
         began, lost_since = time.monotonic(), None
         reconnect_in: float | None = None  # None until the target has answered once.
@@ -93,12 +90,10 @@ class JobHandle:
                 time.sleep(reconnect_in)
                 reconnect_in = min(reconnect_in * 2, _LONGEST_RECONNECT_SECONDS)
                 continue
-            yield status._replace(reason="starting") if status.awaits_client else status
+            yield status
             if status.has_ended:
                 return
-            if status.awaits_client:
-                self._go_on()
-                began = time.monotonic()
+            began = time.monotonic() if status.awaits_client else began
             time.sleep(min(max((time.monotonic() - began) / 300, quickest), slowest))
 
     def settings(self, status: Status) -> Settings:
@@ -189,7 +184,8 @@ class JobHandle:
         )
         return launch.plan(self.record, self.job, submission, status, warn)
 
-    def _go_on(self) -> None:
+    def go_on(self) -> None:
+        """Submit what waits for a client: the next stage, or a requeue."""
         status = self.status()  # Afresh: it may just have been cancelled.
         try:
             if status.awaits_client:

@@ -9,10 +9,10 @@ from ..formats import files, paths
 from ..runner import starts, workspace
 
 
-def pack(folder: str, into: IO[bytes], with_outputs: bool, blobs_there: Collection[str] = ()) -> None:
+def pack(folder: str, into: IO[bytes], with_outputs: bool, blobs_there: Collection[str] = (), level: int = 6) -> None:
     """`with_outputs` adds what former pods have left, for a pod that starts from an empty disk."""
     blobs = workspace.blob_folder(folder)
-    with tarfile.open(fileobj=into, mode="w:gz", compresslevel=6, dereference=True) as archive:
+    with tarfile.open(fileobj=into, mode="w:gz", compresslevel=level, dereference=True) as archive:
         for name, packed_as in _contents(folder, with_outputs):
             archive.add(f"{folder}/{name}", f"job/{packed_as}")
         for digest in set(digests(folder)).difference(blobs_there):

@@ -26,6 +26,7 @@ _TURN_SECONDS = 0.1
 _RECAP_EVERY_BYTES = 2 << 20
 _SAFE_FROM_ROTATION_BYTES = 8 << 20
 _MOST_KEPT_BYTES = 3 << 20
+_EVICTED_SECONDS = 10.0
 _DRAIN_SECONDS = 30.0  # For a client that is following, where the storage lasts.
 
 
@@ -146,7 +147,8 @@ class _Pod:
             seconds = 0.0 if is_printed else order.linger
         else:
             seconds = _DRAIN_SECONDS if order.linger and not order.feeds and desk.is_attended(order.name) else 0.0
-        seconds = 0.0 if self._is_evicted else seconds
+        was_evicted = self._is_evicted
+        seconds = min(seconds, _EVICTED_SECONDS) if was_evicted else seconds
         closing = {
             "kept": {name: version for name, (_, version, _) in kept.items()},
             "has_more": outputs.has_others(self._folder, kept),
@@ -158,7 +160,9 @@ class _Pod:
         if order.feeds:
             self._recap()
             self._print(feeder.document(path), compress=True)
-        self._wait(lambda: self._is_evicted or desk.is_released(order.name), seconds, extends=not order.is_durable)
+        self._wait(
+            lambda: self._is_evicted > was_evicted or desk.is_released(order.name), seconds, not order.is_durable
+        )
 
     def _recap(self) -> None:
         """All that the job's state rests on, again, for a reader of a log that has been rotated."""

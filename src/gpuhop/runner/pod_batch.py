@@ -59,6 +59,8 @@ class PodBatch(Batch):
         super().__init__(start, settings)
         self._order = order
         self._cost_reason = f"reached its cost limit of {wording.money(settings.cost_limit or 0)}"
+        if settings.stage:
+            self._cost_reason = f"used up its share, {wording.money(settings.budget or 0)}, of the job's cost limit"
         self.service = order.service
 
     @property

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from types import CodeType
 
 from ..formats.files import read_bytes
 
@@ -45,7 +46,7 @@ def build() -> bytes:
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as bundle:
         for path, source in _sources().items():
-            code = compile(source, f"runner.pyz/{path}", "exec", dont_inherit=True)
+            code = _renamed(_code(path, source), f"runner.pyz/{path}")
             unchecked_hash = (1).to_bytes(4, "little") + importlib.util.source_hash(source)
             bundle.writestr(zipfile.ZipInfo(path), source)
             bundle.writestr(
@@ -53,6 +54,22 @@ def build() -> bytes:
                 importlib.util.MAGIC_NUMBER + unchecked_hash + marshal.dumps(code),
             )
     return archive.getvalue()
+
+
+def _code(path: str, source: bytes) -> CodeType:
+    """From this installation's cache of bytecode, where it can be."""
+    from importlib.machinery import SourceFileLoader
+
+    if not path.startswith("gpuhop/") or not source:
+        return compile(source, path, "exec", dont_inherit=True)
+    code = SourceFileLoader(path, f"{os.path.dirname(_PACKAGE)}/{path}").get_code(path)
+    assert code
+    return code
+
+
+def _renamed(code: CodeType, name: str) -> CodeType:
+    constants = tuple(_renamed(each, name) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.replace(co_filename=name, co_consts=constants)
 
 
 def shrink(path: str) -> bytes:

@@ -65,7 +65,7 @@ class KubernetesBackend(FedBackend):
 
     def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
         settings = request.with_gpu_count(submission.settings)
-        nodes, is_durable = settings.nodes or 1, manifest.is_durable(self._site)
+        nodes, is_durable = settings.nodes or 1, manifest.volume(self._site) is not None
         if nodes > 1 and job.kind == "sweep":
             raise GpuhopError(f"here a sweep spreads over pods with --jobs {nodes}, not with --nodes")
         if request.needs_storage(job, settings, self.storage_root()) and not is_durable:
@@ -73,6 +73,8 @@ class KubernetesBackend(FedBackend):
                 f"--prepare and a relative --data need storage that lasts, and {self.target.name} has none. "
                 "Set its `volume` to a claim, or --mount the data and give its absolute path"
             )
+        mounts = [*manifest.site_mounts(self._site), *request.mounts(settings.mounts)]
+        request.check_prepared_lasts(job, settings, [m.path for m in mounts if not m.is_read_only])
         product = self._product(settings.gpu_type) if settings.gpu_type else None
         jobs = {}
         for shard in submission.shards or range(job.shards):
@@ -109,7 +111,7 @@ class KubernetesBackend(FedBackend):
             for mount in manifest.site_mounts(self._site):
                 if not mount.source.startswith("/"):
                     self._kubectl.run("get", "persistentvolumeclaim", mount.source)
-            is_durable = manifest.is_durable(self._site)
+            is_durable = manifest.volume(self._site) is not None
             return (
                 f"job folders last, in {self.storage_root()}"
                 if is_durable
@@ -169,7 +171,7 @@ class KubernetesBackend(FedBackend):
     def _launch(self, mirror: Mirror, plan: Plan, note: Note, secrets: Mapping[str, str]) -> None:
         settings = plan.submission.settings
         nodes = settings.nodes or 1
-        note.is_durable = manifest.is_durable(self._site)
+        note.volume = manifest.volume(self._site)
         note.may_requeue = settings.requeue and nodes > 1 and plan.submission.requeues < settings.max_requeues
         note.place = {"image": plan.container, "nodes": nodes}
         order = self._order(mirror, note)._replace(feeds=True, is_requeued=settings.requeue and nodes == 1)
@@ -191,7 +193,7 @@ class KubernetesBackend(FedBackend):
         """In the Secret, through the storage, or by a client that waits for the pod."""
         small = _Bounded(room)
         with contextlib.suppress(OverflowError):
-            capsule.pack(mirror.folder, small, with_outputs=not note.is_durable)
+            capsule.pack(mirror.folder, small, mirror.must_bring_outputs(note))
             contents["capsule"] = small.getvalue()
             return order._replace(capsule=f"{manifest.SECRET_PATH}/capsule")
         if not note.is_durable:
@@ -201,7 +203,7 @@ class KubernetesBackend(FedBackend):
         if all(other.submission != note.submission for other in mirror.notes()):
             helper = self._storage(note)
             assert isinstance(helper, Visit)
-            helper.send_capsule(mirror, path, is_durable=True)
+            helper.send_capsule(mirror, path, mirror.must_bring_outputs(note))
             self._helpers.popitem()[1].close()  # It may hold a claim that only one node can mount.
         return order._replace(capsule=path)
 
@@ -233,9 +235,9 @@ class KubernetesBackend(FedBackend):
         told, pause = None, 0.5
         while note.awaits_capsule and not note.is_closed and not mirror.is_cancelled(note):
             time.sleep(pause := min(pause * 1.3, 15.0))
-            self._sightings = self._look([note])
-            self._keep_up(mirror, note, may_rent=True)
-            mirror.save(note)
+            self._tend_others(mirror, note)
+            for error in self._refresh_locked([(mirror, note)], may_reuse=False, may_rent=True).values():
+                raise Unreachable(str(error))
             if note.state == "queued" and note.reason not in (told, states.STARTING, states.NO_POD):
                 notices.say(f"job {mirror.id} is queued: {(told := note.reason)}")
 
@@ -246,7 +248,10 @@ class KubernetesBackend(FedBackend):
         for job in (item for item in items if item["kind"] == "Job"):
             name = job["metadata"]["name"]
             pods = [i for i in items if i["kind"] == "Pod" and i["metadata"]["labels"][manifest.NAME_LABEL] == name]
-            found[name] = seen = states.sight(job, pods)
+            memory = next(note.place for note in notes if note.name == name)
+            found[name] = seen = states.sight(job, pods, memory.get("failing_since"))
+            if any(map(states.has_start_fault, pods)):
+                memory.setdefault("failing_since", time.time())
             if seen.reason in (states.STARTING, states.NO_POD) and states.age(job) > _SECONDS_BEFORE_EVENTS:
                 found[name] = seen._replace(reason=seen.reason + self._last_event(pods[-1] if pods else job))
         return found
@@ -288,7 +293,7 @@ class KubernetesBackend(FedBackend):
             visit = Visit(self._kubectl.door(pod), note.name, self.storage_root())
             with contextlib.closing(visit):
                 visit.phase()
-                visit.send_capsule(mirror, f"{desk(note.name)}/capsule", is_durable=False)
+                visit.send_capsule(mirror, f"{desk(note.name)}/capsule", with_outputs=True)
             served.append(pod)
         note.awaits_capsule = len(served) < note.place["nodes"]
 
@@ -323,8 +328,7 @@ class KubernetesBackend(FedBackend):
 
     def _tidy(self, note: Note, seen: Sighting) -> None:
         """A finished Job stays to be looked at. One whose pod cannot start must go."""
-        is_stuck = seen.failure is not None and (seen.failure.reason or "").startswith(states.CANNOT_START)
-        self._remove(note, *["job"] * is_stuck, "secret", "service", quietly=not is_stuck)
+        self._remove(note, *["job"] * seen.is_stuck, "secret", "service", quietly=not seen.is_stuck)
 
     def _remove(self, note: Note, *kinds: str, quietly: bool = False) -> None:
         names = [f"{kind}/{note.name}" for kind in kinds if kind != "service" or note.place.get("nodes", 1) > 1]

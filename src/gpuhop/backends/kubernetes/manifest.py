@@ -47,11 +47,12 @@ def site_mounts(site: Site) -> list[request.Mount]:
     return request.mounts([*site.get("mounts", []), *([f"{site['volume']}:{root(site)}"] if "volume" in site else [])])
 
 
-def is_durable(site: Site) -> bool:
-    found = any(mount.holds(root(site)) and not mount.is_read_only for mount in site_mounts(site))
-    if "root" in site and not found:
+def volume(site: Site) -> str | None:
+    """The claim or the node's folder that holds the root."""
+    holders = [mount.source for mount in site_mounts(site) if mount.holds(root(site)) and not mount.is_read_only]
+    if "root" in site and not holders:
         raise GpuhopError(f"the target's root, {root(site)}, must lie in one of its `mounts`, or on its `volume`")
-    return found
+    return holders[-1] if holders else None
 
 
 def job(name: str, settings: Settings, site: Site, product: str | None, requeues: bool) -> Json:
@@ -63,7 +64,7 @@ def job(name: str, settings: Settings, site: Site, product: str | None, requeues
     container = pod["containers"][0]
     _mount(pod, "order", {"secret": {"secretName": name}}, SECRET_PATH, is_read_only=True)
     _mount(pod, "shm", {"emptyDir": {"medium": "Memory"}}, "/dev/shm")
-    if not is_durable(site):
+    if volume(site) is None:
         _mount(pod, "root", {"emptyDir": {}}, root(site))
     pod["terminationGracePeriodSeconds"] = math.ceil(settings.grace) + SECONDS_TO_END
     if settings.time:  # The runner keeps the limit. This is for when it cannot.
@@ -98,6 +99,11 @@ def helper(name: str, image: str, site: Site) -> Json:
     """A Job without GPUs that has the storage, and ends once no client is at work in it."""
     pod = _pod(image, site, ["-c", _SERVE_CLIENT, f"{desk(name)}/attended"], Settings())
     pod["terminationGracePeriodSeconds"] = 0
+    # A namespace with a quota refuses a pod that names none.
+    pod["containers"][0]["resources"] = {
+        "requests": {"cpu": "100m", "memory": "256Mi"},
+        "limits": {"cpu": "1", "memory": "1Gi"},
+    }
     metadata = _pod_metadata(name, site, Settings())
     spec = {"backoffLimit": 0, "ttlSecondsAfterFinished": 0, "activeDeadlineSeconds": 86400}
     return _object("batch/v1", "Job", metadata, name, spec={**spec, "template": {"metadata": metadata, "spec": pod}})
@@ -166,20 +172,20 @@ def _pod(image: str, site: Site, arguments: list[str], settings: Settings) -> Js
     sources = list(dict.fromkeys(mount.source for mount in mounts))
     for mount in mounts:
         is_folder = mount.source.startswith("/")
-        volume = (
+        source = (
             {"hostPath": {"path": mount.source}}
             if is_folder
             else {"persistentVolumeClaim": {"claimName": mount.source}}
         )
-        _mount(pod, f"mount-{sources.index(mount.source)}", volume, mount.path, mount.is_read_only)
+        _mount(pod, f"mount-{sources.index(mount.source)}", source, mount.path, mount.is_read_only)
     return pod
 
 
-def _mount(pod: Json, name: str, volume: Json, path: str, is_read_only: bool = False) -> None:
+def _mount(pod: Json, name: str, source: Json, path: str, is_read_only: bool = False) -> None:
     mounts = pod["containers"][0].setdefault("volumeMounts", [])
     if all(mount["mountPath"] != path for mount in mounts):
         if all(mount["name"] != name for mount in mounts):
-            pod.setdefault("volumes", []).append({"name": name, **volume})
+            pod.setdefault("volumes", []).append({"name": name, **source})
         mounts.append({"name": name, "mountPath": path, **({"readOnly": True} if is_read_only else {})})
 
 

@@ -14,16 +14,18 @@ from .manifest import CONTAINER
 
 STARTING = "its pod is starting"
 NO_POD = "the cluster has made no pod for it yet"
-CANNOT_START = ("its container cannot be made", "its image cannot be pulled")
 
 _HOPELESS = ("InvalidImageName", "ErrImageNeverPull")
 _PULL_FAULTS = ("ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError")
 _LASTING = re.compile(r"not found|denied|unauthorized|manifest unknown|does not exist|no match for platform", re.I)
-_PULL_PATIENCE_SECONDS = 30.0
+_PULL_PATIENCE_SECONDS = 20.0
 
 
-def sight(job: Json, pods: list[Json]) -> Sighting:
-    """Its detail is the pods that have begun to run, by name, with the first node's last."""
+def sight(job: Json, pods: list[Json], failing_since: float | None) -> Sighting:
+    """Its detail is the pods that have begun to run, by name, with the first node's last.
+
+    `failing_since` is when a pod was first seen unable to start, which may pass.
+    """
     name = job["metadata"]["name"]
     pods = sorted(pods, key=lambda pod: (-_node(pod), pod["metadata"]["creationTimestamp"]))
     begun = {pod["metadata"]["name"]: pod for pod in pods if _state(pod).keys() & {"running", "terminated"}}
@@ -34,8 +36,8 @@ def sight(job: Json, pods: list[Json]) -> Sighting:
     if (failed or conditions.keys() & {"Complete", "SuccessCriteriaMet"}) and not any(map(is_running, live)):
         return Sighting(name, "ended", None, failed and _failure(failed, pods), bool(begun) or not pods, begun)
     for pod in live:
-        if fault := _start_fault(pod):
-            return Sighting(name, "ended", None, Verdict("failed", fault), len(pods) > len(live), begun)
+        if fault := _start_fault(pod, failing_since):
+            return Sighting(name, "ended", None, Verdict("failed", fault), len(pods) > len(live), begun, is_stuck=True)
     waiting = [pod for pod in live if not is_running(pod)]
     if not waiting and (live or (pods and not _is_to_be_replaced(job, pods[-1]))):
         return Sighting(name, "running", None, None, True, begun)
@@ -49,11 +51,7 @@ def is_running(pod: Json) -> bool:
 
 
 def age(thing: Json) -> float:
-    return _since(thing["metadata"]["creationTimestamp"])
-
-
-def _since(stamp: str) -> float:
-    return time.time() - datetime.fromisoformat(stamp).timestamp()
+    return time.time() - datetime.fromisoformat(thing["metadata"]["creationTimestamp"]).timestamp()
 
 
 def _is_to_be_replaced(job: Json, pod: Json) -> bool:
@@ -79,13 +77,17 @@ def _disruption(pod: Json) -> str | None:
     return next((c.get("message") or c.get("reason", "evicted") for c in found), None)
 
 
-def _start_fault(pod: Json) -> str | None:
+def has_start_fault(pod: Json) -> bool:
+    return _state(pod).get("waiting", {}).get("reason") in _PULL_FAULTS
+
+
+def _start_fault(pod: Json, failing_since: float | None) -> str | None:
     """Such a pod would hold its GPUs for ever."""
     waiting = _state(pod).get("waiting", {})
     reason, message = waiting.get("reason"), waiting.get("message", "")
-    is_overdue = _since(pod["status"].get("startTime") or pod["metadata"]["creationTimestamp"]) > _PULL_PATIENCE_SECONDS
+    is_overdue = failing_since and time.time() - failing_since > _PULL_PATIENCE_SECONDS
     if reason in _HOPELESS or (reason in _PULL_FAULTS and (is_overdue or _LASTING.search(message))):
-        what = CANNOT_START["Image" in reason]
+        what = "its image cannot be pulled" if "Image" in reason else "its container cannot be made"
         return f"{what} ({reason}): {message}"
     return None
 

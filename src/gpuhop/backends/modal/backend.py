@@ -13,10 +13,10 @@ from ...formats import files, paths, wording
 from ...formats.errors import GpuhopError
 from ...formats.order import FIND_PYTHON, NO_PYTHON_EXIT
 from ...formats.request import Job, Submission
-from ...host import capsule
+from ...host import capsule, submissions
 from ...model import notices
 from ...model.capabilities import Can
-from ...model.status import Record
+from ...model.status import Record, Status
 from ...transport import Unreachable, bundle
 from ..base import Plan, Proof, sharing_advice
 from ..pods import request
@@ -75,6 +75,7 @@ class ModalBackend(FedBackend):
         for mount in mounts:
             if mount.source.startswith("/") or mount.source == self._volume_name or mount.holds(_ROOT):
                 raise GpuhopError(f"on Modal, a mount is VOLUME:DST, of another Volume than the one at {_ROOT}")
+        request.check_prepared_lasts(job, settings, [_ROOT, *(m.path for m in mounts if not m.is_read_only)])
         count = settings.gpus or 0
         gpu, rate = self._prices.gpu(settings.gpu_type or prices.DEFAULT_GPU, count) if count else (None, 0.0)
         cpus = settings.cpus or settings.slots or _CPUS_PER_GPU * count or 2
@@ -97,6 +98,13 @@ class ModalBackend(FedBackend):
             terms=terms,
             placement=machine,
         )
+
+    def cancel(self, status: Status, grace: float) -> None:
+        mirror = Mirror(status.record.folder)
+        submissions.mark_cancelled(mirror.folder, status.submission)
+        for note in (note for note in mirror.notes() if not note.native_id and not note.is_closed):
+            self._end(note)  # The command that waits for it to be scheduled holds the mirror until then.
+        super().cancel(status, grace)
 
     def proofs(self) -> list[Proof]:
         def login() -> str:
@@ -129,8 +137,12 @@ class ModalBackend(FedBackend):
     def _launch(self, mirror: Mirror, plan: Plan, note: Note, secrets: Mapping[str, str]) -> None:
         settings = plan.submission.settings
         seconds = min(math.floor(3600 * note.budget / note.rate), _LONGEST_SECONDS) or 1
-        note.is_durable, note.may_requeue = True, settings.requeue and plan.submission.requeues < settings.max_requeues
+        note.volume = self._volume_name
+        note.may_requeue = settings.requeue and plan.submission.requeues < settings.max_requeues
         note.place = {"seconds": seconds}
+        if mirror.is_cancelled(note):
+            self._close(mirror, note)
+            return
         try:
             arguments = self._upload(mirror, note, seconds)
         except Unreachable as error:
@@ -147,6 +159,7 @@ class ModalBackend(FedBackend):
                 if sandbox is None:
                     raise
         note.native_id, note.began = sandbox.object_id, time.time()
+        note.deadline = note.began + seconds
 
     def _upload(self, mirror: Mirror, note: Note, seconds: int) -> list[str]:
         """Returns the arguments of the Sandbox's Python."""
@@ -228,12 +241,6 @@ class ModalBackend(FedBackend):
 
         return Tail(chunks()), not follow
 
-    def _close(self, mirror: Mirror, note: Note, failure: Verdict | None = None) -> None:
-        if note.began and not note.ended:
-            closed = (mirror.closing(note) or {}).get("time", math.inf)
-            note.ended = min(time.time(), note.began + note.place["seconds"], max(closed, note.began) + 1)
-        super()._close(mirror, note, failure)
-
     def _storage(self, note: Note) -> Storage:
         return VolumeStorage(self._volume(self._volume_name))
 
@@ -264,4 +271,12 @@ def _sight(sandbox: Any) -> Sighting:
         failure = Verdict("failed", request.NO_PYTHON) if sandbox.poll() == NO_PYTHON_EXIT else None
     elif failure is None:
         failure = Verdict("failed", f"Modal ended it: {reason.replace('_', ' ')}")
-    return Sighting(sandbox.object_id, "ended", None, failure, True, sandbox)
+    return Sighting(
+        sandbox.object_id,
+        "ended",
+        None,
+        failure,
+        True,
+        sandbox,
+        status.since.timestamp() if status.since.year > 2000 else None,
+    )

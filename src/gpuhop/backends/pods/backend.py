@@ -27,6 +27,8 @@ from .mirror import Mirror, Note
 from .storage import Storage, Visit
 
 LATE_ARRIVAL_SECONDS = 3600.0  # How long a request that got no answer may still turn into a pod.
+_TENDING_SECONDS = 2.0
+_LAST_MOMENTS_SECONDS = 5.0  # From a pod's last word to the end of its bill.
 _LARGE_BYTES = 64 << 20
 
 
@@ -39,6 +41,8 @@ class Sighting(NamedTuple):
     failure: Verdict | None = None
     has_started: bool = True
     detail: Any = None  # The backend's own.
+    ended: float | None = None  # If that is known.
+    is_stuck: bool = False  # It counts as ended, and the service would keep it for ever.
 
 
 class PodBackend(Backend):
@@ -55,6 +59,7 @@ class PodBackend(Backend):
         self._visits: dict[str, Visit] = {}
         self._helpers: dict[str, Visit] = {}
         self._is_following = False
+        self._tended_at = 0.0
         atexit.register(self._leave)
 
     # What each service does in its own way.
@@ -90,7 +95,7 @@ class PodBackend(Backend):
         self._visit(note).cancel(mirror, note)
 
     def _storage(self, note: Note) -> Storage:
-        key = str(note.place.get("volume"))
+        key = str(note.volume)
         if key in self._helpers and self._helpers[key].is_stale:
             self._helpers.pop(key).close()
         if key not in self._helpers:
@@ -109,13 +114,16 @@ class PodBackend(Backend):
             if not submissions.claim(mirror.folder, submission.to_json(), token):
                 return "the connection dropped while it was being submitted"
             self._pacer.hurry()
+            failure = None
             for count, shard in enumerate(submission.shards or range(mirror.job.shards)):
-                note = Note(
-                    paths.unique_name(record.id, submission.number, shard), submission.number, shard, time.time()
-                )
-                note.rate, note.budget = plan.rate, submission.settings.budget or 0.0
+                name = paths.unique_name(record.id, submission.number, shard)
+                note = Note(name, submission.number, shard, time.time(), rate=plan.rate)
+                note.budget = submission.settings.budget or 0.0
                 try:
-                    self._launch(mirror, plan, note, secrets)
+                    if failure:  # The rest would fare no better.
+                        self._close(mirror, note, failure)
+                    else:
+                        self._launch(mirror, plan, note, secrets)
                 except Unreachable as error:
                     return str(error)
                 except GpuhopError as error:
@@ -124,18 +132,27 @@ class PodBackend(Backend):
                         raise
                     self._close(mirror, note, Verdict("failed", str(error)))
                     notices.say(f"warning: only {count} of the pods could be had. `resume` submits the rest: {error}")
-                    break
+                failure = Verdict(*note.failure) if note.is_closed and note.failure else None
                 mirror.save(note)
+                self._tend_others(mirror, note)
         return None
 
     def status(self, records: Sequence[Record], patiently: bool = False) -> list[Status]:
         mirrors = [Mirror(record.folder) for record in records]
         self._is_following = patiently
-        self._refresh(mirrors, may_reuse=patiently and not self._pacer.is_due)
+        troubles = self._refresh(mirrors, may_reuse=patiently and not self._pacer.is_due)
+        if troubles and patiently:
+            raise next(iter(troubles.values()))
         for key in [key for key, helper in self._helpers.items() if helper.is_stale]:
             self._helpers.pop(key).close()
         surveys = survey.survey([mirror.folder for mirror in mirrors])
-        return [self._judge(*each) for each in zip(records, mirrors, surveys, strict=True)]
+        statuses = [self._judge(*each) for each in zip(records, mirrors, surveys, strict=True)]
+        return [
+            status._replace(state="unknown", reason=str(troubles[status.record.id]), is_unreadable=True, is_final=False)
+            if status.record.id in troubles
+            else status
+            for status in statuses
+        ]
 
     def cancel(self, status: Status, grace: float) -> None:
         mirror = Mirror(status.record.folder)
@@ -145,13 +162,9 @@ class PodBackend(Backend):
         with mirror.lock(wait=True):
             for note in (note for note in mirror.notes() if not note.is_closed):
                 submissions.mark_cancelled(mirror.folder, note.submission)
-                try:
-                    if note.state == "running" and not note.awaits_capsule:
-                        self._ask_to_stop(mirror, note)
-                        continue
-                except GpuhopError:
-                    pass
-                self._drop(mirror, note)
+                is_at_work = note.state in ("running", "unknown") and not note.awaits_capsule
+                if not (is_at_work and self._has_heard_cancel(mirror, note)):
+                    self._drop(mirror, note)
         # Once the runner has stopped, the time that its files take to arrive does not count.
         deadline = time.monotonic() + grace + 20
         while any(not note.is_closed for note in mirror.notes()) and time.monotonic() < deadline:
@@ -161,11 +174,23 @@ class PodBackend(Backend):
             for note in (note for note in mirror.notes() if not note.is_closed):
                 self._drop(mirror, note)
 
+    def _has_heard_cancel(self, mirror: Mirror, note: Note) -> bool:
+        for pause in (0, 1, 2, 4):
+            time.sleep(pause)
+            try:
+                self._ask_to_stop(mirror, note)
+                return True
+            except GpuhopError as error:
+                why = error
+        loss = "" if note.is_durable else ", and the files that it keeps go with it"
+        notices.say(f"warning: the pod of job {mirror.id} is ended with no time to save{loss}, since {why}")
+        return False
+
     def gather(self, record: Record, globs: list[str] | None) -> list[str]:
         self.status([record])
         mirror, missed = Mirror(record.folder), []
         with mirror.lock(wait=True):
-            notes = list({note.shard: note for note in mirror.notes() if note.native_id}.values())
+            notes = list({note.shard: note for note in mirror.notes() if note.has_started}.values())
             live = [note for note in notes if note.state == "running" and not note.is_closed]
             unsure = [note for note in notes if globs or not mirror.closing(note) or mirror.lacks(note)]
             lasting = [note for note in unsure if note.is_durable and note.has_started]
@@ -174,11 +199,8 @@ class PodBackend(Backend):
             if lasting and not live:
                 missed += self._storage(lasting[-1]).gather(mirror, globs)
             for note in (note for note in unsure if note.is_closed and not note.is_durable):
-                if lost := mirror.lacks(note):
-                    notices.say(
-                        f"warning: these went with the pod, since no client came for them: {', '.join(lost[:5])}"
-                    )
-                elif globs:
+                missed += [] if globs else [name.removeprefix(f"{paths.CODE}/") for name in mirror.lacks(note)]
+                if globs:
                     notices.say("the pod is gone, and with no volume only the files that the job kept outlast it")
         return missed
 
@@ -190,7 +212,7 @@ class PodBackend(Backend):
 
     def delete(self, record: Record) -> None:
         mirror = Mirror(record.folder)
-        notes = [note for note in mirror.notes() if note.native_id]
+        notes = mirror.notes()
         for note in notes:
             self._forget(note)
         if lasting := [note for note in notes if note.is_durable and note.has_started]:
@@ -225,26 +247,45 @@ class PodBackend(Backend):
             raise
         return self._visits[note.name]
 
-    def _refresh(self, mirrors: Sequence[Mirror], may_reuse: bool, may_rent: bool = True) -> None:
+    def _refresh(self, mirrors: Sequence[Mirror], may_reuse: bool, may_rent: bool = True) -> dict[str, GpuhopError]:
+        """Returns what went wrong with single jobs, by id."""
         with contextlib.ExitStack() as locks:
             busy = [mirror for mirror in mirrors if any(not note.is_closed for note in mirror.notes())]
             ours = [mirror for mirror in busy if locks.enter_context(mirror.lock(wait=False))]
             pairs = [(mirror, note) for mirror in ours for note in mirror.notes() if not note.is_closed]
-            if pairs and not (may_reuse and all(note.name in self._sightings for _, note in pairs)):
-                self._sightings = self._look([note for _, note in pairs])
-                self._pacer.asked()
-            for mirror, note in pairs:
-                before = copy.deepcopy(note)
-                try:
-                    self._keep_up(mirror, note, may_rent)
-                finally:
-                    if note != before:
-                        mirror.save(note)
+            return self._refresh_locked(pairs, may_reuse, may_rent)
+
+    def _refresh_locked(
+        self, pairs: list[tuple[Mirror, Note]], may_reuse: bool, may_rent: bool
+    ) -> dict[str, GpuhopError]:
+        before, troubles = copy.deepcopy([note for _, note in pairs]), {}
+        if pairs and not (may_reuse and all(note.name in self._sightings for _, note in pairs)):
+            self._sightings = self._look([note for _, note in pairs])
+            self._pacer.asked()
+        for (mirror, note), former in zip(pairs, before, strict=True):
+            try:
+                self._keep_up(mirror, note, may_rent)
+            except GpuhopError as error:
+                troubles[mirror.id] = error
+            finally:
+                if note != former:
+                    mirror.save(note)
+        return troubles
+
+    def _tend_others(self, mirror: Mirror, launching: Note) -> None:
+        """While one shard is launched, those before it may finish, and wait to be collected."""
+        if launching.shard and time.monotonic() - self._tended_at > _TENDING_SECONDS:
+            others = [(mirror, note) for note in mirror.notes() if not note.is_closed and note.name != launching.name]
+            with contextlib.suppress(GpuhopError):
+                self._refresh_locked(others, may_reuse=not self._pacer.is_due, may_rent=False)
+            self._tended_at = time.monotonic()
 
     def _keep_up(self, mirror: Mirror, note: Note, may_rent: bool) -> None:
         seen = self._sightings.get(note.name)
         if seen is None and note.native_id is None:
-            note.state, note.is_closed = "ended", time.time() - note.asked > LATE_ARRIVAL_SECONDS
+            note.state = "ended"
+            if time.time() - note.asked > LATE_ARRIVAL_SECONDS:
+                self._drop(mirror, note)
             return
         seen = seen or Sighting(note.native_id, "ended")
         note.native_id = seen.native_id
@@ -259,11 +300,14 @@ class PodBackend(Backend):
         if seen.state != "ended":
             return
         note.failure = note.failure or (list(seen.failure) if seen.failure else None)
+        note.ended = note.ended or seen.ended or min(time.time(), note.deadline or time.time())
         self._tidy(note, seen)
         if note.is_durable and note.has_started and (note.has_gaps or not mirror.has_result(note)):
             if not may_rent:
                 return
             self._read_storage(mirror, note)
+        if not seen.ended and (closing := mirror.closing(note)) and note.is_durable:
+            note.ended = min(note.ended, closing["time"] + _LAST_MOMENTS_SECONDS)
         self._close(mirror, note)
 
     def _read_storage(self, mirror: Mirror, note: Note) -> None:
@@ -301,6 +345,7 @@ class PodBackend(Backend):
         for number, shard in enumerate(facts.get("shards", [])):
             shard["note"] = next((n for n in notes if (n.submission, n.shard) == (shard["submission"], number)), None)
             shard["closing"] = shard["note"] and mirror.closing(shard["note"])
+            shard["lacks"] = shard["note"] and not shard["note"].is_durable and mirror.lacks(shard["note"])
             shard["is_being_made"] = submissions.is_being_made(mirror.folder, shard["submission"])
         judge = functools.partial(states.judge, is_run=record.kind == "run", service=self.service)
         status = verdict.combine(record, facts, judge)
@@ -312,9 +357,7 @@ class PodBackend(Backend):
             cost=sum(note.cost for note in notes) if any(note.rate for note in notes) else None,
             rate=sum(note.rate for note in billing),
             committed=sum(max(note.budget - note.cost, 0.0) for note in billing),
-            awaits_client=tuple(
-                n for n, each in enumerate(verdicts) if (each.reason or "").endswith(states.TO_REQUEUE)
-            ),
+            awaits_client=tuple(number for number, each in enumerate(verdicts) if each.awaits_client),
         )
 
     def _leave(self) -> None:

@@ -28,7 +28,7 @@ class Note:
     submission: int
     shard: int
     asked: float
-    is_durable: bool = False
+    volume: str | None = None  # What its folder lasts on.
     may_requeue: bool = False  # By the client.
     place: Json = dataclasses.field(default_factory=dict)  # The backend's own.
     native_id: str | None = None
@@ -45,7 +45,12 @@ class Note:
     budget: float = 0.0
     began: float | None = None  # When the bill began,
     ended: float | None = None  # and ended.
+    deadline: float = 0.0  # When its budget is spent.
     is_closed: bool = False  # Nothing more is to be learnt from the service.
+
+    @property
+    def is_durable(self) -> bool:
+        return self.volume is not None
 
     @property
     def cost(self) -> float:
@@ -86,6 +91,13 @@ class Mirror:
 
     def is_cancelled(self, note: Note) -> bool:
         return os.path.exists(f"{self.folder}/{paths.cancellation(note.submission)}")
+
+    def must_bring_outputs(self, note: Note) -> bool:
+        """Whether its pod lacks what earlier ones wrote, this job's or those of the job that it is --from."""
+        earlier = [each for each in self.notes() if each.submission < note.submission and each.has_started]
+        if not earlier and self.job.parent:
+            earlier = Mirror(f"{os.path.dirname(self.folder)}/{self.job.parent}").notes()
+        return not note.is_durable or bool(earlier and earlier[-1].volume != note.volume)
 
     def closing(self, note: Note) -> Json | None:
         """What the pod said last: see `host/pod.py`."""

@@ -64,6 +64,15 @@ def needs_storage(job: Job, settings: Settings, root: str) -> bool:
     return any(path.startswith(f"{root}/") for path in job.inputs) or bool(settings.prepare and not job.inputs)
 
 
+def check_prepared_lasts(job: Job, settings: Settings, lasting: Sequence[str]) -> None:
+    is_kept = any(Mount("", top).holds(path) for top in lasting for path in job.inputs)
+    if settings.prepare and job.inputs and not is_kept:
+        raise GpuhopError(
+            f"what --prepare puts in {job.inputs[0]} would go with its pod. Give --data a relative path, "
+            f"or one under {' or '.join(lasting)}"
+        )
+
+
 def describe(settings: Settings, pods: int, noun: str = "pod") -> str:
     gpus = f"{settings.gpu_fraction:g} of a GPU" if settings.gpu_fraction else wording.count(settings.gpus or 0, "GPU")
     return f"{wording.count(pods, noun)} with {gpus}"

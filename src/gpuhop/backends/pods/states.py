@@ -4,7 +4,7 @@ from ...formats.files import Json
 from ..verdict import Verdict, weigh
 from .mirror import Note
 
-TO_REQUEUE = "only a client can submit it again, as `gpuhop wait` does"
+_TO_REQUEUE = "only a client can submit it again, as `gpuhop wait` does"
 
 
 def judge(shard: Json, is_run: bool, service: str) -> Verdict:
@@ -20,7 +20,9 @@ def judge(shard: Json, is_run: bool, service: str) -> Verdict:
         return verdict._replace(native_id=note.native_id)
     verdict = _ending(shard, note, is_run, service)
     if note.may_requeue and not shard["cancelled"] and (verdict.state == "preempted" or _summary(shard).get("requeue")):
-        verdict = Verdict("queued", f"{verdict.reason}; {TO_REQUEUE}")
+        verdict = Verdict("queued", f"{verdict.reason}; {_TO_REQUEUE}", awaits_client=True)
+    elif shard["lacks"] and not verdict.reason:
+        verdict = verdict._replace(reason="files that it kept went with its pod, before a client had collected them")
     return verdict._replace(native_id=note.native_id)
 
 

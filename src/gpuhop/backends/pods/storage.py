@@ -1,10 +1,10 @@
 """The real folder of a mirrored job, through a pod that can be entered."""
 
 import contextlib
-import tempfile
+import io
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from ...formats.errors import GpuhopError
 from ...host import capsule, code, desk, feed, outputs, store, submissions
@@ -72,13 +72,12 @@ class Visit:
         self.transport.call(store.remove_job, self._folder(mirror), mirror.id)
         self.transport.call(code.prune, self._folder(mirror))
 
-    def send_capsule(self, mirror: Mirror, path: str, is_durable: bool) -> None:
+    def send_capsule(self, mirror: Mirror, path: str, with_outputs: bool) -> None:
+        """As it is packed, since a pod that hears nothing for long gives up."""
         there = self.transport.call(capsule.held, self._folder(mirror), capsule.digests(mirror.folder))
-        with tempfile.TemporaryFile() as file:
-            capsule.pack(mirror.folder, file, with_outputs=not is_durable, blobs_there=there)
-            size = file.tell()
-            for at in range(file.seek(0), size, _UPLOAD_BYTES):
-                self.transport.call(capsule.receive, path, file.read(_UPLOAD_BYTES), at == 0, file.tell() == size)
+        upload = _Upload(self.transport, path)
+        capsule.pack(mirror.folder, upload, with_outputs, there, level=1)
+        upload.send(is_last=True)
 
     def send(self, path: str, data: bytes) -> None:
         self.transport.call(capsule.receive, path, data, True, True)
@@ -97,3 +96,22 @@ class Visit:
 
     def _folder(self, mirror: Mirror) -> str:
         return f"{self._root}/jobs/{mirror.id}"
+
+
+class _Upload(io.BytesIO):
+    def __init__(self, transport: ShellTransport, path: str) -> None:
+        super().__init__()
+        self._transport = transport
+        self._path = path
+        self._is_first = True
+
+    def write(self, data: Any) -> int:
+        count = super().write(data)
+        if self.tell() >= _UPLOAD_BYTES:
+            self.send(is_last=False)
+        return count
+
+    def send(self, is_last: bool) -> None:
+        self._transport.call(capsule.receive, self._path, self.getvalue(), self._is_first, is_last)
+        self._is_first = False
+        self.truncate(self.seek(0))

@@ -35,9 +35,8 @@ class Refused(GpuhopError):
 class NoAnswer(Unreachable):
     """It may have."""
 
-    def __init__(self, text: str, may_go_on: bool) -> None:
+    def __init__(self, text: str) -> None:
         super().__init__(f"RunPod does not answer: {text}")
-        self.may_go_on = may_go_on  # Whether it may still be at work on the request.
 
 
 class Api:
@@ -120,17 +119,17 @@ class Api:
                     document: Json = answer.json() if answer.content else {}
                     return document
             except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-                fault = NoAnswer(str(error), False) if method != "POST" else Refused(0, f"no connection: {error}")
+                fault = NoAnswer(str(error)) if method != "POST" else Refused(0, f"no connection: {error}")
                 continue
             except (httpx.HTTPError, ValueError) as error:
-                fault = NoAnswer(str(error) or type(error).__name__, may_go_on=True)
+                fault = NoAnswer(str(error) or type(error).__name__)
             else:
                 status, detail = answer.status_code, _detail(answer)
                 if status == 401:
                     raise LoginFailed(f"RunPod does not accept the key: {detail}. Check RUNPOD_API_KEY")
                 if status < 500 and status != 429:
                     raise Refused(status, detail)
-                fault = NoAnswer(f"{detail} ({status})", may_go_on=status in (504, 524))
+                fault = NoAnswer(f"{detail} ({status})")
                 if status == 429:
                     wait = answer.headers.get("Retry-After", "")
                     pause = float(wait) if wait.isdigit() else pause

@@ -10,22 +10,26 @@ import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...formats import files
+from ...formats import files, wording
 from ...formats.errors import GpuhopError
 from ...formats.files import Json
 from ...formats.order import FIND_PYTHON, NO_PYTHON_EXIT, desk
 from ...host import submissions, warden
+from ...model import notices
 from ...model.target import Target
+from ...transport import Unreachable
 from ...transport.home import home, rentals
 from ...transport.shell import Command
+from ..pods.storage import Visit
 from .api import Api, NoAnswer, Refused
-from .catalog import Offer, cloud
+from .catalog import Offer, Volume, cloud, volumes
 
 MOUNT = "/workspace"
+ROOT = f"{MOUNT}/gpuhop"
+STOPPED = ("EXITED", "ERROR", "TERMINATED")
 DISK_RATE_PER_GB = 0.10 / 730
 
 _NO_STOCK = "There are no longer any instances available"
-_CREATE_TRIES = 3
 _PATIENCE_SECONDS = 300.0  # From the container's start until it is given its job.
 # The last lines end a pod in which the warden cannot run.
 _BOOT = f"""
@@ -110,21 +114,18 @@ def rent(api: Api, target: Target, wish: Wish, offers: list[Offer]) -> Json:
     refusal, was_unclear = "it is sold out", False
     try:
         for offer in offers:
-            for attempt in range(_CREATE_TRIES):
-                try:
-                    return api.create("pods", _body(api, target, wish, offer))
-                except Refused as error:
-                    if error.status not in (400, 403):
-                        advice = ". It wants an hour's credit for a pod" if error.status == 402 else ""
-                        raise GpuhopError(f"{error}{advice}") from None
-                    refusal = str(error)
-                    break
-                except NoAnswer as error:
-                    was_unclear = True
-                    if found := look_for(api, lambda: [p for p in api.list("pods", "pods") if p["name"] == wish.name]):
-                        return found
-                    if error.may_go_on or attempt == _CREATE_TRIES - 1:
-                        raise
+            try:
+                return api.create("pods", _body(api, target, wish, offer))
+            except Refused as error:
+                if error.status not in (400, 403):
+                    advice = ". It wants an hour's credit for a pod" if error.status == 402 else ""
+                    raise GpuhopError(f"{error}{advice}") from None
+                refusal = str(error)
+            except NoAnswer:  # Never repeated: a pod that is not listed may yet be.
+                was_unclear = True
+                if found := look_for(api, lambda: named(api, wish.name)):
+                    return found
+                raise
         raise (SoldOut if _NO_STOCK in refusal or not offers else GpuhopError)(refusal)
     except KeyboardInterrupt:
         was_unclear = True
@@ -134,6 +135,10 @@ def rent(api: Api, target: Target, wish: Wish, offers: list[Offer]) -> Json:
             _save(opened._replace(is_unclear=False))
 
 
+def named(api: Api, name: str) -> list[Json]:
+    return [pod for pod in api.list("pods", "pods") if pod["name"] == name]
+
+
 def look_for(api: Api, find: Callable[[], list[Json]]) -> Json | None:
     """After an unclear answer. What was made may take a while to be listed."""
     until, pause = time.monotonic() + api.timeout / 2, 0.5
@@ -141,6 +146,51 @@ def look_for(api: Api, find: Callable[[], list[Json]]) -> Json | None:
         time.sleep(pause)
         pause *= 1.5
     return found[0] if found else None
+
+
+def ensure_volume(api: Api, volume: Volume) -> Volume:
+    def find() -> list[Json]:
+        return [each._asdict() for each in volumes(api) if each.name == volume.name]
+
+    if volume.id:
+        return volume
+    if found := find():
+        return Volume(**found[0])
+    try:
+        made = api.create(
+            "network-volumes", {"name": volume.name, "size": volume.size, "dataCenter": volume.datacenter}
+        )
+    except NoAnswer as error:
+        made = look_for(api, find) or {}
+        if not made:
+            raise GpuhopError(f"the volume could not be created, and nothing was rented. {error}") from None
+    notices.say(f"created the volume {volume.describe()}. gpuhop never deletes it")
+    return volume._replace(id=made["id"])
+
+
+def await_ssh(api: Api, target: Target, name: str, pod: Json, may_wait: Callable[[], bool]) -> Visit:
+    pod_id, limit = pod["id"], boot_time(target)
+    until, pause, why = time.time() + limit, 0.2, "it did not come up"
+    current: Json | None = pod
+    while current and current["status"] not in STOPPED and time.time() < until and may_wait():
+        if way_in := door(target, name, current):
+            visit = Visit(way_in, name, ROOT)
+            try:
+                visit.phase()
+                return visit
+            except Unreachable as error:
+                why = str(error)
+        else:
+            why = f"it is {current['status'].lower()}, and has no public address"
+        time.sleep(pause := min(pause * 1.3, 5.0))
+        with contextlib.suppress(NoAnswer):
+            current = api.pod(pod_id)
+    if current is None:
+        raise GpuhopError("the pod ended itself before it could be reached. Does its image have Python 3 and sshd?")
+    said = api.last_words(pod_id)
+    raise GpuhopError(
+        f"the pod could not be reached within {wording.duration(limit)}: {why}" + f". Its log ends: {said}" * bool(said)
+    )
 
 
 def door(target: Target, name: str, pod: Json) -> Command | None:
