@@ -43,6 +43,7 @@ acceptance: $(BIN)/gpuhop $(BIN)/torchrun
 bench: $(BIN)/gpuhop
 	$(BIN)/pip install -q hyperqueue || echo "HyperQueue is left out"
 	$(BIN)/python benchmarks/local.py
+	$(BIN)/python benchmarks/checks.py
 
 bench-clusters: $(BIN)/gpuhop
 	bash tests/clusters/install.sh

@@ -40,6 +40,7 @@ def uuid(number):
 
 def card(number, **fields):
     plain = {"name": "NVIDIA A100-SXM4-80GB", "compute_mode": "Default", "pci.bus_id": f"0000FFF{number}:01:00.0"}
+    plain.update(driver_version="570.86.15", compute_cap="8.0")
     return {"index": number, "uuid": uuid(number), **plain, **fields}
 
 

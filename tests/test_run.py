@@ -61,14 +61,14 @@ def test_the_exit_code_is_the_jobs(hop, script, code):
 
 
 def test_commands_that_cannot_run_say_why(hop):
-    assert "command not found" in hop("run", "--", "no-such-program", code=127).stdout
-    assert "bash -c" in hop("run", "--", "echo a && echo b", code=127).stdout
+    assert "command not found" in hop("run", "--no-check", "--", "no-such-program", code=127).stdout
+    assert "bash -c" in hop("run", "--no-check", "--", "echo a && echo b", code=127).stdout
     script = hop.write("script", "echo plain")
-    assert "Permission denied" in hop("run", "--", "./script", code=126).stdout
+    assert "Permission denied" in hop("run", "--no-check", "--", "./script", code=126).stdout
     script.chmod(0o755)
-    assert hop("run", "--", "./script").stdout == "plain\n"
+    assert hop("run", "--no-check", "--", "./script").stdout == "plain\n"
     hop.write("script", "#!/bin/sh\r\necho")
-    assert "Windows line endings" in hop("run", "--", "./script", code=127).stdout
+    assert "Windows line endings" in hop("run", "--no-check", "--", "./script", code=127).stdout
 
 
 def test_a_task_gets_no_input_and_default_signals(hop):

@@ -120,6 +120,7 @@ def test_cancel_stops_every_stage(hop):
 
 
 def test_a_hard_coded_process_count_is_pointed_out(hop):
+    hop.write("t.py", "")
     hop.write("go.sh", "# --nproc_per_node=4\ntorchrun --nproc-per-node 8 train.py\n")
     assert "go.sh has --nproc-per-node 8" in hop("run", "--dry-run", "--smoke", "1m", "--", "bash", "go.sh").stderr
     assert hop("run", "--dry-run", "--smoke", "1m", "--", "torchrun", "--nproc_per_node=1", "t.py").stderr == ""

@@ -27,6 +27,10 @@ class Plan(NamedTuple):
     terms: Sequence[tuple[str, str]] = ()  # What to know before paying, under headings.
     placement: Any = None  # The backend's own.
 
+    def with_settings(self, **changes: Any) -> "Plan":
+        settings = self.submission.settings._replace(**changes)
+        return self._replace(submission=self.submission._replace(settings=settings))
+
 
 class Proof(NamedTuple):
     """A step of `target check`."""
@@ -86,6 +90,10 @@ class Backend:
     def gather(self, record: Record, globs: list[str] | None) -> list[str]:
         """Put a job's files where `transport` can read them. Returns those that could not be had."""
         return []
+
+    def enter(self, record: Record) -> tuple[Transport, str] | None:
+        """The way to the real folder of a running job, if there is one."""
+        return self.transport, record.folder
 
     def has_unfetched(self, record: Record) -> bool:
         from ..host import outputs

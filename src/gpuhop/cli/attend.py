@@ -14,9 +14,9 @@ from ..model.status import Status
 from . import output, report, views
 
 
-def follow(handle: JobHandle, as_json: bool, is_owner: bool) -> NoReturn:
+def follow(handle: JobHandle, as_json: bool, is_owner: bool, only_past_checks: bool = False) -> NoReturn:
     """For the command that started the job, its output is shown and Ctrl-C cancels it."""
-    view = views.choose(handle, show_output=is_owner and not as_json)
+    view = views.choose(handle, show_output=is_owner and not (as_json or only_past_checks))
     shows_stages = is_owner and not as_json
     on_status = view.update
     if handle.record.stages:
@@ -35,6 +35,8 @@ def follow(handle: JobHandle, as_json: bool, is_owner: bool) -> NoReturn:
                     view.tell(status)
                 elif not presses:
                     presses += _go_on(handle, is_owner)
+                if only_past_checks and status.stages[0].state == "succeeded" and not presses:
+                    detach(handle, as_json)
                 if presses and not status.has_ended:
                     presses.clear()
                     view.close()

@@ -23,7 +23,7 @@ from .stage_logs import StageLogs
     "--node", "--rank", "member", metavar="N", type=Parsed(units.whole_number), help="Only this node or rank of a run."
 )
 @click.option("--setup", is_flag=True, help="The output of --setup instead.")
-@click.option("--stage", type=click.Choice(["prepare", "smoke"]), help="The output of this stage instead.")
+@click.option("--stage", type=click.Choice(["check", "prepare", "smoke"]), help="The output of this stage instead.")
 def logs(
     job: str | None,
     follow: bool,

@@ -25,6 +25,9 @@ _MODULES = {
     "resume": "start",
     "fetch": "fetch",
     "rm": "manage",
+    "check": "check",
+    "why": "why",
+    "env": "env",
     "target": "target",
     "completion": "completion",
 }

@@ -59,6 +59,11 @@ def one_line(text: str) -> str:
     return "".join(char if char.isprintable() else " " if char.isspace() else "?" for char in text)
 
 
+def plain(text: str) -> str:
+    """As `one_line`, but line breaks stay."""
+    return "\n".join(map(one_line, text.split("\n")))
+
+
 def command_line(task: Task) -> str:
     return one_line(shlex.join(task.argv) if task.line is None else task.line.replace("\\\n", ""))
 

@@ -13,6 +13,7 @@ from . import output
 _FAILURES_IN_REPORT = 10
 _LINES_PER_FAILURE = 5
 _LINES_OF_A_STAGE = 30
+_TASKS_DIAGNOSED = 50
 _VERBS = {
     "timeout": "timed out",
     "lost": "is lost",
@@ -49,6 +50,8 @@ def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
         lines += _stage_log(handle, status) if with_stage_log and status.state != "cancelled" else []
     elif status.record.kind == "sweep" and status.starts:
         lines += _failures(handle, status)
+    if status.state not in ("succeeded", "cancelled") and status.shards:
+        lines += _diagnosis(handle, status)
     if status.state != "succeeded" and status.shards:
         again = "run it again" if status.record.kind == "run" else "run the tasks that did not succeed"
         lines.append(f"To {again}: gpuhop resume {status.record.id}")
@@ -66,6 +69,17 @@ def headline(status: Status) -> str:
     if status.cost is not None:
         text += f". It cost {wording.money(status.cost)}"
     return text
+
+
+def _diagnosis(handle: JobHandle, status: Status) -> list[str]:
+    from ..client.explain import explain
+    from .why import describe
+
+    found = explain(handle, status, most_tasks=_TASKS_DIAGNOSED).to_json(status.record.id)
+    if found["cause"] == "unknown" and len(found.get("groups", [])) < 2:
+        return []
+    first, *rest = describe(found, with_evidence="groups" not in found)
+    return ["Why:", first, *rest] if "groups" in found else [f"Why: {first}", *rest]
 
 
 def _stage_log(handle: JobHandle, status: Status) -> list[str]:

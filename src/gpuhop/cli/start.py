@@ -125,6 +125,6 @@ def _submit_and_attend(handle: JobHandle, options: Options, submit: Callable[[],
         if not records.exists(handle.record):
             raise
         attend.interrupted(handle, as_json)
-    if options.get("detach"):
+    if options.get("detach") and "check" not in handle.record.stages:
         attend.detach(handle, as_json)
-    attend.follow(handle, as_json, is_owner=True)
+    attend.follow(handle, as_json, is_owner=True, only_past_checks=options.get("detach", False))

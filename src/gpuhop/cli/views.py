@@ -4,10 +4,11 @@ import sys
 import time
 from collections.abc import Callable
 
+from ..checks.findings import Finding
 from ..client.job import JobHandle
 from ..client.logs import LogCopier, LogStream, Write
 from ..formats import paths
-from ..formats.files import Json
+from ..formats.files import Json, known_fields
 from ..model.status import Status
 from . import output
 from .report import describe_counts, describe_ending
@@ -32,6 +33,8 @@ class View:
         start = event["start"]
         if event["event"] == "note":
             self.say(event["text"])
+        elif event["event"] == "finding" and event["severity"] == "warning":
+            self.say(f"warning: {known_fields(Finding, event).describe()}")
         elif event["event"] == "begin":
             self._setup_logs[start] = LogCopier(self.handle.folder, paths.setup_log(start, 0), self._write_setup)
         elif event["event"] in ("started", "end") and start in self._setup_logs:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..backends.base import Plan
 from ..formats import wording
 from ..formats.errors import GpuhopError
-from .stages import PREPARE, SECONDS_TO_SET_UP
+from .stages import PREPARE, SECONDS_TO_SET_UP, SMOKE
 
 DEFAULT_LIMIT = 10.0
 
@@ -31,7 +31,7 @@ def allot(plans: Sequence[Plan], shards: int, spent: float) -> list[Plan]:
         )
     budgets = []
     for plan, need in zip(stages, needs, strict=True):
-        smoke = plan.submission.settings.smoke if plan.submission.settings.stage != PREPARE else None
+        smoke = plan.submission.settings.smoke if plan.submission.settings.stage == SMOKE else None
         budgets.append(
             min(
                 max(need, left * _LEAST_SHARE if settings.max_cost else 0),
@@ -45,12 +45,7 @@ def allot(plans: Sequence[Plan], shards: int, spent: float) -> list[Plan]:
             )
         left -= budgets[-1]
     budgets.append(min(left, own_need or left) / shards)
-    return [
-        plan._replace(
-            submission=plan.submission._replace(settings=plan.submission.settings._replace(cost_limit=limit, budget=b))
-        )
-        for plan, b in zip(plans, budgets, strict=True)
-    ]
+    return [plan.with_settings(cost_limit=limit, budget=share) for plan, share in zip(plans, budgets, strict=True)]
 
 
 def seconds_bought(plan: Plan) -> float:
@@ -59,9 +54,8 @@ def seconds_bought(plan: Plan) -> float:
 
 def _need(stage: Plan) -> float:
     settings = stage.submission.settings
-    return _cost(
-        stage, _LONGEST_PREPARE_SECONDS if settings.stage == PREPARE else (settings.smoke or 0) + SECONDS_TO_SET_UP
-    )
+    work = {PREPARE: _LONGEST_PREPARE_SECONDS, SMOKE: settings.smoke}.get(settings.stage or "") or 0.0
+    return _cost(stage, work + SECONDS_TO_SET_UP)
 
 
 def _cost(plan: Plan, seconds: float) -> float:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from .. import backends
 from ..backends.verdict import NOT_SEEN_YET
+from ..checks.findings import Finding
 from ..formats import files, paths
 from ..formats.errors import GpuhopError
 from ..formats.files import Json
-from ..formats.journal import SUCCEEDED
+from ..formats.journal import SUCCEEDED, JournalParser
 from ..formats.request import Job, Settings, Submission, parse_submission
 from ..formats.tasks import TaskList
 from ..host import submissions
@@ -99,6 +100,14 @@ class JobHandle:
     def settings(self, status: Status) -> Settings:
         return parse_submission(self.folder.document(paths.submission(status.submission))).settings
 
+    def findings(self, status: Status) -> list[Finding]:
+        """Those of the newest start of each shard."""
+        newest = {paths.parse_start(name)[0]: name for name in status.starts}.values()
+        events = (event for name in newest for event in JournalParser().feed(self.folder.read(paths.journal(name), 0)))
+        return list(
+            dict.fromkeys(files.known_fields(Finding, event) for event in events if event["event"] == "finding")
+        )
+
     def check_task(self, task: int) -> None:
         if not 0 <= task < self.record.total:
             raise GpuhopError(f"job {self.record.id} has no task {task}. Its tasks are 0 to {self.record.total - 1}")
@@ -147,6 +156,11 @@ class JobHandle:
             )
         settings = to_settings(flags, self.settings(status))._replace(cost_limit=None)
         launch.read_secrets(settings)
+        if settings.check:
+            from . import checking
+
+            will_prepare = any(s.record.name == stages.PREPARE and s.state != "succeeded" for s in status.stages)
+            checking.enforce(checking.of_target(self.backend, self.job, will_prepare), settings, warn)
         submission = Submission(status.submission + 1, settings, sorted(set(only)) or None, shards or None)
         return launch.plan(self.record, self.job, submission, status, warn)
 

@@ -58,8 +58,8 @@ def plan(record: Record, job: Job, submission: Submission, status: Status | None
     own = _plan_one(record, job, submission)
     settings = own.plan.submission.settings
     if own.plan.rate and settings.gpus and settings.idle_stop is None:
-        settings = settings._replace(idle_stop=_IDLE_SECONDS)
-        own = own._replace(plan=own.plan._replace(submission=own.plan.submission._replace(settings=settings)))
+        own = own._replace(plan=own.plan.with_settings(idle_stop=_IDLE_SECONDS))
+        settings = own.plan.submission.settings
     known = {stage.record.name: stage for stage in status.stages} if status else {}
     legs = []
     for name in (name for name in record.stages if name not in known or known[name].state != "succeeded"):
@@ -74,7 +74,8 @@ def plan(record: Record, job: Job, submission: Submission, status: Status | None
         legs = [leg._replace(plan=each) for leg, each in zip(legs, plans, strict=True)]
     for warning in dict.fromkeys(line for leg in legs for line in leg.plan.advice):
         warn(warning)
-    if len(_at_once(legs)) < len(legs):
+    proper = [leg for leg in legs if leg.job.name != stages.CHECK or leg is legs[-1]]  # Even -d stays for that one.
+    if len(_at_once(proper)) < len(proper):
         warn(
             f"on {record.target.name} only a client can start the next stage. If this command ends before the job "
             "itself has started, `gpuhop resume` or `gpuhop wait` goes on"
@@ -119,7 +120,8 @@ def _plan_one(record: Record, job: Job, submission: Submission) -> Leg:
     if backend.runs_pods or not settings.image:
         if settings.mounts and not backend.runs_pods:
             raise GpuhopError("--mount needs --image. Without one, the job sees the target's folders as they are")
-        return Leg(record, job, backend.plan(record, job, submission))
+        made = backend.plan(record, job, submission)
+        return Leg(record, job, made.with_settings(pod_image=made.container))
     from ..host import images
 
     found = backend.transport.call(images.resolve, record.folder, job._asdict(), settings._asdict())

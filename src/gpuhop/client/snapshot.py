@@ -10,6 +10,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..checks import tokens
+from ..checks.findings import Finding
 from ..formats.errors import GpuhopError
 from ..formats.files import Json, read_chunks
 from ..host import code
@@ -33,6 +35,7 @@ _BATCH_BYTES = 4 << 20
 class Snapshot(NamedTuple):
     root: str
     manifest: Json  # "files": path -> [hash, size, mode, modified]; "links": path -> destination; "folders".
+    tokens: Sequence[Finding] = ()
 
     @property
     def size(self) -> int:
@@ -57,13 +60,14 @@ def take(root: str, links: dict[str, str], limit: int) -> Snapshot:
             sizes[path] = info
     _check_size(root, {path: info.st_size for path, info in sizes.items()}, limit)
     entries = {}
+    found: list[Finding] = []
     for path, info in sizes.items():
-        if digest := _hash_unless_key(f"{root}/{path}"):
+        if digest := _hash_unless_key(root, path, found):
             entries[path] = [digest, info.st_size, info.st_mode & 0o777, int(info.st_mtime) - 1]
     # A link may stand where git still lists a folder's files. Those are the link's, not ours to unpack.
     through = tuple(f"{path}/" for path in found_links)
     entries = {path: entry for path, entry in entries.items() if not path.startswith(through)}
-    return Snapshot(root, {"files": entries, "links": found_links, "folders": []})
+    return Snapshot(root, {"files": entries, "links": found_links, "folders": []}, found)
 
 
 def left_out(snapshot: Snapshot, workdir: str, words: Sequence[str]) -> list[str]:
@@ -171,11 +175,14 @@ def _link_destination(root: str, path: str) -> str:
     return os.path.relpath(destination, folder) if f"{destination}/".startswith(f"{root}/") else destination
 
 
-def _hash_unless_key(path: str) -> str | None:
+def _hash_unless_key(root: str, path: str, found: list[Finding]) -> str | None:
+    """Also notes a token near the start of a text file."""
     digest = hashlib.sha256()
-    for number, chunk in enumerate(read_chunks(path)):
+    for number, chunk in enumerate(read_chunks(f"{root}/{path}")):
         if number == 0 and _PRIVATE_KEY.match(chunk):
             return None
+        if number == 0 and b"\0" not in chunk[:1024]:
+            found += tokens.find(path, chunk)
         digest.update(chunk)
     return digest.hexdigest()[:32]
 

@@ -10,7 +10,7 @@ from ..formats.request import Job, Settings
 from ..model.options import without_gpus
 from ..model.status import Record, Status
 
-PREPARE, SMOKE = "prepare", "smoke"
+CHECK, PREPARE, SMOKE = "check", "prepare", "smoke"
 SECONDS_TO_SET_UP = 1200.0  # Allowed, beyond the work itself, for a machine's start and for --setup.
 
 _NPROC = re.compile(r"--nproc[_-]per[_-]node[= ]+['\"]?(\d+)")
@@ -30,13 +30,16 @@ def job_of(job: Job, stage: str, settings: Settings) -> Job:
     job = job._replace(id=paths.stage(job.id, stage), name=stage, total=1, shards=1, keep=[], done=[], stages=[])
     if stage == SMOKE:
         return job
-    return job._replace(kind="run", tasks={"argv": ["bash", "-c", settings.prepare]}, task_dirs=False, parent=None)
+    argv = ["bash", "-c", settings.prepare] if stage == PREPARE else ["true"]
+    return job._replace(kind="run", tasks={"argv": argv}, task_dirs=False, parent=None)
 
 
 def settings_of(settings: Settings, stage: str, record: Record) -> Settings:
     share = max(settings.gpus or 1, 1)
     one = settings._replace(
         stage=stage,
+        checks_data=stage == CHECK,
+        is_for_gpus=bool(settings.gpus),
         nodes=None,
         retries=0,
         requeue=False,
@@ -48,7 +51,7 @@ def settings_of(settings: Settings, stage: str, record: Record) -> Settings:
         cpus=settings.cpus and -(-settings.cpus // share),
         mem=settings.mem and settings.mem // share,
     )
-    if stage == PREPARE:
+    if stage != SMOKE:
         # Many Slurm sites refuse a job that has no time limit.
         return without_gpus(one)._replace(idle_stop=0.0, time=settings.time if record.target.kind == "slurm" else None)
     span = settings.smoke or 0.0

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from .. import backends
 from ..backends.base import Backend, Plan
+from ..checks import entries
 from ..formats import files, paths
 from ..formats.errors import GpuhopError
 from ..formats.request import Job, Settings, Submission
@@ -17,7 +18,7 @@ from ..model.capabilities import Can
 from ..model.options import Options, check_capabilities, to_settings
 from ..model.status import Record
 from ..model.target import Target
-from . import config, launch, records, sources, stages, workspace
+from . import checking, commit, config, launch, records, sources, stages, workspace
 from .job import JobHandle
 from .lineage import Parent
 
@@ -44,7 +45,9 @@ class Draft(NamedTuple):
         return self.legs[-1].plan
 
 
-def prepare(kind: str, named_job: str | None, flags: Options, warn: Warn) -> Draft:
+def prepare(kind: str, named_job: str | None, flags: Options, warn: Warn, is_errand: bool = False) -> Draft:
+    """An errand checks its data itself, and not in a stage."""
+    find_commit = commit.ask(os.getcwd())
     target, options, parent = _resolve(kind, named_job, flags, warn)
     check_capabilities(options, backends.connect(target).capabilities, target.name)
     target = backends.connect(target).pinned()
@@ -61,7 +64,9 @@ def prepare(kind: str, named_job: str | None, flags: Options, warn: Warn) -> Dra
     launch.read_secrets(settings)
     source = (parent and parent.source(kind, options)) or sources.read(kind, options, warn)
     backend.transport.warm_up()
-    words = [word for task in sources.first_tasks(source, _TASKS_TO_INSPECT) for word in task.argv]
+    commands = [task.argv for task in sources.first_tasks(source, _TASKS_TO_INSPECT)]
+    words, scripts = [word for argv in commands for word in argv], entries.of_job(commands)
+    settings = settings._replace(entries=scripts, checks_data=is_errand)
     sources.point_out_gpu_choice(words, settings.setup, warn)
     if settings.smoke and (advice := stages.hard_coded_processes(words)):
         warn(advice)
@@ -85,9 +90,14 @@ def prepare(kind: str, named_job: str | None, flags: Options, warn: Warn) -> Dra
         keep=options.get("keep", []),
         inputs=place.inputs,
         done=parent.done(source.total) if parent and options.get("unfinished") else [],
-        stages=_stages(backend, folder, settings, place, warn),
+        stages=[] if is_errand else _stages(backend, folder, settings, place, warn),
+        source=find_commit(),
         parent=parent.id if parent else None,
     )
+    if settings.check:
+        found = checking.of_code(scripts, place, workspace.is_here(backend), kind == "sweep", settings)
+        found += checking.of_target(backend, job, stages.PREPARE in job.stages)
+        checking.enforce(found, settings, warn, is_dry=options.get("dry-run", False))
     live_folder = None if job.snapshot else job.workdir
     record = Record(
         job.id, job.name, kind, job.created, job.total, folder, target, os.getcwd(), live_folder, None, job.stages
@@ -128,10 +138,13 @@ def _stages(backend: Backend, folder: str, settings: Settings, place: workspace.
         )
     # Where the client cannot see the storage, the stage itself looks.
     if settings.prepare and not settings.prepare_again and not backend.is_mirrored:
-        prepares = not backend.transport.call(store.is_prepared, folder, settings.prepare, place.inputs)
+        from ..host.checking import is_prepared
+
+        prepares = not backend.transport.call(is_prepared, folder, place.inputs, settings._asdict())
         if not prepares:
             notices.say("--prepare is skipped, since its data is there. --prepare-again runs it anyway")
-    return [stages.PREPARE] * prepares + [stages.SMOKE] * bool(settings.smoke)
+    checks = settings.check and bool(place.inputs) and backend.is_mirrored and not prepares
+    return [stages.CHECK] * checks + [stages.PREPARE] * prepares + [stages.SMOKE] * bool(settings.smoke)
 
 
 def _resolve(kind: str, named_job: str | None, flags: Options, warn: Warn) -> tuple[Target, Options, Parent | None]:

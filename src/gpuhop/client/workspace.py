@@ -46,7 +46,7 @@ def choose(backend: Backend, options: Options, words: Sequence[str], warn: Calla
     for path in snapshot.left_out(taken, inside, words):
         warn(f"the command names {path}, which is left out of the snapshot. If it is an input, add --data {path}")
     leaving = [path for path, to in taken.manifest["links"].items() if to.startswith("/") and path not in links]
-    if leaving and not _is_here(backend):
+    if leaving and not is_here(backend):
         warn(f"{leaving[0]} links out of the project, so it may lead nowhere on {target.name}. Name inputs with --data")
     if is_elsewhere:
         return Workspace(_live(backend, typed, [], "image" in options, must_exist).workdir, taken, inputs)
@@ -64,14 +64,21 @@ def for_smoke(
     return own
 
 
-def _is_here(backend: Backend) -> bool:
+def data_paths(backend: Backend, typed: list[str]) -> list[str]:
+    """Where a job that is started here would find those --data paths."""
+    here = os.path.realpath(".")
+    root = places.project_root(here)
+    return _link_data(backend, root, os.path.relpath(here, root), typed, must_exist=False)[1]
+
+
+def is_here(backend: Backend) -> bool:
     """Whether the job sees this machine's files."""
     return backend.transport.is_local and not backend.runs_pods
 
 
 def _live(backend: Backend, typed: str, data: list[str], has_image: bool, must_exist: bool) -> Workspace:
     target = backend.target
-    if not _is_here(backend) and typed == ".":
+    if not is_here(backend) and typed == ".":
         typed = os.getcwd()
     ((workdir, exists),) = backend.locate([typed], None)
     if not exists and not has_image:  # With one, it may be a folder of the image.
@@ -93,12 +100,12 @@ def _link_data(
         relative = os.path.normpath(os.path.join(inside, typed))
         if typed.startswith(("/", "~", "$")):
             ((path, exists),) = backend.locate([typed], None)
-            relative = os.path.relpath(path, root) if _is_here(backend) and path.startswith(f"{root}/") else ""
+            relative = os.path.relpath(path, root) if is_here(backend) and path.startswith(f"{root}/") else ""
         elif relative == "." or relative.startswith("../"):
             raise GpuhopError(f"--data {typed} is not within the project. Give its absolute path on {target.name}")
         else:
-            is_here = target.kind == "local" or (_is_here(backend) and os.path.exists(f"{root}/{relative}"))
-            ((path, exists),) = backend.locate([relative], root if is_here else _lasting(backend, root))
+            is_local = target.kind == "local" or (is_here(backend) and os.path.exists(f"{root}/{relative}"))
+            ((path, exists),) = backend.locate([relative], root if is_local else _lasting(backend, root))
         if must_exist and not exists:
             raise GpuhopError(f"--data: {path} does not exist on {target.name}.{_how_to_fill(target, typed, path)}")
         if relative:

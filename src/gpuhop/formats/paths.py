@@ -107,3 +107,15 @@ def runner_log(start: str) -> str:
 
 def setup_log(start: str, node: int) -> str:
     return f"{STARTS}/{start}/setup.{node}.log"
+
+
+def environment(start: str) -> str:
+    return f"{STARTS}/{start}/environment.json"
+
+
+def look_request(number: int) -> str:
+    return f"{SUBMISSIONS}/{number}.look"
+
+
+def look(start: str) -> str:
+    return f"{STARTS}/{start}/look.json"

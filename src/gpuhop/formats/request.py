@@ -1,6 +1,6 @@
 """What the client asks for: a job, which never changes, and its submissions."""
 
-from typing import List, Mapping, NamedTuple, Optional, Sequence
+from typing import Any, List, Mapping, NamedTuple, Optional, Sequence
 
 from .files import Json, known_fields
 
@@ -21,6 +21,7 @@ class Job(NamedTuple):
     inputs: Sequence[str] = ()  # Where the --data paths are on the target.
     done: Sequence[Sequence[int]] = ()  # [first, last] ranges of tasks that succeeded in the job it is --from.
     stages: Sequence[str] = ()  # Those that go before it. Each is a job of its own, in a folder beside this one.
+    source: Optional[Json] = None  # The `commit` of the project, and whether it `has_edits`.
     parent: Optional[str] = None  # The job that it is --from.
 
 
@@ -55,12 +56,18 @@ class Settings(NamedTuple):
     requeue: bool = False
     max_requeues: int = 10
     idle_stop: Optional[float] = None
-    stage: Optional[str] = None  # "prepare" or "smoke", in the job that is that stage.
+    stage: Optional[str] = None  # "check", "prepare" or "smoke", in the job that is that stage.
     prepare: Optional[str] = None
     prepare_again: bool = False
     smoke: Optional[float] = None
     smoke_env: Mapping[str, str] = {}
     smoke_until: Optional[str] = None
+    check: bool = True
+    allow: Sequence[str] = ()  # Codes of findings that do not stop the job.
+    entries: Sequence[Sequence[Any]] = ()  # What its tasks run; see `checks/entries.py`.
+    checks_data: bool = False  # Whether that is left to the runner.
+    is_for_gpus: bool = False  # In a stage without GPUs: whether the job itself has some.
+    debug: Sequence[str] = ()
     cpus: Optional[int] = None
     # The runner does not read the rest.
     mem: Optional[int] = None
@@ -68,6 +75,7 @@ class Settings(NamedTuple):
     account: Optional[str] = None
     qos: Optional[str] = None
     sbatch: Sequence[str] = ()
+    pod_image: Optional[str] = None  # The image that a pod ran, also where that was a default.
     gpu_fraction: Optional[float] = None
     patch: Sequence[str] = ()
     node_pool: Sequence[str] = ()

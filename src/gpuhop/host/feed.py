@@ -92,7 +92,7 @@ class Feeder:
 
     def _of_start(self, start: str) -> Iterator[Piece]:
         summary = self.document(paths.summary(start))
-        yield from self.document(paths.owner(start))
+        yield from self.document(paths.owner(start)) + self.document(paths.environment(start))
         parser, offset = self._journals.get(start) or (JournalParser(), 0)
         data = store.read(f"{self._folder}/{paths.journal(start)}", offset, -1) or b""
         self._journals[start] = parser, offset + len(data)

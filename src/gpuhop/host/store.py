@@ -26,10 +26,15 @@ def locate(typed: List[str], base: Optional[str]) -> List[Tuple[str, bool]]:
     return [(path, os.path.exists(path)) for path in found]
 
 
-def is_prepared(folder: str, command: str, inputs: List[str]) -> bool:
-    from ..runner import prepared
-
-    return prepared.is_current(folder, command, inputs)
+def count_lines(path: str, but_last: int) -> Tuple[int, int]:
+    """The offset of a file's last bytes, and the lines before it."""
+    offset = max(os.path.getsize(path) - but_last, 0) if os.path.exists(path) else 0
+    lines = at = 0
+    for chunk in files.read_chunks(path) if offset else ():
+        lines, at = lines + chunk.count(b"\n", 0, offset - at), at + len(chunk)
+        if at >= offset:
+            break
+    return offset, lines
 
 
 def put(path: str, data: bytes, mode: int = 0o666) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from ..checks.findings import CODES
 from ..formats.errors import GpuhopError
 from ..formats.request import Settings
 from . import grid, units
@@ -97,6 +98,11 @@ OPTIONS = {option.name: option for option in (
     Option("keep", START, "What to bring home, into gpuhop-out/JOB.", "GLOB", units.pattern, repeats=True),
     Option("from", START, "Start from a copy of this job's outputs.", "JOB"),
     Option("unfinished", SWEEP, "With --from, run just the tasks that did not succeed there."),
+    Option("allow", ALWAYS, "Go ahead in spite of a check's findings of this code.", "CODE", units.one_of(*CODES),
+           repeats=True),
+    Option("no-check", ALWAYS, "Skip the checks of data, code and environment."),
+    Option("debug", ALWAYS, "Turn on the logs of cudnn, nccl or cuda, into $GPUHOP_OUT.", "LIBRARIES",
+           units.some_of("cudnn", "nccl", "cuda")),
     Option("detach", ALWAYS, "Start the job and return.", short="-d"),
     Option("dry-run", START, "Show what would run, and start nothing."),
     Option("yes", ALWAYS, "Answer yes to every question.", short="-y"),
@@ -106,7 +112,7 @@ OPTIONS = {option.name: option for option in (
 
 _GPU_OPTIONS = ("per-gpu", "gpus-per-task", "ranks-per-gpu", "mps")
 # Options that become the setting of the same name, as they are.
-_MERGED_SETTINGS = {"gpus", "env", "smoke-env", "setup"}
+_MERGED_SETTINGS = {"gpus", "env", "smoke-env", "setup", "allow"}
 _PLAIN_SETTINGS = {name for name in OPTIONS if name.replace("-", "_") in Settings._fields} - _MERGED_SETTINGS
 _NEEDS_OPTION = {
     "max-requeues": "requeue",
@@ -135,7 +141,7 @@ def overlay(lower: Options, upper: Options) -> dict[str, Any]:
     for name, value in upper.items():
         if name in ("env", "smoke-env", "param"):
             value = [pair for pair in merged.get(name, []) if pair[0] not in dict(value)] + value
-        elif name == "secret":
+        elif name in ("secret", "allow"):
             value = list(dict.fromkeys(merged.get(name, []) + value))
         merged[name] = value
     return merged
@@ -158,14 +164,14 @@ def to_settings(options: Options, base: Settings) -> Settings:
     changes = {name.replace("-", "_"): options[name] for name in _PLAIN_SETTINGS if name in options}
     if "gpus" in options:
         changes["gpu_type"], changes["gpus"], changes["gpu_fraction"] = options["gpus"]
-    if "no-bind" in options:
-        changes["bind"] = not options["no-bind"]
+    changes.update({name[3:]: not options[name] for name in ("no-bind", "no-check") if name in options})
     if options.get("requeue") and base.grace == Settings().grace:
         changes.setdefault("grace", _GRACE_TO_SAVE_SECONDS)
     settings = base._replace(
         mounts=options.get("mount", base.mounts),
         env={**base.env, **dict(options.get("env", []))},
         smoke_env={**base.smoke_env, **dict(options.get("smoke-env", []))},
+        allow=[*base.allow, *options.get("allow", [])],
         setup=[*base.setup, *options.get("setup", [])],
         secrets=[*base.secrets, *options.get("secret", [])],
         **changes,

@@ -43,6 +43,7 @@ SETTINGS = {setting.name: setting for setting in (
     Setting("container", _MACHINES, "What runs an image: apptainer, pyxis, edf, docker or podman.",
             units.one_of("apptainer", "pyxis", "edf", "docker", "podman")),
     Setting("max_snapshot", KINDS, "The largest snapshot to accept. The default is 200M.", units.size),
+    Setting("quota", _MACHINES, "A command that shows your disk quota, such as `quota -s`."),
     Setting("partition", _SLURM, "The default partition.", units.word),
     Setting("account", _SLURM, "The default account.", units.word),
     Setting("qos", _SLURM, "The default QOS.", units.word),

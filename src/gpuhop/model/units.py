@@ -165,6 +165,10 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
+def some_of(*choices: str) -> Callable[[str], list[str]]:
+    return lambda text: [one_of(*choices)(each.strip().lower()) for each in text.split(",")]
+
+
 def word(text: str) -> str:
     if not re.fullmatch(r"[^\s-]\S*", text):
         raise ValueError(f"'{text}' must be one word, and not begin with '-'")

@@ -12,11 +12,12 @@ from ..formats.errors import GpuhopError, explain
 from ..formats.files import Json, known_fields
 from ..formats.request import Job, Settings
 from .devices import Devices, Slot
+from .examination import Examination
 from .gpus import layout, pool, usage
 from .launcher import Environment
 from .loop import Loop
 from .programs import NoAnswer
-from .survivors import owner_name
+from .survivors import START_VARIABLE, owner_name
 from .workers import Workers
 
 _QUEUE_POLL_SECONDS = 0.5
@@ -33,6 +34,7 @@ class Agent:
         self._settings = known_fields(Settings, opening["settings"])
         self._workers = Workers(loop, send, opening, self._job, self._settings)
         self._devices: Optional[Devices] = None
+        self._examination = Examination(loop, self._settings, send, self._passed)
         self._last_obstacles: List[str] = []
         self._is_closing = False
         self._handlers = {
@@ -40,6 +42,7 @@ class Agent:
             "ranks": self._prepare_ranks,
             "stop": lambda message: self._workers.stop(message["slot"]),
             "release": self._release,
+            "look": self._look,
             "close": self._close,
         }
         loop.after(0, lambda: self._guarded(self._open))
@@ -102,7 +105,7 @@ class Agent:
     def _watch_usage(self, devices: Devices) -> None:
         seconds = usage.interval(self._settings)
         if seconds:
-            usage.Sampler(self._loop, seconds, lambda: [g for d in devices.open.values() for g in d.gpus], self._send)
+            usage.Sampler(self._loop, seconds, lambda: devices.gpus, self._send)
 
     def _offer(self, slots: List[Slot]) -> None:
         assert self._devices
@@ -126,14 +129,33 @@ class Agent:
             log = paths.setup_log(self._opening["start"], self._opening["node"])
             self._workers.set_up(commands, log, self._devices, self._setup_ended)
         else:
-            self._offer(self._devices.slots)
+            self._examine()
 
     def _setup_ended(self, code: int, env: Optional[Environment]) -> None:
         assert self._devices
         if env is None and not self._is_closing:
             self._send({"is": "failed", "reason": wording.setup_failure(code)})
         elif not self._is_closing:
-            self._offer(self._devices.slots)
+            self._guarded(self._examine)
+
+    def _examine(self) -> None:
+        assert self._devices
+        if self._opening["node"] or "wrap" in self._opening:
+            self._passed()
+        else:
+            self._examination.start(self._workers.as_a_task(self._devices), self._devices.gpus, self._opening["folder"])
+
+    def _passed(self) -> None:
+        assert self._devices
+        self._offer(self._devices.slots)
+
+    def _look(self, message: Json) -> None:
+        from .looking import look
+
+        assert self._devices
+        marks = {START_VARIABLE: owner_name(self._job.id, self._opening["start"])}
+        path = self._workers.as_a_task(self._devices).env.get("PATH")
+        self._send({"is": "looked", **look(self._devices.gpus, marks, path)})
 
     def _run(self, message: Json) -> None:
         assert self._devices
@@ -148,7 +170,7 @@ class Agent:
         self._is_closing = True
         self._loop.cancel(self._poll)
         first = signal.Signals[message.get("signal", "SIGTERM")]
-        self._workers.close(first, message["early"], self._finish)
+        self._workers.close(first, message["early"], lambda: self._examination.finish(message["early"], self._finish))
 
     def _finish(self) -> None:
         if self._devices:

@@ -5,11 +5,12 @@ import signal
 import time
 from typing import TYPE_CHECKING, Callable, List, Mapping, NamedTuple, Optional, Union
 
+from ..checks.findings import Finding
 from ..formats import paths, wording
 from ..formats.errors import GpuhopError, explain
 from ..formats.files import FORMAT, Json
 from ..formats.request import Job, Submission
-from . import containers, processes, site, starts, workspace
+from . import containers, processes, reports, site, starts, workspace
 from .backlog import reopen
 from .batch import Batch, time_limit
 from .dispatcher import Dispatcher
@@ -47,6 +48,7 @@ class Coordinator:
         self._batch = batch
         self._marks = {START_VARIABLE: owner_name(job.id, start.name)}
         self._nodes: List[Node] = []
+        self._looks = reports.Looks(start, self._nodes)
         self._placer: Union[Dispatcher, Gang, None] = None
         self._stop: Optional[_Stop] = None
         self._failed_node: Optional[int] = None
@@ -152,15 +154,23 @@ class Coordinator:
             for watch in watches.choose(scene):
                 watch.begin()
                 self._watches.append(watch)
-        for path in self._job.inputs if self._settings.stage != "prepare" else []:
-            if not os.path.exists(path):
-                raise GpuhopError(f"--data: {path} does not exist. Fill it with --prepare")
+        if self._settings.stage != "prepare":
+            self._check_data()
         if self._stop or not self._task_count:
             self._close()
         elif self._settings.image and self._settings.target_setup:
             self._set_up_host()
         else:
             self._start_nodes({})
+
+    def _check_data(self) -> None:
+        for path in self._job.inputs:
+            if not os.path.exists(path):
+                raise GpuhopError(f"--data: {path} does not exist. Fill it with --prepare")
+        if self._settings.check and self._settings.checks_data:
+            from ..checks import data
+
+            reports.record_findings(self._recorder, data.check(self._job.inputs), self._settings.allow)
 
     def _set_up_host(self) -> None:
         """The target's setup runs outside the image, since it may be what provides the container runtime."""
@@ -221,6 +231,13 @@ class Coordinator:
         elif kind == "ranked" and isinstance(self._placer, Gang):
             gang = self._placer
             self._guarded(lambda: gang.ranks_are_ready(node))
+        elif kind == "findings":
+            found = [Finding(*each) for each in message["findings"]]
+            self._guarded(lambda: reports.record_findings(self._recorder, found, self._settings.allow))
+        elif kind == "environment":
+            reports.write_environment(self._start, message["facts"])
+        elif kind == "looked":
+            self._looks.answered(node, message)
         elif kind == "usage":
             for watch in self._watches:
                 watch.usage(message)
@@ -292,6 +309,7 @@ class Coordinator:
         if os.path.exists(f"{self._start.folder}/{paths.cancellation(self._submission.number)}"):
             self._cancel()
         else:
+            self._looks.poll()
             self._loop.after(_CANCEL_POLL_SECONDS, self._poll_for_cancel)
 
     def _result(self) -> Result:

@@ -65,6 +65,10 @@ class Devices:
     def can_grow(self) -> bool:
         return self._opened < self._most
 
+    @property
+    def gpus(self) -> List[Gpu]:
+        return [gpu for device in self.open.values() for gpu in device.gpus]
+
     def acquire(self) -> List[Slot]:
         """Open what is free now. The first call that opens anything opens all that the job needs."""
         size = self._layout.gpus_per_device
@@ -81,7 +85,7 @@ class Devices:
         return self._open_slots([self._open_device(gpus[i : i + size]) for i in range(0, len(gpus), size)])
 
     def variables_for_all(self) -> Dict[str, str]:
-        return self._layout.pool.variables([gpu for d in self.open.values() for gpu in d.gpus], os.environ)
+        return self._layout.pool.variables(self.gpus, os.environ)
 
     def release(self, number: int) -> None:
         device = self.open.pop(number)

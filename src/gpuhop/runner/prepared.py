@@ -6,29 +6,36 @@ import os
 import shutil
 from typing import Dict, List
 
+from ..checks import data, findings
 from ..formats import files, paths
 from ..formats.errors import GpuhopError
-from ..formats.request import Job
+from ..formats.request import Job, Settings
 from . import starts, workspace
 
 
-def is_current(folder: str, command: str, inputs: List[str]) -> bool:
-    """Whether this command filled these paths, and every file that it left still has its size."""
+def is_current(folder: str, inputs: List[str], settings: Settings) -> bool:
+    """Whether this command filled these paths, each file that it left still has its size, and all are sound."""
     stamp = starts.read_optional(_stamp(folder, inputs)) if inputs else None
     try:
-        if stamp is None or stamp["command"] != command:
+        if stamp is None or stamp["command"] != settings.prepare:
             return False
-        return all(os.path.getsize(path) == size for path, size in stamp["files"].items())
+        is_same = all(os.path.getsize(path) == size for path, size in stamp["files"].items())
     except OSError:
         return False
+    return is_same and not findings.errors(faults(inputs, settings), settings.allow)
+
+
+def faults(inputs: List[str], settings: Settings) -> List[findings.Finding]:
+    return data.check(inputs) if settings.check else []
 
 
 def open_up(folder: str, job: Job) -> None:
     """A missing path with no suffix is made as a folder. Any other is left for the command to make."""
     with contextlib.suppress(FileNotFoundError):
         os.unlink(_stamp(folder, list(job.inputs)))
-    for link, path in _links(folder, job).items():
+    for path in (path for path in job.inputs if not os.path.exists(path)):
         os.makedirs(os.path.dirname(path) if os.path.splitext(path)[1] else path, exist_ok=True)
+    for link, path in _links(folder, job).items():
         if os.path.islink(link) and not os.path.exists(path):
             os.unlink(link)
 

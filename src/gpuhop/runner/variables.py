@@ -1,6 +1,6 @@
 """The variables that tell a task about its slot and its peers."""
 
-from typing import Mapping, Optional
+from typing import Mapping, Optional, Sequence
 
 from .devices import Slot
 from .launcher import Environment
@@ -35,3 +35,17 @@ def chosen_by_user(env: Mapping[str, str]) -> Environment:
     """Those of the variables above that `-e` sets. The user's values win."""
     chosen = {name: value for name, value in env.items() if name.startswith(("MASTER_", "PET_"))}
     return {**{f"PET_{name}": value for name, value in chosen.items() if name.startswith("MASTER_")}, **chosen}
+
+
+def for_debugging(libraries: Sequence[str], folder: str) -> Environment:
+    """Each library puts the process's id, and NCCL the host's name, in place of the percent signs."""
+    known = {
+        "cudnn": {
+            "CUDNN_LOGDEST_DBG": f"{folder}/cudnn.%i.log",
+            "CUDNN_LOGLEVEL_DBG": "3",
+            **dict.fromkeys(("CUDNN_LOGINFO_DBG", "CUDNN_LOGWARN_DBG", "CUDNN_LOGERR_DBG"), "1"),  # Before cuDNN 9.
+        },
+        "nccl": {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": f"{folder}/nccl.%h.%p.log"},
+        "cuda": {"CUDA_LAUNCH_BLOCKING": "1", "TORCH_SHOW_CPP_STACKTRACES": "1", "CUDA_LOG_FILE": f"{folder}/cuda.log"},
+    }
+    return {name: value for library in libraries for name, value in known.get(library, {}).items()}

@@ -10,7 +10,7 @@ from typing import Callable, List, NamedTuple, Optional
 from ..formats import paths, wording
 from ..formats.files import Json
 from ..formats.request import Job, Settings
-from . import prepared
+from . import prepared, reports
 from .loop import Loop
 from .recorder import Recorder, Result
 from .starts import Start
@@ -44,7 +44,7 @@ class Watch:
 
 
 def choose(scene: Scene) -> List[Watch]:
-    kinds = [_STAGES[scene.settings.stage]] if scene.settings.stage else []
+    kinds = [_STAGES[scene.settings.stage]] if scene.settings.stage in _STAGES else []
     return [kind(scene) for kind in kinds + [Idle] * bool(scene.settings.idle_stop)]
 
 
@@ -140,7 +140,7 @@ class Prepare(Watch):
 
     def begin(self) -> None:
         folder, job, settings = self._scene.start.folder, self._scene.job, self._scene.settings
-        if not settings.prepare_again and prepared.is_current(folder, settings.prepare or "", list(job.inputs)):
+        if not settings.prepare_again and prepared.is_current(folder, list(job.inputs), settings):
             self._scene.stop("succeeded", "its data was there already")
         else:
             prepared.open_up(folder, job)
@@ -148,6 +148,8 @@ class Prepare(Watch):
     def conclude(self, result: Result) -> Result:
         if self._ledger.counts()["succeeded"]:
             prepared.seal(self._scene.start.folder, self._scene.job, self._scene.settings.prepare or "")
+            found = prepared.faults(list(self._scene.job.inputs), self._scene.settings)
+            reports.record_findings(self._scene.recorder, found, self._scene.settings.allow)
         return result._replace(exit_code=0) if result.state == "succeeded" else result
 
 

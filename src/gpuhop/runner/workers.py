@@ -73,6 +73,11 @@ class Workers:
             launch = Launch([], {**self._env, **devices.variables_for_all()}, self._workdir, output.fd, claims)
             Setup(self._loop, ended).start(self._spawner, commands, launch)
 
+    def as_a_task(self, devices: Devices) -> Launch:
+        """For a helper that must see what tasks see. It is not one of the start's processes."""
+        env = {name: value for name, value in self._env.items() if name != START_VARIABLE}
+        return Launch([], {**env, **devices.variables_for_all()}, self._workdir, 2)
+
     def run(self, slot: Slot, message: Json) -> None:
         task: int = message["task"]
         env = self._task_environment(slot, task, message)
@@ -157,6 +162,8 @@ class Workers:
         with contextlib.suppress(FileExistsError):
             os.mkdir(out)
         own = variables.for_slot(slot, self._env, message.get("cores"))
+        if self._settings.debug:
+            own.update(variables.for_debugging(self._settings.debug, out))
         return {**self._env, **own, **message["env"], **self._chosen, "GPUHOP_OUT": out}
 
     def _watch(self, slot: Slot, task: int, pid: int, kills_before: int, output: Output) -> None:

@@ -32,7 +32,7 @@ class VolumeStorage:
                 # The feed can be ahead of a Volume that was never committed, and the summary must not go back.
                 is_document = (
                     name == closing
-                    or name.endswith("owner.json")
+                    or name.endswith(("owner.json", "environment.json"))
                     or (name.endswith("summary.json") and (closing in entries or not has_result))
                 )
                 if "/." not in name and (entry.size > known.get(name, -1) if is_growing else is_document):

@@ -16,7 +16,7 @@ from ...model import notices
 from ...model.status import Record, Status
 from ...model.target import Target
 from ...model.units import show_size
-from ...transport import Unreachable
+from ...transport import Transport, Unreachable
 from ...transport.home import home
 from ...transport.local import LocalTransport
 from .. import verdict
@@ -203,6 +203,12 @@ class PodBackend(Backend):
                 if globs:
                     notices.say("the pod is gone, and with no volume only the files that the job kept outlast it")
         return missed
+
+    def enter(self, record: Record) -> tuple[Transport, str] | None:
+        for note in (note for note in Mirror(record.folder).notes() if note.state == "running"):
+            with contextlib.suppress(GpuhopError):
+                return self._visit(note).transport, f"{self.storage_root()}/jobs/{record.id}"
+        return None
 
     def has_unfetched(self, record: Record) -> bool:
         mirror = Mirror(record.folder)

@@ -1,0 +1,73 @@
+"""Look over scripts."""
+
+import os
+import re
+import shlex
+from typing import List, Optional
+
+from . import tokens
+from .findings import ERROR, WARNING, Finding
+
+_LARGEST_SOURCE = 4 << 20
+_SHELL_SUFFIXES = {"sh", "bash", "sbatch", "slurm", "zsh"}
+_TEXT_SUFFIXES = {"py", "ipynb", "yaml", "yml", "json", "toml", "cfg", "ini", "env", "md", "txt", "", *_SHELL_SUFFIXES}
+_SHEBANG = re.compile(rb"#![^\r\n]*?(\bpython[\d.]*|\b(?:ba|z|da|k)?sh)\b")
+_TEMPLATE = re.compile(rb"\{%|\{\{ *\w[\w.]* *\}\}|^[ \t]*[%!]\w|^[^#'\"\n]*\$\{?\w", re.M)  # Also IPython's magics.
+_FIXED_GPU = re.compile(
+    rb"""^([ \t]*)(?:(?:export +)?CUDA_VISIBLE_DEVICES=|os\.environ\[['"]CUDA_VISIBLE_DEVICES['"]\] *= *)['"]?\d""",
+    re.M,
+)
+
+
+def check_file(path: str, suffix: str) -> List[Finding]:
+    """For `check PATH`, where nothing is known of what will run."""
+    source = read(path) if suffix in _TEXT_SUFFIXES else None
+    if not source:
+        return []
+    shebang = _SHEBANG.match(source)
+    language = "python" if suffix == "py" else "shell" if suffix in _SHELL_SUFFIXES else None
+    if shebang and not suffix:
+        language = "python" if shebang.group(1).startswith(b"python") else "shell"
+    found = check_source(path, source, language)
+    if language == "python" and _TEMPLATE.search(source):
+        found = [each._replace(severity=WARNING) for each in found]
+    return found
+
+
+def read(path: str) -> Optional[bytes]:
+    try:
+        with open(path, "rb") as file:
+            return file.read() if os.fstat(file.fileno()).st_size <= _LARGEST_SOURCE else None
+    except OSError:
+        return None
+
+
+def check_source(path: str, source: bytes, language: Optional[str], shares_gpus: bool = False) -> List[Finding]:
+    """`language` is python, shell or None. With `shares_gpus`, a fixed GPU would put every task on one."""
+    found = tokens.find(path, source)
+    if language == "shell" and re.search(rb"^(?![ \t]*#[^!])[^\n]*\r$", source, re.M):
+        # A few among many may be data, as in a here-document.
+        is_throughout = 2 * source.count(b"\r\n") >= source.count(b"\n") or source.partition(b"\n")[0].endswith(b"\r")
+        found.append(crlf(path, ERROR if is_throughout else WARNING))
+    if language == "python":
+        from . import syntax
+
+        fault = syntax.fault(source)
+        if fault:
+            found.append(
+                Finding(
+                    path, ERROR, "syntax-error", f"line {fault[0]}: {fault[1]}. No Python 3 accepts this, so mend it"
+                )
+            )
+    fixed = _FIXED_GPU.search(source) if language and b"CUDA_VISIBLE_DEVICES" in source else None
+    if fixed:
+        line = source.count(b"\n", 0, fixed.start()) + 1
+        is_certain = shares_gpus and not fixed.group(1) and not source.count(b'"""', 0, fixed.start()) % 2
+        what = f"line {line} sets CUDA_VISIBLE_DEVICES, which undoes gpuhop's choice of GPU. Delete it"
+        found.append(Finding(path, ERROR if is_certain else WARNING, "fixed-gpu", what))
+    return found
+
+
+def crlf(path: str, severity: str = ERROR) -> Finding:
+    mend = f"perl -pi -e 's/\\r$//' {shlex.quote(path)}"
+    return Finding(path, severity, "crlf", f"it has Windows line endings, which break it. Run: {mend}")

@@ -1,0 +1,107 @@
+"""What a command will run, and whether that can work."""
+
+import os
+import re
+import shlex
+from typing import List, NamedTuple, Optional, Sequence
+
+from .findings import ERROR, WARNING, Finding
+
+_PYTHON = re.compile(r"(python|pypy)[\d.]*")
+_SHELLS = ("sh", "bash", "zsh", "dash")
+_PYTHON_LAUNCHERS = ("torchrun", "deepspeed", "accelerate")
+_LAUNCHING_MODULES = ("torch.distributed.run", "torch.distributed.launch")
+_PLAIN_LINE = re.compile(r"""[^\n;&|<>()$`*?~{}\[\]#\\]*((>|2>&1|&>)[^\n;&|()$`]*)*""")
+
+
+class Entry(NamedTuple):
+    script: Optional[str] = None  # As typed.
+    language: Optional[str] = None  # python or shell. None for a file that is executed itself.
+    python: Optional[str] = None  # The program that runs it, where that is certain.
+    module: Optional[str] = None
+    is_certain: bool = True  # Whether the job will surely run it.
+
+
+def of_command(argv: Sequence[str]) -> Optional[Entry]:
+    """None where that cannot be told."""
+    program, rest = os.path.basename(argv[0]), list(argv[1:])
+    if program in _SHELLS:
+        rest = rest[next((n for n, word in enumerate(rest) if not re.fullmatch(r"-[eux]+", word)), len(rest)) :]
+        if rest[:1] == ["-c"]:
+            return _of_line(rest[2] if rest[1:2] == ["--"] and rest[2:] else "".join(rest[1:2]))
+        # A shell also looks for its script on PATH.
+        return Entry(rest[0], "shell") if rest and not rest[0].startswith(("-", "+")) else None
+    if program == "uv" and rest[:1] == ["run"] and rest[1:] and not rest[1].startswith("-"):
+        inner = Entry(rest[1], "python") if rest[1].endswith(".py") and "://" not in rest[1] else of_command(rest[1:])
+        return inner and inner._replace(python=None)  # uv makes the environment as it starts.
+    if _PYTHON.fullmatch(program):
+        rest = rest[next((n for n, word in enumerate(rest) if not re.fullmatch(r"-[uBO]+", word)), len(rest)) :]
+        if rest[:1] == ["-m"] and rest[1:]:
+            launched = _launched(rest[2:], argv[0]) if rest[1] in _LAUNCHING_MODULES else None
+            return launched or Entry(None, "python", argv[0], rest[1])
+        return Entry(rest[0], "python", argv[0]) if rest and not rest[0].startswith("-") else None
+    if program in _PYTHON_LAUNCHERS:
+        return _launched(rest, argv[0] if program == "torchrun" else None)
+    return Entry(argv[0]) if "/" in argv[0] else None
+
+
+def _launched(words: Sequence[str], python: Optional[str]) -> Optional[Entry]:
+    script = next((word for word in words if word.endswith(".py") and not word.startswith("-")), None)
+    if script is None or {"-m", "--module", "--no-python", "--no_python"}.intersection(words):
+        return None
+    return Entry(script, "python", python)
+
+
+def _of_line(line: str) -> Optional[Entry]:
+    """Only a line that is one plain command."""
+    try:
+        words = shlex.split(re.split(r"\d?>|&>", line)[0]) if _PLAIN_LINE.fullmatch(line) else []
+    except ValueError:
+        return None
+    return of_command(words) if words and "=" not in words[0] else None
+
+
+def of_job(commands: Sequence[Sequence[str]]) -> List[Entry]:
+    """One that only some tasks run is not certain: an earlier task may make it, and the others can succeed."""
+    found = [of_command(argv) for argv in commands]
+    distinct = list(dict.fromkeys(found))
+    return [entry._replace(is_certain=len(distinct) == 1) for entry in distinct if entry]
+
+
+def check(
+    entry: Entry, workdir: str, shares_gpus: bool = False, is_sent: bool = False, parses: bool = True
+) -> List[Finding]:
+    """With `is_sent` the script goes into a snapshot, and with it any token that it holds."""
+    from . import code
+
+    if entry.script is None:
+        return []
+    name, path = entry.script, os.path.join(workdir, entry.script)
+    if not os.path.exists(path):
+        on_path = entry.language == "shell" and any(os.path.exists(f"{top}/{name}") for top in os.get_exec_path())
+        found = [] if on_path else [missing(name, workdir)]
+    else:
+        found = []
+        source = code.read(path) or b""
+        language, first_line = entry.language, source.partition(b"\n")[0]
+        if language is None:
+            if not os.access(path, os.X_OK) or os.path.isdir(path):
+                found.append(
+                    Finding(name, ERROR, "not-executable", f"it cannot be executed. Run: chmod +x {shlex.quote(name)}")
+                )
+            if first_line.startswith(b"#!"):
+                language = (
+                    "python" if b"python3" in first_line else "shell" if re.search(rb"sh\b", first_line) else None
+                )
+                found += [code.crlf(name)] * (language != "shell" and first_line.endswith(b"\r"))
+        if language == "python" and (
+            not parses or source.startswith(b"PK") or name.endswith(".pyc") or re.search("python2", entry.python or "")
+        ):
+            language = None
+        found += code.check_source(name, source, language, shares_gpus) if b"\0" not in source[:4] else []
+    found = [f._replace(severity=ERROR) if f.code == "token" else f for f in found if is_sent or f.code != "token"]
+    return found if entry.is_certain else [each._replace(severity=WARNING) for each in found]
+
+
+def missing(name: str, workdir: str) -> Finding:
+    return Finding(name, ERROR, "missing-entry", f"the command runs it, but {workdir} has no such file. Check the name")

@@ -1,0 +1,53 @@
+"""What a check finds. Scripts rely on the codes."""
+
+from typing import Collection, Iterable, List, NamedTuple
+
+ERROR, WARNING = "error", "warning"
+
+# Each code, and the cause that `why` gives for a job that it stopped.
+CODES = {
+    "missing-path": "corrupt-data",
+    "unreadable": "corrupt-data",
+    "empty-file": "corrupt-data",
+    "cut-file": "corrupt-data",
+    "bad-format": "corrupt-data",
+    "lfs-pointer": "corrupt-data",
+    "error-page": "corrupt-data",
+    "dangling-link": "corrupt-data",
+    "unfinished-download": "corrupt-data",
+    "shard-gap": "corrupt-data",
+    "syntax-error": "python-exception",
+    "crlf": "crlf",
+    "missing-entry": "bad-command",
+    "not-executable": "bad-command",
+    "token": "auth",
+    "fixed-gpu": "device-ordinal",
+    "missing-module": "missing-module",
+    "cpu-torch": "no-gpu",
+    "arch-mismatch": "arch-mismatch",
+    "driver-mismatch": "driver-mismatch",
+    "triton-gb10": "compile-error",
+    "compile-may-hang": "compile-error",
+    "low-disk": "disk-full",
+    "quota": "disk-full",
+    "small-shm": "shm-too-small",
+}
+
+
+class Finding(NamedTuple):
+    path: str
+    severity: str
+    code: str
+    message: str  # What is wrong, and what to do.
+
+    def describe(self) -> str:
+        return f"{self.path}: {self.message} [{self.code}]"
+
+
+def errors(findings: Iterable[Finding], allowed: Collection[str] = ()) -> List[Finding]:
+    return [finding for finding in findings if finding.severity == ERROR and finding.code not in allowed]
+
+
+def refusal(stoppers: List[Finding]) -> str:
+    more = f" (and {len(stoppers) - 1:,} more)" * (len(stoppers) > 1)
+    return f"a check stopped it: {stoppers[0].describe()}{more}"

@@ -1,0 +1,69 @@
+"""`check`."""
+
+import os
+import sys
+
+import click
+
+from .. import backends
+from ..checks import findings
+from ..checks.findings import Finding
+from ..client import config, places, workspace
+from ..formats import wording
+from ..formats.errors import GpuhopError
+from ..host import checking
+from ..model import units
+from ..model.target import Target
+from . import output
+from .arguments import Parsed, complete_from_config, json_option
+
+
+@click.command(short_help="Look for faults in data, code and environment.")
+@click.argument("paths", metavar="[PATH]...", nargs=-1, type=click.Path(readable=False))
+@click.option("--on", metavar="TARGET", help="Where the paths are.", shell_complete=complete_from_config("targets"))
+@click.option("--deep", is_flag=True, help="Also decompress files, and read them through.")
+@click.option(
+    "--allow", metavar="CODE", multiple=True, type=Parsed(units.one_of(*findings.CODES)), help="Leave out this code."
+)
+@click.option("-y", "--yes", is_flag=True, help="Rent a CPU pod without asking, where one is needed.")
+@json_option
+def check(paths: tuple[str, ...], on: str | None, deep: bool, allow: tuple[str, ...], yes: bool, as_json: bool) -> None:
+    """Check the data and the code in each PATH. With none: this project, and the environment. Exits 1 on an error.
+
+    On another target, a relative PATH is what --data means by it.
+
+    \b
+    Examples:
+      gpuhop check data/ train.py
+      gpuhop check --on stat --deep /scratch/me/shards
+    """
+    if paths and on in (None, "local"):
+        found = checking.trees(list(paths), deep)
+    else:
+        target = config.load(os.getcwd()).target(on or "local")
+        found = [] if paths else checking.trees([os.path.relpath(places.project_root(os.getcwd()))], deep)
+        found += [Finding(*each) for each in _on(target, list(paths), deep, yes)]
+    found = [each for each in found if each.code not in allow]
+    errors = findings.errors(found)
+    if as_json:
+        output.show_json({"ok": not errors, "findings": [each._asdict() for each in found]})
+    else:
+        output.show(f"{each.severity}: {output.plain(each.describe())}" for each in found)
+        output.say(f"{wording.count(len(errors), 'error')}, {wording.count(len(found) - len(errors), 'warning')}")
+    sys.exit(1 if errors else 0)
+
+
+def _on(target: Target, typed: list[str], deep: bool, yes: bool) -> list[Finding]:
+    backend = backends.connect(target)
+    if backend.is_mirrored or (backend.runs_pods and not typed):
+        from . import errand
+
+        if deep and typed:
+            raise GpuhopError(f"--deep cannot be honoured on {target.name}, whose files only a pod can see")
+        with errand.run(target, {"data": typed}, yes) as (handle, status):
+            return handle.findings(status)
+    call = backend.transport.call
+    if typed:
+        return call(checking.trees, workspace.data_paths(backend, typed), deep)
+    quota = call(checking.quota, target.settings["quota"]) if "quota" in target.settings else []
+    return call(checking.machine, backend.storage_root(), target.settings.get("setup", [])) + quota

@@ -1,0 +1,1 @@
+"""Say why a job failed, from its log."""

@@ -1,0 +1,125 @@
+"""From the bytes of a log to the lines that are worth reading, in flat memory.
+
+The start and the end are read whole. Of the middle, only the surroundings of errors and a sample of the rest are.
+"""
+
+import codecs
+import gzip
+import io
+import re
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import IO, NamedTuple
+
+_BLOCK_BYTES = 1 << 20
+_BLOCKS_AT_THE_END = 2
+_MARKS = (b"rror", b"Killed")  # Each costs a pass over the log.
+_BEFORE_BYTES, _AFTER_BYTES, _SAMPLE_BYTES = 3000, 600, 600
+_MOST_BYTES_AROUND_MARKS = 24 << 20  # Beyond this, a log that is all errors is only sampled.
+_MARKS_PER_BLOCK = 3
+_LONGEST_PART = 2000
+_ESCAPE = re.compile(
+    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*\x07?)?|\ufffd?\[[01](?:;\d+)*m|#033\[[\d;]*m|[\x00\ufeff]"
+)
+_STRAY_RETURN = re.compile(r"(?<=\S)\r(?=['\u2019]?: |['\u2019]$)|(?<=: )\r(?=: )|(?<=option -)\r", re.M)
+
+
+class Stretch(NamedTuple):
+    first_line: int
+    text: str
+    stands_for: int = 1  # How many lines each of a sample's stands for.
+
+
+def blocks(file: IO[bytes]) -> Iterator[bytes]:
+    """As UTF-8, whether it was compressed or UTF-16. A cut archive is read as far as it goes."""
+    reader = file if isinstance(file, io.BufferedReader) else io.BufferedReader(file)  # type: ignore[type-var]
+    stream = gzip.GzipFile(fileobj=reader) if reader.peek(2)[:2] == b"\x1f\x8b" else reader
+    decoder, is_first = None, True
+    while True:
+        try:
+            block = stream.read1(_BLOCK_BYTES)
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            return
+        if not block:
+            return
+        if is_first and block[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            decoder = codecs.getincrementaldecoder("utf-16")("replace")
+        is_first = False
+        yield decoder.decode(block).encode() if decoder else block
+
+
+def whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """In blocks of about a megabyte. A longer line is cut, and the parts overlap."""
+    held: list[bytes] = []
+    size = 0
+    for chunk in chunks:
+        held.append(chunk)
+        size += len(chunk)
+        if size >= _BLOCK_BYTES:
+            data = b"".join(held)
+            cut = data.rfind(b"\n", -_BLOCK_BYTES // 2) + 1
+            yield data[:cut] if cut else data
+            held = [data[cut:] if cut else data[-200:].rpartition(b"\n")[2]]
+            size = len(held[0])
+    if size:
+        yield b"".join(held)
+
+
+def stretches(chunks: Iterable[bytes], first_line: int = 1) -> Iterator[Stretch]:
+    latest: deque[bytes] = deque()
+    line, allowance = first_line, _MOST_BYTES_AROUND_MARKS
+    is_first = True
+    for block in chunks:
+        latest.append(block)
+        if len(latest) <= _BLOCKS_AT_THE_END:
+            continue
+        block, at = latest.popleft(), 0
+        for start, stop, stands_for in [(0, len(block), 1)] if is_first else _windows(block, allowance > 0):
+            line += block.count(b"\n", at, start)
+            yield Stretch(line, _clean(block[start:stop]), stands_for)
+            at, allowance = start, allowance - (stop - start)
+        line += block.count(b"\n", at)
+        is_first = False
+    for block in latest:
+        yield Stretch(line, _clean(block))
+        line += block.count(b"\n")
+
+
+def parts(line: str) -> list[str]:
+    """A progress bar's frames, and the pieces of a very long line."""
+    frames = line.split("\r") if "\r" in line else [line]
+    if len(line) <= _LONGEST_PART:
+        return frames
+    step = _LONGEST_PART - 200
+    return [frame[at : at + _LONGEST_PART] for frame in frames for at in range(0, max(len(frame) - 200, 1), step)]
+
+
+def _windows(block: bytes, may_search: bool) -> list[tuple[int, int, int]]:
+    spans = []
+    for mark in _MARKS if may_search else ():
+        at = -_AFTER_BYTES
+        for _ in range(_MARKS_PER_BLOCK):
+            if (at := block.find(mark, at + _AFTER_BYTES)) < 0:
+                break
+            spans.append((max(at - _BEFORE_BYTES, 0), at + _AFTER_BYTES))
+    windows, done = [], 0
+    for start, stop in sorted(spans):
+        start = max(_line_start(block, start), done)
+        done = max(_line_start(block, stop + _AFTER_BYTES), stop, done)
+        windows.append((start, done, 1))
+    sample = _line_start(block, len(block) - _SAMPLE_BYTES)
+    return windows + [(sample, len(block), (sample - done) // (len(block) - sample) + 1)] * (
+        done <= sample < len(block)
+    )
+
+
+def _line_start(block: bytes, at: int) -> int:
+    """Of the line there, if that is near."""
+    at = min(max(at, 0), len(block))
+    return block.rfind(b"\n", max(at - _AFTER_BYTES, 0), at) + 1 or at
+
+
+def _clean(data: bytes) -> str:
+    text = _ESCAPE.sub("", data.decode(errors="replace"))
+    return _STRAY_RETURN.sub("^M", text) if "\r" in text else text

@@ -1,0 +1,84 @@
+"""The shapes of a log's lines, whatever they mean: prefixes, tracebacks, source code, warnings, progress."""
+
+import re
+
+
+def _any(*choices: str, flags: int = 0) -> re.Pattern[str]:
+    return re.compile("|".join(choices), flags)
+
+
+_PREFIXES = (
+    r"\[(?:rank|default|Rank |RANK )? ?\d+(?:,\d+)?\](?:<std\w+>)?:?",  # torchrun, MPI
+    r"\s{0,3}\d+:(?= )",  # srun --label
+    r"\([\w.:=, -]*pid=\d+[^)]*\)|\(\w+_\w+\)",  # Ray, vLLM
+    r"\[?\d{4}[-/]\d\d[-/]\d\d[T _][\d:.,]+(?:Z|[+-]\d\d:?\d\d)?\]?(?: std(?:out|err) [FP]|:)?",
+    r"\[?\d\d:\d\d:\d\d[\d.,]*\]?",
+    r"\[?[IWEF]\d{3,4} [\d:.]+ +(?:\d+ )?\S+\](?: \[\d+/\d+\S*\])?",  # glog
+    r"(?:ERROR|WARNING|INFO|CRITICAL) \d\d-\d\d [\d:]+ \S+\]",  # vLLM
+    r"\[?(?:ERROR|CRITICAL|stderr|stdout)\]?(?::root)?(?::| -| \|)?(?= |[A-Z])",
+    r"[a-z][\w.-]*\d[\w.-]*(?::| +\|)(?= )",  # A host's name
+    r"\[[\w./-]+\]:?(?= )",
+    r"[|>+E](?=   )",  # Exception groups, pytest
+)
+PREFIX = re.compile(f"(?:(?:{'|'.join(_PREFIXES)}) ?){{1,8}}")
+RANK = _any(r"\[(?:rank|default|Rank |RANK )? ?(?:\d+,)?(\d+)\]", r"^\s{0,3}(\d+): ", r"(pid=\d+)")
+
+# The file and the function, as Python, Rich and IPython print them.
+FRAME = _any(r'File "([^"]+)", line \d+(?:, in (\S+))?', r"^│ (\S+\.py):\d+ in ?(\S*)", r"^File (\S+):\d+, in (\S+)")
+OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap", "spawn_main")
+COMPILER = _any(
+    r"torch/_dynamo/(?!eval_frame|external_utils)",
+    r"torch/_inductor/(?!output_code|utils)",
+    r"/triton/(?:compiler|language|backends)",
+)
+_MODULES = r"(?<![\w.])(?:[A-Za-z_]\w{0,60}\.){0,10}"
+_KINDS = "Error|Exception|ExceptionGroup|Failed|StopIteration|NotFound"
+EXCEPTION = re.compile(
+    rf"{_MODULES}(?:_?[A-Z]\w{{0,60}}(?:{_KINDS})|Exception|StopIteration)(?:\(\w+\))?(?::(?: |$)|$)"
+)
+ANY_EXCEPTION = re.compile(rf"{_MODULES}(?:_?[A-Z]\w*|(?<=\.)\w*error)(?:: |:?$)")  # Enough at the end of a traceback.
+IGNORED_TRACEBACK = _any(
+    "Exception ignored",
+    "Error in atexit",
+    "--- Logging error",
+    "Error in sitecustomize",
+    r"Error processing line \d+ of",
+)
+CHAINED = _any(
+    "During handling of the above",
+    "was the direct cause of",
+    "Original Traceback",
+    "terminated with the following error",
+)
+
+_STATEMENTS = (
+    r"raise\s+\w|except\b.*:|assert\s|return\s|def\s+\w+\(|class\s+\w+[(:]|(?:el)?if\s.*:$|(?:import|from)\s+\w",
+    r"""[\w.]+\((?:f?r?["']|$)|[\w.\[\]"']+ = |[rf]{0,2}["'].*["'],?\)*$|"{3}""",  # A call, an assignment, a string
+    r"#(?!\d)|[│╭╰❱]|-+> *\d+ |\+\+? |echo\s|grep\s",
+)
+SOURCE = re.compile(rf"\s*(?:{'|'.join(_STATEMENTS)})")
+WARNING = _any(
+    r"Warning\b|\bWARN(?:ING)?\b|\bwarn(?:ing)?[:\]]|\b(?:INFO|DEBUG)\b",
+    r"(?:^|[\[\s:])[WI]\d{3,4} \d|(?:^|: )[WI] \w+/|\[[WI] \w",
+)
+RECOVERY = _any(
+    r"\bretry(?:ing)?\b(?! (?:limit|count))|will (?:be )?retr|trying again|attempting to recover",
+    r"fall(?:ing|s)? ?back|using \S+ instead|(?:running on|using|defaulting to) (?:the )?cpu",
+    r"\bskipp(?:ing|ed)\b|\bignor(?:ing|ed)\b|\bcontinuing\b|\bdisabling\b|will not be (?:used|available)",
+    r"\b(?:reducing|halving|decreasing)\b.{0,20}batch|non-fatal|\boptional\b(?! dep)",
+    flags=re.IGNORECASE,
+)
+PROGRESS = _any(
+    r"""\b(?:step|iter|iteration|epoch|batch|update|episode)s?['"]?[\s:=\[#_(]+\d|loss['"]?[\s:=]+-?\d""",
+    r'\d(?:it/s|s/it|%\||/\d+ [\[━])|HTTP/1.1" 200',
+    flags=re.IGNORECASE,
+)
+COMPLETION = _any(
+    r"\b(?:training|evaluation|job|run|experiment|fine-?tuning)(?: has| is)? (?:completed?|finished|done|succeeded)\b"
+    r"(?!.*(?:error|fail| at | on |code:? [1-9]))",
+    r"(?:finished|completed|done) (?:training|successfully)|exits successfully|Trainer.fit. stopped|train_runtime",
+    flags=re.IGNORECASE,
+)
+TROUBLE = _any(
+    r"(?i:^(?:\S+: )?(?:error|fatal|panic)\b ?[:!\]])", r"^\s*what\(\):|\bFAILED\b|panicked at|^make.*\*\*\*"
+)

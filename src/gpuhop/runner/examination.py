@@ -1,0 +1,116 @@
+"""On a node, after setup: record the job's environment, and check it before the first task."""
+
+import os
+import signal
+from typing import Callable, List, Optional
+
+from ..checks import entries, environment, findings
+from ..checks.entries import Entry
+from ..checks.findings import Finding
+from ..formats.files import Json
+from ..formats.request import Settings
+from . import inquiry, processes
+from .gpus.pool import Gpu
+from .launcher import Launch, Spawner
+from .loop import Loop
+
+_PATIENCE_SECONDS = 120.0  # It may import PyTorch from a slow disk.
+_AFTER_THE_TASKS_SECONDS = 3.0
+
+
+class Examination:
+    def __init__(
+        self, loop: Loop, settings: Settings, send: Callable[[Json], None], passed: Callable[[], None]
+    ) -> None:
+        self._loop = loop
+        self._settings = settings
+        self._send = send
+        self._passed: Optional[Callable[[], None]] = passed
+        self._when_over: Callable[[], None] = lambda: None
+        self._pid: Optional[int] = None
+        self._output = b""
+
+    def start(self, launch: Launch, gpus: List[Gpu], folder: str) -> None:
+        """`launch` has the variables and the folder of a task. Tasks wait only if there is a script to check."""
+        settings = self._settings
+        self._gpus = gpus
+        # A prepare stage may be what makes the script, or installs what it needs.
+        may_change = settings.stage == "prepare" and any(
+            word in (settings.prepare or "") for word in ("install", "sync", "make", "build", "clone")
+        )
+        known = [Entry(*entry) for entry in settings.entries] if settings.check and not may_change else []
+        found = environment.free_space(folder) if settings.check else []
+        for entry in known if settings.stage != "prepare" else []:
+            found += findings.errors(entries.check(entry, launch.cwd, parses=False))
+        if not self._report(found):
+            return
+        argv = inquiry.command(
+            known, launch.env, launch.cwd, settings.secrets, [gpu.card.uuid for gpu in gpus if gpu.card]
+        )
+        if argv:
+            self._spawn(launch._replace(argv=argv))
+        if not (self._pid and any(entry.python for entry in known)):
+            self._pass()
+
+    def finish(self, is_early: bool, done: Callable[[], None]) -> None:
+        self._passed, self._when_over = None, done
+        if self._pid:
+            self._loop.after(0 if is_early else _AFTER_THE_TASKS_SECONDS, self._kill)
+        else:
+            done()
+
+    def _spawn(self, launch: Launch) -> None:
+        self._pipe, writer = os.pipe()
+        os.set_blocking(self._pipe, False)
+        try:
+            self._pid = Spawner().start(launch._replace(log_fd=writer))
+        except OSError:
+            os.close(self._pipe)
+            return
+        finally:
+            os.close(writer)
+        self._loop.on_readable(self._pipe, self._read)
+        self._loop.on_exit(self._pid, self._exited)
+        self._loop.after(_PATIENCE_SECONDS, self._kill)
+
+    def _read(self) -> bool:
+        try:
+            data = os.read(self._pipe, 1 << 16)
+        except BlockingIOError:
+            return False
+        self._output += data
+        if not data:
+            self._loop.forget(self._pipe)
+        return bool(data)
+
+    def _kill(self) -> None:
+        if self._pid:
+            processes.signal_all([-self._pid], signal.SIGKILL)
+
+    def _exited(self, code: int) -> None:
+        """A probe that fails finds nothing."""
+        while self._read():
+            pass
+        self._pid = None
+        self._loop.forget(self._pipe)
+        self._loop.cancel(self._kill)
+        os.close(self._pipe)
+        facts, settings, found = inquiry.parse(self._output), self._settings, []
+        if facts:
+            self._send({"is": "environment", "facts": facts})
+            wants_gpus = bool(self._gpus) or settings.is_for_gpus
+            found = inquiry.judge(facts, wants_gpus, bool(settings.budget), bool(settings.gpus)) if self._passed else []
+        if self._report(found):
+            self._pass()
+        self._when_over()
+
+    def _report(self, found: List[Finding]) -> bool:
+        """Whether the job may go on."""
+        if found:
+            self._send({"is": "findings", "findings": found})
+        return not findings.errors(found, self._settings.allow)
+
+    def _pass(self) -> None:
+        passed, self._passed = self._passed, None
+        if passed:
+            passed()

@@ -1,0 +1,227 @@
+"""Run by the job's own Python: describe it and its machine, and follow the imports of the job's scripts.
+
+Its source is passed with -c, so it imports nothing of gpuhop's. It imports nothing of the job's either, but for
+PyTorch where that seems unfit for the GPU. The request is its argument, and the answer is a line of JSON.
+"""
+
+import os
+import sys
+
+if __name__ == "__main__" and sys.path[0] == "":
+    del sys.path[0]  # The job may have a json.py.
+
+import json
+import re
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import ast
+    from typing import Any, Dict, Iterator, List, Optional, Set
+
+    Json = Dict[str, Any]
+
+MARK = "@gpuhop-probe "
+
+_AFFECTS_CUDA = "CUDA|CUDNN|CUBLAS|NCCL|NVIDIA|TORCH|PYTORCH|TRITON|XLA|JAX|TF_|HIP|ROCR|HSA|OMP_|MKL_|LD_|FI_|UCX_"
+_SECRET = "TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|COOKIE"
+_MOST_FILES = 200
+_EXTEND_THE_PATH = ("rootutils", "pyrootutils", "autoroot", "isaacsim", "isaaclab", "isaacgym", "setuptools")
+_CHANGES_PATH = r"sys\.(path|modules|meta_path)|site\.add|\bpip\b|setup_root"
+_MAY_DO_ANYTHING = r"|\bexec|os\.system|subprocess\.\w|\bexit\("
+
+
+def main() -> None:
+    request = json.loads(sys.argv[1])
+    facts = describe(request)
+    follower = _Follower(facts)
+    for script, module, is_certain in request["entries"]:
+        follower.enter(script, module, is_certain)
+    if facts.get("torch") and (facts.get("uses_torch") or request.get("assumes_torch")):
+        facts["uses_torch"] = True
+        _confirm_torch(facts)
+    sys.stdout.write("\n" + MARK + json.dumps(facts) + "\n")
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def describe(request: "Json") -> "Json":
+    system = os.uname()
+    release = re.search(r'PRETTY_NAME="?([^"\n]*)', _read("/etc/os-release"))
+    cpu = re.search(r"model name\s*: (.*)", _read("/proc/cpuinfo", 4096))
+    facts: Json = {
+        "python": sys.version.split()[0],
+        "executable": sys.executable,
+        "os": f"{release.group(1) if release else system.sysname} ({system.machine})",
+        "kernel": system.release,
+        "libc": os.confstr("CS_GNU_LIBC_VERSION") if os.path.exists("/etc/ld.so.cache") else None,
+        "cpu": {"Model name": cpu and cpu.group(1), "CPU(s)": str(os.cpu_count())},
+        "packages": _packages(),
+        "torch": _torch_build(),
+        "variables": {
+            name: value
+            for name, value in os.environ.items()
+            if re.match(_AFFECTS_CUDA, name) and not re.search(_SECRET, name) and name not in request["secrets"]
+        },
+    }
+    if os.path.isdir("/dev/shm"):
+        shm = os.statvfs("/dev/shm")
+        facts["shm"] = shm.f_blocks * shm.f_frsize
+    if request["gpus"] != []:
+        facts.update(_gpus(request["gpus"]))
+    return facts
+
+
+def _read(path: str, most: int = 4 << 20) -> str:
+    try:
+        with open(path, "rb") as file:
+            return file.read(most).decode("utf-8", "replace")
+    except OSError:
+        return ""
+
+
+def _packages() -> "Dict[str, str]":
+    """From the names of folders, which is a hundred times quicker than asking pip."""
+    found: Dict[str, str] = {}
+    for folder in filter(os.path.isdir, sys.path):
+        for name in os.listdir(folder) if os.access(folder, os.R_OK) else []:
+            if name.endswith((".dist-info", ".egg-info")) and "-" in name[:-9]:
+                package, version = name.rpartition(".")[0].split("-")[:2]
+                found.setdefault(re.sub(r"[_.]+", "-", package).lower(), version)
+    return found
+
+
+def _torch_build() -> "Optional[Json]":
+    folder = next((top + "/torch" for top in sys.path if os.path.isfile(top + "/torch/__init__.py")), None)
+    if folder is None:
+        return None
+    fields = dict(re.findall(r"""(?m)^(\w+)(?::[^=\n]*)? *= *['"]([^'"]*)""", _read(folder + "/version.py")))
+    return {"version": fields.get("__version__"), **{key: fields.get(key) for key in ("cuda", "hip", "xpu")}}
+
+
+def _gpus(uuids: "Optional[List[str]]") -> "Json":
+    """Of those cards, or of all. An old driver does not know compute_cap."""
+    import subprocess
+
+    for fields in ("uuid,driver_version,compute_cap,name", "uuid,driver_version,index,name", "uuid,index,index,name"):
+        argv = ["nvidia-smi", "--query-gpu=" + fields, "--format=csv,noheader,nounits"]
+        try:
+            said = subprocess.check_output(argv, stderr=subprocess.DEVNULL, timeout=20).decode("utf-8", "replace")
+        except subprocess.CalledProcessError:
+            continue
+        except (OSError, subprocess.TimeoutExpired):
+            break
+        rows = [[cell.strip() for cell in line.split(",", 3)] for line in said.splitlines() if line.count(",") >= 3]
+        rows = [row for row in rows if uuids is None or row[0] in uuids]
+        driver = next((row[1] for row in rows if "." in row[1]), None)
+        return {"driver": driver, "gpus": [[row[3], row[2] if "." in row[2] else None] for row in rows]}
+    return {}
+
+
+def _confirm_torch(facts: "Json") -> None:
+    """Importing PyTorch takes seconds, so that is done only where its version leaves a doubt."""
+    build = facts["torch"]
+    cuda = float(".".join((build["cuda"] or "0").split(".")[:2]))
+    capabilities = [float(capability) for _, capability in facts.get("gpus", []) if capability]
+    least = [12.8 if each >= 10 else 11.8 if each >= 9 else 11.0 if each >= 8 else 0 for each in capabilities]
+    is_old_card = any(each < (7.5 if cuda >= 12.8 else 5.0) for each in capabilities)
+    is_old_driver = int((facts.get("driver") or "999").split(".")[0]) < {11: 450, 12: 525}.get(int(cuda), 580)
+    if build["version"] and not (cuda and (cuda < max([0, *least]) or is_old_card or is_old_driver)):
+        return
+    try:
+        torch = __import__("torch")
+        build.update(version=str(torch.__version__), cuda=torch.version.cuda, hip=getattr(torch.version, "hip", None))
+        if is_old_driver:  # NVIDIA's compatibility package can make up for it.
+            facts["cuda_works"] = bool(torch.cuda.is_available()) and "compat" in _read("/proc/self/maps")
+        build["architectures"] = list(torch.cuda.get_arch_list())
+    except Exception:
+        facts["torch"] = build if build["version"] else None
+
+
+class _Follower:
+    """Follows the imports that will certainly happen: those at the top level, before anything changes the path."""
+
+    def __init__(self, facts: "Json") -> None:
+        self._facts = facts
+        self._seen: Set[str] = set()
+        self._path: List[str] = []
+        self._is_certain = self._is_open = True
+        facts.update(missing=[], syntax=[])
+
+    def enter(self, script: "Optional[str]", module: "Optional[str]", is_certain: bool) -> None:
+        first = os.path.dirname(os.path.realpath(script)) if script else os.getcwd()
+        self._path = [first] * (not os.environ.get("PYTHONSAFEPATH")) + sys.path
+        self._is_certain, self._is_open = is_certain, True
+        if module:
+            self._import(module, "python -m", 0)
+        elif script and os.path.isfile(script) and not script.endswith((".pyc", ".pyz", ".zip")):
+            self._follow(script)
+
+    def _follow(self, path: str) -> None:
+        import ast
+
+        if path in self._seen or len(self._seen) >= _MOST_FILES:
+            return
+        self._seen.add(path)
+        name, text = os.path.relpath(path), _read(path)
+        self._facts["uses_compile"] = self._facts.get("uses_compile") or "torch.compile" in text
+        try:
+            with open(path, "rb") as file:
+                tree = ast.parse(file.read())
+        except SyntaxError as error:
+            self._facts["syntax"].append([name, error.lineno, error.msg, self._is_certain])
+            return
+        except (OSError, ValueError, RecursionError, MemoryError):
+            return
+        lines = text.split("\n")
+        for node, following in zip(tree.body, [*(each.lineno for each in tree.body[1:]), len(lines) + 1]):
+            for module in _modules(node):
+                if self._is_open:
+                    self._import(module, name, node.lineno)
+            source = "\n".join(lines[node.lineno - 1 : max(following - 1, node.lineno)])
+            is_import = isinstance(node, (ast.Import, ast.ImportFrom))
+            is_definition = isinstance(node, (ast.FunctionDef, ast.ClassDef))
+            if (
+                re.search(_CHANGES_PATH if is_definition else _CHANGES_PATH + _MAY_DO_ANYTHING, source)
+                and not is_import
+            ):
+                self._is_open = False
+
+    def _import(self, module: str, where: str, line: int) -> None:
+        import importlib.util
+
+        top = module.partition(".")[0]
+        self._facts["uses_torch"] = self._facts.get("uses_torch") or top == "torch"
+        saved, sys.path = sys.path, self._path
+        try:
+            spec = top in sys.modules or importlib.util.find_spec(top)
+        except Exception:
+            return
+        finally:
+            sys.path = saved
+        if spec is None:
+            self._facts["missing"].append([where, line, top, self._is_certain])
+            return
+        origin = getattr(spec, "origin", None) or "".join(
+            list(getattr(spec, "submodule_search_locations", None) or [])[:1]
+        )
+        if origin.startswith(self._path[0] + "/") and "-packages/" not in origin:  # The job's own.
+            parts = module.split(".")
+            for count in range(1, len(parts) + 1):
+                stem = os.path.join(self._path[0], *parts[:count])
+                for path in [each for each in (stem + "/__init__.py", stem + ".py") if os.path.isfile(each)][:1]:
+                    self._follow(path)
+        elif top in _EXTEND_THE_PATH:
+            self._is_open = False
+
+
+def _modules(node: "ast.stmt") -> "Iterator[str]":
+    import ast
+
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+        yield node.module
+
+
+if __name__ == "__main__":
+    main()
