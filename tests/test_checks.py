@@ -200,7 +200,7 @@ def test_a_job_records_its_environment_without_secrets(hop):
     for words in ("PyTorch version: 2.6.0", "2 x NVIDIA A100", "driver version: 570.86.15", "[pip3] triton==3.5.1"):
         assert words in report
     assert subprocess.run(["grep", "-rq", "s3cr3t", hop.home]).returncode == 1
-    hop.write("../saved.txt", "> " + report.replace("\n", "\r\n> "))
+    hop.write("../saved.txt", "> " + report.replace(" ", "\xa0").replace("\n", "\x1b[0m\r\n> "))
     assert hop.json("env", "diff", "one", "../saved.txt") == {"differences": []}
     (hop.cwd / "lib/triton-3.5.1.dist-info").rename(hop.cwd / "lib/triton-3.6.0.dist-info")
     hop("run", "--name", "two", "-g", 2, "-e", "NCCL_DEBUG=WARN", "--", "true")

@@ -3,6 +3,8 @@ import subprocess
 from pathlib import Path
 
 from gpuhop import backends
+from gpuhop.checks.findings import CODES
+from gpuhop.diagnosis import rules
 from gpuhop.model.capabilities import Can
 from gpuhop.model.options import OPTIONS
 from gpuhop.model.target import KINDS, SETTINGS
@@ -21,6 +23,12 @@ def test_every_option_and_setting_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
     assert [name for name in OPTIONS if f"--{name}" not in manual] == []
     assert [name for name in SETTINGS if f"`{name}`" not in manual] == []
+
+
+def test_every_code_and_cause_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES)
+    causes = {pattern.rule.cause for pattern in rules.patterns()} | set(CODES.values())
+    assert [name for name in [*CODES, *causes] if f"`{name}`" not in manual] == []
 
 
 def test_the_table_of_capabilities_is_what_the_backends_declare():

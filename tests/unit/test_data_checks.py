@@ -142,6 +142,7 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 12\n"
         ("objects.npy", npy("'|O'", "(999,)"), ""),
         ("index.html", b"<!doctype html>", ""),
         ("a.jsonl", b'\xef\xbb\xbf{"a": NaN}\r\n\r\n{"b": 2}', ""),
+        ("a.jsonl", b'{"a": 1}\r{"b": 2}\r', ""),
         ("a.py", b"x = 1\r\ny = 2\r\n", ""),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -3,6 +3,8 @@
 import os
 import re
 import shlex
+import struct
+import sys
 from typing import List, Optional
 
 from . import tokens
@@ -29,7 +31,7 @@ def check_file(path: str, suffix: str) -> List[Finding]:
     if shebang and not suffix:
         language = "python" if shebang.group(1).startswith(b"python") else "shell"
     found = check_source(path, source, language)
-    if language == "python" and _TEMPLATE.search(source):
+    if found and language == "python" and _TEMPLATE.search(source):
         found = [each._replace(severity=WARNING) for each in found]
     return found
 
@@ -49,7 +51,7 @@ def check_source(path: str, source: bytes, language: Optional[str], shares_gpus:
         # A few among many may be data, as in a here-document.
         is_throughout = 2 * source.count(b"\r\n") >= source.count(b"\n") or source.partition(b"\n")[0].endswith(b"\r")
         found.append(crlf(path, ERROR if is_throughout else WARNING))
-    if language == "python":
+    if language == "python" and not _has_bytecode(path, len(source)):
         from . import syntax
 
         fault = syntax.fault(source)
@@ -66,6 +68,16 @@ def check_source(path: str, source: bytes, language: Optional[str], shares_gpus:
         what = f"line {line} sets CUDA_VISIBLE_DEVICES, which undoes gpuhop's choice of GPU. Delete it"
         found.append(Finding(path, ERROR if is_certain else WARNING, "fixed-gpu", what))
     return found
+
+
+def _has_bytecode(path: str, size: int) -> bool:
+    """Whether Python has compiled this very file, as in an installed package."""
+    folder, name = os.path.split(path)
+    try:
+        with open(os.path.join(folder, "__pycache__", f"{name[:-3]}.{sys.implementation.cache_tag}.pyc"), "rb") as file:
+            return file.read(16)[4:] == struct.pack("<3I", 0, int(os.path.getmtime(path)) & 0xFFFFFFFF, size)
+    except OSError:
+        return False
 
 
 def crlf(path: str, severity: str = ERROR) -> Finding:

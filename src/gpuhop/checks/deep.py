@@ -52,7 +52,7 @@ def _rows(stream: IO[bytes]) -> Optional[Fault]:
     for number, row in enumerate(iter(lambda: stream.readline(_LONGEST_ROW), b""), 1):
         if len(row) == _LONGEST_ROW:
             return _drain(stream)
-        if row.strip() and not is_json(row):
+        if row.strip() and not is_json(row) and not all(map(is_json, row.strip().split(b"\r"))):
             return Fault("bad-format", f"line {number:,} is not JSON")
     return None
 

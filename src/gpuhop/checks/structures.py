@@ -191,12 +191,12 @@ def _json_lines(file: File) -> Optional[Fault]:
         return Fault("bad-format", "it is UTF-16, which few loaders read", is_certain=False)
     for length in (4096, _LONGEST_ROW):
         tail = file.tail(length)
-        before, newline, last = tail.rstrip().rpartition(b"\n")
+        before, newline, last = tail.rstrip().replace(b"\r", b"\n").rpartition(b"\n")
         if newline or len(tail) == file.size:
             break
     else:
         return None
-    first = file.head.lstrip().partition(b"\n")
+    first = file.head.lstrip().replace(b"\r", b"\n").partition(b"\n")
     if first[1] and not is_json(first[0]):
         return Fault("bad-format", "its first line is not JSON", is_certain=False)
     if last.strip() and not is_json(last) and (not before or before.rstrip().endswith((b"}", b"]", b'"'))):

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from ..formats.files import Json
+from .lines import without_escapes
 
 # What matters most comes first. Packages follow the last of these, and then every other field.
 _FIRST = (
@@ -71,7 +72,7 @@ def render(environment: Environment) -> list[str]:
 
 def parse(text: str) -> Environment | None:
     """None if it is no report. It may have been quoted, indented, cut, or pasted among other text."""
-    lines = [re.sub(r"^[>\s]+", "", line).strip() for line in text.splitlines()]
+    lines = [re.sub(r"^[>\s]+", "", line).strip() for line in without_escapes(text).replace("\xa0", " ").splitlines()]
     found = Environment({}, {}, {}, {}, is_whole="Packages:" in lines)
     section, listed = "fields", None
     conda: dict[str, str | None] = {}

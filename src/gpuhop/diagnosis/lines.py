@@ -120,6 +120,10 @@ def _line_start(block: bytes, at: int) -> int:
     return block.rfind(b"\n", max(at - _AFTER_BYTES, 0), at) + 1 or at
 
 
+def without_escapes(text: str) -> str:
+    return _ESCAPE.sub("", text)
+
+
 def _clean(data: bytes) -> str:
-    text = _ESCAPE.sub("", data.decode(errors="replace"))
+    text = without_escapes(data.decode(errors="replace"))
     return _STRAY_RETURN.sub("^M", text) if "\r" in text else text

@@ -70,7 +70,11 @@ def _choose(scanner: Scanner, has_failed: bool) -> Diagnosis:
         ]
         signs = earlier[-1:] + signs
     if not signs:
-        return of_cause("unknown", evidence=_last(scanner)) if has_failed else of_cause("none")
+        return (
+            of_cause("unknown", evidence=_last(scanner))
+            if has_failed
+            else of_cause("none", None if scanner.last_lines else "The log is empty.")
+        )
     root = _root(signs)
     hint = next((h for h in scanner.hints.values() if _explains(h, root)), None)
     if hint:
