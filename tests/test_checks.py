@@ -69,6 +69,10 @@ def test_a_fault_in_what_may_not_run_is_no_error(hop):
     )
     hop.write("lib/mine.py", "def later():\n    import absent\n")
     assert hop("run", "--", "python3", "ok.py").stderr.count("\n") == 2
+    hop.write("pk/__init__.py", "from . import paths")
+    hop.write("pk/paths.py", "from sys import path\npath.append('lib')")
+    hop.write("by_package.py", "import pk\nimport mine")
+    hop("run", "--", "python3", "by_package.py")
     hop("run", "--setup", "echo pass > made.py", "--", "python3", "made.py")
     hop.write("jobs", "python3 ok.py\npython3 unused.py\n")
     done = hop("sweep", "--json", "-f", "jobs", code=1)
@@ -81,7 +85,7 @@ def test_tokens_and_a_fixed_gpu(hop):
     hop.write("a.py", "import os\nos.environ['CUDA_VISIBLE_DEVICES'] = '0'\n")
     said = hop("run", "--snapshot", "--", "python3", "a.py").stderr
     assert ("[token]" in said, "[fixed-gpu]" in said, TOKEN in said) == (True, True, False)
-    assert "[fixed-gpu]" in hop.refused("sweep", "-p", "n=1,2", "--", "python3", "a.py", "{n}")
+    assert "[fixed-gpu]" in hop.refused("sweep", "-g", 2, "-p", "n=1,2", "--", "python3", "a.py", "{n}")
     hop.write("a.py", f"KEY = '{TOKEN}'")
     assert "--allow token" in hop.refused("run", "--snapshot", "--", "python3", "a.py")
 
@@ -194,7 +198,12 @@ def test_a_job_records_its_environment_without_secrets(hop):
     fake_torch(hop, "12.4")
     for command in ("init -q", "add .", "-c user.name=a -c user.email=a@example.org commit -qm a"):
         subprocess.run(["git", *command.split()], cwd=hop.cwd, check=True)
-    secrets = {"NCCL_MINE": "s3cr3t", "TORCH_HUB_TOKEN": "s3cr3t", "TORCH_URL": "https://me:s3cr3t@example.org"}
+    secrets = {
+        "NCCL_MINE": "s3cr3t",
+        "TORCH_HUB_TOKEN": "s3cr3t",
+        "TORCH_URL": "https://me:s3cr3t@example.org?sig=s3cr3t",
+    }
+    secrets["TF_VAR_db"] = "s3cr3t"
     hop("run", "--name", "one", "-g", 2, "--secret", "NCCL_MINE", "--", "true", env=secrets)
     report = hop("env").stdout
     for words in ("PyTorch version: 2.6.0", "2 x NVIDIA A100", "driver version: 570.86.15", "[pip3] triton==3.5.1"):
@@ -211,3 +220,9 @@ def test_a_job_records_its_environment_without_secrets(hop):
     assert [row["key"] for row in hop.json("env", "diff", "local", "theirs.txt")["differences"]] == ["PyTorch version"]
     assert "Z80" in hop("env", "diff", "--all", "local", "theirs.txt").stdout
     assert "holds no report" in hop.refused("env", "diff", "one", "train.py")
+
+
+def test_why_does_not_repeat_a_secret(hop):
+    script, env = "import os; raise ValueError(os.environ['KEY'])", {"KEY": "open sesame"}
+    hop("run", "--secret", "KEY", "--", "python3", "-c", script, code=1, env=env)
+    assert hop.json("why", env=env)["summary"] == "The program raised ValueError: ***"

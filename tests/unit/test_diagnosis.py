@@ -76,6 +76,16 @@ CASES = {
     ),
     "a real carriage return": ("/usr/bin/env: 'python3\r': No such file or directory\n", "crlf"),
     "after a progress bar": ("\r 10%|#| 1/9\r 20%|##| 2/9 [00:01]Killed\n", "host-oom"),
+    "Hydra, W&B and a script's last words": (
+        "Error executing job with overrides: []\n" + crash(OOM, top="main") + "wandb: epoch 3\n" * 5 + "Job finished\n",
+        "cuda-oom",
+    ),
+    "a full buffer comes later": (crash(OOM) + STEPS * 40 + "Job finished\n", "cuda-oom"),
+    "Ctrl-C": (
+        "Exception in thread T:\n" + crash("Exception: backend is gone", top="run") + crash("KeyboardInterrupt"),
+        "cancelled",
+    ),
+    "counters": ("Double Bit ECC : 0\nMemoryError: 1\nError: 2.9%\n12 passed, 0 FAILED\n", "none"),
     "recovered": (crash(OOM, top="train_step") + STEPS, "none"),
     "retried": (f"{OOM}; retrying with a smaller batch\n", "none"),
     "a requeue that went on": (

@@ -58,7 +58,10 @@ def check_source(path: str, source: bytes, language: Optional[str], shares_gpus:
         if fault:
             found.append(
                 Finding(
-                    path, ERROR, "syntax-error", f"line {fault[0]}: {fault[1]}. No Python 3 accepts this, so mend it"
+                    path,
+                    ERROR,
+                    "syntax-error",
+                    f"line {fault[0]}: {fault[1].partition('. Did you')[0]}. No Python 3 accepts this, so mend it",
                 )
             )
     fixed = _FIXED_GPU.search(source) if language and b"CUDA_VISIBLE_DEVICES" in source else None

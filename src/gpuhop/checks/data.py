@@ -14,7 +14,7 @@ _OTHER_DATA = {"h5", "hdf5", "pkl", "pickle", "tfrecord", "tfrecords", "gguf", "
 _DATA = {*READERS, *_TABLES, *_MEDIA, *_OTHER_DATA}
 _UNFINISHED = {"part", "partial", "crdownload", "incomplete", "aria2", "download", "filepart"}
 # Hugging Face's cache notes a file that does not exist as an empty one.
-_SKIPPED_FOLDERS = {".git", "__pycache__", ".no_exist", ".locks", "node_modules", "gpuhop-out", "__MACOSX"}
+_SKIPPED_FOLDERS = {".git", "__pycache__", ".no_exist", ".locks", "node_modules", "gpuhop-out", "wandb", "__MACOSX"}
 _MAY_BE_EMPTY = re.compile(r"[._]|py\.typed$|.*\.(py|pyi|lock|done|log|out|err|md|txt)$|[A-Z_]+$")
 _LFS = (b"version https://git-lfs.github.com/spec/", b"version https://hawser.github.com/spec/")
 _PAGE = re.compile(
@@ -26,6 +26,7 @@ _SHORT_REFUSAL = re.compile(
     rb"|Invalid (username|credentials)|Access (to|denied)|Forbidden|Unauthorized)",
     re.I,
 )
+_LIST_OF_FAULTS = re.compile(r"(error|reject|fail|skip|invalid|missing|log)[^.]*\.(jsonl|csv|tsv|json)$", re.I)
 _SHARD = re.compile(r"(.*?)(\d{1,9})(-of-(\d{1,9}))?((?:\.[a-zA-Z]\w*)*)")
 _NOT_A_SERIES = re.compile(r"(step|epoch|iter|checkpoint|ckpt|seed)[a-z]*[-_=]?$", re.I)
 _ADVICE = {
@@ -104,7 +105,9 @@ def _file(path: str, name: str, deep: bool, on_other: Optional[OnFile], is_named
             or "/blobs/" in path
             or (suffix != "aria2" and os.path.exists(path.rpartition(".")[0]))
         )
-        is_sure = not is_stale and (suffix != "part" or stem.rpartition(".")[2].lower() in _DATA)
+        is_sure = not is_stale and (
+            suffix in ("crdownload", "aria2", "filepart") or stem.rpartition(".")[2].lower() in _DATA
+        )
         return [
             Finding(
                 path,
@@ -147,7 +150,8 @@ def _look_inside(path: str, name: str, suffix: str, deep: bool, is_named: bool) 
         if not info.st_size:
             is_path_file = suffix == "pth" and "-packages/" in os.path.abspath(path)
             is_wrong = (is_data and not is_path_file and name[0] != ".") or (is_named and not _MAY_BE_EMPTY.match(name))
-            return Fault("empty-file", "it is empty") if is_wrong else None
+            is_certain = is_named or not _LIST_OF_FAULTS.search(name)
+            return Fault("empty-file", "it is empty", is_certain) if is_wrong else None
         if info.st_size < HEAD_BYTES and head.startswith(_LFS) and b"oid " in head:
             return Fault("lfs-pointer", "it is a Git LFS pointer, not the file itself")
         if not is_data:

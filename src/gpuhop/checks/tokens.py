@@ -34,4 +34,5 @@ def find(path: str, content: bytes) -> List[Finding]:
 def masked(text: str) -> str:
     """Without the tokens that can be told by their shape, or a password in an address."""
     text = re.sub("|".join((start + rest).decode() for start, rest, _ in _KINDS), "***", text)
+    text = re.sub(r"(?i)([?&][\w-]{0,30}(?:token|key|sig|signature|credential|password)=)[^&\s'\"]+", r"\1***", text)
     return re.sub(r"(://)[^/@\s]+@", r"\1***@", text)

@@ -2,6 +2,7 @@
 
 import itertools
 
+from ..checks import findings
 from ..client.job import JobHandle
 from ..client.logs import last_lines
 from ..formats import paths, wording
@@ -52,7 +53,7 @@ def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
         lines += _failures(handle, status)
     if status.state not in ("succeeded", "cancelled") and status.shards:
         lines += _diagnosis(handle, status)
-    if status.state != "succeeded" and status.shards:
+    if status.state != "succeeded" and status.shards and findings.STOPPED not in (status.reason or ""):
         again = "run it again" if status.record.kind == "run" else "run the tasks that did not succeed"
         lines.append(f"To {again}: gpuhop resume {status.record.id}")
     return "\n".join(lines)
@@ -72,13 +73,15 @@ def headline(status: Status) -> str:
 
 
 def _diagnosis(handle: JobHandle, status: Status) -> list[str]:
-    from ..client.explain import explain
+    from ..client.explain import as_json
     from .why import describe
 
-    found = explain(handle, status, most_tasks=_TASKS_DIAGNOSED).to_json(status.record.id)
+    found = as_json(handle, status, most_tasks=_TASKS_DIAGNOSED)
     if found["cause"] == "unknown" and len(found.get("groups", [])) < 2:
         return []
-    first, *rest = describe(found, with_evidence="groups" not in found)
+    first, *rest = describe(
+        found, with_evidence="groups" not in found and findings.STOPPED not in (status.reason or "")
+    )
     return ["Why:", first, *rest] if "groups" in found else [f"Why: {first}", *rest]
 
 

@@ -40,14 +40,17 @@ def why(subject: str | None, task: int | None, as_json: bool) -> None:
 
 def _of_file(path: str) -> Json:
     with open(sys.stdin.fileno() if path == "-" else path, "rb") as file:
-        return verdict.diagnose(lines.blocks(file)).to_json("JOB")
+        found = verdict.diagnose(lines.blocks(file))
+    without_job = {"unknown": "Read the log around those lines.", "python-exception": "Mend the code."}
+    is_usual = found.fix == verdict.of_cause(found.cause).fix
+    return found._replace(fix=without_job.get(found.cause, found.fix) if is_usual else found.fix).to_json("JOB")
 
 
 def _of_job(wanted: str | None, task: int | None) -> Json:
     from ..client import explain, records
     from ..client.job import JobHandle
 
-    if wanted and ("/" in wanted or wanted.endswith((".log", ".out", ".err", ".txt", ".gz"))):
+    if wanted and ("/" in wanted or os.path.isdir(wanted) or wanted.endswith((".log", ".out", ".err", ".txt", ".gz"))):
         try:
             records.find(wanted)
         except GpuhopError:
@@ -55,7 +58,7 @@ def _of_job(wanted: str | None, task: int | None) -> Json:
     handle = JobHandle(records.find(wanted))
     if task is not None:
         handle.check_task(task)
-    return explain.explain(handle, handle.status_or_unknown(), task).to_json(handle.record.id)
+    return explain.as_json(handle, handle.status_or_unknown(), task)
 
 
 def describe(found: Json, with_evidence: bool = True) -> list[str]:

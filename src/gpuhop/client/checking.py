@@ -29,7 +29,9 @@ def of_code(
         path = os.path.normpath(os.path.join(folder, entry.script or ""))
         is_inside = path.startswith(f"{snapshot.root if snapshot else folder}/")
         if (is_inside or (is_here and not settings.image)) and not f"{path}/".startswith(linked):
-            found += entries.check(entry, folder, shares_gpus=is_sweep and settings.gpus != 0, is_sent=bool(snapshot))
+            found += entries.check(
+                entry, folder, shares_gpus=is_sweep and (settings.gpus or 0) > 1, is_sent=bool(snapshot)
+            )
     if may_change:  # The runner looks again, after them.
         found = [each for each in found if each.code not in ("missing-entry", "not-executable", "crlf")]
     named = {os.path.basename(each.path) for each in found if each.code == "token"}

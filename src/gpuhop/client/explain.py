@@ -1,20 +1,24 @@
 """Why a job failed, waits, or has gone quiet: from its logs, its checks and its scheduler."""
 
 import itertools
+import json
+import os
 import re
 import signal
 
 from ..checks import findings
 from ..diagnosis import verdict
-from ..diagnosis.scan import Line
+from ..diagnosis.tracebacks import Line
 from ..diagnosis.verdict import Diagnosis, of_cause
 from ..formats import paths, wording
+from ..formats.files import Json
 from ..formats.journal import FAILURES, TaskStatus
 from ..host import store
 from ..model.status import Status
 from .job import JobHandle
 
 _LOG_BYTES = {"run": 8 << 20, "sweep": 256 << 10}  # Of each log's end.
+_SHORTEST_SECRET = 8
 _MOST_MEMBERS = 64
 _BY_STATE = {"oom": "host-oom", "timeout": "time-limit", "preempted": "preempted", "cancelled": "cancelled"}
 _BY_REASON = (
@@ -25,6 +29,16 @@ _BY_REASON = (
     (r"needs a GPU|driver on \S+ is not working", "no-gpu"),
     (r"^--data: |left nothing in --data", "corrupt-data"),
 )
+
+
+def as_json(handle: JobHandle, status: Status, task: int | None = None, most_tasks: int = 200) -> Json:
+    """Without the values of the job's secrets, as far as this command has them."""
+    text = json.dumps(explain(handle, status, task, most_tasks).to_json(handle.record.id))
+    for name in handle.settings(status).secrets if status.shards else []:
+        if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
+            text = text.replace(json.dumps(value)[1:-1], "***")
+    found: Json = json.loads(text)
+    return found
 
 
 def explain(handle: JobHandle, status: Status, task: int | None = None, most_tasks: int = 200) -> Diagnosis:
@@ -62,7 +76,7 @@ def _of_findings(stoppers: list[findings.Finding]) -> Diagnosis:
     fault, _, advice = message.rpartition(". ")
     fix = f"{advice}. To go ahead anyway: gpuhop resume {{job}} --allow {code}"
     lines = [Line(0, each.describe()) for each in stoppers[:10]]
-    return Diagnosis(findings.CODES.get(code, "unknown"), f"A check stopped the job: {path}: {fault}.", fix, lines)
+    return Diagnosis(findings.CODES.get(code, "unknown"), f"{path}: {fault}.", fix, lines)
 
 
 def _of_whole(handle: JobHandle, status: Status) -> Diagnosis:

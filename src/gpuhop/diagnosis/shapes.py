@@ -16,7 +16,7 @@ _PREFIXES = (
     r"\[?[IWEF]\d{3,4} [\d:.]+ +(?:\d+ )?\S+\](?: \[\d+/\d+\S*\])?",  # glog
     r"(?:ERROR|WARNING|INFO|CRITICAL) \d\d-\d\d [\d:]+ \S+\]",  # vLLM
     r"\[?(?:ERROR|CRITICAL|stderr|stdout)\]?(?::root)?(?::| -| \|)?(?= |[A-Z])",
-    r"[a-z][\w.-]*\d[\w.-]*(?::| +\|)(?= )",  # A host's name
+    r"(?=[a-z][a-z_.-]{0,40}\d)[\w.-]{2,64}+(?::| +\|)(?= )",  # A host's name
     r"\[[\w./-]+\]:?(?= )",
     r"[|>+E](?=   )",  # Exception groups, pytest
 )
@@ -37,19 +37,15 @@ EXCEPTION = re.compile(
     rf"{_MODULES}(?:_?[A-Z]\w{{0,60}}(?:{_KINDS})|Exception|StopIteration)(?:\(\w+\))?(?::(?: |$)|$)"
 )
 ANY_EXCEPTION = re.compile(rf"{_MODULES}(?:_?[A-Z]\w*|(?<=\.)\w*error)(?:: |:?$)")  # Enough at the end of a traceback.
-IGNORED_TRACEBACK = _any(
-    "Exception ignored",
-    "Error in atexit",
-    "--- Logging error",
-    "Error in sitecustomize",
-    r"Error processing line \d+ of",
+PREFACE = _any(
+    r"(?P<ignored>Exception ignored|Error in atexit|--- Logging error|Error in sitecustomize|Error processing line \d)",
+    "(?P<chained>During handling of the above|was the direct cause of|Original Traceback|with the following error:$)",
+    "(?P<fatal>Error executing job with overrides)",  # Hydra cuts off the outer frames.
+    "(?P<thread>Exception in thread)",
 )
-CHAINED = _any(
-    "During handling of the above",
-    "was the direct cause of",
-    "Original Traceback",
-    "terminated with the following error",
-)
+# A metric or a counter, whatever its name.
+FIGURE = re.compile(r"^[\w ./:-]{1,60}: +(?:[\d.e-]{1,20} ?%?|N/A|No|None)$")
+EXIT_CODE = re.compile(r"code|Killed|signal|status", re.IGNORECASE)
 
 _STATEMENTS = (
     r"raise\s+\w|except\b.*:|assert\s|return\s|def\s+\w+\(|class\s+\w+[(:]|(?:el)?if\s.*:$|(?:import|from)\s+\w",
@@ -69,16 +65,18 @@ RECOVERY = _any(
     flags=re.IGNORECASE,
 )
 PROGRESS = _any(
-    r"""\b(?:step|iter|iteration|epoch|batch|update|episode)s?['"]?[\s:=\[#_(]+\d|loss['"]?[\s:=]+-?\d""",
+    r"""\b(?:step|iter|iteration|epoch|batch|update|episode|trial)s?['"]?[\s:=\[#_(]+\d|loss['"]?[\s:=]+-?\d""",
     r'\d(?:it/s|s/it|%\||/\d+ [\[━])|HTTP/1.1" 200',
     flags=re.IGNORECASE,
 )
 COMPLETION = _any(
-    r"\b(?:training|evaluation|job|run|experiment|fine-?tuning)(?: has| is)? (?:completed?|finished|done|succeeded)\b"
-    r"(?!.*(?:error|fail| at | on |code:? [1-9]))",
+    r"\b(?:training|evaluation|fine-?tuning|(?P<script>job|run|experiment))(?: has| is)? "
+    r"(?:completed?|finished|done|succeeded)\b(?!.*(?:error|fail|code:? [1-9]))",
     r"(?:finished|completed|done) (?:training|successfully)|exits successfully|Trainer.fit. stopped|train_runtime",
+    r"\bsaved (?:the )?final|\b(?:results|predictions) (?:are )?(?:saved|written) (?:to|in)|^saved to ",
     flags=re.IGNORECASE,
 )
 TROUBLE = _any(
-    r"(?i:^(?:\S+: )?(?:error|fatal|panic)\b ?[:!\]])", r"^\s*what\(\):|\bFAILED\b|panicked at|^make.*\*\*\*"
+    r"(?i:^(?:\S{1,200}: )?(?:error|fatal|panic)\b ?[:!\]])",
+    r"^\s*what\(\):|(?<!\b0 )\bFAILED\b(?![:=] ?0)|panicked at|^make.*\*\*\*",
 )

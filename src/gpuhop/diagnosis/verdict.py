@@ -8,13 +8,15 @@ from ..checks.environment import package_for
 from ..checks.tokens import masked
 from ..formats.files import Json
 from . import cudnn, lines, rules
-from .scan import EXCEPTION, Line, Scanner, Sign
+from .scan import CERTAIN, EXCEPTION, Scanner, Sign
+from .tracebacks import Line
 
 # How much a diagnosis is to be believed over that of another rank's log.
 NOTHING, ENDING, SYMPTOM, CAUSE, DECISIVE = range(5)
 
 _LIBRARY = re.compile(r"-packages|[/\\]lib(64)?[/\\](python|runpy)|^<|/bin/\w+$|[/\\]torch[/\\]", re.I)
 _OWN_FRAMES = 3
+_NEAR_THE_END_LINES = 40
 
 
 class Diagnosis(NamedTuple):
@@ -61,14 +63,17 @@ def _without_cudnn(blocks: Iterator[bytes], library: cudnn.Summary, line: int) -
 
 def _choose(scanner: Scanner, has_failed: bool) -> Diagnosis:
     signs = scanner.standing()
-    if (has_failed or any(sign.certainty == "certain" for sign in signs)) and all(map(_is_secondary, signs)):
+    if (has_failed or any(sign.certainty == CERTAIN for sign in signs)) and all(map(_is_secondary, signs)):
         # The other ranks went on for a while, or the log goes on with something else.
         earlier = [
             s
             for s in scanner.outlived()
-            if not _is_secondary(s) and (s.certainty == "certain" or s.rule.weight == "decisive")
+            if not _is_secondary(s) and (s.certainty == CERTAIN or s.rule.weight == "decisive")
         ]
         signs = earlier[-1:] + signs
+    if has_failed and not signs:
+        near = scanner.last_lines[-1].number - _NEAR_THE_END_LINES if scanner.last_lines else 0
+        signs = [sign for sign in scanner.outlived() if sign.frames and sign.line.number > near][-1:]
     if not signs:
         return (
             of_cause("unknown", evidence=_last(scanner))
@@ -95,6 +100,8 @@ def _is_secondary(sign: Sign) -> bool:
 
 
 def _root(signs: list[Sign]) -> Sign:
+    # What a thread raised comes after what ended the main one.
+    signs = [sign for sign in signs if not sign.is_of_thread or sign.rule is not EXCEPTION] or signs
     primary = [sign for sign in signs if not _is_secondary(sign)]
     if not primary:
         symptoms = [sign for sign in signs if sign.rule.weight == "symptom"]
@@ -104,9 +111,10 @@ def _root(signs: list[Sign]) -> Sign:
         named = [sign for sign in symptoms if sign.rule.cause != "python-exception"]
         told = [sign for sign in signs if sign.rule.weight != "symptom" and sign.rule.summary]
         killed = [sign for sign in killed if not timeouts or sign.line < timeouts[0].line]
-        return _first_of(killed, timeouts, named, told, symptoms, signs)
+        cancelled = [sign for sign in signs if sign.rule.cause == "cancelled"]
+        return _first_of(killed, timeouts, cancelled, named, told, symptoms, signs)
     decisive = [sign for sign in primary if sign.rule.weight == "decisive"]
-    certain = [sign for sign in primary if sign.certainty == "certain"]
+    certain = [sign for sign in primary if sign.certainty == CERTAIN]
     # What was caught, or only mentioned, yields to what ended a process, unless it names a cause of its own.
     strong = [
         sign for sign in primary if sign in certain or (sign.rule is not EXCEPTION and sign.rule.weight != "weak")

@@ -22,11 +22,13 @@ if TYPE_CHECKING:
 
 MARK = "@gpuhop-probe "
 
-_AFFECTS_CUDA = "CUDA|CUDNN|CUBLAS|NCCL|NVIDIA|TORCH|PYTORCH|TRITON|XLA|JAX|TF_|HIP|ROCR|HSA|OMP_|MKL_|LD_|FI_|UCX_"
-_SECRET = "TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|COOKIE"
+_AFFECTS_CUDA = (
+    "CUDA|CUDNN|CUBLAS|NCCL|NVIDIA|TORCH|PYTORCH|TRITON|XLA|JAX|TF_(?!VAR|CLI)|HIP_|ROCR|HSA|OMP_|MKL_|LD_|FI_|UCX_"
+)
+_SECRET = "TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|COOKIE|PWD|WEBHOOK"
 _MOST_FILES = 200
 _EXTEND_THE_PATH = ("rootutils", "pyrootutils", "autoroot", "isaacsim", "isaaclab", "isaacgym", "setuptools")
-_CHANGES_PATH = r"sys\.(path|modules|meta_path)|site\.add|\bpip\b|setup_root"
+_CHANGES_PATH = r"sys\.(path|modules|meta_path)|path\.(append|insert|extend)|addsitedir|\bpip\b|setup_root"
 _MAY_DO_ANYTHING = r"|\bexec|os\.system|subprocess\.\w|\bexit\("
 
 
@@ -174,7 +176,7 @@ class _Follower:
             return
         lines = text.split("\n")
         for node, following in zip(tree.body, [*(each.lineno for each in tree.body[1:]), len(lines) + 1]):
-            for module in _modules(node):
+            for module in _modules(node, os.path.relpath(os.path.dirname(os.path.realpath(path)), self._path[0])):
                 if self._is_open:
                     self._import(module, name, node.lineno)
             source = "\n".join(lines[node.lineno - 1 : max(following - 1, node.lineno)])
@@ -199,7 +201,8 @@ class _Follower:
         finally:
             sys.path = saved
         if spec is None:
-            self._facts["missing"].append([where, line, top, self._is_certain])
+            if all(each[2] != top for each in self._facts["missing"]):
+                self._facts["missing"].append([where, line, top, self._is_certain])
             return
         origin = getattr(spec, "origin", None) or "".join(
             list(getattr(spec, "submodule_search_locations", None) or [])[:1]
@@ -214,13 +217,17 @@ class _Follower:
             self._is_open = False
 
 
-def _modules(node: "ast.stmt") -> "Iterator[str]":
+def _modules(node: "ast.stmt", package: str) -> "Iterator[str]":
+    """`package` is the folder of the file, within the job's own. What is imported from a module may be one too."""
     import ast
 
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)
-    elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-        yield node.module
+    elif isinstance(node, ast.ImportFrom):
+        parts = package.split("/")
+        base = parts[: len(parts) + 1 - node.level] if node.level else []
+        if not node.level or (base and all(part.isidentifier() for part in base)):
+            yield from (".".join([*base, *filter(None, [node.module]), alias.name]) for alias in node.names)
 
 
 if __name__ == "__main__":
