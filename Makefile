@@ -26,7 +26,7 @@ ISOLATED := unshare --net sh -c 'ip link set lo up && ip addr add 127.0.0.2/8 de
 
 test-clusters: $(BIN)/gpuhop $(BIN)/torchrun
 	bash tests/clusters/install.sh
-	$(ISOLATED) $(BIN)/pytest -q -n 4 -m cluster $(ARGS)
+	$(ISOLATED) $(BIN)/pytest -q -n 4 -m 'cluster $(if $(ALL),,and not extra)' $(ARGS)
 
 lint: $(BIN)/gpuhop
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import settings
 
@@ -70,3 +72,10 @@ def modal(hop, tmp_path):
         hop.target("there", kind="modal")
         yield service
         assert (service.violations, service.running()) == ([], [])
+
+
+def pytest_collection_modifyitems(config, items):
+    """Another Python needs to meet each test's code once, and not each of its cases or the client's refusals."""
+    if os.environ.get("RUNNER_PYTHON"):
+        first = {(item.path, item.originalname): item for item in reversed(items)}
+        items[:] = [item for item in items if item in first.values() and "refus" not in item.name]

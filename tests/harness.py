@@ -14,8 +14,15 @@ import termios
 import time
 from pathlib import Path
 
+import pytest
+
 BIN = Path(sys.executable).parent
 STANDINS = Path(__file__).parent / "standins"
+
+
+def extra(*values):
+    """A case that CI leaves out."""
+    return pytest.param(*values, marks=pytest.mark.extra)
 
 
 def until(condition, seconds=60):

@@ -30,7 +30,14 @@ SERVICES = {
 }
 
 
-@pytest.fixture(params=["local", *(pytest.param(name, marks=pytest.mark.cluster) for name in [*PLACES, *SERVICES])])
+EXTRA = ("kubernetes-volume", "runai-1", "runpod-volume")
+
+
+def marks(name):
+    return [pytest.mark.cluster, *[pytest.mark.extra] * (name in EXTRA)]
+
+
+@pytest.fixture(params=["local", *(pytest.param(name, marks=marks(name)) for name in [*PLACES, *SERVICES])])
 def on(request, hop):
     if request.param in SERVICES:
         fixture, configure = SERVICES[request.param]

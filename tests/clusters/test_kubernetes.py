@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from harness import until
+from harness import extra, until
 
 pytestmark = pytest.mark.cluster
 
@@ -31,7 +31,7 @@ def test_a_sweep_runs_with_the_client_gone_and_its_results_come_home(pods):
     assert pods.get("jobs") == []
 
 
-@pytest.mark.parametrize("has_volume", [False, True])
+@pytest.mark.parametrize("has_volume", [False, extra(True)])
 def test_code_and_results_that_are_too_large_for_a_secret_and_a_log(pods, has_volume):
     folder = pods.with_claim() if has_volume else pods.target()
     hop, data = pods.hop, os.urandom(5 << 20)
@@ -47,7 +47,7 @@ def test_code_and_results_that_are_too_large_for_a_secret_and_a_log(pods, has_vo
         assert "only the files that the job kept" in hop("fetch", job, "other", code=1).stderr
 
 
-@pytest.mark.parametrize("has_volume", [False, True])
+@pytest.mark.parametrize("has_volume", [False, extra(True)])
 def test_a_rotated_log_still_tells_the_whole_result(pods, has_volume):
     pods.with_claim() if has_volume else pods.target(linger="0")
     hop = pods.hop
@@ -90,7 +90,7 @@ DEADLINE = '{"spec": {"activeDeadlineSeconds": 4}}'
     ("options", "script", "state", "words"),
     [
         (["--image", "localhost/Not-A-Name"], "true", "failed", "image cannot be pulled"),
-        (["--image", "{image_without_python}"], "true", "failed", "no Python"),
+        extra(["--image", "{image_without_python}"], "true", "failed", "no Python"),
         (["--mem", "100M"], "python3 -c 'b\"x\" * (400 << 20)'; true", "oom", "--mem"),
         (["--patch", DEADLINE], "trap 'exit 0' TERM; sleep 300 & wait", "timeout", "deadline"),
         (["--requeue"], "exit 75", "failed", "exit code 75"),
@@ -108,7 +108,7 @@ def test_true_states_and_no_second_pod(pods, options, script, state, words):
 SAVES = "trap 'echo saved > ckpt; exit 0' TERM; cat ckpt; echo up $GPUHOP_ATTEMPT; [ $GPUHOP_ATTEMPT = 0 ] || exit 0; sleep 300 & wait"
 
 
-@pytest.mark.parametrize("has_volume", [False, True])
+@pytest.mark.parametrize("has_volume", [extra(False), True])
 def test_requeue_outlasts_an_eviction_with_no_client(pods, has_volume):
     pods.with_claim() if has_volume else pods.target()
     hop = pods.hop
@@ -158,6 +158,7 @@ def test_nodes_find_each_other_and_fail_together(pods):
     assert pods.running_pods() == pods.get("services") == []
 
 
+@pytest.mark.extra
 def test_mounts_stages_and_from(pods):
     shown = pods.cluster.shared / pods.name
     shown.mkdir()

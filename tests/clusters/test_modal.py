@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import until
+from harness import extra, until
 
 pytestmark = pytest.mark.cluster
 
@@ -27,7 +27,7 @@ def test_a_sandbox_for_each_shard_with_explicit_resources(hop, modal):
     assert list(modal.volume_path("gpuhop").glob("jobs/*")) == []
 
 
-@pytest.mark.parametrize("requeue", [False, True])
+@pytest.mark.parametrize("requeue", [extra(False), True])
 def test_preemption(hop, modal, requeue):
     script = "trap 'echo saved > ckpt; exit 0' TERM; cat ckpt && exit; touch /gpuhop/up; sleep 300 & wait"
     hop.start("run", "-y", *["--requeue"] * requeue, "--", "sh", "-c", script)
@@ -40,7 +40,7 @@ def test_preemption(hop, modal, requeue):
     assert len(modal.sandboxes) == 1 + requeue
 
 
-@pytest.mark.parametrize(("reason", "state"), [("memory_limit", "oom"), ("platform_error", "failed")])
+@pytest.mark.parametrize(("reason", "state"), [("memory_limit", "oom"), extra("platform_error", "failed")])
 def test_modals_verdict(hop, modal, reason, state):
     hop.start("run", "-y", "--", "sh", "-c", "touch /gpuhop/up; sleep 300")
     until((modal.volume_path("gpuhop") / "up").exists)

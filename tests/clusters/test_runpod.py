@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from harness import Terminal, until
+from harness import Terminal, extra, until
 
 pytestmark = pytest.mark.cluster
 
@@ -133,7 +133,7 @@ def test_with_the_client_gone_the_pod_ends_itself_and_the_volume_tells(runpod):
     assert (list(volume.path.glob("gpuhop/jobs/*")), len(runpod.volumes)) == ([], 1)
 
 
-@pytest.mark.parametrize("way", ["terminate", "graphql", "runpodctl", "stop", None])
+@pytest.mark.parametrize("way", [extra("terminate"), "graphql", extra("runpodctl"), "stop", None])
 def test_each_way_to_end_is_tried_and_any_later_command_ends_the_rest(runpod, way):
     hop = runpod.target(linger="1s")
     runpod.pod_key_may = {way}
@@ -223,7 +223,7 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("kind", [429, 500, 502, "hang", "drop"])
+@pytest.mark.parametrize("kind", [429, 500, extra(502), "hang", extra("drop")])
 def test_a_fault_at_every_call_neither_doubles_a_pod_nor_leaves_one(runpod, kind):
     hop = runpod.target(**QUICK)
     runpod.list_lag, runpod.pod_key_may = 0.5, set()
@@ -246,8 +246,11 @@ def test_an_unclear_create_is_never_repeated(runpod):
     assert (len(runpod.pods), hop.status()["state"]) == (2, "failed")
 
 
-@pytest.mark.parametrize("pod_may_end_itself", [True, False])
-@pytest.mark.parametrize("step", STEPS[2:], ids=lambda step: "".join(step).replace("/", "-"))
+@pytest.mark.parametrize(
+    ("step", "pod_may_end_itself"),
+    [(STEPS[2], True), *((step, False) for step in STEPS[2:]), *(extra(step, True) for step in STEPS[3:])],
+    ids=lambda value: "".join(value).replace("/", "-") if isinstance(value, tuple) else None,
+)
 def test_a_client_killed_at_each_step_leaves_no_pod(runpod, step, pod_may_end_itself):
     hop = runpod.target(boot_time="8s", linger="1s")
     runpod.pod_key_may = {"delete"} if pod_may_end_itself else set()

@@ -204,7 +204,9 @@ def test_ranks_are_spread_over_the_gpus(site, slurm, image):
 
 def test_ranks_fail_whole_and_run_under_mps(site, slurm):
     slurm("run", "--ranks-per-gpu", "3", "--", "sh", "-c", "[ $RANK = 1 ] && exit 4; sleep 300", code=4)
-    slurm.gpus(4, computing=str(site.shared))
+    (site.shared / "computing").mkdir()
+    (site.shared / "computing").chmod(0o777)
+    slurm.gpus(4, computing=f"{site.shared}/computing")
     (site.shared / "gpus.json").write_text((slurm.folder / "gpus.json").read_text())
     state = (
         f"import os; os.environ.update(STANDIN_GPUS='{site.shared}/gpus.json', STANDIN_MPS_LOG='{site.shared}/mps.log')"
