@@ -1,4 +1,5 @@
 import os
+import zlib
 
 import pytest
 from hypothesis import settings
@@ -74,8 +75,7 @@ def modal(hop, tmp_path):
         assert (service.violations, service.running()) == ([], [])
 
 
-def pytest_collection_modifyitems(config, items):
-    """Another Python needs to meet each test's code once, and not each of its cases or the client's refusals."""
-    if os.environ.get("RUNNER_PYTHON"):
-        first = {(item.path, item.originalname): item for item in reversed(items)}
-        items[:] = [item for item in items if item in first.values() and "refus" not in item.name]
+def pytest_collection_modifyitems(items):
+    """On another Python, a fixed fifth of the tests meets most of the runner's code. ALL=1 runs every one."""
+    if os.environ.get("RUNNER_PYTHON") and not os.environ.get("ALL"):
+        items[:] = [item for item in items if zlib.crc32(item.name.encode()) % 5 == 0]

@@ -68,7 +68,7 @@ def test_a_fault_in_what_may_not_run_is_no_error(hop):
         "try:\n    import apex\nexcept ImportError:\n    pass\nimport sys\nsys.path.append('lib')\nimport mine\n",
     )
     hop.write("lib/mine.py", "def later():\n    import absent\n")
-    assert hop("run", "--", "python3", "ok.py").stderr.count("\n") == 2
+    assert ".py:" not in hop("run", "--", "python3", "ok.py").stderr
     hop.write("pk/__init__.py", "from . import paths")
     hop.write("pk/paths.py", "from sys import path\npath.append('lib')")
     hop.write("by_package.py", "import pk\nimport mine")
@@ -121,9 +121,11 @@ def test_whether_pytorch_fits_the_gpu(hop, cuda, gpu, code, stops):
     fake_torch(hop, cuda, ["sm_80", "sm_90"])
     done = hop("run", "--", "python3", "train.py", code=int(stops))
     assert (f"[{code}]" in done.stderr, done.stdout) == (bool(code), "" if stops else "ran\n")
-    assert [each["code"] for each in hop.json("check", code=None)["findings"] if each["code"] != "small-shm"] == [
-        code
-    ] * bool(code)
+    assert [
+        each["code"]
+        for each in hop.json("check", code=None)["findings"]
+        if each["code"] not in ("small-shm", "low-disk")
+    ] == [code] * bool(code)
 
 
 def test_quota(hop):

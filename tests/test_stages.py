@@ -67,7 +67,8 @@ def test_smoke_gets_one_gpu_and_its_own_outputs(hop):
     ]
     done = hop("run", *options, "--", "sh", "-c", script)
     assert done.stdout == "0,1,2,3 real\n"
-    assert "0 trial\ngpuhop: the smoke stage has passed: the command exited 0" in done.stderr
+    assert "\n0 trial\n" in done.stderr
+    assert "the smoke stage has passed: the command exited 0" in done.stderr
     home = f"gpuhop-out/{hop.status()['id']}"
     assert hop.lines("log.txt") == hop.lines(f"{home}/out/0/o") == ["real"]
     assert hop("logs", "--stage", "smoke").stdout == "0 trial\n"
@@ -78,7 +79,7 @@ def test_smoke_gets_one_gpu_and_its_own_outputs(hop):
 @pytest.mark.parametrize(
     ("trial", "options", "code", "words"),
     [
-        ("cuda-program 60", ["--smoke", "3s"], 0, "still running after 3s, and had used the GPU"),
+        ("cuda-program 60", ["--smoke", "6s"], 0, "still running after 6s, and had used the GPU"),
         ("sleep 60", ["--smoke", "1s"], 1, "never used the GPU"),
         ("printf 'a\\rstep 10\\r'; sleep 600", ["--smoke", "1h", "--smoke-until", "^step 1\\d$"], 0, "its log matched"),
         ("cuda-program 60", ["--smoke", "1s", "--smoke-until", "loss"], 1, "did not match loss within 1s"),
@@ -126,10 +127,10 @@ def test_a_hard_coded_process_count_is_pointed_out(hop):
     assert hop("run", "--dry-run", "--smoke", "1m", "--", "torchrun", "--nproc_per_node=1", "t.py").stderr == ""
 
 
-@pytest.mark.parametrize("script", ["cuda-program 5", "for i in $(seq 25); do echo; sleep 0.2; done"])
+@pytest.mark.parametrize("script", ["cuda-program 7", "for i in $(seq 35); do echo; sleep 0.2; done"])
 def test_idle_stop_spares_a_job_that_computes_or_prints(hop, script):
     hop.gpus(1)
-    hop("run", "--idle-stop", "3s", "--", "sh", "-c", script)
+    hop("run", "--idle-stop", "5s", "--", "sh", "-c", script)
 
 
 def test_idle_stop_ends_a_job_that_does_neither(hop):

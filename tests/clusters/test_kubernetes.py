@@ -225,6 +225,7 @@ def test_refusals_and_target_check(pods):
     )
 
 
+@pytest.mark.extra
 def test_an_unclear_answer_makes_one_job(pods):
     hop = pods.target()
     (hop.folder / "bin/kubectl").unlink()

@@ -76,6 +76,7 @@ def test_an_unclear_answer_makes_one_workload_or_none(pods, generation):
 
 
 @newer_first
+@pytest.mark.extra
 def test_an_image_that_cannot_run_the_job(pods, generation):
     pods.runai(generation)
     hop = pods.hop

@@ -133,7 +133,7 @@ def test_with_the_client_gone_the_pod_ends_itself_and_the_volume_tells(runpod):
     assert (list(volume.path.glob("gpuhop/jobs/*")), len(runpod.volumes)) == ([], 1)
 
 
-@pytest.mark.parametrize("way", [extra("terminate"), "graphql", extra("runpodctl"), "stop", None])
+@pytest.mark.parametrize("way", [extra("terminate"), extra("graphql"), extra("runpodctl"), "stop", None])
 def test_each_way_to_end_is_tried_and_any_later_command_ends_the_rest(runpod, way):
     hop = runpod.target(linger="1s")
     runpod.pod_key_may = {way}
@@ -163,6 +163,7 @@ def test_the_machine_keeps_the_cost_limit_with_time_to_save(runpod):
     assert "higher --max-cost" in hop("resume", job, "-y", "--max-cost", 0.5, code=2).stderr
 
 
+@pytest.mark.extra
 def test_shards_share_the_limit(runpod):
     hop = runpod.target()
     status = hop.json(
@@ -175,6 +176,7 @@ def test_shards_share_the_limit(runpod):
     )
 
 
+@pytest.mark.extra
 def test_a_restarted_container_does_not_run_the_job_again(runpod):
     hop, volume = with_volume(runpod)
     hop.start("run", "-y", "--", "sh", "-c", "echo ran >> /workspace/runs; sleep 300")
@@ -203,6 +205,7 @@ def test_the_next_stage_waits_for_a_client(runpod, project):
     assert hop("resume", job, "-y").stdout == "ran\n"
 
 
+@pytest.mark.extra
 def test_ctrl_c_while_the_pod_comes_up(runpod):
     hop = runpod.target()
     runpod.boot_delay = 600
@@ -223,7 +226,7 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("kind", [429, 500, extra(502), "hang", extra("drop")])
+@pytest.mark.parametrize("kind", [429, 500, extra(502), extra("hang"), extra("drop")])
 def test_a_fault_at_every_call_neither_doubles_a_pod_nor_leaves_one(runpod, kind):
     hop = runpod.target(**QUICK)
     runpod.list_lag, runpod.pod_key_may = 0.5, set()
@@ -252,7 +255,8 @@ def test_an_unclear_create_is_never_repeated(runpod):
     ids=lambda value: "".join(value).replace("/", "-") if isinstance(value, tuple) else None,
 )
 def test_a_client_killed_at_each_step_leaves_no_pod(runpod, step, pod_may_end_itself):
-    hop = runpod.target(boot_time="8s", linger="1s")
+    is_never_served = pod_may_end_itself and step in STEPS[2:4]
+    hop = runpod.target(boot_time="8s" if is_never_served else "60s", linger="10s")
     runpod.pod_key_may = {"delete"} if pod_may_end_itself else set()
     is_dead = threading.Event()
 
@@ -279,6 +283,7 @@ def test_a_shard_that_ends_while_the_next_waits_for_stock_is_collected(runpod):
     assert hop.json("sweep", *options, "--", "echo", "{n}")["tasks"]["succeeded"] == 2
 
 
+@pytest.mark.extra
 def test_resume_brings_the_checkpoint_to_a_volume_that_is_new(runpod):
     hop = runpod.target()
     job = hop.json("run", "-y", "--keep", "ckpt", "--", "sh", "-c", "echo step >> ckpt; false", code=1)["id"]

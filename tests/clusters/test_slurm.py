@@ -215,7 +215,9 @@ def test_ranks_fail_whole_and_run_under_mps(site, slurm):
         site.drop_in("login", program.name, f"#!/usr/bin/python3\n{state}\n{program.read_text()}")
     job = slurm.start("run", "-g", "2", "--ranks-per-gpu", "2", "--mps", "--", "cuda-program", "300")
     until(lambda: slurm("logs").stdout.count("computing") == 4)
-    assert sorted(collections.Counter(path.name.split("@")[1] for path in site.shared.glob("*@*")).values()) == [2, 2]
+    assert sorted(
+        collections.Counter(path.name.split("@")[1] for path in site.shared.glob("computing/*")).values()
+    ) == [2, 2]
     slurm("cancel", job)
     events = [line.split()[0] for line in (site.shared / "mps.log").read_text().splitlines()]
     assert events == ["start"] * 2 + ["terminate"] * 4 + ["signal"] * 4 + ["quit"] * 2

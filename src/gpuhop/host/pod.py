@@ -26,7 +26,7 @@ _TURN_SECONDS = 0.1
 _RECAP_EVERY_BYTES = 2 << 20
 _SAFE_FROM_ROTATION_BYTES = 8 << 20
 _MOST_KEPT_BYTES = 3 << 20
-_EVICTED_SECONDS = 10.0
+_EVICTED_SECONDS = 15.0
 _DRAIN_SECONDS = 30.0  # For a client that is following, where the storage lasts.
 
 

@@ -15,7 +15,7 @@ from .launcher import Launch, Spawner
 from .loop import Loop
 
 _PATIENCE_SECONDS = 120.0  # It may import PyTorch from a slow disk.
-_AFTER_THE_TASKS_SECONDS = 3.0
+_AFTER_THE_TASKS_SECONDS = 10.0
 
 
 class Examination:

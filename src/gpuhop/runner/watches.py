@@ -90,12 +90,14 @@ class Smoke(Watch):
         self._line = ""
         self._has_matched = False
         self._has_used_gpu: Optional[bool] = None  # None until the driver has told.
-        self._needs_gpu = False
+        self._needs_gpu: Optional[bool] = None  # None until there has been a sample of the running command.
         self._look()
 
     def usage(self, sample: Json) -> None:
+        if 0 not in self._ledger.running:
+            return
         self._needs_gpu = bool(sample["gpus"])
-        if 0 in self._ledger.running and (sample["held"] or sample["busy"] is not None):
+        if sample["held"] or sample["busy"] is not None:
             self._has_used_gpu = bool(self._has_used_gpu or sample["held"] or sample["busy"])
 
     def conclude(self, result: Result) -> Result:
@@ -110,7 +112,7 @@ class Smoke(Watch):
         span = wording.duration(limit)
         if began and self._pattern and self._matches():
             self._scene.stop("succeeded", f"its log matched {self._pattern.pattern}")
-        elif not began or time.time() - began < limit:
+        elif not began or time.time() - began < limit or self._needs_gpu is None:
             self._scene.loop.after(_SMOKE_POLL_SECONDS, self._look)
         elif self._pattern:
             self._scene.stop("failed", f"its log did not match {self._pattern.pattern} within {span}")
