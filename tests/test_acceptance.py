@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(600)]
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.fixture(params=["wheel", "git"])
+@pytest.fixture
 def installed(request, hop):
     venv = hop.folder / "venv"
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
@@ -29,6 +29,12 @@ def installed(request, hop):
     return hop
 
 
+@pytest.mark.parametrize("installed", ["git"], indirect=True)
+def test_an_install_from_git_runs_a_job_and_has_its_rules(installed):
+    assert "[disk-full]" in installed("run", "--", "sh", "-c", "echo No space left on device; false", code=1).stderr
+
+
+@pytest.mark.parametrize("installed", ["wheel"], indirect=True)
 def test_a_training_sweep_survives_the_death_of_its_runner(installed):
     hop = installed
     train = [sys.executable, ROOT / "examples/train.py", "--lr", "{lr}", "--seed", "{seed}"]

@@ -30,7 +30,7 @@ SERVICES = {
 }
 
 
-EXTRA = ("kubernetes-volume", "runai-1", "runpod-volume")
+EXTRA = ("podman", "apptainer-no-python", "kubernetes-volume", "runai-1", "runpod-volume")
 
 
 def marks(name):

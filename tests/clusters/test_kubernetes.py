@@ -47,7 +47,8 @@ def test_code_and_results_that_are_too_large_for_a_secret_and_a_log(pods, has_vo
         assert "only the files that the job kept" in hop("fetch", job, "other", code=1).stderr
 
 
-@pytest.mark.parametrize("has_volume", [False, extra(True)])
+@pytest.mark.parametrize("has_volume", [False, True])
+@pytest.mark.extra
 def test_a_rotated_log_still_tells_the_whole_result(pods, has_volume):
     pods.with_claim() if has_volume else pods.target(linger="0")
     hop = pods.hop

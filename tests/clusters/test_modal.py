@@ -48,6 +48,7 @@ def test_modals_verdict(hop, modal, reason, state):
     assert hop.json("wait", code=1)["state"] == state
 
 
+@pytest.mark.extra
 def test_stages_and_the_cost_limit(hop, modal):
     hop.target("there", kind="modal", gpu_prices=["H100=360"])
     options = ["-y", "-g", "h100:1", "--max-cost", 2.5, "--prepare", "echo tokens > data/f", "--data", "data"]

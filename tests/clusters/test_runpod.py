@@ -98,6 +98,7 @@ def test_the_plan_comes_first_and_nothing_is_rented_unasked(runpod):
     assert runpod.pods == list(hop.home.glob("rentals/*")) == []
 
 
+@pytest.mark.extra
 def test_stock(runpod):
     hop, _ = with_volume(runpod)
     runpod.set_stock(H100, "EU-RO-1", 0)
@@ -113,6 +114,7 @@ def test_stock(runpod):
     assert (runpod.pods[-1].datacenter, runpod.pods[-1].body["cloud"]) == ("OC-AU-1", "COMMUNITY")
 
 
+@pytest.mark.extra
 def test_with_the_client_gone_the_pod_ends_itself_and_the_volume_tells(runpod):
     hop, volume = with_volume(runpod)
     runpod.page_size = 1
@@ -133,7 +135,7 @@ def test_with_the_client_gone_the_pod_ends_itself_and_the_volume_tells(runpod):
     assert (list(volume.path.glob("gpuhop/jobs/*")), len(runpod.volumes)) == ([], 1)
 
 
-@pytest.mark.parametrize("way", [extra("terminate"), extra("graphql"), extra("runpodctl"), "stop", None])
+@pytest.mark.parametrize("way", [extra("terminate"), extra("graphql"), extra("runpodctl"), extra("stop"), None])
 def test_each_way_to_end_is_tried_and_any_later_command_ends_the_rest(runpod, way):
     hop = runpod.target(linger="1s")
     runpod.pod_key_may = {way}

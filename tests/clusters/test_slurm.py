@@ -91,6 +91,7 @@ def test_states_are_true_after_slurm_has_forgotten(site, slurm, accounting):
     )
 
 
+@pytest.mark.extra
 def test_slurms_own_time_limit(site, slurm):
     job = slurm.json("run", "-d", "--", "sh", "-c", "trap 'exit 0' TERM; echo ready; sleep 300 & wait")
     until(lambda: slurm("logs").stdout)
@@ -99,6 +100,7 @@ def test_slurms_own_time_limit(site, slurm):
     assert (status["state"], status["tasks"]["succeeded"]) == ("timeout", 0)
 
 
+@pytest.mark.extra
 def test_requeue_before_the_time_limit_is_bounded(site, slurm):
     script = 'trap "echo saved $GPUHOP_ATTEMPT ${#TOKEN}; exit 0" USR1; sleep 300 & wait'
     options = ["--requeue", "--max-requeues", "1", "-t", "5s", "--save-signal", "usr1", "--secret", "TOKEN"]
@@ -326,6 +328,7 @@ def test_a_connection_that_drops_at_any_step_leaves_one_job_or_none(site, slurm,
     assert len(site.slurm_jobs()) - before == len(jobs)
 
 
+@pytest.mark.extra
 def test_with_the_controller_down_nothing_is_guessed(site, slurm):
     job = slurm.start("run", "--", "sh", "-c", f"echo ready; until [ -e {site.shared}/go ]; do sleep 0.1; done")
     until(lambda: slurm("logs").stdout)
