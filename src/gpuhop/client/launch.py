@@ -44,7 +44,7 @@ class Unclear(GpuhopError):
 
 
 class PartlySubmitted(GpuhopError):
-    """A stage runs, so the job's record must stay."""
+    """A stage has been submitted, and must be cancelled if the job is given up."""
 
 
 def read_secrets(settings: Settings) -> dict[str, str]:
