@@ -247,7 +247,8 @@ class RunpodBackend(PodBackend):
     def end_leftovers(self, names: Sequence[str]) -> None:
         rentals = [each for each in map(renting.rental, names) if each]
         mirrors = [Mirror(folder) for folder in {each.folder for each in rentals} if folder and os.path.isdir(folder)]
-        is_open = {note.name for mirror in mirrors for note in mirror.notes() if note.state != "ended"}
+        # A pod with an open note is left to the refresh, which also writes down what became of it.
+        is_open = {note.name for mirror in mirrors for note in mirror.notes() if not note.is_closed}
         others = [r for r in rentals if r.name not in is_open and (r.folder or not submissions.may_be_alive(r.renter))]
         self._api.is_brief, self._is_following = True, False
         try:
