@@ -5,7 +5,7 @@ import functools
 import importlib
 import os
 import sys
-from typing import Any, Callable
+from typing import IO, Any, Callable
 
 from ..formats.errors import GpuhopError, explain
 from ..formats.files import Json
@@ -24,15 +24,26 @@ def serve(loaded_from: str, root: str) -> None:
     os.dup2(2, 1)
     with contextlib.suppress(EOFError, BrokenPipeError):
         wire.write(replies, dict(_answer(lambda: login.expand(root)), python=sys.executable))
-        while True:
-            wire.write(replies, _answer(functools.partial(_call, wire.read(requests))))
+        request = wire.read(requests)
+        while not request.get("is_stream"):
+            wire.write(replies, _answer(functools.partial(_call, request)))
+            request = wire.read(requests)
+        converse(functools.partial(_call, request, requests, replies), replies)
     os._exit(0)
 
 
-def _call(request: Json) -> object:
+def converse(work: Callable[[], object], writer: IO[bytes]) -> None:
+    """Run a function that has the stream to itself."""
+    outcome = _answer(work)
+    if "error" in outcome:
+        wire.write(writer, outcome)
+    writer.flush()
+
+
+def _call(request: Json, *streams: IO[bytes]) -> object:
     before_each_call()
     function: Any = getattr(importlib.import_module("." + request["module"], __package__), request["function"])
-    return function(*request["args"], **request["kwargs"])
+    return function(*streams, *request["args"], **request["kwargs"])
 
 
 def _answer(work: Callable[[], object]) -> Json:

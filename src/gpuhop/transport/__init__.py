@@ -1,7 +1,7 @@
 """Reach the machine that holds a job folder, and call the functions of `gpuhop.host` there."""
 
 from collections.abc import Callable
-from typing import ParamSpec, Protocol, TypeVar
+from typing import IO, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from ..formats.errors import GpuhopError
 
@@ -17,12 +17,26 @@ class LoginFailed(Unreachable):
     """Trying again would not help, and could lock the account or send another push."""
 
 
+class Stream(NamedTuple):
+    reader: IO[bytes]
+    writer: IO[bytes]
+    close: Callable[[], str]  # Returns the last words of whatever carried it.
+
+
+# A function of `host/` that reads and writes for as long as it likes. If it raises, it ends its output with
+# {"error": text} in the form of `host/wire.py`.
+Conversation = Callable[Concatenate[IO[bytes], IO[bytes], Arguments], None]
+
+
 class Transport(Protocol):
     is_local: bool
 
     def call(
         self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result: ...
+
+    def stream(self, function: Conversation[Arguments], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Stream:
+        """Talk to the function over a session of its own, beside the one that serves calls."""
 
     def warm_up(self) -> None:
         """Begin to connect, while the client has other work to do."""

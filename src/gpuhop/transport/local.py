@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ..formats.files import write_atomically
 from ..host import login
-from . import Arguments, Result, bundle
+from . import Arguments, Conversation, Result, Stream, bundle
 
 
 class LocalTransport:
@@ -18,6 +18,29 @@ class LocalTransport:
 
     def call(self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return function(*args, **kwargs)
+
+    def stream(self, function: Conversation[Arguments], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Stream:
+        import contextlib
+        import socket
+        import threading
+
+        from ..host import server
+
+        ours, theirs = socket.socketpair()
+
+        def serve() -> None:
+            with contextlib.suppress(OSError), theirs, theirs.makefile("wb") as writer:
+                reader = theirs.makefile("rb")
+                server.converse(lambda: function(reader, writer, *args, **kwargs), writer)
+                theirs.shutdown(socket.SHUT_RDWR)
+
+        def close() -> str:
+            with contextlib.suppress(OSError):
+                ours.shutdown(socket.SHUT_RDWR)
+            return ""
+
+        threading.Thread(target=serve, daemon=True).start()
+        return Stream(ours.makefile("rb"), ours.makefile("wb"), close)
 
     def warm_up(self) -> None:
         pass

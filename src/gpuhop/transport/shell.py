@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple, Protocol
 
 from ..formats.errors import GpuhopError
 from ..host import server, wire
-from . import Arguments, Result, Unreachable, bundle
+from . import Arguments, Conversation, Result, Stream, Unreachable, bundle
 
 _MARK = b"@gpuhop:"
 _TOO_OLD = 86
@@ -89,13 +89,24 @@ class ShellTransport:
         self._greeting: dict[str, str] = {}
 
     def call(self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        request = {"module": function.__module__.rpartition(".")[2], "function": function.__name__}
         requests, replies = self._open()
         with self._talking():
-            wire.write(requests, {**request, "args": args, "kwargs": kwargs})
+            wire.write(requests, _request(function, args, kwargs))
             reply = wire.read(replies)
         result: Result = _unwrap(reply)
         return result
+
+    def stream(self, function: Conversation[Arguments], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Stream:
+        own = ShellTransport(self._door, self._typed_root, self._python)
+        requests, replies = own._open()
+        with own._talking():
+            wire.write(requests, {**_request(function, args, kwargs), "is_stream": True})
+
+        def close() -> str:
+            own.hang_up()
+            return own._last_words()
+
+        return Stream(replies, requests, close)
 
     def root(self) -> str:
         self._open()
@@ -158,11 +169,14 @@ class ShellTransport:
             yield
         except (EOFError, OSError, ValueError):
             self.hang_up()
-            said = os.fsdecode(os.pread(self._errors.fileno(), 65536, 0)).strip()[-1000:]
+            said = self._last_words()
             raise Unreachable(f"the connection to {self._door.host} ended{': ' * bool(said)}{said}") from None
         except BaseException:
             self.hang_up()
             raise
+
+    def _last_words(self) -> str:
+        return os.fsdecode(os.pread(self._errors.fileno(), 65536, 0)).strip()[-1000:]
 
     def hang_up(self) -> None:
         session, self._session = self._session, None
@@ -173,6 +187,11 @@ class ShellTransport:
             session.wait()
             with contextlib.suppress(OSError):
                 session.stdin.close()
+
+
+def _request(function: Callable[..., object], args: object, kwargs: object) -> dict[str, object]:
+    module = function.__module__.partition(".host.")[2]
+    return {"module": module, "function": function.__name__, "args": args, "kwargs": kwargs}
 
 
 def _unwrap(reply: dict[str, Any]) -> Any:
