@@ -1,7 +1,14 @@
 """Modal's real SDK, against a stand-in server."""
 
+import contextlib
+import os
+import random
+import subprocess
+import sys
+
 import pytest
 
+from gpuhop.backends.modal import bridge, visits
 from harness import extra, until
 
 pytestmark = pytest.mark.cluster
@@ -73,3 +80,77 @@ def test_refusals_and_target_check(hop, modal):
     assert "modal setup" in hop("target", "check", "there", code=1, env={"MODAL_TOKEN_SECRET": "as-wrong"}).stdout
     assert "FAILED" not in hop("target", "add", "m", "--kind", "modal").stdout
     assert modal.sandboxes == []
+
+
+def test_why_looks_into_a_running_sandbox(hop, modal):
+    job = hop.start("run", "-y", "-g", "l4:1", "--", "sh", "-c", "echo up; sleep 300")
+    until(lambda: hop("logs").stdout)
+    said = hop("why").stdout
+    assert all(words in said for words in ("has printed nothing for", "GPU 0: 0% busy"))
+    assert modal.execs
+    until(lambda: not sessions(modal))
+    hop("cancel", job)
+
+
+def sessions(modal):
+    return [each for each in modal.execs.values() if each.process.poll() is None]
+
+
+def client(hop, script):
+    """A program with a helper's session, as `visit`."""
+    opening = """
+import atexit, os
+from gpuhop.backends.modal.backend import ModalBackend
+from gpuhop.backends.pods.mirror import Note
+from gpuhop.model.target import Target
+visit = ModalBackend(Target("there", "modal", {}))._start_helper(Note("none", 0, 0, 0.0))
+"""
+    return subprocess.Popen([sys.executable, "-c", opening + script], env=hop.env, cwd=hop.cwd)
+
+
+def test_a_helper_needs_no_job_and_is_ended_even_at_exit(hop, modal):
+    data = random.Random(0).randbytes(3 << 20)
+    hop.write("f", data)
+    script = "atexit.register(visit.close); visit.send('/gpuhop/f', open('f', 'rb').read())"
+    with client(hop, script) as process:
+        assert process.wait() == 0
+    assert (modal.volume_path("gpuhop") / "f").read_bytes() == data
+    assert [(sandbox.gpu, sandbox.is_running) for sandbox in modal.sandboxes] == [(None, False)]
+
+
+@pytest.mark.extra
+def test_a_session_carries_bytes_both_ways_and_ends_with_either_side(hop, modal, monkeypatch):
+    with client(hop, "") as process:  # It leaves its helper behind.
+        assert process.wait() == 0
+    for name, value in modal.env.items():
+        monkeypatch.setenv(name, value)
+
+    def session(script):
+        opened = stack.enter_context(visits.door(modal.sandboxes[0].id).session(subprocess.PIPE))
+        opened.stdin.write(b"{ echo up; %s; exit; }\n" % script)
+        opened.stdin.flush()
+        assert opened.stdout.readline() == b"up\n"
+        return opened
+
+    with contextlib.ExitStack() as stack:
+        echo, data = session(b"cat; echo bye >&2"), random.Random(0).randbytes(20 << 20)
+        for byte in (b"\xff", b"\0", b"\r"):
+            os.write(echo.stdin.fileno(), byte)
+            assert echo.stdout.read(1) == byte
+        assert echo.communicate(data) == (data, b"bye\n")
+        session(b"cat").kill()
+        session(b"while echo y; do sleep 0.1; done").stdout.close()
+        until(lambda: not sessions(modal), 30)
+        cut = session(b"cat")
+        modal.end(modal.sandboxes[0], "preempted")
+        assert cut.stdout.read() == b""
+
+
+@pytest.mark.extra
+def test_a_helper_that_nobody_attends_ends_itself(hop, modal):
+    with client(hop, "visit.phase(); os._exit(0)") as process:
+        process.wait()
+    until(lambda: not sessions(modal))
+    os.utime(modal.sandboxes[0].machine.root / bridge.HEARD.lstrip("/"), (0, 0))
+    until(lambda: not modal.running())
+    assert modal.sandboxes[0].reason == "exited"

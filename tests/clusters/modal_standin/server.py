@@ -12,12 +12,13 @@ from google.protobuf.message_factory import GetMessageClass
 from grpclib import GRPCError, Status
 from grpclib.const import Cardinality, Handler
 from grpclib.server import Server
-from modal_proto import api_pb2
+from modal_proto import api_pb2, task_command_router_pb2
 
-from . import account_calls, log_calls, sandbox_calls, volume_calls  # noqa: F401 (they fill HANDLERS)
+from . import account_calls, exec_calls, log_calls, sandbox_calls, volume_calls  # noqa: F401 (they fill HANDLERS)
 from .rpc import HANDLERS
 
 API = api_pb2.DESCRIPTOR.services_by_name["ModalClient"]
+ROUTER = task_command_router_pb2.DESCRIPTOR.services_by_name["TaskCommandRouter"]
 NEED_SESSION_TOKEN = ("SandboxGetStatus", "SandboxGetByName")
 
 
@@ -50,19 +51,19 @@ class Dispatcher:
 
     def __mapping__(self):
         return {
-            f"/{API.full_name}/{method.name}": Handler(
+            f"/{method.containing_service.full_name}/{method.name}": Handler(
                 functools.partial(self._serve, method),
                 Cardinality.UNARY_STREAM if method.server_streaming else Cardinality.UNARY_UNARY,
                 GetMessageClass(method.input_type),
                 GetMessageClass(method.output_type),
             )
-            for method in API.methods
+            for method in [*API.methods, *ROUTER.methods]
         }
 
     async def _serve(self, method, stream):
         service, name = self._service, method.name
         request = await stream.recv_message()
-        self._check_tokens(name, stream.metadata)
+        self._check_tokens(method, stream.metadata)
         service.requests.append(name)
         failure, is_retry = service.failure_for(name, stream.metadata.get("x-idempotency-key"))
         try:
@@ -96,9 +97,11 @@ class Dispatcher:
         if callback := self._service.on_request:
             await asyncio.to_thread(callback, name, phase)
 
-    def _check_tokens(self, name, metadata):
+    def _check_tokens(self, method, metadata):
         expected = {"x-modal-token-id": self._service.token_id, "x-modal-token-secret": self._service.token_secret}
-        if name in NEED_SESSION_TOKEN:
+        if method.containing_service is ROUTER:
+            expected = {"authorization": f"Bearer {self._service.session_token}"}
+        elif method.name in NEED_SESSION_TOKEN:
             expected["x-modal-auth-token"] = self._service.session_token
         if any(metadata.get(key) != value for key, value in expected.items()):
             raise GRPCError(Status.UNAUTHENTICATED, "Token not found")

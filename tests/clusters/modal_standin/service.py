@@ -42,6 +42,7 @@ class Modal:
 
         # For a test to read.
         self.sandboxes = []
+        self.execs = {}  # By id.
         self.requests = []
         self.violations = []
 

@@ -23,10 +23,10 @@ from ..pods import request
 from ..pods.backend import Sighting
 from ..pods.fed import FedBackend
 from ..pods.mirror import Mirror, Note
-from ..pods.storage import Storage
+from ..pods.storage import Storage, Visit
 from ..pods.tail import Tail
 from ..verdict import Verdict
-from . import prices, sdk
+from . import prices, sdk, visits
 from .volume import VolumeStorage
 
 _APP = "gpuhop"
@@ -241,6 +241,17 @@ class ModalBackend(FedBackend):
 
         return Tail(chunks()), not follow
 
+    def _enter(self, note: Note) -> Visit:
+        if not note.native_id:
+            raise Unreachable("its Sandbox does not run")
+        return Visit(visits.door(note.native_id), note.name, _ROOT)
+
+    def _start_helper(self, note: Note) -> Visit:
+        rate = wording.money(self._prices.host(visits.HELPER_CORES, visits.HELPER_MEGABYTES))
+        notices.say(f"reaching the Volume {self._volume_name} through a small Sandbox, at {rate} an hour")
+        with sdk.calling():
+            return visits.start_helper(self._app, self._volume(self._volume_name), _ROOT, _LONGEST_SECONDS)
+
     def _storage(self, note: Note) -> Storage:
         return VolumeStorage(self._volume(self._volume_name))
 
@@ -261,7 +272,7 @@ class ModalBackend(FedBackend):
 
 def _sight(sandbox: Any) -> Sighting:
     status = sandbox.status()
-    if status.state.value in ("created", "scheduled", "starting"):
+    if status.state.value in sdk.WAITING:
         return Sighting(sandbox.object_id, "queued", f"Modal says {status.state.value}", None, False, sandbox)
     if status.state.value != "terminated":
         return Sighting(sandbox.object_id, "running", None, None, True, sandbox)

@@ -8,6 +8,8 @@ from typing import Any
 from ...formats.errors import GpuhopError
 from ...transport import LoginFailed, Unreachable
 
+WAITING = ("created", "scheduled", "starting")  # The states of a Sandbox that does not run yet.
+
 
 def load() -> Any:
     os.environ.setdefault("MODAL_SANDBOX_V2", "0")  # The kind that GPUs always get, for CPU jobs too.
