@@ -139,7 +139,7 @@ def test_data_in_place_and_caches(site):
     hop.write("data/train.bin", "tokens")
     command = ["run", "--data", "data", "--", "sh", "-c", "cat data/train.bin; echo; echo $UV_CACHE_DIR $HF_HOME"]
     advice = hop.refused(*command).splitlines()[-1]
-    subprocess.run(advice, shell=True, cwd=hop.cwd, check=True)
+    subprocess.run(advice, shell=True, cwd=hop.cwd, env=hop.env, check=True)
     assert hop(*command).stdout.split() == ["tokens", *(f"{site.root('b')}/cache/{n}" for n in ("uv", "huggingface"))]
     hop("rm", "sh")
     assert hop(*command).stdout.startswith("tokens")

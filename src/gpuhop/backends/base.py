@@ -1,5 +1,6 @@
 """What every backend does."""
 
+import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -39,6 +40,17 @@ class Proof(NamedTuple):
     prove: Callable[[], str]
     fix: str | None = None
     is_vital: bool = False  # The later ones depend on it.
+
+
+class Access(NamedTuple):
+    """The way to a target's files, with no job."""
+
+    enter: Callable[[], contextlib.AbstractContextManager[Transport]]
+    terms: Sequence[tuple[str, str]] = ()  # What entering costs, under headings.
+
+    @classmethod
+    def through(cls, transport: Transport) -> "Access":
+        return cls(lambda: contextlib.nullcontext(transport))
 
 
 class Backend:
@@ -86,6 +98,10 @@ class Backend:
     def locate(self, typed: list[str], base: str | None) -> list[tuple[str, bool]]:
         """Each path made absolute, and whether it may exist."""
         return self.transport.call(store.locate, typed, base)
+
+    def access(self, path: str, is_written: bool) -> Access:
+        """Refuses a path that cannot be reached, or would not last. Starts and rents nothing."""
+        return Access.through(self.transport)
 
     def gather(self, record: Record, globs: list[str] | None) -> list[str]:
         """Put a job's files where `transport` can read them. Returns those that could not be had."""

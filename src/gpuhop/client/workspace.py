@@ -71,6 +71,18 @@ def data_paths(backend: Backend, typed: list[str]) -> list[str]:
     return _link_data(backend, root, os.path.relpath(here, root), typed, must_exist=False)[1]
 
 
+def in_data_folder(backend: Backend, typed: str) -> str:
+    """What --data means by a relative path. Unlike there, it may be the top of the data folder."""
+    here = os.path.realpath(".")
+    root = places.project_root(here)
+    relative = os.path.relpath(os.path.join(here, typed), root)
+    if relative.partition("/")[0] == "..":
+        raise GpuhopError(f"{typed} is not within the project. Give its absolute path on {backend.target.name}")
+    if relative != ".":
+        return data_paths(backend, [typed])[0]
+    return root if backend.target.kind == "local" else _lasting(backend, root)
+
+
 def is_here(backend: Backend) -> bool:
     """Whether the job sees this machine's files."""
     return backend.transport.is_local and not backend.runs_pods
@@ -125,10 +137,8 @@ def _lasting(backend: Backend, root: str) -> str:
 def _how_to_fill(target: Target, typed: str, path: str) -> str:
     import shlex
 
-    if "host" not in target.settings or not os.path.exists(typed):
+    if not os.path.exists(typed):
         return ""
-    ssh = shlex.join(["ssh", *target.settings.get("ssh_args", []), target.settings["host"]])
-    parent = shlex.quote(os.path.dirname(path))
-    local, name = os.path.split(os.path.abspath(typed))
-    unpack = shlex.quote(f"mkdir -p {parent} && tar -xC {parent}")
-    return f" To copy it there, once:\n  tar -chC {shlex.join([local, name])} | {ssh} {unpack}"
+    source = f"./{typed}" if typed.startswith("-") or ":" in typed.partition("/")[0] else typed
+    there = path if typed.startswith("/") else os.path.normpath(typed)
+    return f" To copy it there:\n  {shlex.join(['gpuhop', 'cp', source, f'{target.name}:{there}'])}"

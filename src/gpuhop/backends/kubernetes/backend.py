@@ -302,6 +302,11 @@ class KubernetesBackend(FedBackend):
             raise Unreachable("its pod does not run")
         return Visit(self._kubectl.door(note.place["pod"]), note.name, self.storage_root())
 
+    def _volumes(self) -> list[request.Mount]:
+        if mounts := manifest.site_mounts(self._site):
+            return mounts
+        raise GpuhopError(f"{self.target.name} has no storage that outlasts a pod. Set its `volume` to a claim")
+
     def _start_helper(self, note: Note) -> Visit:
         helper = Note(f"gpuhop-helper-{os.urandom(4).hex()}", 0, 0, time.time())
         made = self._patched(manifest.helper(helper.name, note.place["image"], self._site), [])

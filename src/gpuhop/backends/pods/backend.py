@@ -5,14 +5,16 @@ import contextlib
 import copy
 import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from ...formats import paths
 from ...formats.errors import GpuhopError
 from ...formats.order import Order, desk
+from ...formats.request import Settings
 from ...host import submissions, survey
 from ...model import notices
+from ...model.capabilities import Can
 from ...model.status import Record, Status
 from ...model.target import Target
 from ...model.units import show_size
@@ -20,9 +22,9 @@ from ...transport import Transport, Unreachable
 from ...transport.home import home
 from ...transport.local import LocalTransport
 from .. import verdict
-from ..base import Backend, Pacer, Plan
+from ..base import Access, Backend, Pacer, Plan
 from ..verdict import Verdict
-from . import request, states
+from . import request, states, volumes
 from .mirror import Mirror, Note
 from .storage import Storage, Visit
 
@@ -84,6 +86,15 @@ class PodBackend(Backend):
         """A session in a small pod that has the job's storage."""
         raise NotImplementedError
 
+    def _volumes(self) -> list[request.Mount]:
+        """What such a pod has mounted."""
+        return [request.Mount(self._site.get("volume", "gpuhop"), self.storage_root())]
+
+    def _access(self, is_written: bool) -> Access:
+        place = {"image": request.image(Settings(), self._site)}
+        terms = [("machine", "a small one without GPUs, for as long as the copy takes")]
+        return Access(lambda: self._helping(self._volumes()[-1].source, place), terms * (Can.PAID in self.capabilities))
+
     def _end(self, note: Note) -> None:
         """Have the service drop it, now."""
         raise NotImplementedError
@@ -107,6 +118,16 @@ class PodBackend(Backend):
 
     def locate(self, typed: list[str], base: str | None) -> list[tuple[str, bool]]:
         return request.locate(typed, base)
+
+    def access(self, path: str, is_written: bool) -> Access:
+        volumes.check_lasts(self.target.name, path, self._volumes(), is_written)
+        return self._access(is_written)
+
+    @contextlib.contextmanager
+    def _helping(self, volume: str | None, place: dict[str, Any]) -> Iterator[Transport]:
+        """A small pod that has the storage, for no job."""
+        with self._start_helper(Note("", 0, 0, time.time(), volume, place=place)).attended() as transport:
+            yield transport
 
     def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> str | None:
         mirror, submission = Mirror(record.folder), plan.submission

@@ -2,8 +2,9 @@
 
 import contextlib
 import io
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from ...formats.errors import GpuhopError
@@ -14,6 +15,7 @@ from ...transport.shell import Door, ShellTransport
 from .mirror import Mirror, Note
 
 _UPLOAD_BYTES = 4 << 20
+_ATTEND_SECONDS = 15.0
 _FRESH_SECONDS = 45.0  # A pod that only serves the client ends itself after twice this long without a call.
 
 
@@ -34,6 +36,7 @@ class Visit:
         self.name = name
         self.leave = leave
         self.transport = ShellTransport(door, root)
+        self._door = door
         self._root = root
         self._used_at = time.monotonic()
 
@@ -45,6 +48,24 @@ class Visit:
         """waiting, running or ending. Also tells the pod that a client is here."""
         self._used_at = time.monotonic()
         return self.transport.call(desk.attend, self.name)
+
+    @contextlib.contextmanager
+    def attended(self) -> Iterator[ShellTransport]:
+        """Keep the pod for as long as this client lives, also while it makes no calls. Then leave it."""
+        is_over, own = threading.Event(), ShellTransport(self._door, self._root)
+
+        def attend() -> None:
+            while not is_over.wait(_ATTEND_SECONDS):
+                with contextlib.suppress(GpuhopError):
+                    own.call(desk.attend, self.name)
+            own.hang_up()
+
+        threading.Thread(target=attend, daemon=True).start()
+        try:
+            yield self.transport
+        finally:
+            is_over.set()
+            self.close()
 
     def catch_up(self, mirror: Mirror, note: Note, afresh: bool = True) -> None:
         known = mirror.sizes_without_gaps(note) if afresh else None

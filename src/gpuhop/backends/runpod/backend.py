@@ -16,17 +16,22 @@ from ...model.capabilities import Can
 from ...model.status import Record
 from ...model.target import Target
 from ...transport import Unreachable, bundle
-from ..base import Plan, Proof
+from ..base import Access, Plan, Proof
+from ..pods import request
 from ..pods.backend import LATE_ARRIVAL_SECONDS, PodBackend, Sighting
 from ..pods.mirror import Mirror, Note
 from ..pods.storage import Visit
 from ..verdict import Verdict
 from . import catalog, planning, renting
 from .api import Api, NoAnswer
-from .catalog import Volume
+from .catalog import Offer, Volume
 from .renting import SoldOut, Wish
 
 _READER_BUDGET = 0.25
+
+
+def _reader_budget(offers: list[Offer]) -> float:
+    return max(_READER_BUDGET, 4 * offers[0].rate) if offers else 0.0
 
 
 class RunpodBackend(PodBackend):
@@ -208,12 +213,42 @@ class RunpodBackend(PodBackend):
             raise Unreachable("it has no public address")
         return Visit(door, note.name, renting.ROOT)
 
+    def _volumes(self) -> list[request.Mount]:
+        return [request.Mount(catalog.volume_name(self.target.name, self._site), renting.MOUNT)]
+
+    def _access(self, is_written: bool) -> Access:
+        volume = catalog.find_volume(self._api, self.target.name, self._site) or self._offer_volume(is_written)
+        datacenters = [volume.datacenter]
+        offers = catalog.shelf(self._api, self._site, Settings(gpus=0), datacenters).within(datacenters)
+        if not offers:
+            raise GpuhopError(f"no CPU pod is in stock in {volume.datacenter}, to reach the volume. Try again later")
+        price = f"{wording.money(offers[0].rate)} an hour, up to {wording.money(_reader_budget(offers))}"
+        storage = volume.describe()
+        if volume.id is None:
+            storage = (
+                f"a new volume will be created: {storage} until you delete it. This target's jobs will then run "
+                "only there. Its `datacenters` and `volume_size` choose otherwise"
+            )
+        return Access(
+            lambda: self._helping(renting.ensure_volume(self._api, volume).id, {"datacenters": datacenters}),
+            [("machine", f"{offers[0].label}, for as long as the copy takes"), ("price", price), ("storage", storage)],
+        )
+
+    def _offer_volume(self, is_written: bool) -> Volume:
+        name, site = self.target.name, self._site
+        if catalog.cloud(site) == "community" or site.get("volume") == "none":
+            raise GpuhopError(f"a copy needs a network volume, which {name} rules out. Change its `cloud` or `volume`")
+        if not is_written:
+            raise GpuhopError(f"{name} has no volume to copy from. Set its `volume`, or use `gpuhop fetch` for a job")
+        gpus = catalog.shelf(self._api, site, Settings(gpus=1), site.get("datacenters", []))
+        return catalog.propose_volume(self._api, name, site, gpus)
+
     def _start_helper(self, note: Note) -> Visit:
         name, datacenters = f"gpuhop-reader-{os.urandom(4).hex()}", note.place["datacenters"]
         offers = catalog.shelf(self._api, self._site, Settings(gpus=0), datacenters).within(datacenters)
         renting.open_rental(name, self.target, None)
         try:
-            budget = max(_READER_BUDGET, 4 * offers[0].rate) if offers else 0.0
+            budget = _reader_budget(offers)
             pod = renting.rent(
                 self._api, self.target, Wish(name, catalog.READER_IMAGE, note.volume, budget, []), offers
             )
@@ -226,7 +261,7 @@ class RunpodBackend(PodBackend):
             renting.close_rental(name)
 
         try:
-            notices.say(f"reading the volume through a CPU pod, at {wording.money(pod['cost'])} an hour")
+            notices.say(f"reaching the volume through a CPU pod, at {wording.money(pod['cost'])} an hour")
             visit = renting.await_ssh(self._api, self.target, name, pod, lambda: True)
         except BaseException:
             leave()

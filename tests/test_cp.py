@@ -1,0 +1,179 @@
+"""`cp` on this machine. The same two ends run on any other."""
+
+import hashlib
+import os
+import signal
+import subprocess
+
+import pytest
+
+from gpuhop.formats.errors import GpuhopError
+from gpuhop.host import receiving
+from gpuhop.host.copying import CHUNK_BYTES
+from gpuhop.transport.local import LocalTransport
+from gpuhop.transport.relay import Line
+from harness import Terminal, until
+from trees import awkward_tree, describe, parts_in
+
+
+def test_a_tree_arrives_as_it_is_and_only_changes_are_sent_again(hop):
+    source, copy = awkward_tree(hop.cwd / "tree"), hop.cwd / "deep/copy"
+    first = hop.json("cp", "tree", "deep/copy")
+    assert describe(copy) == describe(source)
+    (source / "read-only/f").write_text("changed")
+    (source / "run.sh").chmod(0o700)
+    os.utime(source / "big")
+    again = hop.json("cp", "tree", "deep/copy")
+    assert (again["copied"], again["skipped"], again["sent"]) == (1, first["copied"] - 1, 7)
+    assert describe(copy) == describe(source)
+
+    (copy / "read-only/f").write_text("damaged")
+    os.utime(copy / "read-only/f", ns=((source / "read-only/f").stat().st_mtime_ns,) * 2)
+    assert hop.json("cp", "--checksum", "tree", "deep/copy")["sent"] == 7
+    assert describe(copy) == describe(source)
+
+
+def test_more_files_than_one_batch(hop):
+    for number in range(2100):
+        hop.write(f"many/{number % 3}/{number}", str(number))
+    assert hop.json("cp", "many", "copy")["copied"] == 2100
+    assert describe(hop.cwd / "copy") == describe(hop.cwd / "many")
+
+
+@pytest.mark.parametrize(
+    ("source", "destination", "landed"),
+    [
+        ("data", "there", "there/data/f"),
+        ("data/", "new/", "new/data/f"),
+        ("data", "same/data", "same/data/f"),
+        ("data/.", "there", "there/f"),
+        ("data/f", "there", "there/f"),
+        ("data/f", "local:a/g", "a/g"),
+        ("data/f", "local:~/project/a:b/", "a:b/f"),
+    ],
+)
+def test_where_it_lands_both_times(hop, source, destination, landed):
+    hop.write("data/f", "x")
+    (hop.cwd / "there").mkdir(0o750)
+    (hop.cwd / "same/data").mkdir(parents=True)
+    assert [hop.json("cp", source, destination)["copied"] for _ in range(2)] == [1, 0]
+    assert {str(path.relative_to(hop.cwd)) for path in hop.cwd.rglob("*") if path.is_file()} == {"data/f", landed}
+    assert (hop.cwd / "there").stat().st_mode & 0o777 == 0o750
+
+
+@pytest.mark.parametrize("is_rewritten", [False, True])
+def test_a_killed_copy_goes_on_unless_the_source_is_another(hop, is_rewritten):
+    size, out = 128 << 20, hop.cwd / "out"
+    source = hop.write("big", os.urandom(1 << 20) * 128)
+    client = hop.popen("cp", "big", "out/")
+    until(lambda: hold_and_look(client, out))
+    client.kill()
+    client.wait()
+    (part,) = out.iterdir()
+    had = part.stat().st_size
+    if is_rewritten:
+        with source.open("r+b") as file:
+            file.write(b"other")
+    assert hop.json("cp", "big", "out/")["sent"] == (size if is_rewritten else size - had)
+    assert (os.listdir(out), (out / "big").read_bytes() == source.read_bytes()) == (["big"], True)
+
+
+def hold_and_look(client, folder):
+    """Lets the copy run in short steps, so that it cannot finish unseen."""
+    for _ in range(200):
+        client.send_signal(signal.SIGCONT)
+        with pytest.raises(subprocess.TimeoutExpired):
+            client.wait(0.005)
+        client.send_signal(signal.SIGSTOP)
+        if any(part.stat().st_size for part in parts_in(folder)):
+            return True
+    return False
+
+
+def test_what_is_in_the_way_is_reported_and_no_link_is_written_through(hop):
+    for name in ("sub/f", "file", "clash", "fine"):
+        hop.write(f"data/{name}", "new")
+    os.mkfifo(hop.cwd / "data/pipe")
+    hop.write("outside/kept", "old")
+    hop.write("to/data/clash/kept", "old")
+    (hop.cwd / "to/data/sub").symlink_to("../../outside")
+    (hop.cwd / "to/data/file").symlink_to("../../outside/kept")
+    before = describe(hop.cwd / "outside")
+    result = hop.json("cp", "data", "to", code=1)
+    assert sorted(os.path.basename(each["path"]) for each in result["missed"]) == ["clash", "pipe", "sub"]
+    assert describe(hop.cwd / "outside") == before
+    assert [hop.lines(f"to/data/{name}") for name in ("file", "fine", "clash/kept")] == [["new"], ["new"], ["old"]]
+
+
+@pytest.mark.parametrize(
+    ("source", "destination", "words"),
+    [
+        ("nothing", "new/", "nothing does not exist"),
+        ("data", "locl:x", "Did you mean"),
+        ("data", "data/inner/", "into itself"),
+        ("data/f", "local:data", "onto itself"),
+        ("data", "data/../taken/", "is not a folder"),
+        ("data", "local:../x", "not within the project"),
+    ],
+)
+def test_refusals(hop, source, destination, words):
+    hop.write("data/f", "x")
+    hop.write("taken", "x")
+    before = describe(hop.cwd)
+    assert words in hop.refused("cp", source, destination)
+    assert describe(hop.cwd) == before
+
+
+def test_a_full_disk_keeps_the_old_file(hop):
+    hop.write("big", bytes(3 << 20))
+    script = "mkdir d; mount -t tmpfs -o size=1m none d; echo old > d/big; gpuhop cp big d; echo $?; cat d/big"
+    done = subprocess.run(["unshare", "-rm", "sh", "-c", script], cwd=hop.cwd, env=hop.env, capture_output=True)
+    assert (done.stdout, b"No space left" in done.stderr) == (b"2\nold\n", True)
+
+
+def test_a_terminal_gets_a_bar(hop):
+    hop.write("big", bytes(3_000_000))
+    terminal = Terminal(hop, "cp", "big", "copy")
+    terminal.expect("copied 1 file")
+    assert "3.0/3.0 MB" in terminal.screen
+
+
+def offered(folder, *entries):
+    """A receiver that has been offered these."""
+    source = {"path": "/nowhere", "real": "/nowhere", "identity": []}
+    line = Line("", LocalTransport("/", None).stream(receiving.receive, str(folder), False, source, False))
+    line.read()
+    line.write({"name": "", "merges": True})
+    line.read()
+    line.write({"offer": [("d", "", 0, 0, 0o755), *entries]})
+    line.read()
+    return line
+
+
+def test_damage_on_the_way_is_caught(tmp_path):
+    line = offered(tmp_path, ("f", "/f", 4, 0, 0o644))
+    line.write({"pieces": [(1, 0, 4, (hashlib.sha256(b"good").hexdigest(), 0, 0o644))], "data": b"g00d"})
+    line.write({"end": True})
+    assert "checksum" in line.read()["missed"][0][1]
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_later_copy_takes_a_part_from_one_that_hangs(tmp_path):
+    data = os.urandom(2 * CHUNK_BYTES)
+    entry, ending = ("f", "/f", len(data), 0, 0o644), (hashlib.sha256(data).hexdigest(), 0, 0o644)
+    hanging = offered(tmp_path, entry)
+    hanging.write({"pieces": [(1, 0, CHUNK_BYTES, None)], "data": data[:CHUNK_BYTES]})
+    until(lambda: [part.stat().st_size for part in parts_in(tmp_path)] == [CHUNK_BYTES])
+    later = offered(tmp_path, entry)
+    for line, rest, copied in [(later, data[CHUNK_BYTES:], 1), (hanging, bytes(CHUNK_BYTES), 0)]:
+        line.write({"pieces": [(1, CHUNK_BYTES, CHUNK_BYTES, ending)], "data": rest})
+        line.write({"end": True})
+        assert line.read()["copied"] == copied
+    assert (tmp_path / "f").read_bytes() == data
+
+
+@pytest.mark.parametrize("name", ["/../f", "/..", "f", "/link/f"])
+def test_a_name_cannot_lead_out(tmp_path, name):
+    with pytest.raises(GpuhopError, match="would land outside"):
+        offered(tmp_path / "in", ("l", "/link", str(tmp_path), 0, 0), ("f", name, 0, 0, 0o644))
+    assert os.listdir(tmp_path) == ["in"]
