@@ -82,6 +82,7 @@ def test_refusals_and_target_check(hop, modal):
     assert modal.sandboxes == []
 
 
+@pytest.mark.extra
 def test_why_looks_into_a_running_sandbox(hop, modal):
     job = hop.start("run", "-y", "-g", "l4:1", "--", "sh", "-c", "echo up; sleep 300")
     until(lambda: hop("logs").stdout)

@@ -1,6 +1,5 @@
 """Modal's GPUs, and what a Sandbox costs."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -39,9 +38,14 @@ class Prices:
         pairs = (pair.partition("=") for pair in site.get("gpu_prices", []))
         self._own = {name.upper(): units.dollars(price) for name, _, price in pairs}
         self._live: dict[str, float] = {}
-        with contextlib.suppress(GpuhopError), sdk.calling() as modal:
-            rates = modal.Workspace.from_context().billing.rates()
-            self._live = {key: float(rates[key]) for key in rates if "_hour_cost" in key}
+        self.names = list({**_GPUS, **self._own})
+        self.trouble: GpuhopError | None = None
+        try:
+            with sdk.calling() as modal:
+                rates = modal.Workspace.from_context().billing.rates()
+                self._live = {key: float(rates[key]) for key in rates if "_hour_cost" in key}
+        except GpuhopError as error:
+            self.trouble = error
 
     @property
     def is_live(self) -> bool:
@@ -50,7 +54,7 @@ class Prices:
     def gpu(self, wanted: str, count: int) -> tuple[str, float]:
         """The type as Modal spells it, and the price of that many. A typo would fail only on the server."""
         name = _ALIASES.get(wanted.upper(), wanted.upper())
-        base, known = name.rstrip("!+"), [*_GPUS, *self._own]
+        base, known = name.rstrip("!+"), self.names
         fits = [base] if base in known else gpu_names.fitting(base, known)
         if len(fits) != 1:
             raise GpuhopError(f"'{wanted}' names no one GPU of Modal's. It has: {', '.join(fits or known)}")
@@ -58,12 +62,16 @@ class Prices:
         gpu = _GPUS.get(fits[0], _Gpu("", None))
         if count > gpu.most:
             raise GpuhopError(f"a Sandbox has at most {gpu.most} of {name}")
-        rate = self._own.get(fits[0]) or self._live.get(f"gpu_hour_cost_{gpu.key}") or gpu.rate
+        rate = self.rate(fits[0])
         if rate is None:
             raise GpuhopError(
                 f"the price of {name} is unknown, so no limit could be kept. Set the target's `gpu_prices`"
             )
         return name, rate * count
+
+    def rate(self, name: str) -> float | None:
+        gpu = _GPUS.get(name, _Gpu("", None))
+        return self._own.get(name) or self._live.get(f"gpu_hour_cost_{gpu.key}") or gpu.rate
 
     def host(self, cores: float, megabytes: int) -> float:
         core, gib = (

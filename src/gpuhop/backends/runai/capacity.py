@@ -1,0 +1,126 @@
+"""A cluster's GPUs, as either generation of `runai` tells them. What it prints varies with its release."""
+
+import re
+from typing import NamedTuple
+
+from ...model import capacity
+from ...model.capacity import Capacity, Gpus, Holder, Node
+from ...model.target import Target
+from ..base import reach
+from . import cli
+
+_DENIED = re.compile(r"permission|forbidden|not authorized|access denied", re.I)
+
+
+class _Workload(NamedTuple):
+    is_waiting: bool
+    holder: Holder
+    node: str | None = None
+
+
+def ask(target: Target) -> Capacity:
+    runai = cli.Runai(reach(target), target.settings)
+    is_first = runai.generation == 1
+    notes = ["waiting jobs and holders are those of the projects that you may see"]
+    try:
+        said = runai.run(["list", "nodes"] if is_first else ["node", "list", "--json"])
+        nodes = first_nodes(said) if is_first else second_nodes(said)
+    except cli.Failed as error:
+        if not _DENIED.search(str(error)):
+            raise
+        nodes = None
+        notes.append(f"you may not list nodes. {error}")
+    listing = ["list", "jobs"] if is_first else ["workload", "list", "--json"]
+    try:
+        said = runai.run([*listing, "-A"])
+    except cli.Failed:
+        said = runai.run([*listing, *(["-p", target.settings["project"]] if "project" in target.settings else [])])
+        notes[0] = "waiting jobs and holders are those of your project"
+    workloads = _first_workloads(said) if is_first else _second_workloads(said)
+    is_cut_short = not is_first and cli._json(said).get("nextToken")
+    working = [each for each in workloads if not each.is_waiting and each.holder.gpus != 0]
+    placed = [node._replace(holders=[w.holder for w in working if w.node == node.name]) for node in nodes or []]
+    found = capacity.of_nodes(placed, None if is_cut_short else sum(each.is_waiting for each in workloads), notes)
+    names = {node.name for node in placed}
+    return found._replace(
+        gpus=capacity.UNKNOWN if nodes is None else found.gpus,
+        holders=[each.holder for each in working if each.node not in names],
+    )
+
+
+def first_nodes(said: str) -> list[Node]:
+    """From a table whose groups of columns, such as GPU, are named in a line above it and parted by bars."""
+    lines = said.splitlines()
+    top = next((n for n, line in enumerate(lines) if line.startswith("NAME ")), 0)
+    groups = [name.strip() for name in lines[top - 1].split("│")] if top else []
+    if not top and "No available node" not in said:
+        raise cli.Failed(f"runai's list of nodes cannot be read: {said[:300]}")
+    if "GPU" not in groups:
+        return [Node(line.split()[0], line.split()[1].lower(), capacity.UNKNOWN) for line in _body(lines, top)]
+    at, nodes = groups.index("GPU"), []
+    for line in _body(lines, top):
+        row = dict(zip(_cells(lines[top].split("│")[at]), _cells(line.split("│")[at]), strict=False))
+        kind, total = row.get("TYPE", "-"), _count(row.get("CAPACITY", row.get("ALLOCATABLE")))
+        if total or (total is None and kind not in ("-", "")):
+            name, state = line.split()[:2]
+            nodes.append(_node(name, state, Gpus(None if kind == "-" else kind, _count(row.get("FREE")), total)))
+    return nodes
+
+
+def second_nodes(said: str) -> list[Node]:
+    """A user's setting switches the rows to another shape, with only the chosen columns."""
+    listed, nodes = cli._json(said), []
+    if listed.get("nextToken"):
+        raise cli.Failed("runai listed only some of the nodes")
+    for row in listed.get("nodes") or []:
+        info = row.get("gpuInfo") or {}
+        total = _count(info.get("gpuCount", str(row.get("gpuAllocation")).partition("/")[2]))
+        kind = info.get("gpuType") or row.get("gpuType") or None
+        if total or (total is None and kind):
+            node = _node(row.get("name", "?"), row.get("status"), Gpus(kind, _count(row.get("freeGpu")), total))
+            nodes.append(node._replace(groups=[row[key] for key in ("nodePool", "nodepool") if row.get(key)]))
+    return nodes
+
+
+def _node(name: str, state: str | None, gpus: Gpus) -> Node:
+    state = (state or "unknown").lower()
+    return Node(name, state, [gpus if state == "ready" else gpus._replace(free=None if state == "unknown" else 0)])
+
+
+def _first_workloads(said: str) -> list[_Workload]:
+    lines, found = said.splitlines(), []
+    top = next((n for n, line in enumerate(lines) if line.startswith("NAME ")), None)
+    if top is None:
+        raise cli.Failed(f"runai's list of jobs cannot be read: {said[:300]}")
+    columns = [(match[0], match.start()) for match in re.finditer(r"\S+( \S+)*", lines[top])]
+    for line in lines[top + 1 :]:
+        row = {title: line[start:].split("  ")[0] for title, start in columns}
+        gpus = re.match(r"([\d.]+) \(([\d.]+)\)", row.get("GPUs Allocated (Requested)", ""))
+        if gpus and float(gpus[2]):
+            holder = Holder(row.get("USER") or row.get("PROJECT"), row["NAME"], float(gpus[1]))
+            is_waiting = row.get("STATUS", "").lower() == "pending" and not holder.gpus
+            found.append(_Workload(is_waiting, holder, row.get("NODE")))
+    return found
+
+
+def _second_workloads(said: str) -> list[_Workload]:
+    found = []
+    for row in cli._json(said).get("workloads") or []:
+        phase = str(row.get("phase") or row.get("status")).lower()
+        gpus = row["allocatedResources"].get("gpu", 0) if row.get("allocatedResources") else None
+        if phase in ("pending", "running") or gpus:
+            found.append(_Workload(phase == "pending", Holder(row.get("projectName"), row.get("name", "?"), gpus)))
+    return found
+
+
+def _body(lines: list[str], top: int) -> list[str]:
+    """The rows under the titles and their underlining."""
+    return [line for line in lines[top + 2 :] if len(line.split()) > 1 and line.count("│") == lines[top].count("│")]
+
+
+def _cells(text: str) -> list[str]:
+    return re.split(r"\s{2,}", text.strip())
+
+
+def _count(value: object) -> int | None:
+    return int(float(str(value))) if re.fullmatch(r"\d+(\.\d+)?", str(value)) else None
