@@ -206,5 +206,15 @@ class Terminal:
     def type(self, text):
         os.write(self._master, text.encode())
 
+    def resize(self, rows, columns):
+        fcntl.ioctl(self._master, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+    def finish(self):
+        """Its exit code, once all is on the screen."""
+        while self._may_have_more():
+            if self.process.poll() is not None:
+                break
+        return self.process.wait()
+
     def hang_up(self):
         os.close(self._master)

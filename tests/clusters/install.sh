@@ -51,6 +51,17 @@ install_from_conda_forge() {
     touch "$folder/.complete"
 }
 
+# For the Python of the test images, which is Debian's.
+install_notebooks() {
+    local folder=$prefix/notebooks
+    [ ! -e "$folder/.complete" ] || return 0
+    rm -rf "$folder"
+    python3 -m pip install --quiet --target "$folder" --python-version 3.11 --only-binary :all: \
+        --constraint "$(dirname "$0")/../../constraints.txt" jupyterlab tensorboard
+    sed -i '1s|.*|#!/usr/bin/env python3|' "$folder"/bin/{jupyter-lab,tensorboard}
+    touch "$folder/.complete"
+}
+
 if [ "$(id -u)" != 0 ]; then
     echo "install.sh: run this as root" >&2
     exit 1
@@ -59,3 +70,4 @@ install_from_debian "${debian_packages[@]}"
 install_from_conda_forge apptainer apptainer
 install_from_conda_forge py36 python=3.6
 install_from_conda_forge kubernetes kubernetes-{server,node,client}=1.34 etcd coredns
+install_notebooks

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import click
@@ -14,15 +14,49 @@ from ..model.status import Status
 from . import output, report, views
 
 
-def follow(handle: JobHandle, as_json: bool, is_owner: bool, only_past_checks: bool = False) -> NoReturn:
-    """For the command that started the job, its output is shown and Ctrl-C cancels it."""
+def follow(
+    handle: JobHandle,
+    as_json: bool,
+    is_owner: bool,
+    only_past_checks: bool = False,
+    tend: Callable[[Status], None] = lambda status: None,
+) -> NoReturn:
+    """For the command that started the job, its output is shown and Ctrl-C cancels it. `tend` sees every status."""
+
+    def has_passed_checks(status: Status) -> bool:
+        tend(status)
+        return only_past_checks and status.stages[0].state == "succeeded"
+
     view = views.choose(handle, show_output=is_owner and not (as_json or only_past_checks))
-    shows_stages = is_owner and not as_json
+    status = _watch(handle, view, as_json, is_owner, has_passed_checks)
+    if status is None:
+        detach(handle, as_json)
+    sys.exit(_conclude(handle, status, as_json, with_stage_log=as_json or not is_owner))
+
+
+def follow_until(handle: JobHandle, as_json: bool, is_ready: Callable[[Status], bool]) -> None:
+    """For the command that started the job. It exits if the job ends first."""
+    if status := _watch(handle, views.View(handle), as_json, True, is_ready):
+        sys.exit(_conclude(handle, status, as_json, with_stage_log=as_json))
+
+
+def see_out(handle: JobHandle) -> int:
+    """Wait quietly for a job that is ending. Returns the code to exit with."""
+    *_, status = handle.watch(lambda event: None, lambda status: None)
+    is_home = bring_home(handle, status)
+    output.say(report.headline(status))
+    return status.command_exit_code or int(not is_home)
+
+
+def _watch(
+    handle: JobHandle, view: views.View, as_json: bool, is_owner: bool, is_enough: Callable[[Status], bool]
+) -> Status | None:
+    """The job's last status, or None as soon as it is enough."""
     on_status = view.update
     if handle.record.stages:
         from .stage_logs import StageLogs
 
-        stages = StageLogs(handle, output.write_error if shows_stages else None, output.say)
+        stages = StageLogs(handle, output.write_error if is_owner and not as_json else None, output.say)
 
         def on_status(status: Status) -> None:
             stages.update(status)
@@ -35,8 +69,8 @@ def follow(handle: JobHandle, as_json: bool, is_owner: bool, only_past_checks: b
                     view.tell(status)
                 elif not presses:
                     presses += _go_on(handle, is_owner)
-                if only_past_checks and status.stages[0].state == "succeeded" and not presses:
-                    detach(handle, as_json)
+                if not presses and is_enough(status):
+                    return None
                 if presses and not status.has_ended:
                     presses.clear()
                     view.close()
@@ -50,11 +84,15 @@ def follow(handle: JobHandle, as_json: bool, is_owner: bool, only_past_checks: b
         raise
     finally:
         view.close()
-    is_home = _bring_home(handle, status)
-    output.say(report.ending(handle, status, with_stage_log=not shows_stages))
+    return status
+
+
+def _conclude(handle: JobHandle, status: Status, as_json: bool, with_stage_log: bool) -> int:
+    is_home = bring_home(handle, status)
+    output.say(report.ending(handle, status, with_stage_log))
     if as_json:
         output.show_json(status.to_json())
-    sys.exit(status.command_exit_code or int(not is_home))
+    return status.command_exit_code or int(not is_home)
 
 
 def detach(handle: JobHandle, as_json: bool) -> NoReturn:
@@ -113,13 +151,13 @@ def _noting_ctrl_c(is_wanted: bool) -> Iterator[list[int]]:
         signal.signal(signal.SIGINT, former)
 
 
-def _bring_home(handle: JobHandle, status: Status) -> bool:
+def bring_home(handle: JobHandle, status: Status) -> bool:
     if not status.starts or status.stage:
         return True
-    from .fetch import bring_home
+    from . import fetch
 
     try:
-        return not bring_home(handle, None, None, has_ended=True)["missed"]
+        return not fetch.bring_home(handle, None, None, has_ended=True)["missed"]
     except (GpuhopError, OSError) as error:
         why = explain(error) if isinstance(error, OSError) else error
         output.warn(f"the job's files did not all come home: {why}\nTo try again: gpuhop fetch {handle.record.id}")

@@ -17,6 +17,7 @@ from . import output
 _MODULES = {
     "run": "start",
     "sweep": "start",
+    "shell": "shell",
     "ls": "listing",
     "status": "listing",
     "logs": "follow",
@@ -29,6 +30,11 @@ _MODULES = {
     "why": "why",
     "env": "env",
     "target": "target",
+    "gpus": "gpus",
+    "forward": "forward",
+    "cp": "cp",
+    "image": "image",
+    "repo": "repo",
     "completion": "completion",
 }
 

@@ -36,6 +36,10 @@ def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
             raise GpuhopError(f"job {status.record.id} was told to stop, but its state is unknown: {status.reason}")
         outcome = "is cancelled" if status.state == "cancelled" else f"had already ended: {status.state}"
         output.say(f"job {status.record.id} {outcome}")
+        if status.starts and handle.job.keeps_edits:
+            from .attend import bring_home
+
+            bring_home(handle, status)
     if as_json:
         values = [ended[handle.record.id].to_json() for handle in handles]
         output.show_json(values[0] if len(values) == 1 else values)

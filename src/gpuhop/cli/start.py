@@ -1,7 +1,8 @@
 """`run`, `sweep` and `resume`."""
 
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
@@ -14,18 +15,21 @@ from ..model.options import Options
 from . import attend, output
 from .arguments import Parsed, complete_from_config, given, job_argument, job_options
 
-_named_job = click.option(
-    "--job", metavar="NAME", help="A named job of gpuhop.toml.", shell_complete=complete_from_config("jobs")
+if TYPE_CHECKING:
+    from ..client.submit import Draft
+
+named_job = click.option(
+    "--job", "named", metavar="NAME", help="A named job of gpuhop.toml.", shell_complete=complete_from_config("jobs")
 )
 _command = click.argument("command", nargs=-1, metavar="-- COMMAND...")
 _OPTIONS_FIRST = {"allow_interspersed_args": False}
 
 
 @click.command(context_settings=_OPTIONS_FIRST, short_help="Run one command on a free GPU.")
-@_named_job
+@named_job
 @job_options("run")
 @_command
-def run(job: str | None, command: tuple[str, ...], **flags: Any) -> None:
+def run(named: str | None, command: tuple[str, ...], **flags: Any) -> None:
     """Run one command on a free GPU, and exit with its exit code.
 
     The job outlives this terminal. Ctrl-C cancels it.
@@ -35,14 +39,14 @@ def run(job: str | None, command: tuple[str, ...], **flags: Any) -> None:
       gpuhop run -- python train.py
       gpuhop run --on stat -g 4 -t 3h30m --image /data/me/base.sif --keep '*.pt' -- torchrun train.py
     """
-    _start("run", job, command, given(flags))
+    _start("run", named, command, given(flags))
 
 
 @click.command(context_settings=_OPTIONS_FIRST, short_help="Run many tasks, one on each GPU at a time.")
-@_named_job
+@named_job
 @job_options("sweep")
 @_command
-def sweep(job: str | None, command: tuple[str, ...], **flags: Any) -> None:
+def sweep(named: str | None, command: tuple[str, ...], **flags: Any) -> None:
     """Run the lines of a file, or a command for each set of parameters, keeping every GPU busy.
 
     Exits with 1 if any task did not succeed.
@@ -53,7 +57,7 @@ def sweep(job: str | None, command: tuple[str, ...], **flags: Any) -> None:
       gpuhop sweep -p lr=1e-4,3e-4 -p seed=0..3 -- python train.py --lr {lr} --seed {seed}
       gpuhop sweep --table runs.csv --per-gpu 4 --mps -- python train.py --model {model}
     """
-    _start("sweep", job, command, given(flags))
+    _start("sweep", named, command, given(flags))
 
 
 @click.command(short_help="Run the tasks of a job that did not succeed.")
@@ -84,30 +88,39 @@ def resume(job: str, tasks: tuple[int, ...], force: bool, **flags: Any) -> None:
         attend.detach(handle, options.get("json", False))
     _confirm(legs, options)
     output.say(f"resuming job {handle.record.id} ({handle.record.name})")
-    _submit_and_attend(handle, options, lambda: handle.resume(legs, force, output.say))
+    if legs[-1].plan.submission.settings.is_shell:
+        output.say(f"to enter it: gpuhop shell {handle.record.id}")
+        options["detach"] = True
+    submit_and_attend(handle, options, lambda: handle.resume(legs, force, output.say))
 
 
-def _start(kind: str, named_job: str | None, command: tuple[str, ...], flags: dict[str, Any]) -> None:
+def _start(kind: str, named: str | None, command: tuple[str, ...], flags: dict[str, Any]) -> None:
+    draft = draft_and_confirm(kind, named, {**flags, "command": list(command)} if command else flags)
+    submit_and_attend(draft.handle, draft.options, lambda: submit_and_announce(draft))
+
+
+def draft_and_confirm(kind: str, named: str | None, flags: Options) -> "Draft":
+    """A dry run ends here."""
     from ..client import submit
 
-    if command:
-        flags["command"] = list(command)
-    draft = submit.prepare(kind, named_job, flags, output.warn)
+    draft = submit.prepare(kind, named, flags, output.warn)
     if draft.options.get("dry-run"):
         from . import dry_run
 
         dry_run.show(draft)
-        return
+        sys.exit(0)
     _confirm(draft.legs, draft.options)
+    return draft
 
-    def submit_and_announce() -> None:
-        submit.submit(draft, output.say)
-        target = draft.handle.record.target
-        where = "" if target.kind == "local" else f" on {target.name}"
-        detail = f": {wording.count(draft.job.total, 'task')}; {draft.plan.description}" if kind == "sweep" else ""
-        output.say(f"job {draft.job.id} ({draft.job.name}){where}{detail}")
 
-    _submit_and_attend(draft.handle, draft.options, submit_and_announce)
+def submit_and_announce(draft: "Draft") -> None:
+    from ..client import submit
+
+    submit.submit(draft, output.say)
+    job, target = draft.job, draft.handle.record.target
+    where = "" if target.kind == "local" else f" on {target.name}"
+    detail = f": {wording.count(job.total, 'task')}; {draft.plan.description}" if job.kind == "sweep" else ""
+    output.say(f"job {job.id} ({job.name}){where}{detail}")
 
 
 def _confirm(legs: list[Leg], options: Options) -> None:
@@ -117,14 +130,27 @@ def _confirm(legs: list[Leg], options: Options) -> None:
         bill.confirm(legs, options.get("yes", False))
 
 
-def _submit_and_attend(handle: JobHandle, options: Options, submit: Callable[[], None]) -> None:
-    as_json = options.get("json", False)
+def submit_or_give_up(handle: JobHandle, as_json: bool, submit: Callable[[], None]) -> None:
     try:
         submit()
     except KeyboardInterrupt:
         if not records.exists(handle.record):
             raise
         attend.interrupted(handle, as_json)
-    if options.get("detach") and "check" not in handle.record.stages:
+
+
+def submit_and_attend(handle: JobHandle, options: Options, submit: Callable[[], None]) -> NoReturn:
+    as_json, detaches = options.get("json", False), options.get("detach", False)
+    serves = any(map(options.get, ("port", "tensorboard", "jupyter")))
+    submit_or_give_up(handle, as_json, submit)
+    if detaches and serves:
+        output.say(f"to bring its ports here: gpuhop forward {handle.record.id}")
+    if detaches and "check" not in handle.record.stages:
         attend.detach(handle, as_json)
-    attend.follow(handle, as_json, is_owner=True, only_past_checks=options.get("detach", False))
+    if serves and not detaches:
+        from ..client.entrance import Entrance
+        from . import forward
+
+        opened = forward.asked_for(Entrance(handle), options, owns_stdout=False)
+        attend.follow(handle, as_json, is_owner=True, tend=opened.tend)
+    attend.follow(handle, as_json, is_owner=True, only_past_checks=detaches)

@@ -36,8 +36,9 @@ class Config(NamedTuple):
         if job is not None and job not in self.jobs:
             raise GpuhopError(f"{PROJECT_FILE} has no [jobs.{job}].{suggestion(job, self.jobs)}")
         named = {} if job is None else {"name": job, **self.jobs[job]}
-        if misfits := [name for name in named if not _fits(name, kind)]:
-            raise GpuhopError(f"[jobs.{job}] sets {', '.join(misfits)}, so it is a sweep: gpuhop sweep --job {job}")
+        if kind != "shell" and (misfits := [name for name in named if not _fits(name, kind)]):
+            other = OPTIONS[misfits[0]].commands[0]
+            raise GpuhopError(f"[jobs.{job}] sets {', '.join(misfits)}, so it is a {other}: gpuhop {other} --job {job}")
         target = self.target({**self.defaults, **named, **flags}.get("on", "local"))
         options: Options = {}
         for layer in (self.defaults, self.on.get(target.name, {}), named, flags):

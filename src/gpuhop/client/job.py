@@ -102,7 +102,7 @@ class JobHandle:
 
     def findings(self, status: Status) -> list[Finding]:
         """Those of the newest start of each shard."""
-        newest = {paths.parse_start(name)[0]: name for name in status.starts}.values()
+        newest = paths.newest_starts(status.starts)
         events = (event for name in newest for event in JournalParser().feed(self.folder.read(paths.journal(name), 0)))
         return list(
             dict.fromkeys(files.known_fields(Finding, event) for event in events if event["event"] == "finding")
@@ -181,6 +181,9 @@ class JobHandle:
         for each in [*self.stages.values(), self]:
             each.backend.delete(each.record)
         records.remove(self.record)
+        from . import ssh_hosts
+
+        ssh_hosts.remove(self.record.id)
 
     def prune_code(self) -> None:
         from ..host import code

@@ -16,7 +16,7 @@ def describe(handle: JobHandle, status: Status) -> Diagnosis:
     way_in, ledger = handle.backend.enter(handle.record), handle.progress.ledger
     if way_in is None or not status.starts:
         return of_cause("none", "The job is running, and cannot be looked into from here.")
-    newest = list({paths.parse_start(name)[0]: name for name in status.starts}.values())
+    newest = paths.newest_starts(status.starts)
     logs = [paths.setup_log(name, 0) for name in newest]
     for task in ledger.running:
         attempt = ledger.attempts[task] - 1

@@ -32,7 +32,7 @@ class Progress:
 
         `on_event` sees the events of the newest submission, each with its "start" added.
         """
-        newest = {paths.parse_start(name)[0]: name for name in status.starts}.values()
+        newest = paths.newest_starts(status.starts)
         for name in status.starts:
             cursor = self._cursors.setdefault(name, _Cursor())
             if not cursor.is_finished:

@@ -67,7 +67,7 @@ def take(root: str, links: dict[str, str], limit: int) -> Snapshot:
     # A link may stand where git still lists a folder's files. Those are the link's, not ours to unpack.
     through = tuple(f"{path}/" for path in found_links)
     entries = {path: entry for path, entry in entries.items() if not path.startswith(through)}
-    return Snapshot(root, {"files": entries, "links": found_links, "folders": []}, found)
+    return Snapshot(root, {"files": entries, "links": found_links, "folders": [], "root": root}, found)
 
 
 def left_out(snapshot: Snapshot, workdir: str, words: Sequence[str]) -> list[str]:
@@ -89,7 +89,7 @@ def send(snapshot: Snapshot, transport: Transport, folder: str) -> None:
     sources = {entry[0]: path for path, entry in snapshot.manifest["files"].items()}
     batch: list[tuple[str, bytes, bool]] = []
     size = 0
-    for digest in transport.call(code.missing, folder):
+    for digest in transport.call(code.missing, folder, list(sources)):
         check = hashlib.sha256()
         for chunk in read_chunks(f"{snapshot.root}/{sources[digest]}"):
             check.update(chunk)

@@ -31,13 +31,14 @@ def job_of(job: Job, stage: str, settings: Settings) -> Job:
     if stage == SMOKE:
         return job
     argv = ["bash", "-c", settings.prepare] if stage == PREPARE else ["true"]
-    return job._replace(kind="run", tasks={"argv": argv}, task_dirs=False, parent=None)
+    return job._replace(kind="run", tasks={"argv": argv}, task_dirs=False, parent=None, keeps_edits=False)
 
 
 def settings_of(settings: Settings, stage: str, record: Record) -> Settings:
     share = max(settings.gpus or 1, 1)
     one = settings._replace(
         stage=stage,
+        is_shell=False,
         checks_data=stage == CHECK,
         is_for_gpus=bool(settings.gpus),
         nodes=None,

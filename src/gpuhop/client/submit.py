@@ -26,6 +26,7 @@ Warn = Callable[[str], None]
 
 _UPLOAD_BYTES = 1 << 20
 _TASKS_TO_INSPECT = 20
+_HOLD = ["sleep", str(2**31 - 1)]
 
 
 class Draft(NamedTuple):
@@ -49,12 +50,17 @@ def prepare(kind: str, named_job: str | None, flags: Options, warn: Warn, is_err
     """An errand checks its data itself, and not in a stage."""
     find_commit = commit.ask(os.getcwd())
     target, options, parent = _resolve(kind, named_job, flags, warn)
+    if is_shell := kind == "shell":
+        kind, options = "run", {"name": "shell", **options, "command": _HOLD}
+        if options.get("nodes", 1) > 1 and backends.connect(target).runs_pods:
+            raise GpuhopError(f"on {target.name} a shell has one pod. Leave out --nodes")
     check_capabilities(options, backends.connect(target).capabilities, target.name)
     target = backends.connect(target).pinned()
     backend = backends.connect(target)
     base = Settings(
         target_setup=target.settings.get("setup", []),
         caches=target.kind != "local",
+        is_shell=is_shell,
         is_scheduled=Can.RESOURCES in backend.capabilities,
         container=target.settings.get("container") if "image" in options else None,
     )
@@ -93,6 +99,7 @@ def prepare(kind: str, named_job: str | None, flags: Options, warn: Warn, is_err
         stages=[] if is_errand else _stages(backend, folder, settings, place, warn),
         source=find_commit(),
         parent=parent.id if parent else None,
+        keeps_edits=is_shell,
     )
     if settings.check:
         found = checking.of_code(scripts, place, workspace.is_here(backend), kind == "sweep", settings)

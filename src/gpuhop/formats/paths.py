@@ -89,6 +89,11 @@ def starts_in_order(names: Iterable[str]) -> List[str]:
     return sorted((n for n in names if all(p.isdigit() for p in n.partition(".")[::2])), key=parse_start)
 
 
+def newest_starts(names: Iterable[str]) -> List[str]:
+    """Of starts that are in order, the last of each shard."""
+    return list({parse_start(name)[0]: name for name in names}.values())
+
+
 def owner(start: str) -> str:
     return f"{STARTS}/{start}/owner.json"
 
@@ -111,6 +116,14 @@ def setup_log(start: str, node: int) -> str:
 
 def environment(start: str) -> str:
     return f"{STARTS}/{start}/environment.json"
+
+
+def door(start: str, node: int) -> str:
+    return f"{STARTS}/{start}/door.{node}.json"
+
+
+def visited(start: str) -> str:
+    return f"{STARTS}/{start}/visited"
 
 
 def look_request(number: int) -> str:

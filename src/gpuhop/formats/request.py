@@ -23,6 +23,7 @@ class Job(NamedTuple):
     stages: Sequence[str] = ()  # Those that go before it. Each is a job of its own, in a folder beside this one.
     source: Optional[Json] = None  # The `commit` of the project, and whether it `has_edits`.
     parent: Optional[str] = None  # The job that it is --from.
+    keeps_edits: bool = False  # Whether all that changes in its snapshot comes home.
 
 
 class Settings(NamedTuple):
@@ -70,6 +71,10 @@ class Settings(NamedTuple):
     debug: Sequence[str] = ()
     cpus: Optional[int] = None
     # The runner does not read the rest.
+    is_shell: bool = False  # Its task only holds the allocation.
+    port: Sequence[Sequence[int]] = ()  # Pairs of a local port and one of the job's.
+    tensorboard: Optional[str] = None
+    jupyter: bool = False
     mem: Optional[int] = None
     partition: Optional[str] = None
     account: Optional[str] = None

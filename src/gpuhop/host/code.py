@@ -9,12 +9,11 @@ from ..formats.errors import GpuhopError
 from ..runner.workspace import blob_folder
 
 
-def missing(folder: str) -> List[str]:
-    """The hashes that the job's manifest names and the store lacks."""
+def missing(folder: str, hashes: List[str]) -> List[str]:
+    """Those that the store lacks."""
     blobs = blob_folder(folder)
     os.makedirs(blobs, 0o700, exist_ok=True)
-    wanted = {entry[0] for entry in files.read_json(f"{folder}/{paths.MANIFEST}")["files"].values()}
-    return sorted(wanted.difference(os.listdir(blobs)))
+    return sorted(set(hashes).difference(os.listdir(blobs)))
 
 
 def put(folder: str, pieces: List[Tuple[str, bytes, bool]]) -> None:

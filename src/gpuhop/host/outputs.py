@@ -34,6 +34,10 @@ def find(folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirr
                 found.add(f"{folder}/{out}", out)
             else:
                 places.append((f"{folder}/{out}", f"{out}/"))
+    if job.keeps_edits and globs is None:
+        for path, info in _written(folder):
+            if path.startswith(f"{paths.CODE}/") and stat.S_ISREG(info.st_mode):
+                found.add(f"{folder}/{path}", path.partition("/")[2])
     unmatched = []
     for pattern in job.keep if globs is None else globs:
         names_our_folder = globs and first == 0 and pattern.split("/")[0] in (paths.OUT, paths.WORK, paths.LOGS)

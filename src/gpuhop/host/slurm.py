@@ -37,9 +37,13 @@ def run(argv: Sequence[str], text: str = "", env: Optional[Dict[str, str]] = Non
     if program is None:
         return Answer(127, "", f"{argv[0]} was not found on {os.uname().nodename}, even in a login shell")
     try:
-        return ask([program, *argv[1:]], _TIMEOUT_SECONDS, text, {n: v for n, v in env.items() if not _LEAKS.match(n)})
+        return ask([program, *argv[1:]], _TIMEOUT_SECONDS, text, without_leaks(env))
     except GpuhopError as error:
         return Answer(1, "", str(error))
+
+
+def without_leaks(env: Dict[str, str]) -> Dict[str, str]:
+    return {name: value for name, value in env.items() if not _LEAKS.match(name)}
 
 
 def user() -> str:

@@ -1,4 +1,4 @@
-"""Every option of `run`, `sweep` and `resume`, declared once for the command line and for config files."""
+"""Every option of `run`, `sweep`, `shell` and `resume`, declared once for the command line and for config files."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -11,8 +11,12 @@ from .capabilities import Can
 
 Options = Mapping[str, Any]  # Parsed values by long name. What was not given is absent.
 
-START = ("run", "sweep")
-ALWAYS = ("run", "sweep", "resume")
+START = ("run", "sweep", "shell")
+ALWAYS = ("run", "sweep", "shell", "resume")
+BATCH = ("run", "sweep")
+BATCH_LIMIT = ("run", "sweep", "resume")
+SERVING = ("run", "shell")
+SHELL = ("shell",)
 RUN_LIMIT = ("run", "resume")
 SWEEP = ("sweep",)
 SWEEP_LIMIT = ("sweep", "resume")
@@ -54,7 +58,7 @@ OPTIONS = {option.name: option for option in (
     Option("task-time", SWEEP_LIMIT, "Stop a task after this long.", "DURATION", units.time_limit),
     Option("retries", SWEEP_LIMIT, "Run a failed task up to N more times.", "N", units.whole_number),
     Option("grace", ALWAYS, "Time between TERM and KILL. The default is 10s.", "DURATION", units.pause),
-    Option("save-signal", ALWAYS, "What tasks get, for TERM, when time is up.", "SIGNAL", units.signal_name),
+    Option("save-signal", BATCH_LIMIT, "What tasks get, for TERM, when time is up.", "SIGNAL", units.signal_name),
     Option("idle-stop", ALWAYS, "Stop the job when its GPUs and its output are both idle this long; 0 for never. "
            "The default is 30m where GPUs are paid for.", "DURATION", units.duration),
     Option("max-cost", ALWAYS, "The most that the whole job may cost. The default is what -t costs, or else 10.",
@@ -63,9 +67,10 @@ OPTIONS = {option.name: option for option in (
            needs=Can.STOCK),
     Option("prepare", START, "Bash that fills the --data paths first, without GPUs.", "CMD"),
     Option("prepare-again", START, "Run --prepare even if its data is there."),
-    Option("smoke", START, "Try the command on one GPU for this long first.", "DURATION", units.time_limit),
-    Option("smoke-env", ALWAYS, "Set a variable for that trial alone.", "NAME=VALUE", units.assignment, repeats=True),
-    Option("smoke-until", START, "The trial passes as soon as its log matches this.", "REGEX", units.regex),
+    Option("smoke", BATCH, "Try the command on one GPU for this long first.", "DURATION", units.time_limit),
+    Option("smoke-env", BATCH_LIMIT, "Set a variable for that trial alone.", "NAME=VALUE", units.assignment,
+           repeats=True),
+    Option("smoke-until", BATCH, "The trial passes as soon as its log matches this.", "REGEX", units.regex),
     Option("nodes", ALWAYS, "Nodes. A run starts once on each; a sweep fills them all.", "N", units.positive,
            needs=Can.NODES),
     Option("ranks-per-gpu", RUN_LIMIT, "Start the command as srun ranks, N on each GPU.", "N", units.positive,
@@ -80,8 +85,8 @@ OPTIONS = {option.name: option for option in (
     Option("node-pool", ALWAYS, "A Run:ai or KAI node pool. Several are tried in order.", "NAME", units.word,
            repeats=True, needs=Can.NODE_POOLS),
     Option("patch", ALWAYS, "A patch for the Kubernetes Job, in JSON or YAML.", "TEXT", repeats=True, needs=Can.PATCH),
-    Option("requeue", ALWAYS, "Queue again after the time limit or a preemption.", needs=Can.REQUEUE),
-    Option("max-requeues", ALWAYS, "How often. The default is 10.", "N", units.whole_number, needs=Can.REQUEUE),
+    Option("requeue", BATCH_LIMIT, "Queue again after the time limit or a preemption.", needs=Can.REQUEUE),
+    Option("max-requeues", BATCH_LIMIT, "How often. The default is 10.", "N", units.whole_number, needs=Can.REQUEUE),
     Option("image", START, "A container image: a file on the target, or a registry's name.", "IMAGE"),
     Option("mount", START, "A folder of the target to show in the image.", "SRC[:DST[:ro]]", units.mount,
            repeats=True, needs=Can.MOUNTS),
@@ -103,6 +108,10 @@ OPTIONS = {option.name: option for option in (
     Option("no-check", ALWAYS, "Skip the checks of data, code and environment."),
     Option("debug", ALWAYS, "Turn on the logs of cudnn, nccl or cuda, into $GPUHOP_OUT.", "LIBRARIES",
            units.some_of("cudnn", "nccl", "cuda")),
+    Option("port", SERVING, "Bring this port of the job to this machine.", "[LOCAL:]PORT", units.port, repeats=True),
+    Option("tensorboard", SERVING, "Start TensorBoard on this folder of the job, and print its URL.", "DIR"),
+    Option("jupyter", SHELL, "Start JupyterLab beside the GPUs, and print its URL."),
+    Option("ssh", SHELL, "Make a host name by which ssh, rsync and VS Code reach the job."),
     Option("detach", ALWAYS, "Start the job and return.", short="-d"),
     Option("dry-run", START, "Show what would run, and start nothing."),
     Option("yes", ALWAYS, "Answer yes to every question.", short="-y"),

@@ -187,6 +187,15 @@ def mount(text: str) -> str:
     return f"{match[1]}:{match[2] or ''}" + ":ro" * (match[3] == "ro")
 
 
+def port(text: str) -> list[int]:
+    """The port on this machine, and the job's."""
+    match = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", text.strip())
+    numbers = [int(match[1] or match[2]), int(match[2])] if match else [0]
+    if not all(0 < number < 65536 for number in numbers):
+        raise ValueError(f"'{text}' is not [LOCAL:]PORT, such as 6006 or 7000:6006")
+    return numbers
+
+
 def pattern(text: str) -> str:
     if not text or text.startswith(("/", "~")) or ".." in text.split("/"):
         raise ValueError(f"'{text}' must lie within the job's working folder")

@@ -12,9 +12,10 @@ from ..formats.errors import GpuhopError, explain
 from ..formats.files import Json, known_fields
 from ..formats.request import Job, Settings
 from .devices import Devices, Slot
+from .door.keeper import Door
 from .examination import Examination
 from .gpus import layout, pool, usage
-from .launcher import Environment
+from .launcher import Environment, Launch
 from .loop import Loop
 from .programs import NoAnswer
 from .survivors import START_VARIABLE, owner_name
@@ -35,12 +36,13 @@ class Agent:
         self._workers = Workers(loop, send, opening, self._job, self._settings)
         self._devices: Optional[Devices] = None
         self._examination = Examination(loop, self._settings, send, self._passed)
+        self._door = Door(loop, opening, self._guest, lambda code: send({"is": "left", "code": code}))
         self._last_obstacles: List[str] = []
         self._is_closing = False
         self._handlers = {
             "run": self._run,
             "ranks": self._prepare_ranks,
-            "stop": lambda message: self._workers.stop(message["slot"]),
+            "stop": lambda message: self._workers.stop(message["slot"], message.get("code")),
             "release": self._release,
             "look": self._look,
             "close": self._close,
@@ -147,7 +149,19 @@ class Agent:
 
     def _passed(self) -> None:
         assert self._devices
+        try:
+            self._door.open()
+        except OSError as error:
+            self._door.close()
+            reason = f"the job cannot be entered: {explain(error, '/tmp')}"
+            self._send(
+                {"is": "failed", "reason": reason} if self._settings.is_shell else {"is": "note", "text": reason}
+            )
         self._offer(self._devices.slots)
+
+    def _guest(self) -> Launch:
+        assert self._devices
+        return self._workers.as_a_guest(self._devices)
 
     def _look(self, message: Json) -> None:
         from .looking import look
@@ -169,6 +183,7 @@ class Agent:
     def _close(self, message: Json) -> None:
         self._is_closing = True
         self._loop.cancel(self._poll)
+        self._door.close()
         first = signal.Signals[message.get("signal", "SIGTERM")]
         self._workers.close(first, message["early"], lambda: self._examination.finish(message["early"], self._finish))
 

@@ -241,6 +241,9 @@ class Coordinator:
         elif kind == "usage":
             for watch in self._watches:
                 watch.usage(message)
+        elif kind == "left":
+            for each in self._nodes:
+                each.send({"do": "stop", "slot": 0, "code": message["code"]})
         elif kind == "signalled":
             self._signalled()
         elif kind == "note":

@@ -1,9 +1,10 @@
 """The entry point of `runner.pyz`.
 
 runner.pyz FOLDER SUBMISSION SHARD [--detach] [--former-is-dead] [--slurm | --pod]
-runner.pyz agent
+runner.pyz agent | door | knock SOCKET | ssh-session FILE
 """
 
+import importlib
 import os
 import signal
 import sys
@@ -21,11 +22,20 @@ from .link import Link
 from .loop import Loop
 
 _ANSWER_SECONDS = 3.0
+_HELPERS = {
+    "door": (".door.doorman", "main"),
+    "knock": (".door.knocking", "relay_lines"),
+    "ssh-session": (".door.sshd", "session"),
+}
 
 
 def main() -> None:
     if sys.argv[1:] == ["agent"]:
         _PipedAgent().serve()
+        return
+    if sys.argv[1] in _HELPERS:
+        module, function = _HELPERS[sys.argv[1]]
+        getattr(importlib.import_module(module, __package__), function)(*sys.argv[2:])
         return
     folder, number, shard, *flags = sys.argv[1:]
     if "--detach" in flags:

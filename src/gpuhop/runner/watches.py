@@ -76,7 +76,8 @@ class Idle(Watch):
         for log in logs:
             with contextlib.suppress(OSError):
                 size += os.path.getsize(f"{start.folder}/{log}")
-        return size, dict(ledger.running), ledger.counts()
+        visited = f"{start.folder}/{paths.visited(start.name)}"
+        return size, dict(ledger.running), ledger.counts(), os.path.exists(visited) and os.path.getmtime(visited)
 
 
 class Smoke(Watch):

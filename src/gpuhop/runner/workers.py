@@ -45,6 +45,7 @@ class Workers:
         self._running: Dict[int, ProcessGroup] = {}
         self._badge = open_badge(self._owner)
         self._started = 0
+        self._shell_code: Optional[int] = None
         self._may_have_strays = False
         self._rank_folder: Optional[str] = None
         self._rank_daemons: List[Daemon] = []
@@ -77,6 +78,15 @@ class Workers:
         """For a helper that must see what tasks see. It is not one of the start's processes."""
         env = {name: value for name, value in self._env.items() if name != START_VARIABLE}
         return Launch([], {**env, **devices.variables_for_all()}, self._workdir, 2)
+
+    def as_a_guest(self, devices: Devices) -> Launch:
+        """For someone who enters: what a run's task sees, or all of a sweep's GPUs."""
+        self._may_have_strays = True
+        if self._job.kind == "run" and len(devices.slots) == 1:
+            env = self._task_environment(devices.slots[0], 0, {"env": {}})
+        else:
+            env = {**self._env, **devices.variables_for_all()}
+        return Launch([], env, self._workdir, 2)
 
     def run(self, slot: Slot, message: Json) -> None:
         task: int = message["task"]
@@ -116,9 +126,11 @@ class Workers:
             with open(f"{folder}/{local}", "wb") as file:
                 file.write(ranks.script(message["argv"], added, self._workdir, log, slot.cpus))
 
-    def stop(self, slot: int) -> None:
+    def stop(self, slot: int, code: Optional[int]) -> None:
+        """With `code`, the task has only held the slot for a shell, and ends as that did."""
         if slot in self._running:
-            self._running[slot].stop("interrupted")
+            self._shell_code = code
+            self._running[slot].stop("interrupted" if code is None else "failed" if code else "succeeded")
 
     def close(self, first: signal.Signals, is_early: bool, done: Callable[[], None]) -> None:
         def finish() -> None:
@@ -197,9 +209,8 @@ class Workers:
     def _ended(self, slot: Slot, result: Exit, ran_out_of_memory: bool) -> None:
         was_running = self._running.pop(slot.number, None)
         outcome = result.stopped or ("oom" if ran_out_of_memory else "failed" if result.code else "succeeded")
-        self._send(
-            {"is": "ended", "slot": slot.number, "outcome": outcome, "code": result.code, "seconds": result.seconds}
-        )
+        code = result.code if self._shell_code is None else self._shell_code
+        self._send({"is": "ended", "slot": slot.number, "outcome": outcome, "code": code, "seconds": result.seconds})
         if self._when_idle and was_running and not self._running:
             self._loop.after(0, self._when_idle)
 

@@ -147,6 +147,8 @@ def _pod_metadata(name: str, site: Site, settings: Settings) -> Json:
         raise GpuhopError("through kubectl, a job can name only one node pool")
     if "queue" in site:
         labels[f"{prefix}/queue"] = site["queue"]
+    if settings.is_shell and scheduler.startswith(("kai", "runai")):
+        labels["priorityClassName"] = "build"  # Their class for interactive work, which is not preempted.
     if pools:
         labels[f"{prefix}/node-pool"] = pools[0]
     fraction = {"annotations": {"gpu-fraction": f"{settings.gpu_fraction:g}"}} if settings.gpu_fraction else {}

@@ -124,6 +124,12 @@ class RunaiBackend(Backend):
                 self.transport.call(store.discard, f"{prefix}.secrets")
         self._pacer.hurry()
 
+    def port_forwarder(self, status: Status, start: str) -> list[str]:
+        """The command that reaches a port of that start's pod. `runai exec` takes no piped input."""
+        owner = self.transport.call(store.read, f"{status.record.folder}/{paths.owner(start)}") or b""
+        number = files.unpack(owner, start)["submission"]
+        return self._cli.forwarder(paths.unique_name(status.record.id, number, paths.parse_start(start)[0]))
+
     def delete(self, record: Record) -> None:
         with contextlib.suppress(cli.Failed, cli.LoggedOut):
             for name in self._cli.phases():

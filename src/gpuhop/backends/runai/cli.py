@@ -19,8 +19,8 @@ _SECONDS_TO_END = 20
 _LOGGED_OUT = re.compile(
     r"not authenticated|not logged in|Authentication failed|token (has |is )?expired|runai login|Unauthorized", re.I
 )
-_MISSING = re.compile(r"workload not found|(job|workload|training)\b.*(not found|not exist)", re.I)
-_KIND = ("training", "standard")
+_MISSING = re.compile(r"workload not found|(job|workload|training|workspace)\b.*(not found|not exist)", re.I)
+_KIND, _WORKSPACE = ("training", "standard"), ("workspace",)
 
 
 class LoggedOut(GpuhopError):
@@ -35,6 +35,7 @@ class Runai:
     def __init__(self, transport: Transport, site: Mapping[str, Any]) -> None:
         self._transport = transport
         self._where = f" on {site['host']}" if "host" in site else ""
+        self._kinds: dict[str, tuple[str, ...]] = {}
         self._project = ["-p", site["project"]] if "project" in site else []
 
     @functools.cached_property
@@ -63,7 +64,9 @@ class Runai:
         flags = self._first_flags(settings, mounts) if self.generation == 1 else self._second_flags(settings, mounts)
         retries = str(settings.max_requeues * settings.requeue)
         flags += ["--large-shm", "--backoff-limit", retries, *["--run-as-user"] * as_user]
-        return [*self._verb("submit"), name, *self._project, "-i", image, *flags, "--command", "--", *command]
+        flags += ["--interactive"] * (settings.is_shell and self.generation == 1)
+        self._kinds[name] = _WORKSPACE if settings.is_shell else _KIND
+        return [*self._verb(name, "submit"), name, *self._project, "-i", image, *flags, "--command", "--", *command]
 
     def phases(self) -> dict[str, str]:
         """Of our workloads, by name, in lower case. Some releases list only the first 50."""
@@ -71,13 +74,14 @@ class Runai:
             rows = (line.split() for line in self.run(["list", "jobs", *self._project]).splitlines())
             return {row[0]: row[1].lower() for row in rows if len(row) > 1 and row[0].startswith("gpuhop-")}
         listed = _json(self.run(["workload", "list", "--json", *self._project])).get("workloads") or []
-        ours = (row for row in listed if row.get("name", "").startswith("gpuhop-"))
+        ours = [row for row in listed if row.get("name", "").startswith("gpuhop-")]
+        self._kinds.update({row["name"]: _WORKSPACE if row.get("type") == "Workspace" else _KIND for row in ours})
         return {row["name"]: str(row.get("phase") or row.get("status")).lower() for row in ours}
 
     def describe(self, name: str) -> Json | None:
         """None if there is no such workload."""
         try:
-            return _json(self.run([*self._verb("describe", "job"), name, *self._project, "-o", "json"]))
+            return _json(self._ask_about(name, ["describe", "job"], "-o", "json"))
         except Failed as error:
             if _MISSING.search(str(error)):
                 return None
@@ -85,19 +89,35 @@ class Runai:
 
     def last_words(self, name: str) -> str:
         try:
-            return "".join(self.run([*self._verb("logs"), name, *self._project, "--tail", "5"]).splitlines()[-1:])
+            return "".join(self._ask_about(name, ["logs"], "--tail", "5").splitlines()[-1:])
         except Failed:
             return ""
 
     def delete(self, name: str) -> None:
         try:
-            self.run([*self._verb("delete", "job"), name, *self._project])
+            self._ask_about(name, ["delete", "job"])
         except Failed as error:
             if not _MISSING.search(str(error)):
                 raise
 
-    def _verb(self, verb: str, *noun: str) -> list[str]:
-        return [verb, *noun] if self.generation == 1 else [*_KIND, verb]
+    def forwarder(self, name: str) -> list[str]:
+        """It lacks only LOCAL:REMOTE."""
+        self.describe(name)  # Which finds its kind.
+        return ["runai", *self._verb(name, "port-forward"), name, *self._project, "--port"]
+
+    def _ask_about(self, name: str, verb: list[str], *flags: str) -> str:
+        """The second generation has a command for each kind of workload, which finds no other."""
+        try:
+            return self.run([*self._verb(name, *verb), name, *self._project, *flags])
+        except Failed as error:
+            if self.generation == 1 or name in self._kinds or not _MISSING.search(str(error)):
+                raise
+        said = self.run([*_WORKSPACE, verb[0], name, *self._project, *flags])
+        self._kinds[name] = _WORKSPACE
+        return said
+
+    def _verb(self, name: str, verb: str, *noun: str) -> list[str]:
+        return [verb, *noun] if self.generation == 1 else [*self._kinds.get(name, _KIND), verb]
 
     def _first_flags(self, settings: Settings, mounts: list[Mount]) -> list[str]:
         flags = ["-g", f"{settings.gpu_fraction or settings.gpus:g}"] if settings.gpus else []

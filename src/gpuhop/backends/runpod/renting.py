@@ -4,7 +4,6 @@ import base64
 import contextlib
 import json
 import os
-import subprocess
 import time
 import zlib
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from ...model import notices
 from ...model.target import Target
 from ...transport import Unreachable
 from ...transport.home import home, rentals
+from ...transport.keys import make_key
 from ...transport.shell import Command
 from ..pods.storage import Visit
 from .api import Api, NoAnswer, Refused
@@ -264,12 +264,7 @@ def _private_key() -> str:
     if not os.path.exists(path):
         draft = f"{home()}/ssh/.{os.urandom(4).hex()}"
         os.makedirs(draft, 0o700)
-        try:
-            subprocess.run(
-                ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "gpuhop", "-f", f"{draft}/runpod"], check=True
-            )
-        except (OSError, subprocess.CalledProcessError):
-            raise GpuhopError("ssh-keygen does not work here. Install OpenSSH's client") from None
+        make_key(f"{draft}/runpod")
         with contextlib.suppress(OSError):  # Another command was quicker.
             os.rename(draft, os.path.dirname(path))
     return path

@@ -90,7 +90,15 @@ class BaseCli:
         options += [f"--since={given['since']}s"] if "since" in given else []
         options += [f"--since-time={given['since-time']}"] if "since-time" in given else []
         pod = given.get("pod", workload.pods[-1]["metadata"]["name"])
-        if complaint := self.call.pass_on(self.workloads.logs_command(pod, options)):
+        if complaint := self.call.pass_on(self.workloads.pod_command("logs", pod, options)):
+            raise Refusal(complaint)
+
+    def do_forward(self, parsed: Parsed) -> None:
+        workload = self.find(parsed)
+        if not workload.count("Running") or not parsed.flags.get("port"):
+            raise Refusal(f"no running pod or no port for {workload.request.name}")
+        pod = workload.pods[-1]["metadata"]["name"]
+        if complaint := self.call.pass_on(self.workloads.pod_command("port-forward", pod, parsed.flags["port"])):
             raise Refusal(complaint)
 
     def say_table(self, rows: list[list[object]]) -> None:

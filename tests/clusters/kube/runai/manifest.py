@@ -31,6 +31,7 @@ class Request:
     words: list[str] = field(default_factory=list)
     env: list[dict] = field(default_factory=list)
     mounts: list[Mount] = field(default_factory=list)
+    kind: str = "Training"
     gpus: float = 0
     requests: dict = field(default_factory=dict)
     limits: dict = field(default_factory=dict)

@@ -53,6 +53,7 @@ class Cli(BaseCli):
             "list jobs": ("list", {"all-projects A": boolean}),
             "describe job": ("describe", {"output o": one_of("json", "yaml", "wide")}),
             "logs": ("logs", LOGS),
+            "port-forward": ("forward", {"port": list, "address": not_modelled}),
             "delete job": ("delete", {}),
         }
 

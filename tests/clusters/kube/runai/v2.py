@@ -38,13 +38,23 @@ class Cli(BaseCli):
     def commands(self):
         submit = v2_submit.table(self.site.new_portion_flag)
         verbs = {"submit": submit, "list": LIST, "describe": DESCRIBE, "logs": LOGS, "delete": PROJECT}
+        forward = ("forward", PROJECT | {"port": list, "pod": str})
         return {
             "version": ("version", {}),
             "whoami": ("whoami", {}),
             "workload list": ("list", LIST),
             **{f"training standard {verb}": (verb, table) for verb, table in verbs.items()},
             **{f"training {verb}": (verb, table) for verb, table in verbs.items()},
+            **{f"workspace {verb}": (verb, table) for verb, table in verbs.items()},
+            **{f"{kind} port-forward": forward for kind in ("training standard", "training", "workspace")},
         }
+
+    def find(self, parsed: Parsed) -> Workload:
+        """The commands of one kind of workload find no other."""
+        workload = super().find(parsed)
+        if workload.request.kind != self.call.argv[0].title():
+            raise Refusal(self.MISSING)
+        return workload
 
     def complain(self, refusal: Refusal) -> None:
         self.call.say(f"Error: {refusal}", "stderr")
@@ -60,6 +70,7 @@ class Cli(BaseCli):
         if not re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name):
             raise Refusal(f"invalid workload name. {name}.")
         request = self.request(name, parsed)
+        request.kind = self.call.argv[0].title()
         v2_submit.fill(request, parsed)
         if not self.workloads.create(request):
             raise Refusal(f"failed to submit: workload {name} already exists")
@@ -75,7 +86,7 @@ class Cli(BaseCli):
             self._say_json({"workloads": [self._row(workload) for workload in workloads]})
         else:
             header = [] if parsed.flags.get("no-headers") else [["Workload", "Type", "Status", "Project"]]
-            self.say_table(header + [[w.request.name, "Training", w.phase, w.request.project] for w in workloads])
+            self.say_table(header + [[w.request.name, w.request.kind, w.phase, w.request.project] for w in workloads])
 
     def do_describe(self, parsed: Parsed) -> None:
         workload, given = self.find(parsed), parsed.flags
@@ -110,11 +121,11 @@ class Cli(BaseCli):
     def _row(self, workload: Workload) -> dict:
         request = workload.request
         if self.site.list_says_status:
-            return {"name": request.name, "type": "Training", "status": workload.phase}
+            return {"name": request.name, "type": request.kind, "status": workload.phase}
         return {
             "id": request.id,
             "name": request.name,
-            "type": "Training",
+            "type": request.kind,
             "phase": workload.phase,
             "projectName": request.project,
             "preemptible": True,
@@ -132,7 +143,7 @@ def _general(workload: Workload) -> dict:
     return {
         "name": request.name,
         "id": request.id,
-        "type": "Training",
+        "type": request.kind,
         "phase": workload.phase,
         **({"phaseMessage": workload.message} if workload.message else {}),
         "project": request.project,

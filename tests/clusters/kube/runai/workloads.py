@@ -77,8 +77,8 @@ class Workloads:
         pods = {pod["metadata"]["uid"] for pod in workload.pods}
         return [event for event in self._get("events") if event["involvedObject"].get("uid") in pods]
 
-    def logs_command(self, pod: str, options: list[str]) -> list[object]:
-        return [self._kube.bin / "kubectl", "logs", "--namespace", self._namespace, pod, *options]
+    def pod_command(self, verb: str, pod: str, options: list[str]) -> list[object]:
+        return [self._kube.bin / "kubectl", verb, "--namespace", self._namespace, pod, *options]
 
     def preempt(self, name: str) -> None:
         with self._lock:
