@@ -2,14 +2,13 @@
 
 import hashlib
 import os
-import signal
 import subprocess
 
 import pytest
 
 from gpuhop.formats.errors import GpuhopError
-from gpuhop.host import receiving
-from gpuhop.host.copying import CHUNK_BYTES
+from gpuhop.host import receiving, sending
+from gpuhop.host.copying import CHUNK_BYTES, DROPPED
 from gpuhop.transport.local import LocalTransport
 from gpuhop.transport.relay import Line
 from harness import Terminal, until
@@ -62,32 +61,32 @@ def test_where_it_lands_both_times(hop, source, destination, landed):
 
 
 @pytest.mark.parametrize("is_rewritten", [False, True])
-def test_a_killed_copy_goes_on_unless_the_source_is_another(hop, is_rewritten):
-    size, out = 128 << 20, hop.cwd / "out"
-    source = hop.write("big", os.urandom(1 << 20) * 128)
-    client = hop.popen("cp", "big", "out/")
-    until(lambda: hold_and_look(client, out))
-    client.kill()
-    client.wait()
-    (part,) = out.iterdir()
-    had = part.stat().st_size
-    if is_rewritten:
-        with source.open("r+b") as file:
-            file.write(b"other")
-    assert hop.json("cp", "big", "out/")["sent"] == (size if is_rewritten else size - had)
+def test_a_cut_copy_goes_on_unless_the_source_is_another(hop, is_rewritten):
+    data, out = os.urandom(1_000_000), hop.cwd / "out"
+    cut = offered(out, ("f", "/big", len(data), 0, 0o644))
+    cut.write({"pieces": [(1, 0, 300_000, None)], "data": data[:300_000]})
+    until(lambda: [part.stat().st_size for part in parts_in(out)] == [300_000])
+    cut.close()
+    source = hop.write("big", data[::-1] if is_rewritten else data)
+    assert hop.json("cp", "big", "out/")["sent"] == (1_000_000 if is_rewritten else 700_000)
     assert (os.listdir(out), (out / "big").read_bytes() == source.read_bytes()) == (["big"], True)
 
 
-def hold_and_look(client, folder):
-    """Lets the copy run in short steps, so that it cannot finish unseen."""
-    for _ in range(200):
-        client.send_signal(signal.SIGCONT)
-        with pytest.raises(subprocess.TimeoutExpired):
-            client.wait(0.005)
-        client.send_signal(signal.SIGSTOP)
-        if any(part.stat().st_size for part in parts_in(folder)):
-            return True
-    return False
+def test_a_file_that_changes_while_it_is_read_is_left_out(tmp_path):
+    (tmp_path / "log").write_bytes(bytes(8 << 20))
+    line = Line("", LocalTransport("/", None).stream(sending.send, str(tmp_path / "log"), False, False))
+    line.read()
+    line.write({})
+    line.read()
+    line.write({"wants": [(0, None, 0, None)]})
+    messages = [line.read()]
+    with (tmp_path / "log").open("ab") as file:
+        file.write(b"more")
+    while "end" not in messages[-1]:
+        messages.append(line.read())
+    line.close()
+    assert {"missed": [["", "it changed while it was read"]]} in messages
+    assert [piece[3][0] for message in messages for piece in message.get("pieces", []) if piece[3]] == [DROPPED]
 
 
 def test_what_is_in_the_way_is_reported_and_no_link_is_written_through(hop):
@@ -112,6 +111,7 @@ def test_what_is_in_the_way_is_reported_and_no_link_is_written_through(hop):
         ("data", "locl:x", "Did you mean"),
         ("data", "data/inner/", "into itself"),
         ("data/f", "local:data", "onto itself"),
+        ("link", "link", "onto itself"),
         ("data", "data/../taken/", "is not a folder"),
         ("data", "local:../x", "not within the project"),
     ],
@@ -119,6 +119,7 @@ def test_what_is_in_the_way_is_reported_and_no_link_is_written_through(hop):
 def test_refusals(hop, source, destination, words):
     hop.write("data/f", "x")
     hop.write("taken", "x")
+    (hop.cwd / "link").symlink_to("taken")
     before = describe(hop.cwd)
     assert words in hop.refused("cp", source, destination)
     assert describe(hop.cwd) == before

@@ -46,7 +46,7 @@ class Copy:
         self._confirm = confirm
         self._show = show
         self._tally = Tally()
-        self._total = 0
+        self._total = self._furthest = 0  # Bytes.
         self._entered = contextlib.ExitStack()
         self._transports: dict[str, Transport] = {}
 
@@ -54,14 +54,14 @@ class Copy:
         with self._entered:
             pauses = iter(_PAUSES_SECONDS)
             while True:
-                sent = self._tally.sent
+                furthest = self._furthest
                 try:
                     self._try()
                     return self._tally
                 except Unreachable as error:
                     if not self._tally.destination:  # It never began.
                         raise
-                    pauses = iter(_PAUSES_SECONDS) if self._tally.sent > sent else pauses
+                    pauses = iter(_PAUSES_SECONDS) if self._furthest > furthest else pauses
                     if isinstance(error, LoginFailed) or (pause := next(pauses, None)) is None:
                         raise GpuhopError(f"{error}\nThe same command goes on where this one stopped") from None
                     notices.say(f"{error}; trying again")
@@ -124,6 +124,7 @@ class Copy:
         self._total = message.get("total", self._total)
         if "pieces" in message:
             tally.sent += len(message["data"])
+            self._furthest = max(self._furthest, message["done"])
             if self._show:
                 self._show(message["done"], max(self._total, message["done"]))
         elif "copied" in message:

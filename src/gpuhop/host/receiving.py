@@ -42,9 +42,10 @@ def _make_room(path: str, name: str, merges: bool, source: Json) -> str:
     else:
         folder, name = os.path.realpath(os.path.dirname(path)), os.path.basename(path)
     top, real = os.path.join(folder, name) if name else folder, source["real"]
-    is_within = f"{top}/".startswith(os.path.join(real, ""))
+    is_same = os.path.realpath(top) == real
+    is_within = is_same or top.startswith(os.path.join(real, ""))
     if is_within and os.path.exists(real) and copying.identity(real) == source["identity"]:
-        raise GpuhopError(f"{source['path']} cannot be copied {'onto' if top == real else 'into'} itself")
+        raise GpuhopError(f"{source['path']} cannot be copied {'onto' if is_same else 'into'} itself")
     try:
         os.makedirs(folder, exist_ok=True)
     except FileExistsError:
@@ -119,7 +120,7 @@ class _Receiver:
             del self._wanted[index]
 
     def close_folders(self) -> None:
-        """Their times and modes come last, since filling a folder changes the one and may need another of the other."""
+        """Times and modes come last: filling a folder changes its time, and its mode may forbid that."""
         for _, name, _, time, mode in self._ended:
             if name or not self._merges:
                 passes_group_on = os.lstat(self._top + name).st_mode & stat.S_ISGID
