@@ -195,7 +195,10 @@ class Terminal:
             assert text in self.screen or self.process.poll() is None or self._may_have_more(), self.screen
             return text in self.screen
 
-        until(has_appeared)
+        try:
+            until(has_appeared)
+        except AssertionError:
+            pytest.fail(f"{text!r} did not appear in:\n{self.screen}")
 
     def _may_have_more(self):
         with contextlib.suppress(OSError):

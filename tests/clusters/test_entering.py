@@ -16,12 +16,13 @@ from visiting import SERVER, Shell, forwarding, get
 pytestmark = pytest.mark.cluster
 
 NOTEBOOKS = PREFIX / "notebooks"
+LIBRARIES = f"/lib/{os.uname().machine}-linux-gnu"  # The test image has only those of Python itself.
 WITH_NOTEBOOKS = f"n={NOTEBOOKS}; export PYTHONPATH=$n PATH=$n/bin:$PATH JUPYTERLAB_DIR=$n/share/jupyter/lab"
 
 
 def serve_and_forward(hop, job, text):
     """Starts a server that listens on the job's loopback address alone."""
-    start = f"nohup python3 server.py {text} >port 2>&1 </dev/null & until [ -s port ]; do sleep 0.1; done; cat port"
+    start = f"python3 server.py {text} >port 2>&1 </dev/null & until [ -s port ]; do sleep 0.1; done; cat port"
     return forwarding(hop, job, int(hop("shell", job, "--", "sh", "-c", start).stdout))
 
 
@@ -34,7 +35,7 @@ def test_a_shell_in_apptainer_on_a_slurm_node_is_cut_off_and_entered_again(site)
         "0,1",
         "home",
     ]
-    assert first.ask("hostname").startswith("node")
+    assert first.ask("hostname") in ("n1", "n2")
     first.ask("echo edited > notes.txt")
     first.type("KEPT=yes\n")
     with serve_and_forward(hop, first.job, "a") as (url, _):
@@ -62,7 +63,19 @@ def test_a_real_jupyterlab_on_a_slurm_node_runs_a_cell(site):
     from websockets.sync.client import connect
 
     hop = site.add("there", "login")
-    shell = Shell(hop, "--image", site.cluster.sif, "--mount", NOTEBOOKS, "--setup", WITH_NOTEBOOKS, "--jupyter")
+    shell = Shell(
+        hop,
+        "--image",
+        site.cluster.sif,
+        "--mount",
+        NOTEBOOKS,
+        "--mount",
+        LIBRARIES,
+        "--setup",
+        WITH_NOTEBOOKS,
+        "--jupyter",
+    )
+    shell.expect("/lab?token=")
     base, token = re.search(r"(http://localhost:\d+)/lab\?token=(\w+)", shell.screen).groups()
     assert "JupyterLab" in get(f"{base}/lab?token={token}")
     with pytest.raises(urllib.error.HTTPError, match="403"):

@@ -39,8 +39,11 @@ def rows(legs: Sequence[Leg]) -> list[tuple[str, str]]:
 
 
 def confirm(legs: Sequence[Leg], yes: bool) -> None:
-    lines = [f"  {name + ':':<11}{value}" for name, value in rows(legs)]
-    output.say("\n".join([f"the plan on {legs[-1].record.target.name}:", *lines]))
+    agree(f"the plan on {legs[-1].record.target.name}:", rows(legs), yes)
+
+
+def agree(heading: str, terms: Sequence[tuple[str, str]], yes: bool) -> None:
+    output.say("\n".join([heading, *(f"  {name + ':':<11}{value}" for name, value in terms)]))
     if yes:
         return
     if not sys.stdin.isatty():

@@ -11,7 +11,6 @@ import click
 from ..client import copy_ends
 from ..client.copy import Copy, Tally
 from ..formats import wording
-from ..formats.errors import GpuhopError
 from ..model import units
 from . import output
 from .arguments import json_option
@@ -54,14 +53,10 @@ def cp(source: str, destination: str, checksum: bool, yes: bool, as_json: bool) 
 
 
 def _confirm(end: copy_ends.End, yes: bool) -> None:
-    if not end.access.terms:
-        return
-    rows = [f"  {name + ':':<11}{value}" for name, value in end.access.terms]
-    output.say("\n".join([f"to reach the files of {end.place}, this rents:", *rows]))
-    if not yes and not sys.stdin.isatty():
-        raise GpuhopError("there is no terminal to ask on, so nothing was rented there. Add -y to go ahead")
-    if not yes and not click.confirm("Go ahead?", err=True):
-        raise GpuhopError("nothing was rented there")
+    if end.access.terms:
+        from . import bill
+
+        bill.agree(f"to reach the files of {end.place}, this rents:", end.access.terms, yes)
 
 
 @contextlib.contextmanager

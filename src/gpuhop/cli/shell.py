@@ -93,8 +93,13 @@ def _visit(entrance: Entrance, options: Options, command: list[str], enters: boo
     if not enters:
         attend.detach(handle, options.get("json", False))
     opened = forward.asked_for(entrance, options, owns_stdout=not command)
+    only_serves = not (command or terminal.is_present()) and bool(opened.tunnels or options.get("ssh"))
     opened.open()
-    if not (command or terminal.is_present()) and (opened.tunnels or options.get("ssh")):
+    if only_serves and not (opened.tunnels or options.get("ssh")):
+        if ends_job:
+            handle.cancel()
+        sys.exit(2)
+    if only_serves:
         output.say(f"there is no terminal, so this serves until {'the job ends, or ' * (not ends_job)}Ctrl-C")
         attend.follow(handle, False, is_owner=ends_job, tend=opened.tend)
     request = {"wants": "program", "argv": command, "ends_job": ends_job}

@@ -18,7 +18,7 @@ from ...model import notices
 from ...model.capabilities import Can
 from ...model.status import Record, Status
 from ...transport import Unreachable, bundle
-from ..base import Plan, Proof, sharing_advice
+from ..base import Access, Plan, Proof, sharing_advice
 from ..pods import request
 from ..pods.backend import Sighting
 from ..pods.fed import FedBackend
@@ -246,11 +246,18 @@ class ModalBackend(FedBackend):
             raise Unreachable("its Sandbox does not run")
         return Visit(visits.door(note.native_id), note.name, _ROOT)
 
-    def _start_helper(self, note: Note) -> Visit:
+    def _volumes(self) -> list[request.Mount]:
+        return [*request.mounts(self._site.get("mounts", [])), request.Mount(self._volume_name, _ROOT)]
+
+    def _access(self, is_written: bool) -> Access:
         rate = wording.money(self._prices.host(visits.HELPER_CORES, visits.HELPER_MEGABYTES))
-        notices.say(f"reaching the Volume {self._volume_name} through a small Sandbox, at {rate} an hour")
+        terms = [("machine", f"a small Sandbox at {rate} an hour, for as long as the copy takes")]
+        return super()._access(is_written)._replace(terms=terms)
+
+    def _start_helper(self, note: Note) -> Visit:
         with sdk.calling():
-            return visits.start_helper(self._app, self._volume(self._volume_name), _ROOT, _LONGEST_SECONDS)
+            volumes = {mount.path: self._volume(mount.source) for mount in self._volumes()}
+            return visits.start_helper(self._app, volumes, _ROOT, _LONGEST_SECONDS)
 
     def _storage(self, note: Note) -> Storage:
         return VolumeStorage(self._volume(self._volume_name))

@@ -7,9 +7,8 @@ from typing import Any
 
 from ...formats.errors import GpuhopError
 from ...formats.order import FIND_PYTHON
-from ...model import notices
 from ...transport.shell import Command
-from ..pods.storage import Visit
+from ..pods.storage import NotSaved, Visit
 from . import bridge, sdk
 
 HELPER_CORES, HELPER_MEGABYTES = 0.5, 1024
@@ -27,7 +26,7 @@ def door(sandbox_id: str) -> Command:
     return Command(f"the Sandbox {sandbox_id}", [*bridge.ARGV, "exec", sandbox_id])
 
 
-def start_helper(app: Any, volume: Any, root: str, longest_seconds: int) -> Visit:
+def start_helper(app: Any, volumes: dict[str, Any], root: str, longest_seconds: int) -> Visit:
     name = f"gpuhop-helper-{os.urandom(4).hex()}"
     with sdk.calling() as modal:
         sandbox = modal.Sandbox.create(
@@ -38,7 +37,7 @@ def start_helper(app: Any, volume: Any, root: str, longest_seconds: int) -> Visi
             timeout=longest_seconds,
             cpu=(HELPER_CORES, HELPER_CORES),
             memory=(HELPER_MEGABYTES, HELPER_MEGABYTES),
-            volumes={root: volume},
+            volumes=volumes,
         )
         try:
             _await_start(sandbox)
@@ -71,4 +70,4 @@ def _commit(sandbox_id: str) -> None:
     except subprocess.TimeoutExpired:
         trouble = "Modal does not answer"
     if trouble:
-        notices.say(f"warning: the Volume may lack what was written until {sandbox_id} ends by itself. {trouble}")
+        raise NotSaved(f"the Volume may lack what was written until {sandbox_id} ends by itself. {trouble}")

@@ -75,8 +75,11 @@ class VolumeStorage:
 def _matching(mirror: Mirror, entries: dict[str, Any], globs: list[str] | None) -> list[str]:
     """Patterns mean what they mean everywhere, since the same code reads them, over empty files."""
     with tempfile.TemporaryDirectory() as outline:
-        for name in entries:
-            open(destination(outline, name), "w").close()
-        shutil.copyfile(f"{mirror.folder}/{paths.JOB}", f"{outline}/{paths.JOB}")
+        for name, entry in entries.items():
+            with open(path := destination(outline, name), "wb") as file:
+                file.truncate(entry.size if mirror.job.keeps_edits else 0)
+            os.utime(path, (entry.mtime, entry.mtime))
+        for name in (paths.JOB, *[paths.MANIFEST] * mirror.job.snapshot):
+            shutil.copyfile(f"{mirror.folder}/{name}", f"{outline}/{name}")
         found = outputs.find(outline, globs, 0, mirror.job.total, is_mirror=True)["files"].values()
         return [os.path.relpath(path, outline) for path, *_ in found]

@@ -19,6 +19,10 @@ _ATTEND_SECONDS = 15.0
 _FRESH_SECONDS = 45.0  # A pod that only serves the client ends itself after twice this long without a call.
 
 
+class NotSaved(GpuhopError):
+    """A pod was left, and what it wrote may not have reached the storage."""
+
+
 class Storage(Protocol):
     def catch_up(self, mirror: Mirror, note: Note) -> None:
         """Bring the mirror's logs and journals up to date."""
@@ -112,8 +116,12 @@ class Visit:
 
     def close(self) -> None:
         self.transport.hang_up()
-        with contextlib.suppress(GpuhopError):
+        try:
             self.leave()
+        except NotSaved:
+            raise
+        except GpuhopError:  # It ends by itself.
+            pass
 
     def _folder(self, mirror: Mirror) -> str:
         return f"{self._root}/jobs/{mirror.id}"

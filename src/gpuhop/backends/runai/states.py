@@ -39,7 +39,7 @@ def _judge(shard: Json, workload: Json, outage: str | None) -> Verdict:
     if workload and not is_over(workload):
         if is_working(shard) and workload["phase"] in ("running", "degraded", "updating", "terminating"):
             return Verdict("running", None)
-        if workload["phase"] == "running":
+        if workload["phase"] == "running" or (is_working(shard) and workload["phase"] == "initializing"):
             return Verdict("queued", "starting")
         again, why = "requeued; " * shard["started"], f": {workload['detail']}" * bool(workload["detail"])
         return Verdict("queued", f"{again}Run:ai says {workload['phase']}{why}")

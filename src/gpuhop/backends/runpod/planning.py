@@ -29,7 +29,9 @@ def plan(api: Api, target: Target, job: Job, submission: Submission, proposed: V
     request.check_prepared_lasts(job, settings, [MOUNT])
     if not volume and ("volume_size" in site or request.needs_storage(job, settings, MOUNT)):
         if request.needs_storage(job, settings, MOUNT) and not settings.prepare:
-            raise GpuhopError("--data names a path on the volume, and there is none yet. Fill it with --prepare CMD")
+            raise GpuhopError(
+                "--data names a path on the volume, and there is none yet. Fill it with --prepare or `gpuhop cp`"
+            )
         volume = catalog.propose_volume(api, target.name, site, shelf)
         datacenters = [volume.datacenter]
     if settings.smoke and not settings.smoke_until and "AMD" in (shelf.gpu_id or ""):

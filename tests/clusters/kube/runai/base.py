@@ -98,8 +98,10 @@ class BaseCli:
         if not workload.count("Running") or not parsed.flags.get("port"):
             raise Refusal(f"no running pod or no port for {workload.request.name}")
         pod = workload.pods[-1]["metadata"]["name"]
-        if complaint := self.call.pass_on(self.workloads.pod_command("port-forward", pod, parsed.flags["port"])):
-            raise Refusal(complaint)
+        (ports,) = parsed.flags["port"]
+        with self.workloads.port_bridged(int(ports.partition(":")[0])):
+            if complaint := self.call.pass_on(self.workloads.pod_command("port-forward", pod, [ports])):
+                raise Refusal(complaint)
 
     def say_table(self, rows: list[list[object]]) -> None:
         widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]

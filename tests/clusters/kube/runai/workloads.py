@@ -2,6 +2,9 @@
 
 import contextlib
 import json
+import re
+import socket
+import subprocess
 import threading
 import time
 from dataclasses import dataclass
@@ -79,6 +82,20 @@ class Workloads:
 
     def pod_command(self, verb: str, pod: str, options: list[str]) -> list[object]:
         return [self._kube.bin / "kubectl", verb, "--namespace", self._namespace, pod, *options]
+
+    @contextlib.contextmanager
+    def port_bridged(self, port: int):
+        """kubectl listens in the cluster's own network namespace. This repeats the port in ours."""
+        enter = re.search(r"\S*nsenter \S+", (self._kube.bin / "kubectl").read_text())[0].split()
+        connect = f"until ss -Hltn 'sport = {port}' | grep -q .; do sleep 0.1; done; exec busybox nc 127.0.0.1 {port}"
+
+        def accept() -> None:
+            with contextlib.suppress(OSError), listener.accept()[0] as connection:
+                subprocess.run([*enter, "timeout", "170", "sh", "-c", connect], stdin=connection, stdout=connection)
+
+        with socket.create_server(("127.0.0.1", port)) as listener:
+            _in_background(accept)
+            yield
 
     def preempt(self, name: str) -> None:
         with self._lock:
