@@ -1,0 +1,1 @@
+"""Look after the project's git repository, through the user's own `git`."""

@@ -1,0 +1,51 @@
+"""Make copies of commits without some files. Only objects are written: no ref, index or file of the user's changes."""
+
+import re
+from typing import NamedTuple
+
+from . import history
+from .git import Git, ended
+from .history import Version
+
+_STALE_HEADER = re.compile(r"(tree|parent|gpgsig(-sha256)?|mergetag) ")
+
+
+class Rewritten(NamedTuple):
+    commits: dict[str, str]  # What became of each that changed.
+    emptied: list[str]  # Those that are left out, because they did nothing else.
+    were_signed: int
+
+
+def without(git: Git, commits: dict[str, list[str]], unwanted: set[Version]) -> Rewritten:
+    """Authors, dates, messages and merges are kept, and so is the hash of a commit from before the files."""
+    became: dict[str, str] = {}
+    emptied, were_signed = [], 0
+    with git.scratch_folder() as folder:
+        index = git.scratch(None, "core.sparseCheckout=false", GIT_INDEX_FILE=f"{folder}/index")
+        for commit, old_parents in commits.items():
+            held = history.files(git, commit) & unwanted
+            if not held and not became.keys() & old_parents:
+                continue
+            index("read-tree", commit)
+            index("update-index", "--force-remove", "-z", "--stdin", feed=ended(each.path for each in held))
+            tree = index.line("write-tree")
+            parents = list(dict.fromkeys(became.get(parent, parent) for parent in old_parents))
+            if len(parents) == 1 and tree == _tree(git, parents[0]) and not _was_empty(git, commit, old_parents):
+                became[commit] = parents[0]
+                emptied.append(commit)
+                continue
+            head, gap, message = git("cat-file", "commit", commit).partition("\n\n")
+            headers = re.split(r"\n(?! )", head)
+            were_signed += any(header.startswith("gpgsig") for header in headers)
+            headers = [header for header in headers if not _STALE_HEADER.match(header)]
+            text = "\n".join([f"tree {tree}", *(f"parent {parent}" for parent in parents), *headers]) + gap + message
+            became[commit] = git.line("hash-object", "-t", "commit", "-w", "--stdin", feed=text)
+    return Rewritten(became, emptied, were_signed)
+
+
+def _was_empty(git: Git, commit: str, parents: list[str]) -> bool:
+    return len(parents) == 1 and _tree(git, commit) == _tree(git, parents[0])
+
+
+def _tree(git: Git, commit: str) -> str:
+    return git.line("rev-parse", f"{commit}^{{tree}}")
