@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 from typing import List, Mapping, Optional
 
@@ -12,6 +13,7 @@ from ..runner.programs import Answer, ask
 from . import login
 
 _BY_SUFFIX = {".sif": "apptainer", ".simg": "apptainer", ".sqsh": "pyxis", ".squashfs": "pyxis", ".toml": "edf"}
+_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 _PULL_SECONDS = 4 * 3600.0
 _LIST_RUNTIMES = """
 for name in apptainer singularity podman docker; do command -v $name >/dev/null && echo "found $name"; done
@@ -48,7 +50,7 @@ def resolve(folder: str, job_json: Json, settings_json: Json) -> Json:
     if image.startswith("/") and not os.path.exists(image):
         raise GpuhopError(f"the image {image} does not exist on {host}")
     runtime = settings.container or _BY_SUFFIX.get(suffix) or ("apptainer" if os.path.isdir(image) else None)
-    runtime = runtime or _choose(list(settings.target_setup), settings.is_scheduled)
+    runtime = runtime or choose(list(settings.target_setup), settings.is_scheduled)
     if runtime in containers.SRUN_PLUGINS and not (settings.is_scheduled or os.environ.get("SLURM_JOB_ID")):
         raise GpuhopError(f"{runtime} works only through Slurm. Use a slurm target, or another kind of image")
     if _BY_SUFFIX.get(suffix, runtime) != runtime or (runtime in containers.ENGINES and image.startswith("/")):
@@ -61,7 +63,7 @@ def resolve(folder: str, job_json: Json, settings_json: Json) -> Json:
     ]
     if missing and not settings.is_scheduled:  # A cluster's nodes may have disks that its login node lacks.
         raise GpuhopError(missing[0])
-    settings = settings._replace(image=image, container=runtime, mounts=mounts)
+    settings = settings._replace(image=_pinned(folder, image, runtime), container=runtime, mounts=mounts)
     container = site.container_for(folder, known_fields(Job, job_json), settings, "nvidia" * (settings.gpus != 0), [])
     for mount in container.mounts:
         if "," in mount or mount.count(":") > 2 or mount.split(":")[2:] not in ([], ["ro"]):
@@ -88,28 +90,58 @@ def pull(folder: str, settings_json: Json) -> None:
     from ..runner import containers, site, workspace
 
     settings = known_fields(Settings, settings_json)
-    image = settings.image or ""
-    setup = list(settings.target_setup)
+    image, setup = settings.image or "", list(settings.target_setup)
     if settings.container in containers.ENGINES:
-        script = f"{settings.container} pull {shlex.quote(containers.without_scheme(image))}"
-        answer = after_setup(setup, script, _PULL_SECONDS)
+        pull_into_engine(settings.container, containers.without_scheme(image), setup)
     else:
-        path = site.image_file(folder, image)
-        draft = f"{path}.{os.path.basename(folder)}.sif"
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        arguments = " ".join(map(shlex.quote, [draft, image if "://" in image else f"docker://{image}"]))
-        cache = shlex.quote(f"{workspace.root(folder)}/cache/apptainer")
-        script = f"export APPTAINER_CACHEDIR=${{APPTAINER_CACHEDIR:-{cache}}}\n"
-        script += f'"$(command -v apptainer || command -v singularity || echo apptainer)" pull {arguments}'
-        try:
-            answer = after_setup(setup, script, _PULL_SECONDS)
-            if not answer.code:
-                os.replace(draft, path)
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(draft)
+        pull_into_file(workspace.root(folder), image, site.image_file(folder, image), setup)
+
+
+def pull_into_engine(engine: str, image: str, setup: List[str]) -> None:
+    _pull(image, f"{engine} pull {shlex.quote(image)}", setup)
+
+
+def pull_into_file(root: str, image: str, path: str, setup: List[str], architecture: Optional[str] = None) -> None:
+    """A .sif or a .sqsh, which is under its name only once it is whole. `architecture` is in Docker's words."""
+    from ..runner import containers
+
+    suffix = os.path.splitext(path)[1]
+    draft = f"{path}.{os.urandom(4).hex()}{suffix}"
+    machine = _MACHINES.get(architecture or "", architecture)
+    is_foreign = machine not in (None, os.uname().machine)  # Older versions lack the flag.
+    if suffix == ".sqsh":
+        script = "enroot import"
+        arguments = ["--arch", str(machine)] * is_foreign
+        # Enroot knows Docker Hub only as the registry that is left out.
+        arguments += ["--output", draft, "docker://" + re.sub(r"^docker\.io#", "", containers.pyxis_name(image))]
+    else:
+        script = f"export APPTAINER_CACHEDIR=${{APPTAINER_CACHEDIR:-{shlex.quote(f'{root}/cache/apptainer')}}}\n"
+        script += '"$(command -v apptainer || command -v singularity || echo apptainer)" pull'
+        arguments = ["--arch", str(architecture)] * is_foreign
+        arguments += [draft, image if "://" in image else f"docker://{image}"]
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    try:
+        _pull(image, " ".join([script, *map(shlex.quote, arguments)]), setup)
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+def _pull(image: str, script: str, setup: List[str]) -> None:
+    answer = after_setup(setup, script, _PULL_SECONDS)
     if answer.code:
         raise GpuhopError(f"cannot pull {image} on {os.uname().nodename}:\n{answer.words[-1500:]}")
+
+
+def _pinned(folder: str, image: str, runtime: str) -> str:
+    """The build that a name leads to today, so that a later `image build` changes no job."""
+    from ..runner import site, workspace
+
+    link = site.image_file(folder, image) if runtime == "apptainer" else image
+    store = f"{workspace.root(folder)}/images"
+    is_built = os.path.dirname(link) == store and os.path.islink(link) and os.path.exists(link)
+    return os.path.join(store, os.readlink(link)) if is_built else image
 
 
 def _absolute_mount(mount: str) -> str:
@@ -118,7 +150,7 @@ def _absolute_mount(mount: str) -> str:
     return ":".join([source, destination or source, *flags])
 
 
-def _choose(setup: List[str], is_scheduled: bool) -> str:
+def choose(setup: List[str], is_scheduled: bool) -> str:
     found = [name for name in runtimes(setup) if name != "edf" and (is_scheduled or name != "pyxis")]
     if not found:
         raise GpuhopError(

@@ -1,0 +1,1 @@
+"""Build an image for a target, and push it."""
