@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -178,3 +179,16 @@ def test_a_name_cannot_lead_out(tmp_path, name):
     with pytest.raises(GpuhopError, match="would land outside"):
         offered(tmp_path / "in", ("l", "/link", str(tmp_path), 0, 0), ("f", name, 0, 0, 0o644))
     assert os.listdir(tmp_path) == ["in"]
+
+
+def test_a_folder_made_anew_is_no_longer_the_copy_and_keeps_its_mode(hop):
+    hop.write("d/f", "theirs")
+    hop("cp", "d", "e")
+    shutil.rmtree(hop.cwd / "e")
+    hop.write("e/f", "mine")
+    hop("cp", "d", "e")
+    assert (hop.lines("e/f"), hop.lines("e/d/f")) == (["mine"], ["theirs"])
+    hop.write("o/d/x", "").parent.chmod(0o775)
+    (hop.cwd / "d").chmod(0o700)
+    hop("cp", "d", "o/d")
+    assert (hop.cwd / "o/d").stat().st_mode & 0o777 == 0o775

@@ -329,3 +329,21 @@ def test_git_lfs(pushed, upstream, hop):
     hop("repo", "drop", "mine.pt")
     assert (found(hop), pushed("status", "--short")) == ([], "?? mine.pt")
     assert (pushed.disk()["theirs.pt"], pushed.disk()["mine.pt"]) == (BIG, BIG + b"1")
+
+
+def test_a_rebase_that_would_drop_what_a_merge_added_is_refused(hop):
+    hop.env.update(
+        {f"GIT_{who}_{what}": "a@example.com" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
+    )
+    theirs, ours = Checkout(hop, hop.folder / "theirs"), Checkout(hop, hop.cwd)
+    theirs.path.mkdir()
+    theirs("init", "-b", "main")
+    theirs.commit("first", {"a": "1"})
+    ours("clone", "--origin", "upstream", theirs.path, ".")
+    ours.commit("mine", {"b": "2"})
+    theirs.commit("second", {"c": "3"})
+    ours("pull", "--no-rebase", "--no-commit")
+    ours.commit("merge", {"only-in-the-merge": "4"})
+    theirs.commit("third", {"d": "5"})
+    assert "would lose the changes" in hop("repo", "sync", "--rebase", code=2).stderr
+    assert hop.lines("only-in-the-merge") == ["4"]

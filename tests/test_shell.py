@@ -69,6 +69,7 @@ def test_a_command_in_any_job_has_its_streams_gpus_and_exit_code(hop):
     assert hop("shell", job, input="echo $GPUHOP_JOB").stdout == f"{job}\n"
     assert hop.status(job)["state"] == "running"
     assert "is for jobs of `gpuhop shell`" in hop.refused("shell", job, "--sync")
+    assert "has no node 1" in hop.refused("shell", job, "--node", 1)
     assert "is for a new job" in hop.refused("shell", job, "-g", 1)
     assert "is not [LOCAL:]PORT" in hop.refused("forward", job, "70000")
 
@@ -78,20 +79,47 @@ def test_the_command_of_a_new_shell_decides_its_job(hop):
     assert (hop.status()["state"], hop.status()["exit_code"]) == ("failed", 3)
 
 
+def test_a_new_shells_command_ends_its_job_even_with_nobody_there(hop):
+    piped = hop.popen("shell", "--", "yes")
+    piped.stdout.read(2)
+    piped.stdout.close()
+    assert hop.json("wait", code=None)["state"] == "failed"
+    shell = Terminal(
+        hop, "shell", "--", "sh", "-c", "echo $((6*7*101)); until [ -e go ]; do sleep 0.1; done; echo late; exit 7"
+    )
+    shell.expect("4242")
+    shell.process.kill()
+    shell.process.wait()
+    hop.write("go", "")
+    assert hop.json("wait", code=7)["state"] == "failed"
+    assert "late" in hop("logs").stdout
+    closed = subprocess.run(f"{hop.command} shell -- cat <&- >&-", shell=True, env=hop.env, cwd=hop.cwd)
+    assert closed.returncode == 0
+
+
 def test_sync_sends_todays_code_and_edits_come_home(hop):
     for name in ("same", "mine", "theirs", "both", "gone"):
         hop.write(name, "old\n")
     job = hop.start("shell", "--snapshot")
-    hop("shell", job, "--", "sh", "-c", "echo there | tee theirs both made")
+    hop("shell", job, "--", "sh", "-c", "echo there | tee theirs both made sub")
     for name in ("mine", "both", "sub/new"):
         hop.write(name, "new\n")
     (hop.cwd / "gone").unlink()
     done = hop("shell", job, "--sync", "--", "sh", "-c", "grep -r . | sort")
-    lines = ["both.edited-1:there", "both:new", "made:there", "mine:new", "same:old", "sub/new:new", "theirs:there"]
+    lines = [
+        "both.edited-1:there",
+        "both:new",
+        "made:there",
+        "mine:new",
+        "same:old",
+        "sub.edited-1:there",
+        "sub/new:new",
+        "theirs:there",
+    ]
     assert sorted(done.stdout.split()) == lines
     assert "both.edited-1" in done.stderr
     hop("cancel", job)
-    assert sorted(os.listdir(hop.cwd / "gpuhop-out" / job)) == ["both.edited-1", "made", "theirs"]
+    assert sorted(os.listdir(hop.cwd / "gpuhop-out" / job)) == ["both.edited-1", "made", "sub.edited-1", "theirs"]
     assert hop.lines("theirs") == ["old"]
 
 

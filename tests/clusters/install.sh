@@ -9,7 +9,7 @@ policy=/usr/sbin/policy-rc.d
 
 debian_packages=(
     slurmctld slurmd slurmdbd slurm-client munge mariadb-server
-    openssh-server openssh-client rsync tcsh zsh fish
+    openssh-server openssh-client rsync git-lfs tcsh zsh fish
     docker.io containerd runc podman catatonit uidmap docker-registry containernetworking-plugins openssl
     busybox-static python3 tini procps iproute2 curl
 )

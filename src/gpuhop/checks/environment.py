@@ -1,4 +1,4 @@
-"""Judge what `runner/probe.py` has found out about a job's Python and its machine."""
+"""Judge what `payloads/probe.py` has found out about a job's Python and its machine."""
 
 import os
 import re

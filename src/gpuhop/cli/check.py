@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import NoReturn
 
 import click
 
@@ -43,7 +44,10 @@ def check(paths: tuple[str, ...], on: str | None, deep: bool, allow: tuple[str, 
         target = config.load(os.getcwd()).target(on or "local")
         found = [] if paths else checking.trees([os.path.relpath(places.project_root(os.getcwd()))], deep)
         found += [Finding(*each) for each in _on(target, list(paths), deep, yes)]
-    found = [each for each in found if each.code not in allow]
+    conclude([each for each in found if each.code not in allow], as_json)
+
+
+def conclude(found: list[Finding], as_json: bool) -> NoReturn:
     errors = findings.errors(found)
     if as_json:
         output.show_json({"ok": not errors, "findings": [each._asdict() for each in found]})

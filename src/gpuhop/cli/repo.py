@@ -5,7 +5,6 @@ import sys
 
 import click
 
-from ..checks import findings
 from ..formats.wording import count
 from ..model import units
 from . import output
@@ -41,16 +40,10 @@ def check(max_size: int | None, allow: tuple[str, ...], as_json: bool) -> None:
     """
     from ..client.repo import check, history
     from ..client.repo.git import Git
+    from .check import conclude
 
     found = check.check(Git.around(os.getcwd()), max_size or history.MAX_SIZE)
-    found = [each for each in found if each.code not in allow]
-    errors = findings.errors(found)
-    if as_json:
-        output.show_json({"ok": not errors, "findings": [each._asdict() for each in found]})
-    else:
-        output.show(f"{each.severity}: {output.one_line(each.describe())}" for each in found)
-        output.say(f"{count(len(errors), 'error')}, {count(len(found) - len(errors), 'warning')}")
-    sys.exit(1 if errors else 0)
+    conclude([each for each in found if each.code not in allow], as_json)
 
 
 @repo.command(short_help="Take a file out of unpushed commits.")

@@ -87,6 +87,18 @@ def _start(named: str | None, flags: dict[str, Any], command: list[str]) -> NoRe
 
 def _visit(entrance: Entrance, options: Options, command: list[str], enters: bool, ends_job: bool) -> NoReturn:
     handle = entrance.handle
+    try:
+        _serve(entrance, options, command, enters, ends_job)
+    except KeyboardInterrupt:
+        if not ends_job:
+            raise
+        attend.interrupted(handle, False)
+        attend.see_out(handle)
+        raise
+
+
+def _serve(entrance: Entrance, options: Options, command: list[str], enters: bool, ends_job: bool) -> NoReturn:
+    handle = entrance.handle
     if options.get("ssh"):
         with _only_warning() if enters else contextlib.nullcontext():
             _make_host(entrance)
@@ -103,14 +115,7 @@ def _visit(entrance: Entrance, options: Options, command: list[str], enters: boo
         output.say(f"there is no terminal, so this serves until {'the job ends, or ' * (not ends_job)}Ctrl-C")
         attend.follow(handle, False, is_owner=ends_job, tend=opened.tend)
     request = {"wants": "program", "argv": command, "ends_job": ends_job}
-    try:
-        code = terminal.attend(entrance, request, terminal.is_present())
-    except KeyboardInterrupt:
-        if not ends_job:
-            raise
-        attend.interrupted(handle, False)
-        attend.follow(handle, False, is_owner=False)
-    _leave(entrance, code, ends_job, is_quiet=bool(command))
+    _leave(entrance, terminal.attend(entrance, request, terminal.is_present()), ends_job, is_quiet=bool(command))
 
 
 def _leave(entrance: Entrance, code: int | None, ends_job: bool, is_quiet: bool) -> NoReturn:

@@ -81,7 +81,7 @@ class Copy:
             there = receiver.read()
             merges = found["is_folder"] and source.last_word in (".", "..")
             name = "" if merges else self._name_within(found, there)
-            receiver.write({"name": name, "merges": merges})
+            receiver.write({"name": name, "merges": merges, "marks": found["is_folder"] and not (name or merges)})
             receiver.read()
             tally.source, tally.missed = source.show(found["path"]), []
             tally.destination = destination.show(os.path.join(there["path"], name) if name else there["path"])
@@ -112,7 +112,7 @@ class Copy:
             return ""
         ends = {"source": self._source.show(found["path"]), "destination": self._destination.show(there["path"])}
         note = f"{home()}/copies/{hashlib.sha256(files.pack(ends)).hexdigest()[:32]}"
-        if there["is_folder"] and not os.path.exists(note):
+        if there["is_folder"] and (there["is_marked"] is False or not os.path.exists(note)):
             return name
         os.makedirs(os.path.dirname(note), exist_ok=True)
         files.write_atomically(note, files.pack(ends))

@@ -1,5 +1,6 @@
 """The client's way into a running job."""
 
+import os
 import time
 
 from ..backends.runai.backend import RunaiBackend
@@ -81,6 +82,6 @@ class Entrance:
     def check_node(self, status: Status) -> None:
         if self._node and self.handle.backend.runs_pods:
             raise GpuhopError(f"on {status.record.target.name} only a job's first pod can be entered")
-        nodes = self.handle.settings(status).nodes if self._node else None
-        if nodes and self._node >= nodes:
+        is_of_allocation = status.record.kind == "sweep" and "SLURM_JOB_ID" in os.environ
+        if self._node and self._node >= (self.handle.settings(status).nodes or 1) and not is_of_allocation:
             raise GpuhopError(f"job {status.record.id} has no node {self._node}. They are counted from 0")

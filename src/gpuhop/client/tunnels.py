@@ -90,6 +90,8 @@ class Tunnels:
         return self._entrance.handle.record.target.kind == "local" and self._entrance.shares_our_ports
 
     def _start(self, tunnel: Tunnel) -> bool:
+        if not tunnel.local:
+            self._say(f"starting {tunnel.service}")
         try:
             facts = self._entrance.ask({"wants": "service", "name": tunnel.service, "argument": tunnel.argument})
         except GpuhopError as error:

@@ -110,6 +110,14 @@ def runner_log(start: str) -> str:
     return f"{STARTS}/{start}/runner.log"
 
 
+def usage(start: str) -> str:
+    return f"{STARTS}/{start}/usage.jsonl"
+
+
+def warm_log(start: str) -> str:
+    return f"{STARTS}/{start}/warm.log"
+
+
 def setup_log(start: str, node: int) -> str:
     return f"{STARTS}/{start}/setup.{node}.log"
 

@@ -38,7 +38,7 @@ def quota(command: str) -> List[Finding]:
 
 
 def describe(setup: Sequence[str]) -> Optional[Json]:
-    """The facts of `runner/probe.py`, after a target's setup. None if there is no Python."""
+    """The facts of `payloads/probe.py`, after a target's setup. None if there is no Python."""
     from ..runner import inquiry
 
     login.adopt()

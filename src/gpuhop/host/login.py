@@ -61,4 +61,6 @@ def expand(path: str) -> str:
         path = os.path.expandvars(path)
         if _VARIABLE.search(path):
             raise GpuhopError(f"{path} names a variable that is not set on {os.uname().nodename}")
+    if os.path.expanduser(path).startswith("~") and not os.path.exists(path.partition("/")[0]):
+        raise GpuhopError(f"{path} names a user whom {os.uname().nodename} does not know")
     return os.path.abspath(os.path.expanduser(path))

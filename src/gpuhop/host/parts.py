@@ -13,6 +13,7 @@ from typing import Dict, List, Union
 
 from . import copying
 
+_SYNCED_BYTES = 8 << 20  # For small files it would cost more than the copy.
 _NOT_KEPT = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS)
 
 
@@ -83,6 +84,8 @@ class Part:
     def finish(self, checksum: str, time: int, mode: int) -> None:
         if self.digest.hexdigest() != checksum:
             raise OSError(errno.EIO, "what arrived does not have the checksum of what was sent")
+        if self.size >= _SYNCED_BYTES:  # Or after a crash it could have its name and time, and not its content.
+            os.fsync(self._fd)
         stamp(self._fd, time, mode)
         self._close()  # NFS tells of a failed write only now.
         os.rename(self._path, self._destination)

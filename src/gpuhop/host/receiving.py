@@ -15,13 +15,23 @@ from .parts import Part
 _FILE_MODE, _FOLDER_MODE = 0o777, 0o1777  # No set-id bits, since the owner changes.
 
 
+_MARK = "user.gpuhop.copy"
+
+
 def receive(reader: IO[bytes], writer: IO[bytes], path: str, expands: bool, source: Json, compares: bool) -> None:
     """Says what the destination is, and is told where the source lands. `compares` trusts no size and time."""
     path = login.expand(path) if expands else path
-    wire.write(writer, {"path": path, "is_folder": os.path.isdir(path)})
+    wire.write(writer, {"path": path, "is_folder": os.path.isdir(path), "is_marked": _is_marked(path)})
     order = wire.read(reader)
     top = _make_room(path, order["name"], order["merges"], source)
-    receiver = _Receiver(top, order["merges"], compares)
+    # A folder that is there already, and was named as the destination, keeps its own mode.
+    keeps_top = order["merges"] or (not order["name"] and os.path.isdir(top) and not _is_marked(top))
+    if order.get("marks") and not os.path.lexists(top):
+        os.mkdir(top, 0o700)
+        with contextlib.suppress(OSError, AttributeError):
+            os.setxattr(top, _MARK, b"1")
+        keeps_top = False
+    receiver = _Receiver(top, keeps_top, compares)
     wire.write(writer, {})
     message = wire.read(reader)
     while "end" not in message:
@@ -33,6 +43,14 @@ def receive(reader: IO[bytes], writer: IO[bytes], path: str, expands: bool, sour
     receiver.close_folders()
     wire.write(writer, {"copied": receiver.copied, "skipped": receiver.skipped, "missed": receiver.take_missed()})
     wire.read(reader)  # Some carriers drop the last output of a program that has ended.
+
+
+def _is_marked(path: str) -> Optional[bool]:
+    """Whether a copy made this very folder. None where the file system cannot tell."""
+    try:
+        return bool(os.getxattr(path, _MARK))
+    except (OSError, AttributeError) as error:
+        return False if getattr(error, "errno", None) == errno.ENODATA else None
 
 
 def _make_room(path: str, name: str, merges: bool, source: Json) -> str:

@@ -48,7 +48,11 @@ def apply(folder: str, manifest: Json) -> Json:
 def _make_way(top: str, path: str, sent: Optional[List[object]], digest: str) -> List[str]:
     """Returns the new name of what was in the way, if that was worth keeping."""
     full = f"{top}/{path}"
-    os.makedirs(os.path.dirname(full), exist_ok=True)
+    parent = os.path.dirname(path)
+    if not os.path.isdir(f"{top}/{parent}"):
+        moved = _make_way(top, parent, None, "")
+        os.mkdir(f"{top}/{parent}")
+        return moved
     with contextlib.suppress(OSError):
         os.rmdir(full)
     if not os.path.lexists(full):

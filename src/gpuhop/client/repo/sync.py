@@ -51,6 +51,8 @@ def sync(git: Git, typed: str, rebase: bool) -> Synced:
         raise GpuhopError(
             f"{branch} and {source.name} have no commit in common. In a shallow clone, run: git fetch --unshallow"
         )
+    if rebase and (merge := _merge_with_own_changes(git, source.commit, head)):
+        raise GpuhopError(f"a rebase would lose the changes that were made in the merge {merge}. Leave out --rebase")
     try:
         with git.scratch_folder() as folder, _checkout(git, f"{folder}/checkout", head) as scratch:
             with _conflicts(scratch, "commits"):
@@ -68,6 +70,15 @@ def sync(git: Git, typed: str, rebase: bool) -> Synced:
     replaced = history.unpushed(git, head, [after]).keys()
     needs_force = not replaced <= history.unpushed(git, head, history.published_tips(git)).keys()
     return result._replace(after=after, needs_force=needs_force)
+
+
+def _merge_with_own_changes(git: Git, base: str, head: str) -> str | None:
+    """One that adds or deletes a file which none of its parents did. A rebase drops merges."""
+    for merge in git("rev-list", "--merges", "--abbrev-commit", f"{base}..{head}").split():
+        fields = git.fields("diff-tree", "-r", "-c", "-z", "--name-status", "--no-commit-id", merge)
+        if any(set(letters) in ({"A"}, {"D"}) for letters in fields[::2]):
+            return os.fsdecode(merge)
+    return None
 
 
 @contextlib.contextmanager

@@ -34,6 +34,7 @@ class _Doorman:
         self._terminals: List[sessions.Terminal] = []
         self._lock = threading.Lock()
         self._is_closing = False
+        self._unseen = b""  # The end of a terminal's program, which no client was there to see.
 
     def serve(self) -> None:
         for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2"):
@@ -43,8 +44,11 @@ class _Doorman:
         parent, badge = os.getppid(), f"{self._brief['folder']}/{paths.visited(self._brief['start'])}"
         while os.getppid() == parent:
             time.sleep(_TURN_SECONDS)
-            for board in [board for board in self._boards if board.has_been_used]:
-                board.has_been_used = False
+            if any(board.has_been_used for board in self._boards) or any(t.has_printed for t in self._terminals):
+                for board in self._boards:
+                    board.has_been_used = False
+                for terminal in self._terminals:
+                    terminal.has_printed = False
                 with contextlib.suppress(OSError), open(badge, "w"):  # For --idle-stop.
                     pass
         self._close(0, None)
@@ -111,20 +115,37 @@ class _Doorman:
     def _run(self, channel: Channel, request: Json) -> None:
         argv = request["argv"] or self._room.shell()
         last: Optional[Channel] = channel
+        screen = b""
         try:
             if "size" in request:
+                unseen, self._unseen = self._unseen, b""
+                channel.send(channels.DATA, unseen)
                 terminal = sessions.Terminal(self._room, argv, request)
                 terminal.attach(channel, request["size"])
                 self._terminals.append(terminal)
                 code, last = terminal.run(), terminal.channel
                 self._terminals.remove(terminal)
+                screen = terminal.screen if terminal.is_abandoned else b""
             else:
                 code = sessions.run_piped(self._room, argv, channel)
         except OSError as error:
             channel.send(channels.ERRORS, os.fsencode(f"gpuhop: cannot run {explain(error, argv[0])}\n"))
             code = 127 if isinstance(error, FileNotFoundError) else 126
-        if last and not self._is_closing and last.tell({"exit": code}):
-            if last is channel and request["ends_job"]:
-                # A shell's own exit code is only that of the last thing typed.
-                os.write(1, b"%d\n" % (code if request["argv"] or "size" not in request else 0))
-            last.close()
+        if self._is_closing or last is None:
+            return
+        is_typed_at = "size" in request and not request["argv"]
+        is_heard = last.tell({"exit": code})
+        if screen:
+            self._unseen = screen + b"\r\ngpuhop: that ended with exit code %d, while nobody was there\r\n" % code
+        if request["ends_job"] and last is channel and (is_heard or not is_typed_at):
+            self._log(screen)
+            os.write(1, b"%d\n" % (0 if is_typed_at else code))  # A shell's code is only that of the last thing typed.
+        last.close()
+
+    def _log(self, screen: bytes) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            logs = [entry.path for entry in os.scandir(f"{self._brief['folder']}/{paths.LOGS}")]
+            with open(
+                max((log for log in logs if log.rpartition("/")[2].count(".") == 2), key=os.path.getmtime), "ab"
+            ) as log:
+                log.write(screen)

@@ -62,8 +62,9 @@ class Terminal:
         finally:
             os.close(slave)
         self._lock = threading.Lock()
-        self._screen = b""
+        self.screen = b""
         self.channel: Optional[Channel] = None
+        self.has_printed = False
 
     @property
     def is_abandoned(self) -> bool:
@@ -77,7 +78,7 @@ class Terminal:
             if former:
                 former.close()
                 channel.tell({"is_again": True})
-                channel.send(DATA, self._screen)
+                channel.send(DATA, self.screen)
         self._resize(size)
         if former:  # So that a full-screen program draws itself anew.
             with contextlib.suppress(OSError):
@@ -105,8 +106,9 @@ class Terminal:
             data = os.read(self._master, CHUNK_BYTES)
         except OSError:
             return False
+        self.has_printed = True
         with self._lock:
-            self._screen = (self._screen + data)[-_REPLAYED_BYTES:]
+            self.screen = (self.screen + data)[-_REPLAYED_BYTES:]
             channel = self.channel
         if channel:
             channel.send(DATA, data)
