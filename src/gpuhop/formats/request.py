@@ -70,6 +70,8 @@ class Settings(NamedTuple):
     is_for_gpus: bool = False  # In a stage without GPUs: whether the job itself has some.
     debug: Sequence[str] = ()
     cpus: Optional[int] = None
+    warm: bool = False
+    preload: Sequence[str] = ()
     # The runner does not read the rest.
     is_shell: bool = False  # Its task only holds the allocation.
     port: Sequence[Sequence[int]] = ()  # Pairs of a local port and one of the job's.

@@ -51,6 +51,8 @@ OPTIONS = {option.name: option for option in (
     Option("per-gpu", SWEEP_LIMIT, "Tasks at once on each GPU.", "N", units.positive),
     Option("gpus-per-task", SWEEP_LIMIT, "GPUs for each task.", "K", units.positive),
     Option("slots", SWEEP_LIMIT, "Tasks at once, without GPUs.", "N", units.positive),
+    Option("warm", SWEEP_LIMIT, "Import PyTorch and the like once on each node, and fork each Python task."),
+    Option("preload", SWEEP_LIMIT, "With --warm, also import this module ahead.", "MODULE", units.module, repeats=True),
     Option("mps", ALWAYS, "Share each GPU through a private MPS daemon."),
     Option("share", ALWAYS, "Take GPUs even if they are busy."),
     Option("no-bind", ALWAYS, "Do not bind tasks to the cores nearest their GPU."),
@@ -125,6 +127,7 @@ _MERGED_SETTINGS = {"gpus", "env", "smoke-env", "setup", "allow"}
 _PLAIN_SETTINGS = {name for name in OPTIONS if name.replace("-", "_") in Settings._fields} - _MERGED_SETTINGS
 _NEEDS_OPTION = {
     "max-requeues": "requeue",
+    "preload": "warm",
     "prepare-again": "prepare",
     "smoke-env": "smoke",
     "smoke-until": "smoke",

@@ -187,6 +187,12 @@ def mount(text: str) -> str:
     return f"{match[1]}:{match[2] or ''}" + ":ro" * (match[3] == "ro")
 
 
+def module(text: str) -> str:
+    if not all(part.isidentifier() for part in text.split(".")):
+        raise ValueError(f"'{text}' is not the name of a module, such as torch._dynamo. For several, repeat the option")
+    return text
+
+
 def port(text: str) -> list[int]:
     """The port on this machine, and the job's."""
     match = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", text.strip())

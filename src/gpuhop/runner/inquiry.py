@@ -32,7 +32,7 @@ def command(
         "gpus": gpus,
         "assumes_torch": gpus is None,
     }
-    source = __spec__.loader.get_data(f"{os.path.dirname(__file__)}/probe.py")  # type: ignore[union-attr]
+    source = __spec__.loader.get_data(f"{os.path.dirname(os.path.dirname(__file__))}/payloads/probe.py")  # type: ignore[union-attr]
     return [python, "-B", "-c", source.decode(), json.dumps(request)]
 
 

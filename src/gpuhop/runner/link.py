@@ -7,9 +7,8 @@ import os
 from typing import Callable
 
 from ..formats.files import Json, dumps, loads
+from ..formats.payloads import MARK
 from .loop import Loop
-
-_MARK = b"@gpuhop "
 
 
 class Link:
@@ -31,7 +30,7 @@ class Link:
 
     def send(self, message: Json) -> None:
         if self.is_open:
-            self._outgoing += _MARK + dumps(message)
+            self._outgoing += MARK + dumps(message)
             self._loop.after(0, self._write)  # With the rest of this turn's, so that srun wakes once.
 
     def close(self) -> None:
@@ -61,7 +60,7 @@ class Link:
             return False
         *lines, self._incoming = (self._incoming + data).split(b"\n")
         for line in lines:
-            stray, mark, message = line.partition(_MARK)
+            stray, mark, message = line.partition(MARK)
             if stray:
                 os.write(2, stray + b"\n")
             if mark:

@@ -28,7 +28,7 @@ class Loop:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         self.on_readable(wakeup, lambda: os.read(wakeup, 4096))
         self.on_signal(signal.SIGCHLD, lambda: None)
-        self._adopts = _adopt_orphans()
+        self.adopts = _adopt_orphans()
 
     def after(self, seconds: float, callback: Callback) -> None:
         """Call once. Setting the same callback again moves its timer."""
@@ -61,7 +61,7 @@ class Loop:
             children = read_bytes(f"/proc/self/task/{os.getpid()}/children").split()
         except OSError:
             return True
-        return not self._adopts or any(int(pid) not in self._children for pid in children)
+        return not self.adopts or any(int(pid) not in self._children for pid in children)
 
     def turn(self) -> None:
         """Sleep until something happens, and handle it."""

@@ -4,10 +4,10 @@ import contextlib
 import errno
 import os
 import signal
-from typing import Callable, Dict, List, Optional, Sequence, Set
+from typing import TYPE_CHECKING, Callable, Dict, List, Optional, Sequence, Set
 
 from ..formats import paths
-from ..formats.errors import GpuhopError
+from ..formats.errors import GpuhopError, explain
 from ..formats.files import Json, known_fields
 from ..formats.request import Job, Settings
 from . import processes, variables, workspace
@@ -21,6 +21,9 @@ from .memory import OomCounter
 from .output import Output
 from .setup import Setup
 from .survivors import START_VARIABLE, open_badge, owner_name
+
+if TYPE_CHECKING:
+    from .warm.forks import Forks
 
 _NOT_FOUND, _NOT_RUNNABLE, _KILLED = 127, 126, 128 + signal.SIGKILL
 _TASK_FAULTS = (errno.ENOENT, errno.EACCES, errno.ENOTDIR, errno.E2BIG, errno.ELOOP, errno.ENAMETOOLONG)
@@ -44,6 +47,8 @@ class Workers:
         self._untraced_kills = -self._oom.kills()
         self._running: Dict[int, ProcessGroup] = {}
         self._badge = open_badge(self._owner)
+        self._forks = self._choose_forks() if settings.warm else None
+        self._unborn: Dict[int, Slot] = {}  # Their tasks wait for a fork.
         self._started = 0
         self._shell_code: Optional[int] = None
         self._may_have_strays = False
@@ -94,11 +99,31 @@ class Workers:
         argv = message["argv"]
         if self._job.task_dirs:
             argv = workspace.in_own_copy(self._folder, self._job, task, argv)
+        launch = Launch(argv, env, self._workdir, -1, [*slot.device.keep_fds, *self._badge], slot.cpus)
+        if self._forks is None:
+            self._start(slot, message, launch, None)
+            return
+
+        def forked(start: Optional[Callable[[Launch], int]]) -> None:
+            if self._unborn.pop(slot.number, None):
+                try:
+                    self._start(slot, message, launch, start)
+                except OSError as error:
+                    self._send({"is": "failed", "reason": explain(error)})
+
+        copy = workspace.own_copy(self._folder, self._job, task) if self._job.task_dirs else None
+        self._unborn[slot.number] = slot
+        self._forks.obtain(launch._replace(argv=message["argv"]), copy, forked)
+
+    def _start(self, slot: Slot, message: Json, launch: Launch, warmly: Optional[Callable[[Launch], int]]) -> None:
+        task, argv = message["task"], launch.argv
         with self._output(message["log"]) as output:
-            kills = self._oom.kills()
-            launch = Launch(argv, env, self._workdir, output.fd, [*slot.device.keep_fds, *self._badge], slot.cpus)
+            kills, launch = self._oom.kills(), launch._replace(log_fd=output.fd)
             try:
-                pid = self._spawner.start(launch)
+                pid = 0
+                with contextlib.suppress(ConnectionError):  # The fork was killed before it began.
+                    pid = warmly(launch) if warmly else 0
+                pid = pid or self._spawner.start(launch)
             except OSError as error:
                 if error.errno not in _TASK_FAULTS or error.filename == self._workdir:
                     raise
@@ -140,6 +165,10 @@ class Workers:
                 self._note("the job ran out of memory, and a process was killed that no task can be blamed for")
             done()
 
+        if self._forks:
+            self._forks.close()
+        while self._unborn:
+            self._ended(self._unborn.popitem()[1], Exit(0, 0.0, "interrupted"), ran_out_of_memory=False)
         self._when_idle = finish
         for group in self._running.values():
             group.stop("interrupted", first)
@@ -152,6 +181,15 @@ class Workers:
         from .wrapping import WrappingSpawner
 
         return WrappingSpawner(known_fields(Container, self._opening["wrap"]), self._opening["step"])
+
+    def _choose_forks(self) -> Optional["Forks"]:
+        if self._is_wrapped:
+            self._note("--warm: tasks run cold, since the image has no Python that the runner could use")
+            return None
+        from .warm.forks import Forks
+
+        log = paths.warm_log(self._opening["start"])
+        return Forks(self._loop, self._folder, self._settings.preload, lambda: self._output(log), self._note)
 
     def _base_environment(self) -> Environment:
         env = {"PYTHONUNBUFFERED": "1"}  # Python holds back what it prints to a file, and the log should be live.

@@ -5,6 +5,7 @@ import os
 from typing import List
 
 from ..formats import files, paths
+from ..formats.files import Json
 from ..formats.request import Job
 
 # The copy is made by the task's own process, so that a large one holds up no other slot.
@@ -31,6 +32,11 @@ def in_own_copy(folder: str, job: Job, task: int, argv: List[str]) -> List[str]:
     copy = f"{paths.WORK}/{task}"
     places = [f"{folder}/{paths.CODE}", f"{folder}/{copy}", f"{folder}/{paths.SEED}/{copy}", job.workdir]
     return ["sh", "-c", _COPY_AND_RUN, "gpuhop", *places, *argv]
+
+
+def own_copy(folder: str, job: Job, task: int) -> Json:
+    """For a task that is not started by a command: the `argv` that makes the copy, and the `folder` to work in."""
+    return {"argv": in_own_copy(folder, job, task, ["true"]), "folder": f"{folder}/{paths.WORK}/{task}/{job.workdir}"}
 
 
 def prepare(folder: str, job: Job) -> None:

@@ -8,7 +8,7 @@ from types import CodeType
 from ..formats.files import read_bytes
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_TRAVELLING = ("formats", "checks", "runner", "host")
+_TRAVELLING = ("formats", "checks", "payloads", "runner", "host")
 _MAIN = b"""import sys
 if sys.argv[1:2] == ["pod"]:
     from gpuhop.host.pod import main

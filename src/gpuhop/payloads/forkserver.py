@@ -1,0 +1,145 @@
+"""Import the tasks' libraries once, and fork each task. `runner/warm/forks.py` describes the other end."""
+
+import array
+import atexit
+import contextlib
+import gc
+import os
+import re
+import signal
+import socket
+import sys
+from typing import Dict, List, Optional, Set, Tuple
+
+from ..formats.files import Json, dumps, loads
+from ..formats.payloads import MARK
+from . import forked, imports
+from .imports import Unfit
+from .scripts import Script
+
+_MOST_FDS = 64
+
+
+def main() -> None:
+    control = socket.socket(fileno=os.dup(0), family=socket.AF_UNIX)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    _Server().serve(control)
+
+
+class _Server:
+    def __init__(self) -> None:
+        self._adds_folder = sys.path[:1] == [""]
+        del sys.path[: self._adds_folder]
+        self._libraries = imports.Libraries()
+        self._scripts: Dict[Tuple[str, str, float], Script] = {}
+        self._learned: Set[str] = set()
+        self._known = 0
+
+    def serve(self, control: socket.socket) -> None:
+        for fds in iter(lambda: _receive_fds(control), []):
+            with contextlib.suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
+            line = socket.socket(fileno=fds[0], family=socket.AF_UNIX)
+            with line.makefile("rb") as reader:
+                request = reader.readline()
+            order = loads(request[len(MARK) :]) if request.endswith(b"\n") else None
+            if order and self._is_fit(order, line) and not os.fork():
+                control.close()
+                if os.fork():  # The task is now an orphan, whom the agent adopts. So it outlives this server.
+                    os._exit(0)
+                self._become_task(order, line)
+            line.close()
+        atexit._run_exitfuncs()
+        os._exit(0)
+
+    def _become_task(self, order: Json, line: socket.socket) -> None:
+        os.setpgid(0, 0)
+        pid = os.getpid()
+        _tell(line, {"pid": pid})
+        fds = _receive_fds(line)
+        if not fds:
+            os._exit(0)
+
+        def report() -> None:
+            if os.getpid() == pid and len(sys.modules) > self._known:
+                _tell(line, {"learned": imports.since(self._known)})
+
+        forked.run(order, fds, self._adds_folder, report)
+
+    def _is_fit(self, order: Json, line: socket.socket) -> bool:
+        try:
+            self._prepare(order)
+        except Unfit as unfit:
+            library = unfit.module.partition(".")[0] if unfit.module in self._learned else None
+            _tell(line, {"cold": str(unfit), "is_spoilt": unfit.is_spoilt, "learned_from": library})
+            if unfit.is_spoilt or library:
+                signal.pause()  # Until the agent, which has now been told why, ends this process.
+            return False
+        return True
+
+    def _prepare(self, order: Json) -> None:
+        libraries, mode, target = self._libraries, order["mode"], order["arguments"][0]
+        folder = forked.first_folder(mode, target, order["cwd"]) or order["cwd"]
+        script = self._read(order, folder)
+        gc.disable()  # It would go over the growing heap again and again.
+        try:
+            for name in script.first:
+                libraries.load(name)
+            for name in order["preload"]:
+                sys.path.insert(0, folder)
+                libraries.load(name, is_asked_for=True)
+                sys.path.remove(folder)
+            libraries.prove_forkable("")
+            lessons: List[Tuple[str, Optional[str]]] = order["learned"]
+            # An optimiser imports this at its first use, and it takes as long as PyTorch itself.
+            if (
+                "torch" in script.first
+                and "torch._dynamo" not in sys.modules
+                and re.search("optim|compile", script.text)
+            ):
+                lessons = [("torch._dynamo", None), *lessons]
+            for name, path in lessons:
+                if name not in sys.modules and name.partition(".")[0] not in order["banned"]:
+                    self._learned.add(name)
+                    libraries.load(name, path)
+            libraries.prove_forkable(lessons[-1][0] if lessons else "")
+        finally:
+            if len(sys.modules) != self._known and hasattr(gc, "freeze"):
+                gc.freeze()  # So that no task's collection goes over these, and copies their pages.
+            self._known = len(sys.modules)
+            gc.enable()
+        libraries.check_variables(order["env"])
+        libraries.check_script(script)
+        if self._adds_folder:
+            libraries.check_folder(folder)
+        sys.stdout.flush()
+        sys.stderr.flush()
+
+    def _read(self, order: Json, folder: str) -> Script:
+        mode, target = order["mode"], order["arguments"][0]
+        path = os.path.join(order["cwd"], target)
+        if mode == "script" and (not os.path.isfile(path) or path.endswith((".pyc", ".pyz", ".zip"))):
+            raise Unfit("")
+        key = order["cwd"], target, os.path.getmtime(path) if mode == "script" else 0.0
+        if key not in self._scripts:
+            if len(self._scripts) > 100:
+                self._scripts.clear()
+            self._scripts[key] = Script(mode, target, order["cwd"], folder)
+        if "run" in order["interpreter"] and "# /// script" in self._scripts[key].text:
+            raise Unfit("a script asks uv for an environment of its own")
+        return self._scripts[key]
+
+
+def _tell(line: socket.socket, message: Json) -> None:
+    with contextlib.suppress(OSError):
+        line.sendall(MARK + dumps(message))
+
+
+def _receive_fds(connection: socket.socket) -> List[int]:
+    """Empty once the other side has gone."""
+    fds = array.array("i")
+    with contextlib.suppress(OSError):
+        for _, _, data in connection.recvmsg(1, socket.CMSG_SPACE(_MOST_FDS * fds.itemsize))[1]:
+            fds.frombytes(data)
+    return list(fds)

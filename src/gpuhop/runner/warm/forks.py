@@ -1,0 +1,206 @@
+"""The agent's end of the fork servers: one for each interpreter, which is nearly always just one.
+
+Each task has a socket of its own. The server reads the order from it and forks; the fork says its id, and runs only
+once it is sent its descriptors. So whenever a server dies, a task has either started, or can safely be ordered again.
+"""
+
+import array
+import contextlib
+import os
+import signal
+import socket
+from typing import Callable, Dict, List, Optional, Sequence, Set, Tuple
+
+from ...formats import paths, payloads
+from ...formats.files import Json
+from .. import processes
+from ..launcher import Launch, Spawner
+from ..link import Link
+from ..loop import Loop
+from ..output import Output
+from . import commands
+
+_MOST_SERVERS = 4
+_MOST_NOTES = 10
+_MOST_DEATHS = 3  # In a row.
+_PATIENCE_SECONDS = 900.0
+
+Start = Callable[[Launch], int]
+
+
+class _Server:
+    def __init__(self, interpreter: List[str]) -> None:
+        self.interpreter = interpreter
+        self.control: Optional[socket.socket] = None
+        self.pid = 0
+        self.env: Dict[str, str] = {}
+        self.learned: Dict[str, str] = {}  # Modules in the order of their import, and their files.
+        self.taught = 0
+        self.banned: List[str] = []
+        self.spoilers: Set[Tuple[str, str]] = set()  # Scripts whose imports cannot be shared, and their folders.
+        self.deaths = 0
+
+    def end(self) -> None:
+        if self.control:
+            self.control.close()
+            processes.signal_all([-self.pid], signal.SIGTERM)
+        self.control, self.taught = None, 0
+
+
+class Forks:
+    def __init__(
+        self, loop: Loop, folder: str, preload: Sequence[str], log: Callable[[], Output], note: Callable[[str], None]
+    ) -> None:
+        self._loop = loop
+        self._folder = folder
+        self._preload = preload
+        self._log = log
+        self._note = note
+        self._servers: Dict[Tuple[str, ...], _Server] = {}
+        self._said: Set[str] = set()
+        self._is_closed = False
+
+    def obtain(self, launch: Launch, copy: Optional[Json], done: Callable[[Optional[Start]], None]) -> None:
+        """`done` gets what starts the task warm, or None. `copy` says how to make the task's own folder."""
+        if self._is_closed:
+            return
+        command = commands.parse(launch.argv, launch.env)
+        if not self._loop.adopts:
+            self._cold("this system cannot hand a forked process over to the runner", done)
+            return
+        if command is None:
+            self._cold("a command is not a plain `python SCRIPT`, `python -m` or `uv run`", done)
+            return
+        cwd, program = os.path.normpath(os.path.join(launch.cwd, command.folder)), command.interpreter[0]
+        depends_on_folder = "run" in command.interpreter or ("/" in program and not program.startswith("/"))
+        key = (*command.interpreter, command.env.get("PATH", ""), cwd if depends_on_folder else "")
+        if key not in self._servers and len(self._servers) < _MOST_SERVERS:
+            self._servers[key] = _Server(command.interpreter)
+        server = self._servers.get(key)
+        if server is None or (depends_on_folder and copy):
+            self._cold("the tasks do not share one Python environment", done)
+        elif (cwd, command.arguments[0]) in server.spoilers or server.deaths >= _MOST_DEATHS or not os.path.isdir(cwd):
+            done(None)
+        else:
+            task = launch._replace(env={**launch.env, **command.env}, cwd=cwd)
+            try:
+                self._order(server, task, command, copy, done, lambda: self.obtain(launch, copy, done))
+            except OSError:  # Such as a Python that is missing, which a cold start explains.
+                server.end()
+                done(None)
+
+    def close(self) -> None:
+        self._is_closed = True
+        for server in self._servers.values():
+            server.end()
+
+    def _start(self, server: _Server, task: Launch) -> socket.socket:
+        """With its first task's variables and cores, so that imports see what a task's would."""
+        code = payloads.boot(ascii(f"{self._folder}/{paths.RUNNER}"), "forkserver")
+        ours, theirs = socket.socketpair()
+        server.env = {name: value for name, value in task.env.items() if name != "GPUHOP_TASK"}
+        with theirs, self._log() as log:
+            launch = Launch([*server.interpreter, "-c", code], server.env, task.cwd, log.fd, (), task.cpus)
+            server.pid = Spawner().start(launch._replace(input_fd=theirs.fileno()))
+        self._loop.on_exit(server.pid, lambda code: None)
+        server.control = ours
+        return ours
+
+    def _order(
+        self,
+        server: _Server,
+        task: Launch,
+        command: commands.Command,
+        copy: Optional[Json],
+        done: Callable[[Optional[Start]], None],
+        again: Callable[[], None],
+    ) -> None:
+        control = server.control or self._start(server, task)
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.suppress(ConnectionError):  # A dead server shows as a socket that closes.
+            _send_fds(control, [theirs.fileno()])
+        is_answered = False
+
+        def release(pid: int, launch: Launch) -> int:
+            _send_fds(ours, [launch.log_fd, *launch.keep_fds])
+            return pid
+
+        def hear(message: Json) -> None:
+            nonlocal is_answered
+            is_answered = True
+            self._loop.cancel(give_up)
+            if "learned" in message:
+                fresh = (pair for pair in message["learned"] if pair[0].partition(".")[0] not in server.banned)
+                server.learned.update(fresh)
+            elif self._is_closed:
+                link.close()
+            elif "pid" in message:
+                server.deaths = 0
+                done(lambda launch: release(message["pid"], launch))
+            else:
+                self._refused(server, control, message, (task.cwd, command.arguments[0]), done, again)
+
+        def closed() -> None:
+            ours.close()
+            self._loop.cancel(give_up)
+            if not is_answered and not self._is_closed:
+                if server.control is control:
+                    self._mourn(server)
+                again()
+
+        def give_up() -> None:
+            server.deaths = _MOST_DEATHS
+            link.close()
+
+        link = Link(self._loop, os.dup(ours.fileno()), os.dup(ours.fileno()), hear, closed)
+        self._loop.after(_PATIENCE_SECONDS, give_up)
+        names = task.env.keys() | server.env.keys()
+        env = {name: task.env.get(name) for name in names if task.env.get(name) != server.env.get(name)}
+        lessons = list(server.learned.items())[server.taught :] if len(server.learned) > server.taught else []
+        server.taught = len(server.learned)
+        order = dict(command._asdict(), env=env, cwd=task.cwd, cpus=task.cpus, copy=copy)
+        link.send(dict(order, preload=self._preload, learned=lessons, banned=server.banned))
+
+    def _refused(
+        self,
+        server: _Server,
+        control: socket.socket,
+        message: Json,
+        script: Tuple[str, str],
+        done: Callable[[Optional[Start]], None],
+        again: Callable[[], None],
+    ) -> None:
+        library = message.get("learned_from")
+        if (library or message.get("is_spoilt")) and server.control is control:
+            server.end()
+        if library:  # The rest is still worth having.
+            server.banned.append(library)
+            server.learned = {name: path for name, path in server.learned.items() if name.partition(".")[0] != library}
+            self._say(f"tasks import that part of {library} cold, since {message['cold']}")
+            again()
+            return
+        if message.get("is_spoilt"):
+            server.spoilers.add(script)
+        self._cold(message["cold"], done)
+
+    def _mourn(self, server: _Server) -> None:
+        server.end()
+        server.deaths += 1
+        if server.deaths < _MOST_DEATHS:
+            self._say("the fork server died, and is replaced")
+        else:
+            self._say("tasks run cold, since the fork server keeps dying or hangs. Its output is in warm.log")
+
+    def _cold(self, why: Optional[str], done: Callable[[Optional[Start]], None]) -> None:
+        if why:
+            self._say(f"tasks run cold where {why}")
+        done(None)
+
+    def _say(self, text: str) -> None:
+        if text not in self._said and len(self._said) < _MOST_NOTES:
+            self._said.add(text)
+            self._note(f"--warm: {text}")
+
+
+def _send_fds(connection: socket.socket, fds: List[int]) -> None:
+    connection.sendmsg([b"!"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds).tobytes())])
