@@ -52,6 +52,22 @@ def pause(text: str) -> float:
     return float(text) if re.fullmatch(_NUMBER, text.strip()) else duration(text)
 
 
+def window(text: str) -> list[str | float]:
+    """A unit and two ends, from `100..104`, which includes both steps, or from `30s..35s`."""
+    ends = [end.strip() for end in text.split("..")]
+    if len(ends) != 2 or not all(ends):
+        raise ValueError(f"'{text}' is not FROM..TO. Write steps, as 100..104, or time, as 30s..35s")
+    if all(re.fullmatch(r"[0-9]+", end) for end in ends):
+        first, last = map(whole_number, ends)
+        if first < 2:
+            raise ValueError("a step begins where the one before it ends, so the earliest is 2")
+        if first <= last:
+            return ["steps", first, last]
+    elif duration(ends[0]) < duration(ends[1]):
+        return ["seconds", duration(ends[0]), duration(ends[1])]
+    raise ValueError(f"'{text}' must end after it begins")
+
+
 def size(text: str) -> int:
     """Bytes, from `200M`, `1.5GB` or `32GiB`. Units are powers of 1024, as in Slurm."""
     match = re.fullmatch(rf"({_NUMBER})\s*([kmgt])(?:i?b?)", text.strip().lower())
