@@ -61,6 +61,26 @@ def short_tasks(ssh):
     report("1,000 short tasks on two nodes: rate against one `srun` each", times["srun"] / times["ours"], detail, 10)
 
 
+def short_calls(ssh, shared):
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--target", shared / "submitit", "submitit"], check=True
+    )
+    function = "import time\ndef call(n):\n    time.sleep(0.01)\n    return n\n"
+    Path("ours.py").write_text(
+        f"{function}import gpuhop\n"
+        "assert list(gpuhop.map(call, range(200), on='s', nodes=2, gpus=4, cpus=4)) == list(range(200))"
+    )
+    (shared / "theirs.py").write_text(
+        f"{function}import submitit\nexecutor = submitit.SlurmExecutor('submitit-logs')\n"
+        "executor.update_parameters(gres='gpu:1', mem='100M', time=5)\n"
+        "assert [job.result() for job in executor.map_array(call, range(200))] == list(range(200))"
+    )
+    ours = race({"ours": [sys.executable, "ours.py"]}, rounds=3)["ours"]
+    theirs = seconds(f"{ssh} login PYTHONPATH={shared}/submitit python3 {shared}/theirs.py")
+    detail = f"{ours:.1f} s against {theirs:.0f} s"
+    report("`map` of 200 short calls: rate against submitit's `map_array`", theirs / ours, detail, at_least=10)
+
+
 def main():
     with servers.start() as cluster, tempfile.TemporaryDirectory() as scratch:
         ssh_args = ["-F", str(cluster.ssh_config), "-o", f"ControlPath={scratch}/socket"]
@@ -72,10 +92,14 @@ def main():
         os.mkdir(f"{scratch}/project")
         os.chdir(f"{scratch}/project")
         seconds([GPUHOP, "target", "check", "s"])
-        for name in sys.argv[1:] or ["tasks", "resubmit", "ls"]:
-            {"tasks": lambda: short_tasks(ssh), "resubmit": lambda: resubmit(ssh), "ls": lambda: listing(scratch)}[
-                name
-            ]()
+        measures = {
+            "tasks": lambda: short_tasks(ssh),
+            "map": lambda: short_calls(ssh, cluster.shared),
+            "resubmit": lambda: resubmit(ssh),
+            "ls": lambda: listing(scratch),
+        }
+        for name in sys.argv[1:] or measures:
+            measures[name]()
         seconds(f"{ssh} -O exit login")
 
 

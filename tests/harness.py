@@ -11,6 +11,7 @@ import struct
 import subprocess
 import sys
 import termios
+import textwrap
 import time
 from pathlib import Path
 
@@ -108,6 +109,25 @@ class Hop:
         return subprocess.Popen(
             [self.command, *map(str, args)], cwd=self.cwd, env=self.env | (env or {}), **pipes | options
         )
+
+    def start_python(self, text, env=None):
+        """A program that has imported gpuhop."""
+        path = self.write(f"program{os.urandom(2).hex()}.py", "import gpuhop\n" + textwrap.dedent(text))
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(
+            [sys.executable, path],
+            cwd=self.cwd,
+            env=self.env | (env or {}),
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            **pipes,
+        )
+
+    def python(self, text, code=0):
+        program = self.start_python(text)
+        done = subprocess.CompletedProcess(text, code, *program.communicate())
+        assert program.returncode == code, done.stderr
+        return done
 
     def start(self, command, *args, **options):
         return self.json(command, "-d", *args, **options)["id"]

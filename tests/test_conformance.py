@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from harness import until
+from harness import extra, until
 
 # The host, the target's settings, and the attribute of the cluster that names the image.
 PLACES = {
@@ -79,6 +79,23 @@ def test_a_sweep_keeps_files_and_resumes(on):
     assert on.outputs() == [["t0"], ["t1"]]
     on("rm", status["id"])
     assert on.json("ls") == []
+
+
+# CI maps on Slurm and Modal in `clusters/test_mapping.py`.
+MAPPED = [name for name in [*PLACES, *SERVICES] if "no-python" not in name]
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(
+    "on", [name if name in ("ssh-python3.6", "kubernetes") else extra(name) for name in MAPPED], indirect=True
+)
+def test_map(on):
+    on.write("work.py", "import gpuhop\ndef call(n):\n    return bytes(100_000 // n)")
+    on.python("""
+        import work
+        first, error, last = gpuhop.map(work.call, [1, 0, 10], return_exceptions=True)
+        assert (first, type(error), last) == (bytes(100_000), ZeroDivisionError, bytes(10_000))
+    """)
 
 
 def test_cancel_lets_a_task_save_and_is_no_success(on):

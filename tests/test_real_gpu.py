@@ -41,3 +41,14 @@ def test_mps_is_really_used(real):
         pytest.skip("no MPS")
     done = real("sweep", "-g", "1", "--per-gpu", "2", "--mps", "-p", "seconds=10,10", "--", PYTHON, "-c", COMPUTE)
     assert "tasks are using MPS" in done.stderr
+
+
+def test_warm_tasks_each_make_their_own_cuda_context(real):
+    real.write(
+        "t.py",
+        COMPUTE.format(seconds=0)
+        + "torch.optim.Adam([x.requires_grad_()])\nprint(torch.rand(1, device='cuda').item())",
+    )
+    done = real("sweep", "--warm", "-g", "1", "-p", "n=0..3", "--", PYTHON, "-W", "ignore", "t.py", "{n}")
+    assert "tasks run cold" not in done.stderr
+    assert len({lines[-1] for lines in real.outputs()}) == 4

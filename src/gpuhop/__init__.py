@@ -1,6 +1,23 @@
 """Run a GPU job, or a sweep of thousands, on the compute you have.
 
-The command is the public interface. The sub-packages are private and change without notice.
+The command, and the names in `__all__`, are the public interface. The sub-packages change without notice.
 """
 
 __version__ = "0.1.0"
+__all__ = ["CallFailed", "GpuhopError", "Job", "JobFailed", "Status", "Unreachable", "get", "map", "run", "sweep"]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .api import CallFailed, GpuhopError, Job, JobFailed, Status, Unreachable, get, map, run, sweep
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imported at first use, which keeps the command quick to start."""
+        if name not in __all__:
+            raise AttributeError(f"module 'gpuhop' has no attribute '{name}'")
+        from . import api
+
+        return getattr(api, name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

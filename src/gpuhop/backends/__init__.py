@@ -27,6 +27,10 @@ def connect(target: Target) -> Backend:
     return _connected[repr(target)]
 
 
+def forget() -> None:
+    _connected.clear()
+
+
 def kind(name: str) -> type[Backend]:
     if name not in _CLASSES:
         raise GpuhopError(f"this gpuhop does not know targets of kind '{name}'. Upgrade it")

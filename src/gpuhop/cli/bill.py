@@ -48,7 +48,8 @@ def agree(heading: str, terms: Sequence[tuple[str, str]], yes: bool) -> None:
         return
     if not sys.stdin.isatty():
         raise GpuhopError(
-            "this spends money, and there is no terminal to ask on. Nothing was rented. Add -y to go ahead"
+            "this spends money, and there is no terminal to ask on. Nothing was rented. "
+            "Add -y to go ahead, or in Python, yes=True"
         )
     if not click.confirm("Go ahead?", err=True):
         raise GpuhopError("nothing was rented")

@@ -4,7 +4,7 @@ import click
 
 from ..client import records
 from ..client.job import JobHandle
-from ..client.logs import LogCopier, LogStream
+from ..client.logs import LogCopier, LogStream, Write
 from ..formats import paths, wording
 from ..formats.errors import GpuhopError
 from ..model import units
@@ -23,7 +23,9 @@ from .stage_logs import StageLogs
     "--node", "--rank", "member", metavar="N", type=Parsed(units.whole_number), help="Only this node or rank of a run."
 )
 @click.option("--setup", is_flag=True, help="The output of --setup instead.")
-@click.option("--stage", type=click.Choice(["check", "prepare", "smoke"]), help="The output of this stage instead.")
+@click.option(
+    "--stage", type=click.Choice(["check", "python", "prepare", "smoke"]), help="The output of this stage instead."
+)
 def logs(
     job: str | None,
     follow: bool,
@@ -42,7 +44,19 @@ def logs(
     """
     if (setup and (follow or task is not None or attempt is not None)) or (follow and attempt is not None):
         raise click.UsageError("--setup goes only with --node, and --attempt does not go with --follow.")
-    handle = JobHandle(records.find(job))
+    copy_logs(JobHandle(records.find(job)), task, output.write, follow, attempt, member, setup, stage)
+
+
+def copy_logs(
+    handle: JobHandle,
+    task: int | None,
+    write: Write,
+    follow: bool = False,
+    attempt: int | None = None,
+    member: int | None = None,
+    setup: bool = False,
+    stage: str | None = None,
+) -> None:
     if stage and stage not in handle.stages:
         raise GpuhopError(f"job {handle.record.id} has no {stage} stage")
     if handle.stages and not stage and task is None:
@@ -59,9 +73,9 @@ def logs(
     if attempt is not None:
         _show_attempt(handle, task, attempt, member)
     elif setup or (status.has_ended and not any(ledger.attempts)):
-        _show_setup(handle, status, member or 0)
+        _show_setup(handle, status, member or 0, write)
     else:
-        _show_tasks(handle, status, task, member, follow)
+        _show_tasks(handle, status, task, member, follow, write)
 
 
 def _telling_stage(status: Status, follow: bool) -> str | None:
@@ -84,16 +98,18 @@ def _show_attempt(handle: JobHandle, task: int | None, attempt: int, member: int
     stream.finish()
 
 
-def _show_setup(handle: JobHandle, status: Status, node: int) -> None:
+def _show_setup(handle: JobHandle, status: Status, node: int, write: Write) -> None:
     for start in status.starts[-1:]:
-        LogCopier(handle.folder, paths.setup_log(start, node), output.write).finish()
+        LogCopier(handle.folder, paths.setup_log(start, node), write).finish()
     if status.has_ended and status.reason:
         output.say(f"job {status.record.id}: {status.state}: {status.reason}")
 
 
-def _show_tasks(handle: JobHandle, status: Status, task: int | None, member: int | None, follow: bool) -> None:
+def _show_tasks(
+    handle: JobHandle, status: Status, task: int | None, member: int | None, follow: bool, write: Write
+) -> None:
     ledger = handle.progress.ledger
-    stream = LogStream(handle.folder, output.write, prefixed=task is None, only_task=task, only_member=member)
+    stream = LogStream(handle.folder, write, prefixed=task is None, only_task=task, only_member=member)
     numbers = range(handle.record.total) if task is None else [task]
     for number in numbers:
         if ledger.attempts[number]:

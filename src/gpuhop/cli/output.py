@@ -10,8 +10,7 @@ from ..formats.tasks import Task
 
 
 def say(message: str) -> None:
-    sys.stderr.buffer.write(_encode(f"gpuhop: {message}\n"))
-    sys.stderr.flush()
+    write_error(_encode(f"gpuhop: {message}\n"))
 
 
 def warn(message: str) -> None:
@@ -24,8 +23,15 @@ def write(data: bytes) -> None:
 
 
 def write_error(data: bytes) -> None:
-    sys.stderr.buffer.write(data)
+    if hasattr(sys.stderr, "buffer") and not is_in_notebook():
+        sys.stderr.buffer.write(data)
+    else:
+        sys.stderr.write(data.decode(errors="replace"))
     sys.stderr.flush()
+
+
+def is_in_notebook() -> bool:
+    return type(sys.stderr).__module__.startswith("ipykernel")
 
 
 def show(lines: Iterable[str]) -> None:

@@ -16,6 +16,7 @@ from . import attend, output
 from .arguments import Parsed, complete_from_config, given, job_argument, job_options
 
 if TYPE_CHECKING:
+    from ..client.sources import Maker
     from ..client.submit import Draft
 
 named_job = click.option(
@@ -86,7 +87,7 @@ def resume(job: str, tasks: tuple[int, ...], force: bool, **flags: Any) -> None:
     if legs is None:
         output.say(f"job {handle.record.id} has succeeded, so there is nothing to resume")
         attend.detach(handle, options.get("json", False))
-    _confirm(legs, options)
+    confirm(legs, options)
     output.say(f"resuming job {handle.record.id} ({handle.record.name})")
     if legs[-1].plan.submission.settings.is_shell:
         output.say(f"to enter it: gpuhop shell {handle.record.id}")
@@ -99,17 +100,17 @@ def _start(kind: str, named: str | None, command: tuple[str, ...], flags: dict[s
     submit_and_attend(draft.handle, draft.options, lambda: submit_and_announce(draft))
 
 
-def draft_and_confirm(kind: str, named: str | None, flags: Options) -> "Draft":
+def draft_and_confirm(kind: str, named: str | None, flags: Options, make: "Maker | None" = None) -> "Draft":
     """A dry run ends here."""
     from ..client import submit
 
-    draft = submit.prepare(kind, named, flags, output.warn)
+    draft = submit.prepare(kind, named, flags, output.warn, make=make)
     if draft.options.get("dry-run"):
         from . import dry_run
 
         dry_run.show(draft)
         sys.exit(0)
-    _confirm(draft.legs, draft.options)
+    confirm(draft.legs, draft.options)
     return draft
 
 
@@ -123,7 +124,7 @@ def submit_and_announce(draft: "Draft") -> None:
     output.say(f"job {job.id} ({job.name}){where}{detail}")
 
 
-def _confirm(legs: list[Leg], options: Options) -> None:
+def confirm(legs: list[Leg], options: Options) -> None:
     if legs[-1].plan.rate:
         from . import bill
 

@@ -159,16 +159,7 @@ class _File:
     def _option(self, key: str, value: Any) -> Any:
         if key == "command":
             return _parse_command(value)
-        option = OPTIONS[key]
-        if option.metavar is None:
-            if not isinstance(value, bool):
-                raise ValueError("it must be true or false, without quotes")
-            return value
-        if key in ("env", "smoke-env") and isinstance(value, dict):
-            value = [f"{name}={_scalar(each)}" for name, each in value.items()]
-        if key == "param" and isinstance(value, dict):
-            return [_parse_axis(name, each) for name, each in value.items()]
-        parsed = _parse_value(value, option.parse, option.repeats)
+        parsed = parse_option(key, value)
         if key in _PATH_OPTIONS and parsed != "-":
             return os.path.join(os.path.dirname(self._path), os.path.expanduser(parsed))
         if key == "workdir" and not parsed.startswith(("/", "~", "$")):
@@ -193,6 +184,20 @@ class _File:
 
     def _complain(self, section: str, problem: str) -> None:
         self._problems.append(f"{self._path}: [{section}] {problem}")
+
+
+def parse_option(key: str, value: Any) -> Any:
+    """From a value that is not only text, as in a config file or a keyword. Raises ValueError."""
+    option = OPTIONS[key]
+    if option.metavar is None:
+        if not isinstance(value, bool):
+            raise ValueError("it must be true or false, without quotes")
+        return value
+    if key in ("env", "smoke-env") and isinstance(value, dict):
+        value = [f"{name}={_scalar(each)}" for name, each in value.items()]
+    if key == "param" and isinstance(value, dict):
+        return [_parse_axis(name, each) for name, each in value.items()]
+    return _parse_value(value, option.parse, option.repeats)
 
 
 def _scalar(value: object) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..backends.base import Backend
+from ..formats import calls
 from ..host import outputs
 from ..model.status import Record
 from ..transport.download import Download, carry, destination
@@ -47,6 +48,7 @@ def fetch(
         unmatched = [pattern for pattern in found["unmatched"] if unmatched is None or pattern in unmatched]
         for name in found["skipped"][:5]:
             warn(f"{name} is a link to a folder or out of the job, so it was not fetched")
+        found["files"] = {name: entry for name, entry in found["files"].items() if not name.endswith(calls.RESULT)}
         if not found["files"]:
             continue
         if to is None:

@@ -36,7 +36,7 @@ class Parent:
     def source(self, kind: str, options: Options) -> sources.Source | None:
         """Its tasks, if no others are given."""
         job = self._handle.job
-        if kind != job.kind or options.keys() & sources.OPTIONS:
+        if kind != job.kind or options.keys() & sources.OPTIONS or job.tasks.get("is_map"):
             return None
         rows = sources.scratch()
         rows.writelines(self._handle.folder.chunks(paths.TASKS))

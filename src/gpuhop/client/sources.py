@@ -11,6 +11,7 @@ from ..formats.files import Json
 from ..formats.tasks import Task, TaskList
 from ..model import grid
 from ..model.options import Options
+from ..model.target import Target
 
 OPTIONS = {"file", "command", "param", "table"}
 
@@ -22,6 +23,10 @@ class Source(NamedTuple):
     total: int
     rows: IO[bytes] | None  # The content of tasks.jsonl.
     name: str  # For a job that was given none.
+    calls: IO[bytes] | None = None  # That of calls.bin.
+
+
+Maker = Callable[[Target, Options], Source]
 
 
 def read(kind: str, options: Options, warn: Callable[[str], None]) -> Source:

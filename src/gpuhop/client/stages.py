@@ -10,7 +10,7 @@ from ..formats.request import Job, Settings
 from ..model.options import without_gpus
 from ..model.status import Record, Status
 
-CHECK, PREPARE, SMOKE = "check", "prepare", "smoke"
+CHECK, PYTHON, PREPARE, SMOKE = "check", "python", "prepare", "smoke"
 SECONDS_TO_SET_UP = 1200.0  # Allowed, beyond the work itself, for a machine's start and for --setup.
 
 _NPROC = re.compile(r"--nproc[_-]per[_-]node[= ]+['\"]?(\d+)")
@@ -19,7 +19,7 @@ _VERBS = {"timeout": "timed out", "lost": "is lost", "preempted": "was preempted
 
 def record_of(record: Record, stage: str) -> Record:
     target = record.target
-    if stage == PREPARE and target.settings.get("prepare_on") == "login":
+    if stage in (PYTHON, PREPARE) and target.settings.get("prepare_on") == "login":
         target = target._replace(kind="ssh")
     return Record(
         paths.stage(record.id, stage), stage, "run", record.created, 1, paths.stage(record.folder, stage), target
@@ -31,6 +31,8 @@ def job_of(job: Job, stage: str, settings: Settings) -> Job:
     if stage == SMOKE:
         return job
     argv = ["bash", "-c", settings.prepare] if stage == PREPARE else ["true"]
+    if stage == PYTHON:
+        argv, job = job.tasks["python_check"], job._replace(inputs=[])
     return job._replace(kind="run", tasks={"argv": argv}, task_dirs=False, parent=None, keeps_edits=False)
 
 

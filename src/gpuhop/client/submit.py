@@ -46,8 +46,15 @@ class Draft(NamedTuple):
         return self.legs[-1].plan
 
 
-def prepare(kind: str, named_job: str | None, flags: Options, warn: Warn, is_errand: bool = False) -> Draft:
-    """An errand checks its data itself, and not in a stage."""
+def prepare(
+    kind: str,
+    named_job: str | None,
+    flags: Options,
+    warn: Warn,
+    is_errand: bool = False,
+    make: sources.Maker | None = None,
+) -> Draft:
+    """An errand checks its data itself, and not in a stage. `make` gives the tasks, in place of the options."""
     find_commit = commit.ask(os.getcwd())
     target, options, parent = _resolve(kind, named_job, flags, warn)
     if is_shell := kind == "shell":
@@ -68,9 +75,13 @@ def prepare(kind: str, named_job: str | None, flags: Options, warn: Warn, is_err
         options, base = _with_tacc_variables(options, base)
     settings = to_settings(options, base)
     launch.read_secrets(settings)
-    source = (parent and parent.source(kind, options)) or sources.read(kind, options, warn)
+    source = (
+        (make and make(target, options))
+        or (parent and parent.source(kind, options))
+        or sources.read(kind, options, warn)
+    )
     backend.transport.warm_up()
-    commands = [task.argv for task in sources.first_tasks(source, _TASKS_TO_INSPECT)]
+    commands = [] if make else [task.argv for task in sources.first_tasks(source, _TASKS_TO_INSPECT)]
     words, scripts = [word for argv in commands for word in argv], entries.of_job(commands)
     settings = settings._replace(entries=scripts, checks_data=is_errand)
     sources.point_out_gpu_choice(words, settings.setup, warn)
@@ -96,7 +107,7 @@ def prepare(kind: str, named_job: str | None, flags: Options, warn: Warn, is_err
         keep=options.get("keep", []),
         inputs=place.inputs,
         done=parent.done(source.total) if parent and options.get("unfinished") else [],
-        stages=[] if is_errand else _stages(backend, folder, settings, place, warn),
+        stages=[] if is_errand else _stages(backend, folder, settings, place, source, warn),
         source=find_commit(),
         parent=parent.id if parent else None,
         keeps_edits=is_shell,
@@ -137,7 +148,9 @@ def submit(draft: Draft, say: Warn) -> None:
         raise
 
 
-def _stages(backend: Backend, folder: str, settings: Settings, place: workspace.Workspace, warn: Warn) -> list[str]:
+def _stages(
+    backend: Backend, folder: str, settings: Settings, place: workspace.Workspace, source: sources.Source, warn: Warn
+) -> list[str]:
     prepares = bool(settings.prepare)
     if settings.prepare and place.snapshot and not place.inputs:
         warn(
@@ -151,7 +164,13 @@ def _stages(backend: Backend, folder: str, settings: Settings, place: workspace.
         if not prepares:
             notices.say("--prepare is skipped, since its data is there. --prepare-again runs it anyway")
     checks = settings.check and bool(place.inputs) and backend.is_mirrored and not prepares
-    return [stages.CHECK] * checks + [stages.PREPARE] * prepares + [stages.SMOKE] * bool(settings.smoke)
+    wanted = {
+        stages.CHECK: checks,
+        stages.PYTHON: source.tasks.get("python_check"),
+        stages.PREPARE: prepares,
+        stages.SMOKE: settings.smoke,
+    }
+    return [name for name, is_wanted in wanted.items() if is_wanted]
 
 
 def _resolve(kind: str, named_job: str | None, flags: Options, warn: Warn) -> tuple[Target, Options, Parent | None]:
@@ -182,11 +201,12 @@ def _upload(draft: Draft, leg: launch.Leg) -> None:
     if place.snapshot:
         contents[paths.MANIFEST] = files.pack(place.snapshot.manifest)
     transport.call(store.create_job, folder, transport.runner(), contents)
-    if rows := draft.source.rows:
-        size = rows.seek(0, os.SEEK_END)
-        rows.seek(0)
-        while data := rows.read(_UPLOAD_BYTES):
-            transport.call(store.append, f"{folder}/{paths.TASKS}", data, sync=rows.tell() == size)
+    for name, file in ((paths.TASKS, draft.source.rows), (paths.CALLS, draft.source.calls)):
+        if file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
+            while data := file.read(_UPLOAD_BYTES):
+                transport.call(store.append, f"{folder}/{name}", data, sync=file.tell() == size)
     if place.snapshot:
         from . import snapshot
 

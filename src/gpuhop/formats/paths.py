@@ -4,6 +4,7 @@ from typing import Iterable, List, Tuple
 
 JOB = "job.json"
 TASKS = "tasks.jsonl"
+CALLS = "calls.bin"
 RUNNER = "runner.pyz"
 MANIFEST = "code.json"
 CODE = "code"

@@ -50,6 +50,16 @@ def describe(setup: Sequence[str]) -> Optional[Json]:
     return inquiry.parse(os.fsencode(ask(argv, _TIMEOUT_SECONDS, env=env).out)) if argv else None
 
 
+def python_version(setup: List[str], python: str) -> str:
+    """Such as 3.11, after a target's setup. Anything else if it is not there."""
+    import shlex
+
+    from . import images
+
+    script = f"{shlex.quote(python)} -S -c \"import sys; print('\\n%d.%d' % sys.version_info[:2])\""
+    return images.after_setup(setup, script, _TIMEOUT_SECONDS).out.strip().rpartition("\n")[2]
+
+
 def machine(root: str, setup: Sequence[str]) -> List[Finding]:
     facts = describe(setup) or {}
     has_gpus = bool(facts.get("gpus"))

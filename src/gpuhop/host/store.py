@@ -26,6 +26,12 @@ def locate(typed: List[str], base: Optional[str]) -> List[Tuple[str, bool]]:
     return [(path, os.path.exists(path)) for path in found]
 
 
+def is_private(folder: str) -> bool:
+    """Whether it is this user's, and nobody else can write in it."""
+    info = os.stat(folder)
+    return info.st_uid == os.getuid() and not info.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
 def count_lines(path: str, but_last: int) -> Tuple[int, int]:
     """The offset of a file's last bytes, and the lines before it."""
     offset = max(os.path.getsize(path) - but_last, 0) if os.path.exists(path) else 0

@@ -63,7 +63,7 @@ def _move_in(order: Json, fds: List[int]) -> None:
         os._exit(1)
     os.chdir(os.path.join(order["copy"]["folder"], order["folder"]) if order["copy"] else order["cwd"])
     if order["copy"] or order["folder"] != ".":
-        os.environ["PWD"] = os.getcwd()
+        os.environ.update(OLDPWD=os.environ["PWD"], PWD=os.getcwd())
     for fd, how, path in order["redirects"]:
         opened = os.dup(int(path)) if how == "&" else os.open(path, _OPEN[how], 0o666)
         os.dup2(opened, fd)

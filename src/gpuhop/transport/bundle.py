@@ -9,6 +9,7 @@ from ..formats.files import read_bytes
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _TRAVELLING = ("formats", "checks", "payloads", "runner", "host")
+_BORROWED = ("gpuhop/cloudpickle/__init__.py", "gpuhop/cloudpickle/cloudpickle.py")  # For the calls of `map`.
 _MAIN = b"""import sys
 if sys.argv[1:2] == ["pod"]:
     from gpuhop.host.pod import main
@@ -26,7 +27,18 @@ def _sources() -> dict[str, bytes]:
             for name in names:
                 if name.endswith(".py"):
                     sources[f"gpuhop{folder.removeprefix(_PACKAGE)}/{name}"] = read_bytes(f"{folder}/{name}")
+    sources.update({path: read_bytes(_origin(path)) for path in _BORROWED})
     return dict(sorted(sources.items()))
+
+
+def _origin(path: str) -> str:
+    if path not in _BORROWED:
+        return f"{os.path.dirname(_PACKAGE)}/{path}"
+    from importlib.util import find_spec
+
+    spec = find_spec("cloudpickle")
+    assert spec and spec.origin
+    return f"{os.path.dirname(spec.origin)}/{os.path.basename(path)}"
 
 
 def file_name() -> str:
@@ -62,7 +74,7 @@ def _code(path: str, source: bytes) -> CodeType:
 
     if not path.startswith("gpuhop/") or not source:
         return compile(source, path, "exec", dont_inherit=True)
-    code = SourceFileLoader(path, f"{os.path.dirname(_PACKAGE)}/{path}").get_code(path)
+    code = SourceFileLoader(path, _origin(path)).get_code(path)
     assert code
     return code
 

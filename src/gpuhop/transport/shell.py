@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, NamedTuple, Protocol
 
@@ -87,12 +88,14 @@ class ShellTransport:
         self._python = python
         self._session: subprocess.Popen[bytes] | None = None
         self._greeting: dict[str, str] = {}
+        self._lock = threading.RLock()  # A program may follow its jobs from several threads.
 
     def call(self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        requests, replies = self._open()
-        with self._talking():
-            wire.write(requests, _request(function, args, kwargs))
-            reply = wire.read(replies)
+        with self._lock:
+            requests, replies = self._open()
+            with self._talking():
+                wire.write(requests, _request(function, args, kwargs))
+                reply = wire.read(replies)
         result: Result = _unwrap(reply)
         return result
 
@@ -120,8 +123,13 @@ class ShellTransport:
         return self.call(server.install_runner, self.root())
 
     def warm_up(self) -> None:
-        if self._session is not None:
-            return
+        with self._lock:
+            if self._session and self._greeting and self._session.poll() is not None:  # It ended while it was idle.
+                self.hang_up()
+            if self._session is None:
+                self._begin()
+
+    def _begin(self) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._session = self._door.session(self._errors)
         self._greeting = {}
@@ -136,13 +144,14 @@ class ShellTransport:
             self._session.stdin.flush()
 
     def _open(self) -> tuple[IO[bytes], IO[bytes]]:
-        self.warm_up()
-        assert self._session and self._session.stdin and self._session.stdout
-        requests, replies = self._session.stdin, self._session.stdout
-        if not self._greeting:
-            with self._talking():
-                self._greet(requests, replies)
-        return requests, replies
+        with self._lock:
+            self.warm_up()
+            assert self._session and self._session.stdin and self._session.stdout
+            requests, replies = self._session.stdin, self._session.stdout
+            if not self._greeting:
+                with self._talking():
+                    self._greet(requests, replies)
+            return requests, replies
 
     def _greet(self, requests: IO[bytes], replies: IO[bytes]) -> None:
         for line in replies:  # Any other line is a banner.

@@ -17,7 +17,7 @@ def request(job: Job, settings: Settings, site: Mapping[str, Any]) -> tuple[Dire
     """The directives for resources, and the settings as the runner is to see them."""
     theirs = raw.parse([*site.get("sbatch_args", []), *settings.sbatch])
     theirs = raw.for_stage(theirs, settings.stage) if settings.stage else theirs
-    if settings.stage == "prepare" and site.get("prepare_on"):
+    if settings.stage in ("python", "prepare") and site.get("prepare_on"):
         theirs.pop("partition", None)
         settings = settings._replace(partition=site["prepare_on"])
     gpus = _gpu_count(job, settings, site, theirs)

@@ -1,0 +1,12 @@
+"""The Python interface. It takes the same path as the command."""
+
+from ..client.call_results import CallFailed as CallFailed
+from ..formats.errors import GpuhopError as GpuhopError
+from ..transport import Unreachable as Unreachable
+from .jobs import Job as Job
+from .jobs import JobFailed as JobFailed
+from .jobs import Status as Status
+from .jobs import get as get
+from .jobs import run as run
+from .jobs import sweep as sweep
+from .mapping import map as map

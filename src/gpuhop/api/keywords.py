@@ -1,0 +1,133 @@
+"""The options of the command, as keywords."""
+
+import datetime
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict
+
+from ..client.config import parse_option
+from ..formats.errors import GpuhopError
+from ..model.options import OPTIONS
+from ..model.spelling import suggestion
+
+Path = str | os.PathLike[str]
+Duration = str | datetime.timedelta
+Several = str | Sequence[str]
+NOT_KEYWORDS = ("detach", "dry-run", "json")
+
+
+class ResumeOptions(TypedDict, total=False):
+    """Each is the option of that name, with `_` for `-`. None is the same as leaving it out."""
+
+    gpus: int | float | str | None
+    mps: bool
+    share: bool
+    no_bind: bool
+    time: Duration | None
+    grace: Duration | float | None
+    save_signal: str | None
+    idle_stop: Duration | None
+    max_cost: float | None
+    wait_for_stock: Duration | None
+    smoke_env: Mapping[str, object] | None
+    nodes: int | None
+    cpus: int | None
+    mem: str | None
+    partition: str | None
+    account: str | None
+    qos: str | None
+    sbatch: Several | None
+    node_pool: Several | None
+    patch: Several | None
+    requeue: bool
+    max_requeues: int | None
+    env: Mapping[str, object] | None
+    allow: Several | None
+    no_check: bool
+    debug: str | None
+    profile: bool
+    profile_window: str | None
+    profile_stacks: bool
+    yes: bool
+
+
+class _StartOptions(ResumeOptions, total=False):
+    job: str | None
+    on: str | None
+    name: str | None
+    prepare: str | None
+    prepare_again: bool
+    smoke: Duration | None
+    smoke_until: str | None
+    image: Path | None
+    mount: Several | None
+    workdir: Path | None
+    setup: Several | None
+    secret: Several | None
+    snapshot: bool
+    in_place: bool
+    data: Path | Sequence[Path] | None
+    keep: Several | None
+    from_: str | None
+
+
+class RunOptions(_StartOptions, total=False):
+    ranks_per_gpu: int | None
+    port: int | Several | Sequence[int] | None
+    tensorboard: Path | None
+
+
+class _SweepLimits(TypedDict, total=False):
+    per_gpu: int | None
+    gpus_per_task: int | None
+    slots: int | None
+    task_time: Duration | None
+    retries: int | None
+    warm: bool
+    preload: Several | None
+
+
+class AnyResumeOptions(ResumeOptions, _SweepLimits, total=False):
+    ranks_per_gpu: int | None
+
+
+class MapOptions(_StartOptions, _SweepLimits, total=False):
+    jobs: int | None
+    task_dirs: bool
+
+
+class SweepOptions(MapOptions, total=False):
+    file: Path | None
+    format: str | None
+    param: Mapping[str, object] | None
+    table: Path | None
+    unfinished: bool
+
+
+def to_flags(function: str, known: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """As the command line would have parsed them. `known` is one of the classes above."""
+    flags = {}
+    for keyword, value in keywords.items():
+        name = keyword.rstrip("_").replace("_", "-")
+        if keyword not in known.__annotations__:
+            hint = suggestion(keyword, known.__annotations__)
+            raise TypeError(f"{function}() takes no keyword '{keyword}'.{hint}")
+        if value is not None and name in OPTIONS:
+            try:
+                flags[name] = parse_option(name, _plain(value))
+            except ValueError as error:
+                raise GpuhopError(f"{keyword}: {error}") from None
+    return flags
+
+
+def _plain(value: Any) -> Any:
+    """What a config file could have held."""
+    if isinstance(value, datetime.timedelta):
+        return f"{value.total_seconds():f}s"
+    if isinstance(value, os.PathLike | bytes):
+        return os.fsdecode(value)
+    if isinstance(value, Mapping):
+        return {key: str(each) if isinstance(each, bool) else _plain(each) for key, each in value.items()}
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [str(each) if isinstance(each, bool) else _plain(each) for each in value]
+    return value

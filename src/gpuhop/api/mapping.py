@@ -1,0 +1,137 @@
+"""`map`."""
+
+import contextlib
+import functools
+import sys
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, Generic, TypeVar, Unpack
+
+from ..cli import attend, output, report, views
+from ..client.call_results import Collector
+from ..client.calls import Calls
+from ..client.job import JobHandle
+from ..formats import wording
+from ..model.status import Status
+from . import jobs
+from .keywords import MapOptions, to_flags
+
+Value = TypeVar("Value")
+_BAR_WIDTH = 24
+_FRAME_SECONDS = 0.2
+
+
+class Results(Generic[Value]):
+    """An iterator over what the calls return. `job` is None if there were no calls."""
+
+    def __init__(self, job: jobs.Job | None, values: Generator[Value, None, None]) -> None:
+        self.job = job
+        self._values = values
+
+    def __next__(self) -> Value:
+        return next(self._values)
+
+    def __iter__(self) -> Iterator[Value]:
+        """Leaving the loop drops this generator, which closes the one inside."""
+        yield from self._values
+
+
+def map(
+    function: Callable[..., Value],
+    /,
+    *iterables: Iterable[Any],
+    ordered: bool = True,
+    return_exceptions: bool = False,
+    python: str | Sequence[str] | None = None,
+    progress: bool = True,
+    **options: Unpack[MapOptions],
+) -> Results[Value]:
+    """Call `function` on each item in one job, each call in a process of its own, and yield the results.
+
+    A call's exception is raised here, or with `return_exceptions` yielded. With `ordered=False`, results come as they
+    finish. `python` is the command that runs the calls. Leaving the loop early, or Ctrl-C, cancels the job.
+    """
+    if not callable(function) or not iterables:
+        raise TypeError("map() takes a function, and what to call it on")
+    flags = {"warm": True, **to_flags("map", MapOptions, options)}
+    calls = Calls(function, zip(*iterables, strict=False))
+    if not calls.total:
+        return Results(None, (value for value in list[Value]()))
+    job = jobs.submit("sweep", options, flags, functools.partial(calls.source, python))
+    return Results(job, follow(job, ordered, return_exceptions, progress, is_owner=True))
+
+
+def follow(
+    job: jobs.Job, ordered: bool, return_exceptions: bool, progress: bool, is_owner: bool
+) -> Generator[Any, None, None]:
+    with jobs.opened(job.id) as handle:
+        collector, view = Collector(handle, ordered), _Progress(handle, progress)
+    outcomes, ending = collector.collect(view.on_event, view.update), None
+    try:
+        while True:
+            with jobs.as_a_command():
+                outcome = next(outcomes, None)
+            if outcome is None:
+                break
+            error = outcome.error
+            if outcome.is_unfinished:
+                error = ending = ending or jobs.failure(handle, view.status)
+            # A job that ran no call has no results to stand among.
+            if error and (not return_exceptions or (error is ending and not any(handle.progress.ledger.attempts))):
+                raise error
+            yield error or outcome.value
+    finally:
+        view.close()
+        if is_owner and not sys.is_finalizing():
+            _leave(handle, has_all=collector.delivered == handle.record.total)
+
+
+def _leave(handle: JobHandle, has_all: bool) -> None:
+    """`zip` leaves a loop after the last result, and that job is about to succeed."""
+    if not has_all and not handle.status_or_unknown().has_ended:
+        output.say(f"cancelling job {handle.record.id}")
+        handle.stop()
+    *_, status = handle.watch(lambda event: None, lambda status: None)
+    attend.bring_home(handle, status)
+
+
+class _Progress(views.View):
+    """One line that is written over, which a notebook can show too."""
+
+    status: Status
+
+    def __init__(self, handle: JobHandle, is_wanted: bool) -> None:
+        super().__init__(handle)
+        self.say = self._say
+        self._is_shown = is_wanted and (sys.stderr.isatty() or output.is_in_notebook())
+        self._line = ""
+        self._drawn_at = 0.0
+
+    def update(self, status: Status) -> None:
+        self.status = status
+        if not status.is_unreadable:
+            super().update(status)
+        self.tell(status)
+        is_due = status.has_ended or time.monotonic() - self._drawn_at > _FRAME_SECONDS
+        if self._is_shown and is_due and status.seconds is not None and not status.stage:
+            self._drawn_at, tasks = time.monotonic(), status.tasks
+            done = tasks["succeeded"] + tasks["failed"]
+            filled = _BAR_WIDTH * done // tasks["total"]
+            left = status.seconds * (tasks["total"] - done) / done if done and not status.has_ended else 0
+            eta = f", about {wording.duration(round(left) or 1)} left" * bool(left)
+            self._draw(f"[{'#' * filled}{'-' * (_BAR_WIDTH - filled)}] {report.describe_counts(tasks)}{eta}")
+
+    def close(self) -> None:
+        if self._line:
+            self._line = ""
+            with contextlib.suppress(ValueError):
+                output.write_error(b"\n")
+
+    def _say(self, message: str) -> None:
+        self.close()
+        output.say(message)
+
+    def _draw(self, line: str) -> None:
+        if line != self._line:
+            output.write_error(f"\r{line:<{len(self._line)}}".encode())
+        self._line = line

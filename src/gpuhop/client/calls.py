@@ -1,0 +1,112 @@
+"""Turn a function and its arguments into a job's tasks."""
+
+import array
+import marshal
+import os
+import re
+import shlex
+import sys
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import IO, Any
+
+import cloudpickle
+
+from .. import backends
+from ..formats import calls, files, paths, payloads
+from ..formats.errors import GpuhopError
+from ..host import checking
+from ..model import grid
+from ..model.options import Options
+from ..model.target import Target
+from . import places, sources
+
+_RUNNER = f"__import__('os').getenv('GPUHOP_OUT').rsplit('/', 2)[0] + '/{paths.RUNNER}'"
+_VERSION = "{}.{}".format(*sys.version_info)
+_MOST_HINTS = 50
+
+
+class Calls:
+    """They are pickled at once, one at a time, into a file."""
+
+    def __init__(self, function: Callable[..., object], arguments: Iterable[Sequence[object]]) -> None:
+        self._file = sources.scratch()
+        self._name = re.sub(r"[^\w.-]", "", getattr(getattr(function, "func", function), "__name__", ""))[:40] or "map"
+        self._ends = array.array("Q")
+        self.by_value: str | None = None  # The first thing whose code travels with it.
+        self._modules = self._add(function, "the function")
+        for number, each in enumerate(arguments):
+            self._add(each, f"the argument of call {number}")
+            grid.check_total(number + 1)
+        self.total = len(self._ends) - 1
+
+    def source(self, python: str | Sequence[str] | None, target: Target, options: Options) -> sources.Source:
+        is_ours = target.kind == "local" and "image" not in options and python is None
+        interpreter = shlex.split(python) if isinstance(python, str) else list(map(os.fspath, python or []))
+        interpreter = interpreter or [sys.executable if is_ours else "python3"]
+        is_in_doubt = self.by_value and not is_ours and not _is_surely_alike(interpreter, target, options)
+        header = {"python": _VERSION, "needs_same_python": self.by_value}
+        self._file.write(files.pack({**header, "path": _path(everything=is_ours)}))
+        self._ends.append(self._file.tell())
+        calls.write_index(self._file, self._ends)
+        boot = payloads.boot(_RUNNER, "call")
+        # The call exits before these lines. They tell the fork server what to import ahead.
+        hints = "".join(f"\nimport {name}" for name in list(self._modules)[:_MOST_HINTS])
+        tasks = {
+            "argv": [*interpreter, "-c", boot + hints],
+            "axes": [{"name": "call", "values": [[0, self.total - 1, 0]]}],
+            "is_map": True,
+            "python_check": [*interpreter, "-c", boot, "check"] if is_in_doubt else None,
+        }
+        return sources.Source(tasks, self.total, None, self._name, self._file)
+
+    def _add(self, value: object, what: str) -> dict[str, None]:
+        pickler = _Pickler(self._file)
+        try:
+            pickler.dump(value)
+        except OSError:
+            raise
+        except Exception as error:
+            raise GpuhopError(f"{what} cannot be pickled, so nothing was started: {error}") from error
+        self._ends.append(self._file.tell())
+        self.by_value = self.by_value or pickler.by_value
+        return pickler.modules
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, protocol=calls.PROTOCOL)
+        self.by_value: str | None = None
+        self.modules: dict[str, None] = {}
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, types.CodeType):  # cloudpickle would drop the name of its file.
+            self.by_value = self.by_value or thing.co_name
+            return marshal.loads, (marshal.dumps(thing),)
+        reduced = super().reducer_override(thing)
+        is_named = isinstance(thing, types.FunctionType | type)
+        module = thing.__name__ if isinstance(thing, types.ModuleType) else is_named and thing.__module__
+        if is_named and reduced is not NotImplemented and module != "builtins":
+            self.by_value = self.by_value or thing.__qualname__
+        elif module and re.fullmatch(r"(?!cloudpickle|__main__|gpuhop\b)[\w.]+", module):
+            self.modules[module] = None
+        return reduced
+
+
+def _is_surely_alike(interpreter: list[str], target: Target, options: Options) -> bool:
+    """Where nothing of the job's own changes its Python, the host can be asked, which spares a stage and its queue."""
+    backend = backends.connect(target)
+    if backend.runs_pods or options.keys() & {"image", "setup"} or len(interpreter) > 1:
+        return False
+    return backend.transport.call(checking.python_version, target.settings.get("setup", []), interpreter[0]) == _VERSION
+
+
+def _path(everything: bool) -> list[tuple[str, str | None]]:
+    """The folders that this program imports from, and where each is in the project. Elsewhere, only those that are."""
+    root, found = places.project_root(os.path.realpath(".")), []
+    for entry in dict.fromkeys(map(os.path.realpath, filter(None, sys.path))):
+        is_installed = "-packages" in entry or entry.startswith(os.path.realpath(sys.base_prefix) + "/lib")
+        inside = os.path.relpath(entry, root) if f"{entry}/".startswith(f"{root}/") and not is_installed else None
+        if inside or everything:
+            found.append((entry, inside))
+    return found

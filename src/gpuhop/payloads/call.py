@@ -1,0 +1,134 @@
+"""Make one call of `gpuhop.map`, and store what it returns or raises."""
+
+import contextlib
+import importlib
+import importlib.util
+import io
+import operator
+import os
+import pickle
+import sys
+import traceback
+import types
+from typing import Any, Callable, NoReturn, Optional, Tuple
+
+from ..formats import calls, files, paths
+from ..formats.files import Json
+from ..formats.payloads import PACKAGE
+
+
+def main() -> NoReturn:
+    out, task = os.environ["GPUHOP_OUT"], int(os.environ["GPUHOP_TASK"])
+    folder = os.path.dirname(os.path.dirname(out))
+    with open(f"{folder}/{paths.CALLS}", "rb") as file:
+        entries = [calls.read_entry(file, number) for number in (calls.HEADER, calls.FUNCTION, calls.FIRST_CALL + task)]
+    header = files.unpack(entries.pop(0), paths.CALLS)
+    is_alike = header["python"] == "{}.{}".format(*sys.version_info)
+    if header["needs_same_python"] and not is_alike:
+        sys.exit(
+            f"the job's Python is {sys.version.split()[0]} and yours is {header['python']}, so "
+            f"{header['needs_same_python']} cannot be sent: its code would travel as bytecode. Move it to a module of "
+            "the project and import it from there, or choose a matching Python with `python=`"
+        )
+    if sys.argv[1:] == ["check"]:
+        sys.exit(0)
+    _extend_path(header["path"], folder, task)
+    result = _Result(f"{out}/{calls.RESULT}", by_value=is_alike)
+    try:
+        function, arguments = _load(entries)
+        value = function(*arguments)
+    except (Exception, SystemExit) as error:
+        result.store_error(error.with_traceback(error.__traceback__ and error.__traceback__.tb_next))
+        sys.exit(calls.RAISED_EXIT)
+    try:
+        result.store({}, value)
+    except Exception as error:
+        result.store_error(error, "its result cannot be pickled")
+        sys.exit(calls.RAISED_EXIT)
+    sys.exit(0)
+
+
+def _extend_path(entries: Any, folder: str, task: int) -> None:
+    """Each entry is a folder of the client's, and where that is in the project."""
+    copy = next(filter(os.path.isdir, (f"{folder}/{paths.WORK}/{task}", f"{folder}/{paths.CODE}")), None)
+    mapped = (os.path.normpath(f"{copy}/{inside}") if copy and inside else path for path, inside in entries)
+    sys.path[:0] = [path for path in mapped if path not in sys.path]
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        """The job's environment may have another release of cloudpickle, or none."""
+        return super().find_class(f"{PACKAGE}.{module}" if module.partition(".")[0] == "cloudpickle" else module, name)
+
+
+class _Absent(types.ModuleType):
+    """So that a module which says `import gpuhop` can be imported where that is not installed."""
+
+    def __getattr__(self, name: str) -> Any:
+        def refuse(*args: object, **kwargs: object) -> NoReturn:
+            raise RuntimeError(f'gpuhop.{name} was called inside a job. Put it under `if __name__ == "__main__":`')
+
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return type(name, (Exception,), {}) if name[0].isupper() else refuse
+
+
+def _load(entries: Any) -> Tuple[Callable[..., object], Any]:
+    if "gpuhop" not in sys.modules and importlib.util.find_spec("gpuhop") is None:
+        sys.modules["gpuhop"] = _Absent("gpuhop")
+    os.environ[calls.LOADING_VARIABLE] = "1"
+    try:
+        return _Unpickler(io.BytesIO(entries.pop(0))).load(), _Unpickler(io.BytesIO(entries.pop())).load()
+    finally:
+        del os.environ[calls.LOADING_VARIABLE]
+
+
+class _Result:
+    def __init__(self, path: str, by_value: bool) -> None:
+        """Without `by_value` no code is pickled, since the client's Python could not read it."""
+        self._path = path
+        self._pid = os.getpid()
+        self._attempt = int(os.environ["GPUHOP_ATTEMPT"])
+        self._pickler: Any = pickle
+        if by_value:
+            self._pickler = importlib.import_module(f"{PACKAGE}.cloudpickle")
+
+    def store(self, header: Json, value: object) -> None:
+        if os.getpid() != self._pid:  # The function has forked, and this is its child.
+            return
+        draft = f"{self._path}.part"
+        try:
+            with open(draft, "wb") as file:
+                file.write(b"%d\n" % self._attempt + files.pack(header))
+                self._pickler.dump(value, file, protocol=calls.PROTOCOL)
+            os.replace(draft, self._path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft)
+
+    def store_error(self, error: BaseException, meaning: Optional[str] = None) -> None:
+        text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+        sys.stderr.write(text)
+        summary = traceback.format_exception_only(type(error), error)[-1].strip()
+        header = {"error": f"{meaning}: {summary}" if meaning else summary, "traceback": text}
+        forms = [] if meaning or isinstance(error, SystemExit) else [error, _Rebuilt(error)]
+        self.store(header, next((form for form in forms if self._survives(form, error)), None))
+
+    def _survives(self, form: object, error: BaseException) -> bool:
+        """Unpickling calls an exception's class with its `args`, which many do not expect."""
+        try:
+            return str(pickle.loads(self._pickler.dumps(form, protocol=calls.PROTOCOL))) == str(error)
+        except Exception:
+            return False
+
+
+class _Rebuilt:
+    """Unpickles as the exception, without calling its `__init__`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> Any:
+        kind = type(self._error)
+        base = next(each for each in kind.__mro__ if each.__module__ == "builtins")
+        return operator.methodcaller("__new__", kind), (base,), dict(vars(self._error), args=self._error.args)

@@ -1,0 +1,234 @@
+"""A warm task behaves as a cold one. `test_warm_torch.py` has what needs PyTorch."""
+
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from gpuhop.runner.warm import commands
+from harness import until
+
+pytestmark = pytest.mark.runner
+
+HEAVY = "import os\nopen(os.environ['IMPORTS'], 'a').write(__name__ + '\\n')\nPID = os.getpid()\n"
+
+
+@pytest.fixture
+def library(hop):
+    """Makes an installed module, which notes each import of it. `library.imports()` lists those."""
+    folder = hop.folder / "site-packages"
+    folder.mkdir()
+    hop.env.update(PYTHONPATH=str(folder), IMPORTS=str(hop.folder / "imports"))
+
+    def make(name, more=""):
+        (folder / f"{name}.py").write_text(HEAVY + more)
+
+    make.imports = lambda: (hop.folder / "imports").read_text().split()
+    make("heavy")
+    return make
+
+
+SCRIPTS = {
+    "view": """
+import os, sys, signal, __main__, mine
+print(sys.argv, sys.path, os.getcwd(), __name__, __file__, __spec__ and __spec__.name, type(__loader__), __package__)
+print(sorted(globals()), __main__.__dict__ is globals(), sys.orig_argv[1:], sys.flags, repr(sys.stdin.read()))
+print(sorted((k, v) for k, v in os.environ.items() if not k.startswith(("GPUHOP", "LAUNCHER", "_", "SHLVL")) and "PORT" not in k))
+print([signal.getsignal(n) for n in range(1, 16)], os.getpgrp() == os.getpid(), os.sched_getaffinity(0), mine.fresh())
+""",
+    "raises": "def f():\n    raise ValueError('x')\nf()",
+    "syntax": "def (",
+    "exits": "import sys; sys.exit(300)",
+    "says": "raise SystemExit('why')",
+    "killed": "import os, signal; print('up'); os.kill(os.getpid(), signal.SIGTERM)",
+    "interrupted": "import atexit; atexit.register(print, 'bye'); raise KeyboardInterrupt",
+    "ending": """
+import atexit, gzip, os, tempfile, threading, time, zipfile, concurrent.futures, json
+out = os.environ["GPUHOP_OUT"]
+plain = open(out + "/plain", "w"); plain.write("plain")
+packed = gzip.open(out + "/packed.gz", "wt"); packed.write("packed")
+json.held = open(out + "/held", "w"); json.held.write("held")
+class Cycle:
+    def __del__(self): print("deleted")
+cycle = Cycle(); cycle.me = cycle; cycle.file = open(out + "/cycle", "w"); cycle.file.write("cycle")
+temporary = tempfile.TemporaryDirectory(dir=out)
+atexit.register(print, "atexit")
+threading.Thread(target=lambda: (time.sleep(0.2), print("thread"))).start()
+threading.Thread(target=time.sleep, args=[300], daemon=True).start()
+concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 0.1)
+""",
+    "children": """
+import multiprocessing
+def square(n): return n * n
+if __name__ == "__main__":
+    for method in ("fork", "spawn"):
+        with multiprocessing.get_context(method).Pool(1) as pool: print(pool.map(square, [2, 3]))
+""",
+}
+LINES = [
+    *(f"python {name}.py" for name in SCRIPTS),
+    "python -u -W ignore view.py 'a b' \"$HOME/x\" é --flag=$LANG",
+    "V='x y' python view.py",
+    "python -m view 1",
+    "cd sub && python ../view.py",
+    "python -c 'import heavy, sys; print(sys.argv, sys.path[0], sorted(globals()))' a",
+    "python -m missing",
+    "python missing.py",
+    'python raises.py > "$GPUHOP_OUT/both" 2>&1',
+]
+
+
+def test_each_kind_of_task_ends_and_prints_as_it_does_cold(hop, library):
+    hop.gpus(1)
+    hop.write("mine.py", "calls = []\ndef fresh():\n    calls.append(1)\n    return len(calls)")
+    hop.write("sub/file", "")
+    for name, text in SCRIPTS.items():
+        hop.write(f"{name}.py", "import heavy\n" + text)
+
+    def sweep(*options):
+        done = hop("sweep", "--no-check", *options, "-f", "-", input="\n".join(LINES), code=1)
+        out = hop.cwd / "gpuhop-out" / hop.status()["id"] / "out"
+        kept = subprocess.run(
+            "find . | sort; zcat -f $(find . -type f | sort)", shell=True, cwd=out, capture_output=True
+        )
+        return done.stderr, [task["exit_code"] for task in hop.tasks()], hop.outputs(), kept.stdout
+
+    _, *cold = sweep()
+    imports = len(library.imports())
+    said, *warm = sweep("--warm")
+    assert warm == cold
+    assert cold[2].count(b"cycleheldpackedplain") == 1
+    # One server for each set of interpreter flags, and the child that `spawn` starts.
+    assert (len(library.imports()) - imports, "--warm" in said) == (3, False)
+
+
+def test_each_task_has_its_own_gpu_mps_random_stream_and_folder(hop, library):
+    hop.gpus(2)
+    hop.write(
+        "t.py",
+        "import heavy, os, random, time\nopen('mine', 'x'); time.sleep(0.2)\n"
+        "print(os.environ['CUDA_VISIBLE_DEVICES'], os.environ['CUDA_MPS_PIPE_DIRECTORY'], random.random(), os.getcwd())",
+    )
+    hop("sweep", "--warm", "--mps", "--task-dirs", "-p", "n=0..3", "--", "python", "t.py", "{n}")
+    gpus, pipes, numbers, folders = zip(*(line.split() for (line,) in hop.outputs()), strict=True)
+    assert [len(set(each)) for each in (gpus, pipes, numbers, folders)] == [2, 2, 4, 4]
+    assert library.imports() == ["heavy"]
+
+
+def test_it_learns_lazy_imports_and_takes_preloads(hop, library):
+    library("lazy")
+    hop.write("own.py", HEAVY)
+    hop.write("fresh.py", HEAVY)
+    hop.write("t.py", "import fresh\n__import__('la' + 'zy'); __import__('own')")
+    hop("sweep", "--warm", "--slots", 1, "--preload", "own", "-p", "n=0..4", "--", "python", "t.py", "{n}")
+    assert [library.imports().count(name) for name in ("own", "lazy", "fresh")] == [1, 2, 5]
+    assert "--preload needs --warm" in hop.refused("sweep", "--preload", "x", "-p", "n=1", "--", "echo", "{n}")
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="needs a C compiler")
+def test_an_import_that_starts_the_cuda_driver_is_noticed(hop, library):
+    source = (
+        "static int up; int cuInit(int f) { return !(up = 1); } int cuDeviceGetCount(int *n) { return up ? 0 : 3; }"
+    )
+    driver = hop.folder / "libcuda.so.1"
+    subprocess.run(
+        ["gcc", "-shared", "-fPIC", "-xc", "-", "-Wl,-soname,libcuda.so.1", "-o", driver],
+        input=source.encode(),
+        check=True,
+    )
+    library("loads", f"import ctypes; driver = ctypes.CDLL('{driver}')")
+    library("starts", "import loads; loads.driver.cuInit(0)")
+    hop.write("early.py", "import starts, os; print(starts.PID == os.getpid())")
+    hop.write("late.py", "import loads, os; print(__import__('starts').PID == os.getpid(), loads.PID == os.getpid())")
+    said = hop(
+        "sweep", "--warm", "--slots", 1, "-f", "-", input="python early.py\n" * 2 + "python late.py\n" * 3
+    ).stderr
+    assert hop.outputs() == [["True"]] * 2 + [["True False"]] * 3
+    assert re.findall("--warm: (.*)", said) == [
+        "tasks run cold where importing starts touches CUDA",
+        "tasks import that part of starts cold, since importing starts touches CUDA",
+    ]
+
+
+def test_what_would_change_an_import_runs_cold_and_says_why(hop, library):
+    hop.gpus(2)
+    library("reads", "MODE = os.environ.get('MODE')\nALL = dict(os.environ)")
+    library("picks", "GPU = os.getenv('CUDA_VISIBLE_DEVICES')")
+    hop.write("a.py", "import reads; print(reads.MODE)")
+    hop.write("b.py", "import os\nos.environ['MODE'] = 'set'\nimport reads; print(reads.MODE)")
+    hop.write("c.py", "import reads, os\nos.environ['MODE'] = 'late'; print(reads.MODE, reads.PID != os.getpid())")
+    hop.write("sub/d.py", "import reads; print(reads.MODE)")
+    hop.write("sub/reads.py", "MODE = 'own'")
+    lines = [
+        "python a.py",
+        "MODE=x python a.py",
+        "python b.py",
+        "python c.py",
+        "python sub/d.py",
+        "echo 1",
+        "echo 2 | cat",
+    ]
+    said = hop("sweep", "--warm", "-f", "-", input="\n".join(lines)).stderr
+    assert hop.outputs() == [["None"], ["x"], ["set"], ["None True"], ["own"], ["1"], ["2"]]
+    for why in (
+        "their MODE would change the import of reads",
+        "the script sets MODE",
+        "reads.py has the name",
+        "not a plain",
+    ):
+        assert said.count(why) == 1
+    hop.write("e.py", "import picks, os; print(picks.GPU == os.environ['CUDA_VISIBLE_DEVICES'])")
+    assert "their CUDA_VISIBLE_DEVICES" in hop("sweep", "--warm", "-p", "n=0..3", "--", "python", "e.py", "{n}").stderr
+    assert hop.outputs() == [["True"]] * 4
+
+
+def test_a_dead_server_is_replaced_and_loses_no_task(hop, library):
+    hop.write(
+        "t.py", "import heavy, os, sys\nif sys.argv[1] == '2': os.kill(heavy.PID, 9)\nprint(heavy.PID != os.getpid())"
+    )
+    said = hop("sweep", "--warm", "--slots", 2, "-p", "n=0..7", "--", "python", "t.py", "{n}").stderr
+    assert (hop.outputs(), {task["attempts"] for task in hop.tasks()}) == ([["True"]] * 8, {1})
+    assert "is replaced" in said
+    library("fatal", "if 'GPUHOP_TASK' not in os.environ: os.abort()")
+    hop.write("t.py", "import fatal")
+    assert "keeps dying" in hop("sweep", "--warm", "-p", "n=0..2", "--", "python", "t.py", "{n}").stderr
+
+
+@pytest.mark.parametrize("where", ["import", "task"])
+def test_a_cancel_reaches_a_task_and_one_that_waits_for_its_fork(hop, library, where):
+    library("slow", "import time; time.sleep(300)" * (where == "import"))
+    hop.write(
+        "t.py",
+        "import slow, signal, sys, time\nsignal.signal(15, lambda *a: sys.exit('saved'))\nprint('up'); time.sleep(300)",
+    )
+    job = hop.start("sweep", "--warm", "-p", "n=0", "--", "python", "t.py", "{n}")
+    until(lambda: hop("logs").stdout if where == "task" else os.path.exists(hop.env["IMPORTS"]))
+    assert hop.json("cancel", job)["tasks"]["pending"] == 1
+    assert hop.outputs() == [["up", "saved"]] * (where == "task")
+    assert subprocess.run(["pgrep", "-f", f"{job}/runner.pyz.*forkserver"]).returncode == 1
+
+
+def test_uv_run(hop, library):
+    hop.write("pyproject.toml", '[project]\nname = "p"\nversion = "0"')
+    hop.write(
+        "t.py", "import heavy, os, sys; print(sys.prefix == os.environ['VIRTUAL_ENV'] == os.path.abspath('.venv'))"
+    )
+    hop(
+        "sweep", "--warm", "-f", "-", input="uv run --offline t.py\nuv run --offline python t.py\nuv run --offline -m t"
+    )
+    assert (hop.outputs(), library.imports()) == ([["True"]] * 3, ["heavy"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("python a.py | tee x", "python a.py; true", "python a.py *.txt", "python a.py $(id)", "python a.py $SPLIT"),
+        *("python a.py ~/x", "python a.py {1,2}", "python a.py $RANDOM", "python a.py # c", "python", "python -i a.py"),
+        *("python a.py && true", "python a.py >&2", "python a.py <<< x", "python a.py 3> x", r"python a.py a\ b"),
+        *("uv run --script a.py", "uv run torchrun a.py", "A=1", 'python a.py "${SPLIT:-x}"', "python a.py >"),
+    ],
+)
+def test_a_line_that_needs_bash_is_left_to_it(line):
+    assert commands.parse(["bash", "-c", "--", line], {"SPLIT": "a b"}) is None
