@@ -114,7 +114,7 @@ def status(job: str | None, everything: bool, state: str | None, as_json: bool) 
     elif as_json:
         _show_json_with_tasks(handle, current, _choose(handle, wants_all, state))
     else:
-        output.show(_heading(current))
+        output.show(_heading(handle, current))
         if current.shards:
             output.show(_task_lines(handle, _choose(handle, wants_all, state)))
             if not wants_all and handle.record.total > _TASKS_SHOWN:
@@ -122,8 +122,8 @@ def status(job: str | None, everything: bool, state: str | None, as_json: bool) 
                 output.show([f"and {rest:,} more; --all lists every task, and --state failed those that failed"])
 
 
-def _heading(status: Status) -> list[str]:
-    from .report import describe_counts
+def _heading(handle: JobHandle, status: Status) -> list[str]:
+    from .report import describe_counts, gpu_use
 
     record = status.record
     rows = [
@@ -139,6 +139,8 @@ def _heading(status: Status) -> list[str]:
     if status.cost is not None:
         so_far = f" so far, at {wording.money(status.rate)} an hour" * bool(status.rate)
         rows.insert(-1, ("cost:", wording.money(status.cost) + so_far))
+    if use := gpu_use(handle, status):
+        rows.insert(-1, ("gpus:", use.in_brief()))
     for stage in (stage for stage in status.stages if stage.submission):
         rows.insert(
             -1, (f"{stage.record.name}:", stage.state + f": {output.one_line(stage.reason or '')}" * bool(stage.reason))

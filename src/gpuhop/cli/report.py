@@ -1,20 +1,26 @@
 """Sentences about tasks, and about how a job ended."""
 
 import itertools
+from typing import TYPE_CHECKING
 
 from ..checks import findings
 from ..client.job import JobHandle
 from ..client.logs import last_lines
 from ..formats import paths, wording
+from ..formats.errors import GpuhopError
 from ..formats.files import Json
 from ..formats.journal import FAILURES, TaskStatus
 from ..model.status import Status
 from . import output
 
+if TYPE_CHECKING:
+    from ..report.usage import Usage
+
 _FAILURES_IN_REPORT = 10
 _LINES_PER_FAILURE = 5
 _LINES_OF_A_STAGE = 30
 _TASKS_DIAGNOSED = 50
+_TOO_SHORT_FOR_SAMPLES = 2.0
 _VERBS = {
     "timeout": "timed out",
     "lost": "is lost",
@@ -47,6 +53,10 @@ def _describe_task(handle: JobHandle, task: TaskStatus, remark: str = "") -> str
 
 def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
     lines = [headline(status)]
+    if use := gpu_use(handle, status):
+        # A crash explains idle GPUs better than any advice.
+        has_crashed = status.state in ("failed", "oom") and not status.tasks["succeeded"]
+        lines += [use.describe(), *([] if has_crashed else use.advice)]
     if status.stage:
         lines += _stage_log(handle, status) if with_stage_log and status.state != "cancelled" else []
     elif status.record.kind == "sweep" and status.starts:
@@ -57,6 +67,17 @@ def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
         again = "run it again" if status.record.kind == "run" else "run the tasks that did not succeed"
         lines.append(f"To {again}: gpuhop resume {status.record.id}")
     return "\n".join(lines)
+
+
+def gpu_use(handle: JobHandle, status: Status) -> "Usage | None":
+    if not status.starts or (status.seconds or 0) < _TOO_SHORT_FOR_SAMPLES:
+        return None
+    from ..client import usage
+
+    try:
+        return usage.assess(handle, status)
+    except (GpuhopError, OSError):  # How the job ended must still be said.
+        return None
 
 
 def headline(status: Status) -> str:

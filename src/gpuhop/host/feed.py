@@ -93,6 +93,9 @@ class Feeder:
     def _of_start(self, start: str) -> Iterator[Piece]:
         summary = self.document(paths.summary(start))
         yield from self.document(paths.owner(start)) + self.document(paths.environment(start))
+        has_ended = bool(summary and files.loads(summary[0].data).get("ended"))
+        if has_ended and start in self._journals:  # Whole again, for a reader of a log that has been rotated.
+            self._sent.pop(paths.usage(start), None)
         parser, offset = self._journals.get(start) or (JournalParser(), 0)
         data = store.read(f"{self._folder}/{paths.journal(start)}", offset, -1) or b""
         self._journals[start] = parser, offset + len(data)
@@ -105,11 +108,11 @@ class Feeder:
                 members = range(event.get("members", 1))
                 self._open_logs[event["task"]] = [paths.task_log(event["task"], event["attempt"], m) for m in members]
         open_logs = [log for logs in self._open_logs.values() for log in logs]
-        for log in [paths.setup_log(start, 0), paths.runner_log(start), *open_logs]:
+        for log in [paths.setup_log(start, 0), paths.runner_log(start), paths.usage(start), *open_logs]:
             yield from self.growth(log)
         yield from self.growth(paths.journal(start), offset + len(data))
         yield from summary
-        if summary and files.loads(summary[0].data).get("ended"):
+        if has_ended:
             self._finished.add(start)
 
 

@@ -5,7 +5,7 @@ It takes and sends plain JSON messages, which `docs/architecture.md` lists.
 
 import os
 import signal
-from typing import Callable, List, Optional
+from typing import Callable, List, Optional, Set, Tuple
 
 from ..formats import paths, wording
 from ..formats.errors import GpuhopError, explain
@@ -33,10 +33,12 @@ class Agent:
         self._opening = opening
         self._job = known_fields(Job, opening["job"])
         self._settings = known_fields(Settings, opening["settings"])
-        self._workers = Workers(loop, send, opening, self._job, self._settings)
+        self._workers = Workers(loop, self._relay, opening, self._job, self._settings)
         self._devices: Optional[Devices] = None
         self._examination = Examination(loop, self._settings, send, self._passed)
         self._door = Door(loop, opening, self._guest, lambda code: send({"is": "left", "code": code}))
+        self._sampler = usage.Sampler(loop, self._settings, self._gpus_and_tasks, send)
+        self._busy_slots: Set[int] = set()
         self._last_obstacles: List[str] = []
         self._is_closing = False
         self._handlers = {
@@ -60,6 +62,11 @@ class Agent:
             self._send({"is": "failed", "reason": str(error)})
         except OSError as error:
             self._send({"is": "failed", "reason": explain(error)})
+
+    def _relay(self, message: Json) -> None:
+        if message["is"] == "ended":
+            self._busy_slots.discard(message["slot"])
+        self._send(message)
 
     def _note(self, text: str) -> None:
         self._send({"is": "note", "text": text})
@@ -96,18 +103,23 @@ class Agent:
             if obstacles:
                 self._note("passed over: " + "; ".join(obstacles))
             self._send({"is": "granted", "slots": self._layout.slots, "cores": self._layout.slot_is_core})
-            self._watch_usage(self._devices)
-            self._run_setup()
+            self._sampler.start(lambda: None if self._is_closing else self._guarded(self._run_setup))
         else:
             if obstacles and obstacles != self._last_obstacles:
                 self._last_obstacles = obstacles
                 self._send({"is": "waiting", "reason": "waiting for GPUs: " + "; ".join(obstacles)})
             self._loop.after(_QUEUE_POLL_SECONDS, self._poll)
 
-    def _watch_usage(self, devices: Devices) -> None:
-        seconds = usage.interval(self._settings)
-        if seconds:
-            usage.Sampler(self._loop, seconds, lambda: devices.gpus, self._send)
+    def _gpus_and_tasks(self) -> List[Tuple[pool.Gpu, int]]:
+        """On a box, an idle GPU goes back to others. A scheduler's stay the job's, used or not."""
+        assert self._devices
+        gpus = self._devices.gpus
+        if self._settings.is_scheduled:
+            opened = [gpu for slot in self._devices.slots for gpu in slot.device.gpus]
+            allotted = self._layout.most_devices * self._layout.gpus_per_device
+            gpus = list(dict.fromkeys(opened + self._layout.candidates))[:allotted]
+        busy = [gpu for slot in self._busy_slots for gpu in self._devices.slots[slot].device.gpus]
+        return [(gpu, busy.count(gpu)) for gpu in gpus]
 
     def _offer(self, slots: List[Slot]) -> None:
         assert self._devices
@@ -173,16 +185,19 @@ class Agent:
 
     def _run(self, message: Json) -> None:
         assert self._devices
+        self._busy_slots.add(message["slot"])
         self._workers.run(self._devices.slots[message["slot"]], message)
 
     def _prepare_ranks(self, message: Json) -> None:
         assert self._devices
+        self._busy_slots.update(slot.number for slot in self._devices.slots)
         self._workers.prepare_ranks(self._devices.slots, message)
         self._send({"is": "ranked"})
 
     def _close(self, message: Json) -> None:
         self._is_closing = True
         self._loop.cancel(self._poll)
+        self._sampler.stop()
         self._door.close()
         first = signal.Signals[message.get("signal", "SIGTERM")]
         self._workers.close(first, message["early"], lambda: self._examination.finish(message["early"], self._finish))

@@ -21,6 +21,7 @@ from .node import Node
 from .recorder import Recorder, Result
 from .setup import Setup
 from .survivors import START_VARIABLE, end_survivors, owner_name
+from .usage_log import UsageLog
 
 if TYPE_CHECKING:
     from .watches import Watch
@@ -49,6 +50,7 @@ class Coordinator:
         self._marks = {START_VARIABLE: owner_name(job.id, start.name)}
         self._nodes: List[Node] = []
         self._looks = reports.Looks(start, self._nodes)
+        self._usage = UsageLog(f"{start.folder}/{paths.usage(start.name)}")
         self._placer: Union[Dispatcher, Gang, None] = None
         self._stop: Optional[_Stop] = None
         self._failed_node: Optional[int] = None
@@ -84,6 +86,7 @@ class Coordinator:
         if self._settings.image:
             processes.end_all(lambda: processes.marked(self._marks), self._settings.grace)
             containers.remove(self._settings.container or "", [containers.start_label(self._marks[START_VARIABLE])])
+        self._usage.close()
         result = self._result()
         try:
             for watch in self._watches:
@@ -239,6 +242,7 @@ class Coordinator:
         elif kind == "looked":
             self._looks.answered(node, message)
         elif kind == "usage":
+            self._usage.add(node.name if len(self._nodes) > 1 else "", message)
             for watch in self._watches:
                 watch.usage(message)
         elif kind == "left":

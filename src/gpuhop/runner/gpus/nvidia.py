@@ -2,14 +2,16 @@
 
 import os
 import re
-from typing import Dict, List, NamedTuple, Optional
+from typing import Dict, List, NamedTuple, Optional, Tuple
 
 from ...formats.errors import GpuhopError
 from ..programs import Answer, ask, which
 
 _TIMEOUT_SECONDS = 60.0
-_POLL_TIMEOUT_SECONDS = 10.0  # The runner does nothing else while it waits.
+POLL_TIMEOUT_SECONDS = 10.0
 _CSV = "--format=csv,noheader,nounits"
+LOADS = ["nvidia-smi", "--query-gpu=uuid,utilization.gpu,memory.used,memory.total", _CSV]
+COMPUTATIONS = ["nvidia-smi", "--query-compute-apps=gpu_uuid,pid,process_name", _CSV]
 
 # Desktop programs that hold a compute context only to draw, and the MPS server, which idles.
 _NOT_COMPUTING = re.compile(
@@ -76,9 +78,12 @@ def mig_slices() -> Dict[str, Dict[str, str]]:
 
 def computations() -> List[Computation]:
     """Who is computing on which card. Empty where the driver will not tell."""
-    answer = _smi("--query-compute-apps=gpu_uuid,pid,process_name", _CSV, timeout=_POLL_TIMEOUT_SECONDS)
+    return parse_computations(_smi(*COMPUTATIONS[1:], timeout=POLL_TIMEOUT_SECONDS).out)
+
+
+def parse_computations(text: str) -> List[Computation]:
     found = []
-    for row in (_cells(line, 3) for line in answer.out.splitlines()):
+    for row in (_cells(line, 3) for line in text.splitlines()):
         if len(row) == 3 and row[0].startswith("GPU-"):
             program = os.path.basename(row[2].split(" -")[0])
             if not _NOT_COMPUTING.match(program):
@@ -88,9 +93,14 @@ def computations() -> List[Computation]:
 
 def loads() -> Dict[str, Load]:
     """By each card's UUID."""
-    answer = _smi("--query-gpu=uuid,utilization.gpu,memory.used", _CSV, timeout=_POLL_TIMEOUT_SECONDS)
-    rows = (_cells(line, 3) for line in answer.out.splitlines())
-    return {r[0]: Load(*(int(cell) if cell.isdigit() else None for cell in r[1:])) for r in rows if len(r) == 3}
+    readings = parse_readings(_smi(*LOADS[1:], timeout=POLL_TIMEOUT_SECONDS).out)
+    return {uuid: Load(*reading[:2]) for uuid, reading in readings.items()}
+
+
+def parse_readings(text: str) -> Dict[str, Tuple[Optional[int], ...]]:
+    """By each card's UUID: the percent of the time that it computed, and its used and total megabytes."""
+    rows = (_cells(line, 4) for line in text.splitlines())
+    return {r[0]: tuple(int(cell) if cell.isdigit() else None for cell in r[1:]) for r in rows if len(r) == 4}
 
 
 def core_lists() -> Dict[str, str]:

@@ -1,0 +1,95 @@
+"""The metrics in what a task prints: `name=value`, `name:value`, and lines of JSON."""
+
+import json
+import re
+from typing import Any, Iterator, List, Tuple
+
+Pair = Tuple[str, float]
+
+_LONGEST_NAME = 80
+_DEEPEST = 8
+_COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_URL = re.compile(r"://\S+")
+_PAIR = re.compile(
+    r"""
+    (?<![\w./@-])
+    (?: ["'] (?P<quoted> [^\W\d][\w./@ -]{0,79} ) ["']
+      | (?P<name> (?: (?:train(?:ing)?|val(?:id|idation)?|test|eval|best) [ ] )? [^\W\d][\w./@-]{0,79} ) )
+    (?P<sign> [ \t]{0,40} [:=] [ \t]{0,40} )
+    (?: ["'] | (?:tensor|array|np\.\w+)\(\[? )?
+    (?P<value> [-+]? (?: (?: [1-9]\d{0,2} (?:,\d{3})+ | \d+ ) (?:\.\d*)? | \.\d+ ) (?:e[-+]?\d+)?
+             | [-+]? (?:nan|inf(?:inity)?) )
+    (?: /\d+ | % | [mun\u00b5]?s | sec | min | h | [kmgt]i?b | x )? (?: /s )?
+    (?! [\w%/] | [-:.,]\d | \.\w | (?<=%)\| | (?<=\.)\. )  # A time, a date, a version, a list or a progress bar.
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_NO_METRIC = re.compile(
+    r"(cuda|cpu|device|localhost|port|(?:local_)?rank|pid|line|errno|exitcode|debug|info|warn(?:ing)?|root|__main__)\Z",
+    re.IGNORECASE,
+)
+_COMPLAINT = re.compile(r"[a-z](?:Error|Exception|Warning): |NCCL (?:INFO|WARN)|(?:srun|slurmstepd|^gpuhop): ")
+_QUOTES_CODE = re.compile(r'Traceback \(most recent call last\)|File ".*", line \d|:\d+: \w*Warning: ')
+_INDENTED = re.compile(r"(?:\[\w+\]: ?)?(?:  |\t)")
+_OBJECT = re.compile(r"""\{\s*["']""")
+_PYTHON_WORDS = {"'": '"', "True": "true", "False": "false", "None": "null", "nan": "NaN", "inf": "Infinity"}
+_PYTHON_WORD = re.compile(r"'|(?<=[ -])(?:True|False|None|nan|inf)(?=[,}\]])")
+
+decode = json.JSONDecoder(parse_int=float).raw_decode
+
+
+class LineReader:
+    def __init__(self) -> None:
+        self._is_in_traceback = False
+
+    def read(self, line: str) -> List[Pair]:
+        if "\x1b" in line:
+            line = _COLOUR.sub("", line)
+        if self._is_in_traceback and _INDENTED.match(line):
+            return []
+        self._is_in_traceback = False
+        if ":" not in line and "=" not in line and "File" not in line:
+            return []
+        if "{" in line:
+            opening = _OBJECT.search(line)
+            if opening and not _COMPLAINT.search(line, 0, opening.start()):
+                for text in _spellings(line[opening.start() :]):
+                    try:
+                        value, end = decode(text)
+                    except (ValueError, RecursionError):
+                        continue
+                    return _pairs(line[: opening.start()]) + list(flatten(value, lists=False)) + _pairs(text[end:])
+        if ("Traceback" in line or "File" in line or "Warning" in line) and _QUOTES_CODE.search(line[:1000]):
+            self._is_in_traceback = True
+            return []
+        return [] if _COMPLAINT.search(line) else _pairs(line)
+
+
+def flatten(value: Any, lists: bool, name: str = "", depth: int = 0) -> Iterator[Pair]:
+    """`{"val": {"acc": 1}}` holds `val/acc`. With `lists`, a list is a history."""
+    if isinstance(value, float) and 0 < len(name) <= _LONGEST_NAME:
+        yield name, value
+    elif isinstance(value, dict) and depth < _DEEPEST:
+        for key, inner in value.items():
+            key = key.encode("utf-8", "replace").decode()
+            yield from flatten(inner, lists, f"{name}/{key}" if name else key, depth + 1)
+    elif isinstance(value, list) and lists and depth < _DEEPEST:
+        for inner in value:
+            yield from flatten(inner, lists, name, depth + 1)
+    elif isinstance(value, str) and name:
+        yield from ((name, number) for _, number in _pairs(f"x={value}") if _PAIR.fullmatch(f"x={value}"))
+
+
+def _spellings(text: str) -> Iterator[str]:
+    """As JSON, and as if it were the `repr` of a Python dict."""
+    yield text
+    yield _PYTHON_WORD.sub(lambda word: _PYTHON_WORDS[word.group()], text)
+
+
+def _pairs(text: str) -> List[Pair]:
+    found = []
+    for quoted, name, sign, value in _PAIR.findall(_URL.sub("", text) if "://" in text else text):
+        is_address = sign == ":" and "." in name and value.isdigit()  # train.py:12, or a host and its port.
+        if not is_address and not _NO_METRIC.match(name):
+            found.append((quoted or name, float(value.replace(",", ""))))
+    return found

@@ -1,0 +1,27 @@
+"""A sweep as CSV that is safe to open in a spreadsheet."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+
+from .sweep import Column, Row, Value, exact
+
+_FORMULA = re.compile(r"[\t\r\n]|\s*[-+=@\uff0b\uff0d\uff1d\uff20]")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
+
+
+def lines(columns: Sequence[Column], rows: Sequence[Row]) -> Iterator[str]:
+    yield _line([column.name for column in columns])
+    yield from (_line([column.value(row) for column in columns]) for row in rows)
+
+
+def _line(values: list[Value]) -> str:
+    buffer = io.StringIO()
+    csv.writer(buffer).writerow(map(_cell, values))
+    return buffer.getvalue().removesuffix("\r\n")
+
+
+def _cell(value: Value) -> str:
+    text = "" if value is None else value if isinstance(value, str) else str(exact(value))
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
