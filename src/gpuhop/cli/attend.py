@@ -40,6 +40,13 @@ def follow_until(handle: JobHandle, as_json: bool, is_ready: Callable[[Status], 
         sys.exit(_conclude(handle, status, as_json, with_stage_log=as_json))
 
 
+def stay(handle: JobHandle, view: views.View, as_json: bool) -> Status:
+    """For the command that started the job, and will itself say what came of it."""
+    status = _watch(handle, view, as_json, True, lambda status: False)
+    assert status
+    return status
+
+
 def see_out(handle: JobHandle) -> int:
     """Wait quietly for a job that is ending. Returns the code to exit with."""
     *_, status = handle.watch(lambda event: None, lambda status: None)
@@ -89,6 +96,10 @@ def _watch(
 
 def _conclude(handle: JobHandle, status: Status, as_json: bool, with_stage_log: bool) -> int:
     is_home = bring_home(handle, status)
+    if status.starts and not status.stage:
+        from . import profile
+
+        profile.summarise(handle, status, as_json)
     output.say(report.ending(handle, status, with_stage_log))
     if as_json:
         output.show_json(status.to_json())

@@ -155,6 +155,7 @@ def overlay(lower: Options, upper: Options) -> dict[str, Any]:
         displaced.update(["command", "param", "table"])
     if "command" in upper:
         displaced.update(["file", "format"])
+    displaced.update(name for name, needed in _NEEDS_OPTION.items() if needed in upper and not upper[needed])
     merged = {name: value for name, value in lower.items() if name not in displaced}
     for name, value in upper.items():
         if name in ("env", "smoke-env", "param"):

@@ -47,6 +47,7 @@ class Workers:
         self._untraced_kills = -self._oom.kills()
         self._running: Dict[int, ProcessGroup] = {}
         self._badge = open_badge(self._owner)
+        self._is_profiled = settings.profile and not settings.stage
         self._forks = self._choose_forks() if settings.warm else None
         self._unborn: Dict[int, Slot] = {}  # Their tasks wait for a fork.
         self._started = 0
@@ -95,7 +96,7 @@ class Workers:
 
     def run(self, slot: Slot, message: Json) -> None:
         task: int = message["task"]
-        env = self._task_environment(slot, task, message)
+        env = self._profiled(self._task_environment(slot, task, message), message["argv"])
         argv = message["argv"]
         if self._job.task_dirs:
             argv = workspace.in_own_copy(self._folder, self._job, task, argv)
@@ -143,7 +144,7 @@ class Workers:
         self._rank_folder = folder
         for local, slot in enumerate(sorted(slots, key=lambda slot: slot.device.number)):
             rank = self._opening["node"] * len(slots) + local
-            env = self._task_environment(slot, 0, message)
+            env = self._profiled(self._task_environment(slot, 0, message), message["argv"])
             # A rank has its own step's variables, and needs only what was added for it.
             added = {n: v for n, v in env.items() if os.environ.get(n) != v and not n.startswith(("SLURM", "PMI"))}
             added.update(slot.device.variables, RANK=str(rank), GPUHOP_SLOT=str(rank))
@@ -186,6 +187,10 @@ class Workers:
         if self._is_wrapped:
             self._note("--warm: tasks run cold, since the image has no Python that the runner could use")
             return None
+        if self._is_profiled:
+            if not self._opening["node"]:
+                self._note("--warm: tasks run cold, since --profile must be there when Python starts")
+            return None
         from .warm.forks import Forks
 
         log = paths.warm_log(self._opening["start"])
@@ -215,6 +220,19 @@ class Workers:
         if self._settings.debug:
             own.update(variables.for_debugging(self._settings.debug, out))
         return {**self._env, **own, **message["env"], **self._chosen, "GPUHOP_OUT": out}
+
+    def _profiled(self, env: Environment, argv: Sequence[str]) -> Environment:
+        if not self._is_profiled:
+            return env
+        from . import profiling
+
+        is_first = env["GPUHOP_TASK"] == "0" and env.get("RANK", env["PET_NODE_RANK"]) == "0"
+        warning = is_first and profiling.obstacle(argv, self._workdir)
+        if warning:
+            self._note(warning)
+        if self._job.parent and env["GPUHOP_ATTEMPT"] == "0":
+            profiling.drop_inherited(env["GPUHOP_OUT"])
+        return {**env, **profiling.variables(self._settings, self._folder, env)}
 
     def _watch(self, slot: Slot, task: int, pid: int, kills_before: int, output: Output) -> None:
         marks = {START_VARIABLE: self._owner, "GPUHOP_TASK": str(task)}

@@ -1,0 +1,6 @@
+"""What the runner, the profiled Python and the client agree on for `--profile`."""
+
+VARIABLE = "GPUHOP_PROFILE"  # JSON: the `window`, and whether to record `stacks`.
+STARTUP = "gpuhop/payloads/startup"  # In runner.pyz.
+FOLDER = "traces"  # In $GPUHOP_OUT.
+FILE = "rank{}.pt.trace.json.gz"

@@ -1,0 +1,1 @@
+"""`--profile`, inside a Python that has imported PyTorch."""

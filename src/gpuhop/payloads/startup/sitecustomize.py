@@ -1,0 +1,64 @@
+"""Every Python of a profiled task runs this as it starts. It imports nothing, and waits for `import torch`."""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_FOLDER = os.path.dirname(__file__)
+
+
+class _TorchFinder:
+    def __init__(self) -> None:
+        self._is_looking = False
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name != "torch" or self._is_looking:
+            return None
+        from importlib.util import find_spec
+
+        self._is_looking = True
+        try:
+            spec: Any = find_spec(name)
+        finally:
+            self._is_looking = False
+        # A library may only be asking whether PyTorch is there, so the finder stays until it has been run.
+        if spec and hasattr(spec.loader, "exec_module"):
+            execute = spec.loader.exec_module
+
+            def execute_and_attach(module: "Any") -> None:
+                execute(module)
+                if module.__name__ == name and self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    _attach()
+
+            spec.loader.exec_module = execute_and_attach
+        return spec
+
+
+def _attach() -> None:
+    try:
+        # As in formats/payloads.py, which cannot be imported before this is done.
+        package = sys.modules.setdefault("_gpuhop", type(sys)("_gpuhop"))
+        package.__path__ = [os.path.dirname(os.path.dirname(_FOLDER))]
+        __import__("_gpuhop.payloads.profile.hooks", fromlist=["attach"]).attach()
+    except Exception as error:
+        os.write(2, f"gpuhop: --profile cannot work with this PyTorch, and the job goes on: {error!r}\n".encode())
+
+
+def _step_aside() -> None:
+    """Leave the script the path, and the `sitecustomize`, that it would have had."""
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != os.path.abspath(_FOLDER)]
+    sys.path_importer_cache.pop(_FOLDER, None)
+    own = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    finally:  # `site` takes it calmly if there is none.
+        sys.modules.setdefault(__name__, own)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _TorchFinder())
+    _step_aside()
