@@ -1,0 +1,76 @@
+"""Arithmetic on spans."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from .spans import Interval, Series
+
+# A span is packed into one integer, which sorts as a tuple would in a third of the memory.
+_BITS = 64
+_MASK = (1 << _BITS) - 1
+
+
+def union(series: Iterable[Series]) -> list[Interval]:
+    """The time that at least one span covers, in order."""
+    packed = [start << _BITS | dur for each in series for start, dur in zip(each.starts, each.durations, strict=True)]
+    if not packed:
+        return []
+    packed.sort()
+    merged = []
+    first = last = packed[0] >> _BITS
+    for span in packed:
+        start = span >> _BITS
+        if start > last:
+            merged.append((first, last))
+            first = start
+        if (end := start + (span & _MASK)) > last:
+            last = end
+    return [*merged, (first, last)]
+
+
+def length(intervals: Iterable[Interval]) -> int:
+    return sum(end - start for start, end in intervals)
+
+
+def between(intervals: Sequence[Interval]) -> Iterator[Interval]:
+    return ((intervals[at - 1][1], intervals[at][0]) for at in range(1, len(intervals)))
+
+
+def overlap(some: Iterable[Interval], others: Sequence[Interval]) -> int:
+    """Each is in order, and does not overlap itself."""
+    total = at = 0
+    for start, end in some if others else ():
+        while at < len(others) and others[at][0] < end:
+            total += max(0, min(end, others[at][1]) - max(start, others[at][0]))
+            if others[at][1] > end:
+                break
+            at += 1
+    return total
+
+
+def self_times(lane: Sequence[Series]) -> Counter[str]:
+    """By name, the time of one thread's spans less that of the spans inside them."""
+    shift = len(lane).bit_length()
+    packed = [
+        (start << _BITS | _MASK - dur) << shift | number
+        for number, each in enumerate(lane)
+        for start, dur in zip(each.starts, each.durations, strict=True)
+    ]
+    packed.sort()
+    own = [sum(each.durations) for each in lane]
+    numbers = (1 << shift) - 1
+    outer: list[tuple[int, int]] = []
+    for span in packed:
+        start = span >> shift + _BITS
+        end = start + _MASK - (span >> shift & _MASK)
+        while outer:
+            outer_end, number = outer[-1]
+            if outer_end > start:
+                own[number] -= (end if end < outer_end else outer_end) - start
+                break
+            outer.pop()
+        outer.append((end, span & numbers))
+    totals: Counter[str] = Counter()
+    for each, time in zip(lane, own, strict=True):
+        totals[each.name] += max(time, 0)
+    return totals

@@ -1,0 +1,211 @@
+"""The figures of one trace, in nanoseconds. docs/traces.md defines them."""
+
+import heapq
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from . import intervals
+from .spans import COPY, CPU, KERNEL, PYTHON, STEP, Interval, Series
+
+BETWEEN_OPERATORS = "(outside any operator)"
+LONGEST_GAPS = 5
+SHORT_GAP = 100_000
+
+_Key = TypeVar("_Key")
+_LOADS_DATA = re.compile(r"DataLoader|DataPipe|IteratorGetNext", re.IGNORECASE)
+_WAITS_FOR_GPU = re.compile(r"(cuda|cu|hip)(Memcpy|\w+Synchronize)")
+_LAUNCHES = ("cuda_runtime", "cuda_driver", "runtime")
+
+
+@dataclass
+class Tally:
+    """By name."""
+
+    total: Counter[str] = field(default_factory=Counter)
+    count: Counter[str] = field(default_factory=Counter)
+
+    def add(self, other: "Tally") -> None:
+        self.total.update(other.total)
+        self.count.update(other.count)
+
+    def top(self, limit: int) -> list[tuple[str, int]]:
+        return heapq.nsmallest(limit, self.total.items(), key=lambda item: (-item[1], item[0]))
+
+
+class Device(NamedTuple):
+    name: str
+    span: int
+    busy: int
+    idle: int
+    compute: int
+    comm: int
+    exposed_comm: int
+    memory: int
+    exposed_memory: int
+    idle_for_data: int
+    idle_while_awaited: int
+    idle_in_short_gaps: int
+
+
+class Gap(NamedTuple):
+    duration: int
+    at: int  # From the device's first event.
+    device: str
+    cpu: str | None
+    cpu_time: int
+
+
+@dataclass
+class Measures:
+    file: str
+    rank: int | None
+    events: int
+    steps: dict[str, int]
+    devices: list[Device]
+    gaps: list[Gap]
+    kernels: Tally
+    copies: Tally
+    spans: Tally  # All that is not the GPU's, nested spans included.
+    operators: Tally  # Self time.
+    lanes: int
+    cpu_span: int
+    cpu_busy: int  # Only where there is no GPU.
+    loading: int
+    cpu_comm: int
+
+    @property
+    def whole(self) -> int:
+        """How long the work took. Steps alone would miss a GPU that lags behind the CPU."""
+        return max([sum(self.steps.values()), *(device.span for device in self.devices)]) or self.cpu_span
+
+    @property
+    def waiting(self) -> int:
+        """For other ranks."""
+        return max((device.exposed_comm for device in self.devices), default=self.cpu_comm)
+
+
+def measure(file: str, rank: int | None, events: int, series: list[Series]) -> Measures:
+    cpu = [each for each in series if each.device is None]
+    loading = intervals.union(each for each in cpu if each.kind == CPU and _LOADS_DATA.search(each.name))
+    awaiting = intervals.union(each for each in cpu if _WAITS_FOR_GPU.match(each.name))
+    devices, gaps = [], []
+    on_device = _grouped((each for each in series if each.device is not None), lambda each: str(each.device))
+    for name in sorted(on_device, key=lambda name: (len(name), name)):
+        busy = intervals.union(on_device[name])
+        devices.append(_device(name, on_device[name], busy, loading, awaiting))
+        longest = heapq.nlargest(LONGEST_GAPS, intervals.between(busy), key=lambda gap: gap[1] - gap[0])
+        gaps += [(end - start, start, name, busy[0][0]) for start, end in longest]
+    covered = [] if devices else intervals.union(cpu)
+    steps = sorted((each for each in cpu if each.kind == STEP), key=lambda each: min(each.starts))
+    return Measures(
+        file=file,
+        rank=rank,
+        events=events,
+        steps=_steps(steps),
+        devices=devices,
+        gaps=_explain(heapq.nlargest(LONGEST_GAPS, gaps), cpu),
+        kernels=_tally(each for each in series if each.kind == KERNEL),
+        copies=_tally(each for each in series if each.kind == COPY),
+        spans=_tally(cpu),
+        operators=_operators(cpu),
+        lanes=len({each.lane for each in series}),
+        cpu_span=covered[-1][1] - covered[0][0] if covered else 0,
+        cpu_busy=intervals.length(covered),
+        loading=intervals.length(loading),
+        cpu_comm=intervals.length(intervals.union(each for each in cpu if each.name.startswith("gloo:"))),
+    )
+
+
+def _grouped(series: Iterable[Series], key: Callable[[Series], _Key]) -> dict[_Key, list[Series]]:
+    groups = defaultdict(list)
+    for each in series:
+        groups[key(each)].append(each)
+    return groups
+
+
+def _tally(series: Iterable[Series]) -> Tally:
+    tally = Tally()
+    for each in series:
+        tally.total[each.name] += sum(each.durations)
+        tally.count[each.name] += len(each.times) // 2
+    return tally
+
+
+def _steps(steps: list[Series]) -> dict[str, int]:
+    """A step that several threads or processes mark took as long as the longest."""
+    found: dict[str, int] = {}
+    for each in steps:
+        found[each.name] = max(found.get(each.name, 0), *each.durations)
+    return found
+
+
+def _device(
+    name: str, series: list[Series], busy: list[Interval], loading: list[Interval], awaiting: list[Interval]
+) -> Device:
+    def covered(some: Iterable[Series]) -> int:
+        return intervals.length(intervals.union(some))
+
+    kernels = [each for each in series if each.kind == KERNEL]
+    comm = [each for each in kernels if "nccl" in each.name.lower()]
+    span, busy_time, kernel_time = busy[-1][1] - busy[0][0], intervals.length(busy), covered(kernels)
+    compute = covered(each for each in kernels if "nccl" not in each.name.lower()) if comm else kernel_time
+    return Device(
+        name=name,
+        span=span,
+        busy=busy_time,
+        idle=span - busy_time,
+        compute=compute,
+        comm=covered(comm),
+        exposed_comm=kernel_time - compute,
+        memory=covered(each for each in series if each.kind == COPY),
+        exposed_memory=busy_time - kernel_time,
+        idle_for_data=intervals.overlap(intervals.between(busy), loading),
+        idle_while_awaited=intervals.overlap(intervals.between(busy), awaiting),
+        idle_in_short_gaps=sum(end - start for start, end in intervals.between(busy) if end - start < SHORT_GAP),
+    )
+
+
+def _operators(cpu: list[Series]) -> Tally:
+    """Python's functions count only where there is nothing else, so that capturing stacks changes no figure."""
+    kinds = (CPU, STEP) if any(each.kind == CPU for each in cpu) else (PYTHON, STEP)
+    series = [
+        each._replace(name=BETWEEN_OPERATORS) if each.kind == STEP else each for each in cpu if each.kind in kinds
+    ]
+    tally = Tally(count=_tally(series).count)
+    for lane in _grouped(series, lambda each: each.lane).values():
+        tally.total.update(intervals.self_times(lane))
+    return tally
+
+
+def _explain(gaps: list[tuple[int, int, str, int]], cpu: list[Series]) -> list[Gap]:
+    """Only a thread that launches kernels can keep the GPU waiting, and short spans explain no gap."""
+    if not gaps:
+        return []
+    launchers = {each.lane for each in cpu if each.category in _LAUNCHES or each.kind == STEP}
+    shortest = gaps[-1][0] // 50
+    spans = [
+        (each, start, end)
+        for each in cpu
+        if each.kind != STEP and (each.lane in launchers or not launchers) and max(each.durations) > shortest
+        for start, end in each.intervals()
+        if end - start > shortest
+    ]
+    return [Gap(time, at - origin, device, *_doing(at, at + time, spans)) for time, at, device, origin in gaps]
+
+
+def _doing(first: int, last: int, spans: list[tuple[Series, int, int]]) -> tuple[str | None, int]:
+    """The innermost span that fills half of the gap, or else the operator that fills most."""
+    inside = [(min(end, last) - max(start, first), end - start, each) for each, start, end in spans]
+    inside = [span for span in inside if span[0] > 0]
+    if large := [span for span in inside if span[0] * 2 >= last - first]:
+        time, _, each = min(
+            large, key=lambda span: (span[2].kind == PYTHON, not _LOADS_DATA.search(span[2].name), span[1])
+        )
+        return each.name, time
+    times: Counter[tuple[str, tuple[str, str]]] = Counter()
+    for time, _, each in inside:
+        times[each.name, each.lane] += time
+    return next(((name, min(time, last - first)) for (name, _), time in times.most_common(1)), (None, 0))

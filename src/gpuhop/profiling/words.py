@@ -1,0 +1,46 @@
+"""Figures as people read them, and the tables that a terminal and a page both show."""
+
+import re
+from typing import NamedTuple
+
+_NOISE = re.compile(r"^void |\(anonymous namespace\)::|at::native::")
+
+
+class Cell(NamedTuple):
+    text: str
+    value: float | str  # To sort by; for a shortened name, the whole one.
+
+
+class Table(NamedTuple):
+    title: str
+    columns: list[str]
+    rows: list[list[Cell]]
+
+
+def microseconds(nanoseconds: float) -> int | float:
+    whole = round(nanoseconds)
+    return whole / 1000 if whole % 1000 else whole // 1000
+
+
+def time(nanoseconds: float, sign: str = "") -> Cell:
+    size, unit = next((pair for pair in ((1e9, "s"), (1e6, "ms")) if abs(nanoseconds) >= pair[0]), (1e3, "us"))
+    value = nanoseconds / size
+    digits = 0 if abs(value) >= 99.95 or not value else 1 if abs(value) >= 9.995 else 2
+    return Cell(f"{value:{sign},.{digits}f} {unit}", nanoseconds)
+
+
+def share(part: float, whole: float, sign: str = "") -> Cell:
+    percent = 100 * part / whole if whole else 0
+    return Cell(f"{percent:{sign}.{1 if 0 < abs(percent) < 9.95 else 0}f}%", percent)
+
+
+def number(value: float) -> Cell:
+    return Cell(f"{value:,.0f}" if value == round(value) else f"{value:,.1f}", value)
+
+
+def name(text: str, width: int = 80) -> Cell:
+    """A path differs at its end, and a kernel's signature at its start."""
+    short = _NOISE.sub("", text) or "(no name)"
+    if len(short) > width:
+        short = "..." + short[3 - width :] if "/" in short and "<" not in short else short[: width - 3] + "..."
+    return Cell(short, text)
