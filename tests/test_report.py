@@ -5,6 +5,7 @@ import io
 import json
 import math
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,12 +14,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import browser
+from gpuhop.formats.journal import TaskStatus
 from gpuhop.formats.metric_lines import LineReader
 from gpuhop.formats.request import Job, Settings
 from gpuhop.host import feed, metrics
 from gpuhop.report import charts, usage
+from gpuhop.report.sweep import Row, Sweep
 from gpuhop.runner.usage_log import UsageLog
-from harness import card, is_alive, until
+from harness import STANDINS, card, is_alive, until
 
 HOSTILE = ["</script><img src=x onerror=alert(1)>", '"><svg onload=alert(2)>', "<!--<script>", "=1+1", "&amp;"]
 TRAIN = """
@@ -145,6 +148,18 @@ def test_a_sweeps_table_and_page_show_its_best_parameters(hop):
     assert [each for each in (best, "val/acc, by step", "Timeline", "CUDA out of memory") if each not in text] == []
     assert "Did you mean 'loss'?" in hop.refused("report", "--sort", "los")
     assert "cannot write no/page.html" in hop.refused("report", "--html", "no/page.html")
+
+
+def test_the_best_is_by_a_result_and_not_by_a_setting():
+    def best(sort=(), **columns):
+        tasks = [TaskStatus(n, "succeeded", 1, 0, 1.0, "") for n in range(3)]
+        rows = [Row(task, {}, "", {name: values[task.task] for name, values in columns.items()}) for task in tasks]
+        found = Sweep(rows, sort).best
+        return found and (found.title, found.rows[0].status.task)
+
+    assert best(val_precision=[16] * 3, loss_scale=[1, 2, 3], loss=[math.nan, 2, 1]) == ("lowest loss", 2)
+    assert best(loss=[1, 2, 3], test_acc=[1, 2, 3], valAcc=[1, 3, 2]) == ("highest valAcc", 1)
+    assert (best(speed=[1, 3, 2]), best(["-speed"], speed=[1, 3, 2])) == (None, ("highest speed", 1))
 
 
 def sweep_hostile_text(hop):
@@ -281,9 +296,17 @@ def test_a_pods_samples_and_metrics_come_home(hop, request, service):
 
 
 @costly
-def test_metrics_are_read_on_a_cluster(site):
+def test_metrics_and_samples_of_two_slurm_nodes(site):
     hop = site.add("there", "login")
-    hop("sweep", "-g", 0, "-p", "n=1,2", "--", "sh", "-c", "echo step=1 loss=nan; echo step=2 loss={n}")
+    site.hop.gpus(2)
+    machine = shutil.copy(hop.folder / "gpus.json", site.shared)
+    (site.shared / "computing").mkdir()
+    Path(machine).write_text(Path(machine).read_text().replace(str(hop.folder), str(site.shared)))
+    standin = shutil.copy(STANDINS / "nvidia-smi", site.shared)
+    site.drop_in("login", "nvidia-smi", f'#!/bin/sh\nSTANDIN_GPUS={machine} exec {standin} "$@"\n')
+    script = "echo step=1 loss=nan; echo step=2 loss={n}; sleep 7"
+    said = hop("sweep", "-g", 1, "--nodes", 2, "-p", "n=1,2", "--", "sh", "-c", script).stderr
+    assert "All 2 GPUs did nothing" in said
     assert hop.json("report", "--html", "page.html")["best"]["parameters"] == {"n": "1"}
     assert "loss, by step" in (hop.cwd / "page.html").read_text()
 

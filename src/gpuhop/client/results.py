@@ -18,9 +18,9 @@ from . import explain, usage
 from .job import JobHandle
 
 _TASKS_PER_CALL = 500
-_BYTES_IN_ALL = 128 << 20
-_FEWEST_BYTES, _MOST_BYTES = 32 << 10, 8 << 20  # Of one log.
-_BYTES_OF_A_CURVE = 2 << 20
+_BYTES_IN_ALL = 64 << 20
+_FEWEST_BYTES, _MOST_BYTES = 16 << 10, 8 << 20  # Of one log.
+_BYTES_OF_A_CURVE = 1 << 20
 _FAULTS_SHOWN = 3
 _ROUNDING_SECONDS = 0.002  # Without it, a task could seem to overlap the next.
 
@@ -66,7 +66,8 @@ def for_page(handle: JobHandle, status: Status, sweep: Sweep, whole_logs: bool, 
         for task, _, attempts, *_ in (row.status for row in job_page.drawn_rows(sweep))
     }
     readings = usage.readings(handle, status)
-    attempts = [attempt for start in status.starts for attempt in _attempts(handle, status, start)]
+    sampled = {each.start: each.time for each in readings}
+    attempts = [each for start in status.starts for each in _attempts(handle, status, start, sampled.get(start, 0))]
     causes = []
     if status.tasks["failed"] or (status.has_ended and status.state != "succeeded"):
         found = explain.as_json(handle, status)
@@ -83,10 +84,10 @@ def _bring_files(handle: JobHandle, status: Status, warn: Callable[[str], None])
         warn(f"the tasks' {metrics.FILE} files may be missing: {error}")
 
 
-def _attempts(handle: JobHandle, status: Status, start: str) -> Iterator[job_page.Attempt]:
+def _attempts(handle: JobHandle, status: Status, start: str, latest: float) -> Iterator[job_page.Attempt]:
+    """`latest` is a time at which the start was alive. What it left running is drawn up to its last sign of life."""
     parser, prefix = JournalParser(), usage.shard_prefix(handle, start)
     running: dict[int, job_page.Attempt] = {}
-    latest = 0.0
     for event in (event for chunk in handle.folder.chunks(paths.journal(start)) for event in parser.feed(chunk)):
         with contextlib.suppress(KeyError, TypeError, ValueError):
             if event["event"] == "started":

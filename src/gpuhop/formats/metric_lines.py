@@ -28,7 +28,9 @@ _NO_METRIC = re.compile(
     r"(cuda|cpu|device|localhost|port|(?:local_)?rank|pid|line|errno|exitcode|debug|info|warn(?:ing)?|root|__main__)\Z",
     re.IGNORECASE,
 )
-_COMPLAINT = re.compile(r"[a-z](?:Error|Exception|Warning): |NCCL (?:INFO|WARN)|(?:srun|slurmstepd|^gpuhop): ")
+_COMPLAINT = re.compile(
+    r"[A-Za-z](?:Error|Exception|Warning): |NCCL (?:INFO|WARN)|(?:srun|slurmstepd|^gpuhop): |CUDA_LAUNCH_BLOCKING"
+)
 _QUOTES_CODE = re.compile(r'Traceback \(most recent call last\)|File ".*", line \d|:\d+: \w*Warning: ')
 _INDENTED = re.compile(r"(?:\[\w+\]: ?)?(?:  |\t)")
 _OBJECT = re.compile(r"""\{\s*["']""")

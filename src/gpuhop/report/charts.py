@@ -140,7 +140,7 @@ def _merge(row: list[Span], length: float) -> Iterator[Span]:
 
 def _box(span: Span, row: int, length: float) -> Html:
     x, width = span.start / length * _WIDTH, (span.end - span.start) / length * _WIDTH
-    width = width - 1 if width > 3 * _NARROWEST_SPAN else max(width, 0.7)
+    width = width - 1 if width > 3 * _NARROWEST_SPAN else max(width, _NARROWEST_SPAN)
     place = {"x": f"{x:.1f}", "y": row + 0.06, "width": f"{width:.1f}", "height": 0.88}
     return tag("rect", tag("title", span.label), class_=span.tone, **place)
 

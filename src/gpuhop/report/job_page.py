@@ -13,7 +13,7 @@ from ..model.status import Status
 from . import charts, page
 from .page import Cell, Html
 from .sweep import Best, Column, Row, Sweep, number
-from .usage import Reading, Usage
+from .usage import FEWEST_SAMPLES, Reading, Usage
 
 MOST_METRICS = 30
 
@@ -71,9 +71,9 @@ def render(facts: Facts) -> Html:
         *(page.paragraph(text, "warn") for text in facts.warnings),
         page.section("Metrics", *_curves(facts)),
         page.section("Tasks", _tasks(sweep)),
-        page.section(f"Each parameter's {sweep.best.title}", _parameters(sweep.best)) if sweep.best else "",
+        page.section(f"{sweep.best.metric} by parameter", _parameters(sweep.best)) if sweep.best else "",
         page.section("Timeline", *_timeline(facts, clock, length)),
-        page.section("GPU use", *_use(facts, clock)) if facts.usage else "",
+        page.section("GPU use", *_use(facts, clock)),
         page.section("Failures", *_failures(facts)),
     )
 
@@ -208,10 +208,11 @@ def _timeline(facts: Facts, clock: Callable[[str, float], float], length: float)
 
 
 def _use(facts: Facts, clock: Callable[[str, float], float]) -> list[Html]:
-    assert facts.usage
     by_gpu: dict[str, list[Reading]] = {}
     for each in facts.readings:
         by_gpu.setdefault(each.gpu, []).append(each)
+    if all(sum(each.samples for each in own) < FEWEST_SAMPLES for own in by_gpu.values()):
+        return []
     tones = {name: f"c{at % 8}" for at, name in enumerate(itertools.islice(by_gpu, _MOST_GPU_CURVES))}
 
     def chart(title: str, value: Callable[[Reading], float], unit: str, top: float | None) -> Html:
@@ -231,7 +232,7 @@ def _use(facts: Facts, clock: Callable[[str, float], float]) -> list[Html]:
             *(Cell(f"{size / 1024:.1f} GB", size) if size else None for size in gpu[2:4]),
             Cell(wording.duration(gpu.seconds), gpu.seconds),
         ]
-        for gpu in facts.usage.gpus
+        for gpu in (facts.usage.gpus if facts.usage else [])
     )
     header = ["GPU", "busy", "peak memory", "total memory", "sampled for"]
     return [charts.side_by_side(drawn), charts.legend(tones), page.table(header, rows)]

@@ -32,6 +32,7 @@ _LOWER_IS_BETTER = {
 }
 _HIGHER_IS_BETTER = {"acc", "accuracy", "f1", "auc", "auroc", "map", "iou", "miou", "dice", "bleu", "rouge", "psnr"}
 _HIGHER_IS_BETTER |= {"ssim", "reward", "return", "score", "precision", "recall", "top", "r2"}
+_NO_RESULT = {"scale", "weight", "coef", "std", "time", "p", "k", "steps", "every", "interval"}  # As in loss_scale.
 _HELD_OUT = {"val": 0, "valid": 0, "validation": 0, "eval": 0, "dev": 0, "test": 1, "train": 3, "training": 3}
 _NAMES_LISTED = 30
 
@@ -81,6 +82,8 @@ class Sweep:
         """A name in `sort` may have `-` before it. `patterns` choose among the metrics."""
         self.rows = rows
         self._counts = Counter(name for row in rows for name in row.metrics)
+        some = {name: value for row in rows for name, value in row.metrics.items()}
+        self._constants = some.keys() - {n for row in rows for n, value in row.metrics.items() if value != some[n]}
         self._columns = self._make_columns()
         keys = [self._find(word) for word in sort]
         for column, is_reversed in reversed(keys):
@@ -96,15 +99,11 @@ class Sweep:
         return [column for column in self._columns if column.kind != "metric" or column.key in shown]
 
     def by_interest(self) -> list[str]:
-        """What differs between tasks, and what most tasks have, comes first."""
-        values: dict[str, set[float]] = {name: set() for name in self.metrics}
-        for row in self.rows:
-            for name, value in row.metrics.items():
-                if name in values and len(values[name]) < 2:
-                    values[name].add(value)
+        """Settings are printed before results, so of metrics that are otherwise alike the later come first."""
+        latest_first = self.metrics[::-1]
         return sorted(
-            self.metrics,
-            key=lambda n: (n not in self._foremost, _is_highest(n) is None, len(values[n]) < 2, -self._counts[n]),
+            latest_first,
+            key=lambda n: (n not in self._foremost, n in self._constants, _is_highest(n) is None, -self._counts[n]),
         )
 
     def _make_columns(self) -> list[Column]:
@@ -158,7 +157,8 @@ class Sweep:
     def _find_best(self, sorted_by: dict[str, bool]) -> Best | None:
         """By the metric that the user sorts by, or else by one whose name tells which way is better."""
         telling = (name for name in self.metrics if _is_highest(name) is not None)
-        for metric in list(sorted_by)[:1] or sorted(telling, key=lambda name: (_split(name), -self._counts[name])):
+        likeliest = sorted(telling, key=lambda name: (name in self._constants, _split(name), -self._counts[name]))
+        for metric in list(sorted_by)[:1] or likeliest:
             known = _is_highest(metric)
             is_highest = sorted_by[metric] if known is None else known
             rows = [
@@ -203,7 +203,7 @@ def _words(name: str) -> list[str]:
 
 def _is_highest(name: str) -> bool | None:
     words = set(_words(name))
-    if words & {"scale", "weight", "coef", "std", "time", "p", "k", "steps"}:  # As in loss_scale and top_k.
+    if words & _NO_RESULT:
         return None
     return False if words & _LOWER_IS_BETTER else True if words & _HIGHER_IS_BETTER else None
 
