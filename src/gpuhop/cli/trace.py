@@ -34,8 +34,11 @@ def _percent(text: str) -> float:
 @click.option(
     "--fail-above", metavar="PERCENT", type=Parsed(_percent), help="With diff, exit 1 if B is slower than A by more."
 )
+@click.option("--html", metavar="FILE", type=click.Path(dir_okay=False, readable=False), help="Also write a page.")
 @json_option
-def trace(words: tuple[str, ...], task: int | None, top: int | None, fail_above: float | None, as_json: bool) -> None:
+def trace(
+    words: tuple[str, ...], task: int | None, top: int | None, fail_above: float | None, html: str | None, as_json: bool
+) -> None:
     """Sum up a Chrome trace, a folder with one for each rank, or those of a job run with --profile.
 
     The default is the latest job, and - is standard input. `diff` ranks what changed from A to B.
@@ -54,11 +57,16 @@ def trace(words: tuple[str, ...], task: int | None, top: int | None, fail_above:
     subjects: tuple[str | None, ...] = words[1:] if is_diff else words or (None,)
     if task is not None and all(map(_is_path, subjects)):
         raise click.UsageError("--task goes with a job, not with a file.")
-    profiles = [load(path) for path in [_find(subject, task) for subject in subjects]]
-    if is_diff:
-        _show_difference(Difference(*profiles), top, fail_above, as_json)
+    paths = [_find(subject, task) for subject in subjects]
+    profiles = [load(path) for path in paths]
+    found = Difference(*profiles) if is_diff else profiles[0]
+    if html is not None:
+        _refuse_to_replace(html, profiles)
+        _write_page(html, found, [os.path.basename(word or "") or word or "the latest job" for word in subjects])
+    if isinstance(found, Difference):
+        _show_difference(found, top, fail_above, as_json)
     else:
-        _show_profile(profiles[0], top, as_json)
+        _show_profile(found, top, as_json)
 
 
 def summary_lines(folder_or_file: str) -> list[str]:
@@ -86,6 +94,21 @@ def _show_difference(difference: Difference, top: int | None, fail_above: float 
     if fail_above is not None and difference.percent > fail_above:
         output.say(f"the time changed by {difference.percent:+.2f}%, which is above --fail-above {fail_above:g}")
         sys.exit(1)
+
+
+def _refuse_to_replace(path: str, profiles: list[Profile]) -> None:
+    if os.path.realpath(path) in {os.path.realpath(rank.file) for profile in profiles for rank in profile.ranks}:
+        raise GpuhopError(f"--html {path} would replace the trace itself. Name another file, such as trace.html")
+
+
+def _write_page(path: str, found: Profile | Difference, names: list[str]) -> None:
+    from ..report import page, trace_page
+
+    if isinstance(found, Difference):
+        page.write(path, trace_page.of_difference(f"From {names[0]} (A) to {names[1]} (B)", found))
+    else:
+        page.write(path, trace_page.of_profile(f"Trace of {names[0]}", found))
+    output.say(f"wrote {path}")
 
 
 def _warn(warnings: list[str]) -> None:

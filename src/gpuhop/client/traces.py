@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from ..formats import paths
+from ..formats import paths, profiles
 from ..formats.errors import GpuhopError
 from . import fetch
 from .job import JobHandle
@@ -16,7 +16,7 @@ def of_job(handle: JobHandle, task: int | None, warn: Callable[[str], None]) -> 
         raise GpuhopError(f"job {record.id} is a sweep. Choose a task with --task N, from 0 to {record.total - 1}")
     handle.check_task(task or 0)
     status = handle.status_or_unknown()
-    inside = f"{paths.OUT}/{task or 0}/traces"
+    inside = f"{paths.OUT}/{task or 0}/{profiles.FOLDER}"
     fetched = fetch.fetch(handle.backend, record, [f"{inside}/*.json*"], None, status.has_ended, warn)
     for name in fetched.missed:
         warn(f"{name} could not be fetched: it kept changing, or is gone")

@@ -4,6 +4,7 @@ import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from operator import add
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ _KINDS = {
 _STEP = re.compile(r"ProfilerStep#\d+")
 _JAX_GPU = re.compile(r"/device:GPU:(\d+)")
 _JAX_STEP = "step_num"
+_LATEST = 2**63
 
 Interval = tuple[int, int]
 
@@ -56,6 +58,7 @@ class Collector:
         self._edges: dict[tuple[str, str], list[Event[Any]]] = defaultdict(list)
         self._labels: dict[tuple[str, ...], str] = {}  # Of processes and threads.
         self._untimed = self._unpaired = 0
+        self._origin: int | None = None  # Times count from it, so that scaling a float loses no nanosecond.
 
     def add(self, events: list[Event[Any]]) -> None:
         self.events += len(events)
@@ -77,7 +80,7 @@ class Collector:
 
     def _add_complete(self, events: Iterable[Any]) -> None:
         """The hot loop."""
-        times = self._times
+        times, origin = self._times, self._origin
         for event in events:
             args, category, name, device = event.args, event.cat, event.name, None
             if args is not None:
@@ -89,7 +92,9 @@ class Collector:
             try:
                 if event.dur < 0:
                     raise ValueError
-                span = [round(event.ts * 1000), round(event.dur * 1000)]
+                if origin is None:
+                    origin = self._origin = int(event.ts) if abs(event.ts) < _LATEST else None
+                span = [round((event.ts - origin) * 1000), round(event.dur * 1000)]
                 times[category, name, event.pid, event.tid, device].fromlist(span)
             except (TypeError, ValueError, ArithmeticError):
                 self._untimed += 1
@@ -128,7 +133,7 @@ class Collector:
 
 def _elapsed(start: Any, end: Any) -> float | None:
     try:
-        return float(round(end * 1000) - round(start * 1000)) / 1000
+        return float(Decimal(str(end)) - Decimal(str(start)))
     except ArithmeticError:
         return None
 

@@ -131,7 +131,8 @@ def _longest_gaps(profile: Profile) -> Table:
     def doing(gap: Gap) -> Cell:
         if gap.cpu is None:
             return name("no long operator: Python, short operators, or code that is not traced")
-        return Cell(f"{name(gap.cpu).text} ({share(gap.cpu_time, gap.duration).text} of it)", gap.cpu)
+        part = f" ({share(gap.cpu_time, gap.duration).text} of it)"
+        return Cell(name(gap.cpu).text + part, gap.cpu + part)
 
     rows = [
         [time(gap.duration), time(gap.at), _gpu_name(profile, rank, gap.device), doing(gap)]
