@@ -112,6 +112,41 @@ def test_a_call_fails_alone_and_its_exception_comes_back_as_itself(hop):
     """)
 
 
+def test_what_a_script_defines_works_inside_a_call_and_is_unharmed_by_it(hop):
+    hop.write("sub/statistics.py", "def mean(values):\n    return 'mine'")
+    hop.write("beside.txt", "sent")
+    hop.python("""
+        import functools, itertools, multiprocessing, pathlib, pickle, sys, threading, pytest
+        sys.path.insert(0, "sub")
+        sys.modules.pop("statistics", None)
+        import statistics
+        SCALE = 1
+        class Box:
+            def scaled(self): return SCALE
+        class Falsy(Exception):
+            def __len__(self): return 0
+        @functools.lru_cache
+        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+        def helper(n): return -n
+        def call(n):
+            if n == 1: raise Falsy()
+            if n == 2: raise KeyError(Box(), threading.Lock())
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                pooled = pool.map(helper, [1])
+            return pickle.loads(pickle.dumps(Box())), fib(30), pooled, statistics.mean([1]), str(pathlib.Path(__file__).parent)
+        results = gpuhop.map(call, range(3), snapshot=True, return_exceptions=True)
+        (box, *rest, folder), falsy, key = results
+        assert (type(box), rest, len(results)) == (Box, [832040, [-1], "mine"], 3)
+        assert (folder.endswith(f"{results.job.id}/code"), type(falsy), type(key)) == (True, Falsy, KeyError)
+        SCALE = 10
+        assert box.scaled() == 10
+        left = gpuhop.map(abs, range(3))
+        assert list(itertools.islice(left, 1)) == [0]
+        with pytest.raises(gpuhop.GpuhopError, match="was left early"):
+            list(left)
+    """)
+
+
 WAITING = """
 import os, time
 def call(n):
@@ -119,16 +154,17 @@ def call(n):
         time.sleep(0.05)
     return n * 2
 results = gpuhop.map(call, range(4), slots=2)
-for value in results:
+held = iter(results) if os.environ.get("HOLD") else results
+for value in held:
     print(value, flush=True)
     if os.environ.get("LEAVE"):
         break
 """
 
 
-@pytest.mark.parametrize("how", ["break", "ctrl-c"])
+@pytest.mark.parametrize("how", ["break", "ctrl-c", "held"])
 def test_leaving_the_loop_cancels_the_job(hop, how):
-    program = hop.start_python(WAITING, env={"LEAVE": "1" * (how == "break")})
+    program = hop.start_python(WAITING, env={"LEAVE": "1" * (how != "ctrl-c"), "HOLD": "1" * (how == "held")})
     assert program.stdout.readline() == "0\n"
     if how == "ctrl-c":
         program.send_signal(signal.SIGINT)
@@ -161,7 +197,7 @@ def test_in_another_python_a_modules_function_works_and_a_lambda_is_refused_befo
         import pytest, work
         six, error = gpuhop.map(work.version, [1, 0], python="{OLD_PYTHON}", return_exceptions=True)
         assert (six, type(error)) == (6, ZeroDivisionError)
-        with pytest.raises(gpuhop.GpuhopError, match="Python is 3.6.* <lambda> cannot be sent"):
+        with pytest.raises(gpuhop.GpuhopError, match="(?s)before it took a GPU:.the job's Python is 3.6.* <lambda> cannot be sent"):
             list(gpuhop.map(lambda n: n, [1], python="{OLD_PYTHON}"))
     """)
     status = hop.status()

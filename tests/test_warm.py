@@ -59,6 +59,19 @@ threading.Thread(target=lambda: (time.sleep(0.2), print("thread"))).start()
 threading.Thread(target=time.sleep, args=[300], daemon=True).start()
 concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 0.1)
 """,
+    "tee": """
+import os, pathlib, sys, threading, time
+class Tee:
+    def __init__(self): self.file = open(os.environ["GPUHOP_OUT"] + "/tee", "w")
+    def write(self, text): sys.__stdout__.write(text); self.file.write(text)
+    def flush(self): self.file.flush()
+sys.stdout = Tee()
+where = pathlib.PurePath("global")
+class Saver:
+    def __del__(self): sys.__stdout__.write(f"{where}\\\\n")
+saver = Saver()
+print("teed")
+""",
     "children": """
 import multiprocessing
 def square(n): return n * n
@@ -182,6 +195,19 @@ def test_what_would_change_an_import_runs_cold_and_says_why(hop, library):
     hop.write("e.py", "import picks, os; print(picks.GPU == os.environ['CUDA_VISIBLE_DEVICES'])")
     assert "their CUDA_VISIBLE_DEVICES" in hop("sweep", "--warm", "-p", "n=0..3", "--", "python", "e.py", "{n}").stderr
     assert hop.outputs() == [["True"]] * 4
+
+
+@pytest.mark.parametrize("how", ["import sys; sys.path.insert(0, 'far'); import helper", "import onpath"])
+def test_a_variable_that_a_module_elsewhere_sets_is_honoured_by_every_task(hop, library, how):
+    library("reads", "MODE = os.environ.get('MODE')")
+    for path in ("far/helper.py", "src/onpath.py"):
+        hop.write(path, "import os\nos.environ.update(MODE='set')")
+    hop.write("t.py", f"{how}\nimport reads; print(reads.MODE)")
+    hop.env["PYTHONPATH"] += f":{hop.cwd}/src"
+    assert (
+        "the script sets" in hop("sweep", "--warm", "--slots", 1, "-p", "n=0..2", "--", "python", "t.py", "{n}").stderr
+    )
+    assert hop.outputs() == [["set"]] * 3
 
 
 def test_a_dead_server_is_replaced_and_loses_no_task(hop, library):

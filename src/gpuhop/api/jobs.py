@@ -10,9 +10,10 @@ from typing import Any, Unpack
 
 from .. import backends
 from ..cli import attend, output, start, views
-from ..client import fetch, leftovers, records, sources
+from ..client import fetch, leftovers, records, sources, stages
 from ..client.job import JobHandle
-from ..formats import calls
+from ..client.logs import last_lines
+from ..formats import calls, paths
 from ..formats.errors import GpuhopError, explain
 from ..model import notices, units
 from ..model.options import Options
@@ -129,7 +130,7 @@ class Job:
         """The results of a `map`, as `map` yields them. Leaving this loop early cancels nothing."""
         from .mapping import follow
 
-        return follow(self, ordered, return_exceptions, progress=True, is_owner=False)
+        return follow(self, ordered, return_exceptions, progress=True)
 
 
 def run(command: Sequence[Path] | None = None, /, **options: Unpack[RunOptions]) -> Job:
@@ -172,6 +173,12 @@ def submit(kind: str, keywords: Any, flags: Options, make: sources.Maker | None 
 def failure(handle: JobHandle, status: _Status) -> JobFailed:
     from ..cli import report
 
+    if status.stage == stages.PYTHON and status.exit_code:  # Resuming would not help.
+        stage = handle.stages[status.stage]
+        said = last_lines(stage.folder, paths.task_log(0, 0), 3)
+        return JobFailed(
+            "\n".join([f"job {handle.record.id} was refused before it took a GPU:", *said]), Status._of(status)
+        )
     return JobFailed(report.ending(handle, status, with_stage_log=True), Status._of(status))
 
 

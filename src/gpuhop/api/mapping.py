@@ -1,5 +1,6 @@
 """`map`."""
 
+import atexit
 import contextlib
 import functools
 import sys
@@ -12,9 +13,10 @@ from ..client.call_results import Collector
 from ..client.calls import Calls
 from ..client.job import JobHandle
 from ..formats import wording
+from ..formats.errors import GpuhopError
 from ..model.status import Status
 from . import jobs
-from .keywords import MapOptions, to_flags
+from .keywords import MapOptions, Path, to_flags
 
 Value = TypeVar("Value")
 _BAR_WIDTH = 24
@@ -24,16 +26,52 @@ _FRAME_SECONDS = 0.2
 class Results(Generic[Value]):
     """An iterator over what the calls return. `job` is None if there were no calls."""
 
-    def __init__(self, job: jobs.Job | None, values: Generator[Value, None, None]) -> None:
+    def __init__(self, job: jobs.Job | None, total: int, values: Generator[Value, None, None]) -> None:
         self.job = job
+        self._total = total
         self._values = values
+        self._delivered = 0
+        self._is_left = job is None
+        if job:
+            atexit.register(self._at_exit)
+
+    def __len__(self) -> int:
+        return self._total
 
     def __next__(self) -> Value:
-        return next(self._values)
+        if self._is_left and self._delivered < self._total:
+            raise GpuhopError(f"this loop was left early, which cancelled its job. {self.job}.results() has what ended")
+        try:
+            value = next(self._values)
+        except BaseException:
+            self._leave()
+            raise
+        self._delivered += 1
+        return value
 
     def __iter__(self) -> Iterator[Value]:
-        """Leaving the loop drops this generator, which closes the one inside."""
-        yield from self._values
+        """Leaving the loop drops this generator, which closes it."""
+        try:
+            yield from (next(self) for _ in range(self._delivered, self._total))
+        finally:
+            self._leave()
+
+    def _at_exit(self) -> None:
+        if self._delivered or getattr(sys, "last_type", None) is KeyboardInterrupt:
+            self._leave()
+        else:
+            output.say(f"the job goes on. For its results: {self.job}.results()")
+
+    def _leave(self) -> None:
+        if self._is_left or self.job is None:
+            return
+        self._is_left = True
+        atexit.unregister(self._at_exit)
+        self._values.close()
+        try:
+            _see_out(self.job, has_all=self._delivered == self._total)
+        except GpuhopError as error:  # It must not hide the exception that ended the loop.
+            output.warn(f"{error}\nJob {self.job.id} may still run. To stop it: gpuhop cancel {self.job.id}")
 
 
 def map(
@@ -42,7 +80,7 @@ def map(
     *iterables: Iterable[Any],
     ordered: bool = True,
     return_exceptions: bool = False,
-    python: str | Sequence[str] | None = None,
+    python: Path | Sequence[str] | None = None,
     progress: bool = True,
     **options: Unpack[MapOptions],
 ) -> Results[Value]:
@@ -56,43 +94,41 @@ def map(
     flags = {"warm": True, **to_flags("map", MapOptions, options)}
     calls = Calls(function, zip(*iterables, strict=False))
     if not calls.total:
-        return Results(None, (value for value in list[Value]()))
+        return Results(None, 0, (value for value in list[Value]()))
     job = jobs.submit("sweep", options, flags, functools.partial(calls.source, python))
-    return Results(job, follow(job, ordered, return_exceptions, progress, is_owner=True))
+    return Results(job, calls.total, follow(job, ordered, return_exceptions, progress))
 
 
-def follow(
-    job: jobs.Job, ordered: bool, return_exceptions: bool, progress: bool, is_owner: bool
-) -> Generator[Any, None, None]:
+def follow(job: jobs.Job, ordered: bool, return_exceptions: bool, progress: bool) -> Generator[Any, None, None]:
     with jobs.opened(job.id) as handle:
         collector, view = Collector(handle, ordered), _Progress(handle, progress)
     outcomes, ending = collector.collect(view.on_event, view.update), None
-    try:
+    with contextlib.closing(view):
         while True:
             with jobs.as_a_command():
                 outcome = next(outcomes, None)
             if outcome is None:
-                break
+                return
             error = outcome.error
             if outcome.is_unfinished:
                 error = ending = ending or jobs.failure(handle, view.status)
             # A job that ran no call has no results to stand among.
-            if error and (not return_exceptions or (error is ending and not any(handle.progress.ledger.attempts))):
+            is_yielded = return_exceptions and (error is not ending or any(handle.progress.ledger.attempts))
+            if error is not None and not is_yielded:
                 raise error
-            yield error or outcome.value
-    finally:
-        view.close()
-        if is_owner and not sys.is_finalizing():
-            _leave(handle, has_all=collector.delivered == handle.record.total)
+            yield outcome.value if error is None else error
 
 
-def _leave(handle: JobHandle, has_all: bool) -> None:
-    """`zip` leaves a loop after the last result, and that job is about to succeed."""
-    if not has_all and not handle.status_or_unknown().has_ended:
-        output.say(f"cancelling job {handle.record.id}")
-        handle.stop()
-    *_, status = handle.watch(lambda event: None, lambda status: None)
-    attend.bring_home(handle, status)
+def _see_out(job: jobs.Job, has_all: bool) -> None:
+    """With all its results delivered, a job is about to end by itself."""
+    with jobs.opened(job.id) as handle:
+        if not has_all and not handle.status().has_ended:
+            output.say(f"cancelling job {job.id}")
+            handle.stop()
+        for status in handle.watch(lambda event: None, lambda status: None):
+            if status.is_unreadable:
+                raise GpuhopError(status.reason)
+        attend.bring_home(handle, status)
 
 
 class _Progress(views.View):
@@ -112,7 +148,11 @@ class _Progress(views.View):
         if not status.is_unreadable:
             super().update(status)
         self.tell(status)
-        is_due = status.has_ended or time.monotonic() - self._drawn_at > _FRAME_SECONDS
+        is_due = (
+            not (status.tasks["pending"] or status.tasks["running"])
+            or status.has_ended
+            or time.monotonic() - self._drawn_at > _FRAME_SECONDS
+        )
         if self._is_shown and is_due and status.seconds is not None and not status.stage:
             self._drawn_at, tasks = time.monotonic(), status.tasks
             done = tasks["succeeded"] + tasks["failed"]

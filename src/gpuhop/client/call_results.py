@@ -18,6 +18,7 @@ from ..formats.payloads import PACKAGE
 from ..host import outputs, store
 from ..model.status import Status
 from ..transport import Transport, Unreachable
+from .calls import sent_classes
 from .folder import JobFolder
 from .job import JobHandle
 from .logs import last_lines
@@ -175,4 +176,8 @@ def _with_source(traceback: str) -> str:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(module.removeprefix(f"{PACKAGE}."), name)
+        found = super().find_class(module.removeprefix(f"{PACKAGE}."), name)
+        if name != "_class_setstate":
+            return found
+        # A class of this program's own must not get the job's copies of its methods.
+        return lambda kind, state: kind if kind in sent_classes else found(kind, state)

@@ -1,14 +1,17 @@
 """Turn a function and its arguments into a job's tasks."""
 
 import array
+import functools
 import marshal
+import operator
 import os
 import re
 import shlex
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import cloudpickle
 
@@ -25,6 +28,8 @@ _RUNNER = f"__import__('os').getenv('GPUHOP_OUT').rsplit('/', 2)[0] + '/{paths.R
 _VERSION = "{}.{}".format(*sys.version_info)
 _MOST_HINTS = 50
 
+sent_classes: "weakref.WeakSet[type]" = weakref.WeakSet()  # By value.
+
 
 class Calls:
     """They are pickled at once, one at a time, into a file."""
@@ -40,13 +45,17 @@ class Calls:
             grid.check_total(number + 1)
         self.total = len(self._ends) - 1
 
-    def source(self, python: str | Sequence[str] | None, target: Target, options: Options) -> sources.Source:
+    def source(
+        self, python: str | os.PathLike[str] | Sequence[str] | None, target: Target, options: Options
+    ) -> sources.Source:
         is_ours = target.kind == "local" and "image" not in options and python is None
+        python = [os.fspath(python)] if isinstance(python, os.PathLike) else python
         interpreter = shlex.split(python) if isinstance(python, str) else list(map(os.fspath, python or []))
         interpreter = interpreter or [sys.executable if is_ours else "python3"]
         is_in_doubt = self.by_value and not is_ours and not _is_surely_alike(interpreter, target, options)
+        root = places.project_root(os.path.realpath("."))
         header = {"python": _VERSION, "needs_same_python": self.by_value}
-        self._file.write(files.pack({**header, "path": _path(everything=is_ours)}))
+        self._file.write(files.pack({**header, "root": root, "path": _path(None if is_ours else root)}))
         self._ends.append(self._file.tell())
         calls.write_index(self._file, self._ends)
         boot = payloads.boot(_RUNNER, "call")
@@ -73,6 +82,16 @@ class Calls:
         return pickler.modules
 
 
+class _Cache(NamedTuple):
+    """Unpickles as `lru_cache`'s decorator. What that makes is pickled by name, which a job could not look up."""
+
+    maxsize: int | None
+    typed: bool
+
+    def __reduce__(self) -> Any:
+        return functools.lru_cache, tuple(self)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, protocol=calls.PROTOCOL)
@@ -83,11 +102,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(thing, types.CodeType):  # cloudpickle would drop the name of its file.
             self.by_value = self.by_value or thing.co_name
             return marshal.loads, (marshal.dumps(thing),)
+        if hasattr(thing, "cache_parameters") and thing.__module__ == "__main__" and not isinstance(thing, type):
+            return operator.call, (_Cache(**thing.cache_parameters()), thing.__wrapped__)
         reduced = super().reducer_override(thing)
         is_named = isinstance(thing, types.FunctionType | type)
         module = thing.__name__ if isinstance(thing, types.ModuleType) else is_named and thing.__module__
         if is_named and reduced is not NotImplemented and module != "builtins":
             self.by_value = self.by_value or thing.__qualname__
+            if isinstance(thing, type):
+                sent_classes.add(thing)
         elif module and re.fullmatch(r"(?!cloudpickle|__main__|gpuhop\b)[\w.]+", module):
             self.modules[module] = None
         return reduced
@@ -101,12 +124,12 @@ def _is_surely_alike(interpreter: list[str], target: Target, options: Options) -
     return backend.transport.call(checking.python_version, target.settings.get("setup", []), interpreter[0]) == _VERSION
 
 
-def _path(everything: bool) -> list[tuple[str, str | None]]:
-    """The folders that this program imports from, and where each is in the project. Elsewhere, only those that are."""
-    root, found = places.project_root(os.path.realpath(".")), []
-    for entry in dict.fromkeys(map(os.path.realpath, filter(None, sys.path))):
-        is_installed = "-packages" in entry or entry.startswith(os.path.realpath(sys.base_prefix) + "/lib")
-        inside = os.path.relpath(entry, root) if f"{entry}/".startswith(f"{root}/") and not is_installed else None
-        if inside or everything:
-            found.append((entry, inside))
-    return found
+def _path(within: str | None) -> list[str]:
+    """The folders that this program imports from. With `within`, only the project's own."""
+    folders = list(dict.fromkeys(map(os.path.realpath, filter(None, sys.path))))
+    if within is None:
+        return folders
+    installed = os.path.realpath(sys.base_prefix) + "/lib"
+    return [
+        f for f in folders if f"{f}/".startswith(f"{within}/") and "-packages" not in f and not f.startswith(installed)
+    ]

@@ -29,7 +29,7 @@ def first_folder(mode: str, target: str, cwd: str) -> str:
     )
 
 
-def run(order: Json, fds: List[int], adds_folder: bool, report: Callable[[], None]) -> None:
+def run(order: Json, fds: List[int], adds_folder: bool, report: Callable[[Set[str]], None]) -> None:
     """It never returns. `fds` are the log, and what the task is to inherit."""
     code = 1
     try:
@@ -41,8 +41,9 @@ def run(order: Json, fds: List[int], adds_folder: bool, report: Callable[[], Non
             return
         if adds_folder:
             sys.path.insert(0, first_folder(order["mode"], order["arguments"][0], os.getcwd()))
-        code = _run_main(order)
-        report()
+        with imports.noting_writes() as written:
+            code = _run_main(order)
+        report(written)
         code = _shut_down(inherited, code)
     finally:
         os._exit(code & 0xFF)
@@ -101,7 +102,7 @@ def _be_a_new_process() -> None:
 
 
 def _run_main(order: Json) -> int:
-    mode, (target, *rest), main = order["mode"], order["arguments"], vars(sys.modules["__main__"])
+    mode, (target, *rest), main = order["mode"], order["arguments"], _new_main()
     sys.argv[:] = [target if mode == "script" else mode, *rest]
     if hasattr(sys, "orig_argv"):
         sys.orig_argv[-2:] = [mode] * (mode != "script") + order["arguments"]
@@ -130,6 +131,14 @@ def _run_main(order: Json) -> int:
     return 0
 
 
+def _new_main() -> Json:
+    """The server's own is in use until the end, and so would never let go of the task's objects."""
+    main = type(sys)("__main__")
+    vars(main).update(vars(sys.modules["__main__"]))
+    sys.modules.update({name: main for name in ("__main__", "__mp_main__") if name in sys.modules})
+    return vars(main)
+
+
 def _exit_code(code: object) -> int:
     if code is None or isinstance(code, int):
         return (code or 0) & 0xFF
@@ -145,9 +154,12 @@ def _shut_down(inherited: Set[str], code: int) -> int:
     with contextlib.suppress(Exception):  # Under MPS, leaving with work under way can harm the other clients.
         if sys.modules["torch.cuda"].is_initialized():
             sys.modules["torch.cuda"].synchronize()
+    is_flushed = _flush(sys.stdout, sys.stderr)
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    if "threading" in sys.modules:  # Python would stop daemon threads here. These may meet a closed file.
+        sys.modules["threading"].excepthook = lambda arguments: None  # type: ignore[attr-defined]
+    _finalize_objects([name for name in sys.modules if name not in inherited] + ["__main__", "__mp_main__"])
     _flush(sys.stdout, sys.stderr)
-    _finalize_objects([name for name in sys.modules if name not in inherited] + ["__main__"])
-    is_flushed = _flush(sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
     with contextlib.suppress(KeyError, OSError, AttributeError):
         sys.modules["ctypes"].CDLL(None).fflush(None)
     if code < 0:
@@ -156,16 +168,18 @@ def _shut_down(inherited: Set[str], code: int) -> int:
     return code if is_flushed else 120
 
 
-def _finalize_objects(own: List[str]) -> None:
-    """Drop what the task's modules hold, so that `__del__` runs, and then close the files that are left."""
-    for name in reversed(own):
-        module = sys.modules.get(name)
-        if type(module) is type(sys) and not imports.is_library(name, vars(module).get("__file__")):
-            names = vars(module)
-            for key in [key for key, value in names.items() if _may_hold_something(key, value)]:
-                names.pop(key, None)
+def _finalize_objects(new: List[str]) -> None:
+    """Drop the task's own modules, so that `__del__` runs, and then close the files that are left."""
+    own = {name for name in new if not imports.is_library(name, imports.file_of(sys.modules.get(name)))}
     _flush(*reversed(_open_files()))  # A collection could close a file before the buffer that writes to it.
+    for name in own:
+        sys.modules.pop(name, None)
     gc.collect()
+    objects = gc.get_objects()  # What a library or a thread still holds.
+    kinds = {kind for kind in set(map(type, objects)) if kind.__module__ in own and hasattr(kind, "__del__")}
+    for each in (each for each in objects if type(each) in kinds):
+        with contextlib.suppress(Exception):
+            each.__del__()
     newest_first = reversed(_open_files())
     for file in sorted(newest_first, key=_depth):
         with contextlib.suppress(Exception):
@@ -184,12 +198,6 @@ def _depth(file: object) -> int:
     """Text goes to a compressor, that to a buffer, and that to the disk."""
     layers: Any = (io.TextIOWrapper, (io.BufferedWriter, io.BufferedRandom), io.FileIO)
     return next((2 * depth for depth, layer in enumerate(layers) if isinstance(file, layer)), 1)
-
-
-def _may_hold_something(key: str, value: object) -> bool:
-    """A `__del__` may still need the module's functions, classes, imports and constants."""
-    lasting = (type, type(sys), type(_flush), type(len), str, bytes, int, float)
-    return not key.startswith("__") and not issubclass(type(value), lasting)
 
 
 def _flush(*streams: Any) -> bool:

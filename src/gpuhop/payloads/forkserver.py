@@ -15,7 +15,7 @@ from ..formats.files import Json, dumps, loads
 from ..formats.payloads import MARK
 from . import forked, imports
 from .imports import Unfit
-from .scripts import Script
+from .scripts import ANY_VARIABLE, Script
 
 _MOST_FDS = 64
 
@@ -30,6 +30,7 @@ class _Server:
     def __init__(self) -> None:
         self._adds_folder = sys.path[:1] == [""]
         del sys.path[: self._adds_folder]
+        self._own_folders = [path for path in sys.path if not imports.is_library("", path + "/")]
         self._libraries = imports.Libraries()
         self._scripts: Dict[Tuple[str, str, float], Script] = {}
         self._learned: Set[str] = set()
@@ -61,9 +62,9 @@ class _Server:
         if not fds:
             os._exit(0)
 
-        def report() -> None:
-            if os.getpid() == pid and len(sys.modules) > self._known:
-                _tell(line, {"learned": imports.since(self._known)})
+        def report(written: Set[str]) -> None:
+            if os.getpid() == pid and (written or len(sys.modules) > self._known):
+                _tell(line, {"learned": imports.since(self._known), "sets": sorted(written)})
 
         forked.run(order, fds, self._adds_folder, report)
 
@@ -95,6 +96,7 @@ class _Server:
             # An optimiser imports this at its first use, and it takes as long as PyTorch itself.
             if (
                 "torch" in script.first
+                and ANY_VARIABLE not in script.sets
                 and "torch._dynamo" not in sys.modules
                 and re.search("optim|compile", script.text)
             ):
@@ -110,7 +112,8 @@ class _Server:
             self._known = len(sys.modules)
             gc.enable()
         libraries.check_variables(order["env"])
-        libraries.check_script(script)
+        script.sets.update(order["sets"])
+        libraries.check_script(script, self._learned)
         if self._adds_folder:
             libraries.check_folder(folder)
         sys.stdout.flush()
@@ -125,7 +128,7 @@ class _Server:
         if key not in self._scripts:
             if len(self._scripts) > 100:
                 self._scripts.clear()
-            self._scripts[key] = Script(mode, target, order["cwd"], folder)
+            self._scripts[key] = Script(mode, target, order["cwd"], [folder, *self._own_folders])
         if "run" in order["interpreter"] and "# /// script" in self._scripts[key].text:
             raise Unfit("a script asks uv for an environment of its own")
         return self._scripts[key]

@@ -93,12 +93,18 @@ class Libraries:
             if _READ_AT_START.match(name) or (_READ_AT_LOAD.match(name) and not is_thread_count):
                 raise Unfit(f"their {name}, which is read at start-up, differs from the first task's")
 
-    def check_script(self, script: Script) -> None:
+    def check_script(self, script: Script, learned: Set[str]) -> None:
         early = {name.partition(".")[0] for name in script.first}
-        late = sorted(name for name in script.named - early if "-packages/" in _file(sys.modules.get(name)))
+        late = sorted(
+            name for name in (script.named | learned) - early if "-packages/" in file_of(sys.modules.get(name))
+        )
         for name in sorted(script.sets):
             readers = (
-                late if name == ANY_VARIABLE else _COMPILED.intersection(late) if _READ_AT_LOAD.match(name) else []
+                script.named.intersection(late)
+                if name == ANY_VARIABLE
+                else _COMPILED.intersection(late)
+                if _READ_AT_LOAD.match(name)
+                else []
             )
             reader = self._reads.get(name)
             if readers or (reader and reader not in script.first):
@@ -111,7 +117,7 @@ class Libraries:
             name = entry[:-3] if entry.endswith(".py") else entry
             is_taken = name in sys.modules and name not in self._at_start and name not in sys.builtin_module_names
             is_module = is_taken and (name != entry or os.path.exists(f"{folder}/{entry}/__init__.py"))
-            if is_module and not _file(sys.modules[name]).startswith(f"{folder}/{entry}"):
+            if is_module and not file_of(sys.modules[name]).startswith(f"{folder}/{entry}"):
                 raise Unfit(f"the project's {entry} has the name of a module that is already imported")
 
     @contextlib.contextmanager
@@ -139,13 +145,34 @@ class Libraries:
             kind.__getitem__, kind.__iter__ = get, iterate
 
 
+@contextlib.contextmanager
+def noting_writes() -> Iterator[Set[str]]:
+    """The variables that the task's own code sets, which a reading of it may have missed."""
+    kind: Any = type(os.environ)
+    put, written = kind.__setitem__, set()
+
+    def noting_put(environ: Any, name: Any, value: Any) -> None:
+        put(environ, name, value)
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+            frame = frame.f_back
+        if "dotenv" in frame.f_code.co_filename or not is_library("", frame.f_code.co_filename):
+            written.add(os.fsdecode(name))
+
+    kind.__setitem__ = noting_put
+    try:
+        yield written
+    finally:
+        kind.__setitem__ = put
+
+
 def since(count: int) -> List[Tuple[str, str]]:
     """The libraries that were imported after the first `count` modules, and their files."""
-    pairs = ((name, _file(module)) for name, module in list(sys.modules.items())[count:])
+    pairs = ((name, file_of(module)) for name, module in list(sys.modules.items())[count:])
     return [(name, path) for name, path in pairs if path and is_library(name, path) and "__main__" not in name]
 
 
-def _file(module: object) -> str:
+def file_of(module: object) -> str:
     """Without waking a lazy module."""
     try:
         path = object.__getattribute__(module, "__dict__").get("__file__")

@@ -15,13 +15,13 @@ _AFFECTS_IMPORTS = re.compile(r"environ|putenv|dotenv|sys\.(path|modules|meta_pa
 
 
 class Script:
-    def __init__(self, mode: str, target: str, cwd: str, first_folder: str) -> None:
-        """`first_folder` is what Python puts first on its path."""
+    def __init__(self, mode: str, target: str, cwd: str, folders: List[str]) -> None:
+        """`folders` are those of Python's path that hold the user's own modules."""
         self.first: List[str] = []  # Modules that it imports before doing anything that could change an import.
         self.named: Set[str] = set()  # The top of every module that it imports anywhere.
         self.sets: Set[str] = set()
         self.text = ""
-        self._top = first_folder
+        self._folders = folders
         self._seen: Set[str] = set()
         self._is_open = True
         if mode == "-m":
@@ -62,13 +62,13 @@ class Script:
                 self._seen.add(path)
                 package = parts[: count if path.endswith("/__init__.py") else count - 1]
                 self._follow(_read(path), ".".join(package), is_certain)
-            elif not self._own_file(parts[:1]):
+            elif not path and not self._own_file(parts[:1]):
                 self.named.add(parts[0])
                 self.first += [".".join(parts[:count])] * (is_certain and self._is_open)
 
     def _own_file(self, parts: List[str]) -> Optional[str]:
-        stem = os.path.join(self._top, *parts)
-        return next(filter(os.path.isfile, (stem + "/__init__.py", stem + ".py")), None)
+        paths = (os.path.join(folder, *parts) + end for folder in self._folders for end in ("/__init__.py", ".py"))
+        return next(filter(os.path.isfile, paths), None)
 
 
 def _imported(node: ast.AST, package: str) -> List[str]:

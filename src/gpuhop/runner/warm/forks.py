@@ -38,6 +38,7 @@ class _Server:
         self.taught = 0
         self.banned: List[str] = []
         self.spoilers: Set[Tuple[str, str]] = set()  # Scripts whose imports cannot be shared, and their folders.
+        self.sets: Dict[Tuple[str, str], Set[str]] = {}  # The variables that each script was seen to set.
         self.deaths = 0
 
     def end(self) -> None:
@@ -119,7 +120,7 @@ class Forks:
         ours, theirs = socket.socketpair()
         with theirs, contextlib.suppress(ConnectionError):  # A dead server shows as a socket that closes.
             _send_fds(control, [theirs.fileno()])
-        is_answered = False
+        is_answered, script = False, (task.cwd, command.arguments[0])
 
         def release(pid: int, launch: Launch) -> int:
             _send_fds(ours, [launch.log_fd, *launch.keep_fds])
@@ -132,13 +133,14 @@ class Forks:
             if "learned" in message:
                 fresh = (pair for pair in message["learned"] if pair[0].partition(".")[0] not in server.banned)
                 server.learned.update(fresh)
+                server.sets.setdefault(script, set()).update(message["sets"])
             elif self._is_closed:
                 link.close()
             elif "pid" in message:
                 server.deaths = 0
                 done(lambda launch: release(message["pid"], launch))
             else:
-                self._refused(server, control, message, (task.cwd, command.arguments[0]), done, again)
+                self._refused(server, control, message, script, done, again)
 
         def closed() -> None:
             ours.close()
@@ -159,6 +161,7 @@ class Forks:
         lessons = list(server.learned.items())[server.taught :] if len(server.learned) > server.taught else []
         server.taught = len(server.learned)
         order = dict(command._asdict(), env=env, cwd=task.cwd, cpus=task.cpus, copy=copy)
+        order["sets"] = sorted(server.sets.get(script, ()))
         link.send(dict(order, preload=self._preload, learned=lessons, banned=server.banned))
 
     def _refused(
