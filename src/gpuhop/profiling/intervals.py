@@ -1,5 +1,6 @@
 """Arithmetic on spans."""
 
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -50,27 +51,25 @@ def overlap(some: Iterable[Interval], others: Sequence[Interval]) -> int:
 
 def self_times(lane: Sequence[Series]) -> Counter[str]:
     """By name, the time of one thread's spans less that of the spans inside them."""
-    shift = len(lane).bit_length()
-    packed = [
-        (start << _BITS | _MASK - dur) << shift | number
-        for number, each in enumerate(lane)
-        for start, dur in zip(each.starts, each.durations, strict=True)
-    ]
-    packed.sort()
-    own = [sum(each.durations) for each in lane]
-    numbers = (1 << shift) - 1
-    outer: list[tuple[int, int]] = []
-    for span in packed:
-        start = span >> shift + _BITS
-        end = start + _MASK - (span >> shift & _MASK)
-        while outer:
-            outer_end, number = outer[-1]
-            if outer_end > start:
-                own[number] -= (end if end < outer_end else outer_end) - start
-                break
-            outer.pop()
-        outer.append((end, span & numbers))
+    starts, durations, numbers = array("q"), array("q"), array("i")
+    for number, each in enumerate(lane):
+        starts += each.starts
+        durations += each.durations
+        numbers += array("i", [number]) * (len(each.times) // 2)
+    order = sorted(range(len(starts)), key=durations.__getitem__, reverse=True)
+    order.sort(key=starts.__getitem__)
+    own = [*(sum(each.durations) for each in lane), 0]
+    stack: list[tuple[int, int]] = []
+    outer_end, outer = 1 << _BITS, len(lane)  # A span that holds all the others.
+    for at in order:
+        start = starts[at]
+        end = start + durations[at]
+        while outer_end <= start:
+            outer_end, outer = stack.pop()
+        own[outer] -= (end if end < outer_end else outer_end) - start
+        stack.append((outer_end, outer))
+        outer_end, outer = end, numbers[at]
     totals: Counter[str] = Counter()
-    for each, time in zip(lane, own, strict=True):
+    for each, time in zip(lane, own, strict=False):
         totals[each.name] += max(time, 0)
     return totals

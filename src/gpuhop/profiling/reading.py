@@ -14,12 +14,12 @@ import msgspec
 from ..formats import wording
 from ..formats.errors import GpuhopError
 
-PIECE_BYTES = 1 << 19
+PIECE_BYTES = 1 << 18
 
 _Time = TypeVar("_Time")
 _OPENING = re.compile(rb'\A(?:\xef\xbb\xbf)?\s*\[|"traceEvents"\s*:\s*\[')
 _START = re.compile(rb"(?:\xef\xbb\xbf)?\s*[\[{]")
-_RANK = re.compile(rb'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,9})')
+_RANK = re.compile(rb'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*"?(\d{1,9})')
 _BETWEEN = re.compile(rb"\}\s*,\s*(?=\{)")
 _NEXT_EVENT = re.compile(r'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args)")')
 _FILLER = re.compile(r"[\s,]*")
@@ -43,8 +43,8 @@ class Event(msgspec.Struct, Generic[_Time], gc=False):
     ph: str = ""
     cat: str | None = None
     name: str | int | None = None
-    pid: int | str | None = None
-    tid: int | str | None = None
+    pid: int | float | str | None = None
+    tid: int | float | str | None = None
     ts: _Time | None = None
     dur: int | float | None = None
     args: Args | None = None

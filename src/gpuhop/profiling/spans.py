@@ -62,8 +62,7 @@ class Collector:
 
     def add(self, events: list[Event[Any]]) -> None:
         self.events += len(events)
-        self._add_complete([event for event in events if event.ph == "X"])
-        for event in [event for event in events if event.ph in {"B", "E", "M"}]:
+        for event in self._add_complete(events):
             lane = str(event.pid), str(event.tid)
             if event.ph != "M":
                 self._edges[lane].append(event)
@@ -78,10 +77,15 @@ class Collector:
         counts = {"with no valid time": self._untimed, "whose B or E is missing": self._unpaired}
         return _name_devices(series), [f"{wording.count(n, 'event')} {why}" for why, n in counts.items() if n]
 
-    def _add_complete(self, events: Iterable[Any]) -> None:
-        """The hot loop."""
+    def _add_complete(self, events: Iterable[Any]) -> list[Event[Any]]:
+        """The hot loop. Returns the other events that matter."""
+        others = []
         times, origin = self._times, self._origin
         for event in events:
+            if event.ph != "X":
+                if event.ph in {"B", "E", "M"}:
+                    others.append(event)
+                continue
             args, category, name, device = event.args, event.cat, event.name, None
             if args is not None:
                 device = args.device
@@ -98,6 +102,7 @@ class Collector:
                 times[category, name, event.pid, event.tid, device].fromlist(span)
             except (TypeError, ValueError, ArithmeticError):
                 self._untimed += 1
+        return others
 
     def _pair(self, edges: list[Event[Any]]) -> Iterator[Event[Any]]:
         timed = [edge for edge in edges if edge.ts is not None and edge.ts == edge.ts]
@@ -109,6 +114,7 @@ class Collector:
             elif opened:
                 begun = opened.pop()
                 begun.dur, begun.args = _elapsed(begun.ts, edge.ts), begun.args or edge.args
+                begun.ph = "X"
                 yield begun
             else:
                 self._unpaired += 1

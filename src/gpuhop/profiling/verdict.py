@@ -69,9 +69,11 @@ def _of_cpu(profile: Profile) -> tuple[str, list[str]]:
         loading = share(min(rank.loading, rank.whole), rank.whole).text
         return "data", [f"Waiting for data: {loading} of the time goes to loading it. No GPU work.", _LOAD_FASTER]
     sentences = [f"No GPU work: {time(rank.whole).text} on {count(rank.lanes, 'thread')}."]
-    for operator, total in rank.operators.top(1):
-        where = "outside any operator" if operator == BETWEEN_OPERATORS else f"in {name(operator).text}"
-        sentences.append(f"The largest part, {time(total).text}, is spent {where}.")
+    for operator, total in rank.operators.top(2):
+        if operator != BETWEEN_OPERATORS:
+            sentences.append(f"The largest part is {name(operator).text}, at {time(total).text}.")
+            break
+        sentences.append(f"For {time(total).text} the thread that runs the steps is in no operator.")
     return "no_gpu", sentences
 
 
