@@ -154,7 +154,7 @@ for rank, case in enumerate(cases):
 
 @pytest.mark.acceptance
 def test_steps_are_found_in_scripts_of_many_shapes(hop):
-    done = profile(hop, CASES)
+    done = profile(hop, CASES, "--profile-window", "11..15")
     found, whole = traces(hop), [11, 12, 13, 14, 15]
     assert {rank: steps(names) for rank, names in found.items()} == {
         **dict.fromkeys((1, 2, 3, 6, 7, 8), whole),
@@ -197,7 +197,7 @@ else:
     done = profile(hop, script, command=["bash", "all.sh"])
     said = [line.split()[2:4] for line in done.stdout.splitlines() if line.startswith("gpuhop: --profile")]
     assert said == [["recorded", "2s,"], ["recorded", "steps"], ["keeps", "rank0.pt.trace.json.gz,"]]
-    assert steps(traces(hop)[0]) == [11, 12, 13, 14, 15]
+    assert steps(traces(hop)[0]) == [5, 6, 7, 8, 9]
 
 
 @costly
@@ -297,7 +297,7 @@ def test_each_task_of_a_sweep_has_its_trace_and_none_is_inherited(hop):
     sweep = ["sweep", "--profile", "--snapshot", "--no-check", "--slots", 2]
     done = hop(*sweep, "-p", "n=2,20", "--", "python", "train.py", "{n}")
     assert "1 of 2 tasks left a trace. Task 1's" in done.stderr
-    assert (traces(hop, 0), steps(traces(hop, 1)[0])) == ({}, [11, 12, 13, 14, 15])
+    assert (traces(hop, 0), steps(traces(hop, 1)[0])) == ({}, [5, 6, 7, 8, 9])
     assert "left no trace" in hop(*sweep, "--from", "train", "-p", "n=1,2", "--", "echo", "{n}").stderr
 
 

@@ -38,7 +38,7 @@ def test_trace_diff_names_a_change(site, packages):
     for name, script in (("before", TRAIN), ("after", SORTING)):
         hop.write("train.py", script)
         done = hop("run", "--name", name, *run)
-        assert "trained" in done.stdout and "recorded steps 11 to 15" in done.stdout
+        assert "trained" in done.stdout and "recorded steps 5 to 9" in done.stdout
     assert "aten::sort" in done.stdout
     assert len(hop.json("trace", "after")["steps_us"]) == 5
     named = [line for line in hop("trace", "diff", "before", "after").stdout.splitlines() if "aten::" in line]

@@ -112,7 +112,7 @@ OPTIONS = {option.name: option for option in (
            units.some_of("cudnn", "nccl", "cuda")),
     Option("profile", BATCH_LIMIT, "Record a PyTorch trace of a few steps, into $GPUHOP_OUT/traces."),
     Option("profile-window", BATCH_LIMIT, "What to record: steps, as 100..104, or time, as 30s..35s. The default is "
-           "11..15.", "FROM..TO", units.window),
+           "5..9.", "FROM..TO", units.window),
     Option("profile-stacks", BATCH_LIMIT, "Record Python's calls too, which slows the recorded steps."),
     Option("port", SERVING, "Bring this port of the job to this machine.", "[LOCAL:]PORT", units.port, repeats=True),
     Option("tensorboard", SERVING, "Start TensorBoard on this folder of the job, and print its URL.", "DIR"),

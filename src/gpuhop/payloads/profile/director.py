@@ -10,7 +10,7 @@ from ...formats import files, wording
 from . import situation
 from .recording import Recording
 
-_STEPS = (11, 15)
+_STEPS = (5, 9)
 _SECONDS = (5.0, 7.0)
 _PATIENCE_WITH_AN_OPTIMISER = 120.0
 _STEPS_AFTER_COMPILING = 2
