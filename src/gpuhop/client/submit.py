@@ -3,7 +3,6 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 from .. import backends
@@ -21,8 +20,6 @@ from ..model.target import Target
 from . import checking, commit, config, launch, records, sources, stages, workspace
 from .job import JobHandle
 from .lineage import Parent
-
-Warn = Callable[[str], None]
 
 _UPLOAD_BYTES = 1 << 20
 _TASKS_TO_INSPECT = 20
@@ -50,7 +47,7 @@ def prepare(
     kind: str,
     named_job: str | None,
     flags: Options,
-    warn: Warn,
+    warn: launch.Say,
     is_errand: bool = False,
     make: sources.Maker | None = None,
 ) -> Draft:
@@ -127,7 +124,7 @@ def prepare(
     return Draft(JobHandle(record), job, source, place, trial_place, legs, options, parent)
 
 
-def submit(draft: Draft, say: Warn) -> None:
+def submit(draft: Draft, say: launch.Say) -> None:
     handle = draft.handle
     try:
         for leg in draft.legs:
@@ -149,7 +146,12 @@ def submit(draft: Draft, say: Warn) -> None:
 
 
 def _stages(
-    backend: Backend, folder: str, settings: Settings, place: workspace.Workspace, source: sources.Source, warn: Warn
+    backend: Backend,
+    folder: str,
+    settings: Settings,
+    place: workspace.Workspace,
+    source: sources.Source,
+    warn: launch.Say,
 ) -> list[str]:
     prepares = bool(settings.prepare)
     if settings.prepare and place.snapshot and not place.inputs:
@@ -173,7 +175,9 @@ def _stages(
     return [name for name, is_wanted in wanted.items() if is_wanted]
 
 
-def _resolve(kind: str, named_job: str | None, flags: Options, warn: Warn) -> tuple[Target, Options, Parent | None]:
+def _resolve(
+    kind: str, named_job: str | None, flags: Options, warn: launch.Say
+) -> tuple[Target, Options, Parent | None]:
     configured = config.load(os.getcwd(), warn)
     target, options = configured.resolve(kind, named_job, flags)
     parent = Parent(options["from"]) if "from" in options else None

@@ -10,7 +10,7 @@ from ..formats import paths, wording
 from ..formats.errors import GpuhopError, explain
 from ..formats.files import FORMAT, Json
 from ..formats.request import Job, Submission
-from . import containers, processes, reports, site, starts, workspace
+from . import containers, processes, reports, setup, site, starts, workspace
 from .backlog import reopen
 from .batch import Batch, time_limit
 from .dispatcher import Dispatcher
@@ -19,7 +19,6 @@ from .launcher import Environment, Launch, Spawner
 from .loop import Loop
 from .node import Node
 from .recorder import Recorder, Result
-from .setup import Setup
 from .survivors import START_VARIABLE, end_survivors, owner_name
 from .usage_log import UsageLog
 
@@ -188,7 +187,7 @@ class Coordinator:
 
         with open(f"{self._start.folder}/{paths.setup_log(self._start.name, 0)}", "ab") as log:
             launch = Launch([], {**os.environ, "SHLVL": "1", **self._marks}, self._start.folder, log.fileno())
-            Setup(self._loop, ended).start(Spawner(), self._settings.target_setup, launch)
+            setup.run(self._loop, Spawner(), self._settings.target_setup, launch, ended)
 
     def _start_nodes(self, exported: Mapping[str, str]) -> None:
         where = site.describe(self._start, self._job, self._settings, exported)

@@ -1,7 +1,6 @@
 """On a node, after setup: record the job's environment, and check it before the first task."""
 
-import os
-import signal
+import contextlib
 from typing import Callable, List, Optional
 
 from ..checks import entries, environment, findings
@@ -9,7 +8,8 @@ from ..checks.entries import Entry
 from ..checks.findings import Finding
 from ..formats.files import Json
 from ..formats.request import Settings
-from . import inquiry, processes
+from . import inquiry
+from .capture import Capture
 from .gpus.pool import Gpu
 from .launcher import Launch, Spawner
 from .loop import Loop
@@ -27,8 +27,7 @@ class Examination:
         self._send = send
         self._passed: Optional[Callable[[], None]] = passed
         self._when_over: Callable[[], None] = lambda: None
-        self._pid: Optional[int] = None
-        self._output = b""
+        self._probe: Optional[Capture] = None
 
     def start(self, launch: Launch, gpus: List[Gpu], folder: str) -> None:
         """`launch` has the variables and the folder of a task. Tasks wait only if there is a script to check."""
@@ -48,54 +47,23 @@ class Examination:
             known, launch.env, launch.cwd, settings.secrets, [gpu.card.uuid for gpu in gpus if gpu.card]
         )
         if argv:
-            self._spawn(launch._replace(argv=argv))
-        if not (self._pid and any(entry.python for entry in known)):
+            with contextlib.suppress(OSError):
+                self._probe = Capture(self._loop, Spawner(), launch._replace(argv=argv), self._exited, with_errors=True)
+                self._loop.after(_PATIENCE_SECONDS, self._probe.kill)
+        if not (self._probe and any(entry.python for entry in known)):
             self._pass()
 
     def finish(self, is_early: bool, done: Callable[[], None]) -> None:
         self._passed, self._when_over = None, done
-        if self._pid:
-            self._loop.after(0 if is_early else _AFTER_THE_TASKS_SECONDS, self._kill)
+        if self._probe:
+            self._loop.after(0 if is_early else _AFTER_THE_TASKS_SECONDS, self._probe.kill)
         else:
             done()
 
-    def _spawn(self, launch: Launch) -> None:
-        self._pipe, writer = os.pipe()
-        os.set_blocking(self._pipe, False)
-        try:
-            self._pid = Spawner().start(launch._replace(log_fd=writer))
-        except OSError:
-            os.close(self._pipe)
-            return
-        finally:
-            os.close(writer)
-        self._loop.on_readable(self._pipe, self._read)
-        self._loop.on_exit(self._pid, self._exited)
-        self._loop.after(_PATIENCE_SECONDS, self._kill)
-
-    def _read(self) -> bool:
-        try:
-            data = os.read(self._pipe, 1 << 16)
-        except BlockingIOError:
-            return False
-        self._output += data
-        if not data:
-            self._loop.forget(self._pipe)
-        return bool(data)
-
-    def _kill(self) -> None:
-        if self._pid:
-            processes.signal_all([-self._pid], signal.SIGKILL)
-
-    def _exited(self, code: int) -> None:
+    def _exited(self, code: int, output: bytes) -> None:
         """A probe that fails finds nothing."""
-        while self._read():
-            pass
-        self._pid = None
-        self._loop.forget(self._pipe)
-        self._loop.cancel(self._kill)
-        os.close(self._pipe)
-        facts, settings, found = inquiry.parse(self._output), self._settings, []
+        self._probe = None
+        facts, settings, found = inquiry.parse(output), self._settings, []
         if facts:
             self._send({"is": "environment", "facts": facts})
             wants_gpus = bool(self._gpus) or settings.is_for_gpus

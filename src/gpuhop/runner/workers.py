@@ -10,7 +10,7 @@ from ..formats import paths
 from ..formats.errors import GpuhopError, explain
 from ..formats.files import Json, known_fields
 from ..formats.request import Job, Settings
-from . import processes, variables, workspace
+from . import processes, setup, variables, workspace
 from .containers import Container
 from .devices import Devices, Slot
 from .gpus.mps import Daemon
@@ -19,7 +19,6 @@ from .launcher import Environment, Launch, Spawner
 from .loop import Loop
 from .memory import OomCounter
 from .output import Output
-from .setup import Setup
 from .survivors import START_VARIABLE, open_badge, owner_name
 
 if TYPE_CHECKING:
@@ -78,7 +77,7 @@ class Workers:
         claims = [fd for device in devices.open.values() for fd in device.keep_fds]
         with output:
             launch = Launch([], {**self._env, **devices.variables_for_all()}, self._workdir, output.fd, claims)
-            Setup(self._loop, ended).start(self._spawner, commands, launch)
+            setup.run(self._loop, self._spawner, commands, launch, ended)
 
     def as_a_task(self, devices: Devices) -> Launch:
         """For a helper that must see what tasks see. It is not one of the start's processes."""
