@@ -336,7 +336,7 @@ def test_timeit_prints_a_table_whatever_the_config_says_of_jobs(hop):
     hop.write("gpuhop.toml", "[defaults]\nprofile = true\nprofile-window = '2..3'\nsmoke = '1m'\nsmoke-env = ['A=1']")
     statements = ["spend('a', 2, 0.04)", "spend('b', 5, 0.01)", "spend('c', 1, 0.08)"]
     _, a, b, c, where = hop("timeit", "-s", CLOCK, *statements).stdout.splitlines()
-    assert a.split()[:5] == ["40", "ms", "0.0%", "2.00", "s"]
+    assert a.split()[:5] == ["40.0", "ms", "0.0%", "2.00", "s"]
     assert "4.00x faster" in b and "2.00x slower" in c and where.startswith("On the CPU")
 
 

@@ -47,6 +47,12 @@ def read(text):
     ("text", "expected"),
     [
         ("loss: 0.1 val/acc=91.2% lr=1e-4, top-1:.5.", {"loss": 0.1, "val/acc": 91.2, "lr": 1e-4, "top-1": 0.5}),
+        ("[val] epoch: 3 loss: 0.9", {"epoch": 3, "val loss": 0.9}),
+        ("Top-1 accuracy: 76.1 Top-5 accuracy: 93.0", {"Top-1 accuracy": 76.1, "Top-5 accuracy": 93}),
+        (
+            "learning rate: 0.1 error rate: 0.24 Val. Loss: 2",
+            {"learning rate": 0.1, "error rate": 0.24, "Val. Loss": 2},
+        ),
         ("step:125/1390 val_loss:3.27 train_time:1234ms", {"step": 125, "val_loss": 3.27, "train_time": 1234}),
         ("Epoch 1:  45%|####  | 45/100 [00:01<00:02, 3.1it/s, loss=0.25]", {"loss": 0.25}),
         ("Training: 100%|##| 5/5 [00:01<00:00]", {}),

@@ -237,7 +237,7 @@ def test_bad_input(hop):
         assert words in hop.refused("trace", "t")
     assert "no file or folder" in hop.refused("trace", "missing.json")
     path = save(hop.cwd / "t", training())
-    assert "replace the trace" in hop.refused("trace", path, "--html", "t")
+    assert "is no page" in hop.refused("trace", path, "--html", "t")
 
 
 def test_pages_show_names_as_text(hop, tmp_path):
@@ -250,3 +250,23 @@ def test_pages_show_names_as_text(hop, tmp_path):
             assert name[:-4] in chromium.value("document.body.innerText")
             assert chromium.value("document.images.length") == 0
             assert chromium.seen("Runtime.exceptionThrown", "Log.entryAdded") == []
+
+
+def test_a_cut_trace_cannot_pass_a_gate_and_recordings_are_no_ranks(hop):
+    def trace(length):
+        return json.dumps(
+            {
+                "traceEvents": [
+                    {"ph": "X", "cat": "kernel", "name": "k", "pid": 0, "tid": 7, "ts": n * 10, "dur": length}
+                    for n in range(9)
+                ]
+            }
+        )
+
+    hop.write("runs/host_1.1700000000.pt.trace.json", trace(1))
+    whole = hop.write("runs/host_1.1700000900.pt.trace.json", trace(2))
+    hop.write("cut.json", trace(2)[:300])
+    assert "cannot judge" in hop("trace", "diff", whole, "cut.json", "--fail-above", 5, code=2).stderr
+    done = hop("trace", "runs", "--json")
+    assert (json.loads(done.stdout)["kernel_total_us"], "1 earlier recording" in done.stderr) == (18, True)
+    assert "is no page" in hop("trace", whole, "--html", "cut.json", code=2).stderr

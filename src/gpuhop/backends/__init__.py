@@ -21,9 +21,7 @@ _connected: dict[str, Backend] = {}
 def connect(target: Target) -> Backend:
     """One for each target, so that its jobs share a session."""
     if repr(target) not in _connected:
-        # Run:ai's own command carries no files, so without a folder that pods share, kubectl does the work.
-        uses_kubectl = target.kind == "runai" and "root" not in target.settings
-        _connected[repr(target)] = kind("kubernetes" if uses_kubectl else target.kind)(target)
+        _connected[repr(target)] = kind(target.backend_kind)(target)
     return _connected[repr(target)]
 
 

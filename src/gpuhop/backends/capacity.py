@@ -14,9 +14,7 @@ from .base import reach
 def ask(target: Target) -> Iterator[Capacity]:
     """Ever fuller answers, so that a quota command which hangs costs nothing else."""
     if target.kind in POD_KINDS:
-        uses_kubectl = target.kind == "runai" and "root" not in target.settings
-        folder = "kubernetes" if uses_kubectl else target.kind
-        yield importlib.import_module(f".{folder}.capacity", __package__).ask(target)
+        yield importlib.import_module(f".{target.backend_kind}.capacity", __package__).ask(target)
         return
     transport = reach(target)
     if target.kind == "slurm":

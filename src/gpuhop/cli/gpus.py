@@ -38,9 +38,9 @@ def _seconds(text: str) -> float:
     shell_complete=complete_from_config("targets"),
 )
 @click.option("--watch", is_flag=True, help="Keep asking, until Ctrl-C.")
-@click.option("--every", metavar="TIME", type=Parsed(_seconds), help="The pause of --watch. The default is 15s.")
+@click.option("--every", metavar="DURATION", type=Parsed(_seconds), help="The pause of --watch. The default is 15s.")
 @click.option(
-    "--timeout", metavar="TIME", type=Parsed(_seconds), default=30.0, help="For each target. The default is 30s."
+    "--timeout", metavar="DURATION", type=Parsed(_seconds), default=30.0, help="For each target. The default is 30s."
 )
 @json_option
 def gpus(on: str | None, watch: bool, every: float | None, timeout: float, as_json: bool) -> None:

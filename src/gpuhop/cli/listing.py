@@ -205,7 +205,7 @@ def _show_json_with_tasks(handle: JobHandle, status: Status, numbers: Iterable[i
         task, what = handle.progress.ledger.status(number, now), handle.tasks[number]
         entry = {
             **task._asdict(),
-            "gpus": _gpus(task.place),
+            "gpus": task.gpus,
             "parameters": what.parameters,
             "argv": what.argv,
         }
@@ -216,10 +216,6 @@ def _show_json_with_tasks(handle: JobHandle, status: Status, numbers: Iterable[i
 
 def _has_parameters(handle: JobHandle) -> bool:
     return bool(handle.job.tasks.get("axes") or handle.job.tasks.get("columns"))
-
-
-def _gpus(place: str) -> str | None:
-    return place.partition("GPU ")[2] or None
 
 
 def _time(seconds: float | None) -> str:

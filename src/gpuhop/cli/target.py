@@ -9,6 +9,7 @@ import click
 
 from ..formats.errors import GpuhopError
 from ..formats.files import Json
+from ..model import units
 from ..model.target import DEFAULT_ROOT, KINDS, POD_KINDS, SETTINGS
 from ..model.units import show_size
 from . import output
@@ -33,8 +34,12 @@ def target() -> None:
 def _setting_options(function: Function) -> Function:
     for setting in reversed(SETTINGS.values()):
         flag = "--" + setting.name.replace("_", "-")
+        kinds = {units.duration: "DURATION", units.time_limit: "DURATION", units.size: "SIZE"}
+        metavar = next((name for parse, name in kinds.items() if parse is setting.parse), None)
         flags = [flag, flag[:-1]] if setting.repeats and flag.endswith("s") else [flag]
-        function = click.option(*flags, setting.name, multiple=setting.repeats, help=setting.help)(function)
+        function = click.option(*flags, setting.name, multiple=setting.repeats, metavar=metavar, help=setting.help)(
+            function
+        )
     return function
 
 

@@ -59,7 +59,7 @@ def _words(text: str) -> list[str]:
     metavar="CMD",
     type=Parsed(_words),
     default="python3",
-    help="Such as 'uv run python'. Left out: python3.",
+    help="Such as 'uv run python'. The default is python3.",
 )
 @job_options("run")
 @click.argument("statements", metavar="STATEMENT...", nargs=-1, required=True)
@@ -73,7 +73,7 @@ def timeit(
 ) -> None:
     """Time each STATEMENT in a job, waiting for the GPU to finish, and compare it with the first.
 
-    The first call is reported apart. The job is removed if it succeeds.
+    The first call is reported apart. A job that succeeds and cost nothing is removed.
 
     \b
     Examples:
@@ -82,6 +82,8 @@ def timeit(
     """
     from ..client import timings
 
+    if any(line.startswith(("import ", "from ")) for line in flags["setup"]):
+        raise click.UsageError("--setup is bash, as for `run`. Python goes after -s.")
     sources = [textwrap.dedent(statement) for statement in statements]
     command = timings.command(python, textwrap.dedent("\n".join(preamble)), sources, repeat, number)
     draft = start.draft_and_confirm("run", None, {"name": "timeit", **_OFF, **given(flags), "command": command})
@@ -99,10 +101,11 @@ def timeit(
         output.show_json({"target": handle.record.target.name, "devices": devices, "statements": rows})
     else:
         output.show(_describe(devices, found))
-    if status.cost is not None:
+    if status.cost is None:
+        handle.remove(status)
+        handle.prune_code()
+    else:  # It stays in `ls`, with its cost.
         output.say(f"it cost {wording.money(status.cost)}")
-    handle.remove(status)
-    handle.prune_code()
 
 
 timeit.params = [param for param in timeit.params if (param.name or "").replace("_", "-") not in _NOT_OFFERED]
@@ -133,7 +136,6 @@ def _comparison(timing: "Timing", base: "Timing") -> str:
 
 
 def _time(seconds: float) -> str:
-    for unit, size in (("ns", 1e-9), ("us", 1e-6), ("ms", 1e-3)):
-        if seconds < 999.5 * size:
-            return f"{seconds / size:.3g} {unit}"
-    return f"{seconds:,.2f} s"
+    from ..profiling import words
+
+    return words.time(seconds * 1e9).text

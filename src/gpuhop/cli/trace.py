@@ -55,13 +55,16 @@ def trace(
     if fail_above is not None and not is_diff:
         raise click.UsageError("--fail-above goes with diff A B.")
     subjects: tuple[str | None, ...] = words[1:] if is_diff else words or (None,)
+    if subjects.count("-") > 1:
+        raise click.UsageError("Only one of A and B can be standard input.")
     if task is not None and all(map(_is_path, subjects)):
         raise click.UsageError("--task goes with a job, not with a file.")
     paths = [_find(subject, task) for subject in subjects]
     profiles = [load(path) for path in paths]
     found = Difference(*profiles) if is_diff else profiles[0]
+    if fail_above is not None and (damaged := [file for profile in profiles for file in profile.damaged]):
+        raise GpuhopError(f"{damaged[0]} is cut short or damaged, so --fail-above cannot judge it. Record it again")
     if html is not None:
-        _refuse_to_replace(html, profiles)
         _write_page(html, found, [os.path.basename(word or "") or word or "the latest job" for word in subjects])
     if isinstance(found, Difference):
         _show_difference(found, top, fail_above, as_json)
@@ -94,11 +97,6 @@ def _show_difference(difference: Difference, top: int | None, fail_above: float 
     if fail_above is not None and difference.percent > fail_above:
         output.say(f"the time changed by {difference.percent:+.2f}%, which is above --fail-above {fail_above:g}")
         sys.exit(1)
-
-
-def _refuse_to_replace(path: str, profiles: list[Profile]) -> None:
-    if os.path.realpath(path) in {os.path.realpath(rank.file) for profile in profiles for rank in profile.ranks}:
-        raise GpuhopError(f"--html {path} would replace the trace itself. Name another file, such as trace.html")
 
 
 def _write_page(path: str, found: Profile | Difference, names: list[str]) -> None:

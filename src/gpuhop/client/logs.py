@@ -1,17 +1,16 @@
 """Copy tasks' logs to a stream as they grow."""
 
-import re
 from collections.abc import Callable
 
 from ..formats import paths
 from ..formats.files import Json
+from ..formats.metric_lines import ESCAPE
 from .folder import JobFolder
 
 Write = Callable[[bytes], None]
 
 _TAIL_BYTES = 16 * 1024
 _LONGEST_HELD_LINE = 1 << 16
-_ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)?)?")
 
 
 class LogCopier:
@@ -95,6 +94,6 @@ class LogStream:
 
 def last_lines(folder: JobFolder, name: str, most: int) -> list[str]:
     """As a terminal would have left them: without colours, and progress bars in their final state."""
-    text = _ESCAPE.sub("", folder.read(name, -_TAIL_BYTES, _TAIL_BYTES).decode(errors="replace"))
+    text = ESCAPE.sub("", folder.read(name, -_TAIL_BYTES, _TAIL_BYTES).decode(errors="replace"))
     lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
     return [line for line in lines if line.strip()][-most:]

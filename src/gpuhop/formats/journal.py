@@ -41,6 +41,10 @@ class TaskStatus(NamedTuple):
     seconds: Optional[float]
     place: str
 
+    @property
+    def gpus(self) -> Optional[str]:
+        return self.place.partition("GPU ")[2] or None
+
 
 class Ledger:
     """What became of each task, at 13 bytes a task."""

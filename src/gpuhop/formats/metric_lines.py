@@ -8,13 +8,17 @@ Pair = Tuple[str, float]
 
 _LONGEST_NAME = 80
 _DEEPEST = 8
-_COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)?)?")  # What a terminal would obey.
+_SPLIT = r"train(?:ing)?|val(?:id|idation)?|test|eval"
+_TAG = re.compile(rf"\[({_SPLIT})\]", re.IGNORECASE)
+_UNTAGGED = re.compile(rf"{_SPLIT}|(global_)?step|iter|epoch|lr", re.IGNORECASE)
 _URL = re.compile(r"://\S+")
 _PAIR = re.compile(
     r"""
     (?<![\w./@-])
     (?: ["'] (?P<quoted> [^\W\d][\w./@ -]{0,79} ) ["']
-      | (?P<name> (?: (?:train(?:ing)?|val(?:id|idation)?|test|eval|best) [ ] )? [^\W\d][\w./@-]{0,79} ) )
+      | (?P<name> (?: (?:train(?:ing)?|val(?:id|idation)?|test|eval|best) \.? [ ] )?
+                  (?: top-?\d [ ] | [a-z]{1,20} [ ] (?=rate\b) )? [^\W\d][\w./@-]{0,79} ) )
     (?P<sign> [ \t]{0,40} [:=] [ \t]{0,40} )
     (?: ["'] | (?:tensor|array|np\.\w+)\(\[? )?
     (?P<value> [-+]? (?: (?: [1-9]\d{0,2} (?:,\d{3})+ | \d+ ) (?:\.\d*)? | \.\d+ ) (?:e[-+]?\d+)?
@@ -46,7 +50,7 @@ class LineReader:
 
     def read(self, line: str) -> List[Pair]:
         if "\x1b" in line:
-            line = _COLOUR.sub("", line)
+            line = ESCAPE.sub("", line)
         if self._is_in_traceback and _INDENTED.match(line):
             return []
         self._is_in_traceback = False
@@ -90,8 +94,11 @@ def _spellings(text: str) -> Iterator[str]:
 
 def _pairs(text: str) -> List[Pair]:
     found = []
+    tag = _TAG.search(text) if "[" in text else None  # As in `[val] loss: 0.9`.
     for quoted, name, sign, value in _PAIR.findall(_URL.sub("", text) if "://" in text else text):
         is_address = sign == ":" and "." in name and value.isdigit()  # train.py:12, or a host and its port.
         if not is_address and not _NO_METRIC.match(name):
+            if tag and name and not _UNTAGGED.match(name):
+                name = f"{tag.group(1)} {name}"
             found.append((quoted or name, float(value.replace(",", ""))))
     return found

@@ -11,6 +11,11 @@ class Target(NamedTuple):
     kind: str
     settings: dict[str, Any]
 
+    @property
+    def backend_kind(self) -> str:
+        """Run:ai's own command carries no files, so without a folder that pods share, kubectl does the work."""
+        return "kubernetes" if self.kind == "runai" and "root" not in self.settings else self.kind
+
 
 class Setting(NamedTuple):
     name: str

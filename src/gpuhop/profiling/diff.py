@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..formats import wording
 from ..formats.files import Json
 from .measures import Measures, Tally
 from .profile import Profile
@@ -88,7 +89,7 @@ class Difference:
     def headline(self) -> list[str]:
         a, b = self.figures["whole"]
         how = f"{share(abs(b - a), a or 1).text} {'slower' if b > a else 'faster'} than"
-        per = f" a step ({self.steps[1]} steps against {self.steps[0]})" if self.per_step else ""
+        per = f" a step ({wording.count(self.steps[1], 'step')} against {self.steps[0]})" if self.per_step else ""
         lines = [
             f"B is {how if abs(self.percent) >= 0.05 else 'as fast as'} A: {time(b).text} against {time(a).text}{per}."
         ]

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+from ..formats import wording
 from ..formats.errors import GpuhopError
 from .measures import Device, Measures, Tally, measure
 from .reading import NotATrace, Reader
 from .spans import Collector
 
 _RANK_IN_NAME = re.compile(r"rank[-_]?(\d+)", re.IGNORECASE)
+_TIME_IN_NAME = re.compile(r"\.\d{10,}(?=\.pt\.trace\.json)")
 _JAX_COPY = "perfetto_trace.json.gz"
 
 
@@ -20,6 +22,7 @@ _JAX_COPY = "perfetto_trace.json.gz"
 class Profile:
     ranks: list[Measures]
     warnings: list[str]
+    damaged: list[str]  # The files that could be read only in part.
 
     @cached_property
     def devices(self) -> list[Device]:
@@ -57,17 +60,26 @@ class Profile:
 def load(path: str) -> Profile:
     """`-` is standard input."""
     warnings: list[str] = []
+    damaged: list[str] = []
     if not os.path.isdir(path):
-        return Profile([_read(path, warnings)], warnings)
+        return Profile([_read(path, warnings, damaged)], warnings, damaged)
     ranks = []
-    for file in _traces_in(path):
+    for file in _newest_recordings(_traces_in(path), warnings):
         try:
-            ranks.append(_read(file, warnings))
+            ranks.append(_read(file, warnings, damaged))
         except NotATrace as error:
             warnings.append(f"skipped: {error}")
     if not ranks:
         raise GpuhopError("\n".join([f"{path} holds no trace. `gpuhop run --profile` records one", *warnings[:3]]))
-    return Profile(sorted(ranks, key=lambda rank: (rank.rank is None, rank.rank, rank.file)), warnings)
+    return Profile(sorted(ranks, key=lambda rank: (rank.rank is None, rank.rank, rank.file)), warnings, damaged)
+
+
+def _newest_recordings(files: list[str], warnings: list[str]) -> list[str]:
+    """TensorBoard's handler writes WORKER.TIME.pt.trace.json for each window, and those are no ranks."""
+    newest = {_TIME_IN_NAME.sub("", file): file for file in files}
+    if older := len(files) - len(newest):
+        warnings.append(f"left out {wording.count(older, 'earlier recording')} of the same workers")
+    return list(newest.values())
 
 
 def _traces_in(top: str) -> list[str]:
@@ -82,7 +94,7 @@ def _traces_in(top: str) -> list[str]:
     return sorted(found)
 
 
-def _read(path: str, warnings: list[str]) -> Measures:
+def _read(path: str, warnings: list[str], damaged: list[str]) -> Measures:
     collector = Collector()
     with open(sys.stdin.fileno() if path == "-" else path, "rb") as file:
         reader = Reader(file, path)
@@ -93,6 +105,7 @@ def _read(path: str, warnings: list[str]) -> Measures:
         why = "".join(f"\n{warning}" for warning in reader.warnings)
         raise NotATrace(f"{path} holds no event with a duration. Was the profiler running while the work was?{why}")
     warnings += reader.warnings + [f"{path}: left out {what}" for what in left_out]
+    damaged += [path] * bool(reader.warnings)
     named = _RANK_IN_NAME.search(os.path.basename(path))
     rank = int(named[1]) if named and reader.rank is None else reader.rank
     return measure(path, rank, collector.events, series)

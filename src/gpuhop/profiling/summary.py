@@ -18,7 +18,7 @@ def as_json(profile: Profile, top: int) -> Json:
     if len(profile.ranks) > 1:
         value["slowest_rank"], value["slowest_file"] = profile.slowest.rank, profile.slowest.file
         value["ranks"] = [
-            {"rank": rank.rank, "file": rank.file, **_figures(Profile([rank], []), top)} for rank in profile.ranks
+            {"rank": rank.rank, "file": rank.file, **_figures(Profile([rank], [], []), top)} for rank in profile.ranks
         ]
     return value
 

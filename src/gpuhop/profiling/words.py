@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+_UNITS = ((1e9, "s"), (1e6, "ms"), (1e3, "us"))
 _NOISE = re.compile(r"^void |\(anonymous namespace\)::|at::native::")
 
 
@@ -23,7 +24,9 @@ def microseconds(nanoseconds: float) -> int | float:
 
 
 def time(nanoseconds: float, sign: str = "") -> Cell:
-    size, unit = next((pair for pair in ((1e9, "s"), (1e6, "ms")) if abs(nanoseconds) >= pair[0]), (1e3, "us"))
+    size, unit = next(
+        (pair for pair in _UNITS if abs(nanoseconds) >= pair[0]), (1, "ns") if nanoseconds else (1e3, "us")
+    )
     value = nanoseconds / size
     digits = 0 if abs(value) >= 99.95 or not value else 1 if abs(value) >= 9.995 else 2
     return Cell(f"{value:{sign},.{digits}f} {unit}", nanoseconds)

@@ -47,7 +47,13 @@ class Row(NamedTuple):
         """JSON has no NaN or infinity, so those are strings."""
         fields = {name: value for name, value in self.status._asdict().items() if name != "place"}
         metrics = {name: exact(value) for name, value in self.metrics.items()}
-        return {**fields, "parameters": self.parameters, "command": self.command, "metrics": metrics}
+        return {
+            **fields,
+            "gpus": self.status.gpus,
+            "parameters": self.parameters,
+            "command": self.command,
+            "metrics": metrics,
+        }
 
 
 class Column(NamedTuple):
