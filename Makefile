@@ -36,15 +36,21 @@ lint: $(BIN)/gpuhop
 
 $(BIN)/torchrun: | $(BIN)/gpuhop
 	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -c constraints.txt numpy
 
 acceptance: $(BIN)/gpuhop $(BIN)/torchrun
-	$(BIN)/pytest -q -m acceptance
+	$(BIN)/pytest -q -m 'acceptance $(if $(ALL),,and not extra)'
 
-bench: $(BIN)/gpuhop
+bench: $(BIN)/gpuhop $(BIN)/torchrun
 	$(BIN)/pip install -q hyperqueue || echo "HyperQueue is left out"
+	$(BIN)/pip install -q ray || echo "Ray is left out"
 	$(BIN)/python benchmarks/local.py
 	$(BIN)/python benchmarks/checks.py
+	$(BIN)/python benchmarks/warm.py
+	$(BIN)/python benchmarks/traces.py
 
 bench-clusters: $(BIN)/gpuhop
 	bash tests/clusters/install.sh
+	$(BIN)/pip install -q --upgrade --target .tools/submitit submitit
 	$(ISOLATED) $(BIN)/python benchmarks/cluster.py $(ARGS)
+	$(ISOLATED) $(BIN)/python benchmarks/copying.py

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -62,9 +63,7 @@ def short_tasks(ssh):
 
 
 def short_calls(ssh, shared):
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--target", shared / "submitit", "submitit"], check=True
-    )
+    shutil.copytree(Path(__file__).resolve().parents[1] / ".tools/submitit", shared / "submitit")
     function = "import time\ndef call(n):\n    time.sleep(0.01)\n    return n\n"
     Path("ours.py").write_text(
         f"{function}import gpuhop\n"

@@ -12,7 +12,8 @@ from trees import awkward_tree, describe, parts_in
 
 pytestmark = pytest.mark.cluster
 
-# In the place of ssh: passes on the first 6 MB of a session's input, and the rest only once the gate is gone.
+# In the place of ssh: passes on the first 9 MB of a session's input, and the rest only once the gate is gone.
+# The runner and the tree's other files, 4 MB at most, may come before the large file.
 GATED_SSH = """#!{python} -IS
 import os, sys, time
 if sys.argv[-1] == "sh" and os.path.exists("{gate}"):
@@ -21,7 +22,7 @@ if sys.argv[-1] == "sh" and os.path.exists("{gate}"):
         for fd in (out, 1, 2): os.close(fd)
         passed = 0
         while data := os.read(0, 65536):
-            while passed > 6e6 and os.path.exists("{gate}"): time.sleep(0.05)
+            while passed > 9e6 and os.path.exists("{gate}"): time.sleep(0.05)
             try: passed += os.write(into, data)
             except OSError: break
         os._exit(0)
@@ -55,7 +56,7 @@ def test_a_copy_between_two_hosts_is_killed_and_finished(two_hosts):
     command = ["cp", f"lab:{source}", f"old:{copy}"]
     terminal = Terminal(hop, *command)
     terminal.expect("/21.5 MB")
-    until(lambda: has_stalled(copy))
+    until(lambda: terminal.expect("") or has_stalled(copy))  # A terminal that nobody reads holds up the copy.
     terminal.process.kill()
     terminal.process.wait()
     assert not (copy / "weights").exists()
@@ -108,6 +109,7 @@ def there_and_back(hop, volume, *options):
     assert describe(hop.folder / "back") == describe(source)
 
 
+@pytest.mark.extra
 def test_a_kubernetes_claim(pods):
     assert "Set its `volume`" in pods.target().refused("cp", ".", "there:x")
     claim, hop = pods.with_claim(), pods.hop
@@ -139,7 +141,7 @@ def test_runpod_is_offered_a_volume_and_asks_first(runpod):
 def test_a_pod_is_kept_through_a_long_copy(runpod):
     volume = runpod.add_volume("mine", "EU-RO-1", 10)
     hop = runpod.target(volume=volume.id, boot_time="25s")  # Left alone for that long, the pod ends itself.
-    hop.write("big", os.urandom(10_000_000))
+    hop.write("big", os.urandom(12_000_000))
     gate = gate_ssh(hop)
     client = hop.popen("cp", "-y", "big", "there:/workspace/", stderr=subprocess.STDOUT)
     until(lambda: has_stalled(volume.path))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import BIN, until
+from harness import BIN, extra, until
 
 pytestmark = pytest.mark.cluster
 
@@ -121,7 +121,7 @@ def test_a_limit_that_comes_early_requeues_too(site, slurm):
 
 
 @pytest.mark.parametrize(
-    "shape", [["--sbatch=--nodelist=n2"], ["--nodes", "2"], ["--nodes", "2", "--ranks-per-gpu", "1"]]
+    "shape", [extra(["--sbatch=--nodelist=n2"]), ["--nodes", "2"], extra(["--nodes", "2", "--ranks-per-gpu", "1"])]
 )
 def test_a_sites_grace_time_is_used_to_save_and_the_job_returns(site, slurm, shape):
     # The save takes longer than the cluster's KillWait.
