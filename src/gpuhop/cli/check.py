@@ -19,7 +19,7 @@ from . import output
 from .arguments import Parsed, complete_from_config, json_option
 
 
-@click.command(short_help="Look for faults in data, code and environment.")
+@click.command()
 @click.argument("paths", metavar="[PATH]...", nargs=-1, type=click.Path(readable=False))
 @click.option("--on", metavar="TARGET", help="Where the paths are.", shell_complete=complete_from_config("targets"))
 @click.option("--deep", is_flag=True, help="Also decompress files, and read them through.")

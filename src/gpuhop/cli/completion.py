@@ -5,7 +5,7 @@ import click
 from . import output
 
 
-@click.command(short_help="Print the script that sets up shell completion.")
+@click.command()
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def completion(ctx: click.Context, shell: str) -> None:

@@ -18,7 +18,7 @@ from .arguments import json_option
 _MOST_WARNINGS = 20
 
 
-@click.command(short_help="Copy files to, from or between targets.")
+@click.command()
 @click.argument("source", metavar="SRC", type=click.Path(readable=False))
 @click.argument("destination", metavar="DST", type=click.Path(readable=False))
 @click.option("-c", "--checksum", is_flag=True, help="Also compare files whose size and time are the same.")

@@ -14,7 +14,7 @@ from . import output
 from .arguments import complete_from_config, json_option
 
 
-@click.command(short_help="Print an environment, or compare two.")
+@click.command()
 @click.argument("words", metavar="[JOB] | diff A B", nargs=-1)
 @click.option("--on", metavar="TARGET", help="A target's, not a job's.", shell_complete=complete_from_config("targets"))
 @click.option("-a", "--all", "with_cpu", is_flag=True, help="With diff, compare the CPUs too.")

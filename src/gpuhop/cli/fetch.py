@@ -12,7 +12,7 @@ from . import output
 from .arguments import Parsed, job_argument, json_option
 
 
-@click.command(short_help="Bring a job's files home.")
+@click.command()
 @job_argument()
 @click.argument("globs", metavar="[GLOB]...", nargs=-1, type=Parsed(units.pattern))
 @click.option("--to", metavar="DIR", type=click.Path(file_okay=False), help="The default is gpuhop-out/JOB.")

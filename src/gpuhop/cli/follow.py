@@ -14,7 +14,7 @@ from .arguments import Parsed, job_argument, json_option
 from .stage_logs import StageLogs
 
 
-@click.command(short_help="Print what a job's tasks have printed.")
+@click.command()
 @job_argument()
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the job, or the task, ends.")
 @click.option("--task", metavar="N", type=Parsed(units.whole_number), help="Only this task, unchanged.")
@@ -140,7 +140,7 @@ def _show_tasks(
         stream.finish()
 
 
-@click.command(short_help="Wait for a job to end, and exit with its code.")
+@click.command()
 @job_argument()
 @json_option
 def wait(job: str | None, as_json: bool) -> None:

@@ -20,7 +20,7 @@ def node_option(function: Function) -> Function:
     return click.option("--node", metavar="N", type=kind, default=0, help=text)(function)
 
 
-@click.command(short_help="Bring a job's ports to this machine.")
+@click.command()
 @job_argument(required=True)
 @click.argument("ports", metavar="[[LOCAL:]PORT]...", nargs=-1, type=Parsed(units.port))
 @node_option

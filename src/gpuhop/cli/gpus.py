@@ -30,7 +30,7 @@ def _seconds(text: str) -> float:
     return seconds
 
 
-@click.command(short_help="Show free GPUs, queues and prices on every target.")
+@click.command()
 @click.option(
     "--on",
     metavar="TARGET",

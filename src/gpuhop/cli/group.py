@@ -14,47 +14,54 @@ from ..model import notices
 from ..transport.home import rentals
 from . import output
 
-_MODULES = {
-    "run": "start",
-    "sweep": "start",
-    "shell": "shell",
-    "ls": "listing",
-    "status": "listing",
-    "logs": "follow",
-    "wait": "follow",
-    "cancel": "manage",
-    "resume": "start",
-    "fetch": "fetch",
-    "rm": "manage",
-    "check": "check",
-    "why": "why",
-    "env": "env",
-    "trace": "trace",
-    "timeit": "timeit",
-    "report": "results",
-    "target": "target",
-    "gpus": "gpus",
-    "forward": "forward",
-    "cp": "cp",
-    "image": "image",
-    "repo": "repo",
-    "completion": "completion",
+# The module of each, and its line in --help.
+_COMMANDS = {
+    "run": ("start", "Run one command on a free GPU."),
+    "sweep": ("start", "Run many tasks, one on each GPU at a time."),
+    "shell": ("shell", "Open a terminal beside the GPUs, or enter a job."),
+    "ls": ("listing", "List jobs, newest first."),
+    "status": ("listing", "Show a job and its tasks."),
+    "logs": ("follow", "Print what a job's tasks have printed."),
+    "wait": ("follow", "Wait for a job to end, and exit with its code."),
+    "cancel": ("manage", "Stop jobs."),
+    "resume": ("start", "Run the tasks of a job that did not succeed."),
+    "fetch": ("fetch", "Bring a job's files home."),
+    "rm": ("manage", "Delete jobs that have ended, with their logs and outputs."),
+    "check": ("check", "Look for faults in data, code and environment."),
+    "why": ("why", "Say why a job failed, waits or has gone quiet."),
+    "env": ("env", "Print an environment, or compare two."),
+    "trace": ("trace", "Say where the time went, or what changed."),
+    "timeit": ("timeit", "Time statements of PyTorch, JAX or plain Python."),
+    "report": ("results", "Table a sweep's parameters and metrics, or make a page of them."),
+    "target": ("target", "Add, list, check and remove the places where jobs run."),
+    "gpus": ("gpus", "Show free GPUs, queues and prices on every target."),
+    "forward": ("forward", "Bring a job's ports to this machine."),
+    "cp": ("cp", "Copy files to, from or between targets."),
+    "image": ("image", "Build a container image for a target."),
+    "repo": ("repo", "Check, mend and update the git repository."),
+    "completion": ("completion", "Print the script that sets up shell completion."),
 }
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
+        return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name in _MODULES:
-            command: click.Command = getattr(importlib.import_module(f".{_MODULES[cmd_name]}", __package__), cmd_name)
+        if cmd_name in _COMMANDS:
+            module, summary = _COMMANDS[cmd_name]
+            command: click.Command = getattr(importlib.import_module(f".{module}", __package__), cmd_name)
+            command.short_help = summary
             return command
         if ctx.resilient_parsing or cmd_name.startswith("-"):
             return None
         from ..model.spelling import suggestion
 
-        raise click.UsageError(f"No such command '{cmd_name}'.{suggestion(cmd_name, _MODULES)}", ctx)
+        raise click.UsageError(f"No such command '{cmd_name}'.{suggestion(cmd_name, _COMMANDS)}", ctx)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -10,7 +10,7 @@ from . import output
 from .arguments import Parsed, complete_from_config, json_option
 
 
-@click.group(short_help="Build a container image for a target.")
+@click.group()
 def image() -> None:
     """Build a container image for a target.
 

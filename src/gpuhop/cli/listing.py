@@ -5,17 +5,20 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import click
 
 from ..client import records
-from ..client.job import JobHandle
 from ..client.overview import adopt, statuses
 from ..formats import journal, wording
 from ..model.status import Status
 from ..transport import Unreachable
 from . import output
 from .arguments import complete_from_config, job_argument, json_option
+
+if TYPE_CHECKING:
+    from ..client.job import JobHandle
 
 _JOBS_ON_A_TERMINAL = 20
 _TASKS_SHOWN = 50
@@ -29,7 +32,7 @@ _MOST_TELLING_FIRST = (
 )
 
 
-@click.command(short_help="List jobs, newest first.")
+@click.command()
 @click.option("-a", "--all", "everything", is_flag=True, help="On a terminal, list old finished jobs too.")
 @click.option(
     "--on",
@@ -93,7 +96,7 @@ def _job_row(status: Status) -> tuple[str, ...]:
     )
 
 
-@click.command(short_help="Show a job and its tasks.")
+@click.command()
 @job_argument()
 @click.option("-a", "--all", "everything", is_flag=True, help="List every task; with --json, as task_list.")
 @click.option("--state", type=click.Choice(journal.TASK_STATES), help="List every task in this state.")
@@ -106,6 +109,8 @@ def status(job: str | None, everything: bool, state: str | None, as_json: bool) 
       gpuhop status
       gpuhop status train --state failed
     """
+    from ..client.job import JobHandle
+
     handle = JobHandle(records.find(job))
     current = handle.status_or_unknown()
     wants_all = everything or state is not None
@@ -122,7 +127,7 @@ def status(job: str | None, everything: bool, state: str | None, as_json: bool) 
                 output.show([f"and {rest:,} more; --all lists every task, and --state failed those that failed"])
 
 
-def _heading(handle: JobHandle, status: Status) -> list[str]:
+def _heading(handle: "JobHandle", status: Status) -> list[str]:
     from .report import describe_counts, gpu_use
 
     record = status.record
@@ -150,7 +155,7 @@ def _heading(handle: JobHandle, status: Status) -> list[str]:
     return [f"{name:<9}{value}" for name, value in rows] + [""]
 
 
-def _choose(handle: JobHandle, wants_all: bool, state: str | None) -> Iterable[int]:
+def _choose(handle: "JobHandle", wants_all: bool, state: str | None) -> Iterable[int]:
     ledger = handle.progress.ledger
     if state:
         # As in the counts, a task that timed out or ran out of memory has failed.
@@ -164,7 +169,7 @@ def _choose(handle: JobHandle, wants_all: bool, state: str | None) -> Iterable[i
     return sorted(ranked[:_TASKS_SHOWN])
 
 
-def _task_lines(handle: JobHandle, numbers: Iterable[int]) -> Iterator[str]:
+def _task_lines(handle: "JobHandle", numbers: Iterable[int]) -> Iterator[str]:
     header = (
         "TASK",
         "STATE",
@@ -195,7 +200,7 @@ def _task_lines(handle: JobHandle, numbers: Iterable[int]) -> Iterator[str]:
         yield from output.table(rows)
 
 
-def _show_json_with_tasks(handle: JobHandle, status: Status, numbers: Iterable[int]) -> None:
+def _show_json_with_tasks(handle: "JobHandle", status: Status, numbers: Iterable[int]) -> None:
     """Written piece by piece, since there may be millions."""
     import json
 
@@ -214,7 +219,7 @@ def _show_json_with_tasks(handle: JobHandle, status: Status, numbers: Iterable[i
     sys.stdout.write("]}\n")
 
 
-def _has_parameters(handle: JobHandle) -> bool:
+def _has_parameters(handle: "JobHandle") -> bool:
     return bool(handle.job.tasks.get("axes") or handle.job.tasks.get("columns"))
 
 

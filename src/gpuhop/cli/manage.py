@@ -16,7 +16,7 @@ from . import output
 from .arguments import Parsed, job_argument, json_option
 
 
-@click.command(short_help="Stop jobs.")
+@click.command()
 @job_argument(many=True, required=True)
 @json_option
 def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
@@ -45,7 +45,7 @@ def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
         output.show_json(values[0] if len(values) == 1 else values)
 
 
-@click.command(short_help="Delete jobs that have ended, with their logs and outputs.")
+@click.command()
 @job_argument(many=True)
 @click.option(
     "--older-than",

@@ -14,7 +14,7 @@ _CODES = ("large-file", "token", "crlf")
 _MOST_NAMES = 10
 
 
-@click.group(short_help="Check, mend and update the git repository.")
+@click.group()
 def repo() -> None:
     """Look after the git repository that you are in. Nothing is ever pushed.
 

@@ -17,7 +17,7 @@ _METRICS_IN_CSV = 1000
 _WIDEST_CELL = 100
 
 
-@click.command(short_help="Table a sweep's parameters and metrics, or make a page of them.")
+@click.command()
 @job_argument()
 @click.option("--sort", metavar="[-]NAME", multiple=True, help="Sort by this column; with -, highest first.")
 @click.option("--metric", "patterns", metavar="GLOB", multiple=True, help="Show only the metrics that match.")

@@ -32,7 +32,7 @@ class _WithCommand(click.Command):
         return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
 
 
-@click.command(cls=_WithCommand, short_help="Open a terminal beside the GPUs, or enter a job.")
+@click.command(cls=_WithCommand)
 @job_argument()
 @click.option("--sync", "syncs", is_flag=True, help="First send a shell job today's code.")
 @forward.node_option

@@ -26,7 +26,7 @@ _command = click.argument("command", nargs=-1, metavar="-- COMMAND...")
 _OPTIONS_FIRST = {"allow_interspersed_args": False}
 
 
-@click.command(context_settings=_OPTIONS_FIRST, short_help="Run one command on a free GPU.")
+@click.command(context_settings=_OPTIONS_FIRST)
 @named_job
 @job_options("run")
 @_command
@@ -43,7 +43,7 @@ def run(named: str | None, command: tuple[str, ...], **flags: Any) -> None:
     _start("run", named, command, given(flags))
 
 
-@click.command(context_settings=_OPTIONS_FIRST, short_help="Run many tasks, one on each GPU at a time.")
+@click.command(context_settings=_OPTIONS_FIRST)
 @named_job
 @job_options("sweep")
 @_command
@@ -61,7 +61,7 @@ def sweep(named: str | None, command: tuple[str, ...], **flags: Any) -> None:
     _start("sweep", named, command, given(flags))
 
 
-@click.command(short_help="Run the tasks of a job that did not succeed.")
+@click.command()
 @job_argument(required=True)
 @click.option(
     "--task",

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _complete_name = complete_from_config("targets")
 
 
-@click.group(short_help="Add, list, check and remove the places where jobs run.")
+@click.group()
 def target() -> None:
     """Add, list, check and remove the places where jobs run.
 

@@ -50,7 +50,7 @@ def _words(text: str) -> list[str]:
     return shlex.split(text)
 
 
-@click.command(short_help="Time statements of PyTorch, JAX or plain Python.")
+@click.command()
 @click.option("-s", "preamble", metavar="CODE", multiple=True, help="Python to run once first; repeatable.")
 @click.option("-r", "--repeat", metavar="N", type=Parsed(units.positive), help="Repeats. The default is 5 to 21.")
 @click.option("-n", "--number", metavar="N", type=Parsed(units.positive), help="Calls in each. The default fills 30ms.")

@@ -27,7 +27,7 @@ def _percent(text: str) -> float:
     raise ValueError(f"'{text}' is not a percentage. Write, for example, 5 or 2.5")
 
 
-@click.command(short_help="Say where the time went, or what changed.")
+@click.command()
 @click.argument("words", metavar="[FILE, FOLDER or JOB] | diff A B", nargs=-1, type=click.Path(readable=False))
 @click.option("--task", metavar="N", type=Parsed(units.whole_number), help="This task of a sweep.")
 @click.option("--top", metavar="N", type=Parsed(units.positive), help="How many kernels and operators to list.")

@@ -16,7 +16,7 @@ from .arguments import Parsed, json_option
 _GROUPS_SHOWN = 10
 
 
-@click.command(short_help="Say why a job failed, waits or has gone quiet.")
+@click.command()
 @click.argument("subject", metavar="[JOB or FILE]", required=False, type=click.Path(readable=False, allow_dash=True))
 @click.option("--task", metavar="N", type=Parsed(units.whole_number), help="Only this task of a sweep.")
 @json_option
