@@ -47,7 +47,7 @@ bench: $(BIN)/gpuhop $(BIN)/torchrun
 	$(BIN)/python benchmarks/local.py
 	$(BIN)/python benchmarks/checks.py
 	$(BIN)/python benchmarks/warm.py
-	$(BIN)/python benchmarks/traces.py
+	$(BIN)/python benchmarks/traces.py $(if $(TRACE),--trace $(TRACE))
 
 bench-clusters: $(BIN)/gpuhop
 	bash tests/clusters/install.sh
