@@ -4,6 +4,7 @@ import zlib
 import pytest
 from hypothesis import settings
 
+import releases
 from harness import Hop
 from sites import Namespace, Site
 
@@ -16,6 +17,17 @@ def hop(tmp_path):
     harness = Hop(tmp_path)
     yield harness
     harness.end_everything()
+
+
+@pytest.fixture(scope="session", params=releases.COMMITS)
+def release(request, tmp_path_factory):
+    return releases.install(request.param, tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture
+def old(hop, release):
+    """`hop`, as it was before the user upgraded."""
+    return releases.client(hop, release)
 
 
 @pytest.fixture(scope="session")

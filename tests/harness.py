@@ -55,6 +55,7 @@ def card(number, **fields):
 class Hop:
     def __init__(self, folder):
         self.command = BIN / "gpuhop"
+        self.python_path = None  # Where its programs find gpuhop, if not in this environment.
         self.folder = folder
         self.cwd = folder / "project"
         self.home = folder / "home"
@@ -112,7 +113,8 @@ class Hop:
 
     def start_python(self, text, env=None):
         """A program that has imported gpuhop."""
-        path = self.write(f"program{os.urandom(2).hex()}.py", "import gpuhop\n" + textwrap.dedent(text))
+        find = f"import sys; sys.path.insert(1, {str(self.python_path)!r}); " if self.python_path else ""
+        path = self.write(f"program{os.urandom(2).hex()}.py", f"{find}import gpuhop\n{textwrap.dedent(text)}")
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(
             [sys.executable, path],

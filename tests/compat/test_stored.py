@@ -5,15 +5,16 @@ from pathlib import Path
 
 import pytest
 
-from gpuhop.transport import bundle
-
 
 @pytest.mark.parametrize("stored", sorted(Path(__file__).parent.glob("stored/*")), ids=lambda path: path.name)
-def test_a_stored_job_can_be_read_fetched_and_resumed(hop, stored):
+def test_a_stored_job_can_be_read_fetched_and_resumed(hop, old, stored):
+    old("run", "--", "true")
+    runner = (old.job_folders()[0] / "runner.pyz").read_bytes()
+    shutil.rmtree(hop.home)
     shutil.copytree(stored, hop.home)
     (record,) = hop.home.glob("records/*")
     record.write_text(record.read_text().replace("@HOME@", str(hop.home)))
-    (hop.job_folders()[0] / "runner.pyz").write_bytes(bundle.build())
+    (hop.job_folders()[0] / "runner.pyz").write_bytes(runner)
     assert [(job["name"], job["state"]) for job in hop.json("ls")] == [("old", "failed")]
     assert [(task["state"], task["parameters"]) for task in hop.tasks()] == [
         ("succeeded", {"n": "0"}),
