@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 4
 
-.PHONY: demo test test-py36 test-clusters lint acceptance bench bench-clusters
+.PHONY: demo test test-py36 test-clusters test-frameworks lint acceptance bench bench-clusters
 
 $(BIN)/gpuhop: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -28,15 +28,19 @@ test-clusters: $(BIN)/gpuhop $(BIN)/torchrun
 	bash tests/clusters/install.sh
 	$(ISOLATED) $(BIN)/pytest -q -n 4 -m 'cluster $(if $(ALL),,and not extra)' $(ARGS)
 
+test-frameworks: $(BIN)/gpuhop $(BIN)/torchrun
+	$(ISOLATED) $(BIN)/pytest -q -n 2 -m 'frameworks and not cluster' $(ARGS)
+
 lint: $(BIN)/gpuhop
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(BIN)/torchrun: | $(BIN)/gpuhop
+$(BIN)/torchrun: $(BIN)/gpuhop
 	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -c constraints.txt numpy
+	$(BIN)/pip install -q -c constraints.txt -e '.[frameworks]'
+	touch $@
 
 acceptance: $(BIN)/gpuhop $(BIN)/torchrun
 	$(BIN)/pytest -q -m 'acceptance $(if $(ALL),,and not extra)'

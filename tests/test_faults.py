@@ -241,7 +241,7 @@ def test_a_full_disk_is_reported_and_nothing_is_falsely_done(hop):
     hop.home.mkdir()
     task = "[ {n} != 2 -o -e ../freed ] || cat /dev/zero > $GPUHOP_HOME/filler; echo result {n}; true"
     script = f"""
-        mount -t tmpfs -o size=2m none $GPUHOP_HOME
+        mount -t tmpfs -o size=4m none $GPUHOP_HOME
         gpuhop sweep --json --name s --slots 1 -p n=0..4 -- bash -c {shlex.quote(task)} > full.json
         gpuhop run -- true 2> refusal; echo $? >> refusal
         rm $GPUHOP_HOME/filler; touch ../freed

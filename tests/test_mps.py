@@ -13,13 +13,6 @@ def mps_log(hop, kind=None):
     return [row for row in rows if kind in (None, row[0])]
 
 
-def start_clients(hop):
-    hop.gpus(1)
-    job = hop.start("sweep", "--mps", "--per-gpu", "2", "-p", "n=1,2", "--", "bash", "-c", "cuda-program 300; echo {n}")
-    until(lambda: hop.outputs() == [["computing"]] * 2)
-    return job
-
-
 def test_each_gpu_gets_a_private_daemon_that_ends_with_the_job(hop):
     hop.gpus(2)
     line = "echo $CUDA_VISIBLE_DEVICES $CUDA_MPS_PIPE_DIRECTORY; cuda-program 0.1\n"
@@ -32,15 +25,19 @@ def test_each_gpu_gets_a_private_daemon_that_ends_with_the_job(hop):
 
 
 @pytest.mark.parametrize("after_a_crash", [False, True])
-def test_clients_are_detached_before_they_are_signalled(hop, after_a_crash):
-    job = start_clients(hop)
+def test_a_client_keeps_its_gpu_while_it_saves_and_is_detached_before_a_kill(hop, after_a_crash):
+    hop.gpus(1)
+    script = "cuda-program 300 {on_term} & echo $! > {on_term}; wait"
+    job = hop.start(
+        "sweep", "--mps", "--per-gpu", 3, "--grace", 2, "-p", "on_term=save,die,ignore", "--", "bash", "-c", script
+    )
+    until(lambda: hop.outputs() == [["computing"]] * 3)
     if after_a_crash:
         hop.kill_runner(job)
     hop("cancel", job)
-    log = mps_log(hop)
-    assert len(mps_log(hop, "signal")) == 2
-    assert all(log.index(["terminate", pid]) < log.index(["signal", pid]) for _, pid in mps_log(hop, "signal"))
-    assert not is_alive(log[0][2])
+    events = [[row[0] for row in mps_log(hop) if [row[1]] == hop.lines(name)] for name in ("save", "die", "ignore")]
+    assert events == [["signal"], ["terminate"], ["terminate"]]
+    assert not is_alive(mps_log(hop)[0][2])
 
 
 def test_after_a_crash_our_daemon_stops_by_itself_and_no_other_does(hop, tmp_path_factory):

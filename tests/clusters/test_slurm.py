@@ -222,7 +222,7 @@ def test_ranks_fail_whole_and_run_under_mps(site, slurm):
     ) == [2, 2]
     slurm("cancel", job)
     events = [line.split()[0] for line in (site.shared / "mps.log").read_text().splitlines()]
-    assert events == ["start"] * 2 + ["terminate"] * 4 + ["signal"] * 4 + ["quit"] * 2
+    assert events == ["start"] * 2 + ["signal"] * 4 + ["quit"] * 2
 
 
 def test_a_sweep_fills_two_nodes_and_outlives_one(site, slurm):

@@ -7,6 +7,7 @@ import pytest
 from gpuhop.runner import processes
 from gpuhop.runner.gpus import cores, nvidia, pool
 from gpuhop.runner.health import Health
+from gpuhop.runner.stopping import shutdown
 from harness import card, until
 
 
@@ -60,7 +61,7 @@ def test_processes_are_found_through_ps_where_there_is_no_proc(monkeypatch):
     mark = {"GPUHOP_START": f"test-{os.getpid()}"}
     with subprocess.Popen(["/bin/sleep", "300"], env=mark, start_new_session=True) as child:
         assert until(lambda: processes.marked(mark)) == {child.pid}
-        assert processes.end_all(lambda: processes.marked(mark), grace=5) == []
+        assert shutdown.end_all(shutdown.Target(lambda: processes.marked(mark)), grace=5) == []
     assert processes.is_alive(processes.identity())
     assert not processes.is_alive({**processes.identity(), "born": "earlier"})
 

@@ -199,8 +199,9 @@ class Agent:
         self._loop.cancel(self._poll)
         self._sampler.stop()
         self._door.close()
-        first = signal.Signals[message.get("signal", "SIGTERM")]
-        self._workers.close(first, message["early"], lambda: self._examination.finish(message["early"], self._finish))
+        is_early, was_signalled = message["early"], message.get("signalled", False)
+        number = signal.Signals[message.get("signal", self._settings.save_signal if was_signalled else "SIGTERM")]
+        self._workers.close(number, is_early, was_signalled, lambda: self._examination.finish(is_early, self._finish))
 
     def _finish(self) -> None:
         if self._devices:

@@ -19,6 +19,7 @@ from .launcher import Environment, Launch, Spawner
 from .loop import Loop
 from .node import Node
 from .recorder import Recorder, Result
+from .stopping import shutdown
 from .survivors import START_VARIABLE, end_survivors, owner_name
 from .usage_log import UsageLog
 
@@ -57,9 +58,10 @@ class Coordinator:
         self._limit = time_limit(self._settings, self._settings.time)
         self._state = ""
         self._is_closing = False
+        self._was_signalled = False
         self._has_settled = False
         for number in (signal.SIGTERM, signal.SIGINT):
-            loop.on_signal(number, self._signalled)
+            loop.on_signal(number, self._terminated)
         loop.on_signal(signal.SIGUSR1, self._time_is_up)
         loop.on_signal(signal.SIGUSR2, self._cancel)  # Through Slurm, since NFS may show the file late.
         loop.on_signal(signal.SIGHUP, lambda: None)
@@ -83,7 +85,7 @@ class Coordinator:
                 settled()
             self._loop.turn()
         if self._settings.image:
-            processes.end_all(lambda: processes.marked(self._marks), self._settings.grace)
+            shutdown.end_all(shutdown.Target(lambda: processes.marked(self._marks)), self._settings.grace)
             containers.remove(self._settings.container or "", [containers.start_label(self._marks[START_VARIABLE])])
         self._usage.close()
         result = self._result()
@@ -255,17 +257,20 @@ class Coordinator:
             self._failed_node = self._failed_node if self._stop else node.number
             self.stop("failed", where + message["reason"])
         elif kind == "closed":
-            self._node_closed(node, message.get("code", 0))
+            self._node_closed(node, message.get("code", 0), message.get("reason"))
 
-    def _node_closed(self, node: Node, code: int) -> None:
+    def _node_closed(self, node: Node, code: int, reason: Optional[str]) -> None:
+        """`reason` is there if the node was given up."""
         assert self._placer
         node.is_closed = True
         others_can_go_on = self._placer.lose(node) and not all(each.is_closed for each in self._nodes)
+        where = f"on {node.name}" if node.name else "in the container"
+        if reason:
+            self._recorder.note(f"the processes {where} are given up: {reason}")
         if self._is_closing:
             return
-        where = f"on {node.name}" if node.name else "in the container"
         said = starts.last_words(f"{self._start.folder}/{paths.runner_log(self._start.name)}", lines=3)
-        detail = said or wording.exit_code(code)
+        detail = reason or said or wording.exit_code(code)
         if not node.is_ready:
             self.stop("failed", f"nothing could be started {where}: {detail}")
         elif others_can_go_on:
@@ -290,15 +295,18 @@ class Coordinator:
         self._is_closing = True
         if self._placer:
             self._placer.close(self._settings.grace)
+        number = self._stop.signal if self._stop else "SIGTERM"
         for node in self._nodes:
-            node.send(
-                {"do": "close", "early": bool(self._stop), "signal": self._stop.signal if self._stop else "SIGTERM"}
-            )
+            node.send({"do": "close", "early": bool(self._stop), "signal": number, "signalled": self._was_signalled})
 
     def _time_is_up(self) -> None:
         self.stop(
             "timeout", self._limit.reason if self._limit else "reached its time limit", self._settings.save_signal
         )
+
+    def _terminated(self) -> None:
+        self._was_signalled = True
+        self._signalled()
 
     def _signalled(self) -> None:
         self._poll_for_cancel()

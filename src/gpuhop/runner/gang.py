@@ -92,13 +92,16 @@ class Gang:
         """Whether the others can go on."""
         if node.number in self._running:
             self._member_ended(node.number, "interrupted", None)
+        if self._srun and _SRUN in self._running and all(each.is_closed for each in self._nodes.values()):
+            processes.send([self._srun], signal.SIGCONT)
         return False
 
     def close(self, grace: float) -> None:
         self._is_closed = True
-        if _SRUN in self._running:
+        if self._srun and _SRUN in self._running:
             self._ending = self._ending or ("interrupted", None)
-            # The agents stop the ranks. srun would only kill them.
+            # The agents stop the ranks. Until they have, srun must not kill one because another has ended.
+            processes.send([self._srun], signal.SIGSTOP)
             self._loop.after(grace + _SRUN_PATIENCE_SECONDS, self._abort_srun)
 
     @property

@@ -20,6 +20,7 @@ from .batch import Batch
 from .coordinator import Coordinator
 from .link import Link
 from .loop import Loop
+from .node import HEARTBEAT_SECONDS
 
 _ANSWER_SECONDS = 3.0
 _HELPERS = {
@@ -98,8 +99,13 @@ class _PipedAgent:
             self._loop.on_signal(number, self._signalled)
 
     def serve(self) -> None:
+        self._send_heartbeat()
         while not self._may_exit:
             self._loop.turn()
+
+    def _send_heartbeat(self) -> None:
+        self._link.send({"is": "alive"})
+        self._loop.after(HEARTBEAT_SECONDS, self._send_heartbeat)
 
     def _receive(self, message: Json) -> None:
         if message.get("do") == "exit":
@@ -118,11 +124,11 @@ class _PipedAgent:
     def _signalled(self) -> None:
         """Within a grace time Slurm signals only the steps, so this is how the coordinator learns of it."""
         self._link.send({"is": "signalled"})
-        self._close()
+        self._close(was_signalled=True)
 
-    def _close(self) -> None:
+    def _close(self, was_signalled: bool = False) -> None:
         if self._agent:
-            self._agent.receive({"do": "close", "early": True})
+            self._agent.receive({"do": "close", "early": True, "signalled": was_signalled})
         else:
             self._exit()
 

@@ -3,9 +3,10 @@
 import os
 import signal
 import sys
-from typing import Callable, List, Optional
+import time
+from typing import Callable, Dict, List, Optional
 
-from ..formats import paths
+from ..formats import paths, wording
 from ..formats.files import Json
 from ..formats.order import FIND_PYTHON, NO_PYTHON_EXIT
 from . import allocation, containers, processes
@@ -15,7 +16,11 @@ from .link import Link
 from .loop import Loop
 from .site import Site
 
+HEARTBEAT_SECONDS = 2.0
+
 _EXIT_PATIENCE_SECONDS = 20.0
+_LONGEST_SILENCE_SECONDS = 120.0  # An agent may wait a minute for nvidia-smi.
+_OVERDUE_SILENCE_SECONDS = 10.0
 
 
 class Node:
@@ -29,11 +34,13 @@ class Node:
         self.is_closed = False
         self._loop = loop
         self._site = site
-        self._opening = dict(opening, name=self.name)
+        self._opening: Json = dict(opening, name=self.name)
         self._receive = receive
         self._pid: Optional[int] = None
         self._has_spoken = False
         self._was_told_to_close = False
+        self._silent_seconds = 0.0
+        self._deadlines: Dict[Optional[int], float] = {}  # By when each slot's task, or with None all, must be gone.
         self._deliver: Callable[[Json], None] = lambda message: None
 
     def start(self, wraps_each_task: bool = False) -> None:
@@ -53,8 +60,34 @@ class Node:
 
     def send(self, message: Json) -> None:
         self._was_told_to_close = self._was_told_to_close or message["do"] == "close"
+        if self._pid:
+            self._note_deadline(message)
         if not self.is_closed:
             self._deliver(message)
+
+    def _note_deadline(self, message: Json) -> None:
+        settings = self._opening["settings"]
+        if message["do"] == "run" and settings["task_time"]:
+            self._deadlines[message["slot"]] = time.monotonic() + settings["task_time"] + settings["grace"]
+        elif message["do"] in ("stop", "close"):
+            self._deadlines[message.get("slot")] = time.monotonic() + settings["grace"]
+            self._loop.after(HEARTBEAT_SECONDS, self._check_heartbeat)
+
+    def _check_heartbeat(self) -> None:
+        """Silence is counted in checks, so that time in which the whole job was suspended does not count."""
+        self._silent_seconds += HEARTBEAT_SECONDS
+        is_overdue = any(deadline < time.monotonic() for deadline in self._deadlines.values())
+        if self._silent_seconds <= (_OVERDUE_SILENCE_SECONDS if is_overdue else _LONGEST_SILENCE_SECONDS):
+            self._loop.after(HEARTBEAT_SECONDS, self._check_heartbeat)
+        elif self._pid:
+            self._give_up(self._pid)
+
+    def _give_up(self, pid: int) -> None:
+        """On TERM, srun has Slurm kill the step. It is not waited for, since that needs the node's answer."""
+        reason = f"its agent has not answered for {wording.duration(self._silent_seconds)}"
+        self._receive(self, {"is": "closed", "reason": reason})
+        processes.signal_all([pid], signal.SIGTERM)
+        self._await_exit()
 
     def _start_process(self, argv: List[str]) -> None:
         env = allocation.step_environment(os.environ)
@@ -73,11 +106,18 @@ class Node:
         self._link.send(self._opening)
 
     def _heard(self, message: Json) -> None:
-        self._has_spoken = True
+        if self.is_closed:  # It has been given up, and its tasks may have run elsewhere.
+            return
+        if self._pid and not self._has_spoken:  # Until then, its image may be on its way.
+            self._loop.after(HEARTBEAT_SECONDS, self._check_heartbeat)
+        self._has_spoken, self._silent_seconds = True, 0.0
+        if message["is"] == "ended":
+            self._deadlines.pop(message["slot"], None)
         if message["is"] == "closed" and self._pid:
+            self._loop.cancel(self._check_heartbeat)
             self._link.send({"do": "exit"})
             self._await_exit()
-        else:
+        elif message["is"] != "alive":
             self._receive(self, message)
 
     def _await_exit(self) -> None:
@@ -92,6 +132,9 @@ class Node:
         self._link.close()
         self._pid = None
         self._loop.cancel(self._kill)
+        self._loop.cancel(self._check_heartbeat)
+        if self.is_closed:
+            return
         if code == NO_PYTHON_EXIT and not (self._has_spoken or self._was_told_to_close or "wrap" in self._opening):
             self.start(wraps_each_task=True)
         else:

@@ -4,8 +4,7 @@ import contextlib
 import functools
 import os
 import signal
-import time
-from typing import Callable, Dict, Iterable, List, NamedTuple, Optional, Set
+from typing import Dict, Iterable, List, NamedTuple, Optional, Set
 
 from ..formats.files import Json, read_bytes
 
@@ -46,13 +45,18 @@ def look_up(pid: int) -> Optional[Process]:
     if not HAS_PROC:
         return _ps("-p", str(pid)).get(pid)
     try:
-        fields = read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split()
-        # A zombie with other threads is still on its way out, and holds its GPU.
-        if fields[0] in b"ZX" and int(fields[17]) <= 1:
-            return None
-        return Process(pid, int(fields[1]), int(fields[2]), fields[19].decode())
-    except (OSError, IndexError):
+        return parse_stat(read_bytes(f"/proc/{pid}/stat"))
+    except OSError:
         return None
+
+
+def parse_stat(line: bytes) -> Optional[Process]:
+    """Read the content of /proc/PID/stat. None for a zombie, or for a line that is cut short."""
+    fields = line.rpartition(b")")[2].split()
+    # A zombie with other threads is still on its way out, and holds its GPU.
+    if len(fields) < 20 or (fields[0] in b"ZX" and int(fields[17]) <= 1):
+        return None
+    return Process(int(line.split()[0]), int(fields[1]), int(fields[2]), fields[19].decode())
 
 
 def all_processes() -> Dict[int, Process]:
@@ -71,10 +75,12 @@ def carrying(variables: Dict[str, str], among: Iterable[int], badge: Optional[st
     return {int(words[0]) for words in rows if wanted.issubset(words)}.intersection(among)
 
 
-def marked(variables: Dict[str, str], badge: Optional[str] = None, group: Optional[int] = None) -> Set[int]:
-    """The processes that carry these marks or are in `group`, with their descendants and their groups."""
+def marked(
+    variables: Dict[str, str], badge: Optional[str] = None, group: Optional[int] = None, pids: Iterable[int] = ()
+) -> Set[int]:
+    """The processes that carry these marks, are in `group` or among `pids`, with their descendants and their groups."""
     table = all_processes()
-    found = carrying(variables, table, badge)
+    found = carrying(variables, table, badge).union(pid for pid in pids if pid in table)
     spared = {p.pid for p in table.values() if p.group == os.getpgrp()}
     found = found.union(p.pid for p in table.values() if p.group == group) - spared
     while True:
@@ -85,35 +91,29 @@ def marked(variables: Dict[str, str], badge: Optional[str] = None, group: Option
         found |= kin
 
 
-def signal_all(pids: Iterable[int], number: int) -> None:
-    """A negative number names a process group."""
-    # Parents first: a shell that saw its child die could exit before its own handler had run.
-    for pid in sorted(pids):
+def with_descendants(pids: Set[int], among: Iterable[int]) -> Set[int]:
+    """Return the processes together with their descendants among the others."""
+    parents = {process.pid: process.parent for process in map(look_up, among) if process}
+    found = set(pids)
+    while True:
+        children = {pid for pid, parent in parents.items() if parent in found} - found
+        if not children:
+            return found
+        found |= children
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    """Signal those that are still there. A negative number names a process group."""
+    for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
-            if number != signal.SIGKILL:
-                os.kill(pid, signal.SIGCONT)  # A suspended process would not see the signal.
 
 
-def end_all(
-    find: Callable[[], Set[int]],
-    grace: float,
-    first: int = signal.SIGTERM,
-    before_kill: Callable[[], None] = lambda: None,
-) -> List[int]:
-    """TERM, wait, KILL. Blocks, and returns whatever would not die."""
-    left = find()
-    for number, patience in ((first, grace), (signal.SIGKILL, 30.0)):
-        if left and number == signal.SIGKILL:
-            before_kill()
-        deadline = time.monotonic() + patience
-        signal_all(left, number)
-        while left and time.monotonic() < deadline:
-            time.sleep(0.05)
-            left = find()
-            if number == signal.SIGKILL:
-                signal_all(left, number)
-    return sorted(left)
+def signal_all(pids: List[int], number: int) -> None:
+    """Signal the processes, and resume any that is suspended and so would not see the signal."""
+    send(pids, number)
+    if number != signal.SIGKILL:
+        send(pids, signal.SIGCONT)
 
 
 def _is_marked(pid: int, wanted: Set[bytes], badge: Optional[str]) -> bool:

@@ -1,15 +1,22 @@
 """Ranks that `srun` starts. Each passes through a shell shim that takes on its slot and then `exec`s.
 
-The agent on each node leaves the shim a script for each rank, on local disk and for its owner's eyes only.
+The agent on each node leaves the shim a script for each rank, on local disk and for its owner's eyes only. The shim
+leaves its process id there in return, since an agent in a rootless container cannot read another's variables.
 """
 
 import os
 import shlex
-from typing import List, Mapping, Sequence
+from typing import List, Mapping, Sequence, Set
 
+from ..formats.files import list_folder, read_bytes
+from . import processes
 from .wrapping import export_script
 
-_SHIM = '. "$1$SLURMD_NODENAME/$SLURM_LOCALID"'
+_SHIM = """
+set -- "$1$SLURMD_NODENAME/$SLURM_LOCALID"
+(read -r stat </proc/$$/stat && printf '%s\\n' "$stat" >"$1.stat") 2>/dev/null
+. "$1"
+"""
 
 
 def shim(owner: str) -> List[str]:
@@ -18,6 +25,14 @@ def shim(owner: str) -> List[str]:
 
 def folder(owner: str, node: str) -> str:
     return f"/tmp/gpuhop-ranks-{owner}-{node}"
+
+
+def running(node_folder: str) -> Set[int]:
+    """Return the process ids of the node's ranks that have not ended."""
+    names = (name for name in list_folder(node_folder) if name.endswith(".stat"))
+    started = filter(None, (processes.parse_stat(read_bytes(f"{node_folder}/{name}")) for name in names))
+    living = ((rank, processes.look_up(rank.pid)) for rank in started)
+    return {rank.pid for rank, process in living if process and process.born == rank.born}
 
 
 def script(argv: Sequence[str], env: Mapping[str, str], cwd: str, log: str, cpus: Sequence[int]) -> bytes:

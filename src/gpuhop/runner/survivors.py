@@ -7,6 +7,7 @@ from ..formats.errors import GpuhopError
 from ..formats.request import Settings
 from . import containers, processes, starts
 from .gpus.mps import Daemon
+from .stopping import shutdown
 
 START_VARIABLE = "GPUHOP_START"
 
@@ -43,9 +44,12 @@ def _end(owner: str, grace: float, runtime: str) -> None:
         return processes.marked({START_VARIABLE: owner}, badge=_badge_path(owner))
 
     daemons = Daemon.left_by(owner)
-    for daemon in daemons:
-        daemon.detach_clients(find())
-    stuck = processes.end_all(find, grace)
+
+    def detach(pids: Set[int]) -> None:
+        for daemon in daemons:
+            daemon.detach_clients(pids)
+
+    stuck = shutdown.end_all(shutdown.Target(find, before_kill=detach), grace)
     for daemon in daemons:
         daemon.stop()
     containers.remove(runtime, [containers.start_label(owner)])

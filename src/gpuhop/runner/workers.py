@@ -10,7 +10,7 @@ from ..formats import paths
 from ..formats.errors import GpuhopError, explain
 from ..formats.files import Json, known_fields
 from ..formats.request import Job, Settings
-from . import processes, setup, variables, workspace
+from . import processes, ranks, setup, variables, workspace
 from .containers import Container
 from .devices import Devices, Slot
 from .gpus.mps import Daemon
@@ -19,6 +19,8 @@ from .launcher import Environment, Launch, Spawner
 from .loop import Loop
 from .memory import OomCounter
 from .output import Output
+from .stopping import shutdown
+from .stopping.sentinel import Sentinel
 from .survivors import START_VARIABLE, open_badge, owner_name
 
 if TYPE_CHECKING:
@@ -54,6 +56,7 @@ class Workers:
         self._may_have_strays = False
         self._rank_folder: Optional[str] = None
         self._rank_daemons: List[Daemon] = []
+        self._sentinel = Sentinel(loop) if "SLURM_JOB_ID" in os.environ else None
         self._when_idle: Optional[Callable[[], None]] = None
 
     def check_workdir(self) -> None:
@@ -134,8 +137,6 @@ class Workers:
                 self._watch(slot, task, pid, kills, output)
 
     def prepare_ranks(self, slots: List[Slot], message: Json) -> None:
-        from . import ranks
-
         self._may_have_strays = True
         self._rank_daemons = list({slot.device.mps for slot in slots if slot.device.mps})
         folder = ranks.folder(self._owner, self._opening["name"])
@@ -157,10 +158,17 @@ class Workers:
             self._shell_code = code
             self._running[slot].stop("interrupted" if code is None else "failed" if code else "succeeded")
 
-    def close(self, first: signal.Signals, is_early: bool, done: Callable[[], None]) -> None:
-        def finish() -> None:
+    def close(self, number: signal.Signals, is_early: bool, was_signalled: bool, done: Callable[[], None]) -> None:
+        """Stop all that runs with the signal `number`. `was_signalled` says that a scheduler has sent us TERM."""
+        terminated = self._terminated_by_slurm() if was_signalled else set()
+
+        def end_strays() -> None:
             if self._may_have_strays or is_early:
-                self._end_strays(first)
+                self._end_strays(number, terminated, finish)
+            else:
+                finish()
+
+        def finish() -> None:
             if self._untraced_kills + self._oom.kills() > 0 and not self._rank_folder:
                 self._note("the job ran out of memory, and a process was killed that no task can be blamed for")
             done()
@@ -169,11 +177,20 @@ class Workers:
             self._forks.close()
         while self._unborn:
             self._ended(self._unborn.popitem()[1], Exit(0, 0.0, "interrupted"), ran_out_of_memory=False)
-        self._when_idle = finish
+        self._when_idle = end_strays
         for group in self._running.values():
-            group.stop("interrupted", first)
+            group.stop("interrupted", number, terminated)
         if not self._running:
-            self._loop.after(0, finish)
+            self._loop.after(0, end_strays)
+
+    def _terminated_by_slurm(self) -> Set[int]:
+        """Slurm signals each rank itself and, in some versions and set-ups, every process of the job."""
+        if self._sentinel and self._sentinel.was_terminated():
+            return set(processes.all_processes())
+        return self._ranks()
+
+    def _ranks(self) -> Set[int]:
+        return ranks.running(self._rank_folder) if self._rank_folder else set()
 
     def _choose_spawner(self) -> Spawner:
         if not self._is_wrapped:
@@ -256,7 +273,7 @@ class Workers:
 
         hooks = Hooks(gone, lingering, is_wrapped=self._is_wrapped)
         if slot.device.mps:
-            hooks = hooks._replace(before_signal=slot.device.mps.detach_clients)
+            hooks = hooks._replace(before_kill=slot.device.mps.detach_clients)
         group = self._running[slot.number] = ProcessGroup(self._loop, pid, marks, self._settings.grace, hooks)
         if self._settings.task_time:
             group.limit(self._settings.task_time)
@@ -269,24 +286,31 @@ class Workers:
         if self._when_idle and was_running and not self._running:
             self._loop.after(0, self._when_idle)
 
-    def _end_strays(self, first: signal.Signals) -> None:
-        """Ranks, a setup that still runs, and whatever was left in the background."""
+    def _end_strays(self, number: signal.Signals, terminated: Set[int], done: Callable[[], None]) -> None:
+        """Stop ranks, a setup that still runs, and whatever was left in the background."""
+        marks = {START_VARIABLE: self._owner}
 
-        def find() -> Set[int]:
-            return processes.marked({START_VARIABLE: self._owner})
+        def without_runtimes(pids: Set[int]) -> Set[int]:
+            return processes.with_descendants(processes.carrying(marks, pids) | self._ranks(), pids)
 
-        def detach() -> None:
+        def detach(pids: Set[int]) -> None:
             for daemon in self._rank_daemons:
-                daemon.detach_clients(find())
+                daemon.detach_clients(pids)
 
-        if first == signal.SIGTERM:
-            detach()
-        processes.end_all(find, self._settings.grace, first, before_kill=detach)
-        self._spawner.clean_up({})
-        if self._rank_folder:
-            import shutil
+        def advance() -> None:
+            if not (stopping.advance() or stopping.is_stuck):
+                self._loop.after(shutdown.POLL_SECONDS, advance)
+                return
+            self._spawner.clean_up({})
+            if self._rank_folder:
+                import shutil
 
-            shutil.rmtree(self._rank_folder, ignore_errors=True)
+                shutil.rmtree(self._rank_folder, ignore_errors=True)
+            done()
+
+        target = shutdown.Target(lambda: processes.marked(marks, pids=self._ranks()), without_runtimes, detach)
+        stopping = shutdown.Shutdown(target, number, self._settings.grace, terminated)
+        advance()
 
     def _output(self, log: str) -> Output:
         return Output(

@@ -9,6 +9,7 @@ from ...formats.errors import GpuhopError
 from ...formats.files import list_folder, read_bytes
 from .. import processes
 from ..programs import Answer, ask
+from ..stopping import shutdown
 
 CONTROL = "nvidia-cuda-mps-control"
 MOST_CLIENTS = 48
@@ -57,7 +58,7 @@ class Daemon:
         return {int(word) for word in words if word.isdigit()}
 
     def detach_clients(self, pids: Set[int]) -> None:
-        """Needed before any signal: a client that dies with work in flight can hang all the others."""
+        """Needed just before a kill: a client that dies with work in flight can hang all the others."""
         for row in (line.split() for line in self._tell("ps").out.splitlines()):
             if len(row) >= 3 and row[0].isdigit() and int(row[0]) in pids:
                 self._tell(f"terminate_client {row[2]} {row[0]}")
@@ -71,7 +72,7 @@ class Daemon:
         deadline = time.monotonic() + 2.0
         while self._processes() and time.monotonic() < deadline:
             time.sleep(0.02)
-        processes.end_all(self._processes, grace=2.0)
+        shutdown.end_all(shutdown.Target(self._processes), grace=2.0)
         shutil.rmtree(self._folder, ignore_errors=True)
         while self.lifeline:
             os.close(self.lifeline.pop())

@@ -1,0 +1,42 @@
+"""The TCP sockets of this network namespace, as Linux lists them."""
+
+import contextlib
+import os
+from typing import Iterator, NamedTuple, Set
+
+from ..formats.files import read_bytes
+
+
+class TcpSocket(NamedTuple):
+    port: int
+    peer_port: int  # 0 for a socket that listens.
+    unread: int  # Bytes or, for a socket that listens, connections.
+    uid: int
+    inode: int  # 0 until a connection has been accepted, and after it has been closed.
+
+
+def tcp_sockets() -> Iterator[TcpSocket]:
+    """Yield nothing where there is no /proc."""
+    for table in ("tcp", "tcp6"):
+        with contextlib.suppress(OSError):
+            for line in read_bytes(f"/proc/net/{table}").splitlines()[1:]:
+                fields = line.split()
+                port, peer_port, unread = (int(fields[at].partition(b":")[2], 16) for at in (1, 2, 4))
+                yield TcpSocket(port, peer_port, unread, uid=int(fields[7]), inode=int(fields[9]))
+
+
+def has_unread_input(pid: int) -> bool:
+    """Tell whether a TCP peer is waiting for this process."""
+    inodes = _socket_inodes(pid)
+    return bool(inodes) and any(each.unread and each.inode in inodes for each in tcp_sockets())
+
+
+def _socket_inodes(pid: int) -> Set[int]:
+    inodes = set()
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                target = os.readlink(f"/proc/{pid}/fd/{fd}")
+                if target.startswith("socket:["):
+                    inodes.add(int(target[len("socket:[") : -1]))
+    return inodes

@@ -1,0 +1,1 @@
+"""Stop a task's processes so that each of its programs can save."""
