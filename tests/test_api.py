@@ -209,3 +209,44 @@ def test_a_module_that_maps_as_it_is_imported_starts_no_second_job(hop):
     hop.write("work.py", "import gpuhop\ndef f(n):\n    return n\nlist(gpuhop.map(f, [1]))")
     assert '__name__ == "__main__"' in hop.python("import work", code=1).stderr
     assert len(hop.json("ls")) == 1
+
+
+def test_a_call_draws_from_its_own_generators_and_is_warned_of_a_copy(hop):
+    done = hop.python("""
+        import random
+        from random import randrange, random as uniform
+        def draw(seed):
+            if seed:
+                random.seed(seed)
+            return randrange(1 << 60), uniform()
+        assert len({number for pair in gpuhop.map(draw, [0, 0, 0]) for number in pair}) == 6
+        assert list(gpuhop.map(draw, [5])) == [draw(5)]
+        assert list(gpuhop.map(lambda own: own.random(), [random.Random(5)])) == [random.Random(5).random()]
+    """)
+    assert "warning" not in done.stderr
+    done = hop.python("import random; own = random.Random(); list(gpuhop.map(lambda n: own.random(), [1]))")
+    assert "every call gets a copy" in done.stderr
+
+
+def test_a_map_imports_ahead_what_every_call_imports(hop):
+    hop.write("../site-packages/heavy.py", "import os\nPID = os.getpid()")
+    hop.write("lib/work.py", "import heavy, os\ndef call(n):\n    return heavy.PID != os.getpid()")
+    hop.env["PYTHONPATH"] = str(hop.folder / "site-packages")
+    hop.python("""
+        import os, sys
+        sys.path.insert(0, "lib")
+        import work
+        def call(n):
+            import heavy
+            return heavy.PID != os.getpid()
+        assert [*gpuhop.map(call, [1]), *gpuhop.map(work.call, [1])] == [True, True]
+    """)
+
+
+def test_an_argument_that_answers_for_any_attribute_is_sent(hop):
+    hop.python("""
+        class Strict(dict):
+            def __getattr__(self, name):
+                raise (AttributeError if name.startswith("__") else KeyError)(name)
+        assert list(gpuhop.map(len, [Strict(a=1)])) == [1]
+    """)

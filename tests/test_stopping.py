@@ -2,6 +2,8 @@
 
 import os
 import signal
+import time
+from pathlib import Path
 
 import pytest
 
@@ -190,6 +192,17 @@ def test_a_save_that_outlasts_the_grace_is_killed_with_its_paused_wrapper(hop):
     script = "echo $$ > pid; python saver.py a 300" + NEXT
     assert cancel_when_up(hop, "run", "--grace", 1, "--", "bash", "-c", script) == {"a": ["SIGTERM"]}
     assert not is_alive(hop.lines("pid")[0])
+
+
+def test_a_term_that_slurm_sent_to_every_process_is_not_sent_again(hop):
+    job = hop.json("run", "-d", "--", "python", "saver.py", "a", 2, env={"SLURM_JOB_ID": "1"})
+    await_programs(hop.cwd, 1)
+    runner = job["native_id"]
+    for pid in [*Path(f"/proc/{runner}/task/{runner}/children").read_text().split(), runner]:
+        os.kill(int(pid), signal.SIGTERM)
+        time.sleep(0.1)  # Lest two signals merge.
+    hop("wait", code=1)
+    assert events(hop.cwd) == {"a": SAVED}
 
 
 @pytest.fixture

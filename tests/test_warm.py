@@ -1,6 +1,7 @@
 """A warm task behaves as a cold one. `test_warm_torch.py` has what needs PyTorch."""
 
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -25,6 +26,13 @@ def library(hop):
     def make(name, more=""):
         (folder / f"{name}.py").write_text(HEAVY + more)
 
+    def make_package(name, more="", **parts):
+        (folder / name).mkdir()
+        make(f"{name}/__init__", more)
+        for part, text in parts.items():
+            make(f"{name}/{part}", text)
+
+    make.package = make_package
     make.imports = lambda: (hop.folder / "imports").read_text().split()
     make("heavy")
     return make
@@ -130,14 +138,115 @@ def test_each_task_has_its_own_gpu_mps_random_stream_and_folder(hop, library):
     assert library.imports() == ["heavy"]
 
 
-def test_it_learns_lazy_imports_and_takes_preloads(hop, library):
-    library("lazy")
+def sweep_in_turn(hop, *lines):
+    """Run the lines warm, one at a time. Return what gpuhop said, and the first line that each printed."""
+    said = hop("sweep", "--warm", "--slots", 1, "-f", "-", input="\n".join(lines)).stderr
+    return said, [lines[0] for lines in hop.outputs()]
+
+
+def test_it_learns_the_lazy_parts_of_a_library_and_takes_preloads(hop, library):
+    library("needed")
+    library.package("lib", "def use():\n    from . import lazy", lazy="import needed")
     hop.write("own.py", HEAVY)
     hop.write("fresh.py", HEAVY)
-    hop.write("t.py", "import fresh\n__import__('la' + 'zy'); __import__('own')")
+    hop.write("t.py", "import fresh, lib\nlib.use(); __import__('own')")
     hop("sweep", "--warm", "--slots", 1, "--preload", "own", "-p", "n=0..4", "--", "python", "t.py", "{n}")
-    assert [library.imports().count(name) for name in ("own", "lazy", "fresh")] == [1, 2, 5]
+    assert [library.imports().count(name) for name in ("own", "lib.lazy", "needed", "fresh")] == [1, 2, 2, 5]
     assert "--preload needs --warm" in hop.refused("sweep", "--preload", "x", "-p", "n=1", "--", "echo", "{n}")
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "def main():\n    import heavy\nif __name__ == '__main__':\n    main()",
+        "try:\n    import missing\nexcept ImportError:\n    missing = None\nimport heavy",
+        "import warnings\nwarnings.simplefilter('ignore')\nimport heavy",
+    ],
+)
+def test_an_import_that_every_task_makes_is_made_once(hop, library, script):
+    hop.write("t.py", "def parse():\n    return {}\noptions = parse()\n" + script)
+    library.package("tool")
+    hop.write("../site-packages/tool/__main__.py", script)
+    sweep_in_turn(hop, *["python t.py"] * 2)
+    sweep_in_turn(hop, *["python -m tool"] * 2)
+    assert library.imports().count("heavy") == 2
+
+
+def test_a_library_that_follows_an_unrelated_variable_or_folder_is_learned(hop, library):
+    hop.write("t.py", "import os, sys\nos.environ['UNRELATED'] = '1'\nsys.path.append('far')\nimport heavy")
+    said, _ = sweep_in_turn(hop, *["python t.py"] * 4)
+    assert (library.imports(), "--warm" in said) == (["heavy"] * 2, False)
+
+
+@pytest.mark.parametrize("addon", ["framework.precision = 'double'", "import framework.double"])
+def test_a_task_never_feels_an_import_that_it_would_not_have_made(hop, library, addon):
+    library.package("framework", "precision = 'single'", double="import framework; framework.precision = 'double'")
+    library("addon", f"import framework; {addon}")
+    hop.write("some.py", "import sys, framework\nif sys.argv[1:]:\n    import addon\nprint(framework.precision)")
+    hop.write("always.py", "import framework, addon\nprint(framework.precision)")
+    hop.write("later.py", "import framework\nprint(framework.precision)\nimport addon")
+    lines = ["python always.py", "python some.py", "python some.py addon", "python some.py", "python later.py"]
+    assert sweep_in_turn(hop, *lines * 2)[1] == ["double", "single", "double", "single", "single"] * 2
+    assert library.imports().count("framework") == 2
+
+
+def test_a_large_library_that_tasks_import_themselves_is_named(hop, library):
+    library.package(
+        "large", f"from . import {', '.join(f'p{n}' for n in range(60))}", **{f"p{n}": "" for n in range(60)}
+    )
+    hop.write("t.py", "import sys\nif sys.argv[1:]:\n    import large")
+    assert "add --preload large" in sweep_in_turn(hop, "python t.py yes")[0]
+
+
+@pytest.mark.parametrize(
+    ("code", "is_seeded"),
+    [
+        ("own = random.Random()", False),
+        ("own = random.Random(); own.random()", False),
+        ("own = random.Random(time.time_ns())", False),
+        ("own = random; random.seed(os.urandom(8))", False),
+        ("own = random; random.random()", False),
+        ("own = random.Random(7)", True),
+        ("own = random.Random(); own.seed(7)", True),
+        ("own = random; random.seed(7)", True),
+    ],
+)
+def test_a_librarys_generator_differs_between_tasks_unless_it_was_seeded(hop, library, code, is_seeded):
+    library("sampler", f"import random, time\n{code}")
+    hop.write("t.py", "import os, sampler; print(sampler.own.random(), sampler.PID != os.getpid())")
+    _, drawn = sweep_in_turn(hop, *["python t.py"] * 3)
+    assert all(line.endswith("True") for line in drawn)
+    assert set(drawn) == {f"{random.Random(7).random()} True"} if is_seeded else len(set(drawn)) == 3
+
+
+def test_a_lazy_part_that_draws_a_number_is_left_to_the_tasks(hop, library):
+    library.package("lib", part="import random; random.random()")
+    hop.write("t.py", "import random, lib\nrandom.seed(1); __import__('lib.part'); print(random.random())")
+    said, drawn = sweep_in_turn(hop, *["python t.py"] * 3)
+    assert (len(set(drawn)), "draws from one" in said) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("code", "why"),
+    [
+        ("FOLDER = tempfile.mkdtemp(dir='.'); atexit.register(shutil.rmtree, FOLDER)", "makes a temporary"),
+        ("held = tempfile.TemporaryDirectory(dir='.'); FOLDER = held.name", "makes a temporary"),
+        ("FOLDER = f'./tmp{PID}'; os.mkdir(FOLDER); atexit.register(lambda: shutil.rmtree(FOLDER))", "exit handler"),
+    ],
+)
+def test_each_task_has_a_librarys_temporary_folder_to_itself(hop, library, code, why):
+    library("scratch", f"import atexit, shutil, tempfile\n{code}")
+    hop.write("t.py", "import heavy, scratch\nopen(scratch.FOLDER + '/note', 'x'); print(scratch.FOLDER)")
+    said, folders = sweep_in_turn(hop, *["python t.py"] * 3)
+    assert (len(set(folders)), said.count(why), list(hop.cwd.glob("tmp*"))) == (3, 1, [])
+    assert library.imports().count("heavy") == 2
+
+
+def test_a_librarys_harmless_exit_handler_runs_once_in_each_task(hop, library):
+    library("log", "import atexit; rows = []; atexit.register(lambda: open('flushed', 'a').writelines(rows or '?'))")
+    hop.write("t.py", "import log, sys; log.rows.append(sys.argv[1])")
+    said, _ = sweep_in_turn(hop, "python t.py a", "python t.py b")
+    assert (hop.lines("flushed")[0][:2], "--warm" in said, library.imports()) == ("ab", False, ["log"])
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs a C compiler")
@@ -151,17 +260,21 @@ def test_an_import_that_starts_the_cuda_driver_is_noticed(hop, library):
         input=source.encode(),
         check=True,
     )
-    library("loads", f"import ctypes; driver = ctypes.CDLL('{driver}')")
+    library.package(
+        "loads", f"import ctypes; driver = ctypes.CDLL('{driver}')", late="from . import driver; driver.cuInit(0)"
+    )
     library("starts", "import loads; loads.driver.cuInit(0)")
     hop.write("early.py", "import starts, os; print(starts.PID == os.getpid())")
-    hop.write("late.py", "import loads, os; print(__import__('starts').PID == os.getpid(), loads.PID == os.getpid())")
+    hop.write(
+        "late.py", "import loads, os; print(__import__('loads.late').late.PID == os.getpid(), loads.PID == os.getpid())"
+    )
     said = hop(
         "sweep", "--warm", "--slots", 1, "-f", "-", input="python early.py\n" * 2 + "python late.py\n" * 3
     ).stderr
     assert hop.outputs() == [["True"]] * 2 + [["True False"]] * 3
     assert re.findall("--warm: (.*)", said) == [
         "tasks run cold where importing starts touches CUDA",
-        "tasks import that part of starts cold, since importing starts touches CUDA",
+        "tasks import that part of loads cold, since importing loads.late touches CUDA",
     ]
 
 
@@ -172,19 +285,21 @@ def test_what_would_change_an_import_runs_cold_and_says_why(hop, library):
     hop.write("a.py", "import reads; print(reads.MODE)")
     hop.write("b.py", "import os\nos.environ['MODE'] = 'set'\nimport reads; print(reads.MODE)")
     hop.write("c.py", "import reads, os\nos.environ['MODE'] = 'late'; print(reads.MODE, reads.PID != os.getpid())")
-    hop.write("sub/d.py", "import reads; print(reads.MODE)")
+    library("asks", "import reads")
+    hop.write("sub/d.py", "import asks; print(asks.reads.MODE)")
     hop.write("sub/reads.py", "MODE = 'own'")
     lines = [
         "python a.py",
         "MODE=x python a.py",
+        "python b.py",
         "python b.py",
         "python c.py",
         "python sub/d.py",
         "echo 1",
         "echo 2 | cat",
     ]
-    said = hop("sweep", "--warm", "-f", "-", input="\n".join(lines)).stderr
-    assert hop.outputs() == [["None"], ["x"], ["set"], ["None True"], ["own"], ["1"], ["2"]]
+    said = hop("sweep", "--warm", "-g", 1, "-f", "-", input="\n".join(lines)).stderr
+    assert hop.outputs() == [["None"], ["x"], ["set"], ["set"], ["None True"], ["own"], ["1"], ["2"]]
     for why in (
         "their MODE would change the import of reads",
         "the script sets MODE",

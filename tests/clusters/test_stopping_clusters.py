@@ -78,21 +78,24 @@ saver.note("a saved")
 """
 
 
-@pytest.mark.parametrize(("shape", "count"), [([], 1), (["--nodes", 2], 2), (["--ranks-per-gpu", 2], 2)])
-def test_a_signal_from_slurm_is_not_sent_again(site, shape, count):
+@pytest.mark.parametrize(
+    ("shape", "count", "sender"),
+    [([], 1, "from-gpuhop"), (["--nodes", 2], 2, "from-gpuhop"), (["--ranks-per-gpu", 2], 2, "from-slurm")],
+)
+def test_slurms_signal_is_passed_on_to_those_that_it_did_not_reach(site, shape, count, sender):
     hop = site.add("t", "login")
     status, folder = start(hop, *shape, "--", "python3", "-c", SENDERS, programs=count)
     site.cluster.slurm("scancel", status["native_id"])
     assert hop.json("wait", code=1)["state"] == "cancelled"
-    assert (set(events(folder)["a"]), events(folder)["a"].count("saved")) == ({"from-slurm", "saved"}, count)
+    assert (set(events(folder)["a"]), events(folder)["a"].count("saved")) == ({sender, "saved"}, count)
 
 
-def test_a_signal_for_the_runner_alone_is_passed_on(site):
+def test_a_preempted_script_saves_under_its_wrapper(site):
     hop = site.add("t", "login")
-    status, folder = start(hop, "--", "python3", "-c", SENDERS)
-    site.cluster.slurm("scancel", "--batch", "--signal=TERM", status["native_id"])
-    hop("wait", code=1)
-    assert events(folder) == {"a": ["from-gpuhop", "saved"]}
+    line = "python3 saver.py a | tee log; echo script went-on >> events"
+    _, folder = start(hop, "--sbatch=--nodelist=n2", "--", "bash", "-c", line)
+    site.cluster.preempt("n2")
+    assert (hop.json("wait", code=1)["state"], events(folder)) == ("preempted", {"a": SAVED})
 
 
 @pytest.mark.timeout(400)

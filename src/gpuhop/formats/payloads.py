@@ -2,6 +2,7 @@
 
 PACKAGE = "_gpuhop"
 MARK = b"@gpuhop "  # Before each message on a pipe.
+FOLDER_COMMENT = "# imports from "  # In the code of a `map`, before a JSON string: a folder of the user's own modules.
 
 
 def boot(runner: str, module: str) -> str:

@@ -17,7 +17,7 @@ from typing import Any, Callable, List, NoReturn, Optional, Tuple
 from ..formats import calls, files, paths
 from ..formats.files import Json
 from ..formats.payloads import PACKAGE
-from . import imports
+from . import modules
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
@@ -67,7 +67,7 @@ def _extend_path(folders: List[str]) -> None:
         for entry in os.listdir(folder):
             name = entry[:-3] if entry.endswith(".py") else entry
             is_module = name in sys.modules and (name != entry or os.path.exists(f"{folder}/{entry}/__init__.py"))
-            if is_module and name != "__main__" and not imports.file_of(sys.modules[name]).startswith(f"{folder}/"):
+            if is_module and name != "__main__" and not modules.file_of(sys.modules[name]).startswith(f"{folder}/"):
                 for loaded in [each for each in sys.modules if f"{each}.".startswith(f"{name}.")]:
                     del sys.modules[loaded]
 

@@ -14,6 +14,8 @@ from typing import Any, Callable, List, Set
 
 from ..formats.files import Json
 from . import imports
+from .learning import Learner
+from .modules import file_of, is_library
 
 _OPEN = {"<": os.O_RDONLY, ">": os.O_WRONLY | os.O_CREAT | os.O_TRUNC, ">>": os.O_WRONLY | os.O_CREAT | os.O_APPEND}
 _THREAD_SETTERS = [
@@ -29,7 +31,7 @@ def first_folder(mode: str, target: str, cwd: str) -> str:
     )
 
 
-def run(order: Json, fds: List[int], adds_folder: bool, report: Callable[[Set[str]], None]) -> None:
+def run(order: Json, fds: List[int], adds_folder: bool, learner: Learner, report: Callable[[Set[str]], None]) -> None:
     """It never returns. `fds` are the log, and what the task is to inherit."""
     code = 1
     try:
@@ -41,7 +43,7 @@ def run(order: Json, fds: List[int], adds_folder: bool, report: Callable[[Set[st
             return
         if adds_folder:
             sys.path.insert(0, first_folder(order["mode"], order["arguments"][0], os.getcwd()))
-        with imports.noting_writes() as written:
+        with imports.noting_writes() as written, learner.watching():
             code = _run_main(order)
         report(written)
         code = _shut_down(inherited, code)
@@ -88,15 +90,10 @@ def _set_threads(count: int) -> None:
 
 def _be_a_new_process() -> None:
     modules = sys.modules
-    for name in ("random", "numpy.random"):
-        if name in modules:
-            modules[name].seed()
-    with contextlib.suppress(KeyError, AttributeError):
-        modules["torch"].default_generator.seed()
     if "multiprocessing.process" in modules:
         modules["multiprocessing.process"].ORIGINAL_DIR = os.getcwd()  # type: ignore[attr-defined]
         modules["multiprocessing.process"].current_process().authkey = os.urandom(32)
-    if "weakref" in modules:  # A temporary folder that an import made is shared, and stays.
+    if "weakref" in modules:  # What the imports made belongs to the server.
         for info in modules["weakref"].finalize._registry.values():
             info.atexit = False
 
@@ -170,7 +167,7 @@ def _shut_down(inherited: Set[str], code: int) -> int:
 
 def _finalize_objects(new: List[str]) -> None:
     """Drop the task's own modules, so that `__del__` runs, and then close the files that are left."""
-    own = {name for name in new if not imports.is_library(name, imports.file_of(sys.modules.get(name)))}
+    own = {name for name in new if not is_library(name, file_of(sys.modules.get(name)))}
     _flush(*reversed(_open_files()))  # A collection could close a file before the buffer that writes to it.
     for name in own:
         sys.modules.pop(name, None)

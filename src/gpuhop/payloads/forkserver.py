@@ -4,6 +4,7 @@ import array
 import atexit
 import contextlib
 import gc
+import itertools
 import os
 import re
 import signal
@@ -13,8 +14,9 @@ from typing import Dict, List, Optional, Set, Tuple
 
 from ..formats.files import Json, dumps, loads
 from ..formats.payloads import MARK
-from . import forked, imports
-from .imports import Unfit
+from . import forked, imports, modules
+from .imports import NotShareable, Unfit
+from .learning import Learner
 from .scripts import ANY_VARIABLE, Script
 
 _MOST_FDS = 64
@@ -30,7 +32,7 @@ class _Server:
     def __init__(self) -> None:
         self._adds_folder = sys.path[:1] == [""]
         del sys.path[: self._adds_folder]
-        self._own_folders = [path for path in sys.path if not imports.is_library("", path + "/")]
+        self._own_folders = [path for path in sys.path if not modules.is_library("", path + "/")]
         self._libraries = imports.Libraries()
         self._scripts: Dict[Tuple[str, str, float], Script] = {}
         self._learned: Set[str] = set()
@@ -45,16 +47,17 @@ class _Server:
             with line.makefile("rb") as reader:
                 request = reader.readline()
             order = loads(request[len(MARK) :]) if request.endswith(b"\n") else None
-            if order and self._is_fit(order, line) and not os.fork():
+            script = self._make_ready(order, line) if order else None
+            if order and script and not os.fork():
                 control.close()
                 if os.fork():  # The task is now an orphan, whom the agent adopts. So it outlives this server.
                     os._exit(0)
-                self._become_task(order, line)
+                self._become_task(order, script, line)
             line.close()
         atexit._run_exitfuncs()
         os._exit(0)
 
-    def _become_task(self, order: Json, line: socket.socket) -> None:
+    def _become_task(self, order: Json, script: Script, line: socket.socket) -> None:
         os.setpgid(0, 0)
         pid = os.getpid()
         _tell(line, {"pid": pid})
@@ -62,54 +65,45 @@ class _Server:
         if not fds:
             os._exit(0)
 
+        learner = Learner(set(sys.modules).union(() if order["left_to_tasks"] else script.certain))
+
         def report(written: Set[str]) -> None:
             if os.getpid() == pid and (written or len(sys.modules) > self._known):
-                _tell(line, {"learned": imports.since(self._known), "sets": sorted(written)})
+                large = learner.large_libraries(script.named.difference(script.certain))
+                _tell(line, {"learned": learner.lessons(), "sets": sorted(written), "large": large})
 
-        forked.run(order, fds, self._adds_folder, report)
+        self._libraries.generators.renew()
+        forked.run(order, fds, self._adds_folder, learner, report)
 
-    def _is_fit(self, order: Json, line: socket.socket) -> bool:
+    def _make_ready(self, order: Json, line: socket.socket) -> Optional[Script]:
+        """Import what the task needs, and return its script. Or tell the agent why it cannot be forked here."""
         try:
-            self._prepare(order)
+            folder = forked.first_folder(order["mode"], order["arguments"][0], order["cwd"]) or order["cwd"]
+            script = self._read(order, folder)
+            if script.libraries != order["libraries"]:  # This task must not feel another script's imports.
+                _tell(line, {"libraries": script.libraries})
+                return None
+            self._prepare(order, script, folder)
         except Unfit as unfit:
-            library = unfit.module.partition(".")[0] if unfit.module in self._learned else None
-            _tell(line, {"cold": str(unfit), "is_spoilt": unfit.is_spoilt, "learned_from": library})
+            top = unfit.module.partition(".")[0]
+            library = top if unfit.module in self._learned else None
+            is_left = isinstance(unfit, NotShareable) and not library and unfit.module in script.first
+            if isinstance(unfit, NotShareable):
+                atexit._run_exitfuncs()
+            refusal = {"cold": str(unfit), "is_spoilt": unfit.is_spoilt, "learned_from": library}
+            _tell(line, dict(refusal, leave_to_tasks=top if is_left else None))
             if unfit.is_spoilt or library:
                 signal.pause()  # Until the agent, which has now been told why, ends this process.
-            return False
-        return True
+            return None
+        return script
 
-    def _prepare(self, order: Json) -> None:
-        libraries, mode, target = self._libraries, order["mode"], order["arguments"][0]
-        folder = forked.first_folder(mode, target, order["cwd"]) or order["cwd"]
-        script = self._read(order, folder)
+    def _prepare(self, order: Json, script: Script, folder: str) -> None:
+        libraries = self._libraries
         gc.disable()  # It would go over the growing heap again and again.
         try:
-            for name in script.first:
-                libraries.load(name)
-            for name in order["preload"]:
-                sys.path.insert(0, folder)
-                libraries.load(name, is_asked_for=True)
-                sys.path.remove(folder)
-            libraries.prove_forkable("")
-            lessons: List[Tuple[str, Optional[str]]] = order["learned"]
-            # An optimiser imports this at its first use, and it takes as long as PyTorch itself.
-            if (
-                "torch" in script.first
-                and ANY_VARIABLE not in script.sets
-                and "torch._dynamo" not in sys.modules
-                and re.search("optim|compile", script.text)
-            ):
-                lessons = [("torch._dynamo", None), *lessons]
-            for name, path in lessons:
-                if name not in sys.modules and name.partition(".")[0] not in order["banned"]:
-                    self._learned.add(name)
-                    libraries.load(name, path)
-            libraries.prove_forkable(lessons[-1][0] if lessons else "")
+            self._import_first(order, script, folder)
+            self._import_lazy_parts(order, script)
         finally:
-            if len(sys.modules) != self._known and hasattr(gc, "freeze"):
-                gc.freeze()  # So that no task's collection goes over these, and copies their pages.
-            self._known = len(sys.modules)
             gc.enable()
         libraries.check_variables(order["env"])
         script.sets.update(order["sets"])
@@ -118,6 +112,42 @@ class _Server:
             libraries.check_folder(folder)
         sys.stdout.flush()
         sys.stderr.flush()
+
+    def _import_first(self, order: Json, script: Script, folder: str) -> None:
+        for name in itertools.takewhile(
+            lambda name: name.partition(".")[0] not in order["left_to_tasks"], script.first
+        ):
+            self._libraries.load(name)
+        if order["preload"]:
+            sys.path.insert(0, folder)
+            for name in order["preload"]:
+                self._libraries.load(name, is_asked_for=True)
+            self._libraries.judge_generators()
+            sys.path.remove(folder)
+        self._finish_imports("")
+
+    def _import_lazy_parts(self, order: Json, script: Script) -> None:
+        lessons: List[Tuple[str, Optional[str]]] = order["learned"]
+        # An optimiser imports this at its first use, and it takes as long as PyTorch itself.
+        if (
+            "torch" in sys.modules
+            and ANY_VARIABLE not in script.sets
+            and "torch._dynamo" not in sys.modules
+            and re.search("optim|compile", script.text)
+        ):
+            lessons = [("torch._dynamo", None), *lessons]
+        for name, path in lessons:
+            if name not in sys.modules and name.partition(".")[0] not in order["banned"]:
+                self._learned.add(name)
+                self._libraries.load_lazy_part(name, path)
+        self._finish_imports(lessons[-1][0] if lessons else "")
+
+    def _finish_imports(self, last: str) -> None:
+        self._libraries.prove_forkable(last)
+        self._libraries.judge_generators()
+        if len(sys.modules) != self._known and hasattr(gc, "freeze"):
+            gc.freeze()  # So that no task's collection goes over these, and copies their pages.
+        self._known = len(sys.modules)
 
     def _read(self, order: Json, folder: str) -> Script:
         mode, target = order["mode"], order["arguments"][0]

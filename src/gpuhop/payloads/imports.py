@@ -7,16 +7,18 @@ import os
 import re
 import signal
 import sys
-from typing import Any, Dict, Iterator, List, Mapping, Optional, Set, Tuple
+from typing import Any, Dict, Iterator, List, Mapping, Optional, Set
 
 from ..formats.payloads import PACKAGE
+from . import shared_files
+from .generators import Generators
+from .modules import file_of, is_installed, is_library
 from .scripts import ANY_VARIABLE, Script
 
 # Read by the interpreter or by compiled libraries as they load, where no hook sees it.
 _READ_AT_START = re.compile(r"PYTHON|LD_|LC_|LANG$|TZ$|HOME$|MALLOC_|GLIBC_|UV_|VIRTUAL_ENV$")
 _READ_AT_LOAD = re.compile(r"G?OMP_|KMP_|MKL_|OPENBLAS_|NPY_|(PY)?TORCH_|ATEN_|(ONE)?DNNL?_|CUDNN_|XLA_|JAX_|TF_|GLOG_")
 _COMPILED = {"numpy", "torch", "jax", "tensorflow"}
-_STANDARD = os.path.dirname(os.__file__) + "/"
 _NOT_INITIALIZED = 3
 _HANG_SECONDS = 10
 
@@ -28,9 +30,8 @@ class Unfit(Exception):
         self.is_spoilt = is_spoilt
 
 
-def is_library(name: str, path: Optional[str]) -> bool:
-    """Anything else is the user's own, and runs afresh in each task."""
-    return name.startswith(PACKAGE + ".") or bool(path and ("-packages/" in path or path.startswith(_STANDARD)))
+class NotShareable(Unfit):
+    """Each task can make this import for itself, and the imports before it can still be made ahead."""
 
 
 class Libraries:
@@ -40,6 +41,9 @@ class Libraries:
         self._reads: Dict[str, str] = {}  # Each variable, and the import that read it first.
         self._tried: Set[str] = set()
         self._is_checked = True
+        self._imported: List[str] = []
+        self._judged = 0  # How many of those the generators have been judged after.
+        self.generators = Generators()
 
     def load(self, name: str, must_be_at: Optional[str] = None, is_asked_for: bool = False) -> None:
         if name in sys.modules or name in self._tried:
@@ -59,7 +63,7 @@ class Libraries:
             return
         threads = _python_threads()
         try:
-            with self._noting_reads(name):
+            with self._noting_reads(name), self.generators.watching(), shared_files.Watch() as watch:
                 __import__(name)
         except (Exception, SystemExit) as error:
             raise Unfit(f"importing {name} fails: {error!r}"[:300], name, is_spoilt=True) from None
@@ -67,7 +71,23 @@ class Libraries:
             raise Unfit(f"importing {name} touches CUDA", name, is_spoilt=True)
         if _python_threads() > threads:
             raise Unfit(f"importing {name} starts a thread", name, is_spoilt=True)
+        obstacle = watch.obstacle()
+        if obstacle:
+            raise NotShareable(f"importing {name} {obstacle}", name, is_spoilt=True)
+        self._imported.append(name)
         self._is_checked = False
+
+    def load_lazy_part(self, name: str, path: Optional[str]) -> None:
+        """A task imports it after it may have seeded its generators, so it must leave them alone."""
+        count = len(self._imported)
+        self.load(name, path)
+        if len(self._imported) > count and self.generators.have_changed():
+            raise Unfit(f"importing {name} seeds a random generator, or draws from one", name, is_spoilt=True)
+
+    def judge_generators(self) -> None:
+        if self._judged < len(self._imported):
+            self._judged = len(self._imported)
+            self.generators.judge(self._imported)
 
     def prove_forkable(self, last: str) -> None:
         """Once a process has computed with OpenMP's threads, a fork of it hangs when it does."""
@@ -95,9 +115,7 @@ class Libraries:
 
     def check_script(self, script: Script, learned: Set[str]) -> None:
         early = {name.partition(".")[0] for name in script.first}
-        late = sorted(
-            name for name in (script.named | learned) - early if "-packages/" in file_of(sys.modules.get(name))
-        )
+        late = sorted(name for name in (script.named | learned) - early if is_installed(sys.modules.get(name)))
         for name in sorted(script.sets):
             readers = (
                 script.named.intersection(late)
@@ -164,21 +182,6 @@ def noting_writes() -> Iterator[Set[str]]:
         yield written
     finally:
         kind.__setitem__ = put
-
-
-def since(count: int) -> List[Tuple[str, str]]:
-    """The libraries that were imported after the first `count` modules, and their files."""
-    pairs = ((name, file_of(module)) for name, module in list(sys.modules.items())[count:])
-    return [(name, path) for name, path in pairs if path and is_library(name, path) and "__main__" not in name]
-
-
-def file_of(module: object) -> str:
-    """Without waking a lazy module."""
-    try:
-        path = object.__getattribute__(module, "__dict__").get("__file__")
-    except AttributeError:
-        return ""
-    return path if isinstance(path, str) else ""
 
 
 def _python_threads() -> int:

@@ -1,4 +1,4 @@
-"""The agent's end of the fork servers: one for each interpreter, which is nearly always just one.
+"""The agent's end of the fork servers: one for each interpreter and list of libraries, which is usually just one.
 
 Each task has a socket of its own. The server reads the order from it and forks; the fork says its id, and runs only
 once it is sent its descriptors. So whenever a server dies, a task has either started, or can safely be ordered again.
@@ -20,7 +20,7 @@ from ..loop import Loop
 from ..output import Output
 from . import commands
 
-_MOST_SERVERS = 4
+_MOST_SERVERS = 8
 _MOST_NOTES = 10
 _MOST_DEATHS = 3  # In a row.
 _PATIENCE_SECONDS = 900.0
@@ -29,8 +29,11 @@ Start = Callable[[Launch], int]
 
 
 class _Server:
-    def __init__(self, interpreter: List[str]) -> None:
+    def __init__(self, interpreter: List[str], libraries: Optional[List[str]]) -> None:
         self.interpreter = interpreter
+        self.libraries = libraries  # Those that its scripts begin by importing. The first script decides.
+        self.left_to_tasks: List[str] = []  # It stops importing at the first of these.
+        self.other_scripts: Dict[Tuple[str, str], List[str]] = {}  # Those that begin with other libraries.
         self.control: Optional[socket.socket] = None
         self.pid = 0
         self.env: Dict[str, str] = {}
@@ -75,12 +78,13 @@ class Forks:
         cwd, program = os.path.normpath(os.path.join(launch.cwd, command.folder)), command.interpreter[0]
         depends_on_folder = "run" in command.interpreter or ("/" in program and not program.startswith("/"))
         key = (*command.interpreter, command.env.get("PATH", ""), cwd if depends_on_folder else "")
-        if key not in self._servers and len(self._servers) < _MOST_SERVERS:
-            self._servers[key] = _Server(command.interpreter)
-        server = self._servers.get(key)
-        if server is None or (depends_on_folder and copy):
+        script = cwd, command.arguments[0]
+        server = self._server_for(key, command.interpreter, script)
+        if server is None:
+            self._cold(f"the tasks have over {_MOST_SERVERS} different Pythons or lists of imports", done)
+        elif depends_on_folder and copy:
             self._cold("the tasks do not share one Python environment", done)
-        elif (cwd, command.arguments[0]) in server.spoilers or server.deaths >= _MOST_DEATHS or not os.path.isdir(cwd):
+        elif script in server.spoilers or server.deaths >= _MOST_DEATHS or not os.path.isdir(cwd):
             done(None)
         else:
             task = launch._replace(env={**launch.env, **command.env}, cwd=cwd)
@@ -94,6 +98,25 @@ class Forks:
         self._is_closed = True
         for server in self._servers.values():
             server.end()
+
+    def _server_for(self, key: Tuple[str, ...], interpreter: List[str], script: Tuple[str, str]) -> Optional[_Server]:
+        """Return the interpreter's first server, unless that has said that the script needs other libraries."""
+        server = self._get_or_add(key, interpreter, None)
+        if server is None or script not in server.other_scripts:
+            return server
+        libraries = server.other_scripts[script]
+        other = self._get_or_add((*key, "", *libraries), interpreter, libraries)
+        if other and script in other.other_scripts:  # The script has been edited since.
+            del other.other_scripts[script], server.other_scripts[script]
+            return server
+        return other
+
+    def _get_or_add(
+        self, key: Tuple[str, ...], interpreter: List[str], libraries: Optional[List[str]]
+    ) -> Optional[_Server]:
+        if key not in self._servers and len(self._servers) < _MOST_SERVERS:
+            self._servers[key] = _Server(interpreter, libraries)
+        return self._servers.get(key)
 
     def _start(self, server: _Server, task: Launch) -> socket.socket:
         """With its first task's variables and cores, so that imports see what a task's would."""
@@ -134,8 +157,20 @@ class Forks:
                 fresh = (pair for pair in message["learned"] if pair[0].partition(".")[0] not in server.banned)
                 server.learned.update(fresh)
                 server.sets.setdefault(script, set()).update(message["sets"])
+                for name in message["large"]:
+                    self._say(
+                        f"each task imports {name} itself, since the script does not begin by importing it. "
+                        f"If every task needs it, add --preload {name}"
+                    )
             elif self._is_closed:
                 link.close()
+            elif "libraries" in message:
+                server.taught = 0  # It has not read the lessons that came with this order.
+                if server.libraries is None:
+                    server.libraries = message["libraries"]
+                elif server.libraries != message["libraries"]:
+                    server.other_scripts[script] = message["libraries"]
+                again()
             elif "pid" in message:
                 server.deaths = 0
                 done(lambda launch: release(message["pid"], launch))
@@ -161,6 +196,7 @@ class Forks:
         lessons = list(server.learned.items())[server.taught :] if len(server.learned) > server.taught else []
         server.taught = len(server.learned)
         order = dict(command._asdict(), env=env, cwd=task.cwd, cpus=task.cpus, copy=copy)
+        order.update(libraries=server.libraries, left_to_tasks=server.left_to_tasks)
         order["sets"] = sorted(server.sets.get(script, ()))
         link.send(dict(order, preload=self._preload, learned=lessons, banned=server.banned))
 
@@ -180,6 +216,11 @@ class Forks:
             server.banned.append(library)
             server.learned = {name: path for name, path in server.learned.items() if name.partition(".")[0] != library}
             self._say(f"tasks import that part of {library} cold, since {message['cold']}")
+            again()
+            return
+        if message.get("leave_to_tasks"):
+            server.left_to_tasks.append(message["leave_to_tasks"])
+            self._say(f"tasks import {message['leave_to_tasks']}, and what follows it, cold, since {message['cold']}")
             again()
             return
         if message.get("is_spoilt"):

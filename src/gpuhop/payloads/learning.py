@@ -1,0 +1,68 @@
+"""Learn, from a task, which lazy parts of the server's libraries it imports."""
+
+import contextlib
+import sys
+from typing import Any, Iterator, List, Optional, Set, Tuple
+
+from . import modules
+
+_STANDARD_MODULES_WITH_EFFECTS = ("antigravity", "readline", "rlcompleter", "this")
+_MANY_MODULES = 50
+
+
+class Learner:
+    """A finder that finds nothing, and notes each import that the server could make for any of its tasks.
+
+    That is a part of a package which every task imports, unless some other library has asked for it.
+    """
+
+    def __init__(self, shared: Set[str]) -> None:
+        """`shared` are the modules that every task imports."""
+        self._shared = shared
+        self._names: List[str] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        sys.meta_path.insert(0, self)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(ValueError):
+                sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        if not self._is_for_another_library():
+            self._names.append(name)
+
+    def lessons(self) -> List[Tuple[str, str]]:
+        """Return each module's name and file, in the order in which their imports began."""
+        pairs = ((name, modules.file_of(sys.modules.get(name))) for name in dict.fromkeys(self._names))
+        return [(name, path) for name, path in pairs if path and self._may_be_learned(name, path)]
+
+    def large_libraries(self, among: Set[str]) -> List[str]:
+        """Return those of the packages that the task has imported for itself alone, and that are slow to import."""
+        packages = [name.partition(".")[0] for name in list(sys.modules)]
+        installed = (name for name in sorted(among - self._shared) if modules.is_installed(sys.modules.get(name)))
+        return [name for name in installed if packages.count(name) >= _MANY_MODULES]
+
+    def _may_be_learned(self, name: str, path: str) -> bool:
+        if "__main__" in name or name in _STANDARD_MODULES_WITH_EFFECTS or not modules.is_library(name, path):
+            return False
+        return not modules.is_installed(sys.modules[name]) or _package_of(name) in self._shared
+
+    def _is_for_another_library(self) -> bool:
+        frame: Any = sys._getframe()
+        while frame:
+            name = str(frame.f_globals.get("__name__"))
+            is_installed = "-packages/" in frame.f_code.co_filename and name != "__main__"
+            if is_installed and _package_of(name) not in self._shared:
+                return True
+            frame = frame.f_back
+        return False
+
+
+def _package_of(name: str) -> Optional[str]:
+    """Return the outermost package that is more than a namespace, such as google.protobuf."""
+    parts = name.split(".")
+    packages = (".".join(parts[:count]) for count in range(1, len(parts) + 1))
+    return next((package for package in packages if modules.file_of(sys.modules.get(package))), None)
