@@ -92,6 +92,7 @@ class Hop:
         )
         assert code is None or done.returncode == code, (done.returncode, done.stdout, done.stderr)
         assert "Traceback" not in str(done.stderr)
+        assert "gpuhop has a bug" not in str(done.stderr)
         return done
 
     def json(self, command, *args, **options):

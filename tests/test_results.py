@@ -55,7 +55,7 @@ def test_unfinished_runs_what_did_not_succeed_under_the_same_numbers(hop):
     hop.write("go.sh", "echo before > note; [ $1 != 1 -a $1 != 4 ]")
     old = hop.json("sweep", "--task-dirs", "-p", "n=0..4", "--", "sh", "go.sh", "{n}", code=1)["id"]
     hop.write("go.sh", "echo $GPUHOP_TASK $1 $(cat note)")
-    assert "has 5 tasks" in hop.refused("sweep", "--from", old, "--unfinished", "-p", "n=0", "--", "echo", "{n}")
+    assert "has succeeded" in hop.refused("sweep", "--from", old, "--unfinished", "-p", "n=0", "--", "echo", "{n}")
     assert hop.json("sweep", "--from", old, "--unfinished")["tasks"]["succeeded"] == 5
     assert hop.outputs() == [["1 1 before"], ["4 4 before"]]
     assert "--from" in hop.refused("sweep", "--unfinished", "-p", "n=0", "--", "echo", "{n}")

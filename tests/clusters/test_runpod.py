@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import threading
 import time
@@ -303,3 +304,52 @@ def test_ctrl_c_between_stages_rents_nothing_more(runpod):
         assert client.poll() is None
     client.send_signal(signal.SIGINT)
     assert (client.wait(), hop.status()["state"], len(runpod.pods)) == (1, "cancelled", 1)
+
+
+def test_a_detached_job_is_followed_by_later_commands_and_its_results_are_collected(runpod):
+    hop = runpod.target()
+    script = "echo up; while [ ! -e /tmp/go ]; do sleep 0.1; done; echo weights > model"
+    job = hop.start("run", "-y", "--keep", "model", "--", "sh", "-c", script)
+    assert hop.status()["state"] == "running"
+    until(lambda: hop("logs").stdout == "up\n")
+    # As after a port has been mapped anew.
+    (note,) = hop.home.glob("mirrors/jobs/*/submissions/*.pod")
+    note.write_text(re.sub(r'"port":\d+', '"port":1', note.read_text()))
+    assert hop.status()["state"] == "running"
+    (runpod.pods[0].root / "tmp/go").touch()
+    hop("wait")
+    assert hop.lines(f"gpuhop-out/{job}/model") == ["weights"]
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_ctrl_c_while_runpod_is_slow_to_answer_ends_the_pod_or_says_that_it_may_bill(runpod, is_late):
+    hop = runpod.target(api_timeout="10s")
+    asked, may_answer = threading.Event(), threading.Event()
+
+    def slow(method, path, phase):
+        if (method, path, phase) == ("POST", "/v2/pods", "before"):
+            asked.set()
+            may_answer.wait(60 if is_late else 2)
+
+    runpod.on_request = slow
+    client = hop.popen("run", "-y", "--", "true", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    until(asked.is_set)
+    client.send_signal(signal.SIGINT)
+    said = client.communicate()[1].decode()
+    may_answer.set()
+    until(lambda: runpod.pods)
+    assert (bool(runpod.billing()), "may yet start, and bill" in said) == (is_late, is_late)
+    hop("ls")
+
+
+def test_a_finished_pod_that_is_restarted_with_a_new_host_key_is_ended_by_the_next_command(runpod):
+    hop, volume = with_volume(runpod)
+    runpod.pod_key_may = set()
+    hop.start("run", "-y", "--", "sh", "-c", "while [ ! -e /workspace/go ]; do sleep 0.1; done")
+    (pod,) = runpod.pods
+    (volume.path / "go").touch()
+    until(lambda: "cannot end itself" in pod.log.text())
+    runpod.restart(pod.id)
+    until(lambda: pod.starts == 2)
+    assert "ended the leftover pod" in hop("target", "ls").stderr
+    assert (pod.status, hop.status()["state"]) == ("TERMINATED", "succeeded")

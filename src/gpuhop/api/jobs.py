@@ -80,7 +80,7 @@ class Job:
     def wait(self, timeout: float | None = None, check: bool = False) -> Status:
         """Until it ends, and its kept files are home.
 
-        Raises TimeoutError after `timeout` seconds, and with `check`, JobFailed unless it has succeeded.
+        Raises TimeoutError after `timeout` seconds, and with `check`, JobFailed where `gpuhop wait` would fail.
         """
         until = time.monotonic() + (float("inf") if timeout is None else timeout)
         with opened(self.id) as handle:
@@ -91,9 +91,11 @@ class Job:
                 if not status.has_ended and time.monotonic() >= until:
                     break
             else:
-                attend.bring_home(handle, status)
+                has_files = attend.bring_home(handle, status)
                 if check and status.state != "succeeded":
                     raise failure(handle, status)
+                if check and not has_files:
+                    raise missing_files(status)
                 return Status._of(status)
         raise TimeoutError(f"job {self.id} is still {status.state}")
 
@@ -180,6 +182,12 @@ def failure(handle: JobHandle, status: _Status) -> JobFailed:
             "\n".join([f"job {handle.record.id} was refused before it took a GPU:", *said]), Status._of(status)
         )
     return JobFailed(report.ending(handle, status, with_stage_log=True), Status._of(status))
+
+
+def missing_files(status: _Status) -> JobFailed:
+    job_id = status.record.id
+    message = f"job {job_id} succeeded, but its kept files were not all fetched. To try again: gpuhop fetch {job_id}"
+    return JobFailed(message, Status._of(status))
 
 
 @contextlib.contextmanager

@@ -43,6 +43,9 @@ class Results(Generic[Value]):
             raise GpuhopError(f"this loop was left early, which cancelled its job. {self.job}.results() has what ended")
         try:
             value = next(self._values)
+        except StopIteration:
+            self._finish()
+            raise
         except BaseException:
             self._leave()
             raise
@@ -53,6 +56,7 @@ class Results(Generic[Value]):
         """Leaving the loop drops this generator, which closes it."""
         try:
             yield from (next(self) for _ in range(self._delivered, self._total))
+            self._finish()
         finally:
             self._leave()
 
@@ -62,16 +66,22 @@ class Results(Generic[Value]):
         else:
             output.say(f"the job goes on. For its results: {self.job}.results()")
 
-    def _leave(self) -> None:
+    def _finish(self) -> None:
+        """A loop that runs to its end fails, as the command does, if the job's kept files could not be fetched."""
+        if failure := self._leave():
+            raise failure
+
+    def _leave(self) -> jobs.JobFailed | None:
         if self._is_left or self.job is None:
-            return
+            return None
         self._is_left = True
         atexit.unregister(self._at_exit)
         self._values.close()
         try:
-            _see_out(self.job, has_all=self._delivered == self._total)
+            return _see_out(self.job, has_all=self._delivered == self._total)
         except GpuhopError as error:  # It must not hide the exception that ended the loop.
             output.warn(f"{error}\nJob {self.job.id} may still run. To stop it: gpuhop cancel {self.job.id}")
+            return None
 
 
 def map(
@@ -119,7 +129,7 @@ def follow(job: jobs.Job, ordered: bool, return_exceptions: bool, progress: bool
             yield outcome.value if error is None else error
 
 
-def _see_out(job: jobs.Job, has_all: bool) -> None:
+def _see_out(job: jobs.Job, has_all: bool) -> jobs.JobFailed | None:
     """With all its results delivered, a job is about to end by itself."""
     with jobs.opened(job.id) as handle:
         if not has_all and not handle.status().has_ended:
@@ -128,7 +138,8 @@ def _see_out(job: jobs.Job, has_all: bool) -> None:
         for status in handle.watch(lambda event: None, lambda status: None):
             if status.is_unreadable:
                 raise GpuhopError(status.reason)
-        attend.bring_home(handle, status)
+        has_files = attend.bring_home(handle, status)
+        return None if has_files or status.state != "succeeded" else jobs.missing_files(status)
 
 
 class _Progress(views.View):

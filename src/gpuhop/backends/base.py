@@ -116,8 +116,13 @@ class Backend:
 
         return self.transport.call(outputs.has_unfetched, record.folder)
 
-    def delete(self, record: Record) -> None:
-        self.transport.call(store.remove_job, record.folder, record.id)
+    def is_private(self, record: Record) -> bool:
+        """Tell whether only this user can write to the job's real folder."""
+        return self.transport.call(store.is_private, record.folder)
+
+    def delete(self, record: Record, newest: int | None = None) -> None:
+        """With `newest`, refuse a job that has had a later submission than that."""
+        self.transport.call(store.remove_job, record.folder, record.id, newest)
 
     def end_leftovers(self, names: Sequence[str]) -> None:
         """Of the machines that were rented under these names, end those that have no business running."""

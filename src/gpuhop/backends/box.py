@@ -16,7 +16,7 @@ class BoxBackend(Backend):
     tested_on = "the real thing"
 
     def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
-        fitted = self.transport.call(box.preflight, submission.settings._asdict(), job.kind == "sweep")
+        fitted = self.transport.call(box.preflight, submission.settings._asdict(), job.kind == "sweep", job.total)
         return Plan(submission, fitted["layout"], sharing_advice(fitted["tasks_per_gpu"], submission.settings.mps))
 
     def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> str | None:

@@ -47,7 +47,7 @@ def of_runner(shard: Json) -> Verdict:
         return Verdict(summary.get("state", "queued"), summary.get("reason", "starting"), None, native_id)
     if shard["alive"] is None:
         return Verdict("unknown", f"it was started on {owner['host']}, which has gone quiet", None, native_id)
-    if shard["cancelled"]:
+    if _is_cancelled(shard):
         return Verdict("cancelled", "cancelled by the user", None, native_id)
     if not shard["started"]:
         return Verdict("lost", "the command that submitted it ended before a runner started")
@@ -59,7 +59,7 @@ def weigh(shard: Json, theirs: Verdict | None, is_run: bool, remark: str) -> Ver
     """Of a shard that has ended. A scheduler's failure outranks exit 0, and its success never outranks a failure."""
     summary = shard["summary"] or {}
     own = Verdict(summary["state"], summary["reason"], summary["exit_code"]) if summary.get("ended") else None
-    if shard["cancelled"] and not (own and own.state in ("succeeded", "failed")):
+    if _is_cancelled(shard) and not (own and own.state in ("succeeded", "failed")):
         return Verdict("cancelled", "cancelled by the user")
     if theirs is None:
         return own or (Verdict("lost", DAMAGED) if summary.get("damaged") else None)
@@ -68,6 +68,14 @@ def weigh(shard: Json, theirs: Verdict | None, is_run: bool, remark: str) -> Ver
     if own and own.state == theirs.state:
         return own
     return theirs._replace(exit_code=own.exit_code or None) if own and theirs.state == "oom" else theirs
+
+
+def _is_cancelled(shard: Json) -> bool:
+    """A cancel changes nothing for a runner that had died with all its tasks done."""
+    if not shard["cancelled"]:
+        return False
+    has_died = shard["started"] and not (shard["summary"] or {}).get("ended")
+    return not (has_died and shard["tasks"]["succeeded"] == shard["tasks"]["total"])
 
 
 def milestones(surveys: list[Json]) -> object:

@@ -197,14 +197,14 @@ def _json_lines(file: File) -> Optional[Fault]:
     else:
         return None
     first = file.head.lstrip().replace(b"\r", b"\n").partition(b"\n")
-    if first[1] and not is_json(first[0]):
+    if first[1] and not _is_json(first[0]):
         return Fault("bad-format", "its first line is not JSON", is_certain=False)
-    if last.strip() and not is_json(last) and (not before or before.rstrip().endswith((b"}", b"]", b'"'))):
+    if last.strip() and not _is_json(last) and (not before or before.rstrip().endswith((b"}", b"]", b'"'))):
         return Fault("cut-file", "it is cut short: its last line is not whole JSON")
-    return None if not last.strip() or is_json(last) else Fault("cut-file", "its last line is not JSON", False)
+    return None if not last.strip() or _is_json(last) else Fault("cut-file", "its last line is not JSON", False)
 
 
-def is_json(row: bytes) -> bool:
+def _is_json(row: bytes) -> bool:
     try:
         json.loads(row.decode("utf-8-sig", "replace"), strict=False, parse_int=_ignore)
     except ValueError:

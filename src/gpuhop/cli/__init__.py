@@ -6,6 +6,19 @@ import sys
 
 
 def main() -> None:
+    try:
+        _main()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    finally:
+        import signal
+
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python would print a traceback from its exit handlers.
+        gc.freeze()
+
+
+def _main() -> None:
     if sys.platform == "win32":
         sys.exit("gpuhop does not run on native Windows. Run `wsl --install`, then install gpuhop inside WSL.")
     for fd, name in enumerate(("stdin", "stdout", "stderr")):
@@ -13,27 +26,31 @@ def main() -> None:
             os.dup2(os.open(os.devnull, os.O_RDWR), fd)
             setattr(sys, name, os.fdopen(fd, "w" if fd else "r"))
     gc.set_threshold(100_000)  # Collecting during imports and at exit is a sixth of a short command's time.
+    try:
+        from .group import gpuhop
+
+        sys.exit(gpuhop(prog_name="gpuhop", standalone_mode=False))
+    except Exception as error:
+        _exit_after(error)
+
+
+def _exit_after(error: Exception) -> None:
+    # Python 3.11 wraps a Ctrl-C that comes while a class is being defined.
+    if isinstance(error.__cause__, KeyboardInterrupt):
+        sys.exit(130)
     import click
 
-    from ..formats.errors import GpuhopError, explain
-    from .group import gpuhop
+    from ..formats.errors import explain_any
     from .output import say
 
-    try:
-        sys.exit(gpuhop(prog_name="gpuhop", standalone_mode=False))
-    except click.exceptions.NoArgsIsHelpError as error:
-        error.show()
-        sys.exit(2)
-    except click.UsageError as error:
-        say(f"error: {error.format_message()}\nFor help: {error.ctx.command_path if error.ctx else 'gpuhop'} --help")
-        sys.exit(2)
-    except click.Abort:  # Ctrl-C at a question.
+    if isinstance(error, click.Abort):  # Ctrl-C at a question.
         sys.exit(130)
-    except GpuhopError as error:
-        say(f"error: {error}")
-        sys.exit(2)
-    except OSError as error:
-        say(f"error: {explain(error)}")
+    if isinstance(error, click.exceptions.NoArgsIsHelpError):
+        error.show()
+    elif isinstance(error, click.UsageError):
+        say(f"error: {error.format_message()}\nFor help: {error.ctx.command_path if error.ctx else 'gpuhop'} --help")
+    else:
+        say(f"error: {explain_any(error)}")
+    if isinstance(error, OSError):
         os._exit(2)  # Without flushing: the stream may be what failed.
-    finally:
-        gc.freeze()
+    sys.exit(2)

@@ -168,7 +168,7 @@ def bring_home(handle: JobHandle, status: Status) -> bool:
     from . import fetch
 
     try:
-        return not fetch.bring_home(handle, None, None, has_ended=True)["missed"]
+        return not fetch.bring_home(handle, None, None, is_unasked=True)["missed"]
     except (GpuhopError, OSError) as error:
         why = explain(error) if isinstance(error, OSError) else error
         output.warn(f"the job's files did not all come home: {why}\nTo try again: gpuhop fetch {handle.record.id}")

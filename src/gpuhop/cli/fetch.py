@@ -36,11 +36,11 @@ def fetch(job: str | None, globs: tuple[str, ...], to: str | None, as_json: bool
 
 
 def bring_home(
-    handle: JobHandle, globs: list[str] | None, to: str | None, has_ended: bool = False
+    handle: JobHandle, globs: list[str] | None, to: str | None, is_unasked: bool = False
 ) -> dict[str, object]:
     from ..client import fetch
 
-    result = fetch.fetch(handle.backend, handle.record, globs, to, has_ended, output.warn)
+    result = fetch.fetch(handle.backend, handle.record, globs, to, is_unasked, output.warn)
     for pattern in [] if result.missed else result.unmatched:
         output.warn(f"no file matches {pattern}")
     for name in result.missed:

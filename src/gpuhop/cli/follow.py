@@ -7,6 +7,7 @@ from ..client.job import JobHandle
 from ..client.logs import LogCopier, LogStream, Write
 from ..formats import paths, wording
 from ..formats.errors import GpuhopError
+from ..formats.journal import SUCCEEDED
 from ..model import units
 from ..model.status import Status
 from . import attend, output
@@ -72,7 +73,9 @@ def copy_logs(
         raise GpuhopError(f"job {status.record.id} has no node or rank {member}. They are counted from 0")
     if attempt is not None:
         _show_attempt(handle, task, attempt, member)
-    elif setup or (status.has_ended and not any(ledger.attempts)):
+    elif setup or (
+        status.has_ended and not any(ledger.attempts) and (task is None or ledger.states[task] != SUCCEEDED)
+    ):
         _show_setup(handle, status, member or 0, write)
     else:
         _show_tasks(handle, status, task, member, follow, write)
@@ -112,12 +115,12 @@ def _show_tasks(
     stream = LogStream(handle.folder, write, prefixed=task is None, only_task=task, only_member=member)
     numbers = range(handle.record.total) if task is None else [task]
     for number in numbers:
-        if ledger.attempts[number]:
+        if ledger.attempts[number] or ledger.states[number] == SUCCEEDED:  # It may have been carried over.
             attempt = ledger.attempts[number] - 1
             stream.open(number, attempt, ledger.members.get(attempt, 1))
             if not (follow and number in ledger.running):
                 stream.close(number)
-    if not any(ledger.attempts[number] for number in numbers):
+    if not any(ledger.attempts[number] or ledger.states[number] == SUCCEEDED for number in numbers):
         what = "no task has" if task is None else f"task {task} has not"
         output.say(f"{what} started; job {status.record.id} is {status.state}")
     if follow:

@@ -48,7 +48,7 @@ def ls(everything: bool, on: str | None, as_json: bool) -> None:
     Example:
       gpuhop ls --json | jq -r '.[] | select(.state == "failed") | .id'
     """
-    found = statuses(records.newest_first(output.warn), afresh=False) if on is None else _jobs_on(on)
+    found = statuses(records.newest_first(output.warn), may_prompt=False) if on is None else _jobs_on(on)
     if as_json:
         output.show_json([status.to_json() for status in found])
         return

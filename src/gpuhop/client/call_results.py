@@ -15,7 +15,7 @@ from ..formats.errors import GpuhopError
 from ..formats.files import Json
 from ..formats.journal import FAILURES, SUCCEEDED
 from ..formats.payloads import PACKAGE
-from ..host import outputs, store
+from ..host import outputs
 from ..model.status import Status
 from ..transport import Transport, Unreachable
 from .calls import sent_classes
@@ -46,9 +46,8 @@ class Collector:
     def __init__(self, handle: JobHandle, ordered: bool) -> None:
         if not handle.job.tasks.get("is_map"):
             raise GpuhopError(f"job {handle.record.id} is no `map`, so it has no results. Try its logs, or fetch")
-        if not handle.backend.transport.call(store.is_private, handle.record.folder):
-            raise GpuhopError(f"{handle.record.folder} is not yours alone, so nothing in it is unpickled")
         self._handle = handle
+        self._check_is_private()
         self._ledger = handle.progress.ledger
         self._ordered = ordered
         self._is_delivered = bytearray(handle.record.total)
@@ -72,6 +71,8 @@ class Collector:
             while not status.is_unreadable and (batch := self._next_batch(status)):
                 try:
                     contents = self._read(batch, status)
+                    if self._handle.backend.is_mirrored:  # Its real folder is known only as it is read.
+                        self._check_is_private()
                 except Unreachable:
                     if status.has_ended:
                         raise
@@ -85,6 +86,16 @@ class Collector:
         for _ in range(self._ledger.total - self.delivered):
             self.delivered += 1
             yield Outcome(is_unfinished=True)
+
+    def _check_is_private(self) -> None:
+        record = self._handle.record
+        if not self._handle.backend.is_private(record):
+            folder = (
+                f"{self._handle.backend.storage_root()}/jobs/{record.id}"
+                if self._handle.backend.is_mirrored
+                else record.folder
+            )
+            raise GpuhopError(f"{folder} is not yours alone, so nothing in it is unpickled")
 
     def _next_batch(self, status: Status) -> list[int]:
         states = self._ledger.states

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..formats.errors import GpuhopError
-from ..model import grid
+from ..model import grid, nesting
 from ..model.options import OPTIONS, Options, overlay
 from ..model.spelling import suggestion
 from ..model.target import KINDS, SETTINGS, Target
@@ -56,7 +56,7 @@ def load(folder: str, warn: Callable[[str], None] = lambda problem: None) -> Con
     targets = {"local": Target("local", "local", {}), **user.targets()}
     targets["local"].settings.setdefault("root", home())
     defaults, on, jobs = user.options("defaults", user.section("defaults")), user.groups("on"), {}
-    if project_folder := places.nearest(folder, PROJECT_FILE):
+    if project_folder := places.project_folder(folder, warn):
         project = _File(os.path.join(project_folder, PROJECT_FILE), problems, is_project=True)
         defaults = overlay(defaults, project.options("defaults", project.section("defaults")))
         for name, options in project.groups("on").items():
@@ -167,12 +167,9 @@ class _File:
         return parsed
 
     def _read(self) -> Table:
-        import tomllib
-
         try:
-            source = text.decode(b"".join(text.clean_chunks(self._path)))
-            return tomllib.loads(source, parse_float=str)  # 1e-4 and 0.10 stay as typed.
-        except (GpuhopError, tomllib.TOMLDecodeError) as error:
+            return nesting.parse_toml(text.decode(b"".join(text.clean_chunks(self._path))))
+        except (GpuhopError, ValueError) as error:
             self._problems.append(f"{self._path}: {error}")
             return {}
 

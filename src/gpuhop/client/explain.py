@@ -21,6 +21,8 @@ _LOG_BYTES = {"run": 8 << 20, "sweep": 256 << 10}  # Of each log's end.
 _SHORTEST_SECRET = 8
 _MOST_MEMBERS = 64
 _BY_STATE = {"oom": "host-oom", "timeout": "time-limit", "preempted": "preempted", "cancelled": "cancelled"}
+_SETUP_FAILED = re.compile(r"(\S+: )?setup (failed with|was cut short)")
+_USERS_PATTERN = re.compile(r"its log (did not match|never matched) .*", re.S)  # Of --smoke-until.
 _BY_REASON = (
     (r"image cannot be pulled", "image-pull"),
     (r"disk is full|quota", "disk-full"),
@@ -82,7 +84,8 @@ def _of_findings(stoppers: list[findings.Finding]) -> Diagnosis:
 def _of_whole(handle: JobHandle, status: Status) -> Diagnosis:
     """The scheduler's verdict, unless the log shows what led to it."""
     reason, one = status.reason or "", handle.progress.ledger.status(0, 0.0)
-    if status.starts and "setup " in reason:
+    ours = _USERS_PATTERN.sub("", reason)
+    if status.starts and _SETUP_FAILED.match(reason):
         setups = (
             _of_log(handle, paths.setup_log(status.starts[-1], node), False)
             for node in range(handle.settings(status).nodes or 1)
@@ -94,7 +97,7 @@ def _of_whole(handle: JobHandle, status: Status) -> Diagnosis:
     if has_run and status.state == "failed" and status.exit_code:
         return _of_task(handle, one._replace(state="failed", exit_code=status.exit_code))
     cause = _BY_STATE.get(status.state) or next(
-        (cause for pattern, cause in _BY_REASON if re.search(pattern, reason, re.S)), "unknown"
+        (cause for pattern, cause in _BY_REASON if re.search(pattern, ours, re.S)), "unknown"
     )
     logged = _of_members(handle, one, has_failed=False) if has_run else of_cause("none")
     is_hang = (
@@ -116,9 +119,7 @@ def _of_whole(handle: JobHandle, status: Status) -> Diagnosis:
     found = found._replace(
         summary=said if cause == "unknown" else f"{found.summary} ({reason})" if cause != "cancelled" else found.summary
     )
-    return (
-        found._replace(fix="Raise the limit: gpuhop resume {job} --max-cost USD") if "cost limit" in reason else found
-    )
+    return found._replace(fix="Raise the limit: gpuhop resume {job} --max-cost USD") if "cost limit" in ours else found
 
 
 def _of_task(handle: JobHandle, task: TaskStatus) -> Diagnosis:

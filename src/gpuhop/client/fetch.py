@@ -1,5 +1,6 @@
 """Bring a job's files home."""
 
+import itertools
 import os
 from collections.abc import Callable
 from typing import NamedTuple
@@ -34,10 +35,10 @@ def fetch(
     record: Record,
     globs: list[str] | None,
     to: str | None,
-    has_ended: bool,
+    is_unasked: bool,
     warn: Callable[[str], None],
 ) -> Fetched:
-    """With no globs, what the job keeps."""
+    """With no globs, what the job keeps. `is_unasked` says that the job has ended, and the user typed no `fetch`."""
     folder = os.path.abspath(to or default_folder(record))
     unmatched: list[str] | None = None
     transport, missed = backend.transport, backend.gather(record, globs)
@@ -55,8 +56,8 @@ def fetch(
             _make_out_folder(os.path.dirname(folder))
         downloads = [Download(name, destination(folder, name), *entry) for name, entry in found["files"].items()]
         waiting = [download for download in downloads if not download.is_home()]
-        if transport.is_local and (has_ended or backend.is_mirrored):
-            waiting = [download for download in waiting if not _link(download, record)]
+        if is_unasked:
+            waiting = _sparing_edits(waiting, backend, record, warn)
         missed += carry(transport, waiting)
         home = [(download.path, download.version) for download in downloads if download.name not in missed]
         transport.call(outputs.note_fetched, record.folder, home)
@@ -71,14 +72,19 @@ def _make_out_folder(folder: str) -> None:
             file.write("*\n")
 
 
-def _link(download: Download, record: Record) -> bool:
-    """On one disk, a second name for a file of the job folder costs no space."""
-    if not download.path.startswith(f"{record.folder}/") or download.offset:
-        return False
-    try:
-        os.link(os.path.realpath(download.path), download.part)
-    except OSError:
-        return False
-    os.replace(download.part, download.destination)
-    download.abandon()  # Renaming onto another name of the same file leaves both.
-    return True
+def _sparing_edits(
+    downloads: list[Download], backend: Backend, record: Record, warn: Callable[[str], None]
+) -> list[Download]:
+    """Return those that are still to be made. A fetched file that the user has changed is never overwritten."""
+    existing = {each.path: os.lstat(each.destination) for each in downloads if os.path.lexists(each.destination)}
+    if not existing:
+        return downloads
+    versions = backend.transport.call(outputs.fetched_versions, record.folder, list(existing))
+    edited = {path for path, info in existing.items() if [info.st_size, info.st_mtime_ns] not in versions[path]}
+    due = [each for each in downloads if each.path not in edited or each.version not in versions[each.path]]
+    for download in (each for each in due if each.path in edited):
+        names = (f"{download.destination}.edited-{number}" for number in itertools.count(1))
+        aside = next(name for name in names if not os.path.lexists(name))
+        os.rename(download.destination, aside)
+        warn(f"the job has a new {download.name}, and yours had been changed. It is now {aside}")
+    return due

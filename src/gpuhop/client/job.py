@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from .. import backends
 from ..backends.verdict import NOT_SEEN_YET
@@ -11,7 +11,7 @@ from ..formats import files, paths
 from ..formats.errors import GpuhopError
 from ..formats.files import Json
 from ..formats.journal import SUCCEEDED, JournalParser
-from ..formats.request import Job, Settings, Submission, parse_submission
+from ..formats.request import Job, Settings, Submission, parse_submission, unknown_to_runner
 from ..formats.tasks import TaskList
 from ..host import submissions
 from ..model import notices
@@ -114,19 +114,25 @@ class JobHandle:
 
     def stop(self) -> None:
         (own,) = self.backend.status([self.record])
-        if not own.submission and self.stages and own.shards:
+        if not own.submission and own.shards:
             self.backend.transport.call(submissions.mark_cancelled, self.record.folder, 0)
-        elif own.submission and (not own.has_ended or own.state == "lost"):
+            (own,) = self.backend.status([self.record])  # Another command may have submitted it meanwhile.
+        if own.submission and (not own.has_ended or own.state == "lost"):
             self.backend.cancel(own, self.settings(own).grace)
         for stage in reversed(self.stages.values()):
             stage.stop()
-            stage.backend.transport.call(submissions.mark_cancelled, stage.record.folder, 0)
 
     def cancel(self) -> Status:
+        """Stop the job, and wait until it has ended or cannot be asked."""
+        stopped_as = _identity(self.status_or_unknown())
         self.stop()
-        return next(
-            s for s in self.watch(lambda event: None, lambda status: None) if s.has_ended or s.state == "unknown"
-        )
+        for status in self.watch(lambda event: None, lambda status: None):
+            if status.has_ended or status.state == "unknown":
+                break
+            if _identity(status) != stopped_as:  # It was still on its way to the scheduler.
+                stopped_as = _identity(status)
+                self.stop()
+        return status
 
     def plan_resume(
         self, flags: Options, only: Sequence[int], force: bool, warn: launch.Say
@@ -144,7 +150,7 @@ class JobHandle:
         self._check_is_over(status, force)
         if status.state == "succeeded" and not only:
             return None
-        if self.record.kind == "run":
+        if self.record.kind == "run" and not self._has_lost_only_its_result(status):
             only = [0]  # Even if it exited 0, which the scheduler may have overruled.
         shards = None
         if self.job.shards > 1:
@@ -155,6 +161,11 @@ class JobHandle:
                 | {n for n, state in enumerate(status.shards) if state == "lost" and not only}
             )
         settings = to_settings(flags, self.settings(status))._replace(cost_limit=None)
+        if lacking := unknown_to_runner(self.job, settings):
+            raise GpuhopError(
+                f"job {job_id} keeps the runner of an earlier gpuhop, which lacks --{lacking[0].replace('_', '-')}. "
+                f"Leave that out, or start a new job: gpuhop {self.record.kind} --from {job_id}"
+            )
         launch.read_secrets(settings)
         if settings.check:
             from . import checking
@@ -167,19 +178,29 @@ class JobHandle:
     def resume(self, legs: Sequence[launch.Leg], force: bool, say: launch.Say) -> None:
         launch.pull_image(legs, say)
         self.record = records.remember(unknown(self.record, "resumed"))
+        if self.backend.transport.is_local:
+            from ..host import outputs
+
+            outputs.unlink_fetched(self.record.folder)
+        for leg in (leg for leg in legs if leg.plan.submission.number == 1):  # This undoes a cancel of the draft.
+            leg.backend.transport.call(submissions.rewrite_draft, leg.record.folder, leg.plan.submission.to_json())
         launch.submit(legs, force)
 
     def has_unfetched_outputs(self) -> bool:
         return self.backend.has_unfetched(self.record)
 
     def remove(self, status: Status) -> None:
+        """Delete a job that has ended, unless it has been resumed since `status` was taken."""
+        newest = {each.record.id: each.submission for each in [*status.stages, status] if each.shards}
+        for each in [*self.stages.values(), self]:
+            each.backend.transport.call(submissions.check_is_newest, each.record.folder, newest.get(each.record.id))
         if status.state == "lost" and status.starts:
             self.stop()
-        self.delete()
+        self.delete(newest)
 
-    def delete(self) -> None:
+    def delete(self, newest: Mapping[str, int] = {}) -> None:
         for each in [*self.stages.values(), self]:
-            each.backend.delete(each.record)
+            each.backend.delete(each.record, newest.get(each.record.id))
         records.remove(self.record)
         from . import ssh_hosts
 
@@ -215,6 +236,13 @@ class JobHandle:
             if self.status().awaits_client:  # Otherwise another command was quicker.
                 raise GpuhopError(f"{error}\nTo go on from here: gpuhop resume {self.record.id}") from None
 
+    def _has_lost_only_its_result(self, status: Status) -> bool:
+        """Tell whether a run's success is in the journal, and no submission since has asked to run it again."""
+        if status.state != "lost" or not status.counted["succeeded"]:
+            return False
+        later = range(self.progress.newest_submission + 1, status.submission + 1)
+        return not any(self.folder.document(paths.submission(number)).get("only") for number in later)
+
     def _check_is_over(self, status: Status, force: bool) -> None:
         job_id = self.record.id
         if status.is_unreadable or (status.state == "lost" and not status.shards):
@@ -231,3 +259,8 @@ class JobHandle:
         if lost.reason == NOT_SEEN_YET:
             return _NFS_CACHE_SECONDS
         return self.backend.late_file_seconds if has_just_ended else 0.0
+
+
+def _identity(status: Status) -> object:
+    """Return something that changes whenever the job, or one of its stages, reaches a scheduler."""
+    return [(each.submission, each.native_id) for each in [status, *status.stages]]

@@ -1,12 +1,27 @@
 """`--from`: go on from another job's outputs."""
 
-from ..formats import paths
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+from ..formats import files, paths, wording
 from ..formats.errors import GpuhopError
 from ..formats.journal import SUCCEEDED
+from ..formats.tasks import Task, TaskList
 from ..model.options import Options
 from ..model.target import POD_KINDS, Target
 from . import records, sources
 from .job import JobHandle
+
+_USES_ITS_NUMBER = re.compile(r"GPUHOP_TASK|LAUNCHER_JID")
+
+
+class Inheritance(NamedTuple):
+    """What a new job takes over, as the fields of `Job` with the same names."""
+
+    done: list[list[int]]
+    matched: list[list[int]] | None
 
 
 class Parent:
@@ -39,24 +54,78 @@ class Parent:
         if kind != job.kind or options.keys() & sources.OPTIONS or job.tasks.get("is_map"):
             return None
         rows = sources.scratch()
-        rows.writelines(self._handle.folder.chunks(paths.TASKS))
+        if "lines" in job.tasks:
+            from .task_file import keeping_exit_code
+
+            # An earlier release may have stored a line in a form that hides its exit code.
+            stored = (self._handle.tasks.row(number) for number in range(job.total))
+            rows.writelines(files.dumps(keeping_exit_code(row)) for row in stored)
+        else:
+            rows.writelines(self._handle.folder.chunks(paths.TASKS))
         return sources.Source(job.tasks, job.total, rows, job.name)
 
-    def done(self, total: int) -> list[list[int]]:
-        ledger = self._handle.progress.ledger
-        if total != ledger.total:
-            raise GpuhopError(f"--unfinished: job {self.id} has {ledger.total:,} tasks, and this sweep has {total:,}")
-        if ledger.counts()["succeeded"] == total:
-            raise GpuhopError(f"--unfinished: every task of job {self.id} has succeeded")
-        ranges: list[list[int]] = []
-        for task in ledger.tasks_in(SUCCEEDED):
-            if ranges and ranges[-1][1] == task - 1:
-                ranges[-1][1] = task
-            else:
-                ranges.append([task, task])
-        return ranges
+    def inheritance(self, source: sources.Source, only_unfinished: bool, warn: Callable[[str], None]) -> Inheritance:
+        """Match the new job's tasks with this one's, by their parameters or the text of their lines."""
+        old, new = self._handle.tasks, sources.task_list(source)
+        pairs = dict(_match(old, self._handle.job.total, new, source.total))
+        is_same_grid = bool(new[0].parameters) and new[0].parameters.keys() == old[0].parameters.keys()
+        if not only_unfinished:
+            # Work of another kind, such as an evaluation of each task, finds the outputs under the same numbers.
+            return Inheritance([], _runs(pairs) if is_same_grid or (pairs and new[0].line) else None)
+        if self._handle.job.tasks.get("is_map") or source.tasks.get("is_map"):
+            raise GpuhopError(f"--unfinished cannot tell the calls of a `map` apart. Try `gpuhop resume {self.id}`")
+        states = self._handle.progress.ledger.states
+        done = [task for task in sorted(pairs) if states[pairs[task]] == SUCCEEDED]
+        if len(done) == source.total:
+            raise GpuhopError(f"--unfinished: every task of this sweep has succeeded in job {self.id}")
+        if not pairs:
+            warn(f"--unfinished: no task has the parameters or the line of one of job {self.id}, so all of them run")
+        elif done and source.tasks.get("argv") != self._handle.job.tasks.get("argv"):
+            warn(
+                f"the command differs from that of job {self.id}. What succeeded with that one is carried over: "
+                f"{wording.count(len(done), 'task')}. To run them all, leave out --unfinished"
+            )
+        ranges = [[first, first + count - 1] for first, _, count in _runs({task: task for task in done})]
+        return Inheritance(ranges, _runs(pairs))
 
     def hand_on(self, folder: str) -> None:
-        from ..host import outputs
+        from ..host import inheriting
 
-        self._handle.backend.transport.call(outputs.hand_on, self._handle.record.folder, folder)
+        self._handle.backend.transport.call(inheriting.hand_on, self._handle.record.folder, folder)
+
+
+def _match(old: TaskList, old_total: int, new: TaskList, new_total: int) -> Iterator[tuple[int, int]]:
+    """Yield pairs of a new task and an old one. Of tasks that are alike, those with the same number pair first."""
+    unpaired: dict[Hashable, list[int]] = defaultdict(list)
+    moved: list[tuple[int, Hashable]] = []
+    for number in range(max(old_total, new_total)):
+        old_key = _identity(old[number], number) if number < old_total else None
+        new_key = _identity(new[number], number) if number < new_total else None
+        if old_key == new_key:
+            yield number, number
+            continue
+        if old_key is not None:
+            unpaired[old_key].append(number)
+        if new_key is not None:
+            moved.append((number, new_key))
+    candidates = {key: iter(numbers) for key, numbers in unpaired.items()}
+    for number, key in moved:
+        if (former := next(candidates.get(key, iter(())), None)) is not None:
+            yield number, former
+
+
+def _identity(task: Task, number: int) -> Hashable:
+    """A command that reads its own number does other work under another."""
+    what = tuple(sorted(task.parameters.items())) if task.line is None else task.line
+    return (what, number, task.launcher_id) if _USES_ITS_NUMBER.search(" ".join(task.argv)) else (what,)
+
+
+def _runs(pairs: dict[int, int]) -> list[list[int]]:
+    """Shorten the pairs to runs of consecutive ones: the first of each side, and their count."""
+    runs: list[list[int]] = []
+    for new, old in sorted(pairs.items()):
+        if runs and [new - runs[-1][2], old - runs[-1][2]] == runs[-1][:2]:
+            runs[-1][2] += 1
+        else:
+            runs.append([new, old, 1])
+    return runs

@@ -1,5 +1,6 @@
 """Copy tasks' logs to a stream as they grow."""
 
+import time
 from collections.abc import Callable
 
 from ..formats import paths
@@ -11,6 +12,7 @@ Write = Callable[[bytes], None]
 
 _TAIL_BYTES = 16 * 1024
 _LONGEST_HELD_LINE = 1 << 16
+_FRAME_SECONDS = 1.0
 
 
 class LogCopier:
@@ -23,6 +25,8 @@ class LogCopier:
         self._prefix = prefix
         self._offset = 0
         self._held = b""
+        self._frame = b""
+        self._next_frame_at = 0.0
 
     def copy(self) -> None:
         for chunk in self._folder.chunks(self._name, self._offset):
@@ -38,6 +42,16 @@ class LogCopier:
                 frames, _, rest = self._held.rpartition(b"\r")
                 self._write(frames)
                 self._held = b"\r" + rest
+
+    def show_progress(self) -> None:
+        """Print the newest frame of a progress bar as a line of its own, since other logs share the stream."""
+        if not self._prefix or b"\r" not in self._held[:-1] or time.monotonic() < self._next_frame_at:
+            return
+        frame = self._held.rstrip(b"\r").rpartition(b"\r")[2]
+        if frame.strip() and frame != self._frame:
+            self._frame, self._next_frame_at = frame, time.monotonic() + _FRAME_SECONDS
+            self._held = self._held[max(self._held.rfind(b"\r" + frame), 0) :]
+            self._write(self._prefix + frame + b"\n")
 
     def finish(self) -> None:
         self.copy()
@@ -86,6 +100,7 @@ class LogStream:
         for copiers in self._open.values():
             for copier in copiers:
                 copier.copy()
+                copier.show_progress()
 
     def finish(self) -> None:
         for task in list(self._open):

@@ -11,17 +11,19 @@ from ..model.target import Target
 from . import records, stages
 
 
-def statuses(wanted: Sequence[Record], afresh: bool = True) -> list[Status]:
-    """In the order given. Unless `afresh`, a target whose jobs are known to have ended is left in peace."""
+def statuses(wanted: Sequence[Record], may_prompt: bool = True) -> list[Status]:
+    """Ask each target afresh, since another client may have resumed a job. The order is that of `wanted`.
+
+    Unless `may_prompt`, no password is asked for a target whose jobs had all ended when they were last seen.
+    """
     found: dict[str, Status] = {}
     by_target: dict[str, list[Record]] = {}
     for record in wanted:
-        if record.ending and not afresh:
-            found[record.id] = records.recall(record)
-        else:
-            by_target.setdefault(repr(record.target), []).append(record)
+        by_target.setdefault(repr(record.target), []).append(record)
     for group in by_target.values():
         try:
+            if not may_prompt and all(record.ending for record in group):
+                backends.connect(group[0].target).transport.forbid_prompts()
             for status in stages.statuses(group):
                 found[status.record.id] = status
                 records.remember(status)
@@ -31,8 +33,11 @@ def statuses(wanted: Sequence[Record], afresh: bool = True) -> list[Status]:
 
 
 def unreachable(record: Record, error: GpuhopError) -> Status:
-    status = records.recall(record) if record.ending else unknown(record, " ".join(str(error).splitlines()))
-    return status._replace(is_unreadable=True)
+    if not record.ending:
+        return unknown(record, " ".join(str(error).splitlines()))._replace(is_unreadable=True)
+    status = records.recall(record)
+    remark = f"as last seen: {record.target.name} cannot be reached"
+    return status._replace(reason=f"{status.reason} ({remark})" if status.reason else remark, is_unreadable=True)
 
 
 def adopt(target: Target, known: Sequence[Record]) -> None:

@@ -1,6 +1,9 @@
 """Where gpuhop keeps things on the client."""
 
 import os
+from collections.abc import Callable
+
+from ..formats import ownership
 
 PROJECT_FILE = "gpuhop.toml"
 
@@ -14,7 +17,16 @@ def user_config() -> str:
 
 
 def project_root(folder: str) -> str:
-    return nearest(folder, ".git") or nearest(folder, PROJECT_FILE) or folder
+    return nearest(folder, ".git") or project_folder(folder, lambda warning: None) or folder
+
+
+def project_folder(start: str, warn: Callable[[str], None]) -> str | None:
+    """Return the closest folder whose gpuhop.toml may be obeyed, since it can run commands as this user."""
+    folder = nearest(start, PROJECT_FILE)
+    while folder and (owner := ownership.stranger(os.path.join(folder, PROJECT_FILE), start)):
+        warn(f"{os.path.join(folder, PROJECT_FILE)} is ignored, since it belongs to another user ({owner})")
+        folder = None if folder == os.path.dirname(folder) else nearest(os.path.dirname(folder), PROJECT_FILE)
+    return folder
 
 
 def nearest(start: str, *names: str) -> str | None:

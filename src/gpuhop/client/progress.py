@@ -27,6 +27,11 @@ class Progress:
         self._cursors: dict[str, _Cursor] = {}
         self.ledger = Ledger.of(job)
 
+    @property
+    def newest_submission(self) -> int:
+        """The newest submission for which a runner has begun a journal."""
+        return max((cursor.submission for cursor in self._cursors.values()), default=0)
+
     def catch_up(self, status: Status, on_event: Callable[[Json], None] = lambda event: None) -> Status:
         """Fold in what is new, and return `status` with exact counts.
 

@@ -87,13 +87,14 @@ def left_out(snapshot: Snapshot, workdir: str, words: Sequence[str]) -> list[str
 def send(snapshot: Snapshot, transport: Transport, folder: str) -> None:
     """The manifest must be in the job folder already, which keeps `rm` from pruning what it names."""
     sources = {entry[0]: path for path, entry in snapshot.manifest["files"].items()}
-    batch: list[tuple[str, bytes, bool]] = []
+    batch: list[tuple[str, int, bytes, bool]] = []
     size = 0
     for digest in transport.call(code.missing, folder, list(sources)):
-        check = hashlib.sha256()
+        check, offset = hashlib.sha256(), 0
         for chunk in read_chunks(f"{snapshot.root}/{sources[digest]}"):
             check.update(chunk)
-            batch.append((digest, chunk, False))
+            batch.append((digest, offset, chunk, False))
+            offset += len(chunk)
             size += len(chunk)
             if size >= _BATCH_BYTES:
                 transport.call(code.put, folder, batch)
@@ -102,7 +103,7 @@ def send(snapshot: Snapshot, transport: Transport, folder: str) -> None:
             raise GpuhopError(
                 f"{sources[digest]} changed while it was being copied. Try again, or add it to {IGNORE_FILE}"
             )
-        batch.append((digest, b"", True))
+        batch.append((digest, offset, b"", True))
     if batch:
         transport.call(code.put, folder, batch)
 

@@ -48,10 +48,14 @@ def read(kind: str, options: Options, warn: Callable[[str], None]) -> Source:
     return _from_command(command, options.get("param", []), options.get("table"), warn)
 
 
-def first_tasks(source: Source, most: int) -> list[Task]:
+def task_list(source: Source) -> TaskList:
     if source.rows:
         source.rows.seek(0)
-    tasks = TaskList(source.tasks, lambda: source.rows or io.BytesIO())
+    return TaskList(source.tasks, lambda: source.rows or io.BytesIO())
+
+
+def first_tasks(source: Source, most: int) -> list[Task]:
+    tasks = task_list(source)
     return [tasks[number] for number in range(min(most, source.total))]
 
 
@@ -79,7 +83,9 @@ def _from_command(argv: list[str], axes: list[grid.Axis], path: str | None, warn
         from . import table
 
         rows = scratch()
-        columns, row_count = table.convert(path, grid.placeholders(argv), rows, warn)
+        columns, row_count, unused = table.convert(path, grid.placeholders(argv), rows, warn)
+        if unused:
+            grid.check_filled(argv, [*columns, *(axis.name for axis in axes)], unused)
     total = grid.check_grid(argv, axes, columns, row_count)
     for oddity in grid.oddities(argv, axes, [*columns, *(axis.name for axis in axes)]) if axes or columns else []:
         warn(oddity)

@@ -19,7 +19,7 @@ from ..model.status import Record
 from ..model.target import Target
 from . import checking, commit, config, launch, records, sources, stages, workspace
 from .job import JobHandle
-from .lineage import Parent
+from .lineage import Inheritance, Parent
 
 _UPLOAD_BYTES = 1 << 20
 _TASKS_TO_INSPECT = 20
@@ -87,6 +87,9 @@ def prepare(
     words += [*settings.setup, settings.prepare or ""]
     place = workspace.choose(backend, options, words, warn)
     trial_place = workspace.for_smoke(backend, options, place, words, warn) if settings.smoke else place
+    inheritance = Inheritance([], None)
+    if parent and kind == "sweep":
+        inheritance = parent.inheritance(source, options.get("unfinished", False), warn)
     job_id = records.new_id()
     folder = f"{backend.transport.root()}/jobs/{job_id}"
     job = Job(
@@ -103,11 +106,13 @@ def prepare(
         target_kind=target.kind,
         keep=options.get("keep", []),
         inputs=place.inputs,
-        done=parent.done(source.total) if parent and options.get("unfinished") else [],
+        done=inheritance.done,
         stages=[] if is_errand else _stages(backend, folder, settings, place, source, warn),
         source=find_commit(),
         parent=parent.id if parent else None,
         keeps_edits=is_shell,
+        matched=inheritance.matched,
+        runner_settings=Settings._fields,
     )
     if settings.check:
         found = checking.of_code(scripts, place, workspace.is_here(backend), kind == "sweep", settings)
@@ -139,7 +144,10 @@ def submit(draft: Draft, say: launch.Say) -> None:
     except launch.Unclear:
         raise
     except (GpuhopError, OSError) as error:
-        if isinstance(error, launch.PartlySubmitted):
+        has_stage = isinstance(error, launch.PartlySubmitted)
+        if _is_taken_over(handle, has_stage):
+            raise
+        if has_stage:
             handle.cancel()
         _discard(handle)
         raise
@@ -198,13 +206,11 @@ def _upload(draft: Draft, leg: launch.Leg) -> None:
     transport, folder = draft.handle.backend.transport, leg.record.folder
     place = draft.smoke_workspace if leg.plan.submission.settings.stage == stages.SMOKE else draft.workspace
     # Submission 0 is never run. It lets `resume` submit a job whose client died just before doing so.
-    contents = {
-        paths.JOB: files.pack(leg.job._asdict()),
-        paths.submission(0): files.pack(leg.plan.submission._replace(number=0).to_json()),
-    }
+    unsubmitted = leg.plan.submission._replace(number=0).to_json()
+    contents = {paths.JOB: files.pack(leg.job._asdict())}
     if place.snapshot:
         contents[paths.MANIFEST] = files.pack(place.snapshot.manifest)
-    transport.call(store.create_job, folder, transport.runner(), contents)
+    transport.call(store.create_job, folder, transport.runner(), contents, unsubmitted)
     for name, file in ((paths.TASKS, draft.source.rows), (paths.CALLS, draft.source.calls)):
         if file:
             size = file.seek(0, os.SEEK_END)
@@ -217,6 +223,16 @@ def _upload(draft: Draft, leg: launch.Leg) -> None:
         snapshot.send(place.snapshot, transport, folder)
     if draft.parent and leg.job.parent:
         draft.parent.hand_on(folder)
+
+
+def _is_taken_over(handle: JobHandle, has_submitted_a_stage: bool) -> bool:
+    """Tell whether another command has resumed or cancelled the job while this one was submitting it."""
+    try:
+        (status,) = stages.statuses([handle.record])
+    except (GpuhopError, OSError):
+        return False
+    unclaimed = [status] if has_submitted_a_stage else [status, *status.stages]
+    return status.state == "cancelled" or any(each.submission for each in unclaimed)
 
 
 def _discard(handle: JobHandle) -> None:

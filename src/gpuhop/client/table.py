@@ -10,6 +10,7 @@ from ..formats.errors import GpuhopError
 from ..formats.files import dumps
 from ..model import grid
 from . import text
+from .table_rows import OddRows
 
 _DELIMITERS = "\t;,|"
 _HEADER_WITHIN_LINES = 50
@@ -18,6 +19,7 @@ _HEADER_WITHIN_LINES = 50
 class Table(NamedTuple):
     longest: dict[str, str]  # The columns in order, each with its longest value.
     rows: int
+    unused: list[str]  # The columns that were left out or renamed, as the header has them.
 
 
 def convert(path: str, placeholders: Collection[str], rows: IO[bytes], warn: Callable[[str], None]) -> Table:
@@ -30,21 +32,33 @@ def convert(path: str, placeholders: Collection[str], rows: IO[bytes], warn: Cal
         warn(f"{where}: the header is on line {start + 1}; the lines above it are not tasks")
     records = _records(itertools.chain(head[start:], lines), delimiter, start, where)
     _, header = next(records)
+    header = list(map(text.to_native, header))
     named = [position for position, name in enumerate(header) if name]
-    longest = {text.to_native(header[position]): "" for position in named}
-    if len(longest) < len(named):
+    if len({header[position] for position in named}) < len(named):
         raise GpuhopError(f"{where}, line {start + 1}: two columns have the same name")
+    if not named:
+        raise GpuhopError(f"{where}, line {start + 1}: the header names no column")
+    used = _used_columns(header, placeholders, where, warn)
+    longest = dict.fromkeys(used.values(), "")
+    # Before the named columns, pandas writes its index.
+    may_hold_values = {*range(named[0]), *named}
+    twins, odd_rows = _Twins(header, list(used), where), OddRows(header)
     total = 0
     has_warned = False
     for number, cells in records:
+        cells = list(map(text.to_native, cells))
         if cells == header:
             raise GpuhopError(f"{where}, line {number}: the header is repeated. Remove that line")
-        if len(cells) <= named[-1] or any(cell for at, cell in enumerate(cells) if at not in named):
+        if len(cells) <= max(used) or any(cell for at, cell in enumerate(cells) if at not in may_hold_values):
             raise GpuhopError(
-                f"{where}, line {number}: the values do not line up with the columns {', '.join(longest)}. "
-                f"Each row needs one value a column; quote a value that holds {delimiter!r}"
+                f"{where}, line {number}: the values do not line up with the columns "
+                f"{', '.join(filter(None, header))}. Each row needs one value a column; quote a value that holds "
+                f"{delimiter!r}"
             )
-        values = [text.to_native(cells[position]) for position in named]
+        if len(used) < len(may_hold_values):
+            twins.check(number, cells)
+        odd_rows.add(number, cells)
+        values = [cells[position] for position in used]
         for name, value in zip(longest, values, strict=True):
             if len(value) > len(longest[name]):
                 longest[name] = value
@@ -56,7 +70,50 @@ def convert(path: str, placeholders: Collection[str], rows: IO[bytes], warn: Cal
         grid.check_total(total)
     if not total:
         raise GpuhopError(f"{where} has a header and no rows")
-    return Table(longest, total)
+    for oddity in odd_rows.warnings():
+        warn(f"{where}, {oddity}. It runs as a task; remove it if it is none")
+    return Table(longest, total, [header[at] for at in sorted(may_hold_values) if header[at] != used.get(at)])
+
+
+def _used_columns(
+    header: list[str], placeholders: Collection[str], where: str, warn: Callable[[str], None]
+) -> dict[int, str]:
+    """Return the position of each column that the command uses, and its placeholder."""
+    spare = {name.casefold(): name for name in placeholders if name not in header}
+    used = {}
+    for position, name in enumerate(header):
+        if name in placeholders:
+            used[position] = name
+        elif name.casefold() in spare:
+            used[position] = spare.pop(name.casefold())
+            warn(f"{where}: the column {name} fills {{{used[position]}}}")
+    unused = [name for position, name in enumerate(header) if name and position not in used]
+    if not used:
+        raise GpuhopError("\n".join(grid.never_used(name, list(placeholders), header) for name in unused))
+    if unused:
+        warn(f"{where}: the command does not use {', '.join(unused)}, so that is left out")
+    return used
+
+
+class _Twins:
+    """Refuses two rows that differ only in what the command does not use."""
+
+    def __init__(self, header: list[str], used: list[int], where: str) -> None:
+        self._header = header
+        self._used = used
+        self._where = where
+        self._seen: dict[tuple[str, ...], tuple[int, list[str]]] = {}
+
+    def check(self, number: int, cells: list[str]) -> None:
+        first, earlier = self._seen.setdefault(tuple(cells[at] for at in self._used), (number, cells))
+        pairs = enumerate(itertools.zip_longest(earlier, cells, fillvalue=""))
+        if (at := next((at for at, (one, other) in pairs if one != other), None)) is not None:
+            name = self._header[at]
+            advice = f"Put {{{name}}} where its value goes" if name else "Name that column and use it"
+            raise GpuhopError(
+                f"{self._where}: lines {first} and {number} would run the same command, since it never uses "
+                f"{name or 'the unnamed index'}. {advice}, or remove the column to repeat the task"
+            )
 
 
 def _has_content(line: str) -> bool:
@@ -69,10 +126,12 @@ def _find_header(head: list[str], placeholders: Collection[str], where: str, is_
     if not candidates:
         raise GpuhopError(f"{where} is empty")
 
+    wanted = set(map(str.casefold, placeholders))
+
     def fit(choice: tuple[int, str]) -> tuple[int, int, int]:
         number, delimiter = choice
         cells = [cell.strip().strip('"').strip() for cell in head[number].split(delimiter)]
-        return len(set(cells).intersection(placeholders)), -number, len(cells)
+        return len(wanted.intersection(map(str.casefold, cells))), -number, len(cells)
 
     # With one column nothing tells the delimiters apart, and the first of these wins.
     delimiters = _DELIMITERS if is_tsv else ",\t;|"

@@ -11,6 +11,7 @@ from ..backends.base import Backend, Proof, reach
 from ..formats.errors import GpuhopError, explain
 from ..formats.files import Json, write_atomically
 from ..host import inspection
+from ..model import nesting
 from ..model.target import POD_KINDS, Target
 from ..model.units import show_size
 from . import config, places, text
@@ -67,6 +68,10 @@ def write(name: str, table: dict[str, Any] | None) -> None:
     path = os.path.realpath(places.user_config())
     exists = os.path.exists(path)
     source = text.decode(b"".join(text.clean_chunks(path))) if exists else ""
+    try:
+        nesting.parse_toml(source)
+    except ValueError as error:
+        raise GpuhopError(f"{path}: {error}") from None
     document = tomlkit.parse(source)
     if name in document.get("targets", {}):
         # What follows a table's last key is part of it to the parser, but is usually about the next one.

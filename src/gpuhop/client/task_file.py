@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO, NamedTuple
 
 from ..formats.errors import GpuhopError
-from ..formats.files import dumps
+from ..formats.files import Json, dumps
 from ..model import grid
-from . import text
+from . import shell_line, text
 
 _TAKES_NO_NUMBER = re.compile(rb"\n(?=[ \t]*[#\n])|\\[ \t]*\n")
 _CORES_PREFIX = re.compile(r"([0-9]{1,6}),\s*")
@@ -33,25 +33,30 @@ def convert(path: str, file_format: str, spool: IO[bytes], rows: IO[bytes], warn
     tasks = 0
     has_warned = False
     for line in commands(map(os.fsdecode, spool), where):
-        if line.command.endswith("&") and line.command[-2:-1] not in "\\&|<>":
-            # In the background its exit code would be lost, and a failure would pass for a success.
-            line = line._replace(command=line.command[:-1].rstrip())
-            if not has_warned:
-                has_warned = True
-                warn(f"{where}, line {line.number}: a final & is dropped; gpuhop runs the lines side by side itself")
-        row: dict[str, object] = {"line": line.command, "jid": line.launcher_id}
+        row: Json = {"line": line.command, "jid": line.launcher_id}
         if file_format == "pylauncher":
             row.update(_pylauncher(line, tasks, where))
         elif not tasks and (_CORES_PREFIX.match(line.command) or "PYL_ID" in line.command):
             warn(f"{where} looks like a pylauncher file. If it is one, add --format pylauncher")
+        typed, row = row["line"], keeping_exit_code(row)
+        if row["line"] != typed and not has_warned:
+            has_warned = True
+            warn(f"{where}, line {line.number}: a final & is dropped; gpuhop runs the lines side by side itself")
         if len(line.command) > grid.LONGEST_ARGUMENT // 8:
-            grid.check_length([str(row["line"])], f"the command at {where}, line {line.number},")
+            grid.check_length([row.get("script") or row["line"]], f"the command at {where}, line {line.number},")
         rows.write(dumps(row))
         tasks += 1
     if not tasks:
         raise GpuhopError(f"{where} holds no commands: it is empty, or all comments")
     grid.check_total(tasks)
     return Counts(tasks, lines)
+
+
+def keeping_exit_code(row: Json) -> Json:
+    """Return the row in a form in which its program's failure cannot pass for a success."""
+    line = shell_line.without_final_ampersand(row["line"])
+    script = shell_line.seen_through_tee(line)
+    return {**row, "line": line} if script == line else {**row, "line": line, "script": script}
 
 
 def commands(lines: Iterable[str], where: str) -> Iterator[Line]:

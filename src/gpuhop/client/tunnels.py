@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..formats import channels
+from ..formats import channels, sockets
 from ..formats.errors import GpuhopError
 from ..formats.request import Settings
 from ..model.status import Status
@@ -50,6 +50,7 @@ class Tunnels:
         self._announce = announce
         self._say = say
         self._served: object = None
+        self._reserved: list[socket.socket | None] = []
         self._trouble = ""
         self._retry_at = 0.0
 
@@ -115,6 +116,7 @@ class Tunnels:
         if listener is None:
             raise GpuhopError("no port is free on this machine's loopback address")
         tunnel.local = listener.getsockname()[1]
+        self._reserved.append(sockets.reserve_on_ipv6(tunnel.local))
         channels.in_background(self._accept, listener, tunnel)
 
     def _accept(self, listener: socket.socket, tunnel: Tunnel) -> None:

@@ -29,7 +29,10 @@ def dumps(value: object) -> bytes:
 
 
 def loads(data: bytes) -> Any:
-    return _decode(os.fsdecode(data))
+    try:
+        return _decode(os.fsdecode(data))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def pack(document: Json) -> bytes:

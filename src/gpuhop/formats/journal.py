@@ -24,7 +24,7 @@ class JournalParser:
         for line in filter(None, lines):
             try:
                 event = loads(line)
-            except (ValueError, RecursionError):
+            except ValueError:
                 continue
             if isinstance(event, dict) and isinstance(event.get("event"), str):
                 version = event.get("format")

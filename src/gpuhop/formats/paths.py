@@ -15,6 +15,7 @@ OUT = "out"
 WORK = "work"
 STARTS = "starts"
 SUBMISSIONS = "submissions"
+CARRIED_OVER = -1  # The attempt before the first: that in which the task succeeded in the job that this one is --from.
 
 
 def stage(job: str, name: str) -> str:
@@ -73,6 +74,8 @@ def secrets(number: int, shard: int) -> str:
 
 def task_log(task: int, attempt: int, member: int = 0) -> str:
     """A member is a node or a rank of a task that has several."""
+    if attempt == CARRIED_OVER:
+        return f"{LOGS}/{task}.carried.log"
     return f"{LOGS}/{task}.{attempt}.{member}.log" if member else f"{LOGS}/{task}.{attempt}.log"
 
 

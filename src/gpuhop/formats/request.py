@@ -24,6 +24,9 @@ class Job(NamedTuple):
     source: Optional[Json] = None  # The `commit` of the project, and whether it `has_edits`.
     parent: Optional[str] = None  # The job that it is --from.
     keeps_edits: bool = False  # Whether all that changes in its snapshot comes home.
+    # Which of the parent's tasks each task goes on from, as [first here, first there, count]. None: the same number.
+    matched: Optional[Sequence[Sequence[int]]] = None
+    runner_settings: Optional[Sequence[str]] = None  # Those that its runner knows. None: those of the first release.
 
 
 class Settings(NamedTuple):
@@ -93,6 +96,15 @@ class Settings(NamedTuple):
     max_cost: Optional[float] = None  # As the user gave it.
     cost_limit: Optional[float] = None  # In force for the whole job.
     budget: Optional[float] = None  # What each shard of this submission may spend.
+
+
+def unknown_to_runner(job: Job, settings: Settings) -> List[str]:
+    """Return the settings in use that the job's own runner would drop, since they were added after it."""
+    # Fields are only ever appended.
+    known = job.runner_settings or Settings._fields[: Settings._fields.index("budget") + 1]
+    defaults = Settings()._asdict()
+    used = (name for name, value in settings._asdict().items() if value != defaults[name] and (value or defaults[name]))
+    return [name for name in used if name not in known]
 
 
 class Submission(NamedTuple):

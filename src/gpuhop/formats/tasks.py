@@ -7,6 +7,8 @@ for a command whose placeholders are filled from a row of `tasks.jsonl` and one 
 import re
 from typing import IO, Any, Callable, Dict, List, NamedTuple, Optional, Sequence
 
+from . import paths
+from .errors import GpuhopError
 from .files import Json, loads
 
 _ROWS_PER_BOOKMARK = 256
@@ -58,19 +60,21 @@ class TaskList:
 
     def __getitem__(self, number: int) -> Task:
         if "lines" in self._description:
-            row = self._row(number)
-            return Task(["bash", "-c", "--", row["line"]], {}, row["jid"], row["line"], row.get("cores"))
+            row = self.row(number)
+            argv = ["bash", "-c", "--", row.get("script", row["line"])]
+            return Task(argv, {}, row["jid"], row["line"], row.get("cores"))
         chosen = []
         rest = number
         for name, values, size, has_ranges in reversed(self._axes):
             rest, position = divmod(rest, size)
             chosen.append((name, axis_value(values, position) if has_ranges else values[position]))
         columns = self._description.get("columns")
-        parameters = dict(zip(columns, self._row(rest))) if columns else {}
+        parameters = dict(zip(columns, self.row(rest))) if columns else {}
         parameters.update(reversed(chosen))
         return Task(fill(self._description["argv"], parameters), parameters, number + 1)
 
-    def _row(self, index: int) -> Any:
+    def row(self, index: int) -> Any:
+        """Return a row of `tasks.jsonl` as it is stored."""
         if self._rows is None:
             self._rows = self._open_rows()
         if index < self._next_row - 1:
@@ -82,7 +86,10 @@ class TaskList:
                 self._bookmarks.append(self._rows.tell())
             self._last_row = self._rows.readline()
             self._next_row += 1
-        return loads(self._last_row)
+        try:
+            return loads(self._last_row)
+        except ValueError:
+            raise GpuhopError(f"the job's {paths.TASKS} is damaged at line {index + 1}. Submit it again") from None
 
     def close(self) -> None:
         if self._rows is not None:

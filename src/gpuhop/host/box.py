@@ -14,8 +14,9 @@ from ..runner import allocation, processes, starts
 from . import login, submissions
 
 
-def preflight(settings_json: Json, is_sweep: bool) -> Json:
+def preflight(settings_json: Json, is_sweep: bool, tasks: int) -> Json:
     """Refuse what this machine cannot run, and otherwise say how it would be run."""
+    from ..runner import open_files
     from ..runner.gpus import layout
 
     login.adopt()
@@ -29,6 +30,7 @@ def preflight(settings_json: Json, is_sweep: bool) -> Json:
     if nodes > 1:  # This may be a login node, whose GPUs say nothing of the others'.
         return {"layout": f"on {nodes} nodes of this allocation", "tasks_per_gpu": settings.per_gpu or 1}
     fitted = layout.plan(settings, is_sweep, os.environ)
+    open_files.check(settings, fitted, tasks)
     return {"layout": fitted.describe(), "tasks_per_gpu": fitted.tasks_per_device}
 
 

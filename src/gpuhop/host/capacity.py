@@ -4,10 +4,9 @@ import contextlib
 import os
 import pwd
 import re
-import time
 from typing import Optional
 
-from ..formats.files import Json, list_folder
+from ..formats.files import Json
 from ..runner.gpus import claims, nvidia, pool
 from ..runner.programs import ask
 from . import login
@@ -16,23 +15,13 @@ _QUOTA_SECONDS = 120.0
 _BUSY_PERCENT = 50
 
 
-class _Onlooker(claims.Claims):
-    def waiting(self) -> int:
-        count = 0
-        for name in list_folder(self._folder):
-            with contextlib.suppress(OSError):
-                age = time.time() - os.path.getmtime(f"{self._folder}/{name}")
-                count += name.startswith(f"{self._scope}.waits.") and age <= claims._TICKET_LIFE_SECONDS
-        return count
-
-
 def box() -> Json:
     """As a job that came now would find it."""
     login.adopt()
     gpus = pool.discover(os.environ).gpus
     if not gpus:
         return {"nodes": [], "waiting": 0, "notes": []}
-    onlooker, loads = _Onlooker("onlooker", os.environ), nvidia.loads()
+    onlooker, loads = claims.Claims("onlooker", os.environ), nvidia.loads()
     obstacles = onlooker.take(gpus, least=0, most=0, step=1, share=False).obstacles
     parts, holders, notes = [], [], []
     for gpu in gpus:
@@ -52,7 +41,7 @@ def box() -> Json:
             free = 1
         parts.append({"type": gpu.name or None, "free": free, "total": 1})
     node = {"name": os.uname().nodename, "state": "up", "gpus": parts, "holders": holders}
-    return {"nodes": [node], "waiting": onlooker.waiting(), "notes": sorted(set(notes))}
+    return {"nodes": [node], "waiting": len(onlooker.tickets()), "notes": sorted(set(notes))}
 
 
 def _owner(obstacle: str) -> Optional[str]:

@@ -6,17 +6,17 @@ import tarfile
 from typing import IO, Collection, Iterator, List, Tuple
 
 from ..formats import files, paths
-from ..runner import starts, workspace
+from ..runner import blobs, starts
+from . import code
 
 
 def pack(folder: str, into: IO[bytes], with_outputs: bool, blobs_there: Collection[str] = (), level: int = 6) -> None:
     """`with_outputs` adds what former pods have left, for a pod that starts from an empty disk."""
-    blobs = workspace.blob_folder(folder)
     with tarfile.open(fileobj=into, mode="w:gz", compresslevel=level, dereference=True) as archive:
         for name, packed_as in _contents(folder, with_outputs):
             archive.add(f"{folder}/{name}", f"job/{packed_as}")
         for digest in set(digests(folder)).difference(blobs_there):
-            archive.add(f"{blobs}/{digest}", f"blobs/{digest}")
+            archive.add(f"{blobs.folder(folder)}/{digest}", f"blobs/{digest}")
 
 
 def digests(folder: str) -> List[str]:
@@ -24,9 +24,13 @@ def digests(folder: str) -> List[str]:
     return [entry[0] for entry in manifest["files"].values()] if manifest else []
 
 
-def held(folder: str, wanted: List[str]) -> List[str]:
-    """The contents that need not be sent."""
-    return sorted(set(files.list_folder(workspace.blob_folder(folder))).intersection(wanted))
+def held(folder: str, manifest: bytes) -> List[str]:
+    """Return the contents that need not be sent. The manifest is left here, so that no `rm` prunes them meanwhile."""
+    os.makedirs(folder, exist_ok=True)
+    if not os.path.exists(f"{folder}/{paths.MANIFEST}"):
+        files.write_atomically(f"{folder}/{paths.MANIFEST}", manifest)
+    wanted = [entry[0] for entry in files.unpack(manifest, paths.MANIFEST)["files"].values()]
+    return sorted(set(wanted).difference(code.missing(folder, wanted)))
 
 
 def receive(path: str, data: bytes, is_first: bool, is_last: bool) -> None:
@@ -42,7 +46,7 @@ def receive(path: str, data: bytes, is_first: bool, is_last: bool) -> None:
 
 def unpack(path: str, folder: str) -> None:
     """What is on lasting storage already is the truth, and stays, unless the client holds more of it."""
-    places = {"job": folder, "blobs": workspace.blob_folder(folder)}
+    places = {"job": folder, "blobs": blobs.folder(folder)}
     os.makedirs(f"{folder}/{paths.STARTS}", exist_ok=True)
     with tarfile.open(path, "r|gz") as archive:
         for member in archive:
@@ -50,6 +54,8 @@ def unpack(path: str, folder: str) -> None:
             destination = f"{places[top]}/{name}"
             content = archive.extractfile(member)
             is_there = os.path.exists(destination) and os.path.getsize(destination) >= member.size
+            if top == "blobs":
+                is_there = blobs.is_sound(folder, name)
             if content is None or (is_there and not name.startswith(paths.SEED)):
                 continue
             os.makedirs(os.path.dirname(destination), exist_ok=True)

@@ -10,7 +10,7 @@ import tempfile
 import time
 from typing import IO, Any, Callable, Iterator, List, NamedTuple, Optional
 
-from ..formats import channels, files, paths
+from ..formats import channels, files, paths, sockets
 from ..formats.errors import GpuhopError
 from ..formats.files import Json
 from ..runner import starts
@@ -130,6 +130,9 @@ def _through_port(forwarder: List[str], door: Json, errors: IO[bytes]) -> Iterat
                 if process.poll() is not None or time.monotonic() > until:
                     raise GpuhopError(f"{forwarder[0]} forwards no port: {_said(errors)}") from None
                 time.sleep(0.1)
+        if not sockets.is_ours(connection):
+            connection.close()
+            raise GpuhopError(f"another user's process took port {port} before {forwarder[0]} could. Try again")
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sendall(door["token"].encode())
         with _of_socket(connection) as line:

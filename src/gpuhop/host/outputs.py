@@ -35,7 +35,7 @@ def find(folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirr
             else:
                 places.append((f"{folder}/{out}", f"{out}/"))
     if job.keeps_edits and globs is None:
-        for path, info in _written(folder):
+        for path, info in written(folder):
             if path.startswith(f"{paths.CODE}/") and stat.S_ISREG(info.st_mode):
                 found.add(f"{folder}/{path}", path.partition("/")[2])
     unmatched = []
@@ -64,7 +64,7 @@ def kept(folder: str, globs: Optional[List[str]] = None) -> Dict[str, List[Any]]
 
 
 def has_others(folder: str, names: Collection[str]) -> bool:
-    return any(path not in names and stat.S_ISREG(info.st_mode) for path, info in _written(folder))
+    return any(path not in names and stat.S_ISREG(info.st_mode) for path, info in written(folder))
 
 
 def _mirrored_workdir(folder: str, job: Job) -> str:
@@ -118,30 +118,39 @@ def note_fetched(folder: str, fetched: List[Tuple[str, Version]]) -> None:
 
 
 def has_unfetched(folder: str) -> bool:
+    fetched = _fetched(folder)
+    present = ((f"{folder}/{path}", *_version(info)) for path, info in written(folder) if stat.S_ISREG(info.st_mode))
+    return any(entry not in fetched for entry in present)
+
+
+def fetched_versions(folder: str, wanted: List[str]) -> Dict[str, List[Version]]:
+    """Return the versions in which each of these files has been fetched."""
+    versions: Dict[str, List[Version]] = {path: [] for path in wanted}
+    for path, *version in _fetched(folder):
+        if path in versions:
+            versions[path].append(version)
+    return versions
+
+
+def unlink_fetched(folder: str) -> None:
+    """Give the job its own copy of each file that an earlier release fetched as a hard link."""
+    for path in {os.path.realpath(entry[0]) for entry in _fetched(folder)}:
+        if path.startswith(os.path.realpath(folder) + "/") and os.path.isfile(path) and os.stat(path).st_nlink > 1:
+            import shutil
+
+            os.replace(shutil.copy2(path, f"{folder}/.copy"), path)
+
+
+def _fetched(folder: str) -> Set[Tuple[Any, ...]]:
     fetched: Set[Tuple[Any, ...]] = set()
     with contextlib.suppress(FileNotFoundError):
         for line in files.read_bytes(f"{folder}/{paths.FETCHED}").splitlines():
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError, TypeError):
                 fetched.update((path, *version) for path, version in files.loads(line))
-    written = ((f"{folder}/{path}", *_version(info)) for path, info in _written(folder) if stat.S_ISREG(info.st_mode))
-    return any(entry not in fetched for entry in written)
+    return fetched
 
 
-def hand_on(source: str, folder: str) -> None:
-    """Copy a job's outputs into a new one, which will put its own code on top."""
-    import shutil
-
-    for path, info in _written(source):
-        if stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode):
-            copy = f"{folder}/{path}" if path.startswith(paths.OUT + "/") else f"{folder}/{paths.SEED}/{path}"
-            os.makedirs(os.path.dirname(copy), exist_ok=True)
-            if stat.S_ISLNK(info.st_mode):
-                os.symlink(os.readlink(f"{source}/{path}").replace(source, folder), copy)
-            else:
-                shutil.copy2(f"{source}/{path}", copy)
-
-
-def _written(folder: str) -> Iterator[Tuple[str, os.stat_result]]:
+def written(folder: str) -> Iterator[Tuple[str, os.stat_result]]:
     """What is in the job folder that was not submitted, by its path there."""
     yield from ((f"{paths.OUT}/{path}", info) for path, info in _walk(f"{folder}/{paths.OUT}"))
     if not os.path.exists(f"{folder}/{paths.MANIFEST}"):

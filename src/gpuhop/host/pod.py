@@ -18,7 +18,7 @@ from ..formats.errors import GpuhopError, explain
 from ..formats.order import ORDER_VARIABLE, Order
 from ..formats.order import desk as desk_of
 from ..runner import pod_batch, starts
-from . import capsule, desk, outputs, submissions, survey
+from . import capsule, desk, inheriting, outputs, store, submissions, survey
 from .feed import WHOLE, Feeder, Piece, sizes, to_line
 
 _TURN_SECONDS = 0.1
@@ -99,7 +99,7 @@ class _Pod:
         files.write_atomically(f"{self._folder}/{paths.RUNNER}", files.read_bytes(sys.argv[0]))
         parent = survey.read_job(self._folder).parent
         if parent and order.is_durable and not starts.list_starts(self._folder):
-            outputs.hand_on(f"{os.path.dirname(self._folder)}/{parent}", self._folder)
+            inheriting.hand_on(f"{os.path.dirname(self._folder)}/{parent}", self._folder)
         files.write_atomically(mark, b"")
         if not order.peers:
             with contextlib.suppress(OSError):
@@ -152,6 +152,7 @@ class _Pod:
         closing = {
             "kept": {name: version for name, (_, version, _) in kept.items()},
             "has_more": outputs.has_others(self._folder, kept),
+            "is_private": not order.is_durable or store.is_private(self._folder),
             "lingers": bool(seconds),
             "time": time.time(),
         }

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import IO, Any, Callable
 
-from ..formats.errors import GpuhopError, explain
+from ..formats.errors import explain, explain_any
 from ..formats.files import Json
 from . import login, wire
 
@@ -49,21 +49,17 @@ def _call(request: Json, *streams: IO[bytes]) -> object:
 def _answer(work: Callable[[], object]) -> Json:
     try:
         return {"result": work()}
-    except GpuhopError as error:
-        return {"error": str(error)}
     except OSError as error:
         return {"error": f"on {os.uname().nodename}, {explain(error)}"}
-    except Exception:
-        import traceback
-
-        return {"error": f"gpuhop has a bug; please report this:\n{traceback.format_exc()}"}
+    except Exception as error:
+        return {"error": explain_any(error)}
 
 
 def install_runner(root: str) -> str:
     from ..formats import files
 
     path = f"{root}/runners/{os.path.basename(bundle)}"
-    if not os.path.exists(path):
+    if not os.path.exists(path) or os.path.getsize(path) != os.path.getsize(bundle):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         files.write_atomically(path, files.read_bytes(bundle))
     return path

@@ -7,7 +7,10 @@ from typing import Dict, List, Optional, Tuple
 
 from ..formats import files, paths
 from ..formats.errors import GpuhopError
-from . import login
+from ..formats.files import Json
+from . import login, submissions
+
+_NOBODY = 65534
 
 
 def read(path: str, offset: int = 0, limit: int = 1 << 20) -> Optional[bytes]:
@@ -29,7 +32,8 @@ def locate(typed: List[str], base: Optional[str]) -> List[Tuple[str, bool]]:
 def is_private(folder: str) -> bool:
     """Whether it is this user's, and nobody else can write in it."""
     info = os.stat(folder)
-    return info.st_uid == os.getuid() and not info.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    owners = (os.getuid(),) if os.getuid() else (0, _NOBODY)  # NFS takes a pod's root for nobody.
+    return info.st_uid in owners and not info.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def count_lines(path: str, but_last: int) -> Tuple[int, int]:
@@ -60,7 +64,7 @@ def append(path: str, data: bytes, sync: bool) -> None:
             os.fsync(file.fileno())
 
 
-def create_job(folder: str, runner: str, contents: Dict[str, bytes]) -> None:
+def create_job(folder: str, runner: str, contents: Dict[str, bytes], draft: Json) -> None:
     os.makedirs(os.path.dirname(folder), exist_ok=True)
     os.mkdir(folder, 0o700)
     for name in (paths.SUBMISSIONS, paths.STARTS):
@@ -71,18 +75,31 @@ def create_job(folder: str, runner: str, contents: Dict[str, bytes]) -> None:
         files.write_atomically(f"{folder}/{paths.RUNNER}", files.read_bytes(runner))
     for name, data in contents.items():
         files.write_atomically(f"{folder}/{name}", data)
+    # For as long as this process lives, others see a job that is being submitted, and not one that is lost.
+    files.write_atomically(f"{folder}/{paths.submission(0)}", files.pack(dict(draft, submitter=submissions.identity())))
 
 
-def remove_job(folder: str, job_id: str) -> None:
+def remove_job(folder: str, job_id: str, newest: Optional[int] = None) -> None:
+    """With `newest`, refuse a job that has had a later submission than that."""
     if os.path.basename(folder) != job_id:
         raise GpuhopError(f"{folder} is not the folder of job {job_id}, so it was left alone")
+    doomed = f"{os.path.dirname(folder)}/.{job_id}"
+    if os.path.exists(doomed):  # An earlier removal was cut short.
+        _remove_tree(doomed)
     if os.path.islink(folder):
         os.unlink(folder)
     elif os.path.exists(folder):
         mounts = _mounts_under(os.path.realpath(folder))
         if mounts:
             raise GpuhopError(f"{mounts[0]} is a mount point, so nothing was removed. Unmount it first")
-        _remove_tree(folder)
+        # Under another name it cannot be resumed while it is half gone.
+        os.rename(folder, doomed)
+        try:
+            submissions.check_is_newest(doomed, newest)
+            _remove_tree(doomed)
+        except BaseException:
+            os.rename(doomed, folder)
+            raise
 
 
 def _mounts_under(folder: str) -> List[str]:

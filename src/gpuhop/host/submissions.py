@@ -30,7 +30,16 @@ def claim(folder: str, submission: Json, token: str) -> bool:
         raise GpuhopError(
             f"job {job_id} has just been resumed by another command. Try `gpuhop wait {job_id}`"
         ) from None
+    # Whoever cancels marks the draft first, and then looks for this claim. So one of the two sees the other.
+    if submission["number"] == 1 and os.path.exists(f"{folder}/{paths.cancellation(0)}"):
+        withdraw(folder, 1)
+        raise GpuhopError(f"job {os.path.basename(folder)} was cancelled by another command before it was submitted")
     return True
+
+
+def check_is_newest(folder: str, number: Optional[int]) -> None:
+    if number is not None and os.path.exists(f"{folder}/{paths.submission(number + 1)}"):
+        raise GpuhopError("it has just been resumed by another command")
 
 
 def withdraw(folder: str, number: int) -> None:

@@ -36,18 +36,18 @@ def with_verdicts(folders: List[str]) -> List[Json]:
             shard["saved"] = starts.read_optional(f"{folder}/{paths.scheduler_verdict(shard['submission'], number)}")
             is_recent = time.time() - submitted_at(folder, shard["submission"], number) < _LISTED_WITHIN_SECONDS
             is_taken = os.path.exists(f"{folder}/{paths.native_id(shard['submission'], number)}")
-            shard["is_new"] = bool(shard["submission"]) and (is_recent if is_taken else shard["alive"])
+            shard["is_new"] = is_recent if is_taken else shard["alive"]
     return found
 
 
 def list_jobs(root: str, known: List[str]) -> List[Json]:
     """The jobs under a root that the client has no record of, and that were submitted."""
     found: List[Json] = []
-    for job_id in set(files.list_folder(f"{root}/jobs")).difference(known):
+    for job_id in {name for name in files.list_folder(f"{root}/jobs") if not name.startswith(".")}.difference(known):
         folder = f"{root}/jobs/{job_id}"
         try:
             if os.path.exists(f"{folder}/{paths.submission(1)}") and os.stat(folder).st_uid == os.getuid():
-                found.append(dict(read_job(folder)._asdict(), tasks={}, done=[], folder=folder))
+                found.append(dict(read_job(folder)._asdict(), tasks={}, done=[], matched=None, folder=folder))
         except (GpuhopError, OSError):
             continue
     return found
@@ -107,7 +107,8 @@ def _survey_shard(folder: str, shard: int, submission: int) -> Json:
         summary = _sound_summary(folder, names[-1])  # Again: it may have ended in between.
     else:
         owner = (starts.read_optional(f"{folder}/{paths.submission(submission)}") or {}).get("submitter")
-        alive = bool(owner and processes.is_alive(owner))
+        is_withdrawn = submission == 0 and os.path.exists(f"{folder}/{paths.cancellation(0)}")
+        alive = bool(owner and not is_withdrawn and processes.is_alive(owner))
         summary = None
         if starts.list_starts(folder, shard) != names:
             return _survey_shard(folder, shard, submission)

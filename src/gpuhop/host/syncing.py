@@ -1,15 +1,13 @@
 """Bring a running job's copy of the project up to date. Nothing that was edited there is lost."""
 
 import contextlib
-import hashlib
 import os
-import shutil
 import time
 from typing import List, Optional
 
 from ..formats import files, paths
 from ..formats.files import Json
-from ..runner.workspace import blob_folder
+from ..runner import blobs
 
 
 def apply(folder: str, manifest: Json) -> Json:
@@ -35,8 +33,9 @@ def apply(folder: str, manifest: Json) -> Json:
             continue
         # Python and make know a changed file by its time, to the second.
         modified = max(int(time.time()), former[3] + 1 if former else 0)
+        blobs.copy(folder, digest, f"{folder}/.synced", path)
         set_aside += _make_way(top, path, former, digest)
-        shutil.copyfile(f"{blob_folder(folder)}/{digest}", f"{top}/{path}")
+        os.replace(f"{folder}/.synced", f"{top}/{path}")
         os.chmod(f"{top}/{path}", mode)
         os.utime(f"{top}/{path}", (modified, modified))
         manifest["files"][path] = [digest, size, mode, modified]
@@ -57,7 +56,7 @@ def _make_way(top: str, path: str, sent: Optional[List[object]], digest: str) ->
         os.rmdir(full)
     if not os.path.lexists(full):
         return []
-    if _is_as_sent(full, sent) or (os.path.isfile(full) and _hash(full) == digest):
+    if _is_as_sent(full, sent) or (os.path.isfile(full) and blobs.digest_of(full) == digest):
         os.unlink(full)
         return []
     number = 1
@@ -68,11 +67,4 @@ def _make_way(top: str, path: str, sent: Optional[List[object]], digest: str) ->
 
 
 def _is_as_sent(path: str, entry: Optional[List[object]]) -> bool:
-    return entry is not None and os.path.isfile(path) and not os.path.islink(path) and _hash(path) == entry[0]
-
-
-def _hash(path: str) -> str:
-    digest = hashlib.sha256()
-    for chunk in files.read_chunks(path):
-        digest.update(chunk)
-    return digest.hexdigest()[:32]
+    return entry is not None and os.path.isfile(path) and not os.path.islink(path) and blobs.digest_of(path) == entry[0]

@@ -18,6 +18,8 @@ from typing import Any, Callable, Dict, List, Optional
 
 Terms = Dict[str, Any]
 
+CANNOT_END = "gpuhop: this pod cannot end itself. The next gpuhop command will end it"
+
 _SSHD = """
 PATH=$PATH:/usr/sbin:/sbin
 command -v sshd >/dev/null || { apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y openssh-server; } ||
@@ -98,7 +100,7 @@ def _end_pod(api: str) -> None:
     pause = 1.0
     while True:
         if not any(way() for way in ways):
-            print("gpuhop: this pod cannot end itself. The next gpuhop command will end it", flush=True)
+            print(CANNOT_END, flush=True)
         time.sleep(pause)
         pause = min(pause * 2, 60)
 

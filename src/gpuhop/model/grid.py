@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..formats.errors import GpuhopError
 from ..formats.tasks import axis_size, axis_value, fill
+from .spelling import suggestion
 
 MOST_TASKS = 10_000_000
 LONGEST_ARGUMENT = 128 * 1024 - 1  # Linux's MAX_ARG_STRLEN, less the closing NUL.
@@ -24,7 +25,26 @@ def parse_axis(text: str) -> Axis:
         raise ValueError(f"'{text}' is not NAME=VALUES, such as lr=1e-4,3e-4 or seed=0..3")
     if not listed:
         raise ValueError(f"{name} has no values")
-    return Axis(name, [_parse_item(item.replace("\\,", ",")) for item in re.split(r"(?<!\\),", listed)])
+    return Axis(name, [_parse_item(item.replace("\\,", ",")) for item in _split(listed)])
+
+
+def _split(listed: str) -> list[str]:
+    """Split at commas, but not at `\\,`, nor inside a value that begins with `[` and ends with its matching `]`."""
+    closers, opened = {}, []
+    for bracket in re.finditer(r"[\[\]]", listed):
+        if bracket[0] == "[":
+            opened.append(bracket.start())
+        elif opened:
+            closers[opened.pop()] = bracket.end()
+    ends = [comma.start() for comma in re.finditer(r"(?<!\\),", listed)] + [len(listed)]
+    possible_ends = set(ends)
+    items, start = [], 0
+    for end in ends:
+        is_inside_list = closers.get(start) in possible_ends and end < closers[start]
+        if not is_inside_list:
+            items.append(listed[start:end])
+            start = end + 1
+    return items
 
 
 def _parse_item(item: str) -> str | list[int]:
@@ -46,13 +66,21 @@ def check_grid(argv: Sequence[str], axes: Sequence[Axis], columns: Mapping[str, 
     names = [*columns, *(axis.name for axis in axes)]
     used = placeholders(argv)
     problems = [f"the parameter '{name}' is given twice" for name in sorted(set(names)) if names.count(name) > 1]
-    problems += [_unused(name, used, names) for name in names if name not in used]
+    problems += [never_used(name, used, names) for name in names if name not in used]
     if problems:
         raise GpuhopError("\n".join(problems))
     total = rows * math.prod(axis_size(axis.values) for axis in axes)
     check_total(total)
     check_length(fill(argv, {**columns, **{axis.name: _longest(axis) for axis in axes}}))
     return total
+
+
+def check_filled(argv: Sequence[str], names: Sequence[str], unused_columns: Sequence[str]) -> None:
+    """Refuse a placeholder that nothing fills, since a column that went unused was probably meant for it."""
+    wanted = (name for word in argv for name in re.findall(r"(?<!\$)\{([^\W\d][\w.-]*)\}", word))
+    if unfilled := [name for name in wanted if name not in names]:
+        hint = suggestion(unfilled[0], filter(None, unused_columns))
+        raise GpuhopError(f"no column or parameter fills {{{unfilled[0]}}}.{hint} The names are: {', '.join(names)}")
 
 
 def check_total(total: int) -> None:
@@ -78,7 +106,7 @@ def oddities(argv: Sequence[str], axes: Sequence[Axis], names: Sequence[str]) ->
     return found
 
 
-def _unused(name: str, used: list[str], names: list[str]) -> str:
+def never_used(name: str, used: list[str], names: list[str]) -> str:
     import difflib
 
     spare = {each.lower(): each for each in [each for each in used if each not in names] or used}

@@ -48,7 +48,7 @@ OPTIONS = {option.name: option for option in (
     Option("gpus", ALWAYS, "The job's GPUs on each node, not each task's; 0 for none. Left out: one, or for a sweep "
            "without a scheduler, all.",
            "[TYPE:]N", units.gpus, "-g"),
-    Option("per-gpu", SWEEP_LIMIT, "Tasks at once on each GPU.", "N", units.positive),
+    Option("per-gpu", SWEEP_LIMIT, "Tasks at once on each GPU.", "N", units.tasks_per_gpu),
     Option("gpus-per-task", SWEEP_LIMIT, "GPUs for each task.", "K", units.positive),
     Option("slots", SWEEP_LIMIT, "Tasks at once, without GPUs.", "N", units.positive),
     Option("warm", SWEEP_LIMIT, "Import PyTorch and the like once on each node, and fork each Python task."),
@@ -75,7 +75,7 @@ OPTIONS = {option.name: option for option in (
     Option("smoke-until", BATCH, "The trial passes as soon as its log matches this.", "REGEX", units.regex),
     Option("nodes", ALWAYS, "Nodes. A run starts once on each; a sweep fills them all.", "N", units.positive,
            needs=Can.NODES),
-    Option("ranks-per-gpu", RUN_LIMIT, "Start the command as srun ranks, N on each GPU.", "N", units.positive,
+    Option("ranks-per-gpu", RUN_LIMIT, "Start the command as srun ranks, N on each GPU.", "N", units.tasks_per_gpu,
            needs=Can.RANKS),
     Option("jobs", SWEEP, "Spread the sweep over N separately queued jobs.", "N", units.positive, needs=Can.SHARDS),
     Option("cpus", ALWAYS, "CPUs on each node.", "N", units.positive, needs=Can.RESOURCES),

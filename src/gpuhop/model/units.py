@@ -7,6 +7,8 @@ from typing import NamedTuple
 from ..formats.wording import count
 from .spelling import suggestion
 
+MOST_TASKS_PER_GPU = 1024
+
 _SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _UNIT_NAMES = r"weeks?|w|days?|d|hours?|hrs?|h|minutes?|mins?|ms|m|seconds?|secs?|s"
 _NUMBER = r"[0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+"
@@ -95,6 +97,12 @@ def whole_number(text: str) -> int:
 def positive(text: str) -> int:
     if whole_number(text) == 0:
         raise ValueError("it must be 1 or more")
+    return int(text)
+
+
+def tasks_per_gpu(text: str) -> int:
+    if positive(text) > MOST_TASKS_PER_GPU:
+        raise ValueError(f"the limit is {MOST_TASKS_PER_GPU:,} on a GPU")
     return int(text)
 
 

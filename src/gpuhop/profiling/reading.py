@@ -26,6 +26,7 @@ _FILLER = re.compile(r"[\s,]*")
 _BARE_NA = re.compile(r'(?<=":)\s*N/A(?=\s*[,}])')  # Old Kineto wrote these.
 _LENIENT = json.JSONDecoder(strict=False, parse_float=Decimal)
 _CUTS_TRIED = 4
+_LARGEST_EVENT_BYTES = 1 << 24
 _METADATA_BYTES = 1 << 24
 
 
@@ -70,6 +71,10 @@ class Reader:
     def __iter__(self) -> Iterator[list[Event[Any]]]:
         rest, has_more = self._skip_to_events(), True
         while has_more and not self._is_closed:
+            if len(rest) > _LARGEST_EVENT_BYTES:
+                raise NotATrace(
+                    f"{self._name} has an event that is over {_LARGEST_EVENT_BYTES >> 20} MB or nested too deeply"
+                )
             piece = self._read(max(PIECE_BYTES, len(rest)))
             has_more = bool(piece)
             data = rest + piece

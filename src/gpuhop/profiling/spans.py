@@ -24,6 +24,8 @@ _STEP = re.compile(r"ProfilerStep#\d+")
 _JAX_GPU = re.compile(r"/device:GPU:(\d+)")
 _JAX_STEP = "step_num"
 _LATEST = 2**63
+_LONGEST_SILENCE_AT_START = 1e5  # In microseconds, like the next.
+_LONGEST_EVENT = 3.6e9
 
 Interval = tuple[int, int]
 
@@ -57,6 +59,7 @@ class Collector:
         self._times: dict[tuple[Any, ...], array[int]] = defaultdict(lambda: array("q"))
         self._edges: dict[tuple[str, str], list[Event[Any]]] = defaultdict(list)
         self._labels: dict[tuple[str, ...], str] = {}  # Of processes and threads.
+        self._at_zero: list[Event[Any]] = []
         self._untimed = self._unpaired = 0
         self._origin: int | None = None  # Times count from it, so that scaling a float loses no nanosecond.
 
@@ -73,11 +76,12 @@ class Collector:
         """The spans, and what was left out."""
         while self._edges:
             self._add_complete(self._pair(self._edges.popitem()[1]))
+        self._add_complete(self._truly_at_zero(), sets_zero_aside=False)
         series = [found for key, times in self._times.items() if times and (found := self._classify(key, times))]
         counts = {"with no valid time": self._untimed, "whose B or E is missing": self._unpaired}
         return _name_devices(series), [f"{wording.count(n, 'event')} {why}" for why, n in counts.items() if n]
 
-    def _add_complete(self, events: Iterable[Any]) -> list[Event[Any]]:
+    def _add_complete(self, events: Iterable[Any], sets_zero_aside: bool = True) -> list[Event[Any]]:
         """The hot loop. Returns the other events that matter."""
         others = []
         times, origin = self._times, self._origin
@@ -96,6 +100,9 @@ class Collector:
             try:
                 if event.dur < 0:
                     raise ValueError
+                if event.ts <= 0 and sets_zero_aside:
+                    self._at_zero.append(event)
+                    continue
                 if origin is None:
                     origin = self._origin = int(event.ts) if abs(event.ts) < _LATEST else None
                 span = [round((event.ts - origin) * 1000), round(event.dur * 1000)]
@@ -103,6 +110,19 @@ class Collector:
             except (TypeError, ValueError, ArithmeticError):
                 self._untimed += 1
         return others
+
+    def _truly_at_zero(self) -> list[Event[Any]]:
+        """Kineto gives a kernel whose time it has lost the time 0. In some traces, time really begins there."""
+        spans = [times for times in self._times.values() if times]
+        if not (self._at_zero and spans) or self._origin is None:
+            return self._at_zero
+        first = min(min(times[::2]) for times in spans) / 1000 + self._origin
+        last = max(max(map(add, times[::2], times[1::2])) for times in spans) / 1000 + self._origin
+        earliest = first - max(last - first, _LONGEST_SILENCE_AT_START)
+        # Where only its start is lost, it seems to have run ever since.
+        kept = [each for each in self._at_zero if earliest <= float(each.ts or 0) + _plausible(each.dur)]
+        self._untimed += len(self._at_zero) - len(kept)
+        return kept
 
     def _pair(self, edges: list[Event[Any]]) -> Iterator[Event[Any]]:
         timed = [edge for edge in edges if edge.ts is not None and edge.ts == edge.ts]
@@ -135,6 +155,10 @@ class Collector:
         if kind is None or (category == "trace" and name.startswith("PyTorch Profiler")):
             return None
         return Series(kind, name, category, lane, device if kind in (KERNEL, COPY) else None, times)
+
+
+def _plausible(duration: float | None) -> float:
+    return duration if duration and duration < _LONGEST_EVENT else 0
 
 
 def _elapsed(start: Any, end: Any) -> float | None:

@@ -207,7 +207,7 @@ class Coordinator:
             "folder": self._start.folder,
             "start": self._start.name,
             "tasks": self._task_count,
-            "job": self._job._replace(tasks={}, done=[])._asdict(),
+            "job": self._job._replace(tasks={}, done=[], matched=None)._asdict(),
             "settings": self._settings._asdict(),
             "env": where.variables,
             "pool": where.pool,

@@ -1,11 +1,10 @@
 """The slots that an agent has opened: their GPUs, cores, MPS daemon and port."""
 
-import contextlib
 import os
-import resource
 from typing import Callable, Dict, List, NamedTuple, Optional
 
 from ..formats.request import Settings
+from . import open_files
 from .gpus import cores
 from .gpus.claims import Claims
 from .gpus.layout import Layout
@@ -51,11 +50,12 @@ class Devices:
         self._settings = settings
         self._layout = layout
         self._note = note
+        self._tasks = tasks
         self._most = min(layout.most_devices, tasks)
         self._claims = Claims(owner.partition("-")[0], os.environ) if layout.gpus_per_device else None
         binds = self._claims and settings.bind and hasattr(os, "sched_setaffinity")
         self._cores = cores.by_gpu(layout.pool.gpus, cores.allowed()) if binds else {}
-        _make_room_for_files(min(layout.slots, tasks))
+        open_files.make_room(settings, layout, tasks)
         self._opened = 0
         self.open: Dict[int, Device] = {}
         self.slots: List[Slot] = []
@@ -117,19 +117,10 @@ class Devices:
     def _open_slots(self, devices: List[Device]) -> List[Slot]:
         first = len(self.slots)
         each = self._layout.tasks_per_device
-        for position in range(each):
+        for position in range(min(each, self._tasks)):
             for device in devices:
                 if len(self.slots) < self._layout.slots:
                     near = list(dict.fromkeys(c for gpu in device.gpus for c in self._cores.get(gpu.key, ())))
                     cpus = cores.share(near, position, each) if near else []
                     self.slots.append(Slot(len(self.slots), device, cpus, Port()))
         return self.slots[first:]
-
-
-def _make_room_for_files(slots: int) -> None:
-    """A slot holds a pipe, a log and a port open."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = 4 * slots + 64
-    if 0 <= soft < needed:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))

@@ -5,6 +5,7 @@ import os
 from typing import List
 
 from ..formats import files, paths
+from ..formats.errors import GpuhopError
 from ..formats.files import Json
 from ..formats.request import Job
 
@@ -17,11 +18,6 @@ cd "$2/$4"; shift 4; exec "$@"
 
 def root(job_folder: str) -> str:
     return os.path.dirname(os.path.dirname(job_folder))
-
-
-def blob_folder(job_folder: str) -> str:
-    """File contents by hash, shared by all jobs under one root."""
-    return f"{root(job_folder)}/blobs"
 
 
 def workdir(folder: str, job: Job) -> str:
@@ -50,13 +46,15 @@ def _unpack(folder: str, job: Job) -> None:
     """Copies, never links: a job that overwrites a file must not change another job's."""
     import shutil
 
+    from . import blobs
+
     draft = f"{folder}/.{paths.CODE}.{os.urandom(4).hex()}"
     manifest = files.read_json(f"{folder}/{paths.MANIFEST}")
     try:
         _begin_with_seed(f"{folder}/{paths.SEED}/{paths.CODE}", draft)
         for path, (digest, _size, mode, modified) in manifest["files"].items():
             copy = _with_parent(f"{draft}/{path}")
-            shutil.copyfile(f"{blob_folder(folder)}/{digest}", copy)
+            blobs.copy(folder, digest, copy, path)
             os.chmod(copy, mode)
             os.utime(copy, (modified, modified))
         for path, destination in manifest["links"].items():
@@ -64,7 +62,7 @@ def _unpack(folder: str, job: Job) -> None:
         for path in manifest["folders"] + ([] if os.path.isabs(job.workdir) else [job.workdir]):
             os.makedirs(f"{draft}/{path}", exist_ok=True)
         os.rename(draft, f"{folder}/{paths.CODE}")
-    except OSError:
+    except (GpuhopError, OSError):
         shutil.rmtree(draft, ignore_errors=True)
         if not os.path.isdir(f"{folder}/{paths.CODE}"):  # Otherwise another shard was quicker.
             raise

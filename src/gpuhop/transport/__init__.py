@@ -41,6 +41,9 @@ class Transport(Protocol):
     def warm_up(self) -> None:
         """Begin to connect, while the client has other work to do."""
 
+    def forbid_prompts(self) -> None:
+        """Have a login fail, rather than ask for a password or a second factor."""
+
     def root(self) -> str:
         """The absolute path of the target's `root`."""
 

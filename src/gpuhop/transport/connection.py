@@ -38,7 +38,7 @@ class Connection:
         self._config: dict[str, str] = {}
         self._path_option: list[str] = []
         self._failure: LoginFailed | None = None
-        self._may_prompt = True
+        self.may_prompt = True
 
     def session(self, errors: IO[bytes]) -> "subprocess.Popen[bytes]":
         self._ensure_open()
@@ -50,7 +50,7 @@ class Connection:
         if not self._config:
             self._read_config()
         # Only the first login may prompt: a later one could come when nobody is there to answer.
-        may_prompt, self._may_prompt = self._may_prompt, False
+        may_prompt, self.may_prompt = self.may_prompt, False
         if subprocess.run(self._ssh(flags=["-O", "check"]), capture_output=True, stdin=subprocess.DEVNULL).returncode:
             self._log_in(may_prompt and _can_prompt())
 

@@ -45,6 +45,9 @@ class LocalTransport:
     def warm_up(self) -> None:
         pass
 
+    def forbid_prompts(self) -> None:
+        pass
+
     def root(self) -> str:
         return self._root
 

@@ -111,6 +111,10 @@ class ShellTransport:
 
         return Stream(replies, requests, close)
 
+    def forbid_prompts(self) -> None:
+        if hasattr(self._door, "may_prompt"):
+            self._door.may_prompt = False
+
     def root(self) -> str:
         self._open()
         return str(_unwrap(self._greeting))

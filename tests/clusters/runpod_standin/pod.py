@@ -73,7 +73,8 @@ class Pod:
             self.container.stop()
             self.container = None
 
-    def describe(self):
+    def describe(self, is_listed=False):
+        """The list leaves out the SSH address and the runtime, as the spec's prose says."""
         order, body, status = self.order, self.body, self.status
         size = {"vcpuCount": self.vcpus, "memory": order.count * order.offer.ram}
         hardware = {"id": order.offer.id, **size}
@@ -95,12 +96,12 @@ class Pod:
             "cloud": order.cloud,
             "dataCenterId": self.datacenter,
             "cudaVersion": CUDA_VERSION if order.gpu else None,
-            "ssh": {"proxy": None, "direct": direct if port else None},
+            "ssh": {"proxy": None, "direct": direct if port and not is_listed else None},
             "template": None,
             "cost": order.cost if self.is_billing else 0,
             "locked": False,
             "globalNetworking": {"enabled": False},
-            "runtime": self._runtime(port) if status == "RUNNING" else None,
+            "runtime": self._runtime(port) if status == "RUNNING" and not is_listed else None,
             "createdAt": timestamp(self.created),
             "startedAt": timestamp(self.started) if self.started else None,
         }

@@ -45,7 +45,7 @@ def list_pods(service, request):
     page = sorted(pods, key=lambda pod: -pod.created)[: min(int(limit), service.page_size)]
     has_more = len(page) < len(pods)
     pagination = {"nextCursor": _cursor(page[-1]) if has_more else None, "hasNextPage": has_more}
-    return Reply(200, {"pods": [pod.describe() for pod in page], "pagination": pagination})
+    return Reply(200, {"pods": [pod.describe(is_listed=True) for pod in page], "pagination": pagination})
 
 
 @route("GET", "/pods/{id}")

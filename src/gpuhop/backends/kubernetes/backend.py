@@ -40,6 +40,7 @@ class KubernetesBackend(FedBackend):
         {Can.SHARDS, Can.RESOURCES, Can.REQUEUE, Can.NODES, Can.MOUNTS, Can.FRACTIONS, Can.NODE_POOLS, Can.PATCH}
     )
     tested_on = "the real thing"
+    shares_storage = True
     service = "Kubernetes"
 
     def __init__(self, target: Target) -> None:

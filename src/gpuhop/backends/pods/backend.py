@@ -51,6 +51,7 @@ class PodBackend(Backend):
     runs_pods = True
     is_mirrored = True
     service: ClassVar[str]
+    shares_storage: ClassVar[bool] = False  # Whether other users' pods can mount a job's volume.
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -231,20 +232,29 @@ class PodBackend(Backend):
                 return self._visit(note).transport, f"{self.storage_root()}/jobs/{record.id}"
         return None
 
+    def is_private(self, record: Record) -> bool:
+        mirror = Mirror(record.folder)
+        if not self.shares_storage:
+            return super().is_private(record)
+        for note in (note for note in mirror.notes() if note.state == "running" and note.is_durable):
+            with contextlib.suppress(GpuhopError):  # Then nothing can be read from it either.
+                self._visit(note).note_access(mirror)
+        return not mirror.was_shared() and super().is_private(record)
+
     def has_unfetched(self, record: Record) -> bool:
         mirror = Mirror(record.folder)
         lasting = {note.shard: note for note in mirror.notes() if note.is_durable and note.has_started}.values()
         more = any((mirror.closing(note) or {"has_more": True})["has_more"] or mirror.lacks(note) for note in lasting)
         return more or super().has_unfetched(record)
 
-    def delete(self, record: Record) -> None:
+    def delete(self, record: Record, newest: int | None = None) -> None:
         mirror = Mirror(record.folder)
         notes = mirror.notes()
         for note in notes:
             self._forget(note)
         if lasting := [note for note in notes if note.is_durable and note.has_started]:
             self._storage(lasting[-1]).remove(mirror)
-        super().delete(record)
+        super().delete(record, newest)
 
     def _forget(self, note: Note) -> None:
         """Remove what the service still shows of a job that has ended."""

@@ -18,6 +18,7 @@ from ...model.units import show_size
 from ...transport.download import destination
 
 _MIRRORED = (paths.STARTS, paths.LOGS, paths.OUT, paths.CODE, paths.WORK)
+_SHARED = "shared"
 
 
 @dataclasses.dataclass
@@ -88,6 +89,22 @@ class Mirror:
     def save(self, note: Note) -> None:
         path = f"{self.folder}/{paths.pod_note(note.submission, note.shard)}"
         files.write_atomically(path, files.pack(dataclasses.asdict(note)))
+
+    def others(self) -> list["Mirror"]:
+        jobs = os.path.dirname(self.folder)
+        return [Mirror(f"{jobs}/{name}") for name in files.list_folder(jobs) if name != self.id]
+
+    def is_waiting(self) -> bool:
+        """Tell whether a pod of this job has yet to start."""
+        return any(not (note.has_started or note.is_closed) for note in self.notes())
+
+    def mark_shared(self) -> None:
+        open(f"{self.folder}/{_SHARED}", "w").close()
+
+    def was_shared(self) -> bool:
+        """Tell whether others could write to the real folder when files were taken from it."""
+        closings = filter(None, map(self.closing, self.notes()))
+        return os.path.exists(f"{self.folder}/{_SHARED}") or not all(each.get("is_private", True) for each in closings)
 
     def is_cancelled(self, note: Note) -> bool:
         return os.path.exists(f"{self.folder}/{paths.cancellation(note.submission)}")

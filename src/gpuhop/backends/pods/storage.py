@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+from ...formats import paths
 from ...formats.errors import GpuhopError
 from ...host import capsule, code, desk, feed, outputs, store, submissions
 from ...transport import Unreachable
@@ -89,17 +90,26 @@ class Visit:
             known = None
 
     def gather(self, mirror: Mirror, globs: list[str] | None) -> list[str]:
+        self.note_access(mirror)
         found = self.transport.call(outputs.kept, self._folder(mirror), globs)
         downloads = [Download(name, mirror.path_for(name), *entry) for name, entry in found.items()]
         return carry(self.transport, [download for download in downloads if not download.is_home()])
 
+    def note_access(self, mirror: Mirror) -> None:
+        """Note in the mirror if others can write to the real folder of a `map`, whose results are pickles."""
+        if mirror.job.tasks.get("is_map") and not self.transport.call(store.is_private, self._folder(mirror)):
+            mirror.mark_shared()
+
     def remove(self, mirror: Mirror) -> None:
         self.transport.call(store.remove_job, self._folder(mirror), mirror.id)
-        self.transport.call(code.prune, self._folder(mirror))
+        # The code of a job that an earlier release has queued is not named on the storage yet.
+        needed = {digest for other in mirror.others() if other.is_waiting() for digest in capsule.digests(other.folder)}
+        self.transport.call(code.prune, self._folder(mirror), sorted(needed))
 
     def send_capsule(self, mirror: Mirror, path: str, with_outputs: bool) -> None:
         """As it is packed, since a pod that hears nothing for long gives up."""
-        there = self.transport.call(capsule.held, self._folder(mirror), capsule.digests(mirror.folder))
+        manifest = store.read(f"{mirror.folder}/{paths.MANIFEST}", 0, -1)
+        there = self.transport.call(capsule.held, self._folder(mirror), manifest) if manifest else []
         upload = _Upload(self.transport, path)
         capsule.pack(mirror.folder, upload, with_outputs, there, level=1)
         upload.send(is_last=True)

@@ -23,6 +23,8 @@ from ..pods import request
 from . import cli, states
 
 _REFUSAL = re.compile(r"unknown (flag|shorthand)|invalid|not found|missing|permission|forbidden|must |not exist", re.I)
+# What a proxy or a broken connection says may hold those words too, as in "invalid character '<'".
+_NO_ANSWER = re.compile(r"invalid character|timeout|timed out|deadline|\bEOF\b|connection|gateway|\b50[0-4]\b", re.I)
 
 
 class RunaiBackend(Backend):
@@ -81,12 +83,13 @@ class RunaiBackend(Backend):
             try:
                 self._cli.run(arguments)
             except (cli.Failed, cli.LoggedOut) as error:
-                if isinstance(error, cli.LoggedOut) or _REFUSAL.search(str(error)):
+                exists = False if isinstance(error, cli.LoggedOut) else self._exists(name)
+                if exists is False and (isinstance(error, cli.LoggedOut) or _is_refusal(str(error))):
                     if count:
                         return f"{error}\nIt took the first {count} workloads; `resume` will submit the rest"
                     call(submissions.withdraw, folder, number)
                     raise GpuhopError(f"Run:ai refused the job: {error}") from None
-                if not self._exists(name):
+                if not exists:
                     return str(error)
             call(store.put, f"{folder}/{paths.native_id(number, shard)}", name.encode())
         return None
@@ -130,12 +133,12 @@ class RunaiBackend(Backend):
         number = files.unpack(owner, start)["submission"]
         return self._cli.forwarder(paths.unique_name(status.record.id, number, paths.parse_start(start)[0]))
 
-    def delete(self, record: Record) -> None:
+    def delete(self, record: Record, newest: int | None = None) -> None:
         with contextlib.suppress(cli.Failed, cli.LoggedOut):
             for name in self._cli.phases():
                 if re.fullmatch(rf"gpuhop-{record.id}(-\d+)+", name):
                     self._cli.delete(name)
-        super().delete(record)
+        super().delete(record, newest)
 
     def proofs(self) -> list[Proof]:
         def project() -> str:
@@ -158,13 +161,16 @@ class RunaiBackend(Backend):
                 return mounts
         return [*(mount for mount in mounts if mount.path != root), request.Mount(root, root)]
 
-    def _exists(self, name: str) -> bool:
+    def _exists(self, name: str) -> bool | None:
+        """None if Run:ai never says."""
+        exists = None
         for pause in (0, 1, 2):
             time.sleep(pause)
-            with contextlib.suppress(cli.Failed):
+            with contextlib.suppress(cli.Failed, cli.LoggedOut):
                 if self._cli.describe(name):
                     return True
-        return False
+                exists = False
+        return exists
 
     def _ask(self, names: list[str]) -> None:
         self._pacer.asked()
@@ -215,6 +221,10 @@ class RunaiBackend(Backend):
             for record, facts in zip(records, surveys, strict=True)
             for number, shard in enumerate(facts.get("shards", []))
         }
+
+
+def _is_refusal(error: str) -> bool:
+    return bool(_REFUSAL.search(error)) and not _NO_ANSWER.search(error)
 
 
 def _script() -> str:

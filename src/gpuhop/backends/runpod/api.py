@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any
 
@@ -83,19 +83,20 @@ class Api:
             if error.status != 404:
                 raise
 
-    def last_words(self, pod_id: str) -> str:
+    def log_tail(self, pod_id: str, most: int) -> Sequence[str]:
+        """Return the last lines of the pod's own log, as far as they come at once."""
         import httpx
 
         lines = []
         with (
             contextlib.suppress(httpx.HTTPError, ValueError, KeyError),
-            self._client.stream("GET", f"pods/{pod_id}/logs", params={"tail": 3}, timeout=2.0) as answer,
+            self._client.stream("GET", f"pods/{pod_id}/logs", params={"tail": most}, timeout=2.0) as answer,
         ):
             for line in answer.iter_lines():
                 lines += [json.loads(line[5:])["line"].strip()] if line.startswith("data:") else []
-                if len(lines) == 3:
+                if len(lines) == most:
                     break
-        return " / ".join(lines)
+        return lines
 
     @functools.cached_property
     def _client(self) -> "httpx.Client":

@@ -10,7 +10,7 @@ from ...formats.errors import GpuhopError
 from ...formats.files import Json
 from ...formats.order import Order, desk
 from ...formats.request import Job, Settings, Submission
-from ...host import store, submissions
+from ...host import store, submissions, warden
 from ...model import notices
 from ...model.capabilities import Can
 from ...model.status import Record
@@ -28,6 +28,7 @@ from .catalog import Offer, Volume
 from .renting import SoldOut, Wish
 
 _READER_BUDGET = 0.25
+_LOG_LINES = 50
 
 
 def _reader_budget(offers: list[Offer]) -> float:
@@ -93,7 +94,7 @@ class RunpodBackend(PodBackend):
         note.reason = f"its pod is starting in {where}"
         mirror.save(note)
         notices.say(f"rented pod {pod['id']} in {where} at {wording.money(note.rate)} an hour; waiting for it")
-        visit = renting.await_ssh(self._api, self.target, note.name, pod, may_wait)
+        visit, note.place["ssh"] = renting.await_ssh(self._api, self.target, note.name, pod, may_wait)
         visit.send(f"{desk(note.name)}/runner.pyz", bundle.shrink(f"{mirror.folder}/{paths.RUNNER}"))
         visit.send_capsule(mirror, order.capsule or "", mirror.must_bring_outputs(note))
         order = order._replace(deadline=note.deadline + self._api.skew)
@@ -163,8 +164,11 @@ class RunpodBackend(PodBackend):
             self._end_loudly(pod, "had stopped")
             return seen
         try:
-            phase = self._attend(mirror, note, pod) if note.has_started else "waiting"
+            phase = self._attend(mirror, note) if note.has_started else "waiting"
         except Unreachable as error:
+            if self._has_nothing_left(note, error):
+                self._end_loudly(pod, "had not ended itself")
+                return seen._replace(state="ended", ended=time.time())
             if time.time() < note.deadline:
                 return self._unreached(note, seen, error)
             phase = "overdue"
@@ -183,9 +187,8 @@ class RunpodBackend(PodBackend):
             return seen
         return seen._replace(state="ended", ended=time.time())
 
-    def _attend(self, mirror: Mirror, note: Note, pod: Json) -> str:
+    def _attend(self, mirror: Mirror, note: Note) -> str:
         """Returns what the pod is doing: waiting, running or ending."""
-        note.place["ssh"] = {"id": pod["id"], "ssh": pod["ssh"]}
         visit = self._visit(note)
         phase = visit.phase()
         visit.catch_up(mirror, note, afresh=note.name not in self._followed)
@@ -196,6 +199,16 @@ class RunpodBackend(PodBackend):
             said = visit.transport.call(store.read, f"{desk(note.name)}/log", -500) or b""
             note.last_words = "".join(said.decode(errors="replace").splitlines()[-1:]) or "its container was restarted"
         return phase
+
+    def _has_nothing_left(self, note: Note, error: Unreachable) -> bool:
+        """Tell whether a pod that cannot be reached is done, and holds no result that would go with it.
+
+        A new host key is that of a restarted container, whose disk has been wiped.
+        """
+        is_empty = note.is_durable or "Host key verification failed" in str(error)
+        if not is_empty or note.name in self._followed:
+            return False
+        return any(warden.CANNOT_END in line for line in self._api.log_tail(note.native_id or "", _LOG_LINES))
 
     def _unreached(self, note: Note, seen: Sighting, error: Unreachable) -> Sighting:
         if note.name not in self._followed:
@@ -208,10 +221,27 @@ class RunpodBackend(PodBackend):
         renting.close_rental(note.name)
 
     def _enter(self, note: Note) -> Visit:
-        door = renting.door(self.target, note.name, note.place.get("ssh") or self._api.pod(note.native_id or "") or {})
+        """The list of pods has no addresses, so the last one that worked is kept, and asked for again if it fails."""
+        known = note.place.get("ssh") or {}
+        failure = Unreachable("it has no public address")
+        try:
+            if visit := self._visit_at(note, known):
+                return visit
+        except Unreachable as error:
+            failure = error
+        current = renting.address(self._api.pod(note.native_id or "") or {})
+        if current != known and (visit := self._visit_at(note, current)):
+            note.place["ssh"] = current
+            return visit
+        raise failure
+
+    def _visit_at(self, note: Note, address: Json) -> Visit | None:
+        door = renting.door(self.target, note.name, address)
         if door is None:
-            raise Unreachable("it has no public address")
-        return Visit(door, note.name, renting.ROOT)
+            return None
+        visit = Visit(door, note.name, renting.ROOT)
+        visit.phase()
+        return visit
 
     def _volumes(self) -> list[request.Mount]:
         return [request.Mount(catalog.volume_name(self.target.name, self._site), renting.MOUNT)]
@@ -262,7 +292,7 @@ class RunpodBackend(PodBackend):
 
         try:
             notices.say(f"reaching the volume through a CPU pod, at {wording.money(pod['cost'])} an hour")
-            visit = renting.await_ssh(self._api, self.target, name, pod, lambda: True)
+            visit, _ = renting.await_ssh(self._api, self.target, name, pod, lambda: True)
         except BaseException:
             leave()
             raise

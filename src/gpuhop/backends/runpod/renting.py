@@ -128,11 +128,30 @@ def rent(api: Api, target: Target, wish: Wish, offers: list[Offer]) -> Json:
                 raise
         raise (SoldOut if _NO_STOCK in refusal or not offers else GpuhopError)(refusal)
     except KeyboardInterrupt:
-        was_unclear = True
+        was_unclear = True  # Should a second Ctrl-C end the search.
+        was_unclear = not _end_if_it_comes(api, wish.name)
         raise
     finally:
         if (opened := rental(wish.name)) and not was_unclear:
             _save(opened._replace(is_unclear=False))
+
+
+def _end_if_it_comes(api: Api, name: str) -> bool:
+    """RunPod may carry out a request that was interrupted. Return whether its pod came, and has been ended."""
+    notices.say("RunPod has been asked for a pod already; waiting for it, in order to end it")
+    is_ended = False
+    try:
+        with contextlib.suppress(GpuhopError):
+            if pod := look_for(api, lambda: named(api, name)):
+                api.terminate(pod["id"])
+                is_ended = True
+    finally:
+        if not is_ended:
+            notices.say(
+                f"warning: the pod {name} may yet start, and bill. It ends itself when it is given no job, and the "
+                "next gpuhop command ends it too: gpuhop ls"
+            )
+    return is_ended
 
 
 def named(api: Api, name: str) -> list[Json]:
@@ -168,7 +187,8 @@ def ensure_volume(api: Api, volume: Volume) -> Volume:
     return volume._replace(id=made["id"])
 
 
-def await_ssh(api: Api, target: Target, name: str, pod: Json, may_wait: Callable[[], bool]) -> Visit:
+def await_ssh(api: Api, target: Target, name: str, pod: Json, may_wait: Callable[[], bool]) -> tuple[Visit, Json]:
+    """Return a session in the pod, and its address."""
     pod_id, limit = pod["id"], boot_time(target)
     until, pause, why = time.time() + limit, 0.2, "it did not come up"
     current: Json | None = pod
@@ -177,7 +197,7 @@ def await_ssh(api: Api, target: Target, name: str, pod: Json, may_wait: Callable
             visit = Visit(way_in, name, ROOT)
             try:
                 visit.phase()
-                return visit
+                return visit, address(current)
             except Unreachable as error:
                 why = str(error)
         else:
@@ -187,10 +207,15 @@ def await_ssh(api: Api, target: Target, name: str, pod: Json, may_wait: Callable
             current = api.pod(pod_id)
     if current is None:
         raise GpuhopError("the pod ended itself before it could be reached. Does its image have Python 3 and sshd?")
-    said = api.last_words(pod_id)
+    said = " / ".join(api.log_tail(pod_id, 3))
     raise GpuhopError(
         f"the pod could not be reached within {wording.duration(limit)}: {why}" + f". Its log ends: {said}" * bool(said)
     )
+
+
+def address(pod: Json) -> Json:
+    """Return what `door` needs of a pod that was asked for by its id."""
+    return {"id": pod.get("id"), "ssh": pod.get("ssh")}
 
 
 def door(target: Target, name: str, pod: Json) -> Command | None:

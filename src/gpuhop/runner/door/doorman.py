@@ -89,7 +89,7 @@ class _Doorman:
             return
         try:
             if wish == "port":
-                channels.splice(channel, services.connect(request["port"]))
+                channels.splice(channel, self._services.connect(request["port"]))
             elif wish == "service":
                 channel.tell(self._services.ensure(request["name"], request["argument"]))
             elif wish == "user":

@@ -9,6 +9,7 @@ import threading
 import time
 from typing import Dict, List, Optional, Tuple
 
+from ...formats import ownership, sockets
 from ...formats.errors import GpuhopError
 from ...formats.files import Json
 from ..ports import Port
@@ -19,7 +20,7 @@ from .room import Room
 _PATIENCE_SECONDS = 600.0  # uv may have to download it.
 
 
-def connect(port: int) -> socket.socket:
+def _connect(port: int) -> socket.socket:
     """To a server on this node, whichever of its addresses that listens on."""
     for host in ("127.0.0.1", "::1", os.uname().nodename):
         try:
@@ -37,6 +38,16 @@ class Services:
         self._logs = logs
         self._lock = threading.Lock()
         self._running: Dict[Tuple[str, str], Tuple["subprocess.Popen[bytes]", Port, Json]] = {}
+        self._private_ports: Dict[int, Optional[socket.socket]] = {}  # Jupyter's, each with its twin on ::1.
+        self._warnings: List[str] = []
+
+    def connect(self, port: int) -> socket.socket:
+        """What is sent to Jupyter holds its token, and another user can take its port once it has ended."""
+        connection = _connect(port)
+        if port in self._private_ports and not sockets.is_ours(connection):
+            connection.close()
+            raise GpuhopError(f"another user's process holds port {port} of {os.uname().nodename}")
+        return connection
 
     def ensure(self, name: str, argument: str) -> Json:
         """Its `port`, and the `path` of its first page. `argument` is TensorBoard's folder, or the kernel's name."""
@@ -49,7 +60,9 @@ class Services:
     def _start(self, name: str, argument: str) -> Tuple["subprocess.Popen[bytes]", Port, Json]:
         reservation = Port()
         port = reservation.free_number()
+        self._warnings = []
         if name == "jupyter":
+            self._private_ports[port] = sockets.reserve_on_ipv6(port)
             argv, env, facts = self._jupyter(port, argument)
         else:
             argv = self._program("tensorboard", "tensorboard")
@@ -61,7 +74,9 @@ class Services:
         until = time.monotonic() + _PATIENCE_SECONDS
         while process.poll() is None and time.monotonic() < until:
             with socket.socket() as probe:
-                if not probe.connect_ex(("127.0.0.1", port)):
+                if not probe.connect_ex(("127.0.0.1", port)) and sockets.is_ours(probe):
+                    if self._warnings:
+                        facts["warning"] = "\n".join(dict.fromkeys(self._warnings))
                     return process, reservation, dict(facts, port=port)
             time.sleep(0.1)
         process.kill()
@@ -78,7 +93,7 @@ class Services:
             room.write(f"jupyter/kernels/{name}/kernel.json", json.dumps(spec))
             argv.append(f"--MappingKernelManager.default_kernel_name={name}")
         else:
-            facts["warning"] = "the project's Python lacks ipykernel, so it is no kernel. Install that there, or uv"
+            self._warnings.append("the project's Python lacks ipykernel, so it is no kernel. Install that there, or uv")
         # The token stays off the command line, and out of the home folder.
         folders = os.pathsep.join(filter(None, [f"{room.private}/jupyter", room.env.get("JUPYTER_PATH")]))
         return argv, {"JUPYTER_TOKEN": token, "JUPYTER_PATH": folders, "JUPYTER_RUNTIME_DIR": room.private}, facts
@@ -98,7 +113,8 @@ class Services:
         found, uv = self._nearest(f".venv/bin/{program}") or self._room.find(program), self._room.find("uv")
         if self._room.is_wrapped or not (found or uv):
             raise GpuhopError(
-                f"{program} is not in the job's environment, and neither is uv. "
+                "".join(f"{warning}\n" for warning in self._warnings)
+                + f"{program} is not in the job's environment, and neither is uv. "
                 f"Install it in the job's shell, or add --setup 'pip install {package}'"
             )
         return [found] if found else [uv or "", "tool", "run", "--from", package, program]
@@ -106,9 +122,16 @@ class Services:
     def _nearest(self, name: str) -> Optional[str]:
         """In the working folder or above it, within the project."""
         folder = self._room.workdir
-        while not os.path.exists(f"{folder}/{name}"):
+        while not (os.path.exists(f"{folder}/{name}") and self._may_run(folder, name)):
             is_top = any(os.path.exists(f"{folder}/{mark}") for mark in (".git", "../job.json"))
             if is_top or folder == "/":
                 return None
             folder = os.path.dirname(folder)
         return f"{folder}/{name}"
+
+    def _may_run(self, folder: str, name: str) -> bool:
+        found = os.path.join(folder, name.partition("/")[0])
+        owner = ownership.stranger(found, self._room.workdir)
+        if owner:
+            self._warnings.append(f"{found} is ignored, since it belongs to another user ({owner})")
+        return not owner

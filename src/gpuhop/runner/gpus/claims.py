@@ -4,15 +4,24 @@ import contextlib
 import fcntl
 import os
 import re
+import socket
 import time
 from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence, Set
 
 from ...formats.errors import GpuhopError
-from ...formats.files import dumps, loads
-from . import nvidia
+from ...formats.files import Json, dumps, loads
+from . import lock_files, lock_sockets, nvidia
 from .pool import Gpu
 
 _TICKET_LIFE_SECONDS = 10.0
+_LOCK_TRIES = 20
+
+
+class _Claim(NamedTuple):
+    """Either lock is enough. The file's is the one that the first release's runners know."""
+
+    fd: Optional[int]
+    socket: Optional[socket.socket]
 
 
 class Grant(NamedTuple):
@@ -30,10 +39,8 @@ class Claims:
         enclosing = [environ.get(name, "") for name in ("SLURM_JOB_ID", "GPUHOP_JOB")]
         self._scope = _plain("+".join([os.uname().nodename] + enclosing))
         self._ticket = f"{self._scope}.waits.{time.time():.6f}.{job_id}"
-        self._held: Dict[str, int] = {}
-        with contextlib.suppress(FileExistsError):
-            os.makedirs(self._folder)
-            os.chmod(self._folder, 0o1777)
+        self._held: Dict[str, _Claim] = {}
+        self._promised_since: Dict[str, float] = {}
 
     def take(self, candidates: Sequence[Gpu], least: int, most: int, step: int, share: bool) -> Grant:
         """Between `least` and `most` more GPUs, in multiples of `step`; or none."""
@@ -56,97 +63,135 @@ class Claims:
         )
 
     def descriptors(self, gpus: Sequence[Gpu]) -> List[int]:
-        return [self._held[gpu.key] for gpu in gpus]
+        claims = [self._held[gpu.key] for gpu in gpus]
+        return [each.fd for each in claims if each.fd is not None] + [
+            each.socket.fileno() for each in claims if each.socket
+        ]
 
     def release(self, gpus: Sequence[Gpu]) -> None:
         for gpu in gpus:
-            fd = self._held.pop(gpu.key)
-            fcntl.flock(fd, fcntl.LOCK_UN)  # Closing would not do if a daemon of the task's kept a copy.
-            os.close(fd)
+            claim = self._held.pop(gpu.key)
+            if claim.socket:
+                lock_sockets.release(claim.socket)
+            if claim.fd is not None:
+                fcntl.flock(claim.fd, fcntl.LOCK_UN)  # Closing would not do if a daemon of the task's kept a copy.
+                os.close(claim.fd)
 
     def stand_in_line(self, candidates: Sequence[Gpu], least: int) -> None:
         """Tell later jobs what this one waits for. The ticket lapses unless this is repeated."""
-        with contextlib.suppress(OSError):
-            fd = self._open(self._ticket)
-            os.write(fd, dumps({"keys": [gpu.key for gpu in candidates], "least": least}))
+        fd = lock_files.open_file(self._folder, self._ticket, create=True)
+        if fd is not None:
+            with contextlib.suppress(OSError):
+                os.write(fd, dumps({"keys": [gpu.key for gpu in candidates], "least": least}))
             os.close(fd)
 
     def leave_line(self) -> None:
         with contextlib.suppress(OSError):
             os.unlink(os.path.join(self._folder, self._ticket))
 
+    def tickets(self) -> Dict[str, Json]:
+        """Return those of the jobs that wait, by name, oldest first."""
+        names = [name for name in lock_files.names(self._folder) if name.startswith(self._scope + ".waits.")]
+        return {name: ticket for name, ticket in zip(names, map(self._read_ticket, names)) if ticket}
+
+    def _read_ticket(self, name: str) -> Optional[Json]:
+        fd = lock_files.open_file(self._folder, name, create=False)
+        if fd is None:
+            return None
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(fd, "rb") as file:
+            if abs(time.time() - os.fstat(fd).st_mtime) > _TICKET_LIFE_SECONDS:
+                os.unlink(os.path.join(self._folder, name))
+                return None
+            ticket = loads(file.readline(lock_files.LARGEST_BYTES))
+            if isinstance(ticket["least"], int):
+                return {"keys": list(map(str, ticket["keys"])), "least": ticket["least"]}
+        return None
+
     def _held_by_others(self, gpus: Sequence[Gpu]) -> Dict[str, str]:
+        by_socket, removed = lock_sockets.holders(), lock_files.removed_but_held(self._folder)
         held = {}
         for gpu in gpus:
-            fd = self._open_lock(gpu)
-            if not _try_lock(fd):
-                held[gpu.key] = _holder(fd)
-            os.close(fd)
+            holder = next(iter(by_socket.get(self._socket_name(gpu), ())), None) or removed.get(self._file_name(gpu))
+            fd = lock_files.open_file(self._folder, self._file_name(gpu), create=True)
+            if fd is not None:
+                if holder is None and _is_held_by_a_job(fd):
+                    holder = os.fsdecode(os.pread(fd, 32, 0))
+                os.close(fd)
+            if holder is not None:
+                job_id = _plain(holder.strip())
+                held[gpu.key] = f"is held by gpuhop job {job_id}" if job_id else "is held by another gpuhop job"
         return held
 
     def _lock(self, gpu: Gpu, share: bool) -> bool:
-        fd = self._open_lock(gpu)
-        if not share and not _try_lock(fd):
+        fd = lock_files.open_file(self._folder, self._file_name(gpu), create=True)
+        if fd is not None and not share and _is_held_by_a_job(fd):
             os.close(fd)
             return False
-        fcntl.flock(fd, fcntl.LOCK_SH)
-        with contextlib.suppress(OSError):
-            os.pwrite(fd, self._job_id.encode().ljust(32), 0)
-        self._held[gpu.key] = fd
+        claim = self._held[gpu.key] = _Claim(fd, lock_sockets.hold(self._socket_name(gpu), self._job_id))
+        if fd is None and claim.socket is None:
+            raise GpuhopError(
+                f"cannot claim GPU {gpu.label}: {self._folder}/{self._file_name(gpu)} cannot be used. "
+                "Set GPUHOP_LOCK_DIR to a folder on a local disk"
+            )
+        if not share and len(lock_sockets.holders().get(self._socket_name(gpu), ())) > 1:
+            self.release([gpu])
+            return False
+        if fd is not None and _lock_shared(fd):
+            with contextlib.suppress(OSError):
+                os.pwrite(fd, self._job_id.encode().ljust(32), 0)
         return True
 
     def _owed_to_earlier_jobs(self, free: Set[str]) -> Dict[str, str]:
         """An earlier job goes first if it could start now. One that could not holds nobody up."""
         owed: Dict[str, str] = {}
-        for name in sorted(os.listdir(self._folder)):
-            if not name.startswith(self._scope + ".waits.") or (name >= self._ticket and not self._held):
-                continue
-            path = os.path.join(self._folder, name)
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(path, "rb") as file:
-                if time.time() - os.fstat(file.fileno()).st_mtime > _TICKET_LIFE_SECONDS:
-                    os.unlink(path)
-                    continue
-                ticket = loads(file.readline())
-                keys = [key for key in ticket["keys"] if key in free and key not in owed][: ticket["least"]]
-                if len(keys) == ticket["least"]:
-                    owed.update(dict.fromkeys(keys, f"is promised to gpuhop job {name.rpartition('.')[2]}"))
-        return owed
+        for name, ticket in self.tickets().items():
+            keys = [key for key in ticket["keys"] if key in free and key not in owed][: ticket["least"]]
+            if len(keys) == ticket["least"] and (name < self._ticket or self._held):
+                owed.update(dict.fromkeys(keys, f"is promised to gpuhop job {_plain(name.rpartition('.')[2])}"))
+        # A job takes a free GPU within a second, so a ticket that goes on asking for one is no job's.
+        now = time.monotonic()
+        self._promised_since = {key: self._promised_since.get(key, now) for key in owed}
+        return {key: why for key, why in owed.items() if now - self._promised_since[key] < _TICKET_LIFE_SECONDS}
 
-    def _open_lock(self, gpu: Gpu) -> int:
-        try:
-            return self._open(f"{self._scope}.{_plain(gpu.key)}")
-        except OSError as error:
-            raise GpuhopError(
-                f"cannot claim GPU {gpu.label}: {error.filename}: {error.strerror}. "
-                "Set GPUHOP_LOCK_DIR to a folder on a local disk"
-            ) from None
+    def _file_name(self, gpu: Gpu) -> str:
+        return f"{self._scope}.{_plain(gpu.key)}"
 
-    def _open(self, name: str) -> int:
-        """Open to every user. O_CREAT is refused on another user's file in a sticky folder, so try without."""
-        path = os.path.join(self._folder, name)
-        flags = os.O_RDWR | os.O_NOFOLLOW
-        with contextlib.suppress(FileExistsError):
-            fd = os.open(path, flags | os.O_CREAT | os.O_EXCL)
-            os.fchmod(fd, 0o666)
-            return fd
-        return os.open(path, flags)
+    def _socket_name(self, gpu: Gpu) -> str:
+        return lock_sockets.lock_name(os.path.join(self._folder, self._file_name(gpu)))
 
 
 def _plain(text: str) -> str:
     return re.sub(r"[^\w+-]", "_", text)
 
 
-def _try_lock(fd: int) -> bool:
+def _try_lock(fd: int, kind: int) -> bool:
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
 
 
-def _holder(fd: int) -> str:
-    job_id = _plain(os.pread(fd, 32, 0).decode("ascii", "replace").strip())
-    return f"is held by gpuhop job {job_id}" if job_id else "is held by another gpuhop job"
+def _lock_shared(fd: int) -> bool:
+    """Another job has the exclusive lock only for a moment."""
+    for _ in range(_LOCK_TRIES):
+        if _try_lock(fd, fcntl.LOCK_SH):
+            return True
+        time.sleep(0.01)
+    return False
+
+
+def _is_held_by_a_job(fd: int) -> bool:
+    """Leaves the file locked exclusively if it was free."""
+    for _ in range(_LOCK_TRIES):
+        if _try_lock(fd, fcntl.LOCK_EX):
+            return False
+        if _try_lock(fd, fcntl.LOCK_SH):
+            fcntl.flock(fd, fcntl.LOCK_UN)
+            takers = [lock.pid for lock in lock_files.shared_locks() if lock.inode == os.fstat(fd).st_ino]
+            return not (takers and all(map(lock_files.is_another_program, takers)))
+        time.sleep(0.01)
+    return False
 
 
 def _foreign_work(gpus: Sequence[Gpu]) -> Dict[str, str]:

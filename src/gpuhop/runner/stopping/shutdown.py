@@ -8,7 +8,8 @@ import signal
 import time
 from typing import Callable, Collection, Dict, List, NamedTuple, Optional, Set, Tuple
 
-from .. import processes, sockets
+from ...formats import sockets
+from .. import processes
 from . import procfs
 from .forwarding import Parent
 from .roles import Tree, is_in_background

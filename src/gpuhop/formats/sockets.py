@@ -2,9 +2,10 @@
 
 import contextlib
 import os
-from typing import Iterator, NamedTuple, Set
+import socket
+from typing import Iterator, NamedTuple, Optional, Set
 
-from ..formats.files import read_bytes
+from .files import read_bytes
 
 
 class TcpSocket(NamedTuple):
@@ -23,6 +24,24 @@ def tcp_sockets() -> Iterator[TcpSocket]:
                 fields = line.split()
                 port, peer_port, unread = (int(fields[at].partition(b":")[2], 16) for at in (1, 2, 4))
                 yield TcpSocket(port, peer_port, unread, uid=int(fields[7]), inode=int(fields[9]))
+
+
+def is_ours(connection: socket.socket) -> bool:
+    """Tell whether a connection within this machine has reached a process of this user. Only Linux can say no."""
+    if not os.path.exists("/proc/net/tcp"):
+        return True
+    own_port, port = connection.getsockname()[1], connection.getpeername()[1]
+    # Until the connection is accepted, only the socket that listens has an owner.
+    ends = [each for each in tcp_sockets() if each.port == port and each.inode and each.peer_port in (0, own_port)]
+    return bool(ends) and all(each.uid == os.getuid() for each in ends)
+
+
+def reserve_on_ipv6(port: int) -> Optional[socket.socket]:
+    """Keep others from listening on that port of ::1, which a browser tries first for `localhost`."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_INET6) as reserved:
+        reserved.bind(("::1", port))
+        return reserved.dup()
+    return None
 
 
 def has_unread_input(pid: int) -> bool:
