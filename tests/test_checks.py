@@ -228,3 +228,8 @@ def test_why_does_not_repeat_a_secret(hop):
     script, env = "import os; raise ValueError(os.environ['KEY'])", {"KEY": "open sesame"}
     hop("run", "--secret", "KEY", "--", "python3", "-c", script, code=1, env=env)
     assert hop.json("why", env=env)["summary"] == "The program raised ValueError: ***"
+
+
+def test_why_does_not_blame_setup_for_a_word_in_a_pattern(hop):
+    hop("run", "--smoke", "1m", "--smoke-until", "setup done", "--", "true", code=1)
+    assert "--setup" not in hop("why").stdout

@@ -196,3 +196,12 @@ def test_following_the_logs_of_a_sweep(hop):
     assert whole.communicate()[0] == b"[0] a0b\n[1] a1b\n[2] a2b\n"
     assert one.communicate()[0] == b"a2b"
     assert "0 to 2" in hop.refused("logs", "--task", "3")
+
+
+def test_following_a_sweep_shows_a_progress_bar_move(hop):
+    script = "printf '\\r{n} 10%%'; until [ -e go ]; do sleep 0.05; done; printf '\\r{n} 20%%'; sleep 300"
+    job = hop.start("sweep", "-p", "n=7", "--", "sh", "-c", script)
+    follower = hop.popen("logs", "-f", job, text=True)
+    assert follower.stdout.readline().endswith("] 7 10%\n")
+    hop.write("go", "")
+    assert follower.stdout.readline().endswith("] 7 20%\n")

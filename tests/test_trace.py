@@ -270,3 +270,13 @@ def test_a_cut_trace_cannot_pass_a_gate_and_recordings_are_no_ranks(hop):
     done = hop("trace", "runs", "--json")
     assert (json.loads(done.stdout)["kernel_total_us"], "1 earlier recording" in done.stderr) == (18, True)
     assert "is no page" in hop("trace", whole, "--html", "cut.json", code=2).stderr
+
+
+@pytest.mark.parametrize("start", [5_000_000, 1_700_000_000_000_000])
+@pytest.mark.parametrize("lasts_until_then", [False, True])
+def test_a_kernel_whose_time_was_lost_is_left_out(figures, start, lasts_until_then):
+    events = [{**event, "ts": event["ts"] + start} for event in training(loading=1)]
+    lost = gpu("gemm", 0, start if lasts_until_then and start > 10**10 else 0)
+    clean, found = figures({"traceEvents": events}), figures({"traceEvents": [lost, *events]})
+    assert found.pop("warnings") != clean.pop("warnings")
+    assert found == clean

@@ -236,3 +236,26 @@ exec {pods.cluster.bin}/kubectl "$@"'''
     hop.write("../bin/kubectl", wrapper).chmod(0o755)
     assert hop("run", "--", "echo", "once").stdout == "once\n"
     assert len(pods.get("jobs")) == 1
+
+
+@pytest.mark.parametrize("by_a_release", [False, True])
+def test_rm_leaves_the_code_of_a_queued_job_on_the_volume(pods, old, by_a_release):
+    folder, hop = pods.with_claim(), pods.hop
+    hop.write("big.bin", os.urandom(2 << 20))
+    first = hop.json("run", "--", "true")["id"]
+    stored = set(folder.glob("blobs/*"))
+    queued = (old if by_a_release else hop).start("run", "-g", 1000, "--", "true")
+    hop("rm", "-y", first)
+    assert set(folder.glob("blobs/*")) == stored != set()
+    hop("cancel", queued)
+
+
+def test_results_are_not_unpickled_from_a_folder_that_others_can_write_to(pods):
+    pods.with_claim()
+    program = """
+        import os
+        def share(number):
+            os.chmod(os.environ["GPUHOP_OUT"] + "/../..", 0o777)
+        print(list(gpuhop.map(share, [1])))
+    """
+    assert "is not yours alone" in pods.hop.python(program, code=1).stderr

@@ -95,3 +95,12 @@ def test_behind_an_ssh_login_as_its_user(pods, site):
         assert hop("run", "--", "id", "-u").stdout == f"{(folder / 'r').stat().st_uid}\n" != "0\n"
     finally:
         runai.path.unlink()
+
+
+@pytest.mark.parametrize("text", ["invalid character '<' looking for beginning of value", "missing response body"])
+def test_a_workload_is_looked_for_whatever_the_error_says(pods, text):
+    runai, hop = pods.runai(2), pods.hop
+    runai.failure_text = text
+    runai.fail_next("submit", after=True)
+    assert hop("run", "--", "echo", "once").stdout == "once\n"
+    assert len(pods.get("jobs")) == 1

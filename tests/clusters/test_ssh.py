@@ -192,3 +192,12 @@ def test_a_full_disk_refuses_the_job_and_leaves_nothing(site):
     assert hop.json("ls", "--on", "b") == []
     (hop.cwd / "big").unlink()
     hop("run", "--", "true")
+
+
+def test_ls_shows_what_another_client_has_done_to_a_job_that_had_succeeded(site):
+    hop = site.add("there", "gpubox")
+    job = hop.json("sweep", "-p", "n=0,1", "--", "sh", "-c", "test $GPUHOP_ATTEMPT = 0 # {n}")["id"]
+    elsewhere = {"GPUHOP_HOME": str(hop.folder / "second")}
+    hop("ls", "--on", "there", env=elsewhere)
+    hop("resume", job, "--task", 1, env=elsewhere, code=1)
+    assert [each["state"] for each in hop.json("ls")] == ["failed"]

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import pickle
 import struct
 import tarfile
 import zipfile
@@ -159,6 +160,26 @@ def test_only_a_deep_check_reads_through(codes):
     }
     for name, content in damaged.items():
         assert (codes(name, content), codes(name, content, deep=True)[0][0]) == ([], "error")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "severity"),
+    [
+        ("a.jsonl", b'{}\n{"text": "caf\xe9"}\n{}\n', "error"),
+        ("a.jsonl.gz", gzip.compress(b'{}\n{"text": "a\ttab"}\n{}\n', mtime=0), "error"),
+        ("a.json", b'{"a": 1,, "b": 2}', "error"),
+        ("a.csv", b"name\ncaf\xe9\n", "warning"),
+        ("model.pt", bytes(4096), "error"),
+        ("model.ckpt", bytes(4096), "error"),
+        ("pytorch_model.bin", bytes(4096), "error"),
+        ("model.h5", bytes(4096), "error"),
+        ("labels.bin", bytes(4096), "warning"),
+        ("a.pkl", pickle.dumps(list(range(999)))[:-50], "warning"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_deep_check_names_what_the_usual_reader_cannot_read(codes, name, content, severity):
+    assert [found for found, _ in codes(name, content, deep=True)] == [severity]
 
 
 def test_a_tree(tmp_path):

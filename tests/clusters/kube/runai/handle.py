@@ -12,6 +12,7 @@ GENERATIONS = {1: v1.Cli, 2: v2.Cli}
 
 class Runai:
     # Switches, to set at any time.
+    failure_text = ""  # What `fail_next` says in place of a time-out.
     recreate_failed = False  # Jobs submitted from now on run three times if they fail, even with backoff limit 0.
     default_project = False  # The user has chosen a default project, so `-p` may be left out.
     new_portion_flag = False  # v2 spells it --gpu-memory-portion-request.
@@ -70,7 +71,7 @@ class Runai:
                     call.mute_stdout = True
                     act()
                     call.mute_stdout = False
-                raise Refusal(cli.TIMED_OUT)
+                raise Refusal(self.failure_text or cli.TIMED_OUT)
             act()
         except Refusal as refusal:
             cli.complain(refusal)

@@ -1,0 +1,70 @@
+"""`--from JOB`, with a sweep that has changed since."""
+
+import pytest
+
+pytestmark = pytest.mark.runner
+
+TRAIN = "echo $1 $2 >> ran; echo loss=$1; echo $1 >> $GPUHOP_OUT/checkpoint; [ ! -e fail$1 ]"
+COMMAND = ["--", "sh", "train.sh", "{lr}"]
+
+
+@pytest.fixture
+def first(hop):
+    """A sweep of 1, 2 and 3, in which 3 has failed."""
+    hop.write("train.sh", TRAIN)
+    failing = hop.write("fail3", "")
+    job = hop.json("sweep", "-p", "lr=1,2,3", *COMMAND, code=1)["id"]
+    failing.unlink()
+    (hop.cwd / "ran").unlink()
+    return job
+
+
+def test_tasks_are_matched_by_their_values_and_keep_their_logs_and_files(hop, first):
+    job = hop.json("sweep", "--from", first, "--unfinished", "-p", "lr=9,3,2,1", *COMMAND)["id"]
+    assert sorted(hop.lines("ran")) == ["3", "9"]
+    assert hop.outputs() == [["loss=9"], ["loss=3"], ["loss=2"], ["loss=1"]]
+    assert hop("logs", "--task", 3).stdout == "loss=1\n"
+    checkpoints = [hop.lines(f"gpuhop-out/{job}/out/{task}/checkpoint") for task in range(4)]
+    assert checkpoints == [["9"], ["3", "3"], ["2"], ["1"]]
+
+
+def test_the_best_task_may_be_one_that_was_carried_over_twice(hop, first):
+    second = hop.json("sweep", "--from", first, "--unfinished")["id"]
+    hop("sweep", "--from", second, "--unfinished", "-p", "lr=4,1", *COMMAND)
+    hop("rm", "-y", first, second)
+    (best,) = (line for line in hop("report").stdout.splitlines() if "Best" in line)
+    assert "lr=1" in best
+
+
+def test_a_changed_command_carries_over_and_says_so(hop, first):
+    done = hop("sweep", "--from", first, "--unfinished", "-p", "lr=1,2,3", *COMMAND, "fixed")
+    assert "the command differs" in done.stderr
+    assert hop.lines("ran") == ["3 fixed"]
+
+
+def test_a_new_parameter_makes_every_task_new(hop, first):
+    done = hop("sweep", "--from", first, "--unfinished", "-p", "lr=1,2", "-p", "seed=0", *COMMAND, "{seed}")
+    assert "all of them run" in done.stderr
+    assert sorted(hop.lines("ran")) == ["1 0", "2 0"]
+
+
+def test_lines_are_matched_by_their_text_and_repeats_are_counted(hop):
+    job = hop.json("sweep", "-f", "-", input="echo a >> ran\nfalse\necho b >> ran\n", code=1)["id"]
+    (hop.cwd / "ran").unlink()
+    lines = "echo new >> ran\necho b >> ran\necho a >> ran\necho a >> ran\n"
+    hop("sweep", "--from", job, "--unfinished", "-f", "-", input=lines)
+    assert sorted(hop.lines("ran")) == ["a", "new"]
+
+
+def test_a_line_that_reads_its_number_is_other_work_under_another(hop):
+    line = "echo $GPUHOP_TASK >> ran\n"
+    job = hop.json("sweep", "-f", "-", input=f"{line}false\n", code=1)["id"]
+    hop("sweep", "--from", job, "--unfinished", "-f", "-", input=f"true\n{line}")
+    assert hop.lines("ran") == ["0", "1"]
+
+
+def test_from_a_sweep_of_a_release(hop, old):
+    hop.write("train.sh", TRAIN)
+    job = old.json("sweep", "-p", "lr=1,2", *COMMAND)["id"]
+    hop("sweep", "--from", job, "--unfinished", "-p", "lr=5,1", *COMMAND)
+    assert (hop.lines("ran")[2:], hop.outputs()) == (["5"], [["loss=5"], ["loss=1"]])
