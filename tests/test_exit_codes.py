@@ -34,6 +34,7 @@ ENDINGS = [
     "|tee 'a log' >/dev/null  # keep it",
     " | /usr/bin/tee one | tee two;",
     " &  # in the background",
+    " | stdbuf -oL tee log",
     " &#",
     " | tee log & # both",
 ]
@@ -54,7 +55,7 @@ def test_tee_still_writes_and_its_own_failure_counts(hop):
     lines = ["sh -c 'echo a; echo b >&2; exit 3' |& tee both", "echo a | tee missing/log", "false | tee log | cat"]
     assert exit_codes(hop, lines) == [3, 1, 0]
     assert hop.lines("both") == hop.outputs()[0] == ["a", "b"]
-    assert "sh -c 'echo a; echo b >&2; exit 3' |& tee both" in hop.tasks()[0].values()
+    assert hop.tasks()[0]["argv"][-1] == lines[0]
 
 
 def test_from_mends_the_lines_that_a_release_stored(hop, old):

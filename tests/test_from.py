@@ -68,3 +68,14 @@ def test_from_a_sweep_of_a_release(hop, old):
     job = old.json("sweep", "-p", "lr=1,2", *COMMAND)["id"]
     hop("sweep", "--from", job, "--unfinished", "-p", "lr=5,1", *COMMAND)
     assert (hop.lines("ran")[2:], hop.outputs()) == (["5"], [["loss=5"], ["loss=1"]])
+
+
+def test_without_unfinished_a_new_value_starts_afresh_and_other_work_goes_by_number(hop, first):
+    def checkpoints(*values):
+        done = hop("sweep", "--from", first, *values, "--", "sh", "-c", "cat $GPUHOP_OUT/checkpoint; echo {lr}")
+        return hop.outputs(), done.stderr
+
+    found, said = checkpoints("-p", "lr=9,1")
+    assert (found, "has no outputs for 1 task" in said) == ([["9"], ["1", "1"]], True)
+    found, said = checkpoints("-p", "lr=10,20")
+    assert (found, "the task with its number" in said) == ([["1", "10"], ["2", "20"]], True)

@@ -46,11 +46,26 @@ def test_a_gpu_stays_held_when_its_lock_is_removed(hop, old, lock, by_a_release,
     hop("wait", later)
 
 
+@pytest.mark.parametrize("change", [lambda path: os.link(path, f"{path}.too"), lambda path: os.truncate(path, 1 << 20)])
+def test_a_gpu_stays_held_by_a_released_runner_when_its_lock_is_changed(hop, old, lock, change):
+    holder = holder_of(old)
+    change(lock)
+    waits_for(hop, holder)
+
+
 def test_a_released_runner_waits_for_todays(hop, old, lock):
     waits_for(old, holder_of(hop))
 
 
-@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: os.symlink("victim", path)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        os.mkfifo,
+        os.mkdir,
+        lambda path: os.symlink("victim", path),
+        lambda path: os.link(path.with_name("victim"), path),
+    ],
+)
 def test_something_else_in_place_of_a_lock_or_a_ticket(hop, lock, make):
     victim = lock.with_name("victim")
     victim.write_text("untouched")

@@ -20,7 +20,7 @@ sys.addaudithook(hook)
 
 def test_tasks_on_a_gpu(hop):
     hop.gpus(1)
-    assert "the limit is 1,024" in hop.refused("sweep", "--per-gpu", 10**9, "-p", "n=1", "--", "echo", "{n}")
+    assert "the limit is 1,024" in hop.refused("sweep", "--per-gpu", 10**8, "-p", "n=1", "--", "echo", "{n}")
     hop("sweep", "--per-gpu", 1024, "-p", "n=1", "--", "echo", "{n}")
 
 

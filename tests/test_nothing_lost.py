@@ -1,7 +1,6 @@
 """Stored code, fetched files and recorded successes survive damage and other commands."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -172,8 +171,7 @@ def test_resume_refuses_a_setting_that_the_jobs_runner_would_drop(hop):
     job = hop.json("run", "--", "false", code=1)
     path = Path(job["folder"], "job.json")
     stored = json.loads(path.read_text())
-    stored["runner_settings"].remove("retries")
-    os.chmod(path, 0o600)
+    stored["runner_settings"].remove("share")
     path.write_text(json.dumps(stored))
-    assert "lacks --retries" in hop.refused("resume", job["id"], "--retries", 2)
+    assert "lacks --share" in hop.refused("resume", job["id"], "--share")
     hop("resume", job["id"], code=1)

@@ -112,6 +112,51 @@ def test_the_child_of_a_wrapper_with_a_handler_gets_one_signal(hop, wrapper):
     assert cancel_when_up(hop, "run", "--grace", 5, "--", "python", "wrapper.py", programs=2) == {"a": SAVED}
 
 
+@pytest.mark.parametrize(
+    "waiting",
+    ["while child.poll() is None: sum(range(99999))", "for line in child.stdout: print(line)"],
+    ids=["computes", "reads"],
+)
+def test_a_child_that_is_signalled_late_still_has_the_whole_grace(hop, waiting):
+    script = f"""
+import signal, subprocess, sys, saver
+signal.signal(15, lambda *_: None)
+child = subprocess.Popen([sys.executable, "saver.py", "a", "2"], stdout=subprocess.PIPE)
+{waiting}
+"""
+    assert cancel_when_up(hop, "run", "--grace", 3, "--", "python", "-c", script) == {"a": SAVED}
+
+
+def test_workers_that_train_while_their_parent_waits_on_a_queue_each_save(hop):
+    script = """
+import multiprocessing, saver
+saver.listen("parent")
+results = multiprocessing.Queue()
+for name in "ab": multiprocessing.Process(target=saver.run, args=[name], daemon=True).start()
+results.get()
+"""
+    found = cancel_when_up(hop, "run", "--grace", 3, "--", "python", "-c", script, programs=2)
+    assert (found["a"], found["b"]) == (SAVED, SAVED)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "output=$(python chatty.py)",
+        """python -c 'import subprocess; subprocess.run(["python", "chatty.py"], stdout=-1)'""",
+        """python -c 'import pty; pty.spawn(["python", "chatty.py"])'""",
+    ],
+)
+def test_a_wrapper_goes_on_copying_what_is_printed_while_saving(hop, line):
+    hop.write("chatty.py", "import saver\nsaver.listen('a'); saver.work('a'); print('x' * 200_000); saver.save('a', 0)")
+    assert cancel_when_up(hop, "run", "--grace", 30, "--", "bash", "-c", line + NEXT) == {"a": SAVED}
+
+
+def test_a_script_does_not_go_on_while_its_daemon_saves(hop):
+    line = "(python saver.py a 2 &); until grep -qs SIGTERM events; do sleep 0.05; done; sleep 0.5" + NEXT
+    assert cancel_when_up(hop, "run", "--", "bash", "-c", line) == {"a": SAVED}
+
+
 HELPERS = """
 import multiprocessing, os, subprocess, sys, saver
 saver.listen("a")

@@ -84,3 +84,8 @@ def test_totals_and_units_get_a_warning_before_anything_starts(hop, table, warni
 def test_commas_do_not_split_a_list_in_brackets(hop, typed, values):
     hop("sweep", "-p", f"layers={typed}", "--", "echo", "{layers}")
     assert hop.outputs() == [[value] for value in values]
+
+
+def test_a_column_in_another_case_does_not_fill_a_variable_of_the_shell(hop):
+    printed, _ = sweep(hop, "lr,home\n0.1,lab\n", "--", "sh", "-c", "echo {lr} ${HOME}")
+    assert printed == [f"0.1 {hop.folder}"]

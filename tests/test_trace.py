@@ -279,4 +279,4 @@ def test_a_kernel_whose_time_was_lost_is_left_out(figures, start, lasts_until_th
     lost = gpu("gemm", 0, start if lasts_until_then and start > 10**10 else 0)
     clean, found = figures({"traceEvents": events}), figures({"traceEvents": [lost, *events]})
     assert found.pop("warnings") != clean.pop("warnings")
-    assert found == clean
+    assert found == clean | {"events": clean["events"] + 1}

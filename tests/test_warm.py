@@ -178,6 +178,30 @@ def test_a_library_that_follows_an_unrelated_variable_or_folder_is_learned(hop, 
     assert (library.imports(), "--warm" in said) == (["heavy"] * 2, False)
 
 
+def test_packages_in_one_namespace_are_separate_libraries(hop, library):
+    (hop.folder / "site-packages/vendor").mkdir()
+    library("vendor/one")
+    library("vendor/other")
+    for name in ("one", "other"):
+        hop.write(f"{name}.py", f"import sys, vendor.{name}\nprint('vendor.one' in sys.modules)")
+    assert sweep_in_turn(hop, "python one.py", "python other.py")[1] == ["True", "False"]
+
+
+def test_a_library_that_seeds_from_the_clock_draws_differently_in_each_task(hop, library):
+    library("clocked", "import random, time\nrandom.seed(int(time.time()))")
+    hop.write("t.py", "import clocked, random\nprint(random.random())")
+    assert len(set(sweep_in_turn(hop, *["python t.py"] * 3)[1])) == 3
+
+
+def test_a_relative_import_in_a_mapped_function_names_no_library(hop, library):
+    hop.write("mine/__init__.py", "")
+    hop.write("mine/heavy.py", "")
+    hop.write(
+        "mine/work.py", "def f(n):\n    from .heavy import __name__\n    import sys\n    return 'heavy' in sys.modules"
+    )
+    assert hop.python("from mine.work import f\nprint(list(gpuhop.map(f, [1, 2])))").stdout == "[False, False]\n"
+
+
 @pytest.mark.parametrize("addon", ["framework.precision = 'double'", "import framework.double"])
 def test_a_task_never_feels_an_import_that_it_would_not_have_made(hop, library, addon):
     library.package("framework", "precision = 'single'", double="import framework; framework.precision = 'double'")

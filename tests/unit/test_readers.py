@@ -37,7 +37,7 @@ def read_commands(data):
 def read_table(data, names="ab"):
     rows = io.BytesIO()
     with saved(data) as path:
-        columns = list(table.convert(path, set(names), rows, print).longest)
+        columns = list(table.convert(path, [f"{{{name}}}" for name in names], rows, print).longest)
     return [dict(zip(columns, json.loads(row), strict=True)) for row in rows.getvalue().splitlines()]
 
 

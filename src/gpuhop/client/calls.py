@@ -181,11 +181,14 @@ def _leading_imports(function: object) -> list[str]:
     while isinstance(function, functools.partial):
         function = function.func
     names = []
-    for step in dis.get_instructions(function) if isinstance(function, types.FunctionType) else []:
-        if step.opname == "IMPORT_NAME" and step.argval:
-            names.append(step.argval)
-        elif not _IMPORT_STEPS.fullmatch(step.opname):
+    steps = list(dis.get_instructions(function)) if isinstance(function, types.FunctionType) else []
+    for at, step in enumerate(steps):
+        if not _IMPORT_STEPS.fullmatch(step.opname):
             break
+        if step.opname == "IMPORT_NAME":
+            if steps[at - 2].argval:  # Its level. A relative import runs the user's own code.
+                break
+            names.append(step.argval)
     return names
 
 

@@ -68,10 +68,8 @@ class Parent:
         """Match the new job's tasks with this one's, by their parameters or the text of their lines."""
         old, new = self._handle.tasks, sources.task_list(source)
         pairs = dict(_match(old, self._handle.job.total, new, source.total))
-        is_same_grid = bool(new[0].parameters) and new[0].parameters.keys() == old[0].parameters.keys()
         if not only_unfinished:
-            # Work of another kind, such as an evaluation of each task, finds the outputs under the same numbers.
-            return Inheritance([], _runs(pairs) if is_same_grid or (pairs and new[0].line) else None)
+            return Inheritance([], self._matched_outputs(pairs, source, warn))
         if self._handle.job.tasks.get("is_map") or source.tasks.get("is_map"):
             raise GpuhopError(f"--unfinished cannot tell the calls of a `map` apart. Try `gpuhop resume {self.id}`")
         states = self._handle.progress.ledger.states
@@ -87,6 +85,21 @@ class Parent:
             )
         ranges = [[first, first + count - 1] for first, _, count in _runs({task: task for task in done})]
         return Inheritance(ranges, _runs(pairs))
+
+    def _matched_outputs(
+        self, pairs: dict[int, int], source: sources.Source, warn: Callable[[str], None]
+    ) -> list[list[int]] | None:
+        """Other work, such as more epochs or an evaluation, finds the outputs under the same numbers."""
+        job = self._handle.job
+        if job.kind != "sweep" or job.tasks.get("is_map") or source.tasks.get("is_map"):
+            return None
+        if not pairs:
+            warn(f"no task is one of job {self.id}, so each starts from the outputs of the task with its number")
+            return None
+        if len(pairs) < source.total:
+            new = wording.count(source.total - len(pairs), "task")
+            warn(f"job {self.id} has no outputs for {new}, whose parameters or lines it did not have")
+        return _runs(pairs)
 
     def hand_on(self, folder: str) -> None:
         from ..host import inheriting

@@ -8,6 +8,7 @@ _OPERATOR = re.compile(r"&&|\|\||\|&|;;&?|&>>?|[<>]&|>\||[<>](?!\()|[;&|()]")
 _CLOSERS = {"$(": ")", "<(": ")", ">(": ")", "${": "}", '"': '"'}
 _LITERAL = re.compile(r"\\.|\$'(?:\\.|[^'])*'|'[^']*'|`(?:\\.|[^`])*`", re.DOTALL)
 _SEPARATORS = (";", "&", "&&", "||")
+_PREFIXES = ("command", "env", "stdbuf", "sudo", "unbuffer")  # Each runs the command that follows it.
 _PIPES = ("|", "|&")
 _OPENING_WORDS = ("if", "for", "while", "until", "select", "case", "{", "[[")
 _CLOSING_WORDS = ("fi", "done", "esac", "}")
@@ -49,7 +50,8 @@ def seen_through_tee(line: str) -> str:
 
 
 def _is_tee(command: list[Token]) -> bool:
-    return command[0].text.rpartition("/")[2] == "tee"
+    words = (token.text.rpartition("/")[2] for token in command)
+    return next((word for word in words if word not in _PREFIXES and not word.startswith("-")), None) == "tee"
 
 
 def _last_pipeline(tokens: list[Token]) -> list[list[Token]]:

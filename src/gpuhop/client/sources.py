@@ -83,7 +83,7 @@ def _from_command(argv: list[str], axes: list[grid.Axis], path: str | None, warn
         from . import table
 
         rows = scratch()
-        columns, row_count, unused = table.convert(path, grid.placeholders(argv), rows, warn)
+        columns, row_count, unused = table.convert(path, argv, rows, warn)
         if unused:
             grid.check_filled(argv, [*columns, *(axis.name for axis in axes)], unused)
     total = grid.check_grid(argv, axes, columns, row_count)

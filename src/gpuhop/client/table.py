@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
 
 from ..formats.errors import GpuhopError
@@ -22,12 +22,12 @@ class Table(NamedTuple):
     unused: list[str]  # The columns that were left out or renamed, as the header has them.
 
 
-def convert(path: str, placeholders: Collection[str], rows: IO[bytes], warn: Callable[[str], None]) -> Table:
+def convert(path: str, argv: Sequence[str], rows: IO[bytes], warn: Callable[[str], None]) -> Table:
     """Write the table's rows to `rows`. The command's placeholders tell the header from a title above it."""
     where = text.label(path)
     lines = (text.decode(line) + "\n" for chunk in text.clean_chunks(path) for line in chunk.split(b"\n")[:-1])
     head = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
-    start, delimiter = _find_header(head, placeholders, where, ".tsv" in path.lower())
+    start, delimiter = _find_header(head, grid.placeholders(argv), where, ".tsv" in path.lower())
     if any(_has_content(line) for line in head[:start]):
         warn(f"{where}: the header is on line {start + 1}; the lines above it are not tasks")
     records = _records(itertools.chain(head[start:], lines), delimiter, start, where)
@@ -38,7 +38,7 @@ def convert(path: str, placeholders: Collection[str], rows: IO[bytes], warn: Cal
         raise GpuhopError(f"{where}, line {start + 1}: two columns have the same name")
     if not named:
         raise GpuhopError(f"{where}, line {start + 1}: the header names no column")
-    used = _used_columns(header, placeholders, where, warn)
+    used = _used_columns(header, argv, where, warn)
     longest = dict.fromkeys(used.values(), "")
     # Before the named columns, pandas writes its index.
     may_hold_values = {*range(named[0]), *named}
@@ -75,11 +75,10 @@ def convert(path: str, placeholders: Collection[str], rows: IO[bytes], warn: Cal
     return Table(longest, total, [header[at] for at in sorted(may_hold_values) if header[at] != used.get(at)])
 
 
-def _used_columns(
-    header: list[str], placeholders: Collection[str], where: str, warn: Callable[[str], None]
-) -> dict[int, str]:
+def _used_columns(header: list[str], argv: Sequence[str], where: str, warn: Callable[[str], None]) -> dict[int, str]:
     """Return the position of each column that the command uses, and its placeholder."""
-    spare = {name.casefold(): name for name in placeholders if name not in header}
+    placeholders = grid.placeholders(argv)
+    spare = {name.casefold(): name for name in grid.placeholders_without_dollar(argv) if name not in header}
     used = {}
     for position, name in enumerate(header):
         if name in placeholders:
@@ -89,7 +88,7 @@ def _used_columns(
             warn(f"{where}: the column {name} fills {{{used[position]}}}")
     unused = [name for position, name in enumerate(header) if name and position not in used]
     if not used:
-        raise GpuhopError("\n".join(grid.never_used(name, list(placeholders), header) for name in unused))
+        raise GpuhopError("\n".join(grid.never_used(name, placeholders, header) for name in unused))
     if unused:
         warn(f"{where}: the command does not use {', '.join(unused)}, so that is left out")
     return used

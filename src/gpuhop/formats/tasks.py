@@ -20,6 +20,7 @@ class Task(NamedTuple):
     launcher_id: int  # LAUNCHER_JID, which counts comment lines too.
     line: Optional[str] = None
     cores: Optional[int] = None
+    script: Optional[str] = None  # What bash runs in place of the line, so that `tee` does not hide its exit code.
 
 
 def axis_size(values: Sequence[Any]) -> int:
@@ -61,8 +62,8 @@ class TaskList:
     def __getitem__(self, number: int) -> Task:
         if "lines" in self._description:
             row = self.row(number)
-            argv = ["bash", "-c", "--", row.get("script", row["line"])]
-            return Task(argv, {}, row["jid"], row["line"], row.get("cores"))
+            argv = ["bash", "-c", "--", row["line"]]
+            return Task(argv, {}, row["jid"], row["line"], row.get("cores"), row.get("script"))
         chosen = []
         rest = number
         for name, values, size, has_ranges in reversed(self._axes):

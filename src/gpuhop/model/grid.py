@@ -61,6 +61,11 @@ def placeholders(argv: Sequence[str]) -> list[str]:
     return [name for word in argv for name in re.findall(r"\{([^{}]+)\}", word)]
 
 
+def placeholders_without_dollar(argv: Sequence[str]) -> list[str]:
+    """Leave out `${NAME}`, which is probably a variable of the shell's."""
+    return [name for word in argv for name in re.findall(r"(?<!\$)\{([^{}]+)\}", word)]
+
+
 def check_grid(argv: Sequence[str], axes: Sequence[Axis], columns: Mapping[str, str], rows: int) -> int:
     """The number of tasks. `columns` has the longest value of each column of the table."""
     names = [*columns, *(axis.name for axis in axes)]
@@ -77,10 +82,13 @@ def check_grid(argv: Sequence[str], axes: Sequence[Axis], columns: Mapping[str, 
 
 def check_filled(argv: Sequence[str], names: Sequence[str], unused_columns: Sequence[str]) -> None:
     """Refuse a placeholder that nothing fills, since a column that went unused was probably meant for it."""
-    wanted = (name for word in argv for name in re.findall(r"(?<!\$)\{([^\W\d][\w.-]*)\}", word))
+    wanted = (name for name in placeholders_without_dollar(argv) if re.fullmatch(r"[^\W\d][\w.-]*", name))
     if unfilled := [name for name in wanted if name not in names]:
         hint = suggestion(unfilled[0], filter(None, unused_columns))
-        raise GpuhopError(f"no column or parameter fills {{{unfilled[0]}}}.{hint} The names are: {', '.join(names)}")
+        raise GpuhopError(
+            f"no column or parameter fills {{{unfilled[0]}}}.{hint} The names are: {', '.join(names)}. "
+            f"If it is no placeholder, write {{ {unfilled[0]} }}, or remove the columns that are not used"
+        )
 
 
 def check_total(total: int) -> None:

@@ -89,6 +89,8 @@ def show_size(number: float) -> str:
 
 
 def whole_number(text: str) -> int:
+    if re.fullmatch(r"[0-9]{10,}", text.strip()):
+        raise ValueError(f"{text} is too large")
     if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
         raise ValueError(f"'{text}' is not a whole number")
     return int(text)

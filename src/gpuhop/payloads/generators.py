@@ -12,6 +12,7 @@ import os
 import pickle
 import random
 import sys
+import time
 from typing import Any, Dict, Iterator, List, Optional, Set
 
 from ..formats import payloads
@@ -56,8 +57,11 @@ class Generators:
         """Tell whether a generator has been seeded or drawn from since `judge`."""
         return any(_state(generator) != self._states[key] for key, generator in self._known.items())
 
-    def judge(self, imported: List[str]) -> None:
-        """Decide which generators are unseeded. Call this before the new objects are frozen."""
+    def judge(self, imported: List[str]) -> bool:
+        """Decide which generators are unseeded, and return whether that could be done.
+
+        Call this before the new objects are frozen.
+        """
         in_doubt = []
         for generator in [*self._known.values(), *_find_all()]:
             if self._states.get(id(generator)) != _state(generator):
@@ -65,11 +69,13 @@ class Generators:
                 if id(generator) not in self._unseeded:
                     in_doubt.append(generator)
         # A seed may be a constant, or come from the clock. Only a second import can tell.
-        repeated = _states_in_another_process(imported) if in_doubt else None
-        if repeated is not None:
-            self._unseeded.update(id(each) for each in in_doubt if self._states[id(each)] not in repeated)
+        repeated = _states_in_another_process(imported) if in_doubt else []
+        if repeated is None:
+            return False
+        self._unseeded.update(id(each) for each in in_doubt if self._states[id(each)] not in repeated)
         self._seeded_from_nothing.clear()
         self._seeded_global_state = None if id(_global_random()) in self._unseeded else random.getstate()
+        return True
 
     def renew(self) -> None:
         """Call this in each fork."""
@@ -108,6 +114,7 @@ def _states_in_another_process(modules: List[str]) -> Optional[List[str]]:
     """None if that process fails."""
     import subprocess
 
+    time.sleep(1 - time.time() % 1)  # A seed from the clock may count whole seconds.
     runner = os.path.dirname(sys.modules[payloads.PACKAGE].__path__[0])
     argv = [sys.executable, "-c", payloads.boot(ascii(runner), "generators")]
     request = json.dumps({"path": sys.path, "modules": modules}).encode()

@@ -87,7 +87,9 @@ class Libraries:
     def judge_generators(self) -> None:
         if self._judged < len(self._imported):
             self._judged = len(self._imported)
-            self.generators.judge(self._imported)
+            if not self.generators.judge(self._imported):
+                why = "its imports seed a random generator, and could not be repeated to see whether the seed is fixed"
+                raise Unfit(why, self._imported[-1], is_spoilt=True)
 
     def prove_forkable(self, last: str) -> None:
         """Once a process has computed with OpenMP's threads, a fork of it hangs when it does."""

@@ -56,8 +56,8 @@ class Script:
     @property
     def libraries(self) -> List[str]:
         """The packages among `certain` that are not Python's own, in order."""
-        tops = dict.fromkeys(name.partition(".")[0] for name in self.certain)
-        return [top for top in tops if not modules.is_standard(top)]
+        installed = (name for name in self.certain if not modules.is_standard(name.partition(".")[0]))
+        return list(dict.fromkeys(map(_package_of, installed)))
 
     def _follow_main_module(self, name: str) -> None:
         """It runs afresh in each task even if it is installed, so its imports count like a script's."""
@@ -153,6 +153,13 @@ class Script:
 def _find(parts: List[str], folders: List[str]) -> Optional[str]:
     paths = (os.path.join(folder, *parts) + end for folder in folders for end in ("/__init__.py", ".py"))
     return next(filter(os.path.isfile, paths), None)
+
+
+def _package_of(name: str) -> str:
+    """Return the outermost package that is more than a namespace, such as google.protobuf."""
+    parts = name.split(".")
+    count = next((count for count in range(1, len(parts) + 1) if _find(parts[:count], sys.path)), 1)
+    return ".".join(parts[:count])
 
 
 def _editable_folders(top: str) -> List[str]:

@@ -185,7 +185,7 @@ class Dispatcher:
                 "do": "run",
                 "slot": slot,
                 "task": number,
-                "argv": task.argv,
+                "argv": [*task.argv[:-1], task.script] if task.script else task.argv,
                 "env": env,
                 "log": log,
                 "cores": task.cores,

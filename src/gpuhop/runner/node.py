@@ -69,6 +69,8 @@ class Node:
         settings = self._opening["settings"]
         if message["do"] == "run" and settings["task_time"]:
             self._deadlines[message["slot"]] = time.monotonic() + settings["task_time"] + settings["grace"]
+        elif message["do"] == "run":  # A stop may have crossed the end of the slot's last task.
+            self._deadlines.pop(message["slot"], None)
         elif message["do"] in ("stop", "close"):
             self._deadlines[message.get("slot")] = time.monotonic() + settings["grace"]
             self._loop.after(HEARTBEAT_SECONDS, self._check_heartbeat)

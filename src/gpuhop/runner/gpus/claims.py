@@ -81,8 +81,7 @@ class Claims:
         """Tell later jobs what this one waits for. The ticket lapses unless this is repeated."""
         fd = lock_files.open_file(self._folder, self._ticket, create=True)
         if fd is not None:
-            with contextlib.suppress(OSError):
-                os.write(fd, dumps({"keys": [gpu.key for gpu in candidates], "least": least}))
+            lock_files.write(fd, dumps({"keys": [gpu.key for gpu in candidates], "least": least}))
             os.close(fd)
 
     def leave_line(self) -> None:
@@ -117,8 +116,10 @@ class Claims:
                 if holder is None and _is_held_by_a_job(fd):
                     holder = os.fsdecode(os.pread(fd, 32, 0))
                 os.close(fd)
+            elif holder is None and lock_files.is_held_by_a_runner(self._folder, self._file_name(gpu)):
+                holder = ""
             if holder is not None:
-                job_id = _plain(holder.strip())
+                job_id = _plain(holder.strip(" \0"))
                 held[gpu.key] = f"is held by gpuhop job {job_id}" if job_id else "is held by another gpuhop job"
         return held
 
@@ -137,8 +138,7 @@ class Claims:
             self.release([gpu])
             return False
         if fd is not None and _lock_shared(fd):
-            with contextlib.suppress(OSError):
-                os.pwrite(fd, self._job_id.encode().ljust(32), 0)
+            lock_files.write(fd, self._job_id.encode().ljust(32))
         return True
 
     def _owed_to_earlier_jobs(self, free: Set[str]) -> Dict[str, str]:

@@ -16,18 +16,34 @@ class SharedLock(NamedTuple):
 
 
 def open_file(folder: str, name: str, create: bool) -> Optional[int]:
-    """Open a small ordinary file that has no other name, or return None. A new one is open to every user."""
+    """Open an ordinary file, or return None. A new one is open to every user."""
     path, flags = os.path.join(folder, name), os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
     try:
         fd = _create(folder, path, flags) if create else None
         fd = os.open(path, flags) if fd is None else fd
     except OSError:
         return None
-    info = os.fstat(fd)
-    if stat.S_ISREG(info.st_mode) and info.st_nlink <= 1 and info.st_size <= LARGEST_BYTES:
+    if stat.S_ISREG(os.fstat(fd).st_mode):
         return fd
     os.close(fd)
     return None
+
+
+def write(fd: int, data: bytes) -> None:
+    """Write at the file's start, unless it may be somebody's own file that has been linked here."""
+    with contextlib.suppress(OSError):
+        info = os.fstat(fd)
+        if info.st_nlink <= 1 and info.st_size <= LARGEST_BYTES:
+            os.pwrite(fd, data, 0)
+
+
+def is_held_by_a_runner(folder: str, name: str) -> bool:
+    """Tell this of a file that cannot be opened."""
+    try:
+        inode = os.lstat(os.path.join(folder, name)).st_ino
+    except OSError:
+        return False
+    return any(lock.inode == inode and not is_another_program(lock.pid) for lock in shared_locks())
 
 
 def names(folder: str) -> List[str]:
@@ -64,7 +80,8 @@ def removed_but_held(folder: str) -> Dict[str, str]:
             with contextlib.suppress(OSError):
                 path, mark, _ = os.readlink(f"/proc/{pid}/fd/{fd}").rpartition(" (deleted)")
                 if mark and os.path.dirname(path) == os.path.realpath(folder):
-                    found[os.path.basename(path)] = os.fsdecode(read_bytes(f"/proc/{pid}/fd/{fd}"))
+                    with open(f"/proc/{pid}/fd/{fd}", "rb") as file:
+                        found[os.path.basename(path)] = os.fsdecode(file.read(32))
     return found
 
 

@@ -10,12 +10,13 @@ from typing import List
 
 from .. import processes
 from . import procfs
-from .roles import Tree, is_shell, waits_for_an_exit
+from .roles import Tree, is_shell, waits_for_an_exit, waits_for_work
 
 _FORWARD_SECONDS = 1.5
 _LIGHTNING_SECONDS = 5.0
 _STILL_WAITING_SECONDS = 0.3
 _IDLE_SHARE_OF_A_CORE = 0.05
+_SHARE_OF_THE_GRACE = {"idle": 0.5, "busy": 0.9}
 
 
 class Parent:
@@ -35,6 +36,9 @@ class Parent:
         candidates = [child for child in tree.children(pid) if not tree.is_worker(child) and not tree.is_filter(child)]
         self.children = [child for child in candidates if not tree.expects_another_signal(child)]
         self._savers = [child for child in self.children if tree.leads_to_a_handler(child)]
+        self._workers = [
+            child for child in tree.children(pid) if tree.is_worker(child) and tree.leads_to_a_handler(child)
+        ]
         self._ranks = [child for child in self._savers if any(map(tree.is_rank, tree.with_descendants(child)))]
         self._takes_turns = any(map(tree.is_lightning_rank, self._ranks))
         self._is_own_turn = True
@@ -51,13 +55,20 @@ class Parent:
             # After a shell, each child is a program. Any other program's helpers are now merely left over.
             due = self._savers if self._is_shell else self._ranks + self._forwarded()
             self._give_up_on([child for child in self.children if child not in due])
+            self._workers = []
         elif self.paused:
             due = self._due_while_paused(now)
         else:
             due = self._due_later(now)
-        due = [child for child in self.children if child in due]
+        due = [child for child in self.children + self._workers if child in due]
         self.children = [child for child in self.children if child not in due]
+        self._workers = [child for child in self._workers if child not in due]
         return due
+
+    @property
+    def is_done(self) -> bool:
+        """Tell whether no child is left that might become due."""
+        return not self.children and not self._workers
 
     def _due_while_paused(self, now: float) -> List[int]:
         if self._takes_turns:
@@ -91,12 +102,14 @@ class Parent:
         return []
 
     def _due_later(self, now: float) -> List[int]:
-        """A program that has done nothing for half of the grace is taken for a wrapper that polls its children."""
+        """A program that is still there late in the grace may be waiting for its children, which must not be killed."""
         if waits_for_an_exit(procfs.blocked_in(self.pid)) and self._only_waits(now):
             return self.children
         elapsed = now - self._began
         is_idle = procfs.cpu_seconds(self.pid) - self._cpu_seconds < _IDLE_SHARE_OF_A_CORE * elapsed
-        return self._savers if elapsed > self._grace / 2 and is_idle else []
+        if elapsed < self._grace * _SHARE_OF_THE_GRACE["idle" if is_idle else "busy"]:
+            return []
+        return self._savers + [child for child in self._workers if not waits_for_work(procfs.blocked_in(child))]
 
     def _only_waits(self, now: float) -> bool:
         """Tell whether the program has gone back to waiting for the same children as before the signal."""

@@ -116,6 +116,16 @@ def waits_for_an_exit(kernel_function: str) -> bool:
     return kernel_function == "do_wait" or "sigsuspend" in kernel_function
 
 
+def waits_for_work(kernel_function: str) -> bool:
+    """Tell whether a worker that sleeps there is waiting on its queue, or on the queue's lock."""
+    return any(name in kernel_function for name in ("futex", "pipe_read", "poll"))
+
+
+def waits_to_write(kernel_function: str) -> bool:
+    """Tell whether a process that sleeps there may have filled a pipe or a pseudo-terminal."""
+    return any(name in kernel_function for name in ("pipe_write", "pipe_wait", "wait_woken"))
+
+
 def _is_in_a_process_group(pid: int) -> bool:
     """Tell whether it has the threads of `torch.distributed`, which a fork does not inherit."""
     return any(_PROCESS_GROUP_THREADS.search(thread) for thread in procfs.thread_names(pid))

@@ -12,7 +12,7 @@ from ...formats import sockets
 from .. import processes
 from . import procfs
 from .forwarding import Parent
-from .roles import Tree, is_in_background
+from .roles import Tree, is_in_background, waits_for_an_exit, waits_to_write
 
 POLL_SECONDS = 0.02
 
@@ -47,7 +47,7 @@ class Shutdown:
         self._parents: List[Parent] = []
         everything = target.find()
         self._tree = Tree(target.narrow(everything) or everything, number)
-        self._signal_among(self._tree.roots)
+        self._hold_leader(self._signal_among(self._tree.roots))
 
     @property
     def is_stuck(self) -> bool:
@@ -89,6 +89,14 @@ class Shutdown:
                 self._send([pid] + [each for each in below if not tree.is_filter(each)], self._number)
         return chosen
 
+    def _hold_leader(self, chosen: List[int]) -> None:
+        """The task's first process is no helper of a daemon that it has started, and must not go on meanwhile."""
+        tree = self._tree
+        leader = min(tree.roots, key=lambda pid: (tree.processes[pid].born.zfill(20), pid), default=None)
+        if leader and leader not in chosen and not tree.is_filter(leader) and not tree.is_worker(leader):
+            processes.send([leader], signal.SIGSTOP)
+            self._wrappers[leader] = chosen
+
     def _signal_program(self, pid: int) -> None:
         if (pid, self._number) not in self._sent:
             self._parents.append(Parent(self._tree, pid, self._number, self._grace))
@@ -103,12 +111,13 @@ class Shutdown:
                 self._wrappers[parent.pid] = [child for child in due if self._tree.leads_to_a_handler(child)]
             for child in due:
                 self._signal_among([child])
-                if child in parent.paused:  # Its grace begins only now.
+                if self._is_alive(child) and self._tree.leads_to_a_handler(child):  # Its grace begins only now.
                     self._kill_at = time.monotonic() + self._grace
+                if child in parent.paused:
                     paused = parent.paused.pop(child)
                     held = {pid for each in self._parents for pids in each.paused.values() for pid in pids}
                     processes.send(set(paused) - held - self._wrappers.keys(), signal.SIGCONT)
-            if not parent.children:
+            if parent.is_done:
                 self._parents.remove(parent)
 
     def _release_wrappers(self) -> None:
@@ -118,11 +127,23 @@ class Shutdown:
             elif not any(map(self._is_saving, children)):
                 del self._wrappers[pid]
                 self._release(pid)
-            elif sockets.has_unread_input(pid) and not any(map(procfs.has_failed, children)):
-                # torchrun holds the store through which its ranks make a process group.
-                processes.send([pid], signal.SIGCONT)
-                time.sleep(_REPLY_SECONDS)
-                processes.send([pid], signal.SIGSTOP)
+            elif not any(map(procfs.has_failed, children)):
+                self._let_serve(pid)
+
+    def _let_serve(self, wrapper: int) -> None:
+        """Let a paused wrapper run for a moment, if a program below it is waiting for it.
+
+        torchrun holds the store through which its ranks make a process group, and mpirun copies their output.
+        """
+        writers = []
+        if not waits_for_an_exit(self._tree.blocked_in[wrapper]):
+            writers = [pid for pid in self._tree.with_descendants(wrapper) if waits_to_write(procfs.blocked_in(pid))]
+        if writers or sockets.has_unread_input(wrapper):
+            processes.send(writers, signal.SIGSTOP)  # Lest one ends meanwhile, and the wrapper goes on.
+            processes.send([wrapper], signal.SIGCONT)
+            time.sleep(_REPLY_SECONDS)
+            processes.send([wrapper], signal.SIGSTOP)
+            processes.send(writers, signal.SIGCONT)
 
     def _release(self, wrapper: int) -> None:
         tree = self._tree
