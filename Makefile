@@ -49,6 +49,7 @@ bench: $(BIN)/gpuhop $(BIN)/torchrun
 	$(BIN)/pip install -q hyperqueue || echo "HyperQueue is left out"
 	$(BIN)/pip install -q ray || echo "Ray is left out"
 	$(BIN)/python benchmarks/local.py
+	$(BIN)/python benchmarks/release.py
 	$(BIN)/python benchmarks/checks.py
 	$(BIN)/python benchmarks/warm.py
 	$(BIN)/python benchmarks/traces.py $(if $(TRACE),--trace $(TRACE))

@@ -1,4 +1,7 @@
-"""Run a file's lines on 4 slots through HyperQueue's Python package, with its embedded server and a log each."""
+"""Run a file's lines on 4 slots through HyperQueue's Python package, with its embedded server and a log each.
+
+The server listens on every interface, so `local.py` runs this in a network namespace of its own.
+"""
 
 import sys
 import tempfile

@@ -12,7 +12,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from measuring import peak_megabytes, race, report, seconds
+from measuring import isolated, peak_megabytes, race, report, seconds
 
 GPUHOP = str(Path(sys.executable).parent / "gpuhop")
 SWEEP = f"{GPUHOP} sweep --on local"
@@ -36,7 +36,8 @@ def rate():
     if shutil.which("parallel"):
         contenders["GNU parallel"] = "parallel --will-cite -j4 < true.txt"
     if importlib.util.find_spec("hyperqueue"):
-        contenders["HyperQueue"] = [sys.executable, str(Path(__file__).with_name("hyperqueue_peer.py")), "true.txt"]
+        peer = Path(__file__).with_name("hyperqueue_peer.py")
+        contenders["HyperQueue"] = isolated([sys.executable, peer, "true.txt"])
     times = race(contenders, rounds=3)
     for ours, peer, target in (
         ("lines", "xargs with `bash -c`", 0.8),

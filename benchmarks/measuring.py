@@ -1,6 +1,7 @@
 """Time commands side by side, and print the ratios beside their targets."""
 
 import contextlib
+import os
 import random
 import statistics
 import subprocess
@@ -14,6 +15,12 @@ def seconds(command, **options):
     began = time.perf_counter()
     subprocess.run(command, shell=isinstance(command, str), check=True, capture_output=True, **options)
     return time.perf_counter() - began
+
+
+def isolated(argv):
+    """Return the command for a network namespace that has only loopback. Ray asks cloud metadata addresses."""
+    as_root = ["--map-root-user"] if os.getuid() else []
+    return ["unshare", *as_root, "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "isolated", *argv]
 
 
 def race(contenders, rounds):

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measuring import peak_megabytes, race, report, seconds
+from measuring import isolated, peak_megabytes, race, report, seconds
 
 GPUHOP = str(Path(sys.executable).parent / "gpuhop")
 SLOTS = len(os.sched_getaffinity(0))
@@ -50,7 +50,7 @@ def torch_steps():
 
 def trivial_calls():
     def program(name, calls):
-        return [sys.executable, "-c", MAPS[name].format(n=calls)]
+        return isolated([sys.executable, "-c", MAPS[name].format(n=calls)])
 
     names = [name for name in MAPS if name != "Ray" or importlib.util.find_spec("ray")]
     ours, peak = peak_megabytes(program("gpuhop", 10_000), "runner.pyz")

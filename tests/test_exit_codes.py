@@ -51,6 +51,11 @@ def test_an_ending_does_not_change_the_exit_code(hop, ending):
     assert exit_codes(hop, [line + ending for line in PROGRAMS]) == [done.returncode for done in plain]
 
 
+def test_other_ways_to_end_in_tee(hop):
+    lines = ["false | LC_ALL=C tee a", r"false | \tee a", "(false | tee a) &", "cd . && { (false | tee a;); }"]
+    assert exit_codes(hop, lines + [line.replace("false", "true") for line in lines]) == [1] * 4 + [0] * 4
+
+
 def test_tee_still_writes_and_its_own_failure_counts(hop):
     lines = ["sh -c 'echo a; echo b >&2; exit 3' |& tee both", "echo a | tee missing/log", "false | tee log | cat"]
     assert exit_codes(hop, lines) == [3, 1, 0]

@@ -42,6 +42,12 @@ def test_a_changed_command_carries_over_and_says_so(hop, first):
     assert hop.lines("ran") == ["3 fixed"]
 
 
+def test_changed_variables_are_pointed_out(hop, first):
+    assert "variables of -e differ" in hop("sweep", "--from", first, "--unfinished", "-e", "LR=2").stderr
+    job = hop.json("sweep", "-e", "LR=2", "-p", "n=0,1", "--", "test", "{n}", "=", 0, code=1)["id"]
+    assert "differ" not in hop("sweep", "--from", job, "--unfinished", "-e", "LR=2", code=1).stderr
+
+
 def test_a_new_parameter_makes_every_task_new(hop, first):
     done = hop("sweep", "--from", first, "--unfinished", "-p", "lr=1,2", "-p", "seed=0", *COMMAND, "{seed}")
     assert "all of them run" in done.stderr
@@ -72,7 +78,7 @@ def test_from_a_sweep_of_a_release(hop, old):
 
 def test_without_unfinished_a_new_value_starts_afresh_and_other_work_goes_by_number(hop, first):
     def checkpoints(*values):
-        done = hop("sweep", "--from", first, *values, "--", "sh", "-c", "cat $GPUHOP_OUT/checkpoint; echo {lr}")
+        done = hop("sweep", "--from", first, *values, "--", "sh", "-c", "grep -s . $GPUHOP_OUT/checkpoint; echo {lr}")
         return hop.outputs(), done.stderr
 
     found, said = checkpoints("-p", "lr=9,1")

@@ -1,6 +1,7 @@
 """Stored code, fetched files and recorded successes survive damage and other commands."""
 
 import json
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,8 @@ pytestmark = pytest.mark.runner
 
 # Holds the command just before it first calls the function that PAUSE_AT names, until the file `go` appears.
 PAUSES = """
-import os, sys, time
+import os, signal, sys, time
+signal.signal(signal.SIGINT, signal.default_int_handler)
 def pause(frame, event, argument):
     if event == "call" and f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}".endswith(wanted):
         sys.setprofile(None)
@@ -20,6 +22,13 @@ def pause(frame, event, argument):
             time.sleep(0.02)
 if wanted := os.environ.pop("PAUSE_AT", None):
     sys.setprofile(pause)
+"""
+INTERRUPTS_THE_RUNNERS_START = """
+import sys
+def hook(event, arguments):
+    if event == "subprocess.Popen" and "--detach" in arguments[1]:
+        raise KeyboardInterrupt
+sys.addaudithook(hook)
 """
 WRITES = ["--", "sh", "-c", "echo attempt $GPUHOP_ATTEMPT >> $GPUHOP_OUT/model; exit 1"]
 
@@ -31,8 +40,8 @@ def paused(hop, function, *args):
     until(lambda: (hop.cwd / "paused").exists() or process.poll() is not None)
     assert process.poll() is None, process.stderr.read()
 
-    def finish():
-        hop.write("go", "")
+    def finish(interrupt=False):
+        process.send_signal(signal.SIGINT) if interrupt else hop.write("go", "")
         assert b"Traceback" not in process.communicate()[1]
         return process.returncode
 
@@ -94,6 +103,17 @@ def test_cancel_during_a_submit_runs_nothing_afterwards(hop, function):
         assert hop.json("wait", "late", code=None)["state"] == "cancelled"
     else:
         assert function == "submit._upload"  # It had no folder yet.
+
+
+@pytest.mark.parametrize("function", ["records.save", "launch.submit", "submissions.claim", "box._has_started"])
+def test_ctrl_c_during_a_submit_ends_the_command_and_the_job(hop, function):
+    assert paused(hop, function, "run", "--", "sleep", 300)(interrupt=True) in (1, 130)
+    assert {job["state"] for job in hop.json("ls")} <= {"cancelled"}
+
+
+def test_ctrl_c_just_after_the_claim_does_not_wait_for_itself(hop):
+    hop.write("late/sitecustomize.py", INTERRUPTS_THE_RUNNERS_START)
+    assert hop.json("run", "--", "true", env={"PYTHONPATH": "late"}, code=1, timeout=60)["state"] == "cancelled"
 
 
 @pytest.mark.parametrize("command", [["resume", "-d"], ["rm", "-y"]])

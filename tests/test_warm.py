@@ -178,6 +178,13 @@ def test_a_library_that_follows_an_unrelated_variable_or_folder_is_learned(hop, 
     assert (library.imports(), "--warm" in said) == (["heavy"] * 2, False)
 
 
+@pytest.mark.parametrize("statement", ["import lib.x64", "from lib import x64", "importlib.import_module('lib.x64')"])
+def test_a_part_that_only_some_tasks_ask_for_is_not_learned(hop, library, statement):
+    library.package("lib", "precision = 32", x64="import lib.setter", setter="import lib; lib.precision = 64")
+    hop.write("t.py", f"import importlib, sys, lib\nif sys.argv[1:]:\n    {statement}\nprint(lib.precision)")
+    assert sweep_in_turn(hop, "python t.py double", "python t.py", "python t.py")[1] == ["64", "32", "32"]
+
+
 def test_packages_in_one_namespace_are_separate_libraries(hop, library):
     (hop.folder / "site-packages/vendor").mkdir()
     library("vendor/one")
@@ -244,8 +251,8 @@ def test_a_librarys_generator_differs_between_tasks_unless_it_was_seeded(hop, li
 
 
 def test_a_lazy_part_that_draws_a_number_is_left_to_the_tasks(hop, library):
-    library.package("lib", part="import random; random.random()")
-    hop.write("t.py", "import random, lib\nrandom.seed(1); __import__('lib.part'); print(random.random())")
+    library.package("lib", "def use():\n    from . import part", part="import random; random.random()")
+    hop.write("t.py", "import random, lib\nrandom.seed(1); lib.use(); print(random.random())")
     said, drawn = sweep_in_turn(hop, *["python t.py"] * 3)
     assert (len(set(drawn)), "draws from one" in said) == (1, True)
 
@@ -285,13 +292,13 @@ def test_an_import_that_starts_the_cuda_driver_is_noticed(hop, library):
         check=True,
     )
     library.package(
-        "loads", f"import ctypes; driver = ctypes.CDLL('{driver}')", late="from . import driver; driver.cuInit(0)"
+        "loads",
+        f"import ctypes; driver = ctypes.CDLL('{driver}')\ndef use():\n    from . import late\n    return late",
+        late="from . import driver; driver.cuInit(0)",
     )
     library("starts", "import loads; loads.driver.cuInit(0)")
     hop.write("early.py", "import starts, os; print(starts.PID == os.getpid())")
-    hop.write(
-        "late.py", "import loads, os; print(__import__('loads.late').late.PID == os.getpid(), loads.PID == os.getpid())"
-    )
+    hop.write("late.py", "import loads, os; print(loads.use().PID == os.getpid(), loads.PID == os.getpid())")
     said = hop(
         "sweep", "--warm", "--slots", 1, "-f", "-", input="python early.py\n" * 2 + "python late.py\n" * 3
     ).stderr

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from gpuhop.checks import syntax
 from gpuhop.host.checking import trees
 
+MISFIT = b'{"w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 4]}}'
 NOISE = bytes(range(1, 256)) * 8
 
 
@@ -172,6 +173,8 @@ def test_only_a_deep_check_reads_through(codes):
         ("model.pt", bytes(4096), "error"),
         ("model.ckpt", bytes(4096), "error"),
         ("pytorch_model.bin", bytes(4096), "error"),
+        ("model.npy", bytes(4096), "error"),
+        ("model.safetensors", (64).to_bytes(8, "little") + MISFIT.ljust(64) + b"1234", "error"),
         ("model.h5", bytes(4096), "error"),
         ("labels.bin", bytes(4096), "warning"),
         ("a.pkl", pickle.dumps(list(range(999)))[:-50], "warning"),

@@ -47,7 +47,7 @@ def _content(stream: IO[bytes], kind: str, start: bytes, path: str) -> Optional[
         kind = "pt"
     if start and not any(start) and _is_all_zeros(stream):
         # A raw array may really hold only zeros.
-        return Fault("bad-format", "it holds nothing but zero bytes", is_certain=kind not in ("bin", "npy", "tar"))
+        return Fault("bad-format", "it holds nothing but zero bytes", is_certain=kind not in ("bin", "tar"))
     stream.seek(0)
     if kind in ("jsonl", "ndjson"):
         return _rows(stream)

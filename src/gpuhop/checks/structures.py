@@ -116,13 +116,29 @@ def _safetensors(file: File) -> Optional[Fault]:
         return None
     try:
         tensors = json.loads(file.read(8, length).decode())
-        ends = [int(entry["data_offsets"][1]) for name, entry in tensors.items() if name != "__metadata__"]
+        tensors.pop("__metadata__", None)
+        ends = [int(entry["data_offsets"][1]) for entry in tensors.values()]
+        misfits = [name for name, entry in tensors.items() if not _fits_its_bytes(entry)]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
         return Fault("bad-format", "its safetensors header is damaged")
+    if misfits:
+        return Fault("bad-format", f"the shape of its tensor {misfits[0][:80]!r} does not fit its bytes")
     expected = 8 + length + max([0, *ends])
     if file.size > expected:
         return Fault("bad-format", f"it has {file.size - expected:,} bytes more than its header calls for")
     return _short(file, min(expected, 1 << 64)) if file.size < expected else None
+
+
+def _fits_its_bytes(tensor: Dict[str, Any]) -> bool:
+    """A type's name begins with its kind and its bits, as in BF16 and F8_E4M3. One that does not is let be."""
+    named = re.match(r"[A-Z]+([0-9]+)", tensor.get("dtype", ""))
+    if not named or "shape" not in tensor:
+        return True
+    bits = int(named.group(1))
+    for length in tensor["shape"]:
+        bits *= int(length)
+    start, end = tensor["data_offsets"]
+    return bits == 8 * (int(end) - int(start))
 
 
 def _parquet(file: File) -> Optional[Fault]:

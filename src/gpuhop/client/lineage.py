@@ -32,6 +32,7 @@ class Parent:
         status = self._handle.status()
         if not status.has_ended:
             raise GpuhopError(f"--from: job {self.id} is {status.state}, so its outputs may be half written")
+        self._env = self._handle.settings(status).env
 
     def adjust(self, target: Target, options: Options) -> Options:
         is_pod = target.kind in POD_KINDS or self.target.kind in POD_KINDS
@@ -64,11 +65,11 @@ class Parent:
             rows.writelines(self._handle.folder.chunks(paths.TASKS))
         return sources.Source(job.tasks, job.total, rows, job.name)
 
-    def inheritance(self, source: sources.Source, only_unfinished: bool, warn: Callable[[str], None]) -> Inheritance:
+    def inheritance(self, source: sources.Source, options: Options, warn: Callable[[str], None]) -> Inheritance:
         """Match the new job's tasks with this one's, by their parameters or the text of their lines."""
         old, new = self._handle.tasks, sources.task_list(source)
         pairs = dict(_match(old, self._handle.job.total, new, source.total))
-        if not only_unfinished:
+        if not options.get("unfinished"):
             return Inheritance([], self._matched_outputs(pairs, source, warn))
         if self._handle.job.tasks.get("is_map") or source.tasks.get("is_map"):
             raise GpuhopError(f"--unfinished cannot tell the calls of a `map` apart. Try `gpuhop resume {self.id}`")
@@ -76,11 +77,15 @@ class Parent:
         done = [task for task in sorted(pairs) if states[pairs[task]] == SUCCEEDED]
         if len(done) == source.total:
             raise GpuhopError(f"--unfinished: every task of this sweep has succeeded in job {self.id}")
+        changes = {
+            "the command differs from that": source.tasks.get("argv") != self._handle.job.tasks.get("argv"),
+            "the variables of -e differ from those": dict(options.get("env", {})) != dict(self._env),
+        }
         if not pairs:
             warn(f"--unfinished: no task has the parameters or the line of one of job {self.id}, so all of them run")
-        elif done and source.tasks.get("argv") != self._handle.job.tasks.get("argv"):
+        for change in (change for change, is_so in changes.items() if is_so and done):
             warn(
-                f"the command differs from that of job {self.id}. What succeeded with that one is carried over: "
+                f"{change} of job {self.id}. What succeeded there is carried over: "
                 f"{wording.count(len(done), 'task')}. To run them all, leave out --unfinished"
             )
         ranges = [[first, first + count - 1] for first, _, count in _runs({task: task for task in done})]

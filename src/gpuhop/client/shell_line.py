@@ -9,6 +9,7 @@ _CLOSERS = {"$(": ")", "<(": ")", ">(": ")", "${": "}", '"': '"'}
 _LITERAL = re.compile(r"\\.|\$'(?:\\.|[^'])*'|'[^']*'|`(?:\\.|[^`])*`", re.DOTALL)
 _SEPARATORS = (";", "&", "&&", "||")
 _PREFIXES = ("command", "env", "stdbuf", "sudo", "unbuffer")  # Each runs the command that follows it.
+_OPTION_OR_VARIABLE = re.compile(r"-|\w+=")
 _PIPES = ("|", "|&")
 _OPENING_WORDS = ("if", "for", "while", "until", "select", "case", "{", "[[")
 _CLOSING_WORDS = ("fi", "done", "esac", "}")
@@ -38,6 +39,12 @@ def seen_through_tee(line: str) -> str:
     if tokens and tokens[-1].text == ";":
         tokens.pop()
     commands = _last_pipeline(tokens)
+    if len(commands) == 1 and commands[0][0].text + commands[0][-1].text in ("()", "{}"):
+        start, end = commands[0][0].end, commands[0][-1].start
+        inside = seen_through_tee(line[start:end])
+        return (
+            line if inside == line[start:end] else f"{line[:start]} {inside.rstrip().removesuffix(';')}; {line[end:]}"
+        )
     tees = 0
     while tees < len(commands) - 1 and _is_tee(commands[-1 - tees]):
         tees += 1
@@ -50,8 +57,9 @@ def seen_through_tee(line: str) -> str:
 
 
 def _is_tee(command: list[Token]) -> bool:
-    words = (token.text.rpartition("/")[2] for token in command)
-    return next((word for word in words if word not in _PREFIXES and not word.startswith("-")), None) == "tee"
+    words = (token.text for token in command if not _OPTION_OR_VARIABLE.match(token.text))
+    programs = (word.rpartition("/")[2].lstrip("\\") for word in words)
+    return next((program for program in programs if program not in _PREFIXES), None) == "tee"
 
 
 def _last_pipeline(tokens: list[Token]) -> list[list[Token]]:

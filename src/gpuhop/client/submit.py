@@ -89,7 +89,7 @@ def prepare(
     trial_place = workspace.for_smoke(backend, options, place, words, warn) if settings.smoke else place
     inheritance = Inheritance([], None)
     if parent and kind == "sweep":
-        inheritance = parent.inheritance(source, options.get("unfinished", False), warn)
+        inheritance = parent.inheritance(source, options, warn)
     job_id = records.new_id()
     folder = f"{backend.transport.root()}/jobs/{job_id}"
     job = Job(

@@ -107,7 +107,9 @@ def _survey_shard(folder: str, shard: int, submission: int) -> Json:
         summary = _sound_summary(folder, names[-1])  # Again: it may have ended in between.
     else:
         owner = (starts.read_optional(f"{folder}/{paths.submission(submission)}") or {}).get("submitter")
-        is_withdrawn = submission == 0 and os.path.exists(f"{folder}/{paths.cancellation(0)}")
+        # After Ctrl-C, the command that was submitting the job cancels it, and must not wait for itself.
+        is_cancelled = os.path.exists(f"{folder}/{paths.cancellation(submission)}")
+        is_withdrawn = is_cancelled and (submission == 0 or owner == processes.identity())
         alive = bool(owner and not is_withdrawn and processes.is_alive(owner))
         summary = None
         if starts.list_starts(folder, shard) != names:

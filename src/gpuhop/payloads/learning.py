@@ -13,7 +13,7 @@ _MANY_MODULES = 50
 class Learner:
     """A finder that finds nothing, and notes each import that the server could make for any of its tasks.
 
-    That is a part of a package which every task imports, unless some other library has asked for it.
+    That is a part of a package which every task imports, if the package itself has asked for it.
     """
 
     def __init__(self, shared: Set[str]) -> None:
@@ -31,7 +31,7 @@ class Learner:
                 sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        if not self._is_for_another_library():
+        if not any(self._is_another_library(frame) or self._is_the_tasks_choice(frame) for frame in _stack()):
             self._names.append(name)
 
     def lessons(self) -> List[Tuple[str, str]]:
@@ -50,15 +50,31 @@ class Learner:
             return False
         return not modules.is_installed(sys.modules[name]) or _package_of(name) in self._shared
 
-    def _is_for_another_library(self) -> bool:
-        frame: Any = sys._getframe()
-        while frame:
-            name = str(frame.f_globals.get("__name__"))
-            is_installed = "-packages/" in frame.f_code.co_filename and name != "__main__"
-            if is_installed and _package_of(name) not in self._shared:
-                return True
+    def _is_another_library(self, frame: Any) -> bool:
+        name = str(frame.f_globals.get("__name__"))
+        is_installed = "-packages/" in frame.f_code.co_filename and name != "__main__"
+        return is_installed and _package_of(name) not in self._shared
+
+    def _is_the_tasks_choice(self, frame: Any) -> bool:
+        """Tell whether the frame imports a part of a library for the user's code, which another task may not do."""
+        if frame.f_code.co_name != "_find_and_load":
+            return False
+        name = frame.f_locals["name"]
+        if not modules.is_installed(sys.modules.get(_package_of(name) or "")):
+            return False
+        if any(each == name or each.startswith(name + ".") for each in self._shared):
+            return False
+        while frame.f_back and "importlib" in str(frame.f_globals.get("__name__")):
             frame = frame.f_back
-        return False
+        importer = str(frame.f_globals.get("__name__"))
+        return importer == "__main__" or not modules.is_library(importer, frame.f_code.co_filename)
+
+
+def _stack() -> Iterator[Any]:
+    frame: Any = sys._getframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
 
 
 def _package_of(name: str) -> Optional[str]:
