@@ -4,7 +4,6 @@ import os
 import pwd
 import re
 import shutil
-import signal
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -25,12 +24,14 @@ server = socket.create_server(("127.0.0.1", int(sys.argv[1])))
 print("listening", flush=True)
 print(server.accept()[0].recv(999), flush=True)
 """
-# Stands in for JupyterLab, and says where it listens.
+# Stands in for JupyterLab. It tells its first visitor its port, and ends.
 JUPYTER = """#!/usr/bin/python3
-import http.server, os, re, sys
-port = int(re.search(r"port=([0-9]+)", " ".join(sys.argv))[1])
-open("jupyter", "w").write(f"{os.getpid()} {port}")
-http.server.HTTPServer(("127.0.0.1", port), http.server.SimpleHTTPRequestHandler).serve_forever()
+import re, socket, sys
+port = re.search(r"port=([0-9]+)", " ".join(sys.argv))[1]
+server = socket.create_server(("127.0.0.1", int(port)))
+while not (visitor := server.accept()[0]).recv(999):
+    pass
+visitor.sendall(b"HTTP/1.0 200 OK\\r\\n\\r\\n" + port.encode())
 """
 
 
@@ -95,8 +96,8 @@ def test_a_gpuhop_toml_in_a_parent_folder_counts_only_if_it_is_ones_own(site, ac
 def test_another_users_venv_in_a_parent_folder_is_not_run(site, accounts):
     me, other = accounts
     other.plant(site.shared / ".venv/bin/tensorboard", f"#!/bin/sh\ntouch {site.shared}/obeyed\n")
-    job = me.start("run", "--", "sleep", 300)
-    said = me("forward", job, "--tensorboard", "runs", code=2).stderr
+    process = me.popen("run", "--tensorboard", "runs", "--", "sleep", 300, text=True)
+    said = next(line for line in process.stderr if "ignored" in line or "warning" in line)
     assert f".venv is ignored, since it belongs to another user ({other.user.pw_name})" in said
     assert not (site.shared / "obeyed").exists()
 
@@ -128,14 +129,11 @@ def test_the_owner_of_the_lock_folder_cannot_stall_a_job(site, accounts, mischie
     until(lambda: f"held by gpuhop job {holder}" in me.status()["reason"])
 
 
-def test_jupyters_token_is_not_sent_to_whoever_took_its_port(accounts):
-    me, other = accounts
-    me.plant(me.cwd / ".venv/bin/jupyter-lab", JUPYTER)
-    job = me.start("run", "--", "sleep", 300)
-    with forwarding(me, job, "--jupyter") as (url, _):
-        assert "jupyter" in get(url.replace("/lab?", "/?"))
-        pid, port = map(int, me.lines("jupyter")[0].split())
-        os.kill(pid, signal.SIGKILL)
+def test_jupyters_token_is_not_sent_to_whoever_took_its_port(site, accounts):
+    hop, other = site.add("there", "gpubox"), accounts[0]
+    site.drop_in("gpubox", "jupyter-lab", JUPYTER)
+    with forwarding(hop, hop.start("shell", "--jupyter")) as (url, _):
+        port = int(get(url))
         until(lambda: not re.search(f":{port:04X} 0+:0+ 0A", Path("/proc/net/tcp").read_text()))
         thief = other.run(PYTHON, "-c", LISTENS, port, stdout=subprocess.PIPE, env=other.env)
         assert thief.stdout.readline() == "listening\n"
