@@ -36,7 +36,7 @@ class _Server:
         self._libraries = imports.Libraries()
         self._scripts: Dict[Tuple[str, str, float], Script] = {}
         self._learned: Set[str] = set()
-        self._known = 0
+        self._loaded: Set[str] = set()  # The modules that are imported here.
 
     def serve(self, control: socket.socket) -> None:
         for fds in iter(lambda: _receive_fds(control), []):
@@ -65,14 +65,15 @@ class _Server:
         if not fds:
             os._exit(0)
 
-        learner = Learner(set(sys.modules).union(() if order["left_to_tasks"] else script.certain))
+        count = len(self._loaded)
+        learner = Learner(self._loaded, () if order["left_to_tasks"] else script.certain)
 
         def report(written: Set[str]) -> None:
-            if os.getpid() == pid and (written or len(sys.modules) > self._known):
+            if os.getpid() == pid and (written or len(sys.modules) > count):
                 large = learner.large_libraries(script.named.difference(script.certain))
                 _tell(line, {"learned": learner.lessons(), "sets": sorted(written), "large": large})
 
-        self._libraries.generators.renew()
+        self._libraries.renew_generators()
         forked.run(order, fds, self._adds_folder, learner, report)
 
     def _make_ready(self, order: Json, line: socket.socket) -> Optional[Script]:
@@ -145,9 +146,10 @@ class _Server:
     def _finish_imports(self, last: str) -> None:
         self._libraries.prove_forkable(last)
         self._libraries.judge_generators()
-        if len(sys.modules) != self._known and hasattr(gc, "freeze"):
-            gc.freeze()  # So that no task's collection goes over these, and copies their pages.
-        self._known = len(sys.modules)
+        if len(sys.modules) != len(self._loaded):
+            self._loaded = set(sys.modules)
+            if hasattr(gc, "freeze"):
+                gc.freeze()  # So that no task's collection goes over these, and copies their pages.
 
     def _read(self, order: Json, folder: str) -> Script:
         mode, target = order["mode"], order["arguments"][0]

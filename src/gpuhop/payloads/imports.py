@@ -7,13 +7,14 @@ import os
 import re
 import signal
 import sys
-from typing import Any, Dict, Iterator, List, Mapping, Optional, Set
+from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Mapping, Optional, Set
 
 from ..formats.payloads import PACKAGE
-from . import shared_files
-from .generators import Generators
-from .modules import file_of, is_installed, is_library
+from .modules import file_of, is_installed, is_library, is_standard
 from .scripts import ANY_VARIABLE, Script
+
+if TYPE_CHECKING:
+    from .generators import Generators
 
 # Read by the interpreter or by compiled libraries as they load, where no hook sees it.
 _READ_AT_START = re.compile(r"PYTHON|LD_|LC_|LANG$|TZ$|HOME$|MALLOC_|GLIBC_|UV_|VIRTUAL_ENV$")
@@ -43,7 +44,7 @@ class Libraries:
         self._is_checked = True
         self._imported: List[str] = []
         self._judged = 0  # How many of those the generators have been judged after.
-        self.generators = Generators()
+        self._generators: Optional[Generators] = None
 
     def load(self, name: str, must_be_at: Optional[str] = None, is_asked_for: bool = False) -> None:
         if name in sys.modules or name in self._tried:
@@ -63,31 +64,56 @@ class Libraries:
             return
         threads = _python_threads()
         try:
-            with self._noting_reads(name), self.generators.watching(), shared_files.Watch() as watch:
-                __import__(name)
+            obstacle = self._import(name)
         except (Exception, SystemExit) as error:
             raise Unfit(f"importing {name} fails: {error!r}"[:300], name, is_spoilt=True) from None
         if _has_touched_a_gpu():
             raise Unfit(f"importing {name} touches CUDA", name, is_spoilt=True)
         if _python_threads() > threads:
             raise Unfit(f"importing {name} starts a thread", name, is_spoilt=True)
-        obstacle = watch.obstacle()
         if obstacle:
             raise NotShareable(f"importing {name} {obstacle}", name, is_spoilt=True)
         self._imported.append(name)
         self._is_checked = False
 
+    def _import(self, name: str) -> str:
+        """Return what the import did that tasks cannot share, if anything.
+
+        Python's own modules are not watched, since the modules that watch would make every fork slower.
+        """
+        top = name.partition(".")[0]
+        if top == PACKAGE or is_standard(top):
+            with self._noting_reads(name):
+                __import__(name)
+            return ""
+        from . import shared_files
+
+        with self._tracked_generators().watching(), self._noting_reads(name), shared_files.Watch() as watch:
+            __import__(name)
+        return watch.obstacle()
+
+    def _tracked_generators(self) -> "Generators":
+        from .generators import Generators
+
+        self._generators = self._generators or Generators()
+        return self._generators
+
+    def renew_generators(self) -> None:
+        """Call this in each fork."""
+        if self._generators:
+            self._generators.renew()
+
     def load_lazy_part(self, name: str, path: Optional[str]) -> None:
         """A task imports it after it may have seeded its generators, so it must leave them alone."""
         count = len(self._imported)
         self.load(name, path)
-        if len(self._imported) > count and self.generators.have_changed():
+        if len(self._imported) > count and self._generators and self._generators.have_changed():
             raise Unfit(f"importing {name} seeds a random generator, or draws from one", name, is_spoilt=True)
 
     def judge_generators(self) -> None:
-        if self._judged < len(self._imported):
+        if self._judged < len(self._imported) and "random" in sys.modules:
             self._judged = len(self._imported)
-            if not self.generators.judge(self._imported):
+            if not self._tracked_generators().judge(self._imported):
                 why = "its imports seed a random generator, and could not be repeated to see whether the seed is fixed"
                 raise Unfit(why, self._imported[-1], is_spoilt=True)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from typing import Any, Iterator, List, Optional, Set, Tuple
+from typing import Any, Iterable, Iterator, List, Optional, Set, Tuple
 
 from . import modules
 
@@ -16,9 +16,10 @@ class Learner:
     That is a part of a package which every task imports, if the package itself has asked for it.
     """
 
-    def __init__(self, shared: Set[str]) -> None:
-        """`shared` are the modules that every task imports."""
-        self._shared = shared
+    def __init__(self, loaded: Set[str], certain: Iterable[str]) -> None:
+        """Every task imports the modules that are `loaded` in the server, and those that are `certain`."""
+        self._shared = loaded  # The task is a fork, so this is its own, and a copy would cost time.
+        self._shared.update(certain)
         self._names: List[str] = []
 
     @contextlib.contextmanager

@@ -52,9 +52,9 @@ class Script:
             self._follow(target.encode(errors="replace"), "", True, is_main=True)
         else:
             self._follow(_read(os.path.join(cwd, target)), "", True, is_main=True)
+        self.libraries = self._libraries()
 
-    @property
-    def libraries(self) -> List[str]:
+    def _libraries(self) -> List[str]:
         """The packages among `certain` that are not Python's own, in order."""
         installed = (name for name in self.certain if not modules.is_standard(name.partition(".")[0]))
         return list(dict.fromkeys(map(_package_of, installed)))
@@ -122,7 +122,7 @@ class Script:
         has_calls = any(isinstance(each, ast.Call) for each in inner)
         used = {each.id for each in inner if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)}
         has_star = "*" in module.library_names and any(not hasattr(builtins, name) for name in used)
-        uses_a_library = (has_star or used & module.library_names) and (self.libraries or "random" in self.certain)
+        uses_a_library = (has_star or used & module.library_names) and (self._libraries() or "random" in self.certain)
         imported = {name.partition(".")[0] for each in inner for name in _imported(each, module.package)}
         may_import_another = any(top not in self.certain and not modules.is_standard(top) for top in imported)
         if uses_a_library or may_import_another or any(isinstance(each, ast.Return) for each in inner):
