@@ -14,13 +14,13 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import releases
 
 TRUE = shutil.which("true")
-MAP = "import gpuhop; list(gpuhop.map(abs, range(1000), gpus=0))"
+MAP = "import gpuhop; list(gpuhop.map(abs, range(500), gpus=0))"
 WORK = {
-    "3,000 trivial tasks on 4 slots": f"{{gpuhop}} sweep --slots 4 -p n=0..2999 -- {TRUE} {{{{n}}}}",
+    "1,000 trivial tasks on 4 slots": f"{{gpuhop}} sweep --slots 4 -p n=0..999 -- {TRUE} {{{{n}}}}",
     "200 warm tasks that import torch and take an Adam step": (
         f"{{gpuhop}} sweep --warm --slots {SLOTS} -p n=0..199 -- {sys.executable} step.py {{{{n}}}} /dev/null"
     ),
-    "`map` of 1,000 trivial calls": f"{sys.executable} -c '{MAP}'",
+    "`map` of 500 trivial calls": f"{sys.executable} -c '{MAP}'",
     "A snapshot of 1,000 files and 50 MB, run again": f"cd project && {{gpuhop}} run -g 0 --snapshot -- {TRUE}",
 }
 
@@ -44,7 +44,7 @@ def main(scratch):
         }
         for command in commands.values():
             seconds(command)
-        times = race(commands, rounds=7)
+        times = race(commands, rounds=11 if "torch" in work else 21)
         detail = f"{times['ours']:.2f} s against {times['theirs']:.2f} s"
         report(f"{work}: rate against {commit}", times["theirs"] / times["ours"], detail, at_least=1.0)
 
