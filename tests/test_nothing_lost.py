@@ -1,6 +1,7 @@
 """Stored code, fetched files and recorded successes survive damage and other commands."""
 
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -10,18 +11,26 @@ from harness import until
 
 pytestmark = pytest.mark.runner
 
-# Holds the command just before it first calls the function that PAUSE_AT names, until the file `go` appears.
+# Holds the command until the file `go` appears: before it first calls the function that PAUSE_AT names, or removes a blob.
 PAUSES = """
 import os, signal, sys, time
 signal.signal(signal.SIGINT, signal.default_int_handler)
-def pause(frame, event, argument):
+def pause():
+    sys.setprofile(None)
+    open("paused", "w").close()
+    while not os.path.exists("go"):
+        time.sleep(0.02)
+def at_call(frame, event, argument):
     if event == "call" and f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}".endswith(wanted):
-        sys.setprofile(None)
-        open("paused", "w").close()
-        while not os.path.exists("go"):
-            time.sleep(0.02)
-if wanted := os.environ.pop("PAUSE_AT", None):
-    sys.setprofile(pause)
+        pause()
+def at_removal(event, arguments):
+    if event == "os.remove" and "/blobs/" in str(arguments[0]):
+        pause()
+wanted = os.environ.pop("PAUSE_AT", None)
+if wanted == "a blob's removal":
+    sys.addaudithook(at_removal)
+elif wanted:
+    sys.setprofile(at_call)
 """
 INTERRUPTS_THE_RUNNERS_START = """
 import sys
@@ -83,14 +92,12 @@ def test_a_cut_upload_is_begun_again(tmp_path):
 def test_rm_does_not_prune_what_a_new_job_has_just_found_stored(hop):
     hop.write("go.sh", "echo right\n")
     first = hop.json("run", "--snapshot", "--", "sh", "go.sh")["id"]
-    finish = paused(hop, "code.prune", "rm", first)
-    hop.gpus(1)
-    holder = hop.start("run", "--", "sleep", 300)
-    second = hop.start("run", "--snapshot", "--", "sh", "go.sh")
+    (blob,) = blobs(hop)
+    finish = paused(hop, "a blob's removal", "rm", first)
+    second = hop.popen("run", "--snapshot", "--", "cat", "go.sh")
+    until(lambda: second.poll() is not None or re.search(rf"-> FLOCK.* {second.pid} ", Path("/proc/locks").read_text()))
     assert finish() == 0
-    hop("cancel", holder)
-    hop("wait", second)
-    assert hop("logs", second).stdout == "right\n"
+    assert (second.communicate()[0], blob.exists()) == (b"echo right\n", True)
 
 
 @pytest.mark.parametrize("function", ["submit._upload", "submissions.claim", "box.start"])
