@@ -10,6 +10,7 @@ import click
 import pytest
 
 from gpuhop.cli.group import gpuhop
+from harness import until
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -86,7 +87,13 @@ def test_the_examples_run(hop, page):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem)
 def test_the_python_examples_run(hop, page):
     for block in blocks(page, "python"):
-        assert hop.python(block).stdout.split()[-4:] == ["0", "1", "4", "9"]
+        if page.stem == "stopping":
+            job = hop.start("run", "--", "python", hop.write("train.py", block))
+            until(lambda: hop("logs").stdout)
+            hop("cancel", job)
+            assert (hop.home / "jobs" / job / "out/0/checkpoint").read_text().isdigit()
+        else:
+            assert hop.python(block).stdout.split()[-4:] == ["0", "1", "4", "9"]
 
 
 def test_the_configs_load(hop):
