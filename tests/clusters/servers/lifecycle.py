@@ -99,7 +99,19 @@ def _new_state_folder() -> Path:
 
 def _free_ports() -> dict[str, int]:
     shuffled = random.SystemRandom().sample(PORTS, len(PORTS))  # A test's seed must not make two clusters agree.
-    return dict(zip(LISTENERS, filter(_is_free, shuffled), strict=False))
+    return dict(zip(LISTENERS, filter(_reserve, filter(_is_free, shuffled)), strict=False))
+
+
+def _reserve(port: int) -> bool:
+    """Keep the other workers, whose servers start at the same time, from choosing it too."""
+    name = socket.socket(socket.AF_UNIX)
+    try:
+        name.bind(f"\0gpuhop-test-port-{port}")
+    except OSError:
+        name.close()
+        return False
+    name.detach()  # It stays bound until this process ends.
+    return True
 
 
 def _is_free(port: int) -> bool:
