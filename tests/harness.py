@@ -91,7 +91,7 @@ class Hop:
             **options,
         )
         assert code is None or done.returncode == code, (done.returncode, done.stdout, done.stderr)
-        assert "Traceback" not in str(done.stderr)
+        assert "Traceback" not in str(done.stderr), done.stderr
         assert "gpuhop has a bug" not in str(done.stderr)
         return done
 

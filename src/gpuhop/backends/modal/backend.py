@@ -6,7 +6,7 @@ import io
 import math
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...formats import files, paths, wording
@@ -26,14 +26,13 @@ from ..pods.mirror import Mirror, Note
 from ..pods.storage import Storage, Visit
 from ..pods.tail import Tail
 from ..verdict import Verdict
-from . import prices, sdk, visits
+from . import output, prices, sdk, visits
 from .volume import VolumeStorage
 
 _APP = "gpuhop"
 _ROOT = "/gpuhop"
 _LONGEST_SECONDS = 86400
 _CPUS_PER_GPU, _MEGABYTES_PER_GPU = 4, 16384
-_LOG_ENTRIES = 20000
 _FAILURES = {
     "preempted": Verdict("preempted", "Modal preempted it"),
     "timeout": Verdict("timeout", "Modal ended it at its limit"),
@@ -232,14 +231,8 @@ class ModalBackend(FedBackend):
 
     def _open_tail(self, pod: Any, follow: bool) -> tuple[Tail, bool]:
         sandbox, has_ended = pod
-
-        def chunks() -> Iterator[bytes]:
-            if follow or has_ended:
-                yield from (text.encode() for text in sdk.load().Sandbox.from_id(sandbox.object_id).stdout)
-            else:
-                yield from (entry.message.encode() for entry in sandbox.logs.tail(_LOG_ENTRIES))
-
-        return Tail(chunks()), not follow
+        source = output.stream(sandbox.object_id) if follow or has_ended else output.recent(sandbox)
+        return source, not follow
 
     def _enter(self, note: Note) -> Visit:
         if not note.native_id:

@@ -1,0 +1,72 @@
+"""Read a Sandbox's output in the background, in a way that can be stopped."""
+
+import asyncio
+import atexit
+import contextlib
+import queue
+import threading
+from collections.abc import AsyncIterator
+from typing import Any
+
+from ..pods.tail import Tail
+from . import sdk
+
+_LOG_ENTRIES = 20000
+_MOST_CHUNKS_QUEUED = 100
+_STOP_SECONDS = 5.0
+
+
+def stream(sandbox_id: str) -> Tail:
+    """Returns all that the Sandbox prints, until it ends."""
+    modal = sdk.load()
+
+    async def chunks() -> AsyncIterator[bytes]:
+        sandbox = await modal.Sandbox.from_id.aio(sandbox_id)
+        async for text in sandbox.stdout:
+            yield text.encode()
+
+    return _read_in_background(chunks())
+
+
+def recent(sandbox: Any) -> Tail:
+    """Returns the last of what the Sandbox has printed so far."""
+
+    async def chunks() -> AsyncIterator[bytes]:
+        async for entry in sandbox.logs.tail.aio(_LOG_ENTRIES):
+            yield entry.message.encode()
+
+    return _read_in_background(chunks())
+
+
+def _read_in_background(chunks: AsyncIterator[bytes]) -> Tail:
+    """Runs the read as an asyncio task, since the SDK's blocking reads cannot be interrupted."""
+    received: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+
+    async def copy() -> None:
+        async for chunk in chunks:
+            received.put(chunk)
+            while received.qsize() >= _MOST_CHUNKS_QUEUED:
+                await asyncio.sleep(0.02)
+
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(copy())
+
+    def run() -> None:
+        # A stream that breaks is opened again, or made up for from storage.
+        with contextlib.closing(loop):
+            with contextlib.suppress(Exception, asyncio.CancelledError):
+                loop.run_until_complete(task)
+            loop.run_until_complete(loop.shutdown_asyncgens())
+        received.put(None)
+
+    def stop() -> None:
+        atexit.unregister(stop)
+        with contextlib.suppress(RuntimeError):  # The stream has ended, and its loop is closed.
+            loop.call_soon_threadsafe(task.cancel)
+        thread.join(_STOP_SECONDS)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    # This runs before the SDK's own exit handler, which prints a traceback if a read is still waiting.
+    atexit.register(stop)
+    return Tail(iter(received.get, None), stop)
