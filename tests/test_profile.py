@@ -222,7 +222,7 @@ train(12, opt, net)
 x = torch.randn(5, 8)
 train(20, opt, net)
 """
-    assert "steps 16 to 20" in profile(hop, script).stdout
+    assert "steps 16 to 20" in profile(hop, script, "--profile-window", "11..15").stdout
     (names,) = traces(hop).values()
     assert steps(names) == [16, 17, 18, 19, 20]
     assert not [name for name in names if "dynamo_timed" in name or "compile_inner" in name]
@@ -276,8 +276,8 @@ if __name__ == "__main__":
 
 @costly
 def test_a_thread_that_ends_in_the_window_fails_nothing(hop):
-    done = profile(hop, "import threading; threading.Thread(target=train, args=[12]).start()")
-    assert "recorded steps 11 to 12" in done.stdout
+    done = profile(hop, "import threading; threading.Thread(target=train, args=[6]).start()")
+    assert "recorded steps 5 to 6" in done.stdout
 
 
 @costly
@@ -285,7 +285,7 @@ def test_a_daemon_thread_that_is_cut_off_in_the_window_fails_nothing(hop):
     script = """
 import threading
 trained = threading.Event()
-threading.Thread(target=lambda: (train(12), trained.set(), time.sleep(99)), daemon=True).start()
+threading.Thread(target=lambda: (train(6), trained.set(), time.sleep(99)), daemon=True).start()
 trained.wait()
 """
     assert "recorded nothing" in profile(hop, script).stdout
