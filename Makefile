@@ -26,7 +26,7 @@ ISOLATED := unshare --net sh -c 'ip link set lo up && ip addr add 127.0.0.2/8 de
 
 test-clusters: $(BIN)/gpuhop $(BIN)/torchrun
 	bash tests/clusters/install.sh
-	$(ISOLATED) $(BIN)/pytest -q -n 4 -m 'cluster $(if $(ALL),,and not extra)' $(ARGS)
+	$(ISOLATED) $(BIN)/pytest -q -n 4 -m cluster $(ARGS)
 
 test-frameworks: $(BIN)/gpuhop $(BIN)/torchrun
 	$(ISOLATED) $(BIN)/pytest -q -n 2 -m 'frameworks and not cluster' $(ARGS)
@@ -43,7 +43,7 @@ $(BIN)/torchrun: $(BIN)/gpuhop
 	touch $@
 
 acceptance: $(BIN)/gpuhop $(BIN)/torchrun
-	$(BIN)/pytest -q -m 'acceptance $(if $(ALL),,and not extra)'
+	$(BIN)/pytest -q -m acceptance
 
 bench: $(BIN)/gpuhop $(BIN)/torchrun
 	$(BIN)/pip install -q hyperqueue || echo "HyperQueue is left out"

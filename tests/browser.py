@@ -4,10 +4,7 @@ import base64
 import contextlib
 import json
 import os
-import shutil
 import subprocess
-
-import pytest
 
 FLAGS = [
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
@@ -66,8 +63,7 @@ class Browser:
 
 @contextlib.contextmanager
 def start(folder):
-    program = shutil.which("chromium") or pytest.skip("needs chromium")
-    argv = [program, *FLAGS, "--remote-debugging-pipe", f"--user-data-dir={folder}/chromium"]
+    argv = ["chromium", *FLAGS, "--remote-debugging-pipe", f"--user-data-dir={folder}/chromium"]
     on_3_and_4 = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh"]
     with subprocess.Popen([*on_3_and_4, *argv], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
         try:

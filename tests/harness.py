@@ -21,11 +21,6 @@ BIN = Path(sys.executable).parent
 STANDINS = Path(__file__).parent / "standins"
 
 
-def extra(*values):
-    """A case that CI leaves out."""
-    return pytest.param(*values, marks=pytest.mark.extra)
-
-
 def until(condition, seconds=60):
     """The first true value of `condition()`. The limit only keeps a failure from hanging."""
     deadline, pause = time.monotonic() + seconds, 0.02

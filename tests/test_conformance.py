@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from harness import extra, until
+from harness import until
 
 # The host, the target's settings, and the attribute of the cluster that names the image.
 PLACES = {
@@ -30,14 +30,7 @@ SERVICES = {
 }
 
 
-EXTRA = ("podman", "apptainer-no-python", "kubernetes-volume", "runai-1", "runpod-volume")
-
-
-def marks(name):
-    return [pytest.mark.cluster, *[pytest.mark.extra] * (name in EXTRA)]
-
-
-@pytest.fixture(params=["local", *(pytest.param(name, marks=marks(name)) for name in [*PLACES, *SERVICES])])
+@pytest.fixture(params=["local", *(pytest.param(name, marks=pytest.mark.cluster) for name in [*PLACES, *SERVICES])])
 def on(request, hop):
     if request.param in SERVICES:
         fixture, configure = SERVICES[request.param]
@@ -86,9 +79,7 @@ MAPPED = [name for name in [*PLACES, *SERVICES] if "no-python" not in name]
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize(
-    "on", [name if name in ("ssh-python3.6", "kubernetes") else extra(name) for name in MAPPED], indirect=True
-)
+@pytest.mark.parametrize("on", MAPPED, indirect=True)
 def test_map(on):
     on.write("work.py", "import gpuhop\ndef call(n):\n    return bytes(100_000 // n)")
     on.python("""

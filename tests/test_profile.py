@@ -1,4 +1,4 @@
-"""`--profile` and `timeit`. JAX_PYTHON names a Python with JAX, and GPU_PYTHON one with a CUDA build of PyTorch."""
+"""`--profile` and `timeit`. GPU_PYTHON names a Python with a CUDA build of PyTorch."""
 
 import gzip
 import json
@@ -8,11 +8,6 @@ import sys
 import pytest
 
 from gpuhop.model import units
-
-
-def costly(test):
-    return pytest.mark.cluster(pytest.mark.extra(test))
-
 
 MODEL = """
 import os, sys, time, torch
@@ -183,7 +178,7 @@ assert not is_recording()
     assert json.loads(done.stdout)["state"] == "succeeded" and "aten::" in done.stderr
 
 
-@costly
+@pytest.mark.frameworks
 def test_the_clock_is_the_default_and_steps_replace_it(hop):
     script = """
 if sys.argv[1:] == ["train"]:
@@ -200,7 +195,7 @@ else:
     assert steps(traces(hop)[0]) == [5, 6, 7, 8, 9]
 
 
-@costly
+@pytest.mark.frameworks
 def test_the_clock_finds_work_on_another_thread(hop):
     script = """
 import threading
@@ -214,7 +209,7 @@ thread.start(), thread.join()
     assert "aten::addmm" in traces(hop)[0]
 
 
-@costly
+@pytest.mark.frameworks
 def test_a_recompilation_moves_the_window(hop):
     script = """
 net, opt = torch.compile(model, backend="aot_eager", dynamic=False), optimiser()
@@ -228,7 +223,7 @@ train(20, opt, net)
     assert not [name for name in names if "dynamo_timed" in name or "compile_inner" in name]
 
 
-@costly
+@pytest.mark.frameworks
 def test_a_compiled_optimiser_is_counted(hop):
     script = """
 opt = torch.optim.AdamW(model.parameters())
@@ -244,7 +239,7 @@ for _ in range(30):
     assert len(steps(traces(hop)[0])) == 5
 
 
-@costly
+@pytest.mark.frameworks
 def test_the_clock_does_not_disturb_a_whole_graph(hop):
     script = """
 @torch.compile(backend="eager", fullgraph=True)
@@ -259,7 +254,7 @@ assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
     assert "aten::mm" in traces(hop)[0]
 
 
-@costly
+@pytest.mark.frameworks
 def test_under_torchrun_only_the_ranks_record(hop):
     script = """
 if __name__ == "__main__":
@@ -274,13 +269,13 @@ if __name__ == "__main__":
     assert done.stdout.count("gpuhop: --profile") == 2
 
 
-@costly
+@pytest.mark.frameworks
 def test_a_thread_that_ends_in_the_window_fails_nothing(hop):
     done = profile(hop, "import threading; threading.Thread(target=train, args=[6]).start()")
     assert "recorded steps 5 to 6" in done.stdout
 
 
-@costly
+@pytest.mark.frameworks
 def test_a_daemon_thread_that_is_cut_off_in_the_window_fails_nothing(hop):
     script = """
 import threading
@@ -291,7 +286,7 @@ trained.wait()
     assert "recorded nothing" in profile(hop, script).stdout
 
 
-@costly
+@pytest.mark.frameworks
 def test_each_task_of_a_sweep_has_its_trace_and_none_is_inherited(hop):
     hop.write("train.py", MODEL + "train(int(sys.argv[1]))")
     sweep = ["sweep", "--profile", "--snapshot", "--no-check", "--slots", 2]
@@ -354,15 +349,15 @@ def test_a_failed_timeit_shows_the_error_and_keeps_its_job(hop):
     assert hop.status()["state"] == "failed"
 
 
-@costly
+@pytest.mark.frameworks
 def test_timeit_waits_for_jax(hop):
     setup = "import jax; x = jax.numpy.ones((700, 700)); f = jax.jit(lambda x: x @ x); box = {}"
     statements = ["f(x).block_until_ready()", "f(x)", "y = f(x)", "box['y'] = [f(x)]", "if True:\n  f(x)"]
-    found = hop.json("timeit", "--python", need("JAX_PYTHON"), "-n", 1, "-s", setup, *statements)["statements"]
+    found = hop.json("timeit", "--python", sys.executable, "-n", 1, "-s", setup, *statements)["statements"]
     assert all(row["ratio"] > 0.3 for row in found), found  # Dispatch alone takes about a hundredth.
 
 
-@costly
+@pytest.mark.frameworks
 def test_timeit_runs_torch(hop):
     setup = "import torch\n@torch.jit.script\ndef f(x):\n    return x @ x\nx = torch.ones(8, 8)"
     assert hop.json("timeit", "--python", sys.executable, "-r", 2, "-s", setup, "f(x)")["devices"] == []

@@ -34,10 +34,6 @@ sys.exit("torch.OutOfMemoryError: CUDA out of memory." if (lr, seed) == (0.01, 1
 """
 
 
-def costly(test):
-    return pytest.mark.cluster(pytest.mark.extra(test))
-
-
 def read(text):
     reader = LineReader()
     return {name: value for line in text.split("\n") for name, value in reader.read(line)}
@@ -278,14 +274,14 @@ def test_a_hung_nvidia_smi_holds_nothing_up(hop):
     assert "busy" not in done.stderr
 
 
-@costly
+@pytest.mark.cluster
 def test_light_tasks_are_told_to_share(hop):
     hop.gpus([card(0, **{"memory.total": 81920})], each_program=[21, 8000])
     said = hop("sweep", "-p", "n=0..5", "--", "sh", "-c", "exec cuda-program $(( {n} ? 0 : 8 ))").stderr
     assert re.search(r"10% of its memory. Try --per-gpu [456]", said)
 
 
-@costly
+@pytest.mark.cluster
 @pytest.mark.parametrize("service", ["runpod", "modal"])
 def test_a_pods_samples_and_metrics_come_home(hop, request, service):
     standin = request.getfixturevalue(service)
@@ -301,7 +297,7 @@ def test_a_pods_samples_and_metrics_come_home(hop, request, service):
     assert ("Idle time cost" in said, "No task ran there: ask for -g 1" in said) == (True, True)
 
 
-@costly
+@pytest.mark.cluster
 def test_metrics_and_samples_of_two_slurm_nodes(site):
     hop = site.add("there", "login")
     site.hop.gpus(2)
@@ -329,7 +325,7 @@ def open_page(chromium, hop):
     assert [url for url in requests if not url.startswith("data:")] == [(hop.cwd / "page.html").as_uri()]
 
 
-@costly
+@pytest.mark.cluster
 def test_hostile_text_in_a_browser(hop, tmp_path):
     with browser.start(tmp_path) as chromium:
         sweep_hostile_text(hop)
@@ -339,7 +335,7 @@ def test_hostile_text_in_a_browser(hop, tmp_path):
         assert chromium.value("document.querySelectorAll('img, [onload]').length") == 0
 
 
-@costly
+@pytest.mark.cluster
 def test_10000_tasks_in_a_browser(hop, tmp_path):
     with browser.start(tmp_path) as chromium:
         hop("sweep", "-p", "a=0..99", "-p", "b=1..100", "--", "echo", "loss={b}.{a}e-1")

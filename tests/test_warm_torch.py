@@ -44,7 +44,6 @@ def test_seeded_results_threads_and_data_loaders_are_as_cold_and_unseeded_stream
     assert len({number for each in warm for number in each["unseeded"]}) == 4
 
 
-@pytest.mark.extra
 def test_an_import_that_computes_with_threads_runs_cold(hop):
     hop.write("computes.py", "import torch\ntorch.set_num_threads(2)\ntorch.ones(1 << 20).add_(1)")
     hop.write("t.py", "import computes, torch\nprint(torch.ones(1 << 20).sum().item())")

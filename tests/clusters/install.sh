@@ -11,7 +11,7 @@ debian_packages=(
     slurmctld slurmd slurmdbd slurm-client munge mariadb-server
     openssh-server openssh-client rsync git-lfs tcsh zsh fish
     docker.io containerd runc podman catatonit uidmap docker-registry containernetworking-plugins openssl
-    busybox-static python3 tini procps iproute2 curl
+    busybox-static python3 tini procps iproute2 curl chromium
 )
 
 # Keeps packages from starting their daemons, and puts the machine's own policy back at exit.

@@ -68,7 +68,6 @@ def test_passphrases_are_asked_in_turn(site):
     assert not any(word in terminal.screen for word in ("sesame", "unreachable"))
 
 
-@pytest.mark.extra
 def test_kubernetes_with_all_rights_and_with_few(pods):
     hop = pods.target()
     hop.start("run", "-g", 2, "--", "sleep", "300")
@@ -89,7 +88,6 @@ def test_kubernetes_with_all_rights_and_with_few(pods):
     assert "1 wait" in found["notes"][1]
 
 
-@pytest.mark.extra
 @pytest.mark.parametrize("generation", [1, 2])
 def test_runai(pods, generation):
     from kube.runai import nodes
@@ -125,7 +123,6 @@ def test_runpods_prices_and_stock(hop, runpod):
     assert json.loads(done.stdout)[0]["error"]
 
 
-@pytest.mark.extra
 def test_modals_prices(hop, modal):
     modal.rates["gpu_hour_cost_h100"] = "3.21"
     assert {"type": "H100", "price": 3.21, "stock": None}.items() <= ask(hop)["gpus"][7].items()

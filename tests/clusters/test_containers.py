@@ -88,7 +88,6 @@ def test_cancel_leaves_no_container(site, runtime, has_python):
     assert job not in site.cluster.ssh("gpubox", containers).stdout
 
 
-@pytest.mark.extra
 def test_a_registry_image_is_pulled_once_and_a_bad_one_takes_no_gpu(site):
     hop = site.add("t", "login")
     command = ["run", "--image", site.cluster.registry_image, "--", "test", "!", "-d", "/etc/ssh"]

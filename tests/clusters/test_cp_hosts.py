@@ -69,7 +69,6 @@ def test_a_copy_between_two_hosts_is_killed_and_finished(two_hosts):
     assert describe(hop.cwd / "copy") == describe(source)
 
 
-@pytest.mark.extra
 def test_it_connects_again_by_itself(site, two_hosts):
     hop, source, copy, gate = two_hosts
     client = hop.popen("cp", f"lab:{source}", f"old:{copy}")
@@ -80,7 +79,6 @@ def test_it_connects_again_by_itself(site, two_hosts):
     assert describe(copy) == describe(source)
 
 
-@pytest.mark.extra
 def test_home_the_data_folder_and_what_may_not_be_read_or_written(site):
     hop = site.add("lab", "gpubox")
     hop.write("data/f", "tokens")
@@ -109,7 +107,6 @@ def there_and_back(hop, volume, *options):
     assert describe(hop.folder / "back") == describe(source)
 
 
-@pytest.mark.extra
 def test_a_kubernetes_claim(pods):
     assert "Set its `volume`" in pods.target().refused("cp", ".", "there:x")
     claim, hop = pods.with_claim(), pods.hop
@@ -118,13 +115,11 @@ def test_a_kubernetes_claim(pods):
     assert pods.get("jobs") == []
 
 
-@pytest.mark.extra
 def test_runai_with_a_root(pods):
     pods.runai(2)
     there_and_back(pods.hop, lambda: pods.cluster.shared / pods.name)
 
 
-@pytest.mark.extra
 def test_runpod_is_offered_a_volume_and_asks_first(runpod):
     hop = runpod.target()
     assert "no volume to copy from" in hop.refused("cp", "there:x", ".")
@@ -137,7 +132,6 @@ def test_runpod_is_offered_a_volume_and_asks_first(runpod):
     assert hop("run", "-y", "--no-check", "--data", "data", "--", "cat", "data/run.sh").stdout == "run.sh"
 
 
-@pytest.mark.extra
 def test_a_pod_is_kept_through_a_long_copy(runpod):
     volume = runpod.add_volume("mine", "EU-RO-1", 10)
     hop = runpod.target(volume=volume.id, boot_time="25s")  # Left alone for that long, the pod ends itself.
@@ -151,7 +145,6 @@ def test_a_pod_is_kept_through_a_long_copy(runpod):
     assert (volume.path / "big").read_bytes() == (hop.cwd / "big").read_bytes()
 
 
-@pytest.mark.extra
 def test_a_modal_volume(hop, modal):
     assert "Add -y" in hop.refused("cp", ".", "there:x")
     assert modal.sandboxes == []

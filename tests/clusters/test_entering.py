@@ -9,7 +9,7 @@ import urllib.request
 
 import pytest
 
-from harness import extra, until
+from harness import until
 from servers.layout import PREFIX
 from visiting import SERVER, Shell, forwarding, get
 
@@ -124,7 +124,6 @@ def test_ssh_and_rsync_reach_a_job_by_its_host_name(site):
     assert "Host" not in (hop.home / "ssh/config").read_text()
 
 
-@pytest.mark.extra
 def test_each_node_of_a_shell_can_be_entered(site):
     hop = site.add("there", "login")
     shell = Shell(hop, "--nodes", 2)
@@ -134,7 +133,6 @@ def test_each_node_of_a_shell_can_be_entered(site):
     assert (shell.leave(), hop.status()["state"]) == (0, "succeeded")
 
 
-@pytest.mark.extra
 @pytest.mark.parametrize(
     ("host", "settings", "image"),
     [
@@ -163,7 +161,7 @@ SERVICES = {
 }
 
 
-@pytest.mark.parametrize("service", ["kubernetes", *map(extra, ["runai-1", "runai-2", "runpod", "modal"])])
+@pytest.mark.parametrize("service", ["kubernetes", "runai-1", "runai-2", "runpod", "modal"])
 def test_a_shell_a_sync_and_a_forward_in_a_pod(request, hop, service):
     fixture, configure = SERVICES[service]
     standin = configure(request.getfixturevalue(fixture))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import extra, until
+from harness import until
 from servers import images
 
 pytestmark = pytest.mark.cluster
@@ -54,7 +54,7 @@ def ids(site, host):
 
 @pytest.mark.parametrize(
     ("engine", "runtime"),
-    [("docker", "apptainer"), extra("podman", "docker"), extra("podman", "pyxis"), extra("docker", "edf")],
+    [("docker", "apptainer"), ("podman", "docker"), ("podman", "pyxis"), ("docker", "edf")],
 )
 def test_an_image_is_built_pushed_and_run(site, build, engine, runtime):
     host = "gpubox" if runtime == "docker" else "login"
@@ -68,7 +68,6 @@ def test_an_image_is_built_pushed_and_run(site, build, engine, runtime):
     assert f"one {ids(site, host)}" in hop("run", "--image", image, "--", "cat", "/built").stdout.splitlines()
 
 
-@pytest.mark.extra
 def test_a_rebuilt_tag_replaces_the_file_and_spares_a_running_job(site, build):
     hop = site.add("t", "gpubox", container="apptainer")
     image, go = build("one").stdout.strip(), site.shared / "go"
@@ -86,7 +85,6 @@ def test_a_rebuilt_tag_replaces_the_file_and_spares_a_running_job(site, build):
     assert not first.exists() and len(os.listdir(first.parent)) == 2
 
 
-@pytest.mark.extra
 def test_what_cannot_be_built_is_not_pushed(site, build):
     hop = site.add("t", "login")
     assert "gpuhop image init" in hop.refused("image", "build", "-t", build.tag)
@@ -96,7 +94,6 @@ def test_what_cannot_be_built_is_not_pushed(site, build):
     assert site.cluster.ssh("gpubox", f"docker pull {build.tag}", check=False).returncode
 
 
-@pytest.mark.extra
 def test_for_kubernetes_the_ids_are_the_pods_and_the_image_is_pinned(build, pods):
     patch = {"spec": {"template": {"spec": {"securityContext": {"runAsUser": 1234, "runAsGroup": 99}}}}}
     pods.target(patch=[json.dumps(patch)])
@@ -106,7 +103,6 @@ def test_for_kubernetes_the_ids_are_the_pods_and_the_image_is_pinned(build, pods
     assert "does not tell" not in done.stderr
 
 
-@pytest.mark.extra
 def test_sshd_accepts_the_starters_user_though_the_base_has_its_ids(site, build):
     """On a base with this machine's sshd, where apt-get does nothing."""
     hop, tree = site.add("t", "gpubox", container="docker"), build.folder / "tree"

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from harness import extra, until
+from harness import until
 
 pytestmark = pytest.mark.cluster
 
@@ -31,7 +31,7 @@ def test_a_sweep_runs_with_the_client_gone_and_its_results_come_home(pods):
     assert pods.get("jobs") == []
 
 
-@pytest.mark.parametrize("has_volume", [False, extra(True)])
+@pytest.mark.parametrize("has_volume", [False, True])
 def test_code_and_results_that_are_too_large_for_a_secret_and_a_log(pods, has_volume):
     folder = pods.with_claim() if has_volume else pods.target()
     hop, data = pods.hop, os.urandom(5 << 20)
@@ -48,7 +48,6 @@ def test_code_and_results_that_are_too_large_for_a_secret_and_a_log(pods, has_vo
 
 
 @pytest.mark.parametrize("has_volume", [False, True])
-@pytest.mark.extra
 def test_a_rotated_log_still_tells_the_whole_result(pods, has_volume):
     pods.with_claim() if has_volume else pods.target(linger="0")
     hop = pods.hop
@@ -91,7 +90,7 @@ DEADLINE = '{"spec": {"activeDeadlineSeconds": 4}}'
     ("options", "script", "state", "words"),
     [
         (["--image", "localhost/Not-A-Name"], "true", "failed", "image cannot be pulled"),
-        extra(["--image", "{image_without_python}"], "true", "failed", "no Python"),
+        (["--image", "{image_without_python}"], "true", "failed", "no Python"),
         (["--mem", "100M"], "python3 -c 'b\"x\" * (400 << 20)'; true", "oom", "--mem"),
         (["--patch", DEADLINE], "trap 'exit 0' TERM; sleep 300 & wait", "timeout", "deadline"),
         (["--requeue"], "exit 75", "failed", "exit code 75"),
@@ -109,7 +108,7 @@ def test_true_states_and_no_second_pod(pods, options, script, state, words):
 SAVES = "trap 'echo saved > ckpt; exit 0' TERM; cat ckpt; echo up $GPUHOP_ATTEMPT; [ $GPUHOP_ATTEMPT = 0 ] || exit 0; sleep 300 & wait"
 
 
-@pytest.mark.parametrize("has_volume", [extra(False), True])
+@pytest.mark.parametrize("has_volume", [False, True])
 def test_requeue_outlasts_an_eviction_with_no_client(pods, has_volume):
     pods.with_claim() if has_volume else pods.target()
     hop = pods.hop
@@ -159,7 +158,6 @@ def test_nodes_find_each_other_and_fail_together(pods):
     assert pods.running_pods() == pods.get("services") == []
 
 
-@pytest.mark.extra
 def test_mounts_stages_and_from(pods):
     shown = pods.cluster.shared / pods.name
     shown.mkdir()
@@ -226,7 +224,6 @@ def test_refusals_and_target_check(pods):
     )
 
 
-@pytest.mark.extra
 def test_an_unclear_answer_makes_one_job(pods):
     hop = pods.target()
     (hop.folder / "bin/kubectl").unlink()

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from gpuhop.backends.modal import bridge, visits
-from harness import extra, until
+from harness import until
 
 pytestmark = pytest.mark.cluster
 
@@ -34,7 +34,7 @@ def test_a_sandbox_for_each_shard_with_explicit_resources(hop, modal):
     assert list(modal.volume_path("gpuhop").glob("jobs/*")) == []
 
 
-@pytest.mark.parametrize("requeue", [extra(False), True])
+@pytest.mark.parametrize("requeue", [False, True])
 def test_preemption(hop, modal, requeue):
     script = "trap 'echo saved > ckpt; exit 0' TERM; cat ckpt && exit; touch /gpuhop/up; sleep 300 & wait"
     hop.start("run", "-y", *["--requeue"] * requeue, "--", "sh", "-c", script)
@@ -47,7 +47,7 @@ def test_preemption(hop, modal, requeue):
     assert len(modal.sandboxes) == 1 + requeue
 
 
-@pytest.mark.parametrize(("reason", "state"), [("memory_limit", "oom"), extra("platform_error", "failed")])
+@pytest.mark.parametrize(("reason", "state"), [("memory_limit", "oom"), ("platform_error", "failed")])
 def test_modals_verdict(hop, modal, reason, state):
     hop.start("run", "-y", "--", "sh", "-c", "touch /gpuhop/up; sleep 300")
     until((modal.volume_path("gpuhop") / "up").exists)
@@ -55,7 +55,6 @@ def test_modals_verdict(hop, modal, reason, state):
     assert hop.json("wait", code=1)["state"] == state
 
 
-@pytest.mark.extra
 def test_stages_and_the_cost_limit(hop, modal):
     hop.target("there", kind="modal", gpu_prices=["H100=360"])
     options = ["-y", "-g", "h100:1", "--max-cost", 2.5, "--prepare", "echo tokens > data/f", "--data", "data"]
@@ -82,7 +81,6 @@ def test_refusals_and_target_check(hop, modal):
     assert modal.sandboxes == []
 
 
-@pytest.mark.extra
 def test_why_looks_into_a_running_sandbox(hop, modal):
     job = hop.start("run", "-y", "-g", "l4:1", "--", "sh", "-c", "echo up; sleep 300")
     until(lambda: hop("logs").stdout)
@@ -119,7 +117,6 @@ def test_a_helper_needs_no_job_and_is_ended_even_at_exit(hop, modal):
     assert [(sandbox.gpu, sandbox.is_running) for sandbox in modal.sandboxes] == [(None, False)]
 
 
-@pytest.mark.extra
 def test_a_session_carries_bytes_both_ways_and_ends_with_either_side(hop, modal, monkeypatch):
     with client(hop, "") as process:  # It leaves its helper behind.
         assert process.wait() == 0
@@ -147,7 +144,6 @@ def test_a_session_carries_bytes_both_ways_and_ends_with_either_side(hop, modal,
         assert cut.stdout.read() == b""
 
 
-@pytest.mark.extra
 def test_a_helper_that_nobody_attends_ends_itself(hop, modal):
     with client(hop, "visit.phase(); os._exit(0)") as process:
         process.wait()

@@ -46,7 +46,6 @@ def test_trace_diff_names_a_change(site, packages):
     hop("trace", "diff", "before", "after", "--fail-above", "20", code=1)
 
 
-@pytest.mark.extra
 def test_ranks_in_a_container_on_two_nodes(site, packages):
     hop = site.add("stat", "login", container="apptainer")
     hop.write("train.py", TRAIN)
@@ -65,13 +64,11 @@ def times_the_projects_code(hop, *options):
     assert hop.json("ls") == []
 
 
-@pytest.mark.extra
 def test_timeit_on_slurm(site):
     times_the_projects_code(site.add("stat", "login"), "-g", 1, "--mem", "1G")
     assert list(site.shared.glob("stat/jobs/*")) == []
 
 
-@pytest.mark.extra
 def test_timeit_and_the_hook_in_a_pod(pods):
     hop = pods.target()
     times_the_projects_code(hop, "-g", 0)

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from harness import extra, until
+from harness import until
 
 pytestmark = pytest.mark.cluster
 both = pytest.mark.parametrize("generation", [1, 2])
-newer_first = pytest.mark.parametrize("generation", [extra(1), 2])
+each_generation = pytest.mark.parametrize("generation", [1, 2])
 
 
 @both
@@ -42,7 +42,7 @@ def test_an_expired_login_says_so_and_is_never_lost(pods, generation):
     assert pods.get("jobs") == []
 
 
-@pytest.mark.parametrize(("generation", "requeue"), [(1, True), extra(2, False)])
+@pytest.mark.parametrize(("generation", "requeue"), [(1, True), (2, False)])
 def test_a_preempted_job_runs_again_only_if_asked(pods, generation, requeue):
     runai, hop = pods.runai(generation), pods.hop
     script = "echo run >> runs; cat runs; [ $GPUHOP_ATTEMPT = 1 ] || sleep 300"
@@ -54,7 +54,6 @@ def test_a_preempted_job_runs_again_only_if_asked(pods, generation, requeue):
     assert hop("logs").stdout == "run\n" * (1 + requeue)
 
 
-@pytest.mark.extra
 def test_a_failed_job_that_the_site_makes_again_does_not_run_again(pods):
     runai, hop = pods.runai(2), pods.hop
     runai.recreate_failed = True
@@ -64,7 +63,7 @@ def test_a_failed_job_that_the_site_makes_again_does_not_run_again(pods):
     assert [(task["exit_code"], task["attempts"]) for task in hop.tasks()] == [(3, 1)]
 
 
-@newer_first
+@each_generation
 def test_an_unclear_answer_makes_one_workload_or_none(pods, generation):
     runai, hop = pods.runai(generation), pods.hop
     runai.fail_next("submit", after=False)
@@ -75,8 +74,7 @@ def test_an_unclear_answer_makes_one_workload_or_none(pods, generation):
     assert len(pods.get("jobs")) == 1
 
 
-@newer_first
-@pytest.mark.extra
+@each_generation
 def test_an_image_that_cannot_run_the_job(pods, generation):
     pods.runai(generation)
     hop = pods.hop

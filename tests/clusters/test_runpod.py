@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from harness import Terminal, extra, until
+from harness import Terminal, until
 
 pytestmark = pytest.mark.cluster
 
@@ -99,7 +99,6 @@ def test_the_plan_comes_first_and_nothing_is_rented_unasked(runpod):
     assert runpod.pods == list(hop.home.glob("rentals/*")) == []
 
 
-@pytest.mark.extra
 def test_stock(runpod):
     hop, _ = with_volume(runpod)
     runpod.set_stock(H100, "EU-RO-1", 0)
@@ -115,7 +114,6 @@ def test_stock(runpod):
     assert (runpod.pods[-1].datacenter, runpod.pods[-1].body["cloud"]) == ("OC-AU-1", "COMMUNITY")
 
 
-@pytest.mark.extra
 def test_with_the_client_gone_the_pod_ends_itself_and_the_volume_tells(runpod):
     hop, volume = with_volume(runpod)
     runpod.page_size = 1
@@ -136,7 +134,7 @@ def test_with_the_client_gone_the_pod_ends_itself_and_the_volume_tells(runpod):
     assert (list(volume.path.glob("gpuhop/jobs/*")), len(runpod.volumes)) == ([], 1)
 
 
-@pytest.mark.parametrize("way", [extra("terminate"), extra("graphql"), extra("runpodctl"), extra("stop"), None])
+@pytest.mark.parametrize("way", ["terminate", "graphql", "runpodctl", "stop", None])
 def test_each_way_to_end_is_tried_and_any_later_command_ends_the_rest(runpod, way):
     hop = runpod.target(linger="1s")
     runpod.pod_key_may = {way}
@@ -166,7 +164,6 @@ def test_the_machine_keeps_the_cost_limit_with_time_to_save(runpod):
     assert "higher --max-cost" in hop("resume", job, "-y", "--max-cost", 0.5, code=2).stderr
 
 
-@pytest.mark.extra
 def test_shards_share_the_limit(runpod):
     hop = runpod.target()
     status = hop.json(
@@ -179,7 +176,6 @@ def test_shards_share_the_limit(runpod):
     )
 
 
-@pytest.mark.extra
 def test_a_restarted_container_does_not_run_the_job_again(runpod):
     hop, volume = with_volume(runpod)
     hop.start("run", "-y", "--", "sh", "-c", "echo ran >> /workspace/runs; sleep 300")
@@ -208,7 +204,6 @@ def test_the_next_stage_waits_for_a_client(runpod, project):
     assert hop("resume", job, "-y").stdout == "ran\n"
 
 
-@pytest.mark.extra
 def test_ctrl_c_while_the_pod_comes_up(runpod):
     hop = runpod.target()
     runpod.boot_delay = 600
@@ -229,7 +224,7 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("kind", [429, 500, extra(502), extra("hang"), extra("drop")])
+@pytest.mark.parametrize("kind", [429, 500, 502, "hang", "drop"])
 def test_a_fault_at_every_call_neither_doubles_a_pod_nor_leaves_one(runpod, kind):
     hop = runpod.target(**QUICK)
     runpod.list_lag, runpod.pod_key_may = 0.5, set()
@@ -254,7 +249,7 @@ def test_an_unclear_create_is_never_repeated(runpod):
 
 @pytest.mark.parametrize(
     ("step", "pod_may_end_itself"),
-    [(STEPS[2], True), *((step, False) for step in STEPS[2:]), *(extra(step, True) for step in STEPS[3:])],
+    [(STEPS[2], True), *((step, False) for step in STEPS[2:]), *((step, True) for step in STEPS[3:])],
     ids=lambda value: "".join(value).replace("/", "-") if isinstance(value, tuple) else None,
 )
 def test_a_client_killed_at_each_step_leaves_no_pod(runpod, step, pod_may_end_itself):
@@ -286,7 +281,6 @@ def test_a_shard_that_ends_while_the_next_waits_for_stock_is_collected(runpod):
     assert hop.json("sweep", *options, "--", "echo", "{n}")["tasks"]["succeeded"] == 2
 
 
-@pytest.mark.extra
 def test_resume_brings_the_checkpoint_to_a_volume_that_is_new(runpod):
     hop = runpod.target()
     job = hop.json("run", "-y", "--keep", "ckpt", "--", "sh", "-c", "echo step >> ckpt; false", code=1)["id"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import BIN, extra, until
+from harness import BIN, until
 
 pytestmark = pytest.mark.cluster
 
@@ -91,7 +91,6 @@ def test_states_are_true_after_slurm_has_forgotten(site, slurm, accounting):
     )
 
 
-@pytest.mark.extra
 def test_slurms_own_time_limit(site, slurm):
     job = slurm.json("run", "-d", "--", "sh", "-c", "trap 'exit 0' TERM; echo ready; sleep 300 & wait")
     until(lambda: slurm("logs").stdout)
@@ -100,7 +99,6 @@ def test_slurms_own_time_limit(site, slurm):
     assert (status["state"], status["tasks"]["succeeded"]) == ("timeout", 0)
 
 
-@pytest.mark.extra
 def test_requeue_before_the_time_limit_is_bounded(site, slurm):
     script = 'trap "echo saved $GPUHOP_ATTEMPT ${#TOKEN}; exit 0" USR1; sleep 300 & wait'
     options = ["--requeue", "--max-requeues", "1", "-t", "5s", "--save-signal", "usr1", "--secret", "TOKEN"]
@@ -121,7 +119,7 @@ def test_a_limit_that_comes_early_requeues_too(site, slurm):
 
 
 @pytest.mark.parametrize(
-    "shape", [extra(["--sbatch=--nodelist=n2"]), ["--nodes", "2"], extra(["--nodes", "2", "--ranks-per-gpu", "1"])]
+    "shape", [["--sbatch=--nodelist=n2"], ["--nodes", "2"], ["--nodes", "2", "--ranks-per-gpu", "1"]]
 )
 def test_a_sites_grace_time_is_used_to_save_and_the_job_returns(site, slurm, shape):
     # The save takes longer than the cluster's KillWait.
@@ -328,7 +326,6 @@ def test_a_connection_that_drops_at_any_step_leaves_one_job_or_none(site, slurm,
     assert len(site.slurm_jobs()) - before == len(jobs)
 
 
-@pytest.mark.extra
 def test_with_the_controller_down_nothing_is_guessed(site, slurm):
     job = slurm.start("run", "--", "sh", "-c", f"echo ready; until [ -e {site.shared}/go ]; do sleep 0.1; done")
     until(lambda: slurm("logs").stdout)

@@ -35,7 +35,6 @@ def stat(site):
     return ["--on", "stat", "--nodes", "2", "--requeue", "--image", site.cluster.sif]
 
 
-@pytest.mark.extra
 def test_torchrun_on_two_nodes_survives_a_preemption(site, stat):
     if sys.version_info[:2] != (3, 11):
         pytest.skip("the image's Python is 3.11, and must be able to import this environment's PyTorch")

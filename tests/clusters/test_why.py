@@ -41,7 +41,6 @@ def test_data_and_environment_on_a_host_with_an_old_python(site):
     assert "Python version: 3.6" in hop("env", "--on", "old").stdout
 
 
-@pytest.mark.extra
 def test_data_on_a_claim_is_checked_by_a_pod_without_gpus(pods):
     folder, hop = pods.with_claim(), pods.hop
     (folder / "shard.bin").touch()
