@@ -1,7 +1,6 @@
 """Read a Sandbox's output in the background, in a way that can be stopped."""
 
 import asyncio
-import atexit
 import contextlib
 import queue
 import threading
@@ -60,13 +59,10 @@ def _read_in_background(chunks: AsyncIterator[bytes]) -> Tail:
         received.put(None)
 
     def stop() -> None:
-        atexit.unregister(stop)
         with contextlib.suppress(RuntimeError):  # The stream has ended, and its loop is closed.
             loop.call_soon_threadsafe(task.cancel)
         thread.join(_STOP_SECONDS)
 
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
-    # This runs before the SDK's own exit handler, which prints a traceback if a read is still waiting.
-    atexit.register(stop)
     return Tail(iter(received.get, None), stop)

@@ -62,9 +62,3 @@ class FedBackend(PodBackend):
             return seen.state == "running"
 
         tail.apply(mirror, note, pod, source.lines(), fill_gap)
-
-    def _leave(self) -> None:
-        super()._leave()
-        for tails in self._tails.values():
-            for each in tails.values():
-                each.stop()

@@ -1,5 +1,6 @@
 """Read a pod's output in the background, and apply the feed that it holds."""
 
+import atexit
 import contextlib
 import threading
 import time
@@ -14,12 +15,19 @@ _MOST_CHUNKS_HELD = 1000
 
 class Tail:
     def __init__(self, chunks: Iterable[bytes], stop: Callable[[], None] = lambda: None) -> None:
-        self.stop = stop
+        self._stop = stop
         self._chunks: deque[bytes] = deque()
         self._partial = b""
         self._heard_at = time.monotonic()
         self._thread = threading.Thread(target=self._read, args=[chunks], daemon=True)
         self._thread.start()
+        # Exit handlers run last to first, so this precedes that of an SDK, which fails on a read that still waits.
+        atexit.register(self.stop)
+
+    def stop(self) -> None:
+        """Stops reading."""
+        atexit.unregister(self.stop)
+        self._stop()
 
     @property
     def is_spent(self) -> bool:
