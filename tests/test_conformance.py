@@ -74,7 +74,6 @@ def test_a_sweep_keeps_files_and_resumes(on):
     assert on.json("ls") == []
 
 
-# CI maps on Slurm and Modal in `clusters/test_mapping.py`.
 MAPPED = [name for name in [*PLACES, *SERVICES] if "no-python" not in name]
 
 

@@ -8,7 +8,6 @@ from harness import until
 
 pytestmark = pytest.mark.cluster
 both = pytest.mark.parametrize("generation", [1, 2])
-each_generation = pytest.mark.parametrize("generation", [1, 2])
 
 
 @both
@@ -63,7 +62,7 @@ def test_a_failed_job_that_the_site_makes_again_does_not_run_again(pods):
     assert [(task["exit_code"], task["attempts"]) for task in hop.tasks()] == [(3, 1)]
 
 
-@each_generation
+@both
 def test_an_unclear_answer_makes_one_workload_or_none(pods, generation):
     runai, hop = pods.runai(generation), pods.hop
     runai.fail_next("submit", after=False)
@@ -74,7 +73,7 @@ def test_an_unclear_answer_makes_one_workload_or_none(pods, generation):
     assert len(pods.get("jobs")) == 1
 
 
-@each_generation
+@both
 def test_an_image_that_cannot_run_the_job(pods, generation):
     pods.runai(generation)
     hop = pods.hop

@@ -247,11 +247,8 @@ def test_an_unclear_create_is_never_repeated(runpod):
     assert (len(runpod.pods), hop.status()["state"]) == (2, "failed")
 
 
-@pytest.mark.parametrize(
-    ("step", "pod_may_end_itself"),
-    [(STEPS[2], True), *((step, False) for step in STEPS[2:]), *((step, True) for step in STEPS[3:])],
-    ids=lambda value: "".join(value).replace("/", "-") if isinstance(value, tuple) else None,
-)
+@pytest.mark.parametrize("pod_may_end_itself", [False, True])
+@pytest.mark.parametrize("step", STEPS[2:], ids=lambda step: "".join(step).replace("/", "-"))
 def test_a_client_killed_at_each_step_leaves_no_pod(runpod, step, pod_may_end_itself):
     is_never_served = pod_may_end_itself and step in STEPS[2:4]
     hop = runpod.target(boot_time="8s" if is_never_served else "60s", linger="10s")
