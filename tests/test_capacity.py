@@ -9,8 +9,8 @@ import pytest
 
 from gpuhop.backends.kubernetes import capacity as kubernetes
 from gpuhop.backends.runai import capacity as runai
-from gpuhop.host import slurm_capacity
 from gpuhop.model import capacity
+from gpuhop.remote.schedulers.slurm import capacity as slurm_capacity
 from harness import Terminal, card, is_alive, until, uuid
 
 

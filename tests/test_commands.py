@@ -25,7 +25,7 @@ def test_help_and_ls_import_nothing_heavy(hop):
     for command in ("--help", "ls"):
         imports = hop(command, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
         assert "click" in imports
-        assert not {"rich", "tomlkit", "zipfile", "msgspec", "gpuhop.client.job"} & set(imports.split())
+        assert not {"rich", "tomlkit", "zipfile", "msgspec", "gpuhop.jobs.handle"} & set(imports.split())
 
 
 def test_native_windows_says_how(hop):

@@ -7,11 +7,11 @@ import subprocess
 
 import pytest
 
-from gpuhop.formats.errors import GpuhopError
-from gpuhop.host import receiving, sending
-from gpuhop.host.copying import CHUNK_BYTES, DROPPED
+from gpuhop.remote.system.errors import GpuhopError
+from gpuhop.remote.transfer import receive, send
+from gpuhop.remote.transfer.protocol import CHUNK_BYTES, DROPPED
 from gpuhop.transport.local import LocalTransport
-from gpuhop.transport.relay import Line
+from gpuhop.transport.transfer import Line
 from harness import Terminal, until
 from trees import awkward_tree, describe, parts_in
 
@@ -75,7 +75,7 @@ def test_a_cut_copy_goes_on_unless_the_source_is_another(hop, is_rewritten):
 
 def test_a_file_that_changes_while_it_is_read_is_left_out(tmp_path):
     (tmp_path / "log").write_bytes(bytes(8 << 20))
-    line = Line("", LocalTransport("/", None).stream(sending.send, str(tmp_path / "log"), False, False))
+    line = Line("", LocalTransport("/", None).stream(send.send, str(tmp_path / "log"), False, False))
     line.read()
     line.write({})
     line.read()
@@ -143,7 +143,7 @@ def test_a_terminal_gets_a_bar(hop):
 def offered(folder, *entries):
     """A receiver that has been offered these."""
     source = {"path": "/nowhere", "real": "/nowhere", "identity": []}
-    line = Line("", LocalTransport("/", None).stream(receiving.receive, str(folder), False, source, False))
+    line = Line("", LocalTransport("/", None).stream(receive.receive, str(folder), False, source, False))
     line.read()
     line.write({"name": "", "merges": True})
     line.read()

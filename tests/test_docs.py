@@ -3,11 +3,11 @@ import subprocess
 from pathlib import Path
 
 from gpuhop import backends
-from gpuhop.checks.findings import CODES
-from gpuhop.diagnosis import rules
+from gpuhop.features.why import rules
 from gpuhop.model.capabilities import Can
 from gpuhop.model.options import OPTIONS
 from gpuhop.model.target import KINDS, SETTINGS
+from gpuhop.remote.checks.findings import CODES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]

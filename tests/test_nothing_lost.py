@@ -80,12 +80,12 @@ def test_a_blob_that_is_damaged_after_it_was_sent_is_not_run(hop):
 
 
 def test_a_cut_upload_is_begun_again(tmp_path):
-    from gpuhop.host import code
+    from gpuhop.remote.jobdir import snapshots
 
     folder = f"{tmp_path}/jobs/abc123"
-    code.missing(folder, [])
-    code.put(folder, [("hash", 0, b"first ", False)])
-    code.put(folder, [("hash", 0, b"first ", False), ("hash", 6, b"second", True)])
+    snapshots.missing(folder, [])
+    snapshots.put(folder, [("hash", 0, b"first ", False)])
+    snapshots.put(folder, [("hash", 0, b"first ", False), ("hash", 6, b"second", True)])
     assert (tmp_path / "blobs/hash").read_bytes() == b"first second"
 
 

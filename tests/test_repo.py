@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from gpuhop.client.repo import urls
+from gpuhop.features.repo import urls
 
 TOKEN = "ghp_" + "a1B2c3D4e5F6" * 3
 BIG = b"\0" + os.urandom(3000)

@@ -14,13 +14,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import browser
-from gpuhop.formats.journal import TaskStatus
-from gpuhop.formats.metric_lines import LineReader
-from gpuhop.formats.request import Job, Settings
-from gpuhop.host import feed, metrics
-from gpuhop.report import charts, usage
-from gpuhop.report.sweep import Row, Sweep
-from gpuhop.runner.usage_log import UsageLog
+from gpuhop.features.report import charts, usage
+from gpuhop.features.report.sweep import Row, Sweep
+from gpuhop.remote.host import metrics
+from gpuhop.remote.host.metric_lines import LineReader
+from gpuhop.remote.jobdir.journal import TaskStatus
+from gpuhop.remote.jobdir.spec import Job, Settings
+from gpuhop.remote.pod import log_stream
+from gpuhop.remote.runner.coordinator.usage_log import UsageLog
 from harness import STANDINS, card, is_alive, until
 
 HOSTILE = ["</script><img src=x onerror=alert(1)>", '"><svg onload=alert(2)>', "<!--<script>", "=1+1", "&amp;"]
@@ -246,7 +247,7 @@ def test_a_job_says_which_gpus_did_nothing(hop):
     hop.start("run", "-g", 4, "--", "sh", "-c", script)
     wait_for_samples(hop, 3)
     folder = str(hop.job_folders()[0])
-    feeder = feed.Feeder(folder, 0, {})
+    feeder = log_stream.Feeder(folder, 0, {})
     assert "starts/0.1/usage.jsonl" in [piece.path for piece in feeder.pieces()]
     hop.write("go", "")
     said = hop("wait").stderr

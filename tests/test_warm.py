@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from gpuhop.runner.warm import commands
+from gpuhop.remote.runner.agent import warm_commands
 from harness import until
 
 pytestmark = pytest.mark.runner
@@ -403,4 +403,4 @@ def test_uv_run(hop, library):
     ],
 )
 def test_a_line_that_needs_bash_is_left_to_it(line):
-    assert commands.parse(["bash", "-c", "--", line], {"SPLIT": "a b"}) is None
+    assert warm_commands.parse(["bash", "-c", "--", line], {"SPLIT": "a b"}) is None

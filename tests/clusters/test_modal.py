@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from gpuhop.backends.modal import bridge, visits
+from gpuhop.backends.modal import connections, exec
 from harness import until
 
 pytestmark = pytest.mark.cluster
@@ -124,7 +124,7 @@ def test_a_session_carries_bytes_both_ways_and_ends_with_either_side(hop, modal,
         monkeypatch.setenv(name, value)
 
     def session(script):
-        opened = stack.enter_context(visits.door(modal.sandboxes[0].id).session(subprocess.PIPE))
+        opened = stack.enter_context(connections.door(modal.sandboxes[0].id).session(subprocess.PIPE))
         opened.stdin.write(b"{ echo up; %s; exit; }\n" % script)
         opened.stdin.flush()
         assert opened.stdout.readline() == b"up\n"
@@ -148,6 +148,6 @@ def test_a_helper_that_nobody_attends_ends_itself(hop, modal):
     with client(hop, "visit.phase(); os._exit(0)") as process:
         process.wait()
     until(lambda: not sessions(modal))
-    os.utime(modal.sandboxes[0].machine.root / bridge.HEARD.lstrip("/"), (0, 0))
+    os.utime(modal.sandboxes[0].machine.root / exec.HEARD.lstrip("/"), (0, 0))
     until(lambda: not modal.running())
     assert modal.sandboxes[0].reason == "exited"

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpuhop.model import units
-from gpuhop.runner.containers import Container, pyxis_name
+from gpuhop.model import parsers
+from gpuhop.remote.containers.runtime_commands import Container, pyxis_name
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_pyxis_names(typed, name):
 
 
 def test_mounts():
-    assert [units.mount(text) for text in ("/a", "/a:/b", "/a:/b:ro", "/a:ro", "~/a:/b:rw")] == [
+    assert [parsers.mount(text) for text in ("/a", "/a:/b", "/a:/b:ro", "/a:ro", "~/a:/b:rw")] == [
         "/a:",
         "/a:/b",
         "/a:/b:ro",
@@ -43,4 +43,4 @@ def test_mounts():
         "~/a:/b",
     ]
     with pytest.raises(ValueError, match="absolute"):
-        units.mount("/a:b")
+        parsers.mount("/a:b")

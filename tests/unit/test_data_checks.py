@@ -13,8 +13,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from gpuhop.checks import syntax
-from gpuhop.host.checking import trees
+from gpuhop.remote.checks import syntax
+from gpuhop.remote.host.preflight import trees
 
 MISFIT = b'{"w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 4]}}'
 NOISE = bytes(range(1, 256)) * 8

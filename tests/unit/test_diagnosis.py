@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuhop.checks.findings import CODES
-from gpuhop.diagnosis import environments, lines, rules, verdict
+from gpuhop.features.why import environment_diff, lines, root_cause, rules
+from gpuhop.remote.checks.findings import CODES
 
 SAMPLES = Path(__file__).parents[3] / "shared/samples"
 needs_samples = pytest.mark.skipif(not SAMPLES.exists(), reason="the samples are not at hand")
@@ -26,7 +26,7 @@ def crash(exception, prefix="", top="<module>"):
 
 
 def why(log):
-    return verdict.diagnose(lines.blocks(io.BytesIO(log if isinstance(log, bytes) else log.encode())))
+    return root_cause.diagnose(lines.blocks(io.BytesIO(log if isinstance(log, bytes) else log.encode())))
 
 
 @pytest.mark.parametrize(
@@ -171,8 +171,8 @@ def test_the_real_samples():
         "8.9.7",
         "9.8.0",
     ]
-    a, b = (environments.parse((SAMPLES / f"env/00{n}.txt").read_text()) for n in (1, 2))
-    assert environments.differences(a, b, False)[:2] == [
+    a, b = (environment_diff.parse((SAMPLES / f"env/00{n}.txt").read_text()) for n in (1, 2))
+    assert environment_diff.differences(a, b, False)[:2] == [
         {"key": "PyTorch version", "a": "2.9.1+cu128", "b": "2.2.2"},
         {"key": "CUDA used to build PyTorch", "a": "12.8", "b": None},
     ]

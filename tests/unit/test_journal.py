@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuhop.formats.files import NewerFormat, dumps
-from gpuhop.formats.journal import SUCCEEDED, Ledger
+from gpuhop.remote.jobdir.journal import SUCCEEDED, Ledger
+from gpuhop.remote.system.files import NewerFormat, dumps
 
 
 def journal(outcomes):

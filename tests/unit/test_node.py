@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 
-from gpuhop.runner import processes
-from gpuhop.runner.gpus import cores, nvidia, pool
-from gpuhop.runner.health import Health
-from gpuhop.runner.stopping import shutdown
+from gpuhop.remote.gpus import cores, nvidia, pool
+from gpuhop.remote.runner.coordinator.health import Health
+from gpuhop.remote.stopping import shutdown
+from gpuhop.remote.system import processes
 from harness import card, until
 
 

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuhop.client import table, task_file
-from gpuhop.formats import wording
-from gpuhop.formats.errors import GpuhopError
-from gpuhop.formats.tasks import TaskList
-from gpuhop.model import grid, units
+from gpuhop.jobs.create import table, task_file
+from gpuhop.model import grid, parsers
+from gpuhop.remote.jobdir.tasks import TaskList
+from gpuhop.remote.system import formatting
+from gpuhop.remote.system.errors import GpuhopError
 
 ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 LINE_ENDS = st.sampled_from(["\n", "\r\n", "\r"])
@@ -156,25 +156,25 @@ def test_spellings_of_a_duration_agree(d, h, m, s):
         f"{d} days {h}H {m * 60 + s} sec",
     )
     seconds = ((d * 24 + h) * 60 + m) * 60 + s
-    assert {units.duration(text) for text in spellings} == {seconds}
-    assert units.duration(wording.duration(seconds)) == pytest.approx(seconds, rel=0.05)
+    assert {parsers.duration(text) for text in spellings} == {seconds}
+    assert parsers.duration(formatting.duration(seconds)) == pytest.approx(seconds, rel=0.05)
 
 
 @pytest.mark.parametrize("text", ["1:30", "90", "", "-1h", "1h30", "nan", "infh", "1e3s", "1:99:00", "0s", "３h"])  # noqa: RUF001
 def test_unclear_limits_are_refused(text):
     with pytest.raises(ValueError, match=r"\w"):
-        units.time_limit(text)
+        parsers.time_limit(text)
 
 
 @given(st.text("0123456789.:-hmsdGB =,a", max_size=12) | st.text(max_size=8))
 def test_no_text_crashes_a_unit(text):
     for parse in (
-        units.duration,
-        units.pause,
-        units.size,
-        units.gpus,
-        units.positive,
-        units.assignment,
+        parsers.duration,
+        parsers.pause,
+        parsers.size,
+        parsers.gpus,
+        parsers.positive,
+        parsers.assignment,
         grid.parse_axis,
     ):
         try:

@@ -1,10 +1,9 @@
 import pytest
 
-from gpuhop.backends.slurm import script, states
-from gpuhop.formats import slurm_log
-from gpuhop.formats.errors import GpuhopError
-from gpuhop.formats.request import Job, Settings
-from gpuhop.host import inspection, slurm
+from gpuhop.remote.host import discovery
+from gpuhop.remote.jobdir.spec import Job, Settings
+from gpuhop.remote.schedulers.slurm import commands, job_log, script, states
+from gpuhop.remote.system.errors import GpuhopError
 
 JOB = Job("abc", "n", "run", 0.0, 1, {}, ".")
 GIGABYTE = 1 << 30
@@ -146,13 +145,13 @@ def test_waiting_in_plain_words(reason, words):
     ],
 )
 def test_log_lines_of_old_and_new_releases(line, state):
-    assert slurm_log.ending(f"noise\n{line}\n") == state
+    assert job_log.ending(f"noise\n{line}\n") == state
 
 
 def test_rows_among_noise():
     text = "CLUSTER: alps\n5|RUNNING|None|a|b\n7|CANCELLED by 1234|0:0|gpuhop-abc-1\n"
-    assert slurm.parse_rows(text) == {"gpuhop-abc-1": {"id": "7", "state": "CANCELLED", "reason": "0:0"}}
-    partitions = inspection.parse_partitions(
+    assert commands.parse_rows(text) == {"gpuhop-abc-1": {"id": "7", "state": "CANCELLED", "reason": "0:0"}}
+    partitions = discovery.parse_partitions(
         "cpu*|infinite|(null)\ng|1:00:00|gpu:a100:4(S:0,1),shard:8\ng|1:00:00|gpu:2\n"
     )
     assert [(each["name"], each["default"], each["gpus"]) for each in partitions] == [

@@ -1,7 +1,7 @@
 """The Python interface. It takes the same path as the command."""
 
-from ..client.call_results import CallFailed as CallFailed
-from ..formats.errors import GpuhopError as GpuhopError
+from ..features.map.results import CallFailed as CallFailed
+from ..remote.system.errors import GpuhopError as GpuhopError
 from ..transport import Unreachable as Unreachable
 from .jobs import Job as Job
 from .jobs import JobFailed as JobFailed

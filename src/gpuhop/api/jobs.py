@@ -9,16 +9,19 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Unpack
 
 from .. import backends
-from ..cli import attend, output, start, views
-from ..client import fetch, leftovers, records, sources, stages
-from ..client.job import JobHandle
-from ..client.logs import last_lines
-from ..formats import calls, paths
-from ..formats.errors import GpuhopError, explain
-from ..model import notices, units
+from ..cli import foreground
+from ..cli.commands import run as start
+from ..jobs import fetch, leftovers, records, stages
+from ..jobs.create import sources
+from ..jobs.handle import JobHandle
+from ..jobs.logs import last_lines
+from ..model import notices, parsers
 from ..model.options import Options
 from ..model.status import Status as _Status
+from ..remote.jobdir import calls, paths
+from ..remote.system.errors import GpuhopError, explain
 from ..transport import LoginFailed
+from ..ui import output, views
 from .keywords import AnyResumeOptions, Path, RunOptions, SweepOptions, to_flags
 
 
@@ -71,7 +74,7 @@ class Job:
     def logs(self, task: int | None = None) -> str:
         """The output so far. In a sweep each line begins with its task's number, unless `task` picks one."""
         with opened(self.id) as handle:
-            from ..cli.follow import copy_logs
+            from ..cli.commands.logs import copy_logs
 
             pieces: list[bytes] = []
             copy_logs(handle, task, pieces.append)
@@ -91,7 +94,7 @@ class Job:
                 if not status.has_ended and time.monotonic() >= until:
                     break
             else:
-                has_files = attend.bring_home(handle, status)
+                has_files = foreground.bring_home(handle, status)
                 if check and status.state != "succeeded":
                     raise failure(handle, status)
                 if check and not has_files:
@@ -103,7 +106,7 @@ class Job:
         """Bring home the files that match, or with no glob those that it keeps. Returns their folder."""
         with opened(self.id) as handle:
             try:
-                patterns = list(map(units.pattern, globs)) or None
+                patterns = list(map(parsers.pattern, globs)) or None
             except ValueError as error:
                 raise GpuhopError(str(error)) from None
             done = fetch.fetch(
@@ -173,7 +176,7 @@ def submit(kind: str, keywords: Any, flags: Options, make: sources.Maker | None 
 
 
 def failure(handle: JobHandle, status: _Status) -> JobFailed:
-    from ..cli import report
+    from ..ui import summary
 
     if status.stage == stages.PYTHON and status.exit_code:  # Resuming would not help.
         stage = handle.stages[status.stage]
@@ -181,7 +184,7 @@ def failure(handle: JobHandle, status: _Status) -> JobFailed:
         return JobFailed(
             "\n".join([f"job {handle.record.id} was refused before it took a GPU:", *said]), Status._of(status)
         )
-    return JobFailed(report.ending(handle, status, with_stage_log=True), Status._of(status))
+    return JobFailed(summary.ending(handle, status, with_stage_log=True), Status._of(status))
 
 
 def missing_files(status: _Status) -> JobFailed:

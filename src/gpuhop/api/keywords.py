@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
-from ..client.config import parse_option
-from ..formats.errors import GpuhopError
+from ..config.load import parse_option
 from ..model.options import OPTIONS
 from ..model.spelling import suggestion
+from ..remote.system.errors import GpuhopError
 
 Path = str | os.PathLike[str]
 Duration = str | datetime.timedelta

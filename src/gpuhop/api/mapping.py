@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar, Unpack
 
-from ..cli import attend, output, report, views
-from ..client.call_results import Collector
-from ..client.calls import Calls
-from ..client.job import JobHandle
-from ..formats import wording
-from ..formats.errors import GpuhopError
+from ..cli import foreground
+from ..features.map.pickling import Calls
+from ..features.map.results import Collector
+from ..jobs.handle import JobHandle
 from ..model.status import Status
+from ..remote.system import formatting
+from ..remote.system.errors import GpuhopError
+from ..ui import output, summary, views
 from . import jobs
 from .keywords import MapOptions, Path, to_flags
 
@@ -138,7 +139,7 @@ def _see_out(job: jobs.Job, has_all: bool) -> jobs.JobFailed | None:
         for status in handle.watch(lambda event: None, lambda status: None):
             if status.is_unreadable:
                 raise GpuhopError(status.reason)
-        has_files = attend.bring_home(handle, status)
+        has_files = foreground.bring_home(handle, status)
         return None if has_files or status.state != "succeeded" else jobs.missing_files(status)
 
 
@@ -169,8 +170,8 @@ class _Progress(views.View):
             done = tasks["succeeded"] + tasks["failed"]
             filled = _BAR_WIDTH * done // tasks["total"]
             left = status.seconds * (tasks["total"] - done) / done if done and not status.has_ended else 0
-            eta = f", about {wording.duration(round(left) or 1)} left" * bool(left)
-            self._draw(f"[{'#' * filled}{'-' * (_BAR_WIDTH - filled)}] {report.describe_counts(tasks)}{eta}")
+            eta = f", about {formatting.duration(round(left) or 1)} left" * bool(left)
+            self._draw(f"[{'#' * filled}{'-' * (_BAR_WIDTH - filled)}] {summary.describe_counts(tasks)}{eta}")
 
     def close(self) -> None:
         if self._line:

@@ -2,17 +2,17 @@
 
 import importlib
 
-from ..formats.errors import GpuhopError
 from ..model.target import Target
+from ..remote.system.errors import GpuhopError
 from .base import Backend
 
 _CLASSES = {
-    "local": "box.BoxBackend",
-    "ssh": "box.BoxBackend",
-    "slurm": "slurm.backend.SlurmBackend",
+    "local": "machine.BoxBackend",
+    "ssh": "machine.BoxBackend",
+    "slurm": "batch.SlurmBackend",
     "kubernetes": "kubernetes.backend.KubernetesBackend",
     "runai": "runai.backend.RunaiBackend",
-    "runpod": "runpod.backend.RunpodBackend",
+    "runpod": "cloud.backend.RunpodBackend",
     "modal": "modal.backend.ModalBackend",
 }
 _connected: dict[str, Backend] = {}

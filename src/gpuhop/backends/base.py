@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from ..formats.request import Job, Submission
-from ..host import store
 from ..model.capabilities import Can
 from ..model.status import Record, Status
 from ..model.target import DEFAULT_ROOT, Target
+from ..remote.host import file_access
+from ..remote.jobdir.spec import Job, Submission
 from ..transport import Transport
 
 _FIRST_PAUSE_SECONDS = 1.0
@@ -97,7 +97,7 @@ class Backend:
 
     def locate(self, typed: list[str], base: str | None) -> list[tuple[str, bool]]:
         """Each path made absolute, and whether it may exist."""
-        return self.transport.call(store.locate, typed, base)
+        return self.transport.call(file_access.locate, typed, base)
 
     def access(self, path: str, is_written: bool) -> Access:
         """Refuses a path that cannot be reached, or would not last. Starts and rents nothing."""
@@ -112,17 +112,17 @@ class Backend:
         return self.transport, record.folder
 
     def has_unfetched(self, record: Record) -> bool:
-        from ..host import outputs
+        from ..remote.jobdir import outputs
 
         return self.transport.call(outputs.has_unfetched, record.folder)
 
     def is_private(self, record: Record) -> bool:
         """Tell whether only this user can write to the job's real folder."""
-        return self.transport.call(store.is_private, record.folder)
+        return self.transport.call(file_access.is_private, record.folder)
 
     def delete(self, record: Record, newest: int | None = None) -> None:
         """With `newest`, refuse a job that has had a later submission than that."""
-        self.transport.call(store.remove_job, record.folder, record.id, newest)
+        self.transport.call(file_access.remove_job, record.folder, record.id, newest)
 
     def end_leftovers(self, names: Sequence[str]) -> None:
         """Of the machines that were rented under these names, end those that have no business running."""
@@ -159,8 +159,8 @@ def reach(target: Target) -> Transport:
     settings = target.settings
     root = settings.get("root", DEFAULT_ROOT)
     if "host" in settings:
-        from ..transport.connection import Connection
-        from ..transport.shell import ShellTransport
+        from ..transport.rpc import ShellTransport
+        from ..transport.ssh import Connection
 
         return ShellTransport(Connection(settings["host"], settings.get("ssh_args", [])), root, settings.get("python"))
     from ..transport.local import LocalTransport

@@ -3,22 +3,24 @@
 import importlib
 from collections.abc import Iterator
 
-from ..formats.errors import GpuhopError
-from ..host import capacity as machine
 from ..model import capacity
 from ..model.capacity import Capacity
 from ..model.target import POD_KINDS, Target
+from ..remote.host import capacity as machine
+from ..remote.system.errors import GpuhopError
 from .base import reach
 
 
 def ask(target: Target) -> Iterator[Capacity]:
     """Ever fuller answers, so that a quota command which hangs costs nothing else."""
     if target.kind in POD_KINDS:
-        yield importlib.import_module(f".{target.backend_kind}.capacity", __package__).ask(target)
+        yield importlib.import_module(
+            f".{target.backend_kind}.capacity".replace("runpod", "cloud.runpod"), __package__
+        ).ask(target)
         return
     transport = reach(target)
     if target.kind == "slurm":
-        from ..host import slurm_capacity
+        from ..remote.schedulers.slurm import capacity as slurm_capacity
 
         facts = transport.call(slurm_capacity.survey)
     else:

@@ -40,8 +40,8 @@ def _exit_after(error: Exception) -> None:
         sys.exit(130)
     import click
 
-    from ..formats.errors import explain_any
-    from .output import say
+    from ..remote.system.errors import explain_any
+    from ..ui.output import say
 
     if isinstance(error, click.Abort):  # Ctrl-C at a question.
         sys.exit(130)

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import click
 
-from ..formats.errors import GpuhopError
 from ..model.options import OPTIONS, Option
+from ..remote.system.errors import GpuhopError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -58,10 +58,10 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
 
 def complete_from_config(section: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
     def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
-        from ..client import config
+        from ..config import load
 
         try:
-            return [name for name in getattr(config.load(os.getcwd()), section) if name.startswith(typed)]
+            return [name for name in getattr(load.load(os.getcwd()), section) if name.startswith(typed)]
         except GpuhopError:
             return []
 
@@ -90,7 +90,7 @@ def _declare(option: Option) -> Callable[[Function], Function]:
 
 
 def _complete_jobs(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
-    from ..client import records
+    from ..jobs import records
 
     words = (word for record in records.newest_first() for word in (record.id, record.name))
     return [word for word in dict.fromkeys(words) if word.startswith(typed)][:100]

@@ -9,30 +9,30 @@ from typing import Any
 import click
 
 from .. import __version__
-from ..formats.files import list_folder
 from ..model import notices
+from ..remote.system.files import list_folder
 from ..transport.home import rentals
-from . import output
+from ..ui import output
 
 # The module of each, and its line in --help.
 _COMMANDS = {
-    "run": ("start", "Run one command on a free GPU."),
-    "sweep": ("start", "Run many tasks, one on each GPU at a time."),
+    "run": ("run", "Run one command on a free GPU."),
+    "sweep": ("run", "Run many tasks, one on each GPU at a time."),
     "shell": ("shell", "Open a terminal beside the GPUs, or enter a job."),
-    "ls": ("listing", "List jobs, newest first."),
-    "status": ("listing", "Show a job and its tasks."),
-    "logs": ("follow", "Print what a job's tasks have printed."),
-    "wait": ("follow", "Wait for a job to end, and exit with its code."),
-    "cancel": ("manage", "Stop jobs."),
-    "resume": ("start", "Run the tasks of a job that did not succeed."),
+    "ls": ("status", "List jobs, newest first."),
+    "status": ("status", "Show a job and its tasks."),
+    "logs": ("logs", "Print what a job's tasks have printed."),
+    "wait": ("logs", "Wait for a job to end, and exit with its code."),
+    "cancel": ("cancel", "Stop jobs."),
+    "resume": ("run", "Run the tasks of a job that did not succeed."),
     "fetch": ("fetch", "Bring a job's files home."),
-    "rm": ("manage", "Delete jobs that have ended, with their logs and outputs."),
+    "rm": ("cancel", "Delete jobs that have ended, with their logs and outputs."),
     "check": ("check", "Look for faults in data, code and environment."),
     "why": ("why", "Say why a job failed, waits or has gone quiet."),
     "env": ("env", "Print an environment, or compare two."),
     "trace": ("trace", "Say where the time went, or what changed."),
     "timeit": ("timeit", "Time statements of PyTorch, JAX or plain Python."),
-    "report": ("results", "Table a sweep's parameters and metrics, or make a page of them."),
+    "report": ("report", "Table a sweep's parameters and metrics, or make a page of them."),
     "target": ("target", "Add, list, check and remove the places where jobs run."),
     "gpus": ("gpus", "Show free GPUs, queues and prices on every target."),
     "forward": ("forward", "Bring a job's ports to this machine."),
@@ -50,7 +50,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _COMMANDS:
             module, summary = _COMMANDS[cmd_name]
-            command: click.Command = getattr(importlib.import_module(f".{module}", __package__), cmd_name)
+            command: click.Command = getattr(importlib.import_module(f".commands.{module}", __package__), cmd_name)
             command.short_help = summary
             return command
         if ctx.resilient_parsing or cmd_name.startswith("-"):
@@ -87,6 +87,6 @@ def gpuhop() -> None:
     """
     notices.listeners.append(output.say)
     if list_folder(rentals()):
-        from ..client import leftovers
+        from ..jobs import leftovers
 
         leftovers.end_all()

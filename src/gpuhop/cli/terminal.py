@@ -9,11 +9,12 @@ import termios
 import tty
 from collections.abc import Iterator
 
-from ..client.entrance import Entrance
-from ..formats import channels, files
-from ..formats.errors import GpuhopError
-from ..formats.files import Json
-from . import output
+from ..features.attach.connection import Entrance
+from ..remote.attach import mux
+from ..remote.system import files
+from ..remote.system.errors import GpuhopError
+from ..remote.system.files import Json
+from ..ui import output
 
 
 def is_present() -> bool:
@@ -26,17 +27,17 @@ def attend(entrance: Entrance, request: Json, on_terminal: bool) -> int | None:
         request = {**request, "size": _size(), "term": os.environ.get("TERM", "")}
     channel, code = entrance.open(request), None
     with _raw(channel) if on_terminal else contextlib.nullcontext():
-        typist = channels.in_background(_send_input, channel)
+        typist = mux.in_background(_send_input, channel)
         try:
-            for kind, data in iter(channel.receive, (channels.CLOSE, b"")):
-                message = files.loads(data) if kind == channels.MESSAGE else {}
+            for kind, data in iter(channel.receive, (mux.CLOSE, b"")):
+                message = files.loads(data) if kind == mux.MESSAGE else {}
                 if "error" in message:
                     raise GpuhopError(message["error"])
                 if message.get("is_again"):
                     output.say("back in the terminal that was cut off\r")
                 code = message.get("exit", code)
-                if kind in (channels.DATA, channels.ERRORS):
-                    (output.write if kind == channels.DATA else output.write_error)(data)
+                if kind in (mux.DATA, mux.ERRORS):
+                    (output.write if kind == mux.DATA else output.write_error)(data)
         finally:
             channel.close()
             typist.join(1)
@@ -49,7 +50,7 @@ def attend(entrance: Entrance, request: Json, on_terminal: bool) -> int | None:
 _PLAIN_SCREEN = b"\x1b[0m\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1006l\x1b[?2004l\n"
 
 
-def _send_input(channel: channels.Channel) -> None:
+def _send_input(channel: mux.Channel) -> None:
     """It stops with the channel, so that it takes no key that is meant for what comes after."""
 
     def read(most: int) -> bytes:
@@ -59,13 +60,13 @@ def _send_input(channel: channels.Channel) -> None:
         return b""
 
     channel.pour(read)
-    channel.send(channels.END)
+    channel.send(mux.END)
 
 
 @contextlib.contextmanager
-def _raw(channel: channels.Channel) -> Iterator[None]:
+def _raw(channel: mux.Channel) -> Iterator[None]:
     def resized(number: int, frame: object) -> None:
-        channels.in_background(lambda: channel.tell({"size": _size()}))
+        mux.in_background(lambda: channel.tell({"size": _size()}))
 
     saved = termios.tcgetattr(0)
     former = {signal.SIGWINCH: signal.signal(signal.SIGWINCH, resized)}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..formats.files import Json
+from ..remote.system.files import Json
 
 
 class Gpus(NamedTuple):

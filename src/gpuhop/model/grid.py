@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..formats.errors import GpuhopError
-from ..formats.tasks import axis_size, axis_value, fill
+from ..remote.jobdir.tasks import axis_size, axis_value, fill
+from ..remote.system.errors import GpuhopError
 from .spelling import suggestion
 
 MOST_TASKS = 10_000_000

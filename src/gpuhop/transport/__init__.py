@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import IO, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from ..formats.errors import GpuhopError
+from ..remote.system.errors import GpuhopError
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

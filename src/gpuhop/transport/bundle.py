@@ -5,35 +5,33 @@ import os
 import sys
 from types import CodeType
 
-from ..formats.files import read_bytes
+from ..remote.system.files import read_bytes
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_TRAVELLING = ("formats", "checks", "payloads", "runner", "host")
+_REMOTE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "remote")
 _BORROWED = ("gpuhop/cloudpickle/__init__.py", "gpuhop/cloudpickle/cloudpickle.py")  # For the calls of `map`.
 _MAIN = b"""import sys
 if sys.argv[1:2] == ["pod"]:
-    from gpuhop.host.pod import main
+    from gpuhop.pod.entrypoint import main
 else:
-    from gpuhop.runner.main import main
+    from gpuhop.main import main
 main()
 """
 
 
 @functools.cache
 def _sources() -> dict[str, bytes]:
-    sources = {"__main__.py": _MAIN, "gpuhop/__init__.py": b""}
-    for top in _TRAVELLING:
-        for folder, _, names in os.walk(f"{_PACKAGE}/{top}"):
-            for name in names:
-                if name.endswith(".py"):
-                    sources[f"gpuhop{folder.removeprefix(_PACKAGE)}/{name}"] = read_bytes(f"{folder}/{name}")
+    sources = {"__main__.py": _MAIN}
+    for folder, _, names in os.walk(_REMOTE):
+        for name in names:
+            if name.endswith(".py"):
+                sources[f"gpuhop{folder.removeprefix(_REMOTE)}/{name}"] = read_bytes(f"{folder}/{name}")
     sources.update({path: read_bytes(_origin(path)) for path in _BORROWED})
     return dict(sorted(sources.items()))
 
 
 def _origin(path: str) -> str:
     if path not in _BORROWED:
-        return f"{os.path.dirname(_PACKAGE)}/{path}"
+        return _REMOTE + path.removeprefix("gpuhop")
     from importlib.util import find_spec
 
     spec = find_spec("cloudpickle")
@@ -72,7 +70,7 @@ def _code(path: str, source: bytes) -> CodeType:
     """From this installation's cache of bytecode, where it can be."""
     from importlib.machinery import SourceFileLoader
 
-    if not path.startswith("gpuhop/") or not source:
+    if not path.startswith("gpuhop/"):
         return compile(source, path, "exec", dont_inherit=True)
     code = SourceFileLoader(path, _origin(path)).get_code(path)
     assert code

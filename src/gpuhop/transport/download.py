@@ -5,8 +5,8 @@ import hashlib
 import os
 from collections import deque
 
-from ..formats.errors import GpuhopError
-from ..host import outputs
+from ..remote.jobdir import outputs
+from ..remote.system.errors import GpuhopError
 from . import Transport
 
 _BATCH_BYTES = 8 << 20

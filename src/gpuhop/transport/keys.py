@@ -2,7 +2,7 @@
 
 import subprocess
 
-from ..formats.errors import GpuhopError
+from ..remote.system.errors import GpuhopError
 
 
 def make_key(path: str) -> None:

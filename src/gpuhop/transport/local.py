@@ -4,8 +4,8 @@ import os
 import sys
 from collections.abc import Callable
 
-from ..formats.files import write_atomically
-from ..host import login
+from ..remote.system import login
+from ..remote.system.files import write_atomically
 from . import Arguments, Conversation, Result, Stream, bundle
 
 
@@ -24,7 +24,7 @@ class LocalTransport:
         import socket
         import threading
 
-        from ..host import server
+        from ..remote.host import server
 
         ours, theirs = socket.socketpair()
 

@@ -8,23 +8,25 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...formats import files, gpu_names, paths, wording
-from ...formats.errors import GpuhopError
-from ...formats.files import Json
-from ...formats.order import Order, desk
-from ...formats.request import Job, Settings, Submission
-from ...host import capsule, survey
 from ...model import notices
 from ...model.capabilities import Can
 from ...model.status import Record
 from ...model.target import Target
+from ...remote.gpus import gpu_names
+from ...remote.jobdir import paths, shard_state
+from ...remote.jobdir.pod_spec import Order, desk
+from ...remote.jobdir.spec import Job, Settings, Submission
+from ...remote.pod import archive
+from ...remote.system import files, formatting
+from ...remote.system.errors import GpuhopError
+from ...remote.system.files import Json
 from ...transport import LoginFailed, Unreachable, bundle
 from ..base import Plan, Proof, sharing_advice
 from ..pods import request
 from ..pods.backend import Sighting
-from ..pods.fed import FedBackend
+from ..pods.connection import Visit
+from ..pods.log_reader import FedBackend
 from ..pods.mirror import Mirror, Note
-from ..pods.storage import Visit
 from ..pods.tail import Tail
 from . import manifest, states
 from .kubectl import Kubectl
@@ -137,7 +139,7 @@ class KubernetesBackend(FedBackend):
         return False
 
     def _warn_of_no_storage(self, settings: Settings) -> str:
-        wait = wording.duration(request.linger(self._site))
+        wait = formatting.duration(request.linger(self._site))
         return (
             f"{self.target.name} has no `volume`, so only logs, $GPUHOP_OUT and --keep files leave the pod. If "
             f"they are over 3 MB, it waits {wait} for a client, and then they are lost; so are those of a pod "
@@ -178,7 +180,7 @@ class KubernetesBackend(FedBackend):
         order = self._order(mirror, note)._replace(feeds=True, is_requeued=settings.requeue and nodes == 1)
         if nodes > 1:
             peers = [f"{note.name}-{node}.{note.name}" for node in range(nodes)]
-            order = order._replace(peers=peers, attempt=survey.next_attempt(mirror.folder))
+            order = order._replace(peers=peers, attempt=shard_state.next_attempt(mirror.folder))
         contents = {"runner.pyz": bundle.shrink(f"{mirror.folder}/{paths.RUNNER}")}
         room = _SECRET_BYTES - len(contents["runner.pyz"]) - len(files.dumps([order, dict(secrets)])) - 2048
         order = self._route_capsule(mirror, note, order, contents, room)
@@ -194,7 +196,7 @@ class KubernetesBackend(FedBackend):
         """In the Secret, through the storage, or by a client that waits for the pod."""
         small = _Bounded(room)
         with contextlib.suppress(OverflowError):
-            capsule.pack(mirror.folder, small, mirror.must_bring_outputs(note))
+            archive.pack(mirror.folder, small, mirror.must_bring_outputs(note))
             contents["capsule"] = small.getvalue()
             return order._replace(capsule=f"{manifest.SECRET_PATH}/capsule")
         if not note.is_durable:

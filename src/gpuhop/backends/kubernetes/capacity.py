@@ -1,10 +1,10 @@
 """A cluster's GPUs, as far as the user may list its nodes and pods."""
 
-from ...formats.errors import GpuhopError
-from ...formats.files import Json
 from ...model import capacity
 from ...model.capacity import Capacity, Gpus, Holder, Node
 from ...model.target import Target
+from ...remote.system.errors import GpuhopError
+from ...remote.system.files import Json
 from ...transport import Unreachable
 from . import manifest
 from .kubectl import Kubectl

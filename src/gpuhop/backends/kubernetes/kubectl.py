@@ -7,9 +7,9 @@ import subprocess
 from collections.abc import Mapping
 from typing import Any
 
-from ...formats.errors import GpuhopError
+from ...remote.system.errors import GpuhopError
 from ...transport import LoginFailed, Unreachable
-from ...transport.shell import Command
+from ...transport.rpc import Command
 from ..pods.tail import Tail
 from .manifest import CONTAINER
 

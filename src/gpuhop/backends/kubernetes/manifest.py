@@ -6,10 +6,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ...formats.errors import GpuhopError
-from ...formats.files import Json
-from ...formats.order import FIND_PYTHON, REQUEUE_EXIT, RESTARTS_VARIABLE, desk
-from ...formats.request import Settings
+from ...remote.jobdir.pod_spec import FIND_PYTHON, REQUEUE_EXIT, RESTARTS_VARIABLE, desk
+from ...remote.jobdir.spec import Settings
+from ...remote.system.errors import GpuhopError
+from ...remote.system.files import Json
 from ..pods import request
 
 CONTAINER = "gpuhop"

@@ -4,12 +4,12 @@ import re
 import time
 from datetime import datetime
 
-from ...formats import wording
-from ...formats.files import Json
-from ...formats.order import NO_PYTHON_EXIT, REQUEUE_EXIT
+from ...remote.jobdir.pod_spec import NO_PYTHON_EXIT, REQUEUE_EXIT
+from ...remote.system import formatting
+from ...remote.system.files import Json
 from ..pods.backend import Sighting
 from ..pods.request import NO_PYTHON
-from ..verdict import Verdict
+from ..state import Verdict
 from .manifest import CONTAINER
 
 STARTING = "its pod is starting"
@@ -113,7 +113,7 @@ def _failure(condition: Json, pods: list[Json]) -> Verdict | None:
         ended = _state(pod).get("terminated", {})
         code = ended.get("exitCode")
         if ended.get("reason") == "OOMKilled":
-            return Verdict("oom", wording.OUT_OF_MEMORY, code)
+            return Verdict("oom", formatting.OUT_OF_MEMORY, code)
         if why := _disruption(pod):
             return Verdict("preempted", f"its pod was evicted: {why}")
         if ended.get("reason") in ("StartError", "ContainerCannotRun"):
@@ -121,7 +121,7 @@ def _failure(condition: Json, pods: list[Json]) -> Verdict | None:
         if pod["status"].get("reason"):
             return Verdict("failed", f"its node refused it ({pod['status']['reason']}): {pod['status'].get('message')}")
         if code and _node(pod):
-            return Verdict("failed", f"{wording.exit_code(code)} on node {_node(pod)}", code)
+            return Verdict("failed", f"{formatting.exit_code(code)} on node {_node(pod)}", code)
         if code == NO_PYTHON_EXIT:
             return Verdict("failed", NO_PYTHON)
     return Verdict("preempted", "its pod was evicted") if "DisruptionTarget" in message else None

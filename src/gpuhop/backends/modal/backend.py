@@ -9,24 +9,25 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...formats import files, paths, wording
-from ...formats.errors import GpuhopError
-from ...formats.order import FIND_PYTHON, NO_PYTHON_EXIT
-from ...formats.request import Job, Submission
-from ...host import capsule, submissions
 from ...model import notices
 from ...model.capabilities import Can
 from ...model.status import Record, Status
+from ...remote.jobdir import paths, submissions
+from ...remote.jobdir.pod_spec import FIND_PYTHON, NO_PYTHON_EXIT
+from ...remote.jobdir.spec import Job, Submission
+from ...remote.pod import archive
+from ...remote.system import files, formatting
+from ...remote.system.errors import GpuhopError
 from ...transport import Unreachable, bundle
 from ..base import Access, Plan, Proof, sharing_advice
 from ..pods import request
 from ..pods.backend import Sighting
-from ..pods.fed import FedBackend
+from ..pods.connection import Storage, Visit
+from ..pods.log_reader import FedBackend
 from ..pods.mirror import Mirror, Note
-from ..pods.storage import Storage, Visit
 from ..pods.tail import Tail
-from ..verdict import Verdict
-from . import output, prices, sdk, visits
+from ..state import Verdict
+from . import connections, output, prices, sdk
 from .volume import VolumeStorage
 
 _APP = "gpuhop"
@@ -40,7 +41,9 @@ _FAILURES = {
     "app_stopped": Verdict("cancelled", "its app was stopped from outside gpuhop"),
     "scheduling_timeout": Verdict("failed", "Modal had no such machine free"),
     "spend_limit": Verdict("failed", "the workspace has reached its spending limit"),
-    **dict.fromkeys(("memory_limit", "memory_contention", "memory_thrashing"), Verdict("oom", wording.OUT_OF_MEMORY)),
+    **dict.fromkeys(
+        ("memory_limit", "memory_contention", "memory_thrashing"), Verdict("oom", formatting.OUT_OF_MEMORY)
+    ),
 }
 
 
@@ -180,7 +183,7 @@ class ModalBackend(FedBackend):
         ):
             batch.put_file(io.BytesIO(files.pack(order._asdict())), path.removeprefix(_ROOT))
             if is_first:
-                capsule.pack(mirror.folder, packed, with_outputs=False)
+                archive.pack(mirror.folder, packed, with_outputs=False)
                 packed.seek(0)
                 batch.put_file(packed, f"{stem}.capsule".removeprefix(_ROOT))
                 runner = io.BytesIO(bundle.shrink(f"{mirror.folder}/{paths.RUNNER}"))
@@ -237,20 +240,20 @@ class ModalBackend(FedBackend):
     def _enter(self, note: Note) -> Visit:
         if not note.native_id:
             raise Unreachable("its Sandbox does not run")
-        return Visit(visits.door(note.native_id), note.name, _ROOT)
+        return Visit(connections.door(note.native_id), note.name, _ROOT)
 
     def _volumes(self) -> list[request.Mount]:
         return [*request.mounts(self._site.get("mounts", [])), request.Mount(self._volume_name, _ROOT)]
 
     def _access(self, is_written: bool) -> Access:
-        rate = wording.money(self._prices.host(visits.HELPER_CORES, visits.HELPER_MEGABYTES))
+        rate = formatting.money(self._prices.host(connections.HELPER_CORES, connections.HELPER_MEGABYTES))
         terms = [("machine", f"a small Sandbox at {rate} an hour, for as long as the copy takes")]
         return super()._access(is_written)._replace(terms=terms)
 
     def _start_helper(self, note: Note) -> Visit:
         with sdk.calling():
             volumes = {mount.path: self._volume(mount.source) for mount in self._volumes()}
-            return visits.start_helper(self._app, volumes, _ROOT, _LONGEST_SECONDS)
+            return connections.start_helper(self._app, volumes, _ROOT, _LONGEST_SECONDS)
 
     def _storage(self, note: Note) -> Storage:
         return VolumeStorage(self._volume(self._volume_name))

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ...formats import gpu_names
-from ...formats.errors import GpuhopError
-from ...model import units
+from ...model import parsers
+from ...remote.gpus import gpu_names
+from ...remote.system.errors import GpuhopError
 from . import sdk
 
 DEFAULT_GPU = "L4"
@@ -36,7 +36,7 @@ _CORE_RATE, _GIB_RATE = 0.142, 0.024
 class Prices:
     def __init__(self, site: Mapping[str, Any]) -> None:
         pairs = (pair.partition("=") for pair in site.get("gpu_prices", []))
-        self._own = {name.upper(): units.dollars(price) for name, _, price in pairs}
+        self._own = {name.upper(): parsers.dollars(price) for name, _, price in pairs}
         self._live: dict[str, float] = {}
         self.names = list({**_GPUS, **self._own})
         self.trouble: GpuhopError | None = None

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from ...formats.errors import GpuhopError
+from ...remote.system.errors import GpuhopError
 from ...transport import LoginFailed, Unreachable
 
 WAITING = ("created", "scheduled", "starting")  # The states of a Sandbox that does not run yet.

@@ -6,8 +6,7 @@ import shutil
 import tempfile
 from typing import Any
 
-from ...formats import paths
-from ...host import outputs
+from ...remote.jobdir import outputs, paths
 from ...transport.download import destination
 from ..pods.mirror import Mirror, Note
 from . import sdk

@@ -8,25 +8,24 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from ...formats import paths
-from ...formats.errors import GpuhopError
-from ...formats.order import Order, desk
-from ...formats.request import Settings
-from ...host import submissions, survey
 from ...model import notices
 from ...model.capabilities import Can
+from ...model.parsers import show_size
 from ...model.status import Record, Status
 from ...model.target import Target
-from ...model.units import show_size
+from ...remote.jobdir import paths, shard_state, submissions
+from ...remote.jobdir.pod_spec import Order, desk
+from ...remote.jobdir.spec import Settings
+from ...remote.system.errors import GpuhopError
 from ...transport import Transport, Unreachable
 from ...transport.home import home
 from ...transport.local import LocalTransport
-from .. import verdict
+from .. import state as verdict
 from ..base import Access, Backend, Pacer, Plan
-from ..verdict import Verdict
+from ..state import Verdict
 from . import request, states, volumes
+from .connection import Storage, Visit
 from .mirror import Mirror, Note
-from .storage import Storage, Visit
 
 LATE_ARRIVAL_SECONDS = 3600.0  # How long a request that got no answer may still turn into a pod.
 _TENDING_SECONDS = 2.0
@@ -167,7 +166,7 @@ class PodBackend(Backend):
             raise next(iter(troubles.values()))
         for key in [key for key, helper in self._helpers.items() if helper.is_stale]:
             self._helpers.pop(key).close()
-        surveys = survey.survey([mirror.folder for mirror in mirrors])
+        surveys = shard_state.survey([mirror.folder for mirror in mirrors])
         statuses = [self._judge(*each) for each in zip(records, mirrors, surveys, strict=True)]
         return [
             status._replace(state="unknown", reason=str(troubles[status.record.id]), is_unreadable=True, is_final=False)

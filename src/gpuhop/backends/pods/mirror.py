@@ -9,12 +9,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ...formats import files, paths
-from ...formats.errors import GpuhopError
-from ...formats.files import Json
-from ...formats.request import Job
-from ...host import feed, survey
-from ...model.units import show_size
+from ...model.parsers import show_size
+from ...remote.jobdir import paths, shard_state
+from ...remote.jobdir.spec import Job
+from ...remote.pod import log_stream
+from ...remote.system import files
+from ...remote.system.errors import GpuhopError
+from ...remote.system.files import Json
 from ...transport.download import destination
 
 _MIRRORED = (paths.STARTS, paths.LOGS, paths.OUT, paths.CODE, paths.WORK)
@@ -65,7 +66,7 @@ class Mirror:
 
     @functools.cached_property
     def job(self) -> Job:
-        return survey.read_job(self.folder)
+        return shard_state.read_job(self.folder)
 
     @contextlib.contextmanager
     def lock(self, wait: bool) -> Iterator[bool]:
@@ -121,7 +122,7 @@ class Mirror:
         return self._document(paths.closing(note.submission, note.shard))
 
     def has_result(self, note: Note) -> bool:
-        shard = survey.survey([self.folder])[0]["shards"][note.shard]
+        shard = shard_state.survey([self.folder])[0]["shards"][note.shard]
         return bool(self.closing(note) and (shard["summary"] or {}).get("ended"))
 
     def lacks(self, note: Note) -> list[str]:
@@ -142,10 +143,10 @@ class Mirror:
             raise GpuhopError(f"the pod of job {self.id} sent {name}, which has no place in a job folder")
         return destination(self.folder, name)
 
-    def apply(self, piece: feed.Piece, note: Note) -> None:
+    def apply(self, piece: log_stream.Piece, note: Note) -> None:
         """A piece may come twice."""
         path = self.path_for(piece.path)
-        if piece.at == feed.WHOLE:
+        if piece.at == log_stream.WHOLE:
             files.write_atomically(path, piece.data, sync=False, mode=piece.stamp[1] | 0o600 if piece.stamp else 0o666)
             if piece.stamp:
                 os.utime(path, ns=(piece.stamp[0], piece.stamp[0]))
@@ -167,7 +168,7 @@ class Mirror:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(f"{self.folder}/{name}")
         note.skipped = {}
-        return feed.sizes(self.folder)
+        return log_stream.sizes(self.folder)
 
     def _document(self, name: str) -> Json | None:
         try:

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...formats import wording
-from ...formats.errors import GpuhopError
-from ...formats.request import Job, Settings
+from ...remote.jobdir.spec import Job, Settings
+from ...remote.system import formatting
+from ...remote.system.errors import GpuhopError
 
 DEFAULT_IMAGE = "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime"
 NO_PYTHON = "the image has no Python 3.6 or later, which the runner needs. Choose another with --image"
@@ -74,5 +74,7 @@ def check_prepared_lasts(job: Job, settings: Settings, lasting: Sequence[str]) -
 
 
 def describe(settings: Settings, pods: int, noun: str = "pod") -> str:
-    gpus = f"{settings.gpu_fraction:g} of a GPU" if settings.gpu_fraction else wording.count(settings.gpus or 0, "GPU")
-    return f"{wording.count(pods, noun)} with {gpus}"
+    gpus = (
+        f"{settings.gpu_fraction:g} of a GPU" if settings.gpu_fraction else formatting.count(settings.gpus or 0, "GPU")
+    )
+    return f"{formatting.count(pods, noun)} with {gpus}"

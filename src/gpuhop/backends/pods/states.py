@@ -1,7 +1,7 @@
 """From the mirror of a job, and the note of what the service said, to the state of a shard."""
 
-from ...formats.files import Json
-from ..verdict import Verdict, weigh
+from ...remote.system.files import Json
+from ..state import Verdict, weigh
 from .mirror import Note
 
 _TO_REQUEUE = "only a client can submit it again, as `gpuhop wait` does"

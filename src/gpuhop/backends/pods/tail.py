@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from ...host import feed
+from ...remote.pod import log_stream
 from .mirror import Mirror, Note
 
 _MOST_CHUNKS_HELD = 1000
@@ -55,7 +55,7 @@ class Tail:
 def apply(mirror: Mirror, note: Note, pod: str, lines: list[bytes], fill_gap: Callable[[], bool]) -> None:
     """`fill_gap` tries to get what the numbers show to be missing."""
     for line in lines:
-        if parsed := feed.from_line(line):
+        if parsed := log_stream.from_line(line):
             number, piece = parsed
             last = note.lines.get(pod, 0)
             if number > last + 1 and not note.has_gaps:
@@ -63,5 +63,5 @@ def apply(mirror: Mirror, note: Note, pod: str, lines: list[bytes], fill_gap: Ca
             if number > last:
                 mirror.apply(piece, note)
                 note.lines[pod] = number
-        elif line.strip() and feed.MARK not in line and len(line) < 1000:
+        elif line.strip() and log_stream.MARK not in line and len(line) < 1000:
             note.last_words = line.decode(errors="replace").strip()

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from ...formats.errors import GpuhopError
+from ...remote.system.errors import GpuhopError
 from .request import Mount
 
 

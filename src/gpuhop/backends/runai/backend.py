@@ -8,16 +8,17 @@ import shlex
 import time
 from collections.abc import Mapping, Sequence
 
-from ...formats import files, paths
-from ...formats.errors import GpuhopError
-from ...formats.files import Json
-from ...formats.order import FIND_PYTHON, Order
-from ...formats.request import Job, Submission
-from ...host import store, submissions, survey
 from ...model.capabilities import Can
 from ...model.status import Record, Status
 from ...model.target import Target
-from .. import verdict
+from ...remote.host import file_access
+from ...remote.jobdir import paths, shard_state, submissions
+from ...remote.jobdir.pod_spec import FIND_PYTHON, Order
+from ...remote.jobdir.spec import Job, Submission
+from ...remote.system import files
+from ...remote.system.errors import GpuhopError
+from ...remote.system.files import Json
+from .. import state
 from ..base import Backend, Pacer, Plan, Proof, sharing_advice
 from ..pods import request
 from . import cli, states
@@ -76,10 +77,12 @@ class RunaiBackend(Backend):
             name = paths.unique_name(record.id, number, shard)
             order = Order(name, "Run:ai", folder, number, shard, is_requeued=plan.submission.settings.requeue)
             path = f"{folder}/{paths.order(number, shard)}"
-            call(store.put, path, files.pack(order._asdict()))
-            call(store.put, f"{path}.sh", os.fsencode(f"set -- {folder}/{paths.RUNNER} pod {path}{_script()}"))
+            call(file_access.put, path, files.pack(order._asdict()))
+            call(file_access.put, f"{path}.sh", os.fsencode(f"set -- {folder}/{paths.RUNNER} pod {path}{_script()}"))
             if secrets:
-                call(store.put, f"{folder}/{paths.secrets(number, shard)}", files.pack({"secrets": secrets}), 0o600)
+                call(
+                    file_access.put, f"{folder}/{paths.secrets(number, shard)}", files.pack({"secrets": secrets}), 0o600
+                )
             try:
                 self._cli.run(arguments)
             except (cli.Failed, cli.LoggedOut) as error:
@@ -91,45 +94,45 @@ class RunaiBackend(Backend):
                     raise GpuhopError(f"Run:ai refused the job: {error}") from None
                 if not exists:
                     return str(error)
-            call(store.put, f"{folder}/{paths.native_id(number, shard)}", name.encode())
+            call(file_access.put, f"{folder}/{paths.native_id(number, shard)}", name.encode())
         return None
 
     def status(self, records: Sequence[Record], patiently: bool = False) -> list[Status]:
         folders = [record.folder for record in records]
-        surveys = self.transport.call(survey.with_verdicts, folders)
-        self._pacer.is_news(verdict.milestones(surveys))
+        surveys = self.transport.call(shard_state.with_verdicts, folders)
+        self._pacer.is_news(state.milestones(surveys))
         shards = self._named(records, surveys)
         unsettled = [name for name, (_, shard) in shards.items() if states.is_unsettled(shard)]
         if unsettled and (not patiently or self._pacer.is_due or not self._workloads.keys() >= set(unsettled)):
             self._ask(unsettled)
             # Run:ai first: once it says that a workload has ended, the folder is final.
-            surveys = self.transport.call(survey.with_verdicts, folders)
+            surveys = self.transport.call(shard_state.with_verdicts, folders)
             shards = self._named(records, surveys)
         for name, (prefix, shard) in shards.items():
             shard.update(name=name, workload=shard["saved"] or self._workloads.get(name))
             self._tidy(prefix, shard)
         judge = functools.partial(states.judge, outage=self._outage)
-        statuses = (verdict.combine(record, facts, judge) for record, facts in zip(records, surveys, strict=True))
+        statuses = (state.combine(record, facts, judge) for record, facts in zip(records, surveys, strict=True))
         return [status._replace(is_elsewhere=False) for status in statuses]
 
     def cancel(self, status: Status, grace: float) -> None:
         folder = status.record.folder
-        shards = self._named([status.record], self.transport.call(survey.with_verdicts, [folder]))
+        shards = self._named([status.record], self.transport.call(shard_state.with_verdicts, [folder]))
         for _, shard in shards.values():
             self.transport.call(submissions.mark_cancelled, folder, shard["submission"])
         deadline = time.monotonic() + grace + 15
         while time.monotonic() < deadline and any(states.is_working(shard) for _, shard in shards.values()):
             time.sleep(0.2)
-            shards = self._named([status.record], self.transport.call(survey.with_verdicts, [folder]))
+            shards = self._named([status.record], self.transport.call(shard_state.with_verdicts, [folder]))
         for name, (prefix, shard) in shards.items():
             if states.is_unsettled(shard):
                 self._cli.delete(name)
-                self.transport.call(store.discard, f"{prefix}.secrets")
+                self.transport.call(file_access.discard, f"{prefix}.secrets")
         self._pacer.hurry()
 
     def port_forwarder(self, status: Status, start: str) -> list[str]:
         """The command that reaches a port of that start's pod. `runai exec` takes no piped input."""
-        owner = self.transport.call(store.read, f"{status.record.folder}/{paths.owner(start)}") or b""
+        owner = self.transport.call(file_access.read, f"{status.record.folder}/{paths.owner(start)}") or b""
         number = files.unpack(owner, start)["submission"]
         return self._cli.forwarder(paths.unique_name(status.record.id, number, paths.parse_start(start)[0]))
 
@@ -206,9 +209,9 @@ class RunaiBackend(Backend):
             if summary.get("state") != "succeeded" and (has_result or workload["phase"] not in states.ENDED):
                 self._cli.delete(shard["name"])
             self.transport.call(
-                store.put, f"{prefix}.verdict", files.pack(workload or {"phase": "deleted", "detail": ""})
+                file_access.put, f"{prefix}.verdict", files.pack(workload or {"phase": "deleted", "detail": ""})
             )
-            self.transport.call(store.discard, f"{prefix}.secrets")
+            self.transport.call(file_access.discard, f"{prefix}.secrets")
 
     @staticmethod
     def _named(records: Sequence[Record], surveys: list[Json]) -> dict[str, tuple[str, Json]]:

@@ -7,10 +7,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...formats.errors import GpuhopError
-from ...formats.files import Json
-from ...formats.request import Settings
-from ...host import login
+from ...remote.jobdir.spec import Settings
+from ...remote.system import login
+from ...remote.system.errors import GpuhopError
+from ...remote.system.files import Json
 from ...transport import Transport
 from ..pods.request import Mount
 

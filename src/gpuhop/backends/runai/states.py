@@ -2,9 +2,9 @@
 
 import re
 
-from ...formats import wording
-from ...formats.files import Json
-from ..verdict import NOT_SEEN_YET, Verdict, weigh
+from ...remote.system import formatting
+from ...remote.system.files import Json
+from ..state import NOT_SEEN_YET, Verdict, weigh
 
 ENDED = ("succeeded", "completed", "failed", "deleted", "timedout", "stopped", "error", "oomkilled", "evicted")
 
@@ -55,7 +55,7 @@ def _ending(shard: Json, workload: Json) -> Verdict:
     if _has_bad_image(workload):
         theirs = Verdict("failed", f"its image cannot be pulled: {workload['detail'] or workload['phase']}")
     elif workload.get("is_oom") or workload.get("phase") == "oomkilled":
-        theirs = Verdict("oom", wording.OUT_OF_MEMORY)
+        theirs = Verdict("oom", formatting.OUT_OF_MEMORY)
     elif workload.get("phase") == "timedout":
         theirs = Verdict("timeout", "Run:ai ended it at the project's time limit")
     if settled := weigh(shard, theirs, True, ""):

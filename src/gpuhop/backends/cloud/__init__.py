@@ -1,0 +1,1 @@
+"""This backend runs jobs on any provider that rents out machines with SSH."""

@@ -1,0 +1,1 @@
+"""RunPod is a provider, reached through its REST API."""

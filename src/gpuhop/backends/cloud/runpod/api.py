@@ -1,0 +1,174 @@
+"""RunPod's REST API, version 2."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import time
+from collections.abc import Mapping, Sequence
+from email.utils import parsedate_to_datetime
+from typing import TYPE_CHECKING, Any
+
+from .... import __version__
+from ....remote.system.errors import GpuhopError
+from ....remote.system.files import Json
+from ....transport import LoginFailed, Unreachable
+
+if TYPE_CHECKING:
+    import httpx
+
+_DEFAULT_URL = "https://api.runpod.io"
+_TRIES = 5
+_LONGEST_RETRY_AFTER_SECONDS = 120.0
+_TOLERATED_SKEW_SECONDS = 10.0
+
+
+class Refused(GpuhopError):
+    """RunPod has certainly not done it."""
+
+    def __init__(self, status: int, detail: str) -> None:
+        super().__init__(f"RunPod says: {detail} ({status})")
+        self.status = status
+
+
+class NoAnswer(Unreachable):
+    """It may have."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(f"RunPod does not answer: {text}")
+
+
+class Api:
+    def __init__(self, site: Mapping[str, Any]) -> None:
+        self.url: str = site.get("api_url", _DEFAULT_URL).rstrip("/").removesuffix("/v2")
+        self.timeout: float = site.get("api_timeout", 30.0)
+        self.is_brief = False  # For a look on the side, which must not hold up the user's command.
+        self.skew = 0.0  # How far RunPod's clock is ahead of ours.
+
+    @functools.cached_property
+    def account(self) -> str:
+        """Tells keys apart without storing one."""
+        return hashlib.sha256(_key().encode()).hexdigest()[:12]
+
+    def get(self, path: str, **query: str | int) -> Json:
+        return self._request("GET", path, query=query)
+
+    def list(self, path: str, key: str, **query: str | int) -> list[Json]:
+        found: list[Json] = []
+        while True:
+            page = self.get(path, **query)
+            found += page[key]
+            paging = page.get("pagination") or {}
+            if not (paging.get("hasNextPage") and paging.get("nextCursor")):
+                return found
+            query["cursor"] = paging["nextCursor"]
+
+    def pod(self, pod_id: str) -> Json | None:
+        try:
+            return self.get(f"pods/{pod_id}")
+        except Refused as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def create(self, path: str, body: Json) -> Json:
+        """Repeated only where it certainly was not carried out: there is no idempotency key."""
+        return self._request("POST", path, body=body)
+
+    def terminate(self, pod_id: str) -> None:
+        try:
+            self._request("DELETE", f"pods/{pod_id}")
+        except Refused as error:
+            if error.status != 404:
+                raise
+
+    def log_tail(self, pod_id: str, most: int) -> Sequence[str]:
+        """Return the last lines of the pod's own log, as far as they come at once."""
+        import httpx
+
+        lines = []
+        with (
+            contextlib.suppress(httpx.HTTPError, ValueError, KeyError),
+            self._client.stream("GET", f"pods/{pod_id}/logs", params={"tail": most}, timeout=2.0) as answer,
+        ):
+            for line in answer.iter_lines():
+                lines += [json.loads(line[5:])["line"].strip()] if line.startswith("data:") else []
+                if len(lines) == most:
+                    break
+        return lines
+
+    @functools.cached_property
+    def _client(self) -> "httpx.Client":
+        import httpx
+
+        headers = {"Authorization": f"Bearer {_key()}", "User-Agent": f"gpuhop/{__version__}"}
+        return httpx.Client(base_url=f"{self.url}/v2/", headers=headers)
+
+    def _request(self, method: str, path: str, query: Mapping[str, str | int] = {}, body: Json | None = None) -> Json:
+        import httpx
+
+        fault: GpuhopError | None = None
+        pause = 0.0
+        for attempt in range(2 if self.is_brief else _TRIES):
+            time.sleep(pause)
+            pause, timeout = 0.5 * 2**attempt, min(self.timeout, 5.0) if self.is_brief else self.timeout
+            try:
+                answer = self._client.request(method, path, params=query, json=body, timeout=timeout)
+                self._set_clock(answer.headers.get("Date"))
+                if answer.is_success:
+                    document: Json = answer.json() if answer.content else {}
+                    return document
+            except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+                fault = NoAnswer(str(error)) if method != "POST" else Refused(0, f"no connection: {error}")
+                continue
+            except (httpx.HTTPError, ValueError) as error:
+                fault = NoAnswer(str(error) or type(error).__name__)
+            else:
+                status, detail = answer.status_code, _detail(answer)
+                if status == 401:
+                    raise LoginFailed(f"RunPod does not accept the key: {detail}. Check RUNPOD_API_KEY")
+                if status < 500 and status != 429:
+                    raise Refused(status, detail)
+                fault = NoAnswer(f"{detail} ({status})")
+                if status == 429:
+                    wait = answer.headers.get("Retry-After", "")
+                    pause = float(wait) if wait.isdigit() else pause
+                    fault = Refused(status, f"{detail}; try again in {pause:g} s") if method == "POST" else fault
+                    if pause > (2.0 if self.is_brief else _LONGEST_RETRY_AFTER_SECONDS):
+                        break
+                    continue
+            if method == "POST":
+                break
+        assert fault
+        raise fault
+
+    def _set_clock(self, date: str | None) -> None:
+        with contextlib.suppress(ValueError):
+            skew = parsedate_to_datetime(date or "").timestamp() - time.time()
+            self.skew = skew if abs(skew) > _TOLERATED_SKEW_SECONDS else 0.0
+
+
+def _detail(answer: "httpx.Response") -> str:
+    try:
+        problem = answer.json()
+        return "; ".join([problem.get("detail") or problem["title"], *problem.get("errors", [])])
+    except (ValueError, KeyError, AttributeError, TypeError):
+        return answer.reason_phrase
+
+
+def _key() -> str:
+    """From the environment, or where RunPod's own tools keep it."""
+    key = os.environ.get("RUNPOD_API_KEY", "").strip()
+    if not key:
+        import tomllib
+
+        with contextlib.suppress(OSError, ValueError), open(os.path.expanduser("~/.runpod/config.toml"), "rb") as file:
+            saved = tomllib.loads(file.read().decode("utf-8-sig"))
+            names = {
+                name.lower().replace("_", ""): value for name, value in {**saved, **saved.get("default", {})}.items()
+            }
+            key = str(names.get("apikey", "")).strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise LoginFailed("RunPod needs an API key. Export it as RUNPOD_API_KEY")
+    return key

@@ -1,0 +1,26 @@
+"""What RunPod has for rent, in the target's cloud and datacenters."""
+
+from ....model.capacity import Capacity, Gpus, Node
+from ....model.target import Target
+from . import catalog
+from .api import Api
+
+
+def ask(target: Target) -> Capacity:
+    site = target.settings
+    tier, wanted = catalog.cloud(site), site.get("datacenters")
+    listed = Api(site).list("catalog/gpus", "gpus", include="AVAILABILITY", product="POD", count=1, cloud=tier.upper())
+    rows, places = [], dict[str, list[Gpus]]()
+    for gpu in sorted((each for each in listed if each[tier] and each["price"][tier]), key=lambda g: g["price"][tier]):
+        row = Gpus(gpu["name"], price=gpu["price"][tier])
+        levels = {each["id"]: each["availability"].lower() for each in gpu.get("dataCenters") or []}
+        stock = gpu.get("availability", "").lower() or None
+        if wanted and levels:
+            levels = {place: level for place, level in levels.items() if place in wanted}
+            stock = next((level for level in ("high", "medium", "low") if level in levels.values()), "none")
+        elif wanted and stock != "none":
+            stock = None  # It is somewhere, and RunPod does not say where.
+        rows.append(row._replace(stock=stock))
+        for place, level in levels.items():
+            places.setdefault(place, []).append(row._replace(stock=level))
+    return Capacity(rows, [Node(place, "", gpus) for place, gpus in sorted(places.items())], is_rented=True)

@@ -1,0 +1,196 @@
+"""Choose what to rent, and where."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ....remote.gpus import gpu_names
+from ....remote.jobdir.spec import Settings
+from ....remote.system import formatting
+from ....remote.system.errors import GpuhopError
+from ....remote.system.files import Json
+from ...pods import request
+from .api import Api
+
+READER_IMAGE = "runpod/base:1.0.2-ubuntu2404"
+
+_LEVELS = ("HIGH", "MEDIUM", "LOW")
+# The image, and the CUDA that its host must have.
+_DEFAULT = ("runpod/pytorch:1.0.2-cu1281-torch280-ubuntu2404", "12.8")
+_FOR_B300 = ("runpod/pytorch:1.0.3-cu1300-torch291-ubuntu2404", "13.0")
+_FOR_AMD = ("runpod/pytorch:2.4.0-py3.10-rocm6.1.0-ubuntu22.04", None)
+_DEFAULT_VOLUME_GB = 50
+_GB = 1 << 30
+
+Site = Mapping[str, Any]
+
+
+class Volume(NamedTuple):
+    id: str | None  # None for one that is yet to be created.
+    name: str
+    size: int
+    datacenter: str
+
+    def describe(self) -> str:
+        monthly = 0.07 * min(self.size, 1000) + 0.05 * max(self.size - 1000, 0)
+        return f"{self.name}, {self.size} GB in {self.datacenter}, {formatting.money(monthly)} a month"
+
+
+class Offer(NamedTuple):
+    """A machine that may be had. `datacenter` is None where RunPod is left to choose."""
+
+    hardware: Json  # As a create takes it.
+    label: str
+    rate: float
+    datacenter: str | None
+    stock: str
+
+
+class Shelf(NamedTuple):
+    """Of one kind of machine."""
+
+    offers: list[Offer]  # In stock, the best first.
+    sample: Offer  # Whether or not it is in stock.
+    image: str
+    gpu_id: str | None = None
+
+    def within(self, datacenters: list[str]) -> list[Offer]:
+        if not datacenters:
+            return self.offers
+        anywhere = [
+            offer._replace(datacenter=each) for offer in self.offers if not offer.datacenter for each in datacenters
+        ]
+        return [offer for offer in self.offers if offer.datacenter in datacenters] + anywhere
+
+
+def cloud(site: Site) -> str:
+    return str(site.get("cloud", "secure"))
+
+
+def shelf(api: Api, site: Site, settings: Settings, datacenters: list[str]) -> Shelf:
+    """`datacenters` matter only to the choice of a GPU whose type was left out."""
+    return _gpus(api, site, settings, datacenters) if settings.gpus else _cpus(api, site, settings)
+
+
+def volumes(api: Api) -> list[Volume]:
+    found = api.list("network-volumes", "networkVolumes")
+    return [Volume(each["id"], each["name"], each["size"], each["dataCenter"]) for each in found]
+
+
+def volume_name(target: str, site: Site) -> str:
+    return str(site.get("volume", f"gpuhop-{target}"))
+
+
+def find_volume(api: Api, target: str, site: Site) -> Volume | None:
+    wanted = volume_name(target, site)
+    if wanted == "none" or (cloud(site) == "community" and "volume" not in site):
+        return None
+    known = volumes(api)
+    fits = [each for each in known if each.id == wanted] or [each for each in known if each.name == wanted]
+    if len(fits) > 1:
+        raise GpuhopError(
+            f"{len(fits)} volumes are named {wanted}. Set `volume` to one of: {', '.join(str(v.id) for v in fits)}"
+        )
+    if not fits and "volume" in site and "volume_size" not in site:
+        have = "; ".join(f"{each.id} ({each.describe()})" for each in known) or "none"
+        raise GpuhopError(f"the account has no volume '{wanted}'. It has: {have}. To be offered one, set `volume_size`")
+    if fits and cloud(site) == "community":
+        raise GpuhopError("a network volume works only in the secure cloud. Leave out `cloud` or `volume`")
+    return fits[0] if fits else None
+
+
+def propose_volume(api: Api, target: str, site: Site, found: Shelf) -> Volume:
+    """In a datacenter that has the GPU, and CPU pods for the cheap work."""
+    if cloud(site) == "community" or site.get("volume") == "none":
+        raise GpuhopError("--prepare and a relative --data need a network volume, which this target rules out")
+    holders = {each["id"] for each in api.list("catalog/datacenters", "dataCenters") if each["networkVolumeTypes"]}
+    with_cpus = {offer.datacenter for offer in _cpus(api, site, Settings()).offers}
+    fits = [
+        o.datacenter for o in found.within(site.get("datacenters", []) or sorted(holders)) if o.datacenter in holders
+    ]
+    if not fits:
+        raise GpuhopError(f"no datacenter with volumes has {found.sample.label} in stock{elsewhere(found)}")
+    size = max(math.ceil(site["volume_size"] / _GB), 10) if "volume_size" in site else _DEFAULT_VOLUME_GB
+    return Volume(None, volume_name(target, site), size, str(max(fits, key=lambda each: each in with_cpus)))
+
+
+def elsewhere(found: Shelf) -> str:
+    places = dict.fromkeys(offer.datacenter for offer in found.offers if offer.datacenter)
+    return f". It is in stock in {', '.join(map(str, places))}" if places else ""
+
+
+def _gpus(api: Api, site: Site, settings: Settings, datacenters: list[str]) -> Shelf:
+    count, tier = settings.gpus or 1, cloud(site)
+    listed = api.list("catalog/gpus", "gpus", include="AVAILABILITY", product="POD", count=count, cloud=tier.upper())
+    gpu = _choose([each for each in listed if each[tier] and each["price"][tier]], settings, tier, datacenters)
+    if count > gpu["maxCount"][tier]:
+        raise GpuhopError(f"a pod of the {tier} cloud has at most {gpu['maxCount'][tier]} of {gpu['name']}")
+    default, cuda = _FOR_AMD if "AMD" in gpu["id"] else _FOR_B300 if "B300" in gpu["id"] else _DEFAULT
+    image = request.image(settings, site, default)
+    wishes = {
+        "minCudaVersion": cuda if image == default else None,
+        "minVcpuCountPerGpu": settings.cpus and math.ceil(settings.cpus / count),
+        "minRamPerGpu": settings.mem and math.ceil(settings.mem / count / _GB),
+    }
+    hardware = {"gpu": {"id": gpu["id"], "count": count, **{key: value for key, value in wishes.items() if value}}}
+    sample = Offer(hardware, f"{count} x {gpu['name']} ({gpu['memory']} GB)", gpu["price"][tier] * count, None, "none")
+    return Shelf(_in_stock(gpu, sample), sample, image, gpu["id"])
+
+
+def _choose(gpus: list[Json], settings: Settings, tier: str, datacenters: list[str]) -> Json:
+    wanted = settings.gpu_type
+    if wanted is None:
+        usable = [g for g in gpus if "AMD" not in g["id"] and g["maxCount"][tier] >= (settings.gpus or 1)]
+        stocked = [
+            g for g in usable if any(not datacenters or place in (None, *datacenters) for place, _ in _places(g))
+        ]
+        if not usable:
+            raise GpuhopError(f"no pod of the {tier} cloud has {settings.gpus} GPUs")
+        return min(stocked or usable, key=lambda gpu: gpu["price"][tier])
+    fits = [gpu for gpu in gpus if wanted.lower() in (gpu["id"].lower(), gpu["name"].lower())]
+    for keys in (["name"], ["id"], ["id", "name"]):
+        named = {" ".join(gpu[key] for key in keys): gpu for gpu in gpus}
+        fits = fits or [named[name] for name in gpu_names.fitting(wanted, named)]
+    if len(fits) == 1:
+        return fits[0]
+    listing = ", ".join(
+        f"{g['name'].lower().replace(' ', '-')} ({formatting.money(g['price'][tier])})" for g in fits or gpus
+    )
+    problem = "is ambiguous. It fits" if fits else f"is not in RunPod's {tier} cloud, which has"
+    raise GpuhopError(f"the GPU type '{wanted}' {problem}: {listing}")
+
+
+def _cpus(api: Api, site: Site, settings: Settings) -> Shelf:
+    count = 1 << (max(settings.cpus or settings.slots or 2, 2) - 1).bit_length()
+    listed = api.list("catalog/cpus", "cpus", include="AVAILABILITY", product="POD", vcpuCount=count)
+    fits = [
+        each
+        for each in sorted(listed, key=lambda each: each["price"]["securePerVcpu"])
+        if each["vcpu"]["min"] <= count <= each["vcpu"]["max"]
+        and each["ramGbPerVcpu"] * count * _GB >= (settings.mem or 0)
+    ]
+    if not fits:
+        raise GpuhopError(f"no CPU pod has {count} CPUs and that much memory. Change --cpus or --mem")
+    samples = [
+        Offer(
+            {"cpu": {"id": c["id"], "vcpuCount": count}},
+            f"a pod with {count} CPUs",
+            c["price"]["securePerVcpu"] * count,
+            None,
+            "none",
+        )
+        for c in fits
+    ]
+    offers = [offer for flavour, sample in zip(fits, samples, strict=True) for offer in _in_stock(flavour, sample)]
+    return Shelf(offers, samples[0], request.image(settings, site, _DEFAULT[0]))
+
+
+def _places(entry: Json) -> list[tuple[str | None, str]]:
+    """Where it is in stock, and how well."""
+    listed = [(each["id"], each["availability"]) for each in entry.get("dataCenters") or []]
+    places = listed or [(None, entry.get("availability", "LOW"))]
+    return sorted((place for place in places if place[1] in _LEVELS), key=lambda place: _LEVELS.index(place[1]))
+
+
+def _in_stock(entry: Json, sample: Offer) -> list[Offer]:
+    return [sample._replace(datacenter=place, stock=level.lower()) for place, level in _places(entry)]

@@ -1,0 +1,73 @@
+"""Sessions in a Sandbox: a job's own, or a small one that only has the Volume."""
+
+import os
+import subprocess
+import time
+from typing import Any
+
+from ...remote.jobdir.pod_spec import FIND_PYTHON
+from ...remote.system.errors import GpuhopError
+from ...transport.rpc import Command
+from ..pods.connection import NotSaved, Visit
+from . import exec, sdk
+
+HELPER_CORES, HELPER_MEGABYTES = 0.5, 1024
+_HELPER_IMAGE = "python:3.12-slim"
+_UNATTENDED_SECONDS = 90
+_PATIENCE_SECONDS = 600.0
+_SERVE_CLIENT = """
+import os, sys, time
+heard, patience, born = sys.argv[1], float(sys.argv[2]), time.time()
+while time.time() - (os.path.getmtime(heard) if os.path.exists(heard) else born) < patience: time.sleep(1)
+"""
+
+
+def door(sandbox_id: str) -> Command:
+    return Command(f"the Sandbox {sandbox_id}", [*exec.ARGV, "exec", sandbox_id])
+
+
+def start_helper(app: Any, volumes: dict[str, Any], root: str, longest_seconds: int) -> Visit:
+    name = f"gpuhop-helper-{os.urandom(4).hex()}"
+    with sdk.calling() as modal:
+        sandbox = modal.Sandbox.create(
+            *("sh", "-c", FIND_PYTHON, "gpuhop", "-c", _SERVE_CLIENT, exec.HEARD, str(_UNATTENDED_SECONDS)),
+            app=app,
+            name=name,
+            image=modal.Image.from_registry(_HELPER_IMAGE).entrypoint([]),
+            timeout=longest_seconds,
+            cpu=(HELPER_CORES, HELPER_CORES),
+            memory=(HELPER_MEGABYTES, HELPER_MEGABYTES),
+            volumes=volumes,
+        )
+        try:
+            _await_start(sandbox)
+        except BaseException:
+            sandbox.terminate()
+            raise
+    return Visit(door(sandbox.object_id), name, root, lambda: _commit(sandbox.object_id))
+
+
+def _await_start(sandbox: Any) -> None:
+    deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.1
+    while (status := sandbox.status()).state.value in sdk.WAITING and time.monotonic() < deadline:
+        time.sleep(pause := min(pause * 1.3, 5.0))
+    if status.termination_reason or status.state.value in sdk.WAITING:
+        why = (status.termination_reason or status.state).value.replace("_", " ")
+        raise GpuhopError(f"the Sandbox that was to reach the Volume did not start. Modal says: {why}")
+
+
+def _commit(sandbox_id: str) -> None:
+    """Modal commits a Volume when its Sandbox ends. In a process of its own, since at exit the SDK has shut down."""
+    try:
+        done = subprocess.run(
+            [*exec.ARGV, "end", sandbox_id],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=2 * _UNATTENDED_SECONDS,
+            start_new_session=True,
+        )
+        trouble = done.returncode and os.fsdecode(done.stderr).strip()[-500:]
+    except subprocess.TimeoutExpired:
+        trouble = "Modal does not answer"
+    if trouble:
+        raise NotSaved(f"the Volume may lack what was written until {sandbox_id} ends by itself. {trouble}")

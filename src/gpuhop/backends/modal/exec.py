@@ -1,0 +1,162 @@
+"""What `kubectl exec` is to a pod, for a Sandbox: a command there, on this process's standard streams.
+
+python -m gpuhop.backends.modal.exec exec SANDBOX_ID COMMAND...
+python -m gpuhop.backends.modal.exec end SANDBOX_ID
+"""
+
+import contextlib
+import os
+import select
+import struct
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from ...remote.jobdir.pod_spec import FIND_PYTHON, NO_PYTHON_EXIT
+from ...remote.system.errors import GpuhopError
+from . import sdk
+
+ARGV = (sys.executable, "-P", "-m", "gpuhop.backends.modal.exec")
+HEARD = "/tmp/gpuhop-heard"  # In the Sandbox. It is touched for as long as any client is connected.
+_BEAT_SECONDS = 15.0
+_PARTING_SECONDS = 10.0
+_BEAT, _END_OF_INPUT = 0, -1  # In the place of a frame's size.
+
+# Modal keeps a command running when its client has gone. So the command runs under this relay, which closes its pipes,
+# as sshd would, once the frames from the bridge stop.
+_RELAY = f"""
+import contextlib, os, select, struct, subprocess, sys, threading
+child = subprocess.Popen(sys.argv[1:], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+def take(count):
+    data = b""
+    while len(data) < count:
+        part = select.select([0], [], [], {6 * _BEAT_SECONDS})[0] and os.read(0, count - len(data))
+        if not part: os._exit(1)
+        data += part
+    return data
+def feed():
+    while True:
+        size, = struct.unpack("!i", take(4))
+        data = take(size)
+        with contextlib.suppress(OSError, ValueError):
+            if size == {_BEAT}: open("{HEARD}", "w").close()
+            elif size == {_END_OF_INPUT}: child.stdin.close()
+            else: child.stdin.write(data); child.stdin.flush()
+threading.Thread(target=feed, daemon=True).start()
+for data in iter(lambda: os.read(child.stdout.fileno(), 1 << 20), b""):
+    sys.stdout.buffer.write(data); sys.stdout.buffer.flush()
+os._exit(child.wait() & 255)
+"""
+
+
+def main() -> NoReturn:
+    action, sandbox_id, *command = sys.argv[1:]
+    lifeline = _outlive_a_kill() if action == "exec" else None
+    try:
+        with sdk.calling() as modal:
+            sandbox = modal.Sandbox.from_id(sandbox_id)
+            if lifeline is None:
+                sandbox.terminate(wait=True)
+                os._exit(0)
+            process = sandbox.exec("sh", "-c", FIND_PYTHON, "gpuhop", "-c", _RELAY, *command, text=False)
+            code = _Session(process, lifeline).run()
+        if code == NO_PYTHON_EXIT:
+            raise GpuhopError("its image has no Python 3.6 or later")
+    except GpuhopError as error:
+        print(error, file=sys.stderr, flush=True)
+        code = 1
+    os._exit(code & 255)
+
+
+def _outlive_a_kill() -> int:
+    """A transport hangs up with SIGKILL, so a child does the work. Its pipe closes when the parent has gone."""
+    lifeline, held = os.pipe()
+    if child := os.fork():
+        os.close(0)
+        os.close(1)
+        os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) & 255)
+    os.close(held)
+    return lifeline
+
+
+class _Session:
+    def __init__(self, process: Any, lifeline: int) -> None:
+        self._process = process
+        self._lifeline = lifeline
+        self._sending = threading.Lock()
+
+    def run(self) -> int:
+        self._input = _background(self._pass_input)
+        errors = _background(lambda: _copy(self._process.stderr, 2))
+        _background(self._beat)
+        _background(self._await_kill)
+        if not _copy(self._process.stdout, 1):
+            self._hang_up()
+        errors.join(1.0)  # What the command left running may hold it open.
+        return int(self._process.poll() or 0)
+
+    def _pass_input(self) -> None:
+        while data := _read_ready():
+            self._send(len(data), data)
+        self._send(_END_OF_INPUT)
+
+    def _beat(self) -> None:
+        while True:
+            self._send(_BEAT)
+            time.sleep(_BEAT_SECONDS)
+
+    def _send(self, size: int, data: bytes = b"") -> None:
+        with self._sending:
+            self._process.stdin.write(struct.pack("!i", size) + data)
+            self._process.stdin.drain()
+
+    def _await_kill(self) -> None:
+        os.read(self._lifeline, 1)
+        self._input.join(1.0)
+        self._hang_up()
+
+    def _hang_up(self) -> NoReturn:
+        def tell_relay() -> None:
+            with self._sending:
+                self._process.stdin.write_eof()
+                self._process.stdin.drain()
+
+        _background(tell_relay).join(_PARTING_SECONDS)
+        os._exit(1)
+
+
+def _read_ready() -> bytes:
+    """As much as has come, since each frame costs a round trip and a pipe holds little."""
+    data = part = os.read(0, 1 << 20)
+    patience = 0.002 if len(data) >= 4096 else 0.0
+    while part and len(data) < 1 << 20 and select.select([0], [], [], patience)[0]:
+        data += (part := os.read(0, 1 << 20))
+    return data
+
+
+def _copy(source: Any, descriptor: int) -> bool:
+    """False if nobody reads it any more."""
+    for data in source:
+        try:
+            while data:
+                data = data[os.write(descriptor, data) :]
+        except BrokenPipeError:
+            return False
+    return True
+
+
+def _background(work: Callable[[], object]) -> threading.Thread:
+    def quietly() -> None:
+        # The output ends too: at once if the command has, and otherwise when the relay misses its frames.
+        with contextlib.suppress(GpuhopError, ValueError), sdk.calling():
+            work()
+
+    thread = threading.Thread(target=quietly, daemon=True)
+    thread.start()
+    return thread
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""The real folder of a mirrored job, through a pod that can be entered."""
+
+import contextlib
+import io
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from ...remote.host import file_access
+from ...remote.jobdir import outputs, paths, snapshots, submissions
+from ...remote.pod import archive, heartbeat, log_stream
+from ...remote.system.errors import GpuhopError
+from ...transport import Unreachable
+from ...transport.download import Download, carry
+from ...transport.rpc import Door, ShellTransport
+from .mirror import Mirror, Note
+
+_UPLOAD_BYTES = 4 << 20
+_ATTEND_SECONDS = 15.0
+_FRESH_SECONDS = 45.0  # A pod that only serves the client ends itself after twice this long without a call.
+
+
+class NotSaved(GpuhopError):
+    """A pod was left, and what it wrote may not have reached the storage."""
+
+
+class Storage(Protocol):
+    def catch_up(self, mirror: Mirror, note: Note) -> None:
+        """Bring the mirror's logs and journals up to date."""
+
+    def gather(self, mirror: Mirror, globs: list[str] | None) -> list[str]:
+        """Copy outputs into the mirror. Returns those that could not be had."""
+
+    def remove(self, mirror: Mirror) -> None: ...
+
+
+class Visit:
+    """A session in a pod."""
+
+    def __init__(self, door: Door, name: str, root: str, leave: Callable[[], None] = lambda: None) -> None:
+        self.name = name
+        self.leave = leave
+        self.transport = ShellTransport(door, root)
+        self._door = door
+        self._root = root
+        self._used_at = time.monotonic()
+
+    @property
+    def is_stale(self) -> bool:
+        return time.monotonic() - self._used_at > _FRESH_SECONDS
+
+    def phase(self) -> str:
+        """waiting, running or ending. Also tells the pod that a client is here."""
+        self._used_at = time.monotonic()
+        return self.transport.call(heartbeat.attend, self.name)
+
+    @contextlib.contextmanager
+    def attended(self) -> Iterator[ShellTransport]:
+        """Keep the pod for as long as this client lives, also while it makes no calls. Then leave it."""
+        is_over, own = threading.Event(), ShellTransport(self._door, self._root)
+
+        def attend() -> None:
+            while not is_over.wait(_ATTEND_SECONDS):
+                with contextlib.suppress(GpuhopError):
+                    own.call(heartbeat.attend, self.name)
+            own.hang_up()
+
+        threading.Thread(target=attend, daemon=True).start()
+        try:
+            yield self.transport
+        finally:
+            is_over.set()
+            self.close()
+
+    def catch_up(self, mirror: Mirror, note: Note, afresh: bool = True) -> None:
+        known = mirror.sizes_without_gaps(note) if afresh else None
+        while True:
+            answer = self.transport.call(log_stream.changes, self._folder(mirror), note.submission, note.shard, known)
+            if answer is None:
+                known = mirror.sizes_without_gaps(note)
+                continue
+            try:
+                for piece in answer[0]:
+                    mirror.apply(log_stream.Piece(*piece), note)
+            except BaseException:
+                self.transport.hang_up()  # The other side counts those pieces as delivered.
+                raise
+            if not answer[1]:
+                return
+            known = None
+
+    def gather(self, mirror: Mirror, globs: list[str] | None) -> list[str]:
+        self.note_access(mirror)
+        found = self.transport.call(outputs.kept, self._folder(mirror), globs)
+        downloads = [Download(name, mirror.path_for(name), *entry) for name, entry in found.items()]
+        return carry(self.transport, [download for download in downloads if not download.is_home()])
+
+    def note_access(self, mirror: Mirror) -> None:
+        """Note in the mirror if others can write to the real folder of a `map`, whose results are pickles."""
+        if mirror.job.tasks.get("is_map") and not self.transport.call(file_access.is_private, self._folder(mirror)):
+            mirror.mark_shared()
+
+    def remove(self, mirror: Mirror) -> None:
+        self.transport.call(file_access.remove_job, self._folder(mirror), mirror.id)
+        # The code of a job that an earlier release has queued is not named on the storage yet.
+        needed = {digest for other in mirror.others() if other.is_waiting() for digest in archive.digests(other.folder)}
+        self.transport.call(snapshots.prune, self._folder(mirror), sorted(needed))
+
+    def send_capsule(self, mirror: Mirror, path: str, with_outputs: bool) -> None:
+        """As it is packed, since a pod that hears nothing for long gives up."""
+        manifest = file_access.read(f"{mirror.folder}/{paths.MANIFEST}", 0, -1)
+        there = self.transport.call(archive.held, self._folder(mirror), manifest) if manifest else []
+        upload = _Upload(self.transport, path)
+        archive.pack(mirror.folder, upload, with_outputs, there, level=1)
+        upload.send(is_last=True)
+
+    def send(self, path: str, data: bytes) -> None:
+        self.transport.call(archive.receive, path, data, True, True)
+
+    def cancel(self, mirror: Mirror, note: Note) -> None:
+        self.transport.call(submissions.mark_cancelled, self._folder(mirror), note.submission)
+
+    def release(self) -> None:
+        with contextlib.suppress(Unreachable):  # It may go before it has answered.
+            self.transport.call(heartbeat.release, self.name)
+
+    def close(self) -> None:
+        self.transport.hang_up()
+        try:
+            self.leave()
+        except NotSaved:
+            raise
+        except GpuhopError:  # It ends by itself.
+            pass
+
+    def _folder(self, mirror: Mirror) -> str:
+        return f"{self._root}/jobs/{mirror.id}"
+
+
+class _Upload(io.BytesIO):
+    def __init__(self, transport: ShellTransport, path: str) -> None:
+        super().__init__()
+        self._transport = transport
+        self._path = path
+        self._is_first = True
+
+    def write(self, data: Any) -> int:
+        count = super().write(data)
+        if self.tell() >= _UPLOAD_BYTES:
+            self.send(is_last=False)
+        return count
+
+    def send(self, is_last: bool) -> None:
+        self._transport.call(archive.receive, self._path, self.getvalue(), self._is_first, is_last)
+        self._is_first = False
+        self.truncate(self.seek(0))

@@ -1,0 +1,64 @@
+"""A backend that follows its pods through what they print."""
+
+import time
+from typing import Any
+
+from ...model.target import Target
+from ...remote.system.errors import GpuhopError
+from . import tail
+from .backend import PodBackend, Sighting
+from .mirror import Mirror, Note
+from .tail import Tail
+
+_QUIET_SECONDS = {True: 20.0, False: 1.0}  # Before giving up on a stream that should end, and on one that should not.
+_LONGEST_READ_SECONDS = 5.0  # Of the latter.
+_REOPEN_SECONDS = 10.0
+
+
+class FedBackend(PodBackend):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._tails: dict[str, dict[str, Tail]] = {}
+        self._cut_off: dict[str, float] = {}
+
+    def _open_tail(self, pod: Any, follow: bool) -> tuple[Tail, bool]:
+        """The pod's output from its beginning, and whether the stream will end by itself."""
+        raise NotImplementedError
+
+    def _read_feeds(self, mirror: Mirror, note: Note, seen: Sighting, pods: dict[str, Any]) -> None:
+        """`pods` are those that have begun to run, by name."""
+        tails = self._tails.setdefault(note.name, {})
+        follows = self._is_following and seen.state != "ended"
+        for name, source in list(tails.items()):
+            self._drain(mirror, note, name, source, seen)
+            if source.is_spent or not follows:
+                tails.pop(name).stop()
+                if name not in self._cut_off:
+                    self._pacer.hurry()
+                self._cut_off[name] = time.monotonic()
+        for name in (name for name in pods if name not in tails):
+            if not follows:
+                self._read_once(mirror, note, name, pods[name], seen)
+            elif time.monotonic() - self._cut_off.get(name, -_REOPEN_SECONDS) >= _REOPEN_SECONDS:
+                tails[name], _ = self._open_tail(pods[name], follow=True)
+
+    def _read_once(self, mirror: Mirror, note: Note, name: str, pod: Any, seen: Sighting) -> None:
+        source, will_end = self._open_tail(pod, follow=False)
+        until = time.monotonic() + _LONGEST_READ_SECONDS
+        while not source.is_spent and source.quiet_for < _QUIET_SECONDS[will_end]:
+            if not will_end and time.monotonic() > until:
+                break
+            time.sleep(0.02)
+            self._drain(mirror, note, name, source, seen)
+        source.stop()
+
+    def _drain(self, mirror: Mirror, note: Note, pod: str, source: Tail, seen: Sighting) -> None:
+        def fill_gap() -> bool:
+            try:
+                if seen.state == "running":
+                    self._visit(note).catch_up(mirror, note)
+            except GpuhopError:
+                return False
+            return seen.state == "running"
+
+        tail.apply(mirror, note, pod, source.lines(), fill_gap)

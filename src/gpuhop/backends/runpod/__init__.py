@@ -1,1 +1,0 @@
-"""RunPod, through its REST API and direct SSH."""

@@ -1,1 +1,0 @@
-"""Slurm, on this machine or behind an SSH login."""

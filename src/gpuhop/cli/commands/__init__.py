@@ -1,0 +1,1 @@
+"""Each module is one command, or a few that belong together."""

@@ -1,0 +1,81 @@
+"""`env` and `env diff`."""
+
+import os
+
+import click
+
+from ... import backends
+from ...config import load
+from ...features.why import environment
+from ...features.why.environment_diff import Environment, differences, render
+from ...jobs import records
+from ...jobs.handle import JobHandle
+from ...model.target import Target
+from ...remote.system.errors import GpuhopError
+from ...ui import output
+from ..arguments import complete_from_config, json_option
+
+
+@click.command()
+@click.argument("words", metavar="[JOB] | diff A B", nargs=-1)
+@click.option("--on", metavar="TARGET", help="A target's, not a job's.", shell_complete=complete_from_config("targets"))
+@click.option("-a", "--all", "with_cpu", is_flag=True, help="With diff, compare the CPUs too.")
+@click.option("-y", "--yes", is_flag=True, help="Rent a CPU pod without asking, where one is needed.")
+@json_option
+def env(words: tuple[str, ...], on: str | None, with_cpu: bool, yes: bool, as_json: bool) -> None:
+    """Print the environment that JOB ran in, by default the latest, fit to paste into a bug report.
+
+    `diff` compares two, each a job, a target, or a saved report of this command or of torch.utils.collect_env.
+
+    \b
+    Examples:
+      gpuhop env train
+      gpuhop env diff train colleague.txt
+    """
+    is_diff = words[:1] == ("diff",)
+    if len(words) > (3 if is_diff else 0 if on else 1) or (is_diff and (on or len(words) < 3)):
+        raise click.UsageError("Give a JOB, or --on TARGET, or diff A B.")
+    if is_diff:
+        _show_differences(words[1], words[2], with_cpu, yes, as_json)
+        return
+    if on or not (words or records.newest_first()):
+        found = _of_target(load.load(os.getcwd()).target(on or "local"), yes)
+    else:
+        found = environment.of_job(JobHandle(records.find(words[0] if words else None)))
+    if as_json:
+        output.show_json({key: value for key, value in found._asdict().items() if key != "is_whole"})
+    else:
+        output.show(map(output.one_line, render(found)))
+
+
+def _show_differences(a: str, b: str, with_cpu: bool, yes: bool, as_json: bool) -> None:
+    rows = differences(_find(a, yes), _find(b, yes), with_cpu)
+    if as_json:
+        output.show_json({"differences": rows})
+    elif rows:
+        cells = [[output.shorten(output.one_line(row[key] or "-"), 60) for key in ("key", "a", "b")] for row in rows]
+        output.show(output.table([["", a, b], *cells]))
+    else:
+        output.say("there are no differences")
+
+
+def _find(word: str, yes: bool) -> Environment:
+    if word == "-" or (os.path.exists(word) and not os.path.isdir(word)):
+        return environment.of_file(word)
+    targets = load.load(os.getcwd()).targets
+    if word in targets:
+        return _of_target(targets[word], yes)
+    try:
+        record = records.find(word)
+    except GpuhopError as error:
+        raise GpuhopError(f"{word} is no file and no target, and {error}") from None
+    return environment.of_job(JobHandle(record))
+
+
+def _of_target(target: Target, yes: bool) -> Environment:
+    if not backends.connect(target).runs_pods:
+        return environment.of_machine(target)
+    from ...jobs.create import probe_job
+
+    with probe_job.run(target, {}, yes) as (handle, _):
+        return environment.of_job(handle)

@@ -1,0 +1,96 @@
+"""`forward`."""
+
+import sys
+
+import click
+
+from ...features.attach import ssh_hosts
+from ...features.attach.connection import Entrance
+from ...features.attach.ports import Tunnel, Tunnels, wanted_by
+from ...jobs import records
+from ...jobs.handle import JobHandle
+from ...model import parsers
+from ...model.options import Options
+from ...remote.jobdir.spec import Settings
+from ...remote.system.errors import GpuhopError
+from ...ui import output, summary, views
+from .. import terminal
+from ..arguments import Function, Parsed, job_argument, json_option
+
+
+def node_option(function: Function) -> Function:
+    kind, text = Parsed(parsers.whole_number), "Which of the job's nodes, from 0."
+    return click.option("--node", metavar="N", type=kind, default=0, help=text)(function)
+
+
+@click.command()
+@job_argument(required=True)
+@click.argument("ports", metavar="[[LOCAL:]PORT]...", nargs=-1, type=Parsed(parsers.port))
+@node_option
+@click.option("--sshd", is_flag=True, hidden=True, help="Be the ProxyCommand of a job's host name.")
+@json_option
+def forward(job: str, ports: tuple[list[int], ...], node: int, sshd: bool, as_json: bool) -> None:
+    """Bring each PORT of JOB to this machine, until the job ends or Ctrl-C. A port that is taken gets a free one.
+
+    With no PORT: the job's own --jupyter, --tensorboard and --port.
+
+    \b
+    Examples:
+      gpuhop forward train 6006
+      gpuhop forward train 7000:6006 8080
+    """
+    entrance = Entrance(JobHandle(records.find(job)), node)
+    if sshd:
+        request = {"wants": "sshd", **ssh_hosts.keys(job)}
+        await_entry(entrance)
+        sys.exit(terminal.attend(entrance, request, on_terminal=False) or 0)
+    handle = entrance.handle
+    wanted = wanted_by(Settings(port=ports) if ports else handle.settings(handle.status()), handle.record.origin)
+    if not wanted:
+        raise GpuhopError(f"job {handle.record.id} has no ports of its own. Name one, as in: gpuhop forward {job} 6006")
+    await_entry(entrance)
+    opened = Tunnels(entrance, wanted, (lambda tunnel: None) if as_json else _show_url, output.say)
+    opened.open()
+    if not opened.tunnels:
+        sys.exit(2)
+    if as_json:
+        output.show_json([{"service": t.service, "port": t.port, "local": t.local, "url": t.url} for t in wanted])
+    for status in handle.watch(lambda event: None, lambda status: None):
+        opened.tend(status)
+    output.say(summary.headline(status))
+
+
+def asked_for(entrance: Entrance, options: Options, owns_stdout: bool) -> Tunnels:
+    """The tunnels that the options of `run` or `shell` ask for."""
+    settings = Settings(**{name: options[name] for name in ("port", "tensorboard", "jupyter") if name in options})
+    wanted = wanted_by(settings, entrance.handle.record.origin)
+    return Tunnels(entrance, wanted, _show_url if owns_stdout else _say_url, output.say)
+
+
+def _show_url(tunnel: Tunnel) -> None:
+    output.say(f"{_title(tunnel)}:")
+    output.show([tunnel.url])
+
+
+def _say_url(tunnel: Tunnel) -> None:
+    output.say(f"{_title(tunnel)}: {tunnel.url}")
+
+
+def _title(tunnel: Tunnel) -> str:
+    return {"jupyter": "JupyterLab", "tensorboard": "TensorBoard"}.get(tunnel.service or "", f"port {tunnel.port}")
+
+
+def await_entry(entrance: Entrance) -> None:
+    """For a job that this command did not start."""
+    handle = entrance.handle
+    view = views.View(handle, write_setup=lambda data: None)
+    for status in handle.watch(lambda event: None, lambda status: None):
+        if status.has_ended:
+            raise GpuhopError(f"{summary.headline(status)}, so it cannot be entered")
+        if status.shards:
+            entrance.check_node(status)
+        if status.awaits_client:
+            handle.go_on()
+        elif entrance.try_to_open(status):
+            return
+        view.tell(status)

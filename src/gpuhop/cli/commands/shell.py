@@ -1,0 +1,157 @@
+"""`shell`."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import click
+
+from ...features.attach import ssh_hosts, sync
+from ...features.attach.connection import Entrance
+from ...jobs import records
+from ...jobs.handle import JobHandle
+from ...model.options import Options
+from ...remote.system.errors import GpuhopError
+from ...ui import output
+from .. import foreground, terminal
+from ..arguments import given, job_argument, job_options
+from . import forward, run
+
+_FOR_ANY_JOB = {"port", "tensorboard", "jupyter", "ssh", "detach", "json", "yes"}
+_CUT_OFF_EXIT = 255  # As ssh's.
+
+
+class _WithCommand(click.Command):
+    """Only `--` tells a JOB from a COMMAND."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:at])
+        ctx.params["command"] = args[at + 1 :]
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
+
+
+@click.command(cls=_WithCommand)
+@job_argument()
+@click.option("--sync", "syncs", is_flag=True, help="First send a shell job today's code.")
+@forward.node_option
+@run.named_job
+@job_options("shell")
+def shell(job: str | None, command: list[str], syncs: bool, node: int, named: str | None, **flags: Any) -> None:
+    """Start a job and open a terminal in it, or enter JOB. With a COMMAND, run that there instead.
+
+    Leaving the shell that started a job ends the job, unless -d was given. A dropped connection does not.
+
+    \b
+    Examples:
+      gpuhop shell --on stat -g 1 -t 2h --jupyter
+      gpuhop shell train -- nvidia-smi
+      gpuhop shell shell --sync -- python train.py
+    """
+    options = given(flags)
+    if options.get("json") and (command or not (options.get("detach") or options.get("dry-run"))):
+        raise click.UsageError("--json goes with -d, and no COMMAND.")
+    if job is None:
+        if syncs or node:
+            raise click.UsageError("--sync and --node need a JOB.")
+        _start(named, options, command)
+    if misfits := sorted(options.keys() - _FOR_ANY_JOB) + ["job"] * bool(named):
+        raise click.UsageError(f"--{misfits[0]} is for a new job, so it cannot go with the JOB '{job}'.")
+    if options.get("detach") and options.keys() & {"port", "tensorboard", "jupyter"}:
+        raise click.UsageError("Ports last only while this command runs, so they cannot go with -d.")
+    entrance = Entrance(JobHandle(records.find(job)), node)
+    if syncs:
+        sync.check(entrance.handle)
+    forward.await_entry(entrance)
+    if syncs:
+        sync.send(entrance.handle, output.say)
+    _visit(entrance, options, command, enters=bool(command) or not options.get("detach"), ends_job=False)
+
+
+def _start(named: str | None, flags: dict[str, Any], command: list[str]) -> NoReturn:
+    draft = run.draft_and_confirm("shell", named, flags)
+    handle, options = draft.handle, draft.options
+    as_json, stays = options.get("json", False), options.get("detach", False)
+    enters = not stays or bool(command) or (terminal.is_present() and not as_json)
+    if not (enters or options.get("ssh")):
+        run.submit_and_attend(handle, options, lambda: run.submit_and_announce(draft))
+    entrance = Entrance(handle)
+    run.submit_or_give_up(handle, as_json, lambda: run.submit_and_announce(draft))
+    try:
+        foreground.follow_until(handle, as_json, entrance.try_to_open)
+        _visit(entrance, options, command, enters, ends_job=not stays)
+    except GpuhopError as error:
+        raise GpuhopError(f"{error}\n{_goes_on(handle)}") from None
+
+
+def _visit(entrance: Entrance, options: Options, command: list[str], enters: bool, ends_job: bool) -> NoReturn:
+    handle = entrance.handle
+    try:
+        _serve(entrance, options, command, enters, ends_job)
+    except KeyboardInterrupt:
+        if not ends_job:
+            raise
+        foreground.interrupted(handle, False)
+        foreground.see_out(handle)
+        raise
+
+
+def _serve(entrance: Entrance, options: Options, command: list[str], enters: bool, ends_job: bool) -> NoReturn:
+    handle = entrance.handle
+    if options.get("ssh"):
+        with _only_warning() if enters else contextlib.nullcontext():
+            _make_host(entrance)
+    if not enters:
+        foreground.detach(handle, options.get("json", False))
+    opened = forward.asked_for(entrance, options, owns_stdout=not command)
+    only_serves = not (command or terminal.is_present()) and bool(opened.tunnels or options.get("ssh"))
+    opened.open()
+    if only_serves and not (opened.tunnels or options.get("ssh")):
+        if ends_job:
+            handle.cancel()
+        sys.exit(2)
+    if only_serves:
+        output.say(f"there is no terminal, so this serves until {'the job ends, or ' * (not ends_job)}Ctrl-C")
+        foreground.follow(handle, False, is_owner=ends_job, tend=opened.tend)
+    request = {"wants": "program", "argv": command, "ends_job": ends_job}
+    _leave(entrance, terminal.attend(entrance, request, terminal.is_present()), ends_job, is_quiet=bool(command))
+
+
+def _leave(entrance: Entrance, code: int | None, ends_job: bool, is_quiet: bool) -> NoReturn:
+    handle = entrance.handle
+    is_ending = ends_job if code is not None else bool(entrance.board and entrance.board.has_heard_bye)
+    entrance.close()
+    if is_ending or (code is None and handle.status_or_unknown().has_ended):
+        job_code = foreground.see_out(handle)
+        sys.exit((job_code or _CUT_OFF_EXIT) if code is None else code or job_code)
+    if code is None:
+        output.say(f"the connection dropped{': ' * bool(entrance.last_words)}{entrance.last_words}\n{_goes_on(handle)}")
+        sys.exit(_CUT_OFF_EXIT)
+    if not is_quiet:
+        output.say(_goes_on(handle))
+    sys.exit(code)
+
+
+def _goes_on(handle: JobHandle) -> str:
+    job_id = handle.record.id
+    return f"job {job_id} goes on. To enter it: gpuhop shell {job_id}. To end it: gpuhop cancel {job_id}"
+
+
+def _make_host(entrance: Entrance) -> None:
+    host = ssh_hosts.add(entrance.handle.record, entrance.ask({"wants": "user"})["user"])
+    output.say(f"the job is now the host {host}, for ssh, rsync and VS Code")
+    if not ssh_hosts.is_included():
+        output.say(f"once, put this line at the top of ~/.ssh/config:\n{ssh_hosts.include_line()}")
+
+
+@contextlib.contextmanager
+def _only_warning() -> Iterator[None]:
+    """The user has queued for these GPUs, and can mend it from the shell."""
+    try:
+        yield
+    except GpuhopError as error:
+        output.warn(str(error))

@@ -1,0 +1,191 @@
+"""`target add`, `ls`, `check` and `rm`."""
+
+import os
+import re
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ...model import parsers
+from ...model.parsers import show_size
+from ...model.target import DEFAULT_ROOT, KINDS, POD_KINDS, SETTINGS
+from ...remote.system.errors import GpuhopError
+from ...remote.system.files import Json
+from ...ui import output
+from ..arguments import Function, complete_from_config, json_option
+
+if TYPE_CHECKING:
+    from ...features.targets import Step
+
+_complete_name = complete_from_config("targets")
+
+
+@click.group()
+def target() -> None:
+    """Add, list, check and remove the places where jobs run.
+
+    \b
+    Example:
+      gpuhop target add stat me@login.example.edu
+    """
+
+
+def _setting_options(function: Function) -> Function:
+    for setting in reversed(SETTINGS.values()):
+        flag = "--" + setting.name.replace("_", "-")
+        kinds = {parsers.duration: "DURATION", parsers.time_limit: "DURATION", parsers.size: "SIZE"}
+        metavar = next((name for parse, name in kinds.items() if parse is setting.parse), None)
+        flags = [flag, flag[:-1]] if setting.repeats and flag.endswith("s") else [flag]
+        function = click.option(*flags, setting.name, multiple=setting.repeats, metavar=metavar, help=setting.help)(
+            function
+        )
+    return function
+
+
+@target.command(short_help="Look a machine over, and add it to your config.")
+@click.argument("name")
+@click.argument("address", metavar="[[USER@]HOST]", required=False)
+@click.option(
+    "--kind", type=click.Choice([kind for kind in KINDS if kind != "local"]), help="Found by itself if left out."
+)
+@_setting_options
+@click.option("-y", "--yes", is_flag=True, help="Replace a target of the same name.")
+@json_option
+def add(name: str, address: str | None, yes: bool, as_json: bool, **flags: Any) -> None:
+    """Look HOST over, show what it offers, and add it to your config. Leave HOST out on a login node itself.
+
+    \b
+    Examples:
+      gpuhop target add stat me@login.example.edu
+      gpuhop target add lab gpubox --root /data/me/gpuhop --ssh-args='-p 2222'
+      gpuhop target add kube --kind kubernetes --namespace lab --volume my-claim
+      gpuhop target add runpod --kind runpod --volume-size 100G
+    """
+    import shlex
+
+    from ...config import load, paths
+    from ...features import targets
+
+    if name == "local" or not re.fullmatch(r"\w[\w.-]*", name):
+        raise GpuhopError("a target's name is made of letters, digits, dots and dashes, and is not `local`")
+    if name in load.load(os.getcwd()).targets and not yes:
+        raise GpuhopError(f"there is already a target '{name}'. Add -y to replace it, or edit {paths.user_config()}")
+    if address and flags["host"] not in (None, address):
+        raise click.UsageError("The host is given twice.")
+    typed = {key: list(value) if isinstance(value, tuple) else value for key, value in flags.items() if value}
+    if address:
+        typed["host"] = address
+    if "ssh_args" in typed:
+        typed["ssh_args"] = [
+            w for text in typed["ssh_args"] for w in (shlex.split(text) if text[:1] == "-" else [text])
+        ]
+    table, facts = targets.discover(name, typed)
+    targets.write(name, table)
+    steps = [] if facts else list(targets.check(targets.validate(name, table)))
+    if as_json:
+        output.show_json({"name": name, **table, "found": facts or {"steps": [step._asdict() for step in steps]}})
+    else:
+        output.show(_describe(facts) if facts else [_describe_step(name, step) for step in steps])
+        output.show(["", f"[targets.{name}]"] + [f"{key} = {_toml(v)}" for key, v in table.items()])
+    output.say(f"added {name} to {paths.user_config()}. Next: gpuhop target check {name}")
+
+
+def _describe(facts: Json) -> list[str]:
+    rows = [("host:", facts["host"]), ("python:", facts["python"])]
+    rows += [("GPUs:", facts["gpus"])] if "gpus" in facts else []
+    for partition in facts.get("partitions", []):
+        gpus = "GPUs " + ", ".join(partition["gpus"]) if partition["gpus"] else "no GPUs"
+        rows.append(
+            (
+                "partition:",
+                f"{partition['name']}{' (default)' * partition['default']}: {gpus}; up to {partition['time']}",
+            )
+        )
+    rows += [("accounts:", ", ".join(facts["accounts"]))] if facts.get("accounts") else []
+    rows.append(("containers:", ", ".join(facts["runtimes"]) or "none found"))
+    rows += [("folder:", f"{folder['path']}: {show_size(folder['free'])} free") for folder in facts["folders"]]
+    return [f"{name:<13}{value}" for name, value in rows]
+
+
+def _describe_step(target: str, step: "Step") -> str:
+    lines = [*step.detail.splitlines(), *filter(None, [step.fix])]
+    return f"{'ok' if step.ok else 'FAILED':<8}{target}: {step.name}: " + "\n        ".join(lines)
+
+
+def _toml(value: object) -> str:
+    import json
+
+    return json.dumps(value, ensure_ascii=False)
+
+
+@target.command("ls", short_help="List targets.")
+@json_option
+def list_targets(as_json: bool) -> None:
+    """List targets.
+
+    \b
+    Example:
+      gpuhop target ls
+    """
+    from ...config import load
+
+    known = load.load(os.getcwd()).targets.values()
+    if as_json:
+        output.show_json([{"name": each.name, "kind": each.kind, **each.settings} for each in known])
+        return
+    rows = [
+        (
+            t.name,
+            t.kind,
+            t.settings.get("host", "-"),
+            t.settings.get("root", "-" if t.kind in POD_KINDS else DEFAULT_ROOT),
+        )
+        for t in known
+    ]
+    output.show(output.table([("NAME", "KIND", "HOST", "ROOT"), *rows]))
+
+
+@target.command(short_help="Prove that jobs can run on a target.")
+@click.argument("names", metavar="[NAME]...", nargs=-1, shell_complete=_complete_name)
+@json_option
+def check(names: tuple[str, ...], as_json: bool) -> None:
+    """Prove each step from login to a writable root, by default for every target. Exits 1 if one fails.
+
+    \b
+    Example:
+      gpuhop target check stat
+    """
+    from ...config import load
+    from ...features import targets
+
+    configured = load.load(os.getcwd())
+    steps = []
+    for each in [configured.target(name) for name in names or configured.targets]:
+        for step in targets.check(each):
+            steps.append({"target": each.name, **step._asdict()})
+            if not as_json:
+                output.show([_describe_step(each.name, step)])
+    ok = all(step["ok"] for step in steps)
+    if as_json:
+        output.show_json({"ok": ok, "steps": steps})
+    sys.exit(0 if ok else 1)
+
+
+@target.command("rm", short_help="Remove a target from your config.")
+@click.argument("name", shell_complete=_complete_name)
+@click.option("-y", "--yes", is_flag=True, hidden=True)
+def remove_target(name: str, yes: bool) -> None:
+    """Remove NAME from your config. Its jobs go on, and can still be followed and fetched.
+
+    \b
+    Example:
+      gpuhop target rm stat
+    """
+    from ...config import load
+    from ...features import targets
+
+    if load.load(os.getcwd()).target(name).kind == "local":
+        raise GpuhopError("the target `local` is built in")
+    targets.write(name, None)
+    output.say(f"removed the target {name}")

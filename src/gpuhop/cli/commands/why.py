@@ -1,0 +1,84 @@
+"""`why`."""
+
+import os
+import sys
+
+import click
+
+from ...features.why import cudnn, lines, root_cause
+from ...model import parsers
+from ...remote.system import formatting
+from ...remote.system.errors import GpuhopError
+from ...remote.system.files import Json
+from ...ui import output
+from ..arguments import Parsed, json_option
+
+_GROUPS_SHOWN = 10
+
+
+@click.command()
+@click.argument("subject", metavar="[JOB or FILE]", required=False, type=click.Path(readable=False, allow_dash=True))
+@click.option("--task", metavar="N", type=Parsed(parsers.whole_number), help="Only this task of a sweep.")
+@json_option
+def why(subject: str | None, task: int | None, as_json: bool) -> None:
+    """Name the first cause of a failure, with the lines that prove it and the fix. - is standard input.
+
+    \b
+    Examples:
+      gpuhop why
+      gpuhop why slurm-4242.out
+    """
+    is_file = subject == "-" or (subject is not None and os.path.exists(subject) and not os.path.isdir(subject))
+    if is_file and task is not None:
+        raise click.UsageError("--task goes with a job, not with a file.")
+    found = _of_file(subject or "") if is_file else _of_job(subject, task)
+    if as_json:
+        output.show_json(found)
+    else:
+        output.show(describe(found))
+
+
+def _of_file(path: str) -> Json:
+    with open(sys.stdin.fileno() if path == "-" else path, "rb") as file:
+        found = root_cause.diagnose(lines.blocks(file))
+    without_job = {"unknown": "Read the log around those lines.", "python-exception": "Mend the code."}
+    is_usual = found.fix == root_cause.of_cause(found.cause).fix
+    return found._replace(fix=without_job.get(found.cause, found.fix) if is_usual else found.fix).to_json("JOB")
+
+
+def _of_job(wanted: str | None, task: int | None) -> Json:
+    from ...features.why import job
+    from ...jobs import records
+    from ...jobs.handle import JobHandle
+
+    if wanted and ("/" in wanted or os.path.isdir(wanted) or wanted.endswith((".log", ".out", ".err", ".txt", ".gz"))):
+        try:
+            records.find(wanted)
+        except GpuhopError:
+            raise GpuhopError(f"{wanted} is neither a file nor a job") from None
+    handle = JobHandle(records.find(wanted))
+    if task is not None:
+        handle.check_task(task)
+    return job.as_json(handle, handle.status_or_unknown(), task)
+
+
+def describe(found: Json, with_evidence: bool = True) -> list[str]:
+    rows = []
+    for group in found.get("groups", [found])[:_GROUPS_SHOWN]:
+        tasks = group.get("tasks")
+        which = f"{formatting.count(len(tasks), 'task')} ({root_cause.spans(tasks)}): " if tasks else ""
+        rows.append(f"{which}{group['summary']} [{group['cause']}]")
+        rows += [f"  {each['line'] or '':>6} | {each['text']}" for each in group["evidence"] if with_evidence]
+        rows += [f"  Fix: {group['fix']}"] * (
+            group["cause"] != "none" or group["fix"] != root_cause.of_cause("none").fix
+        )
+    if len(found.get("groups", [])) > _GROUPS_SHOWN:
+        rows.append(f"and {len(found['groups']) - _GROUPS_SHOWN} more causes, which --json lists")
+    read = sum(len(group["tasks"]) for group in found.get("groups", []))
+    if read < found.get("failed", 0):
+        rows.append(f"That is a sample of {read:,} of the {found['failed']:,} tasks that failed")
+    for gpu in found.get("gpus", []):
+        use = "nvidia-smi does not say" if gpu["percent"] is None else f"{gpu['percent']}% busy, {gpu['megabytes']} MB"
+        rows.append(f"{gpu['node']} GPU {gpu['gpu']}: {use}".strip())
+    rows += found.get("stacks", []) + (cudnn.describe(found["cudnn"]) if "cudnn" in found else [])
+    return [output.plain(row) for row in rows]

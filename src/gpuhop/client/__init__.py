@@ -1,1 +1,0 @@
-"""Config, records, snapshots, and the life of a job."""

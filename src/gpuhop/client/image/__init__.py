@@ -1,1 +1,0 @@
-"""Build an image for a target, and push it."""

@@ -1,1 +1,0 @@
-"""Look after the project's git repository, through the user's own `git`."""

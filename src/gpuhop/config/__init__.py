@@ -1,0 +1,1 @@
+"""This package finds and reads config files."""

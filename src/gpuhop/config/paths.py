@@ -1,0 +1,39 @@
+"""Where gpuhop keeps things on the client."""
+
+import os
+from collections.abc import Callable
+
+from ..remote.system import ownership
+
+PROJECT_FILE = "gpuhop.toml"
+
+
+def user_config() -> str:
+    if chosen := os.environ.get("GPUHOP_CONFIG"):
+        return os.path.expanduser(chosen)
+    import platformdirs
+
+    return os.path.join(platformdirs.user_config_dir("gpuhop"), "config.toml")
+
+
+def project_root(folder: str) -> str:
+    return nearest(folder, ".git") or project_folder(folder, lambda warning: None) or folder
+
+
+def project_folder(start: str, warn: Callable[[str], None]) -> str | None:
+    """Return the closest folder whose gpuhop.toml may be obeyed, since it can run commands as this user."""
+    folder = nearest(start, PROJECT_FILE)
+    while folder and (owner := ownership.stranger(os.path.join(folder, PROJECT_FILE), start)):
+        warn(f"{os.path.join(folder, PROJECT_FILE)} is ignored, since it belongs to another user ({owner})")
+        folder = None if folder == os.path.dirname(folder) else nearest(os.path.dirname(folder), PROJECT_FILE)
+    return folder
+
+
+def nearest(start: str, *names: str) -> str | None:
+    """The closest folder, from `start` upwards, that holds one of `names`."""
+    folder = start
+    while not any(os.path.exists(os.path.join(folder, name)) for name in names):
+        if folder == os.path.dirname(folder):
+            return None
+        folder = os.path.dirname(folder)
+    return folder

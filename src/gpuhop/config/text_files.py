@@ -1,0 +1,106 @@
+"""Read a file as people really save it."""
+
+import codecs
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from typing import IO
+
+from ..remote.system.errors import GpuhopError
+
+_CHUNK_BYTES = 1 << 18
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def label(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def clean_chunks(path: str) -> Iterator[bytes]:
+    """The file (`-` is standard input) with LF line ends and no BOM, and UTF-16 turned into UTF-8.
+
+    Other bytes stay as they are.
+    """
+    try:
+        if path == "-":
+            yield from _clean(sys.stdin.buffer, path)
+        else:
+            with open(path, "rb") as file:
+                yield from _clean(file, path)
+    except OSError as error:
+        raise GpuhopError(f"cannot read {label(path)}: {error.strerror}.{_similar_file(path)}") from None
+    except UnicodeError:
+        raise GpuhopError(f"{label(path)} is cut short, or is not the UTF-16 that it begins as") from None
+
+
+def decode(data: bytes) -> str:
+    """UTF-8, or else the Windows code page that Excel and Notepad fall back on."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "surrogateescape")
+
+
+def to_native(text: str) -> str:
+    """So that it reaches a program as UTF-8 whatever the client's locale."""
+    return os.fsdecode(text.encode("utf-8", "surrogateescape"))
+
+
+def _clean(file: IO[bytes], path: str) -> Iterator[bytes]:
+    head = file.read(_CHUNK_BYTES)
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise GpuhopError(f"{label(path)} is a workbook or an archive. Save it as CSV or plain text")
+    chunks: Iterator[bytes] = itertools.chain([head], iter(lambda: file.read(_CHUNK_BYTES), b""))
+    if encoding := _wide_encoding(head):
+        chunks = (text.encode() for text in codecs.iterdecode(chunks, encoding))
+    held = b""
+    old_mac = None
+    for chunk in chunks:
+        if b"\0" in chunk:
+            raise GpuhopError(f"{label(path)} is not a text file: it holds NUL bytes")
+        if old_mac is None:
+            old_mac = b"\n" not in chunk.rstrip(b"\n") and b"\r" in chunk.rstrip(b"\r\n")
+        # Only whole lines go on, so that no line end or BOM is split between two chunks.
+        lines, end, held = (held + chunk).rpartition(b"\r" if old_mac else b"\n")
+        if len(held) > 64 * _CHUNK_BYTES:
+            raise GpuhopError(f"{label(path)} has a line that is too long for the system to run")
+        yield _mend(lines + end, old_mac)
+    if held.strip(b"\x1a"):
+        yield _mend(held.rstrip(b"\x1a") + b"\n", bool(old_mac))
+
+
+def _mend(lines: bytes, old_mac: bool) -> bytes:
+    while b"\r\n" in lines:
+        lines = lines.replace(b"\r\n", b"\n")
+    if old_mac:
+        lines = lines.replace(b"\r", b"\n")
+    return lines.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    even, odd = head[0:512:2], head[1:512:2]
+    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
+        if zeros.count(0) > len(zeros) / 2 and letters.count(0) < len(letters) / 10:
+            return encoding
+    return None
+
+
+def _similar_file(path: str) -> str:
+    from ..model.spelling import suggestion
+
+    folder = os.path.dirname(path)
+    if os.path.exists(path) or not os.path.isdir(folder or "."):
+        return ""
+    try:
+        return suggestion(path, (os.path.join(folder, name) for name in os.listdir(folder or ".")[:2000]))
+    except OSError:
+        return ""

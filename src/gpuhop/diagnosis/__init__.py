@@ -1,1 +1,0 @@
-"""Say why a job failed, from its log."""

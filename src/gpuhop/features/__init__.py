@@ -1,0 +1,1 @@
+"""Each feature is built on jobs, and jobs need none of them."""

@@ -1,0 +1,1 @@
+"""`shell`, `forward`, `--ssh` and `--sync` connect to a running job through this package."""

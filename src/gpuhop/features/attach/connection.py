@@ -1,0 +1,87 @@
+"""The client's way into a running job."""
+
+import os
+import time
+
+from ...backends.runai.backend import RunaiBackend
+from ...jobs.handle import JobHandle
+from ...model.status import Status
+from ...remote.attach import connect, mux
+from ...remote.attach.mux import Switchboard
+from ...remote.system import files, wire
+from ...remote.system.errors import GpuhopError
+from ...remote.system.files import Json
+from ...transport import Unreachable
+
+_LATE_FILE_SECONDS = 75.0
+
+
+class Entrance:
+    def __init__(self, handle: JobHandle, node: int = 0) -> None:
+        self.handle = handle
+        self.board: Switchboard | None = None
+        self.shares_our_ports = False
+        self.last_words = ""
+        self._node = node
+        self._expected_since: float | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.board is not None and not self.board.is_down.is_set()
+
+    def try_to_open(self, status: Status) -> bool:
+        """False while the job is not ready for visitors."""
+        if self.is_open:
+            return True
+        if status.state != "running" or status.stage or not status.tasks["running"]:
+            self._expected_since = None
+            return False
+        backend, record = self.handle.backend, self.handle.record
+        way_in = backend.enter(record)
+        door = way_in and way_in[0].call(connect.find, way_in[1], self._node)
+        if not (way_in and door):
+            self._expected_since = self._expected_since or time.monotonic()
+            if time.monotonic() - self._expected_since > _LATE_FILE_SECONDS:
+                raise GpuhopError(f"job {record.id} runs, but has no way in. An older gpuhop may have submitted it")
+            return False
+        forwarder = backend.port_forwarder(status, door["start"]) if isinstance(backend, RunaiBackend) else None
+        stream = way_in[0].stream(connect.connect, way_in[1], door, forwarder)
+        try:
+            reply = wire.read(stream.reader)
+        except (EOFError, OSError, ValueError):
+            raise Unreachable(f"the connection to job {record.id} ended: {stream.close()}") from None
+        if "error" in reply:
+            stream.close()
+            raise GpuhopError(reply["error"])
+
+        def hang_up() -> None:
+            self.last_words = stream.close()
+
+        self.shares_our_ports = reply["result"]["network"] == mux.network()
+        self.board = Switchboard(stream.reader, stream.writer, hang_up)
+        mux.in_background(self.board.run)
+        return True
+
+    def open(self, request: Json) -> mux.Channel:
+        assert self.board
+        return self.board.open(request)
+
+    def ask(self, request: Json) -> Json:
+        kind, data = self.open(request).receive()
+        if kind != mux.MESSAGE:
+            raise Unreachable(f"the connection to job {self.handle.record.id} ended")
+        answer: Json = files.loads(data)
+        if "error" in answer:
+            raise GpuhopError(answer["error"])
+        return answer
+
+    def close(self) -> None:
+        if self.board:
+            self.board.close()
+
+    def check_node(self, status: Status) -> None:
+        if self._node and self.handle.backend.runs_pods:
+            raise GpuhopError(f"on {status.record.target.name} only a job's first pod can be entered")
+        is_of_allocation = status.record.kind == "sweep" and "SLURM_JOB_ID" in os.environ
+        if self._node and self._node >= (self.handle.settings(status).nodes or 1) and not is_of_allocation:
+            raise GpuhopError(f"job {status.record.id} has no node {self._node}. They are counted from 0")

@@ -1,0 +1,1 @@
+"""`gpus` asks every target for its free GPUs, queues and prices through this package."""

@@ -1,0 +1,122 @@
+"""Ask many targets what they have, at the same time."""
+
+import contextlib
+import json
+import math
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager
+
+from ...model import capacity, notices
+from ...model.capacity import Capacity
+from ...model.target import Target
+from ...remote.system import formatting
+from . import askpass
+
+_TURN_SECONDS = 0.5
+
+Answers = dict[str, Capacity | None]  # By target. None until it has answered.
+
+
+def poll(
+    targets: Sequence[Target],
+    timeout: float,
+    every: float | None,
+    aside: Callable[[], AbstractContextManager[object]],
+) -> Generator[Answers, None, None]:
+    """Yields all that is known, at first and after each answer. `aside` clears the terminal for a prompt."""
+    answers: Answers = dict.fromkeys(target.name for target in targets)
+    due = dict.fromkeys(answers, 0.0)
+    asking: dict[str, _Question] = {}
+    needs_prompts = any("host" in target.settings for target in targets) and askpass.has_terminal()
+    prompts = askpass.Askpass() if needs_prompts else None
+    try:
+        yield answers
+        while asking or min(due.values()) < math.inf:
+            for target in (target for target in targets if due[target.name] <= time.monotonic()):
+                # Only the first login may prompt: a later one could come when nobody is there to answer.
+                variables = prompts.variables(target.name) if prompts and answers[target.name] is None else {}
+                asking[target.name], due[target.name] = _Question(target, timeout, variables), math.inf
+            pause = min(max(min(due.values()) - time.monotonic(), 0), _TURN_SECONDS)
+            sources: list[_Question | socket.socket] = [*asking.values(), *([prompts.listener] if prompts else [])]
+            ready = select.select(sources, [], [], pause)[0]
+            for name, question in list(asking.items()):
+                if question.is_over(question in ready):
+                    answers[name], may_retry = asking.pop(name).finish()
+                    due[name] = time.monotonic() + every if every and may_retry else math.inf
+                    yield answers
+                elif prompts and (said := question.remarks()):  # A login may be saying which URL to visit.
+                    with aside():
+                        notices.say(f"{name}: {said}")
+            if prompts and prompts.listener in ready:
+                began = time.monotonic()
+                with aside():
+                    prompts.answer_one()
+                for question in asking.values():
+                    question.deadline += time.monotonic() - began
+    finally:
+        for question in asking.values():
+            question.finish()
+        if prompts:
+            prompts.close()
+
+
+class _Question:
+    def __init__(self, target: Target, timeout: float, variables: dict[str, str]) -> None:
+        self.deadline = time.monotonic() + timeout
+        self._timeout = timeout
+        self._said, self._has_ended = b"", False
+        self._errors, self._relayed = tempfile.TemporaryFile(), 0  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            env={**os.environ, **variables},
+            bufsize=0,
+            start_new_session=True,
+        )
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(json.dumps(target).encode() + b"\n")
+
+    def fileno(self) -> int:
+        assert self._process.stdout
+        return self._process.stdout.fileno()
+
+    def is_over(self, is_readable: bool) -> bool:
+        if not is_readable:
+            return time.monotonic() > self.deadline
+        data = os.read(self.fileno(), 1 << 20)
+        self._said, self._has_ended = self._said + data, not data
+        return self._has_ended
+
+    def remarks(self) -> str:
+        data = os.pread(self._errors.fileno(), 65536, self._relayed)
+        self._relayed += len(data)
+        return "".join(char for char in data.decode(errors="replace") if char.isprintable() or char == "\n").strip()
+
+    def finish(self) -> tuple[Capacity, bool]:
+        """The answer, and whether the target may be asked again."""
+        with self._process, self._errors:
+            if not self._has_ended:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            last_words = self.remarks().rpartition("\n")[2]
+        silence = f"no answer in {formatting.duration(self._timeout)}"
+        lines = self._said.split(b"\n")[:-1]
+        if not lines:
+            return Capacity(error=f"it could not be asked: {last_words}" if self._has_ended else silence), True
+        document, may_retry = json.loads(lines[-1])
+        found = capacity.from_json(document)
+        if not self._has_ended and found.quota is None and not found.error:
+            found = found._replace(notes=[*found.notes, f"the quota is unknown: {silence}"])
+        return found, may_retry

@@ -1,0 +1,1 @@
+"""`cp` copies files to, from and between targets through this package."""

@@ -1,0 +1,131 @@
+"""Copy a file or a folder between any two places, and go on after a cut."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import time
+from collections.abc import Callable
+
+from ...model import notices
+from ...remote.system import files
+from ...remote.system.errors import GpuhopError
+from ...remote.system.files import Json
+from ...remote.transfer import receive, send
+from ...transport import LoginFailed, Transport, Unreachable
+from ...transport.home import home
+from ...transport.transfer import Line, relay
+from .endpoints import End
+
+_PAUSES_SECONDS = (0.5, 2.0, 5.0, 15.0, 30.0)  # Before each try that follows one which moved nothing.
+
+
+@dataclasses.dataclass
+class Tally:
+    source: str = ""
+    destination: str = ""  # Where the source has landed.
+    copied: int = 0  # Files and links.
+    skipped: int = 0
+    sent: int = 0  # Bytes.
+    missed: list[Json] = dataclasses.field(default_factory=list)
+
+
+class Copy:
+    def __init__(
+        self,
+        source: End,
+        destination: End,
+        compares: bool,
+        confirm: Callable[[End], None],
+        show: Callable[[int, int], None] | None,
+    ) -> None:
+        """`confirm` is called before anything is rented, and `show` with the bytes that are done, and all."""
+        self._source = source
+        self._destination = destination
+        self._compares = compares
+        self._confirm = confirm
+        self._show = show
+        self._tally = Tally()
+        self._total = self._furthest = 0  # Bytes.
+        self._entered = contextlib.ExitStack()
+        self._transports: dict[str, Transport] = {}
+
+    def run(self) -> Tally:
+        with self._entered:
+            pauses = iter(_PAUSES_SECONDS)
+            while True:
+                furthest = self._furthest
+                try:
+                    self._try()
+                    return self._tally
+                except Unreachable as error:
+                    if not self._tally.destination:  # It never began.
+                        raise
+                    pauses = iter(_PAUSES_SECONDS) if self._furthest > furthest else pauses
+                    if isinstance(error, LoginFailed) or (pause := next(pauses, None)) is None:
+                        raise GpuhopError(f"{error}\nThe same command goes on where this one stopped") from None
+                    notices.say(f"{error}; trying again")
+                    time.sleep(pause)
+
+    def _try(self) -> None:
+        source, destination, tally = self._source, self._destination, self._tally
+        with contextlib.ExitStack() as lines:
+            # The source first, so that nothing is rented or made for one that is missing.
+            stream = self._enter(source).stream(send.send, source.path, source.expands, self._show is not None)
+            sender = lines.enter_context(contextlib.closing(Line(source.place, stream)))
+            found = sender.read()
+            stream = self._enter(destination).stream(
+                receive.receive, destination.path, destination.expands, found, self._compares
+            )
+            receiver = lines.enter_context(contextlib.closing(Line(destination.place, stream)))
+            there = receiver.read()
+            merges = found["is_folder"] and source.last_word in (".", "..")
+            name = "" if merges else self._name_within(found, there)
+            receiver.write({"name": name, "merges": merges, "marks": found["is_folder"] and not (name or merges)})
+            receiver.read()
+            tally.source, tally.missed = source.show(found["path"]), []
+            tally.destination = destination.show(os.path.join(there["path"], name) if name else there["path"])
+            relay(sender, receiver, self._watch)
+
+    def _enter(self, end: End) -> Transport:
+        """One pod serves both ends, since its claim may be one that a single node can mount."""
+        if end.place not in self._transports:
+            is_shared = end.place == self._destination.place
+            end = self._destination if is_shared else end
+            self._confirm(end)
+            self._transports[end.place] = self._entered.enter_context(end.access.enter())
+        return self._transports[end.place]
+
+    def _name_within(self, found: Json, there: Json) -> str:
+        """The source's name if it goes into the destination, and "" if it becomes the destination.
+
+        That is cp's rule, but a folder that this very command has made stays the copy, and gets none inside it.
+        """
+        name: str = os.path.basename(found["path"])
+        if name in (".", ".."):
+            raise GpuhopError(f"{self._source.place} calls the source {name}, which would land outside the destination")
+        if self._destination.last_word in ("", ".", ".."):
+            return name
+        if not found["is_folder"]:
+            return name if there["is_folder"] else ""
+        if os.path.basename(there["path"]) == name:
+            return ""
+        ends = {"source": self._source.show(found["path"]), "destination": self._destination.show(there["path"])}
+        note = f"{home()}/copies/{hashlib.sha256(files.pack(ends)).hexdigest()[:32]}"
+        if there["is_folder"] and (there["is_marked"] is False or not os.path.exists(note)):
+            return name
+        os.makedirs(os.path.dirname(note), exist_ok=True)
+        files.write_atomically(note, files.pack(ends))
+        return ""
+
+    def _watch(self, message: Json) -> None:
+        tally = self._tally
+        tally.missed += [{"path": tally.source + name, "reason": why} for name, why in message.get("missed", ())]
+        self._total = message.get("total", self._total)
+        if "pieces" in message:
+            tally.sent += len(message["data"])
+            self._furthest = max(self._furthest, message["done"])
+            if self._show:
+                self._show(message["done"], max(self._total, message["done"]))
+        elif "copied" in message:
+            tally.copied, tally.skipped = message["copied"], message["skipped"]

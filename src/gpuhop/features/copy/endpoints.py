@@ -1,0 +1,55 @@
+"""The two ends of a copy: what was typed, where that is, and the way there."""
+
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ... import backends
+from ...backends.base import Access
+from ...config import load
+from ...jobs.create import workspace
+from ...model.target import Target
+from ...remote.system.errors import GpuhopError
+
+
+class End(NamedTuple):
+    target: Target | None  # None for a plain path of this machine.
+    access: Access
+    path: str  # Absolute, unless it `expands`.
+    expands: bool  # Its ~ and variables are for that machine to spell out.
+    last_word: str  # As typed: "" after a final slash.
+
+    @property
+    def place(self) -> str:
+        return self.target.name if self.target else ""
+
+    def show(self, path: str) -> str:
+        return f"{self.place}:{path}" if self.target else path
+
+
+def find(typed: str, is_written: bool, warn: Callable[[str], None]) -> End:
+    """Refuses what can be refused before anything is rented."""
+    if not typed:
+        raise GpuhopError("a path is empty. The current folder is `.`")
+    name, colon, path = typed.partition(":")
+    if not colon or not name or "/" in name:
+        return _here(typed)
+    known = load.load(os.getcwd(), warn)
+    if name not in known.targets and os.path.lexists(typed):
+        return _here(typed)
+    try:
+        target = known.target(name)
+    except GpuhopError as error:
+        raise GpuhopError(f"{error}. For a file here with a colon in its name, write ./{typed}") from None
+    backend = backends.connect(target)
+    is_relative = not path.startswith(("/", "~", "$"))
+    last_word = "." if not path else "" if path == "~" and is_written else path.rpartition("/")[2]
+    path = workspace.in_data_folder(backend, path) if is_relative else path
+    return End(target, backend.access(path, is_written), path, not is_relative and not backend.is_mirrored, last_word)
+
+
+def _here(typed: str) -> End:
+    from ...transport.local import LocalTransport
+
+    path = os.path.abspath(typed if os.path.lexists(typed) else os.path.expanduser(typed))
+    return End(None, Access.through(LocalTransport("/", None)), path, False, typed.rpartition("/")[2])

@@ -1,0 +1,78 @@
+"""Docker or Podman, on this machine. All that it says while it works is progress."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Callable, Mapping
+
+from ...remote.system.errors import GpuhopError
+
+NAMES = ("docker", "podman")
+_PATIENCE_SECONDS = 60
+
+
+class Engine:
+    def __init__(self, name: str, show: Callable[[bytes], None]) -> None:
+        self.name = name
+        self._show = show
+
+    @classmethod
+    def find(cls, wanted: str | None, show: Callable[[bytes], None]) -> "Engine":
+        """The first that works: Docker is often installed with its daemon down, or closed to the user."""
+        complaints = []
+        for name in [wanted] if wanted else NAMES:
+            try:
+                if not shutil.which(name):
+                    raise GpuhopError(f"{name} is not installed here, or not on PATH")
+                cls(name, show)._ask("version")
+                return cls(name, show)
+            except GpuhopError as error:
+                complaints.append(str(error))
+        raise GpuhopError("building an image needs Docker or Podman on this machine:\n" + "\n".join(complaints))
+
+    def build(self, name: str, file: str, context: str, architecture: str, arguments: Mapping[str, str]) -> str:
+        """Returns the image's id."""
+        options = [f"--platform=linux/{architecture}", f"--tag={name}", f"--file={file}"]
+        options += [f"--build-arg={key}={value}" for key, value in arguments.items()]
+        options += ["--format=docker"] * (self.name == "podman")  # Older Enroot reads no OCI manifest.
+        foreign = f"If that says `exec format error`, install QEMU's binfmt, or build on an {architecture} machine"
+        self._work(["build", *options, context], f"Its words are above. {foreign}")
+        image_id, built_for = self._ask("image", "inspect", "--format={{.Id}} {{.Architecture}}", name).split()
+        if built_for != architecture:
+            raise GpuhopError(
+                f"the image is for {built_for}, not {architecture}, so it was not pushed. "
+                f"Choose a base image that exists for linux/{architecture}"
+            )
+        return image_id.removeprefix("sha256:")
+
+    def push(self, name: str) -> str:
+        """Returns the digest that the registry knows it by."""
+        options = ["--digestfile=/dev/stdout"] * (self.name == "podman")
+        advice = f"Its words are above. If it was denied, run: {self.name} login {name.partition('/')[0]}"
+        if digests := re.findall(r"sha256:[0-9a-f]{64}", self._work(["push", *options, name], advice)):
+            return str(digests[-1])
+        raise GpuhopError(f"{self.name} pushed {name}, but named no digest")
+
+    def _work(self, arguments: list[str], advice: str) -> str:
+        # An attestation makes the image an OCI index, which older Enroot and Singularity cannot read.
+        env = {"BUILDX_NO_DEFAULT_ATTESTATIONS": "1", **os.environ}
+        last = b""
+        with subprocess.Popen(
+            [self.name, *arguments], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=env
+        ) as run:
+            for last_line in run.stdout or ():
+                self._show(last_line.rstrip(b"\n") + b"\n")
+                last = (last + last_line)[-4096:]
+        if run.returncode:
+            raise GpuhopError(f"{self.name} {arguments[0]} failed with exit code {run.returncode}. {advice}")
+        return last.decode(errors="replace")
+
+    def _ask(self, *arguments: str) -> str:
+        try:
+            done = subprocess.run([self.name, *arguments], input=b"", capture_output=True, timeout=_PATIENCE_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise GpuhopError(f"{self.name} gave no answer in {_PATIENCE_SECONDS} s") from None
+        if done.returncode:
+            raise GpuhopError(f"{self.name} says: {os.fsdecode(done.stderr).strip()[-1500:]}")
+        return os.fsdecode(done.stdout)

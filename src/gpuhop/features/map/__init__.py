@@ -1,0 +1,1 @@
+"""`gpuhop.map` pickles calls and collects their results through this package."""

@@ -1,0 +1,215 @@
+"""Turn a function and its arguments into a job's tasks."""
+
+import array
+import dis
+import functools
+import importlib
+import json
+import marshal
+import operator
+import os
+import random
+import re
+import shlex
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import IO, Any, NamedTuple
+
+import cloudpickle
+
+from ... import backends
+from ...config.paths import project_root
+from ...jobs.create import sources
+from ...model import grid, notices
+from ...model.options import Options
+from ...model.target import Target
+from ...remote.host import preflight
+from ...remote.jobdir import calls, paths, payloads
+from ...remote.payloads.warm import modules
+from ...remote.system import files
+from ...remote.system.errors import GpuhopError
+
+_RUNNER = f"__import__('os').getenv('GPUHOP_OUT').rsplit('/', 2)[0] + '/{paths.RUNNER}'"
+_VERSION = "{}.{}".format(*sys.version_info)
+_MOST_HINTS = 50
+# The bytecode of a function's start, and of `import` statements.
+_IMPORT_STEPS = re.compile(
+    r"RESUME|NOP|MAKE_CELL|COPY_FREE_VARS|LOAD_(CONST|SMALL_INT)|IMPORT_\w+|STORE_\w+|SWAP|POP_TOP"
+)
+
+sent_classes: "weakref.WeakSet[type]" = weakref.WeakSet()  # By value.
+
+
+class Calls:
+    """They are pickled at once, one at a time, into a file."""
+
+    def __init__(self, function: Callable[..., object], arguments: Iterable[Sequence[object]]) -> None:
+        self._file = sources.scratch()
+        self._name = re.sub(r"[^\w.-]", "", getattr(getattr(function, "func", function), "__name__", ""))[:40] or "map"
+        self._ends = array.array("Q")
+        self.by_value: str | None = None  # The first thing whose code travels with it.
+        sent = self._add(function, "the function")
+        self._has_copied_a_generator = sent.has_copied_a_generator
+        shared: dict[str, None] | None = None  # The modules that the arguments of every call need.
+        for number, each in enumerate(arguments):
+            needed = self._add(each, f"the argument of call {number}").modules
+            shared = needed if shared is None else {name: None for name in shared if name in needed}
+            grid.check_total(number + 1)
+        self._modules = {**sent.modules, **(shared or {}), **dict.fromkeys(_leading_imports(function))}
+        self.total = len(self._ends) - 1
+
+    def source(
+        self, python: str | os.PathLike[str] | Sequence[str] | None, target: Target, options: Options
+    ) -> sources.Source:
+        if self._has_copied_a_generator:
+            notices.say(
+                f"warning: {self._name} uses a random generator that was made outside it, so every call gets a copy "
+                "that draws the same numbers. If they should differ, make it inside the function"
+            )
+        is_ours = target.kind == "local" and "image" not in options and python is None
+        python = [os.fspath(python)] if isinstance(python, os.PathLike) else python
+        interpreter = shlex.split(python) if isinstance(python, str) else list(map(os.fspath, python or []))
+        interpreter = interpreter or [sys.executable if is_ours else "python3"]
+        is_in_doubt = self.by_value and not is_ours and not _is_surely_alike(interpreter, target, options)
+        root = project_root(os.path.realpath("."))
+        header = {"python": _VERSION, "needs_same_python": self.by_value}
+        self._file.write(files.pack({**header, "root": root, "path": _path(None if is_ours else root)}))
+        self._ends.append(self._file.tell())
+        calls.write_index(self._file, self._ends)
+        boot = payloads.boot(_RUNNER, "call")
+        # The call exits before these lines. They tell the fork server what to import ahead.
+        hints = "".join(f"\nimport {name}" for name in list(self._modules)[:_MOST_HINTS])
+        hints += "".join(f"\n{payloads.FOLDER_COMMENT}{json.dumps(os.path.relpath(folder))}" for folder in _path(root))
+        tasks = {
+            "argv": [*interpreter, "-c", boot + hints],
+            "axes": [{"name": "call", "values": [[0, self.total - 1, 0]]}],
+            "is_map": True,
+            "python_check": [*interpreter, "-c", boot, "check"] if is_in_doubt else None,
+        }
+        return sources.Source(tasks, self.total, None, self._name, self._file)
+
+    def _add(self, value: object, what: str) -> "_Pickler":
+        pickler = _Pickler(self._file)
+        try:
+            pickler.dump(value)
+        except OSError:
+            raise
+        except Exception as error:
+            raise GpuhopError(f"{what} cannot be pickled, so nothing was started: {error}") from error
+        self._ends.append(self._file.tell())
+        self.by_value = self.by_value or pickler.by_value
+        return pickler
+
+
+class _Cache(NamedTuple):
+    """Unpickles as `lru_cache`'s decorator. What that makes is pickled by name, which a job could not look up."""
+
+    maxsize: int | None
+    typed: bool
+
+    def __reduce__(self) -> Any:
+        return functools.lru_cache, tuple(self)
+
+
+class _Module(NamedTuple):
+    """Unpickles as the module of that name."""
+
+    name: str
+
+    def __reduce__(self) -> Any:
+        return importlib.import_module, (self.name,)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, protocol=calls.PROTOCOL)
+        self.by_value: str | None = None
+        self.modules: dict[str, None] = {}
+        self.has_copied_a_generator = False
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, types.CodeType):  # cloudpickle would drop the name of its file.
+            self.by_value = self.by_value or thing.co_name
+            return marshal.loads, (marshal.dumps(thing),)
+        if type(thing) is functools._lru_cache_wrapper and thing.__module__ == "__main__":
+            return operator.call, (_Cache(**thing.cache_parameters()), thing.__wrapped__)
+        if _is_generator(thing):
+            if home := _library_attribute(thing):  # The call is to draw from its own process's.
+                self.modules[home[0]] = None
+                return getattr, (_Module(home[0]), home[1])
+            self.has_copied_a_generator = True
+        reduced = super().reducer_override(thing)
+        is_named = isinstance(thing, types.FunctionType | type)
+        module = thing.__name__ if isinstance(thing, types.ModuleType) else is_named and thing.__module__
+        if is_named and reduced is not NotImplemented and module != "builtins":
+            self.by_value = self.by_value or thing.__qualname__
+            if isinstance(thing, type):
+                sent_classes.add(thing)
+        elif module and re.fullmatch(r"(?!cloudpickle|__main__|gpuhop\b)[\w.]+", module):
+            self.modules[module] = None
+        return reduced
+
+
+def _is_generator(thing: object) -> bool:
+    numpy_kinds = (getattr(sys.modules.get("numpy.random"), name, None) for name in ("RandomState", "Generator"))
+    return issubclass(type(thing), (random.Random, *filter(None, numpy_kinds)))
+
+
+def _library_attribute(generator: object) -> tuple[str, str] | None:
+    """Return the module and the name under which a library keeps this generator, if one does."""
+    return next(
+        ((module, name) for module, name, kept in _library_generators(len(sys.modules)) if kept is generator), None
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _library_generators(module_count: int) -> list[tuple[str, str, object]]:
+    """List them once for as long as nothing is imported. A generator's own module comes before those that import it."""
+    libraries = [
+        (name, each) for name, each in list(sys.modules.items()) if modules.is_library(name, modules.file_of(each))
+    ]
+    return [
+        (name, attribute, value)
+        for name, library in libraries
+        for attribute, value in list(object.__getattribute__(library, "__dict__").items())
+        if name != "__main__" and _is_generator(value)
+    ]
+
+
+def _leading_imports(function: object) -> list[str]:
+    """Return the modules that a function imports before it does anything else."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    names = []
+    steps = list(dis.get_instructions(function)) if isinstance(function, types.FunctionType) else []
+    for at, step in enumerate(steps):
+        if not _IMPORT_STEPS.fullmatch(step.opname):
+            break
+        if step.opname == "IMPORT_NAME":
+            if steps[at - 2].argval:  # Its level. A relative import runs the user's own code.
+                break
+            names.append(step.argval)
+    return names
+
+
+def _is_surely_alike(interpreter: list[str], target: Target, options: Options) -> bool:
+    """Where nothing of the job's own changes its Python, the host can be asked, which spares a stage and its queue."""
+    backend = backends.connect(target)
+    if backend.runs_pods or options.keys() & {"image", "setup"} or len(interpreter) > 1:
+        return False
+    return (
+        backend.transport.call(preflight.python_version, target.settings.get("setup", []), interpreter[0]) == _VERSION
+    )
+
+
+def _path(within: str | None) -> list[str]:
+    """The folders that this program imports from. With `within`, only the project's own."""
+    folders = list(dict.fromkeys(map(os.path.realpath, filter(None, sys.path))))
+    if within is None:
+        return folders
+    installed = os.path.realpath(sys.base_prefix) + "/lib"
+    return [
+        f for f in folders if f"{f}/".startswith(f"{within}/") and "-packages" not in f and not f.startswith(installed)
+    ]

@@ -1,0 +1,194 @@
+"""The results of a `map`, as its calls end."""
+
+import io
+import itertools
+import linecache
+import pickle
+import re
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ...backends.store import JobFolder
+from ...jobs.handle import JobHandle
+from ...jobs.logs import last_lines
+from ...model.status import Status
+from ...remote.jobdir import calls, outputs, paths
+from ...remote.jobdir.journal import FAILURES, SUCCEEDED
+from ...remote.jobdir.payloads import PACKAGE
+from ...remote.system import files, formatting
+from ...remote.system.errors import GpuhopError
+from ...remote.system.files import Json
+from ...transport import Transport, Unreachable
+from .pickling import sent_classes
+
+_BATCH = 100
+_FIRST_BYTES = 1 << 16
+_ENDED = (SUCCEEDED, *FAILURES)
+
+
+class CallFailed(GpuhopError):
+    """A call crashed, ran out of time or memory, or gave something that could not be brought here."""
+
+
+class RemoteTraceback(Exception):
+    """The cause of an exception that was raised in a job."""
+
+
+class Outcome(NamedTuple):
+    value: Any = None
+    error: BaseException | None = None
+    is_unfinished: bool = False
+
+
+class Collector:
+    def __init__(self, handle: JobHandle, ordered: bool) -> None:
+        if not handle.job.tasks.get("is_map"):
+            raise GpuhopError(f"job {handle.record.id} is no `map`, so it has no results. Try its logs, or fetch")
+        self._handle = handle
+        self._check_is_private()
+        self._ledger = handle.progress.ledger
+        self._ordered = ordered
+        self._is_delivered = bytearray(handle.record.total)
+        self._arrivals: deque[int] = deque()
+        self.delivered = 0
+
+    def collect(self, on_event: Callable[[Json], None], on_status: Callable[[Status], None]) -> Iterator[Outcome]:
+        """One outcome for each call, also for those that the job ended without."""
+
+        def note(event: Json) -> None:
+            if event["event"] == "ended" and not self._ordered:
+                self._arrivals.append(event["task"])
+            on_event(event)
+
+        for number, status in enumerate(self._handle.watch(note, lambda status: None)):
+            on_status(status)
+            if status.awaits_client:
+                self._handle.go_on()
+            if not self._ordered and (status.has_ended or not number):
+                self._arrivals.extend(itertools.chain(*map(self._ledger.tasks_in, _ENDED)))
+            while not status.is_unreadable and (batch := self._next_batch(status)):
+                try:
+                    contents = self._read(batch, status)
+                    if self._handle.backend.is_mirrored:  # Its real folder is known only as it is read.
+                        self._check_is_private()
+                except Unreachable:
+                    if status.has_ended:
+                        raise
+                    contents = []
+                for task, content in zip(batch, contents, strict=False):
+                    self._is_delivered[task] = True
+                    self.delivered += 1
+                    yield self._outcome(task, content)
+                if not contents:
+                    break
+        for _ in range(self._ledger.total - self.delivered):
+            self.delivered += 1
+            yield Outcome(is_unfinished=True)
+
+    def _check_is_private(self) -> None:
+        record = self._handle.record
+        if not self._handle.backend.is_private(record):
+            folder = (
+                f"{self._handle.backend.storage_root()}/jobs/{record.id}"
+                if self._handle.backend.is_mirrored
+                else record.folder
+            )
+            raise GpuhopError(f"{folder} is not yours alone, so nothing in it is unpickled")
+
+    def _next_batch(self, status: Status) -> list[int]:
+        states = self._ledger.states
+        if self._ordered:
+            following = range(self.delivered, min(self.delivered + _BATCH, len(states)))
+            return list(itertools.takewhile(lambda task: status.has_ended or states[task] in _ENDED, following))
+        while self._arrivals and (self._is_delivered[self._arrivals[0]] or states[self._arrivals[0]] not in _ENDED):
+            self._arrivals.popleft()
+        waiting = dict.fromkeys(itertools.islice(self._arrivals, _BATCH))
+        return [task for task in waiting if states[task] in _ENDED and not self._is_delivered[task]]
+
+    def _read(self, batch: list[int], status: Status) -> list[bytes | None]:
+        """As far as the results can be seen yet. None for a call that left none."""
+        backend, record = self._handle.backend, self._handle.record
+        place = backend.enter(record) if backend.is_mirrored and not status.has_ended else None
+        contents = self._look(batch, *(place or (backend.transport, record.folder)))
+        until = time.monotonic() + backend.late_file_seconds
+
+        def lacking() -> list[int]:
+            pairs = enumerate(zip(batch, contents, strict=False))
+            return [at for at, (task, found) in pairs if found is None and self._should_have_one(task)]
+
+        if not status.has_ended:
+            return contents[: min(lacking(), default=len(batch))]
+        if lacking() and backend.is_mirrored:
+            backend.gather(record, None)
+            contents = self._look(batch, backend.transport, record.folder)
+        while any(self._ledger.states[batch[at]] == SUCCEEDED for at in lacking()) and time.monotonic() < until:
+            time.sleep(0.5)
+            contents = self._look(batch, backend.transport, record.folder)
+        return contents
+
+    def _should_have_one(self, task: int) -> bool:
+        return (
+            self._ledger.status(task, 0.0).exit_code in (0, calls.RAISED_EXIT) and self._ledger.states[task] in _ENDED
+        )
+
+    def _look(self, batch: list[int], transport: Transport, folder: str) -> list[bytes | None]:
+        answers = transport.call(outputs.read, [(f"{folder}/{calls.result(task)}", 0, _FIRST_BYTES) for task in batch])
+        contents: list[bytes | None] = []
+        for task, answer in zip(batch, answers, strict=True):
+            head, size = (answer[0], answer[1][0]) if answer else (b"", 0)
+            attempt, _, content = head.partition(b"\n")
+            contents.append(content if attempt == b"%d" % (self._ledger.attempts[task] - 1) else None)
+            if contents[-1] and size > len(head):  # A large one ends the batch, so that only one is held.
+                rest = JobFolder(transport, folder).chunks(calls.result(task), len(head))
+                return [*contents[:-1], b"".join([content, *rest])]
+        return contents
+
+    def _outcome(self, task: int, content: bytes | None) -> Outcome:
+        if self._ledger.states[task] not in _ENDED:
+            return Outcome(is_unfinished=True)
+        stream = io.BytesIO(content or b"")
+        header = files.unpack(stream.readline(), f"the result of call {task}") if content else {}
+        if not content or (self._ledger.states[task] != SUCCEEDED and "error" not in header):
+            return Outcome(error=self._crash(task))
+        try:
+            value = _Unpickler(stream).load()
+        except Exception as error:
+            value, header = None, {"error": f"its result cannot be unpickled here: {error!r}", **header}
+        if "error" not in header:
+            return Outcome(value)
+        raised = value if isinstance(value, BaseException) else CallFailed(f"{self._name(task)}: {header['error']}")
+        if "traceback" in header:
+            raised.__cause__ = RemoteTraceback(f"in {self._name(task)}\n{_with_source(header['traceback']).rstrip()}")
+        return Outcome(error=raised)
+
+    def _crash(self, task: int) -> CallFailed:
+        status = self._ledger.status(task, 0.0)
+        how = {"timeout": "reached its task_time", "oom": "ran out of memory", "succeeded": "left no result"}.get(
+            status.state, f"crashed with {formatting.exit_code(status.exit_code or 0)}"
+        )
+        said = last_lines(self._handle.folder, paths.task_log(task, status.attempts - 1), 5)
+        return CallFailed("\n  | ".join([f"{self._name(task)} {how}", *said]))
+
+    def _name(self, task: int) -> str:
+        return f"call {task} of job {self._handle.record.id}"
+
+
+def _with_source(traceback: str) -> str:
+    """The job cannot show the lines of a script or a cell that only this machine has."""
+
+    def add(frame: re.Match[str]) -> str:
+        line = linecache.getline(frame[1], int(frame[2])).strip()
+        return frame[0] + f"    {line}\n" * bool(line)
+
+    return re.sub(r'(?m)^  File "(.*)", line (\d+), in .*\n(?!    )', add, traceback)
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module.removeprefix(f"{PACKAGE}."), name)
+        if name != "_class_setstate":
+            return found
+        # A class of this program's own must not get the job's copies of its methods.
+        return lambda kind, state: kind if kind in sent_classes else found(kind, state)

@@ -1,0 +1,132 @@
+"""Find what would fail a push, leak a token, or break a script on Linux. Changes nothing, and asks no remote."""
+
+import contextlib
+import os
+import re
+import shlex
+import stat
+from collections.abc import Iterator
+
+from ...model.parsers import show_size
+from ...remote.checks.findings import ERROR, WARNING, Finding
+from . import history, urls
+from .git import Git, ended
+
+_SHARED_CONFIGS = (".gitmodules", ".lfsconfig")
+_SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm")
+_SNIFF_BYTES = 1 << 16
+
+
+def check(git: Git, max_size: int) -> list[Finding]:
+    head, tips = git.head(), history.published_tips(git)
+    changes = history.changes(git, history.unpushed(git, head, tips)) if head else []
+    sizes = history.sizes(git, history.objects_to_push(git, head, tips)) if head else {}
+    large = {each.path: each for each in _large_in_commits(git, changes, sizes, max_size)}
+    for each in _large_in_tree(git, max_size):
+        if each.path not in large or (each.severity, large[each.path].severity) == (ERROR, WARNING):
+            large[each.path] = each
+    found = [*large.values(), *_tokens(git, changes), *_crlf(git)]
+    return [each._replace(path=_as_typed(git, each.path)) for each in dict.fromkeys(found)]
+
+
+def _as_typed(git: Git, path: str) -> str:
+    return path if os.path.isabs(path) else os.path.relpath(os.path.join(git.root, path))
+
+
+def _large(path: str, size: int, max_size: int, where: str, advice: str) -> Finding:
+    severity, relation = (ERROR, "over") if size > max_size else (WARNING, "near")
+    message = f"{show_size(size)} {where}, {relation} the limit of {show_size(max_size)} for a push. {advice}"
+    return Finding(path, severity, "large-file", message)
+
+
+def _large_in_commits(git: Git, changes: list[history.Change], sizes: dict[str, int], limit: int) -> Iterator[Finding]:
+    """The smallest first."""
+    brought = [(sizes.get(after.blob, 0), after.path, commit) for commit, _, after in changes if after]
+    for size, path, commit in sorted(each for each in brought if each[0] > limit / 2):
+        typed = _as_typed(git, path)
+        advice = f"Run: gpuhop repo drop {shlex.quote('./' * typed.startswith('-') + typed)}"
+        yield _large(path, size, limit, f"in the unpushed commit {commit[:10]}", advice)
+
+
+def _large_in_tree(git: Git, limit: int) -> Iterator[Finding]:
+    status = git.status(untracked=True)
+    on_disk = {path: _size(f"{git.root}/{path}") for path in status}
+    on_disk = {path: size for path, size in on_disk.items() if size > limit / 2}
+    has_lfs = git.maybe("config", "--get-regexp", r"^filter\.lfs\.(clean|process)$")
+    for path, attributes in _attributes(git, list(on_disk), "filter").items():
+        if attributes != ["lfs"]:
+            yield _large(path, on_disk[path], limit, "on disk", "Add it to .gitignore, or track it with Git LFS")
+        elif not has_lfs:
+            yield _large(path, on_disk[path], limit, "on disk", "It is meant for Git LFS. Run: git lfs install")
+    entries = (entry.partition("\t") for entry in git.fields("ls-files", "--stage", "-z"))
+    staged = {path: facts.split()[1] for facts, _, path in entries if status.get(path, " ")[0] in "AMT"}
+    sizes = history.sizes(git, staged.values())
+    for path, blob in staged.items():
+        if sizes.get(blob, 0) > max(limit / 2, on_disk.get(path, 0) - 1):
+            advice = f"Run: git reset -- {shlex.quote(_as_typed(git, path))}"
+            yield _large(path, sizes[blob], limit, "staged", advice)
+
+
+def _size(path: str) -> int:
+    with contextlib.suppress(OSError):
+        facts = os.lstat(path)
+        return facts.st_size if stat.S_ISREG(facts.st_mode) else 0
+    return 0
+
+
+def _attributes(git: Git, paths: list[str], *names: str) -> dict[str, list[str]]:
+    """For each path, the values that a rule gives it."""
+    fields = git.fields("check-attr", "-z", "--stdin", *names, feed=ended(paths))
+    found: dict[str, list[str]] = {path: [] for path in paths}
+    for path, value in zip(fields[::3], fields[2::3], strict=True):
+        found[path] += [value] * (value != "unspecified")
+    return found
+
+
+def _tokens(git: Git, changes: list[history.Change]) -> Iterator[Finding]:
+    submodules = git.maybe("submodule", "--quiet", "foreach", "--recursive", "git rev-parse --absolute-git-dir") or ""
+    others = [*_SHARED_CONFIGS, *(os.path.relpath(f"{each}/config", git.root) for each in submodules.splitlines())]
+    entries = git.config() + [entry for path in others for entry in git.config("--file", path)]
+    for origin, key, value in entries:
+        if urls.secrets(f"{key} {value}") and not key.endswith("proxy"):
+            yield _token(origin, key, value, _mend(_as_typed(git, origin), key, value, origin == ".git/config"))
+    for commit, _, after in changes:
+        if after and after.path in _SHARED_CONFIGS:
+            for _, key, value in git.config("--blob", after.blob):
+                if urls.secrets(value):
+                    yield _token(after.path, key, value, f"Do not push {commit[:10]}, which holds it: amend it")
+
+
+def _token(path: str, key: str, value: str, mend: str) -> Finding:
+    message = (
+        f"{urls.masked(key)} = {urls.masked(value)} holds a token in plain text. {mend}. "
+        "Then log in with an SSH key or a credential helper, and replace the token if it was ever shared"
+    )
+    return Finding(path, ERROR, "token", message)
+
+
+def _mend(file: str, key: str, value: str, is_own_config: bool) -> str:
+    if urls.secrets(key):
+        return f"Take that section out with `{shlex.join(['git', 'config', '--file', file, '--edit'])}`"
+    clean = urls.clean(value)
+    command = ["git", "config", "--file", file, key, clean]
+    if is_own_config and (remote := re.fullmatch(r"remote\.(.+)\.(push)?url", key)):
+        command = ["git", "remote", "set-url", *["--push"] * bool(remote[2]), remote[1], clean]
+    return f"Run `{shlex.join(command)}`"
+
+
+def _crlf(git: Git) -> Iterator[Finding]:
+    """Not `ls-files --eol`, which would read a checkpoint whole."""
+    paths = git.fields("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    for path, rules in _attributes(git, paths, "text", "eol", "crlf").items():
+        start = b""
+        if not rules and _size(f"{git.root}/{path}"):
+            with contextlib.suppress(OSError), open(f"{git.root}/{path}", "rb") as file:
+                start = file.read(_SNIFF_BYTES)
+        if b"\r\n" in start and b"\0" not in start:
+            is_script = path.endswith(_SCRIPTS) or start.startswith(b"#!")
+            message = (
+                f"it has Windows line endings{', which break a script,' * is_script} and no rule in .gitattributes. "
+                f"Add `* text=auto eol=lf` there, and run: perl -pi -e 's/\\r$//' {shlex.quote(_as_typed(git, path))}"
+            )
+            yield Finding(path, ERROR if is_script else WARNING, "crlf", message)

@@ -1,0 +1,136 @@
+"""Run `git`. No error that passes through here holds a token."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+
+from ...remote.system.errors import GpuhopError
+from . import urls
+
+# Each marks an operation that is half done, and gives the command that abandons it.
+_UNDER_WAY = {
+    "rebase-apply/applying": ("`git am`", "git am --abort"),
+    "rebase-merge": ("a rebase", "git rebase --abort"),
+    "rebase-apply": ("a rebase", "git rebase --abort"),
+    "MERGE_HEAD": ("a merge", "git merge --abort"),
+    "CHERRY_PICK_HEAD": ("a cherry-pick", "git cherry-pick --abort"),
+    "REVERT_HEAD": ("a revert", "git revert --abort"),
+    "sequencer": ("a cherry-pick or a revert", "git cherry-pick --quit"),
+    "BISECT_LOG": ("a bisection", "git bisect reset"),
+}
+# Scratch work must not run the user's hooks, or reach beyond its own index and folder.
+_SCRATCH = (
+    f"core.hooksPath={os.devnull}", "core.fsmonitor=", "core.splitIndex=false", "submodule.recurse=false",
+    "rerere.enabled=false", "rebase.updateRefs=false", "merge.directoryRenames=false", "gc.auto=0",
+)  # fmt: skip
+
+
+class Git:
+    def __init__(self, root: str, env: Mapping[str, str] | None = None, settings: Iterable[str] = ()) -> None:
+        self.root = root
+        self.secrets: list[str] = []  # Beside those in the config.
+        self._env = dict(env or {})
+        self._settings = list(settings)
+
+    @classmethod
+    def around(cls, folder: str) -> "Git":
+        if not shutil.which("git"):
+            raise GpuhopError("git is not installed here, or not on PATH")
+        try:
+            return cls(cls(folder).line("rev-parse", "--show-toplevel"))
+        except GpuhopError as error:
+            raise GpuhopError(f"run this inside a git checkout. {error}") from None
+
+    def __call__(self, *arguments: str, feed: str = "", timeout: float | None = None) -> str:
+        done = self._run(arguments, feed, timeout)
+        if done.returncode:
+            said = os.fsdecode(done.stderr or done.stdout).strip()[-20_000:] or f"exit code {done.returncode}"
+            raise GpuhopError(f"git {arguments[0]} says: {self.masked(said)}")
+        return os.fsdecode(done.stdout)
+
+    def line(self, *arguments: str, feed: str = "") -> str:
+        return self(*arguments, feed=feed).removesuffix("\n")
+
+    def fields(self, *arguments: str, feed: str = "") -> list[str]:
+        """Of a command that was given -z."""
+        return self(*arguments, feed=feed).split("\0")[:-1]
+
+    def maybe(self, *arguments: str) -> str | None:
+        """The answer to a question that git denies by failing."""
+        done = self._run(arguments)
+        return None if done.returncode else os.fsdecode(done.stdout).removesuffix("\n")
+
+    def scratch(self, root: str | None = None, *settings: str, **env: str) -> "Git":
+        return Git(root or self.root, {**self._env, **env}, [*self._settings, *_SCRATCH, *settings])
+
+    @contextlib.contextmanager
+    def scratch_folder(self) -> Iterator[str]:
+        """On the repository's own disk, since /tmp is often small."""
+        with tempfile.TemporaryDirectory(prefix="gpuhop-", dir=self.line("rev-parse", "--absolute-git-dir")) as folder:
+            yield folder
+
+    def own_file(self, name: str) -> str:
+        return os.path.join(self.root, self.line("rev-parse", "--git-path", name))
+
+    def config(self, *source: str) -> list[tuple[str, str, str]]:
+        """Each entry's origin, key and value."""
+        parts = (self.maybe("config", *source, "--list", "--show-origin", "-z") or "").split("\0")[:-1]
+        entries = zip(parts[::2], (part.partition("\n") for part in parts[1::2]), strict=True)
+        return [(origin.partition(":")[2] or origin, key, value) for origin, (key, _, value) in entries]
+
+    def masked(self, text: str) -> str:
+        known = [secret for _, key, value in self.config() for secret in urls.secrets(f"{key} {value}")]
+        return urls.masked(text, known + self.secrets)
+
+    def head(self) -> str | None:
+        return self.maybe("rev-parse", "--verify", "--quiet", "HEAD")
+
+    def branch(self) -> str | None:
+        name = self.maybe("symbolic-ref", "--quiet", "HEAD")
+        return name and name.removeprefix("refs/heads/")
+
+    def status(self, untracked: bool = False) -> dict[str, str]:
+        """For each path with uncommitted work, git's two letters: the index's, then the disk's."""
+        options = ["--porcelain", "-z", "--no-renames", "--ignore-submodules", "-uall" if untracked else "-uno"]
+        return {entry[3:]: entry[:2] for entry in self.fields("status", *options)}
+
+    def settled_head(self) -> str:
+        """HEAD, provided that it may be moved."""
+        for marker, (operation, way_out) in _UNDER_WAY.items():
+            if os.path.exists(self.own_file(marker)):
+                raise GpuhopError(f"{operation} is in progress. Finish it, or run `{way_out}`")
+        if self("ls-files", "--unmerged"):
+            raise GpuhopError("some files have unresolved conflicts, which `git status` lists. Resolve them first")
+        if head := self.head():
+            return head
+        raise GpuhopError("this branch has no commits yet")
+
+    def _run(
+        self, arguments: Iterable[str], feed: str = "", timeout: float | None = None
+    ) -> subprocess.CompletedProcess[bytes]:
+        argv = ["git", "--no-optional-locks", "--no-replace-objects", "-c", "log.showSignature=false"]
+        argv += [word for setting in self._settings for word in ("-c", setting)] + list(arguments)
+        try:
+            return subprocess.run(
+                argv,
+                cwd=self.root,
+                env={**os.environ, **self._env},
+                input=os.fsencode(feed),
+                capture_output=True,
+                timeout=timeout,
+                start_new_session=timeout is not None,  # What cannot wait for an answer gets no terminal to ask on.
+            )
+        except subprocess.TimeoutExpired:
+            raise GpuhopError(f"git got no answer in {timeout:g} s") from None
+
+
+def ended(items: Iterable[str], end: str = "\0") -> str:
+    """A list, for git's standard input."""
+    return "".join(item + end for item in items)
+
+
+def literal(paths: Iterable[str]) -> list[str]:
+    return [f":(literal){path}" for path in paths]

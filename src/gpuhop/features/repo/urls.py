@@ -1,0 +1,34 @@
+"""Tell a secret in an address from a user's name, and hide it."""
+
+import re
+from collections.abc import Iterable
+from urllib.parse import unquote
+
+from ...remote.checks import tokens
+
+# A password may hold a bare @ or /, but `host:port/path@x` holds none.
+_LOGIN = re.compile(r"(?<=://)(?![\w.-]+(?::\d+)?/)(\S+)@")
+_QUERY = re.compile(r"(?i)[?&][\w-]*(?:token|key|password)=([^&\s]+)")
+_TOO_LONG_FOR_A_NAME = re.compile(r"(?=.*\d)[\w=+-]{20,}")
+
+
+def secrets(text: str) -> list[str]:
+    found = _QUERY.findall(text)
+    for login in _LOGIN.findall(text):
+        name, _, password = login.partition(":")
+        is_token = tokens.masked(name) != name or _TOO_LONG_FOR_A_NAME.fullmatch(name)
+        found += [name] * bool(is_token) + [password] * bool(password)
+    return found
+
+
+def masked(text: str, known: Iterable[str] = ()) -> str:
+    """`known` secrets are also hidden outside an address, as in a server's reply."""
+    text = _LOGIN.sub("***@", text)
+    for secret in sorted({form for each in known for form in (each, unquote(each))}, key=len, reverse=True):
+        if len(secret) > 3:  # Hiding a shorter one would garble the text, and so give it away.
+            text = text.replace(secret, "***")
+    return tokens.masked(text)
+
+
+def clean(url: str) -> str:
+    return _QUERY.sub("", _LOGIN.sub("", url))

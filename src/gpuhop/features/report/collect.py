@@ -1,0 +1,105 @@
+"""Gather what `report` shows of a job."""
+
+import contextlib
+import shlex
+import time
+from collections.abc import Callable, Iterator
+
+from ...jobs.handle import JobHandle
+from ...model.parsers import show_size
+from ...model.status import Status
+from ...remote.host import metrics
+from ...remote.jobdir import paths
+from ...remote.jobdir.journal import JournalParser
+from ...remote.system import formatting
+from ...remote.system.errors import GpuhopError
+from ...remote.system.files import Json
+from ..why import job
+from . import job_page, samples
+from .sweep import Row, Sweep
+
+_TASKS_PER_CALL = 500
+_BYTES_IN_ALL = 64 << 20
+_FEWEST_BYTES, _MOST_BYTES = 16 << 10, 8 << 20  # Of one log.
+_BYTES_OF_A_CURVE = 1 << 20
+_FAULTS_SHOWN = 3
+_ROUNDING_SECONDS = 0.002  # Without it, a task could seem to overlap the next.
+
+
+def rows(handle: JobHandle, status: Status, whole_logs: bool, warn: Callable[[str], None]) -> list[Row]:
+    """`status` must be the handle's latest."""
+    ledger, now = handle.progress.ledger, time.time()
+    found = []
+    for number in range(ledger.total):
+        task, state = handle.tasks[number], ledger.status(number, now)
+        if state.state == "running" and status.has_ended:
+            state = state._replace(state="interrupted", seconds=None)
+        elif state.state == "succeeded" and not status.tasks["succeeded"]:  # The scheduler has overruled it.
+            state = state._replace(state="failed")
+        found.append(Row(state, task.parameters, task.line or shlex.join(task.argv), {}))
+    waiting = [row for row in found if row.status.attempts or row.status.state == "succeeded"]
+    if waiting and handle.backend.is_mirrored:
+        _bring_files(handle, status, warn)
+    most = None if whole_logs else min(max(_BYTES_IN_ALL // (len(waiting) or 1), _FEWEST_BYTES), _MOST_BYTES)
+    answers: list[Json] = []
+    while batch := waiting[len(answers) : len(answers) + _TASKS_PER_CALL]:
+        attempts = [(row.status.task, row.status.attempts - 1) for row in batch]
+        answers += handle.backend.transport.call(metrics.last_values, handle.record.folder, attempts, most)
+    for row, answer in zip(waiting, answers, strict=True):
+        row.metrics.update(answer["metrics"])
+    faults = [answer["fault"] for answer in answers if answer["fault"]]
+    for fault in faults[:_FAULTS_SHOWN]:
+        warn(fault)
+    if len(faults) > _FAULTS_SHOWN:
+        warn(f"and {formatting.count(len(faults) - _FAULTS_SHOWN, 'more file')} could not be read")
+    if most and (partial := sum(answer["is_partial"] for answer in answers)):
+        warn(
+            f"of {formatting.count(partial, 'log')} over {show_size(most)}, only the end and samples of the rest were "
+            "read, so a metric that is seldom printed may be missing or old. --whole-logs reads all"
+        )
+    return found
+
+
+def for_page(handle: JobHandle, status: Status, sweep: Sweep, whole_logs: bool, warnings: list[str]) -> job_page.Facts:
+    names, most = job_page.drawn_metrics(sweep, metrics.COUNTERS), None if whole_logs else _BYTES_OF_A_CURVE
+    histories = {
+        task: handle.backend.transport.call(metrics.histories, handle.record.folder, task, attempts - 1, names, most)
+        for task, _, attempts, *_ in (row.status for row in job_page.drawn_rows(sweep))
+    }
+    readings = samples.readings(handle, status)
+    sampled = {each.start: each.time for each in readings}
+    attempts = [each for start in status.starts for each in _attempts(handle, status, start, sampled.get(start, 0))]
+    causes = []
+    if status.tasks["failed"] or (status.has_ended and status.state != "succeeded"):
+        found = job.as_json(handle, status)
+        causes = found.get("groups", [found])
+    use = samples.assess(handle, status, readings)
+    return job_page.Facts(status, sweep, use, readings, attempts, histories, causes, warnings)
+
+
+def _bring_files(handle: JobHandle, status: Status, warn: Callable[[str], None]) -> None:
+    """A mirror has a pod's logs as they grow, and its outputs only when asked."""
+    try:
+        handle.backend.gather(handle.record, None if status.has_ended else [f"{paths.OUT}/*/{metrics.FILE}"])
+    except GpuhopError as error:
+        warn(f"the tasks' {metrics.FILE} files may be missing: {error}")
+
+
+def _attempts(handle: JobHandle, status: Status, start: str, latest: float) -> Iterator[job_page.Attempt]:
+    """`latest` is a time at which the start was alive. What it left running is drawn up to its last sign of life."""
+    parser, prefix = JournalParser(), samples.shard_prefix(handle, start)
+    running: dict[int, job_page.Attempt] = {}
+    for event in (event for chunk in handle.folder.chunks(paths.journal(start)) for event in parser.feed(chunk)):
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            if event["event"] == "started":
+                began = float(event["time"])
+                latest = max(latest, began)
+                running[event["task"]] = job_page.Attempt(event["task"], start, prefix + event["place"], began, 0, "")
+            elif event["event"] == "ended":
+                attempt = running.pop(event["task"])
+                ended = attempt.began + max(event["seconds"] - _ROUNDING_SECONDS, 0)
+                latest = max(latest, ended)
+                yield attempt._replace(ended=ended, outcome=str(event["outcome"]))
+    is_live = status.state == "running" and start in paths.newest_starts(status.starts)
+    ended, outcome = (max(time.time(), latest), "running") if is_live else (latest, "interrupted")
+    yield from (attempt._replace(ended=ended, outcome=outcome) for attempt in running.values())

@@ -1,0 +1,28 @@
+"""What a job's runners saw of its GPUs."""
+
+from ...jobs.handle import JobHandle
+from ...model.status import Status
+from ...remote.jobdir import paths
+from ...remote.jobdir.journal import JournalParser
+from . import usage
+
+
+def shard_prefix(handle: JobHandle, start: str) -> str:
+    """Each shard has a GPU 0 of its own."""
+    return f"shard {paths.parse_start(start)[0]} " if handle.job.shards > 1 else ""
+
+
+def readings(handle: JobHandle, status: Status) -> list[usage.Reading]:
+    found = []
+    for start in () if status.stage else status.starts:
+        rows = JournalParser().feed(b"".join(handle.folder.chunks(paths.usage(start))))
+        found += usage.parse(rows, start, shard_prefix(handle, start))
+    return found
+
+
+def assess(handle: JobHandle, status: Status, found: list[usage.Reading] | None = None) -> usage.Usage | None:
+    found = readings(handle, status) if found is None else found
+    if not found:
+        return None
+    cost = None if status.cost is None else status.cost - sum(stage.cost or 0 for stage in status.stages)
+    return usage.assess(found, paths.newest_starts(status.starts), handle.job, handle.settings(status), cost)

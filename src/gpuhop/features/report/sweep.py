@@ -1,0 +1,225 @@
+"""A sweep as a table: its columns, their order, and its best task."""
+
+import fnmatch
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
+from typing import NamedTuple
+
+from ...model.spelling import suggestion
+from ...remote.jobdir.journal import TaskStatus
+from ...remote.system.errors import GpuhopError
+from ...remote.system.files import Json
+
+Value = str | float | None
+
+_LOWER_IS_BETTER = {
+    "loss",
+    "err",
+    "error",
+    "ppl",
+    "perplexity",
+    "mse",
+    "rmse",
+    "mae",
+    "nll",
+    "wer",
+    "cer",
+    "fid",
+    "bpb",
+}
+_HIGHER_IS_BETTER = {"acc", "accuracy", "f1", "auc", "auroc", "map", "iou", "miou", "dice", "bleu", "rouge", "psnr"}
+_HIGHER_IS_BETTER |= {"ssim", "reward", "return", "score", "precision", "recall", "top", "r2"}
+_NO_RESULT = {"scale", "weight", "coef", "std", "time", "p", "k", "steps", "every", "interval"}  # As in loss_scale.
+_HELD_OUT = {"val": 0, "valid": 0, "validation": 0, "eval": 0, "dev": 0, "test": 1, "train": 3, "training": 3}
+_NAMES_LISTED = 30
+
+
+class Row(NamedTuple):
+    status: TaskStatus
+    parameters: dict[str, str]
+    command: str
+    metrics: dict[str, float]
+
+    def to_json(self) -> Json:
+        """JSON has no NaN or infinity, so those are strings."""
+        fields = {name: value for name, value in self.status._asdict().items() if name != "place"}
+        metrics = {name: exact(value) for name, value in self.metrics.items()}
+        return {
+            **fields,
+            "gpus": self.status.gpus,
+            "parameters": self.parameters,
+            "command": self.command,
+            "metrics": metrics,
+        }
+
+
+class Column(NamedTuple):
+    name: str  # No two are alike.
+    kind: str  # "own", "parameter" or "metric".
+    key: str
+    value: Callable[[Row], Value]
+
+
+class Best(NamedTuple):
+    metric: str
+    is_highest: bool
+    rows: list[Row]  # Those that succeeded with a finite value, best first.
+
+    @property
+    def title(self) -> str:
+        return f"{'highest' if self.is_highest else 'lowest'} {self.metric}"
+
+    def to_json(self) -> Json:
+        row = self.rows[0]
+        found = {"metric": self.metric, "goal": "highest" if self.is_highest else "lowest"}
+        return {
+            **found,
+            "value": exact(row.metrics[self.metric]),
+            "task": row.status.task,
+            "parameters": row.parameters,
+        }
+
+
+class Sweep:
+    def __init__(self, rows: list[Row], sort: Sequence[str] = (), patterns: Sequence[str] = ()) -> None:
+        """A name in `sort` may have `-` before it. `patterns` choose among the metrics."""
+        self.rows = rows
+        self._counts = Counter(name for row in rows for name in row.metrics)
+        some = {name: value for row in rows for name, value in row.metrics.items()}
+        self._constants = some.keys() - {n for row in rows for n, value in row.metrics.items() if value != some[n]}
+        self._columns = self._make_columns()
+        keys = [self._find(word) for word in sort]
+        for column, is_reversed in reversed(keys):
+            self.rows = _sorted(self.rows, column, is_reversed)
+        self.is_sorted = bool(keys)
+        sorted_by = {column.key: is_reversed for column, is_reversed in keys if column.kind == "metric"}
+        self.metrics = self._choose(patterns, list(sorted_by))
+        self.best = self._find_best(sorted_by)
+        self._foremost = [*sorted_by, *([self.best.metric] if self.best else [])]
+
+    def columns(self, most_metrics: int) -> list[Column]:
+        shown = set(self.by_interest()[:most_metrics])
+        return [column for column in self._columns if column.kind != "metric" or column.key in shown]
+
+    def by_interest(self) -> list[str]:
+        """Settings are printed before results, so of metrics that are otherwise alike the later come first."""
+        latest_first = self.metrics[::-1]
+        return sorted(
+            latest_first,
+            key=lambda n: (n not in self._foremost, n in self._constants, _is_highest(n) is None, -self._counts[n]),
+        )
+
+    def _make_columns(self) -> list[Column]:
+        parameters = list(self.rows[0].parameters) if self.rows else []
+        own: dict[str, Callable[[Row], Value]] = {
+            "task": lambda row: row.status.task,
+            "state": lambda row: row.status.state,
+            "seconds": lambda row: row.status.seconds,
+        }
+        last: dict[str, Callable[[Row], Value]] = {} if parameters else {"command": lambda row: row.command}
+        taken = {*own, *last}
+
+        def column(kind: str, key: str) -> Column:
+            name = key
+            while name in taken:
+                name += f" ({kind})"
+            taken.add(name)
+            return Column(name, kind, key, lambda row: (row.metrics if kind == "metric" else row.parameters).get(key))
+
+        echoes = {name for name in parameters if self._is_echo(name)}
+        return [
+            *(Column(name, "own", name, value) for name, value in own.items()),
+            *[column("parameter", name) for name in parameters],
+            *[column("metric", name) for name in self._counts if name not in echoes],
+            *(Column(name, "own", name, value) for name, value in last.items()),
+        ]
+
+    def _is_echo(self, name: str) -> bool:
+        """Whether tasks only print a parameter back."""
+        return all(row.metrics[name] == number(row.parameters[name]) for row in self.rows if name in row.metrics)
+
+    def _find(self, word: str) -> tuple[Column, bool]:
+        named = {column.name: column for column in self._columns}
+        named.setdefault("time", named["seconds"])
+        is_reversed = word.startswith("-") and word not in named
+        name = word[is_reversed:]
+        alike = [name] if name in named else [each for each in named if each.lower() == name.lower()]
+        if len(alike) != 1:
+            raise GpuhopError(f"--sort: there is no column '{name}'.{suggestion(name, named)} {_listed(named)}")
+        return named[alike[0]], is_reversed
+
+    def _choose(self, patterns: Sequence[str], needed: list[str]) -> list[str]:
+        names = [column.key for column in self._columns if column.kind == "metric"]
+        chosen = set(needed if patterns else names)
+        for pattern in patterns:
+            if not (matches := [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]):
+                raise GpuhopError(f"--metric: none matches '{pattern}'.{suggestion(pattern, names)} {_listed(names)}")
+            chosen.update(matches)
+        return [name for name in names if name in chosen]
+
+    def _find_best(self, sorted_by: dict[str, bool]) -> Best | None:
+        """By the metric that the user sorts by, or else by one whose name tells which way is better."""
+        telling = (name for name in self.metrics if _is_highest(name) is not None)
+        likeliest = sorted(telling, key=lambda name: (name in self._constants, _split(name), -self._counts[name]))
+        for metric in list(sorted_by)[:1] or likeliest:
+            known = _is_highest(metric)
+            is_highest = sorted_by[metric] if known is None else known
+            rows = [
+                row
+                for row in self.rows
+                if row.status.state == "succeeded" and math.isfinite(row.metrics.get(metric, math.nan))
+            ]
+            if rows and len(self.rows) > 1:
+                return Best(metric, is_highest, sorted(rows, key=lambda row: row.metrics[metric], reverse=is_highest))
+        return None
+
+
+def number(value: Value) -> float | None:
+    try:
+        return None if value is None else float(value)
+    except ValueError:
+        return None
+
+
+def exact(value: float) -> float | str:
+    if not math.isfinite(value):
+        return str(value)
+    return int(value) if abs(value) < 2**53 and value == int(value) else value
+
+
+def _sorted(rows: list[Row], column: Column, is_reversed: bool) -> list[Row]:
+    """Numbers, then words, then NaN, then blanks, whichever way it runs."""
+    groups: list[list[tuple[object, Row]]] = [[], [], [], []]
+    for row in rows:
+        value = column.value(row)
+        figure = number(value)
+        if figure is None:
+            groups[3 if value is None else 1].append((str(value), row))
+        else:
+            groups[2 if math.isnan(figure) else 0].append((0 if math.isnan(figure) else figure, row))
+    return [row for group in groups for _, row in sorted(group, key=itemgetter(0), reverse=is_reversed)]
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"f1|r2|[a-z]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).lower())
+
+
+def _is_highest(name: str) -> bool | None:
+    words = set(_words(name))
+    if words & _NO_RESULT:
+        return None
+    return False if words & _LOWER_IS_BETTER else True if words & _HIGHER_IS_BETTER else None
+
+
+def _split(name: str) -> int:
+    """Parameters are chosen by validation, where there is one."""
+    return min((_HELD_OUT[word] for word in _words(name) if word in _HELD_OUT), default=2)
+
+
+def _listed(names: Iterable[str]) -> str:
+    shown = [repr(name)[1:-1] for name in names]
+    more = ", ..." * (len(shown) > _NAMES_LISTED)
+    return f"There are: {', '.join(shown[:_NAMES_LISTED])}{more}" if shown else "No task has reported a metric"

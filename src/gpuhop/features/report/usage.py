@@ -1,0 +1,168 @@
+"""How busy a job's GPUs were, and what to try."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ...remote.jobdir.spec import Job, Settings
+from ...remote.system import formatting
+from ...remote.system.files import Json
+
+FEWEST_SAMPLES = 3
+
+_NOTHING_PERCENT = 0.5
+_LOW_PERCENT = 40
+_AIM_PERCENT = 90
+_USABLE_MEMORY = 0.9
+_MOST_PER_GPU = 8
+_GPUS_NAMED = 8
+
+
+class Reading(NamedTuple):
+    """One GPU in one row of `usage.jsonl`."""
+
+    gpu: str
+    start: str
+    time: float  # Of its end.
+    seconds: float
+    samples: int  # 0 where the driver did not tell.
+    percent: float
+    tasks: float
+    megabytes: float
+    task_megabytes: float
+    capacity: float
+
+
+class GpuUse(NamedTuple):
+    gpu: str
+    percent: float
+    peak_megabytes: float | None
+    total_megabytes: float | None
+    seconds: float
+
+
+class Usage(NamedTuple):
+    percent: float  # Over all starts.
+    gpus: list[GpuUse]  # Those of the newest.
+    idle_cost: float | None
+    is_shared: bool
+    advice: list[str]
+
+    def describe(self) -> str:
+        subject = "GPU was" if len(self.gpus) == 1 else f"{len(self.gpus)} GPUs were"
+        return f"Its {subject} {self.in_brief()}"
+
+    def in_brief(self) -> str:
+        text = f"{self.percent:.0f}% busy" + " (counting others' work)" * self.is_shared
+        fullest = max(self.gpus, key=lambda gpu: gpu.peak_megabytes or 0)
+        if fullest.peak_megabytes and fullest.total_megabytes:
+            text += (
+                f", with at most {fullest.peak_megabytes / 1024:.1f} of {fullest.total_megabytes / 1024:.0f} GB in use"
+            )
+        if self.idle_cost is not None:
+            text += f". Idle time cost {'about ' * (self.idle_cost >= 0.005)}{formatting.money(self.idle_cost)}"
+        return text
+
+    def to_json(self) -> Json:
+        return {
+            "busy_percent": round(self.percent, 1),
+            "idle_cost": None if self.idle_cost is None else round(self.idle_cost, 4),
+            "advice": self.advice,
+            "gpus": [gpu._asdict() for gpu in self.gpus],
+        }
+
+
+def parse(rows: Iterable[Json], start: str, prefix: str) -> list[Reading]:
+    """A damaged row is skipped."""
+    found: list[Reading] = []
+    for row in rows:
+        with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
+            found += [
+                Reading(
+                    f"{prefix}{row['node']} GPU {gpu['gpu']}".strip().replace("  ", " "),
+                    start,
+                    float(row["time"]),
+                    float(row["seconds"]),
+                    int(gpu["samples"]),
+                    *(float(gpu.get(name) or 0) for name in Reading._fields[5:]),
+                )
+                for gpu in row["gpus"]
+            ]
+    return found
+
+
+def assess(
+    readings: Sequence[Reading], newest: Sequence[str], job: Job, settings: Settings, cost: float | None
+) -> Usage | None:
+    """None unless the newest starts have enough samples, which cover most of their time."""
+    known = [each for each in readings if each.samples and each.seconds > 0]
+    latest = [each for each in known if each.start in newest]
+    by_gpu: dict[str, list[Reading]] = {}
+    for each in latest:
+        by_gpu.setdefault(each.gpu, []).append(each)
+    sampled = [name for name, own in by_gpu.items() if sum(each.samples for each in own) >= FEWEST_SAMPLES]
+    if not sampled or _seconds(known) < _seconds(readings) / 2:
+        return None
+    gpus = [
+        GpuUse(
+            name,
+            round(_percent(own), 1),
+            max(each.megabytes for each in own) or None,
+            own[-1].capacity or None,
+            round(_seconds(own), 2),
+        )
+        for name, own in by_gpu.items()
+    ]
+    is_shared = bool(settings.share or settings.gpu_fraction)
+    idle = [gpu.gpu for gpu in gpus if gpu.percent < _NOTHING_PERCENT and gpu.gpu in sampled]
+    advice = [_of_idle_gpus(idle, len(gpus), job, settings, latest)] if idle else []
+    working = [each for each in latest if each.gpu not in idle]
+    if len(idle) < len(sampled) and not is_shared:
+        advice += _of_light_tasks(working, job, settings)
+    percent = _percent(known)
+    idle_cost = None if cost is None else cost * (1 - percent / 100)
+    return Usage(percent, gpus, idle_cost, is_shared, [] if settings.is_shell else advice)
+
+
+def _of_idle_gpus(idle: list[str], count: int, job: Job, settings: Settings, readings: list[Reading]) -> str:
+    if len(idle) == count:
+        subject = "Its GPU" if count == 1 else f"All {count} GPUs"
+        return f"{subject} did nothing in any sample. If the code needs no GPU, use -g 0"
+    named = ", ".join(idle[:_GPUS_NAMED]) + ", ..." * (len(idle) > _GPUS_NAMED)
+    text = f"{len(idle)} of {count} GPUs did nothing ({named}). "
+    used = count - len(idle)
+    fewer = f"-g {used}" if (settings.nodes or 1) * job.shards == 1 else "fewer GPUs"
+    if job.kind == "run":
+        return f"{text}Ask for {fewer}, or start a process for each GPU, as torchrun does"
+    if not any(each.tasks for each in readings if each.gpu in idle):
+        return f"{text}No task ran there: ask for {fewer}"
+    if (settings.gpus_per_task or 1) > 1:
+        return f"{text}Lower --gpus-per-task, or start a process for each GPU, as torchrun does"
+    return f"{text}See that tasks use the GPU in CUDA_VISIBLE_DEVICES, and do not choose their own"
+
+
+def _of_light_tasks(readings: list[Reading], job: Job, settings: Settings) -> list[str]:
+    """By the time in which tasks ran, so that neither setup nor the tail of a sweep counts."""
+    task_seconds = sum(each.tasks * each.seconds for each in readings)
+    if not task_seconds:
+        return []
+    share = sum(each.percent * each.seconds for each in readings if each.tasks) / task_seconds
+    present = max(settings.per_gpu or settings.ranks_per_gpu or 1, round(max(each.tasks for each in readings)))
+    if job.kind == "sweep" and (settings.gpus_per_task or 1) == 1 and share:
+        memory = max((each.task_megabytes / each.capacity for each in readings if each.capacity), default=0)
+        by_tasks = -(-job.total // len({each.gpu for each in readings}))
+        fitting = min(int(_AIM_PERCENT / share), int(_USABLE_MEMORY / (memory or 1e-9)), by_tasks, _MOST_PER_GPU)
+        if fitting > present and not settings.tasks_per_node:
+            held = f"and {max(memory, 0.01):.0%} of its memory. Try" if memory else "and if memory allows, try"
+            return [f"A task uses about {share:.0f}% of a GPU's time {held} --per-gpu {fitting}"]
+    if share * present < _LOW_PERCENT:
+        return ["The GPUs in use mostly waited. To see for what, run it with --profile"]
+    return []
+
+
+def _seconds(readings: Iterable[Reading]) -> float:
+    return sum(each.seconds for each in readings)
+
+
+def _percent(readings: Sequence[Reading]) -> float:
+    return sum(each.percent * each.seconds for each in readings) / _seconds(readings)

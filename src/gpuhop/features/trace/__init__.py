@@ -1,0 +1,1 @@
+"""`trace` reads, sums up and compares profiler traces through this package."""

@@ -1,0 +1,29 @@
+"""Bring home the traces that `--profile` recorded."""
+
+import os
+from collections.abc import Callable
+
+from ...jobs import fetch
+from ...jobs.handle import JobHandle
+from ...remote.jobdir import paths, profiles
+from ...remote.system.errors import GpuhopError
+
+
+def of_job(handle: JobHandle, task: int | None, warn: Callable[[str], None]) -> str:
+    """The folder on this machine that then holds them."""
+    record = handle.record
+    if task is None and record.total > 1:
+        raise GpuhopError(f"job {record.id} is a sweep. Choose a task with --task N, from 0 to {record.total - 1}")
+    handle.check_task(task or 0)
+    status = handle.status_or_unknown()
+    inside = f"{paths.OUT}/{task or 0}/{profiles.FOLDER}"
+    # Traces are kept files. To look for a glob on a volume would rent a pod.
+    globs = None if handle.backend.is_mirrored and status.has_ended else [f"{inside}/*.json*"]
+    fetched = fetch.fetch(handle.backend, record, globs, None, status.has_ended, warn)
+    for name in fetched.missed:
+        warn(f"{name} could not be fetched: it kept changing, or is gone")
+    folder = f"{fetched.folder}/{inside}"
+    if not os.path.isdir(folder):
+        when = "" if status.has_ended else " yet"
+        raise GpuhopError(f"job {record.id} has no trace{when}. `gpuhop run --profile -- COMMAND` records one")
+    return folder

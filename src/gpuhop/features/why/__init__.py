@@ -1,0 +1,1 @@
+"""`why` explains a failure, and `env` compares environments, through this package."""

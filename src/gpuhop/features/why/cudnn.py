@@ -1,0 +1,92 @@
+"""Summarise a cuDNN debug log."""
+
+import re
+from collections import Counter
+
+from ...remote.system.files import Json
+
+MARK = b"! CuDNN (v"
+
+_RECORD = re.compile(
+    rb"([IWE])! CuDNN \(v(\d+)[^)]*\) function (\w+)\(\) called|[iwe]! Process=(\d+); Thread=(\d+)"
+    rb"|[we]! +(?:Error|Warning): (CUDNN_STATUS_\w+)(?:; Reason: ([^\r\n]{0,300}))?"
+)
+_OWN_LINES = re.compile(rb"(?m)^(?:[^\n]{0,40}[ :\]])?[IWEiwe]! [^\n]*")
+_TIDYING = re.compile(r"cudnn(GetError|GetLastError|\w*Destroy)")
+_MOST_KINDS = 1000
+
+
+class Summary:
+    def __init__(self) -> None:
+        self.version: str | None = None
+        self._calls: Counter[str] = Counter()
+        self._faults: dict[tuple[str, str, str], Json] = {}
+        self._threads: dict[tuple[int, int], str] = {}
+        self._unresolved: dict[tuple[int, int], Json] = {}
+        self._function = self._level = ""
+        self._fault: Json | None = None
+
+    def read(self, block: bytes, first_line: int) -> bytes:
+        """Returns the block with cuDNN's lines emptied."""
+        line, at = first_line, 0
+        for found in _RECORD.finditer(block):
+            level, version, function, process, thread, status, reason = found.groups()
+            if function:
+                self.version = self.version or _version(int(version))
+                self._function, self._level, self._fault = function.decode(), level.decode(), None
+                if level == b"I" and (self._function in self._calls or len(self._calls) < _MOST_KINDS):
+                    self._calls[self._function] += 1
+            elif status and len(self._faults) < _MOST_KINDS:
+                line, at = line + block.count(b"\n", at, found.start()), found.start()
+                self._note(status.decode(), (reason or b"").decode(errors="replace").strip(), line, found.group())
+            elif thread and len(self._threads) < _MOST_KINDS:
+                self._end_record((int(process), int(thread)))
+        return _OWN_LINES.sub(b"", block)
+
+    @property
+    def last_fault(self) -> Json | None:
+        """An error after which its thread did no more work."""
+        pending = [*self._unresolved.values(), *filter(None, [self._fault])]
+        return next((fault for fault in pending if "NOT_SUPPORTED" not in fault["status"]), None)
+
+    def to_json(self) -> Json:
+        return {
+            "version": self.version,
+            "calls": dict(self._calls.most_common()),
+            "errors": [
+                {key: value for key, value in fault.items() if key != "text"} for fault in self._faults.values()
+            ],
+            "threads": [{"process": p, "thread": t, "last_call": call} for (p, t), call in self._threads.items()],
+        }
+
+    def _note(self, status: str, reason: str, line: int, text: bytes) -> None:
+        severity = "error" if self._level == "E" else "warning"
+        fault: Json = {"function": self._function, "severity": severity, "status": status, "reason": reason, "count": 0}
+        fault = self._faults.setdefault((self._function, status, reason), fault)
+        fault.update(count=fault["count"] + 1, line=line, text=text.decode(errors="replace"))
+        self._fault = self._fault or (fault if severity == "error" else None)
+
+    def _end_record(self, thread: tuple[int, int]) -> None:
+        self._threads[thread] = self._function
+        if self._fault:
+            self._unresolved[thread], self._fault = self._fault, None
+        elif not _TIDYING.match(self._function):
+            self._unresolved.pop(thread, None)
+
+
+def describe(summary: Json) -> list[str]:
+    calls, faults, threads = summary["calls"], summary["errors"], summary["threads"]
+    rows = [f"cuDNN {summary['version']}: {sum(calls.values()):,} calls"]
+    rows += [f"  {count:>9,}  {name}" for name, count in list(calls.items())[:15]]
+    rows += [
+        f"  {f['severity']} in {f['function']}, {f['count']:,}x: {f['status']}: {f['reason']}" for f in faults[:15]
+    ]
+    return rows + [
+        f"  the last call of thread {t['thread']} of process {t['process']}: {t['last_call']}" for t in threads[:15]
+    ]
+
+
+def _version(number: int) -> str:
+    """From 9 on, the minor version has two digits."""
+    major, rest = divmod(number, 10000 if number >= 90000 else 1000)
+    return f"{major}.{rest // 100}.{rest % 100}"

@@ -1,0 +1,49 @@
+"""The environment of a job, of a target, or in a saved report."""
+
+import os
+
+from ... import backends
+from ...config import text_files
+from ...jobs.create import commit
+from ...jobs.handle import JobHandle
+from ...model.target import Target
+from ...remote.host import preflight
+from ...remote.jobdir import paths
+from ...remote.system.errors import GpuhopError
+from . import environment_diff
+from .environment_diff import Environment
+
+_LARGEST_REPORT = 4 << 20
+
+
+def of_job(handle: JobHandle) -> Environment:
+    status = handle.status()
+    legs = [(handle, status), *((handle.stages[stage.record.name], stage) for stage in reversed(status.stages))]
+    for leg, leg_status in legs:
+        for start in reversed(leg_status.starts):
+            if leg.folder.read(paths.environment(start), 0, 1):
+                image = leg.settings(leg_status).image or leg.settings(leg_status).pod_image
+                return environment_diff.from_facts(
+                    leg.folder.document(paths.environment(start)), image, handle.job.source
+                )
+    if not status.has_ended:
+        raise GpuhopError(
+            f"job {handle.record.id} has not recorded its environment yet. It does once its setup has run"
+        )
+    return environment_diff.from_facts({}, handle.settings(status).image, handle.job.source)
+
+
+def of_machine(target: Target) -> Environment:
+    """As a job without an image or a --setup of its own would find it."""
+    find_commit = commit.ask(os.getcwd())
+    facts = backends.connect(target).transport.call(preflight.describe, target.settings.get("setup", []))
+    return environment_diff.from_facts(facts or {}, None, find_commit())
+
+
+def of_file(path: str) -> Environment:
+    if path != "-" and os.path.getsize(path) > _LARGEST_REPORT:
+        raise GpuhopError(f"{path} is too large to be a report of an environment")
+    found = environment_diff.parse(b"".join(text_files.clean_chunks(path)).decode(errors="replace"))
+    if found is None:
+        raise GpuhopError(f"{path} holds no report of `gpuhop env` or of `python -m torch.utils.collect_env`")
+    return found

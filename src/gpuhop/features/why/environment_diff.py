@@ -1,0 +1,150 @@
+"""An environment as named values, in the words of `torch.utils.collect_env`, and the differences of two."""
+
+import re
+from typing import NamedTuple
+
+from ...remote.system.files import Json
+from .lines import without_escapes
+
+# What matters most comes first. Packages follow the last of these, and then every other field.
+_FIRST = (
+    "PyTorch version",
+    "CUDA used to build PyTorch",
+    "ROCM used to build PyTorch",
+    "Is CUDA available",
+    "Nvidia driver version",
+    "GPU models and configuration",
+    "Python version",
+    "CUDA runtime version",
+    "cuDNN version",
+    "Image",
+    "Commit",
+)
+_CORE_PACKAGE = re.compile(r"torch|triton|nvidia|cuda|cudnn|nccl|numpy|jax|tensorflow|flash|xformers|transformers")
+_IN_TORCH_REPORTS = re.compile(r"torch|numpy|triton|nvidia|nccl")
+_NO_VALUE = ("", "N/A", "Could not collect", "No CUDA", "None")
+_HEADINGS = {
+    "CPU": "cpu",
+    "CPU Info": "cpu",
+    "Versions of relevant libraries": "packages",
+    "Packages": "packages",
+    "Variables": "variables",
+    "Environment Variables": "variables",
+}
+_LISTS = ("GPU models and configuration", "cuDNN version")
+
+
+class Environment(NamedTuple):
+    fields: dict[str, str | None]
+    packages: dict[str, str | None]
+    variables: dict[str, str | None]
+    cpu: dict[str, str | None]
+    is_whole: bool = True  # A report of PyTorch's lists only some packages.
+
+
+def from_facts(facts: Json, image: str | None = None, source: Json | None = None) -> Environment:
+    torch = facts.get("torch") or {}
+    fields: Json = {
+        "PyTorch version": torch.get("version"),
+        "CUDA used to build PyTorch": torch.get("cuda"),
+        "ROCM used to build PyTorch": torch.get("hip"),
+        "OS": facts.get("os"),
+        "Kernel": facts.get("kernel"),
+        "Libc version": (facts.get("libc") or "").replace(" ", "-") or None,
+        "Python version": facts.get("python"),
+        "Python path": facts.get("executable"),
+        "GPU models and configuration": _count_gpus([name for name, _ in facts.get("gpus", [])]),
+        "Nvidia driver version": facts.get("driver"),
+        "Image": image,
+        "Commit": source and source["commit"] + " with edits" * source["has_edits"],
+    }
+    packages = dict(sorted(facts.get("packages", {}).items()))
+    return Environment(fields, packages, dict(sorted(facts.get("variables", {}).items())), facts.get("cpu", {}))
+
+
+def render(environment: Environment) -> list[str]:
+    """`parse` reads this back."""
+    lines = [f"{name}: {value or 'N/A'}" for name, value in environment.fields.items()]
+    lines += ["", "CPU:", *(f"{name}: {value or 'N/A'}" for name, value in environment.cpu.items())]
+    lines += ["", "Variables:", *(f"{name}={value}" for name, value in environment.variables.items())]
+    return [*lines, "", "Packages:", *(f"[pip3] {name}=={version}" for name, version in environment.packages.items())]
+
+
+def parse(text: str) -> Environment | None:
+    """None if it is no report. It may have been quoted, indented, cut, or pasted among other text."""
+    lines = [re.sub(r"^[>\s]+", "", line).strip() for line in without_escapes(text).replace("\xa0", " ").splitlines()]
+    found = Environment({}, {}, {}, {}, is_whole="Packages:" in lines)
+    section, listed = "fields", None
+    conda: dict[str, str | None] = {}
+    for line in filter(None, lines):
+        name, value = (part.strip() for part in line.partition(":")[::2])
+        if package := re.match(r"\[(pip3?|conda|uv)\]\s+([\w.-]+)(?:==|\s+\(?)(\d[^\s)]*)", line):
+            (conda if package[1] == "conda" else found.packages)[re.sub(r"[_.]+", "-", package[2]).lower()] = package[3]
+        elif name in _HEADINGS:
+            section = _HEADINGS[name]
+        elif section != "cpu" and (variable := re.fullmatch(r"([A-Z][A-Z0-9_]+)=(.*)", line)):
+            found.variables[variable[1]] = variable[2]
+        elif section == "cpu" and name not in _FIRST and not name.endswith(("version", "Version")):
+            if pair := re.match(r"([^:=]+)[:=](.*)", line):
+                found.cpu[pair[1].strip()] = _value(pair[2].strip())
+        elif listed and (re.match(r"GPU \d+:|/|[A-Z]:\\", line) or (":" not in line and listed == _LISTS[0])):
+            found.fields[listed] = "\n".join(filter(None, [found.fields[listed], line]))
+        elif (
+            re.fullmatch(r"[A-Za-z][\w ./-]{1,40}", name) and ":" in line and (found.fields or name in (*_FIRST, "OS"))
+        ):
+            found.fields[name], listed = _value(value), name if name in _LISTS else None
+    if not found.fields.keys() & set(_FIRST) and not found.packages:
+        return None
+    return found._replace(
+        fields={name: _tidy(name, value) for name, value in found.fields.items()}, packages={**conda, **found.packages}
+    )
+
+
+def differences(a: Environment, b: Environment, with_cpu: bool) -> list[Json]:
+    """What only one of two kinds of report tells is no difference."""
+    are_alike = a.is_whole == b.is_whole
+    fields = _differing(a.fields, b.fields, only_shared=True)
+    packages = _differing(a.packages, b.packages, only_shared=not (a.packages and b.packages))
+    if not are_alike:
+        partial = b if a.is_whole else a
+        packages = [row for row in packages if row["key"] in partial.packages or _IN_TORCH_REPORTS.search(row["key"])]
+    packages = [
+        row for row in packages if row["a"] is None or row["b"] is None or not _is_same_release(row["a"], row["b"])
+    ]
+    first = sorted((row for row in fields if row["key"] in _FIRST), key=lambda row: _FIRST.index(row["key"]))
+    core = [row for row in packages if _CORE_PACKAGE.search(row["key"])]
+    core.sort(key=lambda row: (row["a"] is None or row["b"] is None, row["key"].startswith("nvidia")))
+    variables = _differing(a.variables, b.variables, only_shared=not are_alike)
+    rest = [row for row in [*packages, *fields] if row not in core and row not in first]
+    cpu = _differing(a.cpu, b.cpu, only_shared=not are_alike) if with_cpu else []
+    return [*first, *core, *variables, *rest, *({**row, "key": f"CPU: {row['key']}"} for row in cpu)]
+
+
+def _differing(a: dict[str, str | None], b: dict[str, str | None], only_shared: bool) -> list[Json]:
+    keys = [key for key in {**a, **b} if not only_shared or (key in a and key in b)]
+    return [{"key": key, "a": a.get(key), "b": b.get(key)} for key in keys if a.get(key) != b.get(key)]
+
+
+def _is_same_release(a: str, b: str) -> bool:
+    """pip may leave out a suffix such as +cu128."""
+    return a == b.partition("+")[0] or b == a.partition("+")[0]
+
+
+def _value(text: str) -> str | None:
+    return None if text in _NO_VALUE else {"Yes": "True", "No": "False"}.get(text, text)
+
+
+def _tidy(name: str, value: str | None) -> str | None:
+    if value and name == "Python version":
+        return value.split()[0]
+    if value and name == _LISTS[0]:
+        return _count_gpus([re.sub(r"^GPU \d+: *", "", line) for line in value.splitlines() if "MIG " not in line])
+    if value and name == _LISTS[1]:
+        return ", ".join(sorted(set(re.findall(r"libcudnn\w*\.so\.([\d.]+)", value)))) or " ".join(value.split())
+    return value
+
+
+def _count_gpus(names: list[str]) -> str | None:
+    return (
+        ", ".join(f"{names.count(name)} x " * (names.count(name) > 1) + name for name in dict.fromkeys(names)) or None
+    )

@@ -1,0 +1,187 @@
+"""Why a job failed, waits, or has gone quiet: from its logs, its checks and its scheduler."""
+
+import itertools
+import json
+import os
+import re
+import signal
+
+from ...jobs.handle import JobHandle
+from ...model.status import Status
+from ...remote.checks import findings
+from ...remote.host import file_access
+from ...remote.jobdir import paths
+from ...remote.jobdir.journal import FAILURES, TaskStatus
+from ...remote.system import formatting
+from ...remote.system.files import Json
+from . import root_cause
+from .root_cause import Diagnosis, of_cause
+from .tracebacks import Line
+
+_LOG_BYTES = {"run": 8 << 20, "sweep": 256 << 10}  # Of each log's end.
+_SHORTEST_SECRET = 8
+_MOST_MEMBERS = 64
+_BY_STATE = {"oom": "host-oom", "timeout": "time-limit", "preempted": "preempted", "cancelled": "cancelled"}
+_SETUP_FAILED = re.compile(r"(\S+: )?setup (failed with|was cut short)")
+_USERS_PATTERN = re.compile(r"its log (did not match|never matched) .*", re.S)  # Of --smoke-until.
+_BY_REASON = (
+    (r"image cannot be pulled", "image-pull"),
+    (r"disk is full|quota", "disk-full"),
+    (r"node.* (failed|lost|failure)|NODE_FAIL|BOOT_FAIL|processes on \S+ were lost", "node-failure"),
+    (r"driver on \S+ is not working.*mismatch", "driver-mismatch"),
+    (r"needs a GPU|driver on \S+ is not working", "no-gpu"),
+    (r"^--data: |left nothing in --data", "corrupt-data"),
+)
+
+
+def as_json(handle: JobHandle, status: Status, task: int | None = None, most_tasks: int = 200) -> Json:
+    """Without the values of the job's secrets, as far as this command has them."""
+    text = json.dumps(explain(handle, status, task, most_tasks).to_json(handle.record.id))
+    for name in handle.settings(status).secrets if status.shards else []:
+        if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
+            text = text.replace(json.dumps(value)[1:-1], "***")
+    found: Json = json.loads(text)
+    return found
+
+
+def explain(handle: JobHandle, status: Status, task: int | None = None, most_tasks: int = 200) -> Diagnosis:
+    """`status` must be the handle's latest."""
+    if status.stage and status.has_ended and status.state != "cancelled":
+        stage = handle.stages[status.stage]
+        found = explain(stage, stage.status())
+        return found._replace(summary=f"In the {status.stage} stage: {found.summary}")
+    ledger = handle.progress.ledger
+    if task is not None and handle.record.kind == "sweep":
+        one = ledger.status(task, 0.0)
+        is_failed = ledger.states[task] in FAILURES
+        return _of_task(handle, one) if is_failed else of_cause("none", f"Task {task} is {one.state}.")
+    if status.state == "succeeded":
+        return of_cause("none", "The job succeeded.")
+    if status.state in ("queued", "unknown"):
+        cause = "none" if status.state == "queued" else "unknown"
+        found = of_cause(cause, f"The job is {status.state}: {status.reason}.")
+        return found._replace(fix="To wait for it: gpuhop wait {job}")
+    is_of_tasks = handle.record.kind == "sweep" and status.tasks["failed"] > 0
+    if status.state == "running":
+        from .inspection import describe
+
+        running = describe(handle, status)
+        return _of_sweep(handle, most_tasks, running) if is_of_tasks else running
+    if stoppers := findings.errors(handle.findings(status)):
+        return _of_findings(stoppers)
+    if is_of_tasks and status.exit_code:
+        return _of_sweep(handle, most_tasks, None)
+    return _of_whole(handle, status)
+
+
+def _of_findings(stoppers: list[findings.Finding]) -> Diagnosis:
+    path, _, code, message = stoppers[0]
+    fault, _, advice = message.rpartition(". ")
+    fix = f"{advice}. To go ahead anyway: gpuhop resume {{job}} --allow {code}"
+    lines = [Line(0, each.describe()) for each in stoppers[:10]]
+    return Diagnosis(findings.CODES.get(code, "unknown"), f"{path}: {fault}.", fix, lines)
+
+
+def _of_whole(handle: JobHandle, status: Status) -> Diagnosis:
+    """The scheduler's verdict, unless the log shows what led to it."""
+    reason, one = status.reason or "", handle.progress.ledger.status(0, 0.0)
+    ours = _USERS_PATTERN.sub("", reason)
+    if status.starts and _SETUP_FAILED.match(reason):
+        setups = (
+            _of_log(handle, paths.setup_log(status.starts[-1], node), False)
+            for node in range(handle.settings(status).nodes or 1)
+        )
+        found = max(setups, key=lambda each: each.strength)
+        found = found if found.cause != "none" else _of_log(handle, paths.setup_log(status.starts[-1], 0), True)
+        return found._replace(summary=f"In --setup: {found.summary}")
+    has_run = handle.record.kind == "run" and one.attempts > 0
+    if has_run and status.state == "failed" and status.exit_code:
+        return _of_task(handle, one._replace(state="failed", exit_code=status.exit_code))
+    cause = _BY_STATE.get(status.state) or next(
+        (cause for pattern, cause in _BY_REASON if re.search(pattern, ours, re.S)), "unknown"
+    )
+    logged = _of_members(handle, one, has_failed=False) if has_run else of_cause("none")
+    is_hang = (
+        cause in ("time-limit", "unknown")
+        and logged.strength >= root_cause.SYMPTOM
+        and logged.cause not in ("time-limit", "python-exception")
+    )
+    if is_hang or (cause == "unknown" and logged.strength >= root_cause.CAUSE):
+        return logged._replace(summary=f"{logged.summary} Then the job ended: {reason}.")
+    found = of_cause(
+        cause,
+        evidence=logged.evidence
+        if logged.cause == cause
+        else _last_lines(handle, one)
+        if has_run and cause == "unknown"
+        else [],
+    )
+    said = f"The job ended as {status.state}: {reason}."
+    found = found._replace(
+        summary=said if cause == "unknown" else f"{found.summary} ({reason})" if cause != "cancelled" else found.summary
+    )
+    return found._replace(fix="Raise the limit: gpuhop resume {job} --max-cost USD") if "cost limit" in ours else found
+
+
+def _of_task(handle: JobHandle, task: TaskStatus) -> Diagnosis:
+    if task.state == "timeout":
+        return of_cause("time-limit", "The task reached its --task-time.")._replace(
+            fix="gpuhop resume {job} --task-time DURATION"
+        )
+    found = _of_members(handle, task, has_failed=True)
+    code = task.exit_code or 0
+    if task.state == "oom":
+        return found if found.cause == "host-oom" else of_cause("host-oom")
+    if found.strength > root_cause.ENDING:
+        return found
+    if code == 128 + signal.SIGKILL:
+        return of_cause(
+            "host-oom",
+            "It was killed with SIGKILL, which almost always means that the host ran out of memory.",
+            found.evidence,
+        )
+    if code in (126, 127):
+        return of_cause("bad-command", found.summary if "could not be found" in found.summary else None, found.evidence)
+    return found._replace(summary=f"{found.summary} It ended with {formatting.exit_code(code)}.") if code else found
+
+
+def _of_members(handle: JobHandle, task: TaskStatus, has_failed: bool) -> Diagnosis:
+    """Of the nodes or ranks, the one whose log tells most."""
+    attempt = task.attempts - 1
+    members = range(min(handle.progress.ledger.members.get(attempt, 1), _MOST_MEMBERS))
+    found = [_of_log(handle, paths.task_log(task.task, attempt, member), has_failed) for member in members]
+    best = max(found, key=lambda each: each.strength)
+    if len(found) == 1:
+        return best
+    alike = [
+        member for member in members if (found[member].cause, found[member].strength) == (best.cause, best.strength)
+    ]
+    return best._replace(
+        summary=root_cause.on_ranks(best.summary, alike, "node or rank log"),
+        more={**best.more, "member": found.index(best)},
+    )
+
+
+def _of_log(handle: JobHandle, name: str, has_failed: bool) -> Diagnosis:
+    most = _LOG_BYTES[handle.record.kind]
+    offset, lines = handle.backend.transport.call(file_access.count_lines, f"{handle.record.folder}/{name}", most)
+    return root_cause.diagnose(handle.folder.chunks(name, offset), has_failed, lines + 1)
+
+
+def _last_lines(handle: JobHandle, task: TaskStatus) -> list[Line]:
+    return list(_of_log(handle, paths.task_log(task.task, task.attempts - 1), True).evidence)
+
+
+def _of_sweep(handle: JobHandle, most_tasks: int, running: Diagnosis | None) -> Diagnosis:
+    """The commonest cause, with all of them as `groups`."""
+    ledger = handle.progress.ledger
+    failed = sorted(itertools.chain(*map(ledger.tasks_in, FAILURES)))
+    groups: dict[tuple[str, str], tuple[Diagnosis, list[int]]] = {}
+    for task in failed[:: -(-len(failed) // most_tasks)]:
+        found = _of_task(handle, ledger.status(task, 0.0))
+        is_vague = found.cause in ("python-exception", "unknown", "missing-module", "bad-command")
+        groups.setdefault((found.cause, re.sub(r"\d+", "", found.summary) * is_vague), (found, []))[1].append(task)
+    ranked = sorted(groups.values(), key=lambda group: -len(group[1]))
+    listed = [{**found.to_json(handle.record.id), "tasks": tasks} for found, tasks in ranked]
+    more = {"groups": listed, "failed": len(failed), **(running.more if running else {})}
+    return ranked[0][0]._replace(more=more)

@@ -1,0 +1,191 @@
+"""From the signs in a log to its first cause."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ...remote.checks.environment import package_for
+from ...remote.checks.tokens import masked
+from ...remote.system.files import Json
+from . import cudnn, lines, rules
+from .scan import CERTAIN, EXCEPTION, Scanner, Sign
+from .tracebacks import Line
+
+# How much a diagnosis is to be believed over that of another rank's log.
+NOTHING, ENDING, SYMPTOM, CAUSE, DECISIVE = range(5)
+
+_LIBRARY = re.compile(r"-packages|[/\\]lib(64)?[/\\](python|runpy)|^<|/bin/\w+$|[/\\]torch[/\\]", re.I)
+_OWN_FRAMES = 3
+_NEAR_THE_END_LINES = 40
+
+
+class Diagnosis(NamedTuple):
+    cause: str
+    summary: str
+    fix: str  # It may hold {job}.
+    evidence: Sequence[Line] = ()
+    strength: int = CAUSE
+    more: Json = {}  # noqa: RUF012
+
+    def to_json(self, job: str) -> Json:
+        evidence = [{"line": line.number, "text": masked(line.text)} for line in self.evidence]
+        fix = self.fix.replace("{job}", job)
+        return {"cause": self.cause, "summary": masked(self.summary), "fix": fix, "evidence": evidence, **self.more}
+
+
+def of_cause(cause: str, summary: str | None = None, evidence: Sequence[Line] = ()) -> Diagnosis:
+    usual, fix = rules.wording(cause)
+    return Diagnosis(cause, summary or usual, fix, evidence, {"none": NOTHING, "unknown": ENDING}.get(cause, CAUSE))
+
+
+def diagnose(chunks: Iterable[bytes], has_failed: bool = False, first_line: int = 1) -> Diagnosis:
+    """With `has_failed`, that much is known from elsewhere."""
+    scanner, library = Scanner(), cudnn.Summary()
+    for stretch in lines.stretches(_without_cudnn(lines.whole_lines(chunks), library, first_line), first_line):
+        scanner.read(stretch)
+    found = _choose(scanner, has_failed)
+    if library.version is None:
+        return found
+    if (fault := library.last_fault) and found.cause in ("none", "unknown", "cudnn-error"):
+        summary = f"{fault['function']} failed with {fault['status']}: {fault['reason']}"
+        found = of_cause("cudnn-error", summary, sorted([*found.evidence, Line(fault["line"], fault["text"])]))
+    return found._replace(more={"cudnn": library.to_json()})
+
+
+def _without_cudnn(blocks: Iterator[bytes], library: cudnn.Summary, line: int) -> Iterator[bytes]:
+    """cuDNN starts logging early, so only the first megabytes are searched for it."""
+    for count, block in enumerate(blocks):
+        if library.version or count < 8:
+            first, line = line, line + block.count(b"\n")
+            block = library.read(block, first) if library.version or cudnn.MARK in block else block
+        yield block
+
+
+def _choose(scanner: Scanner, has_failed: bool) -> Diagnosis:
+    signs = scanner.standing()
+    if (has_failed or any(sign.certainty == CERTAIN for sign in signs)) and all(map(_is_secondary, signs)):
+        # The other ranks went on for a while, or the log goes on with something else.
+        earlier = [
+            s
+            for s in scanner.outlived()
+            if not _is_secondary(s) and (s.certainty == CERTAIN or s.rule.weight == "decisive")
+        ]
+        signs = earlier[-1:] + signs
+    if has_failed and not signs:
+        near = scanner.last_lines[-1].number - _NEAR_THE_END_LINES if scanner.last_lines else 0
+        signs = [sign for sign in scanner.outlived() if sign.frames and sign.line.number > near][-1:]
+    if not signs:
+        return (
+            of_cause("unknown", evidence=_last(scanner))
+            if has_failed
+            else of_cause("none", None if scanner.last_lines else "The log is empty.")
+        )
+    root = _root(signs)
+    hint = next((h for h in scanner.hints.values() if _explains(h, root)), None)
+    if hint:
+        return _word(hint, sorted([hint.line, root.line]), CAUSE)
+    if root.rule.cause == "unknown":
+        return _word(root, sorted({root.line, *_last(scanner)}), ENDING)
+    strength = {"decisive": DECISIVE, "symptom": SYMPTOM}.get(root.rule.weight, CAUSE)
+    others = [
+        sign.line
+        for sign in signs
+        if sign is not root and (sign.rule.cause == root.rule.cause or sign.chain == root.chain)
+    ]
+    return _word(root, sorted({*_trimmed(root), root.line, *others[:2]}), strength)
+
+
+def _is_secondary(sign: Sign) -> bool:
+    return sign.rule.weight in ("symptom", "ending") or sign.rule.cause == "unknown"
+
+
+def _root(signs: list[Sign]) -> Sign:
+    # What a thread raised comes after what ended the main one.
+    signs = [sign for sign in signs if not sign.is_of_thread or sign.rule is not EXCEPTION] or signs
+    primary = [sign for sign in signs if not _is_secondary(sign)]
+    if not primary:
+        symptoms = [sign for sign in signs if sign.rule.weight == "symptom"]
+        # A process that was killed explains those that missed it, unless a launcher killed it for missing one.
+        timeouts = [sign for sign in symptoms if sign.rule.cause == "nccl-timeout"]
+        killed = [sign for sign in symptoms if sign.rule.cause == "host-oom"]
+        named = [sign for sign in symptoms if sign.rule.cause != "python-exception"]
+        told = [sign for sign in signs if sign.rule.weight != "symptom" and sign.rule.summary]
+        killed = [sign for sign in killed if not timeouts or sign.line < timeouts[0].line]
+        cancelled = [sign for sign in signs if sign.rule.cause == "cancelled"]
+        return _first_of(killed, timeouts, cancelled, named, told, symptoms, signs)
+    decisive = [sign for sign in primary if sign.rule.weight == "decisive"]
+    certain = [sign for sign in primary if sign.certainty == CERTAIN]
+    # What was caught, or only mentioned, yields to what ended a process, unless it names a cause of its own.
+    strong = [
+        sign for sign in primary if sign in certain or (sign.rule is not EXCEPTION and sign.rule.weight != "weak")
+    ]
+    first = _first_of(decisive, strong, [sign for sign in primary if sign.frames], primary)
+    if first.rule.cause in ("time-limit", "preempted"):
+        return _first_of([s for s in signs if s.rule.cause == "nccl-timeout" and s.line < first.line], [first])
+    if first.rule is not EXCEPTION and first.rule.weight not in ("wrapper", "weak"):
+        return first
+    kin = [
+        sign
+        for sign in signs
+        if sign.chain == first.chain
+        and sign.rule.weight != "ending"
+        and sign.rule.cause not in ("python-exception", "unknown")
+    ]
+    # A library that fails to load is often followed by complaints that it is not installed.
+    errors = [sign for sign in kin if sign.rule.weight == "error"] + [
+        s for s in kin if s.rule.cause == "missing-library"
+    ]
+    before = [sign for sign in primary if sign.line < first.line and sign.rule.weight == "weak" and not first.frames]
+    return _first_of(
+        errors,
+        [s for s in kin if s.rule.weight == "weak"],
+        [s for s in kin if s.rule.weight == "wrapper"],
+        kin,
+        before,
+        [first],
+    )
+
+
+def _first_of(*groups: list[Sign]) -> Sign:
+    return next(group[0] for group in groups if group)
+
+
+def _explains(hint: Sign, root: Sign) -> bool:
+    if root.rule is EXCEPTION and not re.search(r"cuda|gpu|device|nccl", root.line.text, re.I):
+        return False
+    return root.rule.cause in hint.rule.explains and (
+        root.rule.cause != "unknown" or root.line.number - hint.line.number < 20
+    )
+
+
+def _trimmed(sign: Sign) -> list[Line]:
+    """The user's own innermost frames, and the last one."""
+    own = [frame for frame in sign.frames if not _LIBRARY.search(frame[0])][-_OWN_FRAMES:]
+    return [line._replace(text=line.text[:400]) for _, quoted in [*own, *sign.frames[-1:]] for line in quoted]
+
+
+def _last(scanner: Scanner) -> list[Line]:
+    return [line._replace(text=line.text[-400:]) for line in scanner.last_lines]
+
+
+def _word(sign: Sign, evidence: list[Line], strength: int) -> Diagnosis:
+    usual, usual_fix = rules.wording(sign.rule.cause)
+    summary = f"The program raised {sign.subject[:300]}" if sign.rule is EXCEPTION else sign.rule.summary or usual
+    fix = (sign.rule.fix or usual_fix).replace("{package}", package_for(sign.subject))
+    ranks = sorted(int(rank) for rank in sign.ranks if rank.isdigit())
+    return Diagnosis(sign.rule.cause, on_ranks(summary.replace("{0}", sign.subject), ranks), fix, evidence, strength)
+
+
+def on_ranks(summary: str, ranks: Sequence[int], noun: str = "rank") -> str:
+    return f"{summary.rstrip('.')} ({noun}{'s' * (len(ranks) > 1)} {spans(ranks)})." if ranks else summary
+
+
+def spans(numbers: Sequence[int]) -> str:
+    """Such as 0-3, 7."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ", ".join(f"{a}-{b}" if b > a else str(a) for a, b in runs[:8]) + ", ..." * (len(runs) > 8)

@@ -1,0 +1,199 @@
+"""Read a log's lines, and keep the signs of failure that it did not recover from."""
+
+import dataclasses
+import re
+from collections import deque
+from typing import NamedTuple
+
+from . import line_kinds, lines, rules
+from .rules import Rule
+from .tracebacks import Frames, Line, Tracer
+
+# How sure it is that a sign ended its process.
+DOUBTFUL, LIKELY, CERTAIN = range(3)
+
+_MOST_SIGNS = 300
+_MOST_RANKS = 2000
+
+EXCEPTION = Rule("python-exception", "error")
+_IN_COMPILER = Rule("compile-error", "wrapper")
+_TROUBLED = Rule("unknown", "weak")
+
+
+class Count(NamedTuple):
+    """Of what a log has printed that is no failure."""
+
+    progress: int = 0
+    progress_bytes: int = 0
+    others: int = 0
+
+
+# What shows that the job went on: that much progress, or that many other lines. By certainty.
+# A crash's traceback can come before the 8 KB of output that were still in a buffer.
+_TO_RECOVER = (Count(1, 0, 8), Count(3, 0, 80), Count(150, 10_000, 10**12))
+_BEFORE_A_GOOD_END = (Count(), Count(1, 0, 6), Count(3, 0, 10**12))
+
+
+@dataclasses.dataclass
+class Sign:
+    rule: Rule
+    line: Line
+    subject: str  # The first group of the rule's match, or the exception.
+    certainty: int
+    chain: int
+    frames: Frames
+    seen_at: Count  # When it was last seen.
+    ranks: set[str]
+    is_of_thread: bool
+    is_cleared: bool = False  # By a good end.
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.hints: dict[str, Sign] = {}
+        self.last_lines: deque[Line] = deque(maxlen=10)
+        self._signs: dict[tuple[int, str], Sign] = {}
+        self._tracers: dict[str | None, Tracer] = {}
+        self._count = Count()
+        self._progress_at_end = -1
+
+    def read(self, stretch: lines.Stretch) -> None:
+        lowered = stretch.text.lower()
+        patterns = [pattern for pattern in rules.patterns() if pattern.key in lowered]
+        for number, whole in enumerate(stretch.text.split("\n"), stretch.first_line):
+            for part in lines.parts(whole):
+                if text := part.rstrip():
+                    self._read_line(Line(number, text), patterns, stretch.stands_for)
+
+    def standing(self) -> list[Sign]:
+        """In order of first appearance."""
+        return [sign for sign in self._signs.values() if not self._is_outlived(sign)]
+
+    def outlived(self) -> list[Sign]:
+        return [sign for sign in self._signs.values() if self._is_outlived(sign) and not sign.is_cleared]
+
+    def _is_outlived(self, sign: Sign) -> bool:
+        return sign.is_cleared or self._has_gone_on(sign, _TO_RECOVER[sign.certainty])
+
+    def _has_gone_on(self, sign: Sign, enough: Count) -> bool:
+        since = Count(*(now - then for now, then in zip(self._count, sign.seen_at, strict=True)))
+        has_progressed = since.progress >= enough.progress and since.progress_bytes >= enough.progress_bytes
+        return has_progressed or since.others >= enough.others
+
+    def _read_line(self, line: Line, patterns: list[rules.Pattern], stands_for: int) -> None:
+        if self.last_lines and self.last_lines[-1].number == line.number:
+            self.last_lines.pop()
+        self.last_lines.append(line)
+        prefix = line_kinds.PREFIX.match(line.text)
+        body = line.text[prefix.end() :] if prefix else line.text
+        found = line_kinds.RANK.search(prefix.group() + " ") if prefix else None
+        rank = found and found.group(found.lastindex or 0)
+        if rank not in self._tracers and len(self._tracers) >= _MOST_RANKS:
+            self._tracers.clear()
+        tracer = self._tracers.get(rank) or self._tracers.setdefault(rank, Tracer())
+        if not tracer.takes(line, body) and not self._is_sign(line, body, rank, tracer, patterns):
+            self._count_line(line, body, tracer, stands_for)
+
+    def _count_line(self, line: Line, body: str, tracer: Tracer, stands_for: int) -> None:
+        tracer.message_lines = max(tracer.message_lines - 1, 0)
+        progress, size, others = self._count
+        if body.startswith("wandb:"):  # Its last words list the metrics, also after a crash.
+            return
+        if end := line_kinds.COMPLETION.search(body):
+            self._progress_at_end = progress
+            for sign in self._signs.values():
+                # A script says that the job has finished whatever has happened.
+                may_clear = sign.certainty != CERTAIN or not end["script"]
+                sign.is_cleared |= may_clear and self._has_gone_on(sign, _BEFORE_A_GOOD_END[sign.certainty])
+        elif line_kinds.PROGRESS.search(body):
+            self._count = Count(progress + stands_for, size + stands_for * len(body), others)
+            tracer.message_lines = 0
+        elif not body[:1].isspace() and not tracer.message_lines:
+            self._count = Count(progress, size, others + stands_for)
+        if self._signs and not body[:1].isspace():
+            last = next(reversed(self._signs.values()))
+            if last.certainty == LIKELY and line.number - last.line.number <= 2 and line_kinds.RECOVERY.search(body):
+                last.certainty = DOUBTFUL
+
+    def _is_sign(self, line: Line, body: str, rank: str | None, tracer: Tracer, patterns: list[rules.Pattern]) -> bool:
+        is_in_message = tracer.message_lines > 0
+        frames = tracer.exception(line, body)
+        if frames is None and line_kinds.FIGURE.search(body) and not line_kinds.EXIT_CODE.search(body):
+            return False
+        matched = rules.match(body.strip(), patterns)
+        rule = _rule_of(matched, frames, body)
+        if rule is None:
+            return False
+        found = matched[1] if matched and matched[0] is rule else None
+        is_raised = frames is not None or is_in_message
+        sign = Sign(
+            rule=rule,
+            line=_excerpt(line, found.group() if found else ""),
+            subject=(found.groups("") or [""])[0] if found else body.strip(),
+            certainty=_certainty(rule, line, tracer if is_raised else None),
+            chain=tracer.chain if is_raised else line.number,
+            frames=frames or [],
+            seen_at=self._count,
+            ranks={rank} if rank else set(),
+            is_of_thread=is_raised and tracer.is_of_thread,
+        )
+        before = line.text[: len(line.text) - len(body) + (found.start() if found else 0) + 1]
+        is_warning = not frames and not rule.warns and bool(line_kinds.WARNING.search(before))
+        if rule.weight == "hint" or is_warning or (is_raised and tracer.is_ignored) or self._is_excused(sign, body):
+            if rule.explains:
+                self.hints.setdefault(rule.cause, sign)
+            return is_raised
+        self._keep(sign)
+        return True
+
+    def _is_excused(self, sign: Sign, body: str) -> bool:
+        """It says that it is handled, or it is such as a logger that stumbles on its way out."""
+        if sign.certainty == CERTAIN:
+            return False
+        is_after_the_end = self._progress_at_end == self._count.progress
+        is_minor = (
+            sign.is_of_thread or sign.rule.weight == "symptom" or (not sign.frames and sign.rule.weight != "error")
+        )
+        return (is_after_the_end and is_minor) or (not sign.frames and bool(line_kinds.RECOVERY.search(body)))
+
+    def _keep(self, sign: Sign) -> None:
+        """The same thing from another rank, or again, is folded into the first."""
+        key = (id(sign.rule), re.sub(r"\d+", "", sign.subject)[:100])
+        if key in self._signs and self._is_outlived(self._signs[key]):
+            del self._signs[key]
+        elif key not in self._signs and len(self._signs) >= _MOST_SIGNS:
+            outlived = (old for old, each in self._signs.items() if self._is_outlived(each))
+            del self._signs[next(outlived, next(reversed(self._signs)))]
+        first = self._signs.setdefault(key, sign)
+        first.seen_at, first.certainty = sign.seen_at, max(first.certainty, sign.certainty)
+        if sign.frames and not first.frames:
+            first.line, first.frames, first.chain = sign.line, sign.frames, sign.chain
+        if len(first.ranks) < _MOST_RANKS:
+            first.ranks |= sign.ranks
+
+
+def _rule_of(matched: tuple[Rule, re.Match[str]] | None, frames: Frames | None, body: str) -> Rule | None:
+    rule = matched[0] if matched else None
+    if frames and (rule is None or rule.weight in ("harmless", "hint")):
+        return _IN_COMPILER if line_kinds.COMPILER.search(frames[-1][0]) else EXCEPTION
+    if frames is None:
+        rule = rule or (_TROUBLED if line_kinds.TROUBLE.search(body) else None)
+        if rule is None or (rule.cause != "crlf" and line_kinds.SOURCE.match(body)):
+            return None
+    return None if rule and rule.weight == "harmless" else rule or EXCEPTION
+
+
+def _certainty(rule: Rule, line: Line, tracer: Tracer | None) -> int:
+    """`tracer` is given for a line of an exception."""
+    if tracer and tracer.is_uncaught:
+        return CERTAIN
+    if rule.cause == "crlf" or (tracer and rule.weight == "ending"):  # A script goes on after either.
+        return LIKELY
+    if rule.weight in ("decisive", "ending") or (rule.warns and not line_kinds.WARNING.search(line.text)):
+        return CERTAIN
+    return DOUBTFUL if rule.weight == "weak" and not tracer else LIKELY
+
+
+def _excerpt(line: Line, matched: str) -> Line:
+    start = max(line.text.find(matched) - 150, 0) if len(line.text) > 400 else 0
+    return line._replace(text=line.text[start : start + 400])

@@ -1,0 +1,88 @@
+"""Follow the tracebacks of one rank, whose lines may lie among those of others."""
+
+import re
+from typing import NamedTuple
+
+from . import line_kinds
+
+_MESSAGE_LINES = 12
+_MOST_FRAMES = 200
+_MOST_STRAY_LINES = 6
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+
+
+Frames = list[tuple[str, list[Line]]]  # Each file, with its lines of the traceback.
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self.chain = 0  # The same for the exceptions of one crash.
+        self.is_uncaught = False
+        self.is_ignored = False
+        self.is_of_thread = False
+        self.message_lines = 0  # How many more may belong to the last exception.
+        self._frames: Frames | None = None  # Of an open traceback.
+        self._preface = (0, "")  # The number and the kind of a line that announces the next.
+        self._follows_frame = False
+        self._strays = 0
+
+    def takes(self, line: Line, body: str) -> bool:
+        """Whether this is a traceback's preface or heading, a frame, or the source that one quotes."""
+        follows_frame, self._follows_frame = self._follows_frame, False
+        if preface := line_kinds.PREFACE.search(body):
+            self._preface = (line.number, preface.lastgroup or "")
+            return True
+        frame = line_kinds.FRAME.search(body) if "File " in body or body[:1] == "│" else None
+        is_heading = "Traceback (most recent call" in body and not line_kinds.SOURCE.match(body.replace("╭", " "))
+        if is_heading or (frame and self._frames is None):
+            self._begin(line, body, goes_on=not is_heading and self.message_lines > 0)
+            self._frames, self._strays = [], 0
+        if frame and self._frames is not None:
+            self._add_frame(self._frames, line, frame)
+            return not line_kinds.EXCEPTION.search(body, frame.end())
+        if is_heading:
+            return not line_kinds.EXCEPTION.search(body.partition("call last")[2])
+        is_indented = body[:1].isspace()
+        if not self._frames or not (is_indented or follows_frame) or line_kinds.EXCEPTION.match(body.strip()):
+            return False
+        if follows_frame:
+            self._frames[-1][1].append(line)
+        return is_indented or bool(line_kinds.SOURCE.match(body))
+
+    def exception(self, line: Line, body: str) -> Frames | None:
+        """The frames, if this line names an exception. They are empty where it came without a traceback."""
+        frames, is_named = self._frames, bool(line_kinds.EXCEPTION.match(body.strip()))
+        if frames and not is_named and not line_kinds.PROGRESS.search(body):
+            is_named = bool(line_kinds.ANY_EXCEPTION.match(body) or line_kinds.EXCEPTION.search(body, 0, 300))
+        if not is_named or (not frames and line_kinds.FIGURE.search(body)):
+            self._strays += 1
+            self._frames = frames if self._strays < _MOST_STRAY_LINES else None
+            return None
+        if frames is None and not self.message_lines:
+            self._begin(line, body, goes_on=False)
+        self._frames, self.message_lines = None, _MESSAGE_LINES
+        return frames or []
+
+    def _begin(self, line: Line, body: str, goes_on: bool) -> None:
+        number, preface = self._preface
+        self._preface = (0, "")
+        if goes_on or preface == "chained":
+            return
+        preface = preface if line.number - number < 100 else ""
+        self.chain, self.is_uncaught, self.is_of_thread = line.number, preface == "fatal", preface == "thread"
+        self.is_ignored = preface == "ignored" or bool(line_kinds.WARNING.search(line.text[: -len(body)]))
+
+    def _add_frame(self, frames: Frames, line: Line, frame: re.Match[str]) -> None:
+        path, function = (frame[n] or frame[n + 2] or frame[n + 4] for n in (1, 2))
+        # A library's module-level `try`, as around an optional import, begins at <module> too.
+        is_outermost = function in line_kinds.OUTERMOST and not (function == "<module>" and "-packages" in path)
+        if not frames:
+            self.is_uncaught = self.is_uncaught or is_outermost
+            self.is_ignored = self.is_ignored or function == "_run_finalizers"
+        frames.append((path, [line]))
+        del frames[:-_MOST_FRAMES]
+        self._follows_frame, self._strays = True, 0

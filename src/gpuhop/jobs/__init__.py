@@ -1,0 +1,1 @@
+"""This package holds the life of a job: submit, follow, fetch, cancel and remove."""

@@ -1,0 +1,1 @@
+"""This package turns options into a checked `Draft` of a job."""

@@ -1,0 +1,33 @@
+"""The project's commit, asked for while other work goes on."""
+
+import contextlib
+import os
+import subprocess
+from collections.abc import Callable
+
+from ...config import paths
+from ...remote.system.files import Json
+
+_PATIENCE_SECONDS = 2.0
+
+
+def ask(folder: str) -> Callable[[], Json | None]:
+    """Returns a function that gives the answer, or None where there is none."""
+    root = paths.nearest(folder, ".git")
+    argv = ["git", "--no-optional-locks", "-C", root or "", "status", "--porcelain=v2", "--branch", "--no-ahead-behind"]
+    null, git = subprocess.DEVNULL, None
+    with contextlib.suppress(OSError):
+        git = subprocess.Popen(argv, stdin=null, stdout=subprocess.PIPE, stderr=null) if root else None
+
+    def answer() -> Json | None:
+        if git is None:
+            return None
+        try:
+            lines = os.fsdecode(git.communicate(timeout=_PATIENCE_SECONDS)[0]).splitlines()
+        except subprocess.TimeoutExpired:
+            git.kill()
+            return None
+        commit = next((line.split()[2] for line in lines if line.startswith("# branch.oid ")), None)
+        return {"commit": commit, "has_edits": any(line[0] != "#" for line in lines)} if commit else None
+
+    return answer

@@ -1,0 +1,265 @@
+"""From options to a job that has been handed to its target."""
+
+import contextlib
+import os
+import time
+from typing import NamedTuple
+
+from ... import backends
+from ...backends.base import Backend, Plan
+from ...config import load
+from ...model import notices, parsers
+from ...model.capabilities import Can
+from ...model.options import Options, check_capabilities, to_settings
+from ...model.status import Record
+from ...model.target import Target
+from ...remote.checks import entry_points
+from ...remote.host import file_access, machine
+from ...remote.jobdir import paths
+from ...remote.jobdir.spec import Job, Settings, Submission
+from ...remote.system import files
+from ...remote.system.errors import GpuhopError
+from .. import records, stages
+from .. import submit as launch
+from ..handle import JobHandle
+from . import commit, preflight, sources, workspace
+from .parent import Inheritance, Parent
+
+_UPLOAD_BYTES = 1 << 20
+_TASKS_TO_INSPECT = 20
+_HOLD = ["sleep", str(2**31 - 1)]
+
+
+class Draft(NamedTuple):
+    """A job that has passed every check, and has left no trace yet."""
+
+    handle: JobHandle
+    job: Job
+    source: sources.Source
+    workspace: workspace.Workspace
+    smoke_workspace: workspace.Workspace
+    legs: list[launch.Leg]
+    options: Options
+    parent: Parent | None
+
+    @property
+    def plan(self) -> Plan:
+        return self.legs[-1].plan
+
+
+def prepare(
+    kind: str,
+    named_job: str | None,
+    flags: Options,
+    warn: launch.Say,
+    is_errand: bool = False,
+    make: sources.Maker | None = None,
+) -> Draft:
+    """An errand checks its data itself, and not in a stage. `make` gives the tasks, in place of the options."""
+    find_commit = commit.ask(os.getcwd())
+    target, options, parent = _resolve(kind, named_job, flags, warn)
+    if is_shell := kind == "shell":
+        kind, options = "run", {"name": "shell", **options, "command": _HOLD}
+        if options.get("nodes", 1) > 1 and backends.connect(target).runs_pods:
+            raise GpuhopError(f"on {target.name} a shell has one pod. Leave out --nodes")
+    check_capabilities(options, backends.connect(target).capabilities, target.name)
+    target = backends.connect(target).pinned()
+    backend = backends.connect(target)
+    base = Settings(
+        target_setup=target.settings.get("setup", []),
+        caches=target.kind != "local",
+        is_shell=is_shell,
+        is_scheduled=Can.RESOURCES in backend.capabilities,
+        container=target.settings.get("container") if "image" in options else None,
+    )
+    if kind == "sweep":
+        options, base = _with_tacc_variables(options, base)
+    settings = to_settings(options, base)
+    launch.read_secrets(settings)
+    source = (
+        (make and make(target, options))
+        or (parent and parent.source(kind, options))
+        or sources.read(kind, options, warn)
+    )
+    backend.transport.warm_up()
+    commands = [] if make else [task.argv for task in sources.first_tasks(source, _TASKS_TO_INSPECT)]
+    words, scripts = [word for argv in commands for word in argv], entry_points.of_job(commands)
+    settings = settings._replace(entries=scripts, checks_data=is_errand)
+    sources.point_out_gpu_choice(words, settings.setup, warn)
+    if settings.smoke and (advice := stages.hard_coded_processes(words)):
+        warn(advice)
+    words += [*settings.setup, settings.prepare or ""]
+    place = workspace.choose(backend, options, words, warn)
+    trial_place = workspace.for_smoke(backend, options, place, words, warn) if settings.smoke else place
+    inheritance = Inheritance([], None)
+    if parent and kind == "sweep":
+        inheritance = parent.inheritance(source, options, warn)
+    job_id = records.new_id()
+    folder = f"{backend.transport.root()}/jobs/{job_id}"
+    job = Job(
+        id=job_id,
+        name=options.get("name", source.name),
+        kind=kind,
+        created=time.time(),
+        total=source.total,
+        tasks=source.tasks,
+        workdir=place.workdir,
+        snapshot=place.snapshot is not None,
+        task_dirs=options.get("task-dirs", False),
+        shards=min(options.get("jobs", 1), source.total),
+        target_kind=target.kind,
+        keep=options.get("keep", []),
+        inputs=place.inputs,
+        done=inheritance.done,
+        stages=[] if is_errand else _stages(backend, folder, settings, place, source, warn),
+        source=find_commit(),
+        parent=parent.id if parent else None,
+        keeps_edits=is_shell,
+        matched=inheritance.matched,
+        runner_settings=Settings._fields,
+    )
+    if settings.check:
+        found = preflight.of_code(scripts, place, workspace.is_here(backend), kind == "sweep", settings)
+        found += preflight.of_target(backend, job, stages.PREPARE in job.stages)
+        preflight.enforce(found, settings, warn, is_dry=options.get("dry-run", False))
+    live_folder = None if job.snapshot else job.workdir
+    record = Record(
+        job.id, job.name, kind, job.created, job.total, folder, target, os.getcwd(), live_folder, None, job.stages
+    )
+    legs = launch.plan(record, job, Submission(1, settings), None, warn)
+    if settings.smoke:
+        trial = legs[-2].job._replace(workdir=trial_place.workdir, snapshot=trial_place.snapshot is not None)
+        legs[-2] = legs[-2]._replace(job=trial)
+    return Draft(JobHandle(record), job, source, place, trial_place, legs, options, parent)
+
+
+def submit(draft: Draft, say: launch.Say) -> None:
+    handle = draft.handle
+    try:
+        for leg in draft.legs:
+            _upload(draft, leg)
+        launch.pull_image(draft.legs, say)
+        records.save(handle.record)
+    except BaseException:
+        _discard(handle)
+        raise
+    try:
+        launch.submit(draft.legs, force=False)
+    except launch.Unclear:
+        raise
+    except (GpuhopError, OSError) as error:
+        has_stage = isinstance(error, launch.PartlySubmitted)
+        if _is_taken_over(handle, has_stage):
+            raise
+        if has_stage:
+            handle.cancel()
+        _discard(handle)
+        raise
+
+
+def _stages(
+    backend: Backend,
+    folder: str,
+    settings: Settings,
+    place: workspace.Workspace,
+    source: sources.Source,
+    warn: launch.Say,
+) -> list[str]:
+    prepares = bool(settings.prepare)
+    if settings.prepare and place.snapshot and not place.inputs:
+        warn(
+            "--prepare has a copy of the project to itself. Name what it makes with --data, or the job will not see it"
+        )
+    # Where the client cannot see the storage, the stage itself looks.
+    if settings.prepare and not settings.prepare_again and not backend.is_mirrored:
+        from ...remote.host.preflight import is_prepared
+
+        prepares = not backend.transport.call(is_prepared, folder, place.inputs, settings._asdict())
+        if not prepares:
+            notices.say("--prepare is skipped, since its data is there. --prepare-again runs it anyway")
+    checks = settings.check and bool(place.inputs) and backend.is_mirrored and not prepares
+    wanted = {
+        stages.CHECK: checks,
+        stages.PYTHON: source.tasks.get("python_check"),
+        stages.PREPARE: prepares,
+        stages.SMOKE: settings.smoke,
+    }
+    return [name for name, is_wanted in wanted.items() if is_wanted]
+
+
+def _resolve(
+    kind: str, named_job: str | None, flags: Options, warn: launch.Say
+) -> tuple[Target, Options, Parent | None]:
+    configured = load.load(os.getcwd(), warn)
+    target, options = configured.resolve(kind, named_job, flags)
+    parent = Parent(options["from"]) if "from" in options else None
+    if parent:
+        target, options = configured.resolve(kind, named_job, {"on": parent.target.name, **flags})
+        options = parent.adjust(target, options)
+    elif options.get("unfinished"):
+        raise GpuhopError("--unfinished needs --from JOB")
+    if target.kind == "local" and "on" not in flags and machine.is_login_node():
+        raise GpuhopError(
+            "this looks like a login node: it has a Slurm config, but no allocation and no GPU. "
+            "Choose a target with --on, get an allocation first, or type --on local to run here anyway"
+        )
+    return target, options, parent
+
+
+def _upload(draft: Draft, leg: launch.Leg) -> None:
+    transport, folder = draft.handle.backend.transport, leg.record.folder
+    place = draft.smoke_workspace if leg.plan.submission.settings.stage == stages.SMOKE else draft.workspace
+    # Submission 0 is never run. It lets `resume` submit a job whose client died just before doing so.
+    unsubmitted = leg.plan.submission._replace(number=0).to_json()
+    contents = {paths.JOB: files.pack(leg.job._asdict())}
+    if place.snapshot:
+        contents[paths.MANIFEST] = files.pack(place.snapshot.manifest)
+    transport.call(file_access.create_job, folder, transport.runner(), contents, unsubmitted)
+    for name, file in ((paths.TASKS, draft.source.rows), (paths.CALLS, draft.source.calls)):
+        if file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
+            while data := file.read(_UPLOAD_BYTES):
+                transport.call(file_access.append, f"{folder}/{name}", data, sync=file.tell() == size)
+    if place.snapshot:
+        from . import snapshot
+
+        snapshot.send(place.snapshot, transport, folder)
+    if draft.parent and leg.job.parent:
+        draft.parent.hand_on(folder)
+
+
+def _is_taken_over(handle: JobHandle, has_submitted_a_stage: bool) -> bool:
+    """Tell whether another command has resumed or cancelled the job while this one was submitting it."""
+    try:
+        (status,) = stages.statuses([handle.record])
+    except (GpuhopError, OSError):
+        return False
+    unclaimed = [status] if has_submitted_a_stage else [status, *status.stages]
+    return status.state == "cancelled" or any(each.submission for each in unclaimed)
+
+
+def _discard(handle: JobHandle) -> None:
+    records.remove(handle.record)
+    with contextlib.suppress(GpuhopError, OSError):
+        handle.delete()
+        handle.prune_code()
+
+
+def _with_tacc_variables(options: Options, base: Settings) -> tuple[Options, Settings]:
+    """TACC launcher's variables stand in for options that were left out."""
+    stand_ins = {}
+    workdir = os.environ.get("LAUNCHER_WORKDIR")
+    if workdir:
+        stand_ins["workdir"] = workdir
+    job_file = os.environ.get("LAUNCHER_JOB_FILE")
+    if job_file and not options.keys() & sources.OPTIONS:
+        in_workdir = os.path.join(workdir or "", job_file)
+        stand_ins["file"] = in_workdir if os.path.exists(in_workdir) and not os.path.exists(job_file) else job_file
+    # Inside one of our own tasks, LAUNCHER_PPN describes the enclosing sweep.
+    if os.environ.get("LAUNCHER_PPN") and "GPUHOP_TASK" not in os.environ:
+        try:
+            base = base._replace(tasks_per_node=parsers.positive(os.environ["LAUNCHER_PPN"]))
+        except ValueError as error:
+            raise GpuhopError(f"LAUNCHER_PPN: {error}") from None
+    return {**stand_ins, **options}, base

@@ -1,0 +1,151 @@
+"""`--from`: go on from another job's outputs."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+from ...model.options import Options
+from ...model.target import POD_KINDS, Target
+from ...remote.jobdir import paths
+from ...remote.jobdir.journal import SUCCEEDED
+from ...remote.jobdir.tasks import Task, TaskList
+from ...remote.system import files, formatting
+from ...remote.system.errors import GpuhopError
+from .. import records
+from ..handle import JobHandle
+from . import sources
+
+_USES_ITS_NUMBER = re.compile(r"GPUHOP_TASK|LAUNCHER_JID")
+
+
+class Inheritance(NamedTuple):
+    """What a new job takes over, as the fields of `Job` with the same names."""
+
+    done: list[list[int]]
+    matched: list[list[int]] | None
+
+
+class Parent:
+    def __init__(self, wanted: str) -> None:
+        self._handle = JobHandle(records.find(wanted))
+        self.id = self._handle.record.id
+        self.target = self._handle.record.target
+        status = self._handle.status()
+        if not status.has_ended:
+            raise GpuhopError(f"--from: job {self.id} is {status.state}, so its outputs may be half written")
+        self._env = self._handle.settings(status).env
+
+    def adjust(self, target: Target, options: Options) -> Options:
+        is_pod = target.kind in POD_KINDS or self.target.kind in POD_KINDS
+        if target.settings.get("host") != self.target.settings.get("host") or (
+            is_pod and target.name != self.target.name
+        ):
+            raise GpuhopError(f"--from: the outputs of job {self.id} are on {self.target.name}, not on {target.name}")
+        job = self._handle.job
+        if job.snapshot and options.get("in-place"):
+            raise GpuhopError(f"--from: job {self.id} ran in a snapshot, so this one must too. Leave out --in-place")
+        return (
+            {**options, "snapshot": True, "task-dirs": job.task_dirs or options.get("task-dirs", False)}
+            if job.snapshot
+            else options
+        )
+
+    def source(self, kind: str, options: Options) -> sources.Source | None:
+        """Its tasks, if no others are given."""
+        job = self._handle.job
+        if kind != job.kind or options.keys() & sources.OPTIONS or job.tasks.get("is_map"):
+            return None
+        rows = sources.scratch()
+        if "lines" in job.tasks:
+            from .task_file import keeping_exit_code
+
+            # An earlier release may have stored a line in a form that hides its exit code.
+            stored = (self._handle.tasks.row(number) for number in range(job.total))
+            rows.writelines(files.dumps(keeping_exit_code(row)) for row in stored)
+        else:
+            rows.writelines(self._handle.folder.chunks(paths.TASKS))
+        return sources.Source(job.tasks, job.total, rows, job.name)
+
+    def inheritance(self, source: sources.Source, options: Options, warn: Callable[[str], None]) -> Inheritance:
+        """Match the new job's tasks with this one's, by their parameters or the text of their lines."""
+        old, new = self._handle.tasks, sources.task_list(source)
+        pairs = dict(_match(old, self._handle.job.total, new, source.total))
+        if not options.get("unfinished"):
+            return Inheritance([], self._matched_outputs(pairs, source, warn))
+        if self._handle.job.tasks.get("is_map") or source.tasks.get("is_map"):
+            raise GpuhopError(f"--unfinished cannot tell the calls of a `map` apart. Try `gpuhop resume {self.id}`")
+        states = self._handle.progress.ledger.states
+        done = [task for task in sorted(pairs) if states[pairs[task]] == SUCCEEDED]
+        if len(done) == source.total:
+            raise GpuhopError(f"--unfinished: every task of this sweep has succeeded in job {self.id}")
+        changes = {
+            "the command differs from that": source.tasks.get("argv") != self._handle.job.tasks.get("argv"),
+            "the variables of -e differ from those": dict(options.get("env", {})) != dict(self._env),
+        }
+        if not pairs:
+            warn(f"--unfinished: no task has the parameters or the line of one of job {self.id}, so all of them run")
+        for change in (change for change, is_so in changes.items() if is_so and done):
+            warn(
+                f"{change} of job {self.id}. What succeeded there is carried over: "
+                f"{formatting.count(len(done), 'task')}. To run them all, leave out --unfinished"
+            )
+        ranges = [[first, first + count - 1] for first, _, count in _runs({task: task for task in done})]
+        return Inheritance(ranges, _runs(pairs))
+
+    def _matched_outputs(
+        self, pairs: dict[int, int], source: sources.Source, warn: Callable[[str], None]
+    ) -> list[list[int]] | None:
+        """Other work, such as more epochs or an evaluation, finds the outputs under the same numbers."""
+        job = self._handle.job
+        if job.kind != "sweep" or job.tasks.get("is_map") or source.tasks.get("is_map"):
+            return None
+        if not pairs:
+            warn(f"no task is one of job {self.id}, so each starts from the outputs of the task with its number")
+            return None
+        if len(pairs) < source.total:
+            new = formatting.count(source.total - len(pairs), "task")
+            warn(f"job {self.id} has no outputs for {new}, whose parameters or lines it did not have")
+        return _runs(pairs)
+
+    def hand_on(self, folder: str) -> None:
+        from ...remote.jobdir import inherit
+
+        self._handle.backend.transport.call(inherit.hand_on, self._handle.record.folder, folder)
+
+
+def _match(old: TaskList, old_total: int, new: TaskList, new_total: int) -> Iterator[tuple[int, int]]:
+    """Yield pairs of a new task and an old one. Of tasks that are alike, those with the same number pair first."""
+    unpaired: dict[Hashable, list[int]] = defaultdict(list)
+    moved: list[tuple[int, Hashable]] = []
+    for number in range(max(old_total, new_total)):
+        old_key = _identity(old[number], number) if number < old_total else None
+        new_key = _identity(new[number], number) if number < new_total else None
+        if old_key == new_key:
+            yield number, number
+            continue
+        if old_key is not None:
+            unpaired[old_key].append(number)
+        if new_key is not None:
+            moved.append((number, new_key))
+    candidates = {key: iter(numbers) for key, numbers in unpaired.items()}
+    for number, key in moved:
+        if (former := next(candidates.get(key, iter(())), None)) is not None:
+            yield number, former
+
+
+def _identity(task: Task, number: int) -> Hashable:
+    """A command that reads its own number does other work under another."""
+    what = tuple(sorted(task.parameters.items())) if task.line is None else task.line
+    return (what, number, task.launcher_id) if _USES_ITS_NUMBER.search(" ".join(task.argv)) else (what,)
+
+
+def _runs(pairs: dict[int, int]) -> list[list[int]]:
+    """Shorten the pairs to runs of consecutive ones: the first of each side, and their count."""
+    runs: list[list[int]] = []
+    for new, old in sorted(pairs.items()):
+        if runs and [new - runs[-1][2], old - runs[-1][2]] == runs[-1][:2]:
+            runs[-1][2] += 1
+        else:
+            runs.append([new, old, 1])
+    return runs

@@ -1,0 +1,72 @@
+"""The checks that the client makes before it submits. The runner makes the rest, beside the job's own Python."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+
+from ...backends.base import Backend
+from ...remote.checks import entry_points, findings
+from ...remote.checks.entry_points import Entry
+from ...remote.checks.findings import WARNING, Finding
+from ...remote.jobdir.spec import Job, Settings
+from ...remote.system import formatting
+from ...remote.system.errors import GpuhopError
+from .workspace import Workspace
+
+_MOST_SHOWN = 10
+
+
+def of_code(
+    known: Sequence[Entry], place: Workspace, is_here: bool, is_sweep: bool, settings: Settings
+) -> list[Finding]:
+    """`is_here` says that the job sees this machine's files."""
+    snapshot = place.snapshot
+    folder = os.path.normpath(os.path.join(snapshot.root if snapshot else "/", place.workdir))
+    has_folder = is_here or bool(snapshot and not os.path.isabs(place.workdir))
+    linked = tuple(f"{snapshot.root}/{path}/" for path in snapshot.manifest["links"]) if snapshot else ()
+    may_change = settings.setup or settings.target_setup or settings.prepare
+    found: list[Finding] = []
+    for entry in (entry for entry in known if entry.script and has_folder):
+        path = os.path.normpath(os.path.join(folder, entry.script or ""))
+        is_inside = path.startswith(f"{snapshot.root if snapshot else folder}/")
+        if (is_inside or (is_here and not settings.image)) and not f"{path}/".startswith(linked):
+            found += entry_points.check(
+                entry, folder, shares_gpus=is_sweep and (settings.gpus or 0) > 1, is_sent=bool(snapshot)
+            )
+    if may_change:  # The runner looks again, after them.
+        found = [each for each in found if each.code not in ("missing-entry", "not-executable", "crlf")]
+    named = {os.path.basename(each.path) for each in found if each.code == "token"}
+    return found + [each for each in (snapshot.tokens if snapshot else ()) if os.path.basename(each.path) not in named]
+
+
+def of_target(backend: Backend, job: Job, will_prepare: bool) -> list[Finding]:
+    found: list[Finding] = []
+    quota = backend.target.settings.get("quota")
+    if quota or (job.inputs and not backend.is_mirrored):
+        from ...remote.host import preflight
+
+        if not will_prepare and not backend.is_mirrored:
+            seen = [path for path in job.inputs if not backend.runs_pods or path.startswith(backend.storage_root())]
+            found += backend.transport.call(preflight.inputs, seen)
+        found += backend.transport.call(preflight.quota, quota) if quota else []
+    return [Finding(*each) for each in found]
+
+
+def enforce(found: Iterable[Finding], settings: Settings, warn: Callable[[str], None], is_dry: bool = False) -> None:
+    standing = [each for each in found if each.code not in settings.allow]
+    for line in _some([each for each in standing if each.severity == WARNING]):
+        warn(line)
+    if is_dry:
+        for line in _some(findings.errors(standing)):
+            warn(f"this would stop the job: {line}")
+    elif stoppers := findings.errors(standing):
+        allow = " ".join(f"--allow {code}" for code in dict.fromkeys(each.code for each in stoppers))
+        lines = [
+            f"the checks found {formatting.count(len(stoppers), 'error')}, so nothing was started:",
+            *_some(stoppers),
+        ]
+        raise GpuhopError("\n  ".join(lines) + f"\nTo go ahead anyway, add {allow}")
+
+
+def _some(found: list[Finding]) -> list[str]:
+    more = [f"and {len(found) - _MOST_SHOWN:,} more, which `gpuhop check` lists"] * (len(found) > _MOST_SHOWN)
+    return [each.describe() for each in found[:_MOST_SHOWN]] + more

@@ -1,0 +1,104 @@
+"""Turn a command, a file, a grid or a table into a job's tasks."""
+
+import io
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import IO, NamedTuple
+
+from ...model import grid
+from ...model.options import Options
+from ...model.target import Target
+from ...remote.jobdir.tasks import Task, TaskList
+from ...remote.system.errors import GpuhopError
+from ...remote.system.files import Json
+
+OPTIONS = {"file", "command", "param", "table"}
+
+_LAUNCHERS = re.compile(r"python[\d.]*|uv|run|torchrun|bash|sh|env|accelerate|launch|-.*|\w+=.*|[\d.]+")
+
+
+class Source(NamedTuple):
+    tasks: Json
+    total: int
+    rows: IO[bytes] | None  # The content of tasks.jsonl.
+    name: str  # For a job that was given none.
+    calls: IO[bytes] | None = None  # That of calls.bin.
+
+
+Maker = Callable[[Target, Options], Source]
+
+
+def read(kind: str, options: Options, warn: Callable[[str], None]) -> Source:
+    command = options.get("command")
+    if "file" in options:
+        if extra := [name for name in ("command", "param", "table") if name in options]:
+            what = "a command" if extra[0] == "command" else f"--{extra[0]}"
+            raise GpuhopError(f"-f takes its commands from the file, so it cannot go with {what}")
+        return _from_file(options["file"], options.get("format", "lines"), warn)
+    if "format" in options:
+        raise GpuhopError("--format says how to read the file given to -f, and there is none")
+    if kind == "sweep" and not (command and options.keys() & {"param", "table"}):
+        raise GpuhopError(
+            "a sweep needs a file of commands, or parameters and a command:\n"
+            "  gpuhop sweep -f commands.txt\n  gpuhop sweep -p seed=0..3 -- python train.py --seed {seed}"
+        )
+    if not command or not command[0]:
+        raise GpuhopError("there is no command to run. It goes after --, as in: gpuhop run -- python train.py")
+    return _from_command(command, options.get("param", []), options.get("table"), warn)
+
+
+def task_list(source: Source) -> TaskList:
+    if source.rows:
+        source.rows.seek(0)
+    return TaskList(source.tasks, lambda: source.rows or io.BytesIO())
+
+
+def first_tasks(source: Source, most: int) -> list[Task]:
+    tasks = task_list(source)
+    return [tasks[number] for number in range(min(most, source.total))]
+
+
+def point_out_gpu_choice(words: list[str], setup: Sequence[str], warn: Callable[[str], None]) -> None:
+    choice = re.compile(r"(?<![\w$])CUDA_VISIBLE_DEVICES=(?![\"']?\$\{?CUDA_VISIBLE)")
+    if any(map(choice.search, words)):
+        warn("a command sets CUDA_VISIBLE_DEVICES itself, so it will not run on the GPU that it is given. Remove that")
+    if any(map(choice.search, setup)):
+        warn("--setup sets CUDA_VISIBLE_DEVICES, but each task gets its own. To choose GPUs, export it before gpuhop")
+
+
+def _from_file(path: str, file_format: str, warn: Callable[[str], None]) -> Source:
+    from . import task_file
+
+    rows = scratch()
+    with scratch() as spool:
+        counts = task_file.convert(path, file_format, spool, rows, warn)
+    return Source({"lines": counts.lines}, counts.tasks, rows, "sweep" if path == "-" else _stem(path))
+
+
+def _from_command(argv: list[str], axes: list[grid.Axis], path: str | None, warn: Callable[[str], None]) -> Source:
+    columns: dict[str, str] = {}
+    rows, row_count = None, 1
+    if path is not None:
+        from . import table
+
+        rows = scratch()
+        columns, row_count, unused = table.convert(path, argv, rows, warn)
+        if unused:
+            grid.check_filled(argv, [*columns, *(axis.name for axis in axes)], unused)
+    total = grid.check_grid(argv, axes, columns, row_count)
+    for oddity in grid.oddities(argv, axes, [*columns, *(axis.name for axis in axes)]) if axes or columns else []:
+        warn(oddity)
+    tasks = {"argv": argv, "columns": list(columns), "axes": [axis._asdict() for axis in axes]}
+    script = next((word for word in argv if not _LAUNCHERS.fullmatch(os.path.basename(word))), argv[0])
+    return Source(tasks, total, rows, _stem(script if re.fullmatch(r"[\w./+-]+", script) else argv[0]))
+
+
+def _stem(path: str) -> str:
+    return re.sub(r"[^\w.+-]", "", os.path.splitext(os.path.basename(path))[0]).lstrip("-")[:40] or "job"
+
+
+def scratch() -> IO[bytes]:
+    import tempfile
+
+    return tempfile.TemporaryFile()

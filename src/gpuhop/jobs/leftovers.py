@@ -1,0 +1,24 @@
+"""End the rented machines of this user's jobs that have not ended themselves."""
+
+import contextlib
+
+from .. import backends
+from ..model import notices
+from ..model.target import Target
+from ..remote.system import files
+from ..remote.system.errors import GpuhopError
+from ..transport.home import rentals
+
+
+def end_all() -> None:
+    by_target: dict[str, tuple[Target, list[str]]] = {}
+    for name in files.list_folder(rentals()):
+        with contextlib.suppress(GpuhopError, OSError):
+            rental = files.read_json(f"{rentals()}/{name}")
+            target = files.known_fields(Target, rental["target"])
+            by_target.setdefault(repr(target), (target, []))[1].append(rental["name"])
+    for target, names in by_target.values():
+        try:
+            backends.connect(target).end_leftovers(names)
+        except (GpuhopError, OSError) as error:
+            notices.say(f"warning: cannot tell whether a pod on {target.name} is still billing: {error}")

@@ -1,0 +1,114 @@
+"""Copy tasks' logs to a stream as they grow."""
+
+import time
+from collections.abc import Callable
+
+from ..backends.store import JobFolder
+from ..remote.host.metric_lines import ESCAPE
+from ..remote.jobdir import paths
+from ..remote.system.files import Json
+
+Write = Callable[[bytes], None]
+
+_TAIL_BYTES = 16 * 1024
+_LONGEST_HELD_LINE = 1 << 16
+_FRAME_SECONDS = 1.0
+
+
+class LogCopier:
+    """Copies one log. Given a prefix, even an empty one, it goes by whole lines, so that logs can share a stream."""
+
+    def __init__(self, folder: JobFolder, name: str, write: Write, prefix: bytes | None = None) -> None:
+        self._folder = folder
+        self._name = name
+        self._write = write
+        self._prefix = prefix
+        self._offset = 0
+        self._held = b""
+        self._frame = b""
+        self._next_frame_at = 0.0
+
+    def copy(self) -> None:
+        for chunk in self._folder.chunks(self._name, self._offset):
+            self._offset += len(chunk)
+            if self._prefix is None:
+                self._write(chunk)
+                continue
+            *lines, self._held = (self._held + chunk).split(b"\n")
+            if len(self._held) > _LONGEST_HELD_LINE:
+                lines, self._held = [*lines, self._held], b""
+            self._write(b"".join(self._prefix + line + b"\n" for line in lines))
+            if not self._prefix and b"\r" in self._held:  # A progress bar, which must not wait for its last frame.
+                frames, _, rest = self._held.rpartition(b"\r")
+                self._write(frames)
+                self._held = b"\r" + rest
+
+    def show_progress(self) -> None:
+        """Print the newest frame of a progress bar as a line of its own, since other logs share the stream."""
+        if not self._prefix or b"\r" not in self._held[:-1] or time.monotonic() < self._next_frame_at:
+            return
+        frame = self._held.rstrip(b"\r").rpartition(b"\r")[2]
+        if frame.strip() and frame != self._frame:
+            self._frame, self._next_frame_at = frame, time.monotonic() + _FRAME_SECONDS
+            self._held = self._held[max(self._held.rfind(b"\r" + frame), 0) :]
+            self._write(self._prefix + frame + b"\n")
+
+    def finish(self) -> None:
+        self.copy()
+        if self._held:
+            self._write((self._prefix or b"") + self._held + b"\n")
+            self._held = b""
+
+
+class LogStream:
+    """Follows the logs that journal events announce."""
+
+    def __init__(
+        self,
+        folder: JobFolder,
+        write: Write,
+        prefixed: bool,
+        only_task: int | None = None,
+        only_member: int | None = None,
+    ) -> None:
+        self._folder = folder
+        self._write = write
+        self._prefixed = prefixed
+        self._only_task = only_task
+        self._only_member = only_member
+        self._open: dict[int, list[LogCopier]] = {}
+
+    def open(self, task: int, attempt: int, members: int) -> None:
+        self.close(task)
+        chosen = range(members) if self._only_member is None else [self._only_member]
+        prefix = f"[{task}] ".encode() if self._prefixed else b"" if len(chosen) > 1 else None
+        logs = (paths.task_log(task, attempt, member) for member in chosen)
+        self._open[task] = [LogCopier(self._folder, log, self._write, prefix) for log in logs]
+
+    def close(self, task: int) -> None:
+        for copier in self._open.get(task, []):
+            copier.finish()
+        self._open.pop(task, None)
+
+    def on_event(self, event: Json) -> None:
+        if event["event"] == "started" and self._only_task in (None, event["task"]):
+            self.open(event["task"], event["attempt"], event.get("members", 1))
+        elif event["event"] == "ended" and len(self._open.get(event["task"], [])) == 1:  # Other pods may lag.
+            self.close(event["task"])
+
+    def copy(self) -> None:
+        for copiers in self._open.values():
+            for copier in copiers:
+                copier.copy()
+                copier.show_progress()
+
+    def finish(self) -> None:
+        for task in list(self._open):
+            self.close(task)
+
+
+def last_lines(folder: JobFolder, name: str, most: int) -> list[str]:
+    """As a terminal would have left them: without colours, and progress bars in their final state."""
+    text = ESCAPE.sub("", folder.read(name, -_TAIL_BYTES, _TAIL_BYTES).decode(errors="replace"))
+    lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
+    return [line for line in lines if line.strip()][-most:]

@@ -1,0 +1,76 @@
+"""Keep up with a job's journals."""
+
+from collections import deque
+from collections.abc import Callable
+
+from ..backends.state import DAMAGED
+from ..backends.store import JobFolder
+from ..model.status import Status
+from ..remote.jobdir import paths
+from ..remote.jobdir.journal import JournalParser, Ledger
+from ..remote.jobdir.spec import Job
+from ..remote.system.files import Json
+
+
+class _Cursor:
+    def __init__(self) -> None:
+        self.parser = JournalParser()
+        self.events: deque[Json] = deque()
+        self.offset = 0
+        self.submission = 0
+        self.is_finished = False
+
+
+class Progress:
+    def __init__(self, folder: JobFolder, job: Job) -> None:
+        self._folder = folder
+        self._cursors: dict[str, _Cursor] = {}
+        self.ledger = Ledger.of(job)
+
+    @property
+    def newest_submission(self) -> int:
+        """The newest submission for which a runner has begun a journal."""
+        return max((cursor.submission for cursor in self._cursors.values()), default=0)
+
+    def catch_up(self, status: Status, on_event: Callable[[Json], None] = lambda event: None) -> Status:
+        """Fold in what is new, and return `status` with exact counts.
+
+        `on_event` sees the events of the newest submission, each with its "start" added.
+        """
+        newest = paths.newest_starts(status.starts)
+        for name in status.starts:
+            cursor = self._cursors.setdefault(name, _Cursor())
+            if not cursor.is_finished:
+                self._read(name, cursor, status.submission, on_event)
+                cursor.is_finished = cursor.is_finished or name not in newest
+        if status.state in ("running", "unknown"):
+            return status._replace(counted=self.ledger.counts())
+        # Nothing runs, whatever a journal that was cut off says.
+        counts = self.ledger.counts()
+        counts.update(running=0, pending=counts["pending"] + counts["running"])
+        if not status.has_ended:
+            return status._replace(counted=counts)
+        if counts != status.counted and status.state != "lost":
+            status = status._replace(state="lost", reason=DAMAGED, exit_code=None, is_final=False)
+        self.ledger.interrupt()
+        return status._replace(counted=counts)
+
+    def _read(self, name: str, cursor: _Cursor, submission: int, on_event: Callable[[Json], None]) -> None:
+        self._deliver(name, cursor, submission, on_event)
+        for chunk in self._folder.chunks(paths.journal(name), cursor.offset):
+            cursor.offset += len(chunk)
+            cursor.events.extend(cursor.parser.feed(chunk))
+            self._deliver(name, cursor, submission, on_event)
+
+    def _deliver(self, name: str, cursor: _Cursor, submission: int, on_event: Callable[[Json], None]) -> None:
+        """An event leaves the queue only once it is handled, which a dropped connection can prevent."""
+        while cursor.events:
+            event = cursor.events[0]
+            if self.ledger.apply(event):
+                if event["event"] == "begin":
+                    cursor.submission = event.get("submission", 0)
+                if cursor.submission >= submission:
+                    event["start"] = name
+                    on_event(event)
+                cursor.is_finished = event["event"] == "end"
+            cursor.events.popleft()

@@ -1,0 +1,100 @@
+"""The client's notes of its jobs: one file each, since homes are often on NFS."""
+
+import contextlib
+import os
+from collections.abc import Callable
+
+from ..model.spelling import suggestion
+from ..model.status import Record, Status
+from ..model.target import Target
+from ..remote.system import files
+from ..remote.system.errors import GpuhopError
+from ..transport.home import home
+
+_ENDING = ("state", "reason", "counted", "exit_code", "native_id", "seconds", "updated", "cost", "stage")
+_LETTERS = "abcdefghjkmnpqrstuvwxyz"  # Without those that pass for digits.
+
+
+def new_id() -> str:
+    """Begins with a letter, so that it is no number, and is a valid name on every scheduler."""
+    first, *rest = os.urandom(8)
+    alphabet = _LETTERS + "23456789"
+    return _LETTERS[first % len(_LETTERS)] + "".join(alphabet[byte % len(alphabet)] for byte in rest)
+
+
+def save(record: Record) -> None:
+    os.makedirs(_folder(), exist_ok=True)
+    document = {**record._asdict(), "target": record.target._asdict()}
+    files.write_atomically(f"{_folder()}/{record.id}.json", files.pack(document))
+
+
+def remember(status: Status) -> Record:
+    """Keep a certain ending in the record, or drop one that a resume has undone."""
+    record = status.record
+    ending = {name: getattr(status, name) for name in _ENDING} if status.is_final else None
+    if record.target.kind != "local" and ending != record.ending and exists(record):
+        record = record._replace(ending=ending)
+        with contextlib.suppress(OSError):
+            save(record)
+    return record
+
+
+def recall(record: Record) -> Status:
+    return files.known_fields(Status, {**(record.ending or {}), "record": record, "is_final": True})
+
+
+def exists(record: Record) -> bool:
+    return os.path.exists(f"{_folder()}/{record.id}.json")
+
+
+def remove(record: Record) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(f"{_folder()}/{record.id}.json")
+
+
+def newest_first(warn: Callable[[str], None] = lambda problem: None) -> list[Record]:
+    folder = _folder()
+    found = []
+    for name in files.list_folder(folder):
+        if name.endswith(".json") and not name.startswith("."):
+            try:
+                found.append(_load(f"{folder}/{name}"))
+            except FileNotFoundError:
+                continue
+            except GpuhopError as error:
+                warn(str(error))
+    return sorted(found, key=lambda record: record.created, reverse=True)
+
+
+def find(wanted: str | None) -> Record:
+    """By id, by name (its newest job), or by a unique prefix of an id. None is the newest job."""
+    if wanted and wanted.isalnum() and os.path.exists(f"{_folder()}/{wanted}.json"):
+        return _load(f"{_folder()}/{wanted}.json")
+    known = newest_first()
+    if not known:
+        raise GpuhopError("there are no jobs yet. Start one with `gpuhop run -- COMMAND`")
+    if wanted is None:
+        return known[0]
+    if named := next((record for record in known if record.name == wanted), None):
+        return named
+    matches = [record for record in known if wanted and record.id.startswith(wanted)]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise GpuhopError(
+            f"'{wanted}' fits {len(matches)} jobs: {', '.join(r.id for r in matches[:8])}. Type more of it"
+        )
+    hint = suggestion(wanted, {word for record in known for word in (record.id, record.name)})
+    raise GpuhopError(f"there is no job '{wanted}'.{hint} `gpuhop ls` lists them")
+
+
+def _folder() -> str:
+    return f"{home()}/records"
+
+
+def _load(path: str) -> Record:
+    document = files.read_json(path)
+    try:
+        return files.known_fields(Record, {**document, "target": files.known_fields(Target, document["target"])})
+    except (KeyError, TypeError):
+        raise GpuhopError(f"{path} is damaged") from None

@@ -1,0 +1,234 @@
+"""Parsers for the values that people type. Each raises ValueError with a sentence for the user."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..remote.system.formatting import count
+from .spelling import suggestion
+
+MOST_TASKS_PER_GPU = 1024
+
+_SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_UNIT_NAMES = r"weeks?|w|days?|d|hours?|hrs?|h|minutes?|mins?|ms|m|seconds?|secs?|s"
+_NUMBER = r"[0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+"
+_VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
+_SET_BY_GPUHOP = r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|GPUHOP_(JOB|TASK|SLOT|ATTEMPT|OUT|START)"
+
+
+class GpuRequest(NamedTuple):
+    type: str | None
+    number: int
+    fraction: float | None = None  # Of that one GPU.
+
+
+def duration(text: str) -> float:
+    """Seconds, from `3h30m`, `1.5h`, `3:30:00` or Slurm's `2-12:00:00`."""
+    typed = text.strip().lower()
+    part = rf"({_NUMBER})\s*({_UNIT_NAMES})\s*"
+    if re.fullmatch(f"(?:{part})+", typed):
+        return sum(float(n) * _SECONDS[u if u == "ms" else u[0]] for n, u in re.findall(part, typed))
+    clock = re.fullmatch(r"()([0-9]{1,9}):([0-5]?[0-9]):([0-5]?[0-9])", typed) or re.fullmatch(
+        r"([0-9]{1,9})-([0-9]{1,2})(?::([0-5]?[0-9]))?(?::([0-5]?[0-9]))?", typed
+    )
+    if clock:
+        return float(sum(int(n or 0) * _SECONDS[u] for n, u in zip(clock.groups(), "dhms", strict=True)))
+    if pair := re.fullmatch(r"([0-9]+):([0-9]+)", typed):
+        raise ValueError(f"'{text}' is ambiguous. Write {pair[1]}h{pair[2]}m or {pair[1]}m{pair[2]}s")
+    if re.fullmatch(_NUMBER, typed):
+        if float(typed) == 0:
+            return 0.0
+        raise ValueError(f"'{text}' has no unit. Write {typed}s, {typed}m or {typed}h")
+    raise ValueError(f"'{text}' is not a duration. Write, for example, 90s, 3h30m or 3:30:00")
+
+
+def time_limit(text: str) -> float:
+    seconds = duration(text)
+    if not seconds:
+        raise ValueError("a time limit must be more than zero")
+    return seconds
+
+
+def pause(text: str) -> float:
+    """A short duration, where a bare number can only mean seconds."""
+    return float(text) if re.fullmatch(_NUMBER, text.strip()) else duration(text)
+
+
+def window(text: str) -> list[str | float]:
+    """A unit and two ends, from `100..104`, which includes both steps, or from `30s..35s`."""
+    ends = [end.strip() for end in text.split("..")]
+    if len(ends) != 2 or not all(ends):
+        raise ValueError(f"'{text}' is not FROM..TO. Write steps, as 100..104, or time, as 30s..35s")
+    if all(re.fullmatch(r"[0-9]+", end) for end in ends):
+        first, last = map(whole_number, ends)
+        if first < 2:
+            raise ValueError("a step begins where the one before it ends, so the earliest is 2")
+        if first <= last:
+            return ["steps", first, last]
+    elif duration(ends[0]) < duration(ends[1]):
+        return ["seconds", duration(ends[0]), duration(ends[1])]
+    raise ValueError(f"'{text}' must end after it begins")
+
+
+def size(text: str) -> int:
+    """Bytes, from `200M`, `1.5GB` or `32GiB`. Units are powers of 1024, as in Slurm."""
+    match = re.fullmatch(rf"({_NUMBER})\s*([kmgt])(?:i?b?)", text.strip().lower())
+    if not match or not float(match[1]):
+        raise ValueError(f"'{text}' is not a size. Write, for example, 500M or 32G")
+    return max(1, round(float(match[1]) * (1 << 10 * ("kmgt".index(match[2]) + 1))))
+
+
+def show_size(number: float) -> str:
+    if number < 1024:
+        return count(int(number), "byte")
+    for unit in ("KB", "MB", "GB"):
+        number /= 1024
+        if number < 1024:
+            return f"{number:.0f} {unit}" if number >= 10 else f"{number:.1f} {unit}"
+    return f"{number / 1024:.1f} TB"
+
+
+def whole_number(text: str) -> int:
+    if re.fullmatch(r"[0-9]{10,}", text.strip()):
+        raise ValueError(f"{text} is too large")
+    if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
+        raise ValueError(f"'{text}' is not a whole number")
+    return int(text)
+
+
+def positive(text: str) -> int:
+    if whole_number(text) == 0:
+        raise ValueError("it must be 1 or more")
+    return int(text)
+
+
+def tasks_per_gpu(text: str) -> int:
+    if positive(text) > MOST_TASKS_PER_GPU:
+        raise ValueError(f"the limit is {MOST_TASKS_PER_GPU:,} on a GPU")
+    return int(text)
+
+
+def gpus(text: str) -> GpuRequest:
+    match = re.fullmatch(r"(?:([A-Za-z0-9][\w .+!-]*):)?(?:([0-9]{1,6})|(0?\.[0-9]*[1-9][0-9]*))", text.strip())
+    if not match:
+        hint = " It is a count; to choose cards, set CUDA_VISIBLE_DEVICES" if "," in text else ""
+        raise ValueError(f"'{text}' is not [TYPE:]N, such as 2 or h100:8.{hint}")
+    return GpuRequest(match[1], int(match[2])) if match[2] else GpuRequest(match[1], 1, float(match[3]))
+
+
+def dollars(text: str) -> float:
+    match = re.fullmatch(rf"\$?\s*({_NUMBER})\s*(?:usd|\$)?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise ValueError(f"'{text}' is not an amount of dollars. Write, for example, 15 or 2.50")
+    return float(match[1])
+
+
+def regex(text: str) -> str:
+    try:
+        matches_anything = re.search(text, "")
+    except re.error as error:
+        raise ValueError(f"'{text}' is not a regular expression: {error}") from None
+    if matches_anything:
+        raise ValueError(f"'{text}' matches even an empty log")
+    return text
+
+
+def boolean(text: str) -> bool:
+    return one_of("true", "false")(text) == "true"
+
+
+def label(text: str) -> str:
+    if not re.fullmatch(r"[\w./!+-]+=\S*", text):
+        raise ValueError(f"'{text}' is not KEY=VALUE")
+    return text
+
+
+def toleration(text: str) -> str:
+    if not re.fullmatch(r"[\w./-]+(=[\w.-]*)?(:(NoSchedule|PreferNoSchedule|NoExecute))?", text):
+        raise ValueError(f"'{text}' is not KEY[=VALUE][:EFFECT], such as nvidia.com/gpu:NoSchedule")
+    return text
+
+
+def price(text: str) -> str:
+    dollars(label(text).partition("=")[2])
+    return text
+
+
+def url(text: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/]+\S*", text):
+        raise ValueError(f"'{text}' must begin with https:// or http://")
+    return text
+
+
+def variable_name(text: str) -> str:
+    if not re.fullmatch(_VARIABLE, text):
+        # The text is not repeated: after a slip of the hand it may be the secret itself.
+        raise ValueError("it takes only the name of an environment variable, such as HF_TOKEN")
+    if re.fullmatch(_SET_BY_GPUHOP, text):
+        raise ValueError(f"gpuhop sets {text} for each task. To choose GPUs, export CUDA_VISIBLE_DEVICES first")
+    return text
+
+
+def assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not re.fullmatch(_VARIABLE, name):
+        raise ValueError(f"'{name}' is not NAME=VALUE. To pass a variable on without storing it, use --secret")
+    return variable_name(name), value
+
+
+def job_name(text: str) -> str:
+    if not text.strip() or len(text) > 100 or not text.isprintable() or text.startswith("-"):
+        raise ValueError("a name is up to 100 printable characters, and does not begin with '-'")
+    return text
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"'{text}' is not one of {', '.join(choices)}.{suggestion(text, choices)}")
+        return text
+
+    return parse
+
+
+def some_of(*choices: str) -> Callable[[str], list[str]]:
+    return lambda text: [one_of(*choices)(each.strip().lower()) for each in text.split(",")]
+
+
+def word(text: str) -> str:
+    if not re.fullmatch(r"[^\s-]\S*", text):
+        raise ValueError(f"'{text}' must be one word, and not begin with '-'")
+    return text
+
+
+def signal_name(text: str) -> str:
+    return "SIG" + one_of("TERM", "INT", "HUP", "QUIT", "USR1", "USR2")(text.upper().removeprefix("SIG"))
+
+
+def mount(text: str) -> str:
+    """As SRC:DST or SRC:DST:ro, where an empty DST stands for SRC."""
+    match = re.fullmatch(r"([^:,]+)(?::(/[^:,]*)?)??(?::(ro|rw))?", text)
+    if not match:
+        raise ValueError(f"'{text}' is not SRC[:DST[:ro]], with an absolute DST and no commas")
+    return f"{match[1]}:{match[2] or ''}" + ":ro" * (match[3] == "ro")
+
+
+def module(text: str) -> str:
+    if not all(part.isidentifier() for part in text.split(".")):
+        raise ValueError(f"'{text}' is not the name of a module, such as torch._dynamo. For several, repeat the option")
+    return text
+
+
+def port(text: str) -> list[int]:
+    """The port on this machine, and the job's."""
+    match = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", text.strip())
+    numbers = [int(match[1] or match[2]), int(match[2])] if match else [0]
+    if not all(0 < number < 65536 for number in numbers):
+        raise ValueError(f"'{text}' is not [LOCAL:]PORT, such as 6006 or 7000:6006")
+    return numbers
+
+
+def pattern(text: str) -> str:
+    if not text or text.startswith(("/", "~")) or ".." in text.split("/"):
+        raise ValueError(f"'{text}' must lie within the job's working folder")
+    return text.removeprefix("./") or "."

@@ -1,0 +1,164 @@
+"""Find a running job's door, and carry a client's stream to it over the last hop."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from typing import IO, Any, Callable, Iterator, List, NamedTuple, Optional
+
+from ..jobdir import paths, starts
+from ..schedulers.slurm import commands
+from ..system import files, login, sockets, wire
+from ..system.commands import which
+from ..system.errors import GpuhopError
+from ..system.files import Json
+from . import local_socket, mux
+
+_PATIENCE_SECONDS = 60.0
+_PR_SET_PDEATHSIG = 1
+
+
+class _Line(NamedTuple):
+    read: Callable[[], bytes]
+    write: Callable[[bytes], object]  # Nothing at all hangs up.
+
+
+def find(folder: str, node: int) -> Optional[Json]:
+    """The door of a start that runs. Of several shards, one on this machine comes first."""
+    doors = []
+    for name in paths.newest_starts(starts.list_starts(folder)):
+        door = starts.read_optional(f"{folder}/{paths.door(name, node)}")
+        if door and not starts.has_ended(folder, name):
+            doors.append(dict(door, start=name))
+    return max(doors, key=lambda door: local_socket.is_here(door["socket"]), default=None)
+
+
+def connect(reader: IO[bytes], writer: IO[bytes], folder: str, door: Json, forwarder: Optional[List[str]]) -> None:
+    """Answers with the doorman's greeting, and then carries bytes. `forwarder` is a command that takes LOCAL:REMOTE."""
+    with contextlib.ExitStack() as stack:
+        errors = stack.enter_context(tempfile.TemporaryFile())
+        if forwarder:
+            line = stack.enter_context(_through_port(forwarder, door, errors))
+        elif local_socket.is_here(door["socket"]):
+            line = stack.enter_context(_of_socket(local_socket.connect(door["socket"])))
+        elif door["slurm_job"]:
+            line = stack.enter_context(_through_srun(folder, door, errors))
+        else:
+            raise GpuhopError(f"the job runs on {door['host']}, and cannot be entered from {os.uname().nodename}")
+        greeting = b""
+        while greeting.count(b"\n") < 2:
+            data = line.read()
+            if not data:
+                raise GpuhopError(f"the job cannot be entered: {_said(errors) or 'its door does not answer'}")
+            greeting += data
+        if not greeting.startswith(mux.HELLO):
+            raise GpuhopError("the job was submitted by a newer gpuhop. Upgrade this one")
+        facts, _, rest = greeting[len(mux.HELLO) :].partition(b"\n")
+        wire.write(writer, {"result": files.loads(facts)})
+
+        def inward() -> None:
+            with contextlib.suppress(OSError, ValueError):
+                for data in iter(lambda: reader.read1(mux.CHUNK_BYTES), b""):  # type: ignore[attr-defined]
+                    line.write(data)
+            with contextlib.suppress(OSError, ValueError):
+                line.write(b"")
+
+        mux.in_background(inward)
+        with contextlib.suppress(OSError):
+            writer.write(rest)
+            for data in iter(line.read, b""):
+                writer.write(data)
+                writer.flush()
+
+
+@contextlib.contextmanager
+def _of_socket(connection: socket.socket) -> Iterator[_Line]:
+    def write(data: bytes) -> None:
+        if data:
+            connection.sendall(data)
+        else:
+            connection.shutdown(socket.SHUT_RDWR)
+
+    def read() -> bytes:
+        try:
+            return connection.recv(mux.CHUNK_BYTES)
+        except ConnectionError:
+            return b""
+
+    with connection:
+        yield _Line(read, write)
+
+
+@contextlib.contextmanager
+def _through_srun(folder: str, door: Json, errors: IO[bytes]) -> Iterator[_Line]:
+    """A step of the job itself, so it needs no SSH to the node."""
+    argv = ["srun", f"--jobid={door['slurm_job']}", "--overlap", "--nodes=1", "--ntasks=1", "--mpi=none", "--chdir=/"]
+    argv += [f"--nodelist={door['slurm_node']}"] if door["slurm_node"] else []
+    argv += ["--cpu-bind=none", os.path.realpath(sys.executable), "-I", "-S", f"{folder}/{paths.RUNNER}"]
+    pipe = subprocess.PIPE
+    with _running(
+        [*argv, "knock", door["socket"]], commands.without_leaks(login.environment()), pipe, errors
+    ) as process:
+        requests, replies = process.stdin, process.stdout
+        assert requests and replies
+
+        def write(data: bytes) -> None:
+            if data:
+                requests.write(local_socket.to_line(data))
+                requests.flush()
+            else:
+                process.terminate()
+
+        yield _Line(lambda: next(filter(None, map(local_socket.from_line, replies)), b""), write)
+
+
+@contextlib.contextmanager
+def _through_port(forwarder: List[str], door: Json, errors: IO[bytes]) -> Iterator[_Line]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    env = dict(os.environ) if which(forwarder[0]) else login.environment()
+    with _running([*forwarder, f"{port}:{door['port']}"], env, errors, errors) as process:
+        until = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                connection = socket.create_connection(("localhost", port))
+                break
+            except OSError:
+                if process.poll() is not None or time.monotonic() > until:
+                    raise GpuhopError(f"{forwarder[0]} forwards no port: {_said(errors)}") from None
+                time.sleep(0.1)
+        if not sockets.is_ours(connection):
+            connection.close()
+            raise GpuhopError(f"another user's process took port {port} before {forwarder[0]} could. Try again")
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.sendall(door["token"].encode())
+        with _of_socket(connection) as line:
+            yield line
+
+
+@contextlib.contextmanager
+def _running(argv: List[str], env: Json, output: Any, errors: IO[bytes]) -> Iterator["subprocess.Popen[bytes]"]:
+    process = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=output, stderr=errors, env=env, preexec_fn=_tie)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def _tie() -> None:
+    """Out of reach of the terminal's Ctrl-C, and on Linux ended with this process."""
+    os.setsid()
+    with contextlib.suppress(ImportError, OSError, AttributeError):
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
+
+
+def _said(errors: IO[bytes]) -> str:
+    return os.fsdecode(os.pread(errors.fileno(), 65536, 0)).strip()[-1000:]

@@ -1,0 +1,84 @@
+"""Where a visitor's programs run: the job's folder, variables and container."""
+
+import os
+import shlex
+import subprocess
+import tempfile
+from typing import Any, Callable, Dict, List, Optional, Tuple
+
+from ..containers import per_task, runtime_commands
+from ..jobdir import workspace
+from ..system.commands import which
+from ..system.files import Json
+
+# The user's aliases, and then the job's own variables again.
+_BASHRC = """
+__gpuhop=$(export -p)
+{own}
+eval "$__gpuhop" 2>/dev/null; unset __gpuhop PROMPT_COMMAND
+PS1='\\[\\e[1;35m\\](gpuhop {job})\\[\\e[0m\\] \\W \\$ '
+"""
+_TERMINFO = ("/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo", "/usr/lib/terminfo")
+
+
+class Room:
+    def __init__(self, brief: Json) -> None:
+        self.job: str = brief["job"]
+        self.workdir: str = brief["workdir"]
+        self.private = tempfile.mkdtemp(prefix=f"gpuhop-room-{self.job}-", dir="/tmp")
+        self.is_wrapped = bool(brief["wrap"])
+        self._brief = brief
+        self.env: Dict[str, str] = dict(brief["env"], PS1=f"(gpuhop {self.job}) $ ")
+        self.env.pop("PROMPT_COMMAND", None)
+        self.env.setdefault("LANG", "C.UTF-8")
+        home = self.env.setdefault("HOME", os.environ.get("HOME", "/"))
+        if home == "/" or not os.access(home, os.W_OK):
+            self.env["HOME"] = f"{workspace.root(brief['folder'])}/home"
+            os.makedirs(self.env["HOME"], exist_ok=True)
+        # An image gets the host's home, whose start-up file is about the host's software.
+        own = "" if brief["is_in_image"] else "[ ! -r ~/.bashrc ] || . ~/.bashrc"
+        self._bashrc = self.write("bashrc", _BASHRC.format(own=own, job=self.job))
+
+    def write(self, name: str, text: str) -> str:
+        path = f"{self.private}/{name}"
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(os.fsencode(text))
+        return path
+
+    def find(self, program: str) -> Optional[str]:
+        return which(program, self.env.get("PATH", os.defpath))
+
+    def shell(self) -> List[str]:
+        if self.is_wrapped:
+            return ["sh", "-c", 'command -v bash >/dev/null && exec bash --rcfile "$0"; exec sh', self._bashrc]
+        return ["bash", "--rcfile", self._bashrc] if self.find("bash") else ["sh"]
+
+    def known_terminal(self, name: str) -> str:
+        """Images know few terminals, and editors refuse one that they do not know."""
+        tops = [*_TERMINFO, self.env.get("TERMINFO", ""), f"{self.env['HOME']}/.terminfo"]
+        for term in filter(None, () if self.is_wrapped else (name, "xterm-256color")):
+            letters = (term[0], f"{ord(term[0]):x}")
+            if any(os.path.exists(f"{top}/{letter}/{term}") for top in tops for letter in letters):
+                return term
+        return "xterm"
+
+    def start(
+        self, argv: List[str], more: Dict[str, str], take_terminal: Optional[Callable[[], None]] = None, **streams: Any
+    ) -> "subprocess.Popen[bytes]":
+        env, cwd = dict(self.env, **more), self.workdir
+        if self.is_wrapped:
+            argv, env, cwd = self._wrapped(argv, env, bool(take_terminal))
+        return subprocess.Popen(argv, env=env, cwd=cwd, start_new_session=True, preexec_fn=take_terminal, **streams)
+
+    def _wrapped(
+        self, argv: List[str], env: Dict[str, str], has_terminal: bool
+    ) -> Tuple[List[str], Dict[str, str], str]:
+        """In an image with no Python, each program gets a container of its own, as each task does."""
+        container, step = runtime_commands.Container(**self._brief["wrap"]), self._brief["step"]
+        lines = ['rm "$0"', per_task.export_script(env), f"cd {shlex.quote(self.workdir)} || exit"]
+        script = self.write(os.urandom(4).hex(), "\n".join([*lines, "exec " + " ".join(map(shlex.quote, argv))]))
+        command = container.command(step + ["--pty"] if step and has_terminal else step)
+        if has_terminal and container.runtime in runtime_commands.ENGINES:
+            command.insert(command.index("--interactive"), "--tty")
+        return [*command, "sh", script], container.host_environment(os.environ), "/"

@@ -1,0 +1,54 @@
+"""Reach a door's socket on this machine, also on behalf of an `srun`."""
+
+import base64
+import contextlib
+import os
+import socket
+import sys
+from typing import Optional
+
+from .mux import CHUNK_BYTES, in_background
+
+# srun holds back half a line, and a site's prolog may print lines of its own.
+_MARK = b"@door "
+
+
+def is_here(address: str) -> bool:
+    """In /tmp, a socket of the same name could be anyone's."""
+    try:
+        return os.stat(address).st_uid == os.getuid()
+    except OSError:
+        return False
+
+
+def connect(address: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(address)
+    return connection
+
+
+def to_line(data: bytes) -> bytes:
+    return _MARK + base64.b64encode(data) + b"\n"
+
+
+def from_line(line: bytes) -> Optional[bytes]:
+    return base64.b64decode(line.partition(_MARK)[2]) if _MARK in line and line.endswith(b"\n") else None
+
+
+def relay_lines(address: str) -> None:
+    if not is_here(address):
+        sys.exit(f"the job's socket, {address}, is not on {os.uname().nodename}")
+    connection = connect(address)
+
+    def inward() -> None:
+        with contextlib.suppress(OSError):
+            for line in sys.stdin.buffer:
+                connection.sendall(from_line(line) or b"")
+        os._exit(0)
+
+    in_background(inward)
+    with contextlib.suppress(OSError):
+        for data in iter(lambda: connection.recv(CHUNK_BYTES), b""):
+            sys.stdout.buffer.write(to_line(data))
+            sys.stdout.buffer.flush()
+    os._exit(0)

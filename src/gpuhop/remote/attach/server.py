@@ -1,0 +1,152 @@
+"""Serve the visitors of one node. It starts at the first knock, and lives as long as the job."""
+
+import contextlib
+import hmac
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+from typing import List, Optional
+
+from ..jobdir import paths
+from ..system import files
+from ..system.errors import GpuhopError, explain
+from ..system.files import Json
+from . import mux, services, sshd, terminals
+from .context import Room
+from .mux import Channel, Switchboard, in_background
+
+_TURN_SECONDS = 0.5
+
+
+def main() -> None:
+    _Doorman(files.loads(sys.stdin.buffer.read())).serve()
+
+
+class _Doorman:
+    def __init__(self, brief: Json) -> None:
+        self._brief = brief
+        self._room = Room(brief)
+        self._services = services.Services(self._room, f"{brief['folder']}/{paths.STARTS}/{brief['start']}")
+        self._boards: List[Switchboard] = []
+        self._terminals: List[terminals.Terminal] = []
+        self._lock = threading.Lock()
+        self._is_closing = False
+        self._unseen = b""  # The end of a terminal's program, which no client was there to see.
+
+    def serve(self) -> None:
+        for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2"):
+            signal.signal(signal.Signals["SIG" + name], self._close)
+        for fd, family in zip(self._brief["fds"], (socket.AF_UNIX, socket.AF_INET)):
+            in_background(self._accept, socket.fromfd(fd, family, socket.SOCK_STREAM))
+        parent, badge = os.getppid(), f"{self._brief['folder']}/{paths.visited(self._brief['start'])}"
+        while os.getppid() == parent:
+            time.sleep(_TURN_SECONDS)
+            if any(board.has_been_used for board in self._boards) or any(t.has_printed for t in self._terminals):
+                for board in self._boards:
+                    board.has_been_used = False
+                for terminal in self._terminals:
+                    terminal.has_printed = False
+                with contextlib.suppress(OSError), open(badge, "w"):  # For --idle-stop.
+                    pass
+        self._close(0, None)
+
+    def _close(self, number: int, frame: object) -> None:
+        self._is_closing = True
+        for board in self._boards:
+            board.post(0, mux.BYE)
+        shutil.rmtree(self._room.private, ignore_errors=True)
+        time.sleep(0.05 * len(self._boards))
+        os._exit(0)  # Which hangs up on every terminal.
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                in_background(self._attend, listener.accept()[0])
+            except OSError:
+                time.sleep(_TURN_SECONDS)
+
+    def _attend(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError), connection:
+            reader, writer = connection.makefile("rb"), connection.makefile("wb")
+            if connection.family != socket.AF_UNIX:
+                token = files.read_json(self._brief["door"])["token"].encode()
+                if not hmac.compare_digest(reader.read(len(token)), token):
+                    return
+            connection.sendall(mux.HELLO + files.dumps({"network": mux.network()}))
+            board = Switchboard(reader, writer, lambda: connection.shutdown(socket.SHUT_RDWR))
+            self._boards.append(board)
+            board.run(self._answer)
+            self._boards.remove(board)
+
+    def _answer(self, channel: Channel, request: Json) -> None:
+        room, wish = self._room, request["wants"]
+        if wish == "program":
+            if not self._reattach(channel, request):
+                self._run(channel, request)
+            return
+        try:
+            if wish == "port":
+                mux.splice(channel, self._services.connect(request["port"]))
+            elif wish == "service":
+                channel.tell(self._services.ensure(request["name"], request["argument"]))
+            elif wish == "user":
+                channel.tell({"user": sshd.user(room)})
+            elif wish == "sshd":
+                channel.tell({"exit": terminals.run_piped(room, sshd.command(room, request), channel)})
+            else:
+                raise GpuhopError("the job was submitted by an older gpuhop, which cannot do that")
+        except GpuhopError as error:
+            channel.tell({"error": str(error)})
+        except OSError as error:
+            channel.tell({"error": explain(error)})
+        channel.close()
+
+    def _reattach(self, channel: Channel, request: Json) -> bool:
+        with self._lock:
+            abandoned = [terminal for terminal in self._terminals if terminal.is_abandoned]
+            if request["argv"] or "size" not in request or not abandoned:
+                return False
+            abandoned[-1].attach(channel, request["size"])
+            return True
+
+    def _run(self, channel: Channel, request: Json) -> None:
+        argv = request["argv"] or self._room.shell()
+        last: Optional[Channel] = channel
+        screen = b""
+        try:
+            if "size" in request:
+                unseen, self._unseen = self._unseen, b""
+                channel.send(mux.DATA, unseen)
+                terminal = terminals.Terminal(self._room, argv, request)
+                terminal.attach(channel, request["size"])
+                self._terminals.append(terminal)
+                code, last = terminal.run(), terminal.channel
+                self._terminals.remove(terminal)
+                screen = terminal.screen if terminal.is_abandoned else b""
+            else:
+                code = terminals.run_piped(self._room, argv, channel)
+        except OSError as error:
+            channel.send(mux.ERRORS, os.fsencode(f"gpuhop: cannot run {explain(error, argv[0])}\n"))
+            code = 127 if isinstance(error, FileNotFoundError) else 126
+        if self._is_closing or last is None:
+            return
+        is_typed_at = "size" in request and not request["argv"]
+        is_heard = last.tell({"exit": code})
+        if screen:
+            self._unseen = screen + b"\r\ngpuhop: that ended with exit code %d, while nobody was there\r\n" % code
+        if request["ends_job"] and last is channel and (is_heard or not is_typed_at):
+            self._log(screen)
+            os.write(1, b"%d\n" % (0 if is_typed_at else code))  # A shell's code is only that of the last thing typed.
+        last.close()
+
+    def _log(self, screen: bytes) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            logs = [entry.path for entry in os.scandir(f"{self._brief['folder']}/{paths.LOGS}")]
+            with open(
+                max((log for log in logs if log.rpartition("/")[2].count(".") == 2), key=os.path.getmtime), "ab"
+            ) as log:
+                log.write(screen)

@@ -1,0 +1,137 @@
+"""JupyterLab and TensorBoard: started once, on a free port of the loopback address."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import threading
+import time
+from typing import Dict, List, Optional, Tuple
+
+from ..jobdir.starts import last_words
+from ..system import ownership, sockets
+from ..system.commands import ask
+from ..system.errors import GpuhopError
+from ..system.files import Json
+from ..system.ports import Port
+from .context import Room
+
+_PATIENCE_SECONDS = 600.0  # uv may have to download it.
+
+
+def _connect(port: int) -> socket.socket:
+    """To a server on this node, whichever of its addresses that listens on."""
+    for host in ("127.0.0.1", "::1", os.uname().nodename):
+        try:
+            connection = socket.create_connection((host, port), 5)
+        except OSError:
+            continue
+        connection.settimeout(None)
+        return connection
+    raise GpuhopError(f"nothing listens on port {port} of {os.uname().nodename} yet")
+
+
+class Services:
+    def __init__(self, room: Room, logs: str) -> None:
+        self._room = room
+        self._logs = logs
+        self._lock = threading.Lock()
+        self._running: Dict[Tuple[str, str], Tuple["subprocess.Popen[bytes]", Port, Json]] = {}
+        self._private_ports: Dict[int, Optional[socket.socket]] = {}  # Jupyter's, each with its twin on ::1.
+        self._warnings: List[str] = []
+
+    def connect(self, port: int) -> socket.socket:
+        """What is sent to Jupyter holds its token, and another user can take its port once it has ended."""
+        connection = _connect(port)
+        if port in self._private_ports and not sockets.is_ours(connection):
+            connection.close()
+            raise GpuhopError(f"another user's process holds port {port} of {os.uname().nodename}")
+        return connection
+
+    def ensure(self, name: str, argument: str) -> Json:
+        """Its `port`, and the `path` of its first page. `argument` is TensorBoard's folder, or the kernel's name."""
+        key = name, "" if name == "jupyter" else argument
+        with self._lock:
+            if key not in self._running or self._running[key][0].poll() is not None:
+                self._running[key] = self._start(name, argument)
+            return self._running[key][2]
+
+    def _start(self, name: str, argument: str) -> Tuple["subprocess.Popen[bytes]", Port, Json]:
+        reservation = Port()
+        port = reservation.free_number()
+        self._warnings = []
+        if name == "jupyter":
+            self._private_ports[port] = sockets.reserve_on_ipv6(port)
+            argv, env, facts = self._jupyter(port, argument)
+        else:
+            argv = self._program("tensorboard", "tensorboard")
+            argv += ["--logdir", argument, "--host", "127.0.0.1", "--port", str(port)]
+            env, facts = {}, {"path": ""}
+        path = f"{self._logs}/{name}.log"
+        with open(path, "ab") as log:
+            process = self._room.start(argv, env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        until = time.monotonic() + _PATIENCE_SECONDS
+        while process.poll() is None and time.monotonic() < until:
+            with socket.socket() as probe:
+                if not probe.connect_ex(("127.0.0.1", port)) and sockets.is_ours(probe):
+                    if self._warnings:
+                        facts["warning"] = "\n".join(dict.fromkeys(self._warnings))
+                    return process, reservation, dict(facts, port=port)
+            time.sleep(0.1)
+        process.kill()
+        raise GpuhopError(f"{name} did not start: {last_words(path, 3) or 'it said nothing'}")
+
+    def _jupyter(self, port: int, project: str) -> Tuple[List[str], Dict[str, str], Json]:
+        room, token = self._room, os.urandom(24).hex()
+        argv = self._program("jupyter-lab", "jupyterlab")
+        argv += ["--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}", "--ServerApp.port_retries=0"]
+        facts: Json = {"path": f"/lab?token={token}"}
+        kernel, name = self._kernel(), re.sub(r"[^a-z0-9._-]", "-", project.lower())
+        if kernel:
+            spec = {"argv": kernel + ["-f", "{connection_file}"], "display_name": project, "language": "python"}
+            room.write(f"jupyter/kernels/{name}/kernel.json", json.dumps(spec))
+            argv.append(f"--MappingKernelManager.default_kernel_name={name}")
+        else:
+            self._warnings.append("the project's Python lacks ipykernel, so it is no kernel. Install that there, or uv")
+        # The token stays off the command line, and out of the home folder.
+        folders = os.pathsep.join(filter(None, [f"{room.private}/jupyter", room.env.get("JUPYTER_PATH")]))
+        return argv, {"JUPYTER_TOKEN": token, "JUPYTER_PATH": folders, "JUPYTER_RUNTIME_DIR": room.private}, facts
+
+    def _kernel(self) -> Optional[List[str]]:
+        launcher, uv, lock = ["-m", "ipykernel_launcher"], self._room.find("uv"), self._nearest("uv.lock")
+        if uv and lock:
+            return [uv, "run", "--project", os.path.dirname(lock), "--with", "ipykernel", "python", *launcher]
+        python = self._nearest(".venv/bin/python") or self._room.find("python3")
+        if python and not ask([python, "-c", "import ipykernel_launcher"], _PATIENCE_SECONDS, env=self._room.env).code:
+            return [python, *launcher]
+        if python and uv:
+            return [uv, "run", "--no-project", "--python", python, "--with", "ipykernel", "python", *launcher]
+        return None
+
+    def _program(self, program: str, package: str) -> List[str]:
+        found, uv = self._nearest(f".venv/bin/{program}") or self._room.find(program), self._room.find("uv")
+        if self._room.is_wrapped or not (found or uv):
+            raise GpuhopError(
+                "".join(f"{warning}\n" for warning in self._warnings)
+                + f"{program} is not in the job's environment, and neither is uv. "
+                f"Install it in the job's shell, or add --setup 'pip install {package}'"
+            )
+        return [found] if found else [uv or "", "tool", "run", "--from", package, program]
+
+    def _nearest(self, name: str) -> Optional[str]:
+        """In the working folder or above it, within the project."""
+        folder = self._room.workdir
+        while not (os.path.exists(f"{folder}/{name}") and self._may_run(folder, name)):
+            is_top = any(os.path.exists(f"{folder}/{mark}") for mark in (".git", "../job.json"))
+            if is_top or folder == "/":
+                return None
+            folder = os.path.dirname(folder)
+        return f"{folder}/{name}"
+
+    def _may_run(self, folder: str, name: str) -> bool:
+        found = os.path.join(folder, name.partition("/")[0])
+        owner = ownership.stranger(found, self._room.workdir)
+        if owner:
+            self._warnings.append(f"{found} is ignored, since it belongs to another user ({owner})")
+        return not owner

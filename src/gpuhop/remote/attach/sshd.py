@@ -1,0 +1,78 @@
+"""An sshd for one connection, on standard input and output. It listens on no port."""
+
+import contextlib
+import os
+import pwd
+import shlex
+import signal
+import sys
+from typing import List
+
+from ..system import files
+from ..system.commands import which
+from ..system.errors import GpuhopError
+from ..system.files import Json
+from .context import Room
+
+_SFTP_FOLDERS = "/usr/lib/openssh:/usr/libexec/openssh:/usr/lib/ssh:/usr/libexec/ssh:/usr/libexec"
+
+
+def user(room: Room) -> str:
+    """Refuses a job in which sshd cannot work."""
+    _program(room)
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        raise GpuhopError(
+            f"--ssh needs a user with the id {os.getuid()} in the image. `gpuhop image build` makes one"
+        ) from None
+
+
+def command(room: Room, keys: Json) -> List[str]:
+    if not os.getuid():
+        with contextlib.suppress(OSError):
+            os.makedirs("/run/sshd", exist_ok=True)
+    folder = os.urandom(4).hex()
+    place = files.dumps({"env": room.env, "workdir": room.workdir, "shell": room.shell()})
+    session = [
+        sys.executable,
+        "-I",
+        "-S",
+        sys.argv[0],
+        "ssh-session",
+        room.write(f"{folder}/place", os.fsdecode(place)),
+    ]
+    config = {
+        "HostKey": room.write(f"{folder}/host", keys["host_key"]),
+        "AuthorizedKeysFile": room.write(f"{folder}/keys", keys["public_key"]),
+        "AuthenticationMethods": "publickey",
+        "PermitRootLogin": "prohibit-password",
+        "StrictModes": "no",
+        "PrintMotd": "no",
+        "LogLevel": "ERROR",
+        "Subsystem": f"sftp {which('sftp-server', _SFTP_FOLDERS) or 'sftp-server'}",
+        "ForceCommand": "exec " + " ".join(map(shlex.quote, session)),
+    }
+    text = "".join(f"{key} {value}\n" for key, value in config.items())
+    return [_program(room), "-i", "-e", "-f", room.write(f"{folder}/config", text)]
+
+
+def session(path: str) -> None:
+    """What sshd runs for each session: the visitor's command, with the job's variables and in its folder."""
+    place = files.loads(files.read_bytes(path))
+    own = {name: value for name, value in os.environ.items() if name.startswith("SSH_") or name == "TERM"}
+    typed = own.pop("SSH_ORIGINAL_COMMAND", None)
+    argv = place["shell"] if typed is None else [place["shell"][0], "-c", typed]
+    os.chdir(place["workdir"])
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execvpe(argv[0], argv, {**place["env"], **own})
+
+
+def _program(room: Room) -> str:
+    found = None if room.is_wrapped else room.find("sshd") or which("sshd", "/usr/sbin:/sbin:/usr/local/sbin")
+    if not found:
+        raise GpuhopError(
+            "--ssh needs sshd and Python where the job runs. Use an image with openssh-server, "
+            "such as the starter of `gpuhop image build`"
+        )
+    return os.path.abspath(found)

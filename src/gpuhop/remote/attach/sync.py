@@ -1,0 +1,70 @@
+"""Bring a running job's copy of the project up to date. Nothing that was edited there is lost."""
+
+import contextlib
+import os
+import time
+from typing import List, Optional
+
+from ..jobdir import blobs, paths
+from ..system import files
+from ..system.files import Json
+
+
+def apply(folder: str, manifest: Json) -> Json:
+    """The contents must be in the store. Returns the `manifest` as it now stands, and what was done."""
+    old, top = files.read_json(f"{folder}/{paths.MANIFEST}"), f"{folder}/{paths.CODE}"
+    changed, set_aside = 0, []
+    for path, entry in old["files"].items():
+        if path not in manifest["files"] and _is_as_sent(f"{top}/{path}", entry):
+            os.unlink(f"{top}/{path}")
+            changed += 1
+    for path, destination in old["links"].items():
+        if manifest["links"].get(path) != destination and os.path.islink(f"{top}/{path}"):
+            os.unlink(f"{top}/{path}")
+    for path, destination in manifest["links"].items():
+        if old["links"].get(path) != destination:
+            set_aside += _make_way(top, path, None, "")
+            os.symlink(destination, f"{top}/{path}")
+            changed += 1
+    for path, (digest, size, mode, _) in manifest["files"].items():
+        former = old["files"].get(path)
+        if former and (former[0], former[2]) == (digest, mode):
+            manifest["files"][path] = former
+            continue
+        # Python and make know a changed file by its time, to the second.
+        modified = max(int(time.time()), former[3] + 1 if former else 0)
+        blobs.copy(folder, digest, f"{folder}/.synced", path)
+        set_aside += _make_way(top, path, former, digest)
+        os.replace(f"{folder}/.synced", f"{top}/{path}")
+        os.chmod(f"{top}/{path}", mode)
+        os.utime(f"{top}/{path}", (modified, modified))
+        manifest["files"][path] = [digest, size, mode, modified]
+        changed += 1
+    files.write_atomically(f"{folder}/{paths.MANIFEST}", files.pack(manifest))
+    return {"manifest": manifest, "changed": changed, "set_aside": set_aside}
+
+
+def _make_way(top: str, path: str, sent: Optional[List[object]], digest: str) -> List[str]:
+    """Returns the new name of what was in the way, if that was worth keeping."""
+    full = f"{top}/{path}"
+    parent = os.path.dirname(path)
+    if not os.path.isdir(f"{top}/{parent}"):
+        moved = _make_way(top, parent, None, "")
+        os.mkdir(f"{top}/{parent}")
+        return moved
+    with contextlib.suppress(OSError):
+        os.rmdir(full)
+    if not os.path.lexists(full):
+        return []
+    if _is_as_sent(full, sent) or (os.path.isfile(full) and blobs.digest_of(full) == digest):
+        os.unlink(full)
+        return []
+    number = 1
+    while os.path.lexists(f"{full}.edited-{number}"):
+        number += 1
+    os.rename(full, f"{full}.edited-{number}")
+    return [f"{path}.edited-{number}"]
+
+
+def _is_as_sent(path: str, entry: Optional[List[object]]) -> bool:
+    return entry is not None and os.path.isfile(path) and not os.path.islink(path) and blobs.digest_of(path) == entry[0]

@@ -1,0 +1,135 @@
+"""A visitor's program: on pipes, or on a terminal that outlasts the connection."""
+
+import contextlib
+import fcntl
+import functools
+import os
+import select
+import signal
+import struct
+import subprocess
+import termios
+import threading
+from typing import List, Optional
+
+from ..system import processes
+from ..system.files import Json, loads
+from .context import Room
+from .mux import CHUNK_BYTES, CLOSE, DATA, END, ERRORS, MESSAGE, PING_SECONDS, Channel, in_background
+
+_REPLAYED_BYTES = 32 << 10
+
+
+def run_piped(room: Room, argv: List[str], channel: Channel) -> int:
+    """It is hung up on if the client goes first."""
+    pipe = subprocess.PIPE
+    process = room.start(argv, {}, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0)
+    assert process.stdout and process.stderr
+
+    def feed() -> None:
+        assert process.stdin
+        for kind, data in iter(channel.receive, (CLOSE, b"")):
+            with contextlib.suppress(OSError, ValueError):
+                if kind == END:
+                    process.stdin.close()
+                while kind == DATA and data:
+                    data = data[process.stdin.write(data) :]
+        process.stdin.close()
+
+    in_background(feed)
+    pumps = [
+        in_background(channel.pour, functools.partial(os.read, stream.fileno()), kind)
+        for stream, kind in ((process.stdout, DATA), (process.stderr, ERRORS))
+    ]
+    for pump in [*pumps, in_background(process.wait)]:
+        while pump.is_alive() and not channel.is_closed:
+            pump.join(0.2)
+    if channel.is_closed:
+        processes.signal_all([-process.pid], signal.SIGHUP)
+    return _as_a_shell_says(process.wait())
+
+
+class Terminal:
+    def __init__(self, room: Room, argv: List[str], request: Json) -> None:
+        self._master, slave = os.openpty()
+        self._resize(request["size"])
+        try:
+            more = {"TERM": room.known_terminal(request["term"])}
+            self._process = room.start(argv, more, _take_terminal, stdin=slave, stdout=slave, stderr=slave)
+        except OSError:
+            os.close(self._master)
+            raise
+        finally:
+            os.close(slave)
+        self._lock = threading.Lock()
+        self.screen = b""
+        self.channel: Optional[Channel] = None
+        self.has_printed = False
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Also if its client has gone silent, as a laptop does that is closed."""
+        channel = self.channel
+        return channel is not None and (channel.is_closed or channel.board.silent_for > 2.5 * PING_SECONDS)
+
+    def attach(self, channel: Channel, size: List[int]) -> None:
+        with self._lock:
+            former, self.channel = self.channel, channel
+            if former:
+                former.close()
+                channel.tell({"is_again": True})
+                channel.send(DATA, self.screen)
+        self._resize(size)
+        if former:  # So that a full-screen program draws itself anew.
+            with contextlib.suppress(OSError):
+                os.killpg(os.tcgetpgrp(self._master) or self._process.pid, signal.SIGWINCH)
+        in_background(self._type, channel)
+
+    def run(self) -> int:
+        """With no client, its output is still read, so that the program goes on."""
+        last_reads = 64  # What it left in the background may never stop printing.
+        while last_reads:
+            has_ended = self._process.poll() is not None
+            last_reads -= has_ended
+            if select.select([self._master], [], [], 0 if has_ended else 0.1)[0]:
+                if not self._copy():
+                    break
+            elif has_ended:
+                break
+        code = _as_a_shell_says(self._process.wait())
+        master, self._master = self._master, -1
+        os.close(master)
+        return code
+
+    def _copy(self) -> bool:
+        try:
+            data = os.read(self._master, CHUNK_BYTES)
+        except OSError:
+            return False
+        self.has_printed = True
+        with self._lock:
+            self.screen = (self.screen + data)[-_REPLAYED_BYTES:]
+            channel = self.channel
+        if channel:
+            channel.send(DATA, data)
+        return bool(data)
+
+    def _type(self, channel: Channel) -> None:
+        for kind, data in iter(channel.receive, (CLOSE, b"")):
+            with contextlib.suppress(OSError):
+                if kind == MESSAGE:
+                    self._resize(loads(data)["size"])
+                while kind == DATA and data:
+                    data = data[os.write(self._master, data) :]
+
+    def _resize(self, size: List[int]) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            fcntl.ioctl(self._master, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
+
+
+def _take_terminal() -> None:
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+
+def _as_a_shell_says(code: int) -> int:
+    return 128 - code if code < 0 else code

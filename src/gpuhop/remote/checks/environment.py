@@ -1,0 +1,129 @@
+"""Judge what `payloads/probe.py` has found out about a job's Python and its machine."""
+
+import os
+import re
+from typing import Iterator, List, Optional, Sequence, Tuple
+
+from ..system.files import Json
+from .findings import ERROR, WARNING, Finding
+
+_LEAST_DRIVERS = {11: 450, 12: 525, 13: 580}
+_LITTLE_DISK = 1 << 30
+_LITTLE_SHM = 256 << 20
+_PACKAGES = {
+    "cv2": "opencv-python",
+    "PIL": "pillow",
+    "sklearn": "scikit-learn",
+    "yaml": "pyyaml",
+    "bs4": "beautifulsoup4",
+}
+
+
+def package_for(module: str) -> str:
+    return _PACKAGES.get(module.partition(".")[0], module.partition(".")[0])
+
+
+def judge(facts: Json, wants_gpus: bool, must_have_gpus: bool) -> List[Finding]:
+    """With `must_have_gpus` they are real and were asked for, so a PyTorch that cannot use them is an error."""
+    python = f"Python {facts.get('python')} ({facts.get('executable')})"
+    found = []
+    for path, line, complaint, is_certain in facts.get("syntax", []):
+        what = f"line {line}: {complaint}, for the job's {python}. Mend it, or use another Python"
+        found.append(Finding(path, ERROR if is_certain else WARNING, "syntax-error", what))
+    for path, line, module, is_certain in facts.get("missing", []):
+        advice = f"Add --setup 'pip install {package_for(module)}', or activate the right environment there"
+        what = f"line {line} imports {module}" if line else f"the command runs {module}"
+        found.append(
+            Finding(
+                path,
+                ERROR if is_certain else WARNING,
+                "missing-module",
+                f"{what}, which the job's {python} lacks. {advice}",
+            )
+        )
+    if facts.get("uses_torch") and facts.get("torch") and wants_gpus:
+        found += [
+            each if must_have_gpus or each.code != "cpu-torch" else each._replace(severity=WARNING)
+            for each in _torch(facts)
+        ]
+    if facts.get("uses_torch") and 0 < facts.get("shm", 0) < _LITTLE_SHM:
+        what = f"its {facts['shm'] >> 20} MB are too little for DataLoader workers. Enlarge it, or set num_workers=0"
+        found.append(Finding("/dev/shm", WARNING, "small-shm", what))
+    return found
+
+
+def free_space(folder: str) -> List[Finding]:
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    usage = os.statvfs(folder)
+    free = usage.f_bavail * usage.f_frsize
+    if usage.f_blocks and free < _LITTLE_DISK:
+        return [
+            Finding(folder, WARNING, "low-disk", f"only {free >> 20:,} MB are free. Try `gpuhop rm --older-than 7d`")
+        ]
+    return []
+
+
+def quota(command: str, code: int, said: str) -> List[Finding]:
+    """Sites' formats differ, but all mark an excess with a star or an exit code."""
+    if code or re.search(r"\d[KMGTPkmgtp]?\*|\b(over|exceed\w*) (\w+ )?quota|quota exceeded", said, re.I):
+        return [
+            Finding(command, WARNING, "quota", f"you may be over your quota. Free some space. It says:\n{said[-2000:]}")
+        ]
+    return []
+
+
+def runs_on(capability: Tuple[int, ...], architectures: Sequence[str]) -> bool:
+    """Machine code serves later minor versions of its major one, and PTX serves all later ones."""
+    for name in architectures:
+        match = re.fullmatch(r"(sm|compute)_(\d+)(\d)([a-z]?)", name)
+        if match:
+            built = (int(match.group(2)), int(match.group(3)))
+            if built == capability or (
+                built < capability
+                and match.group(4) != "a"
+                and (match.group(1) == "compute" or built[0] == capability[0])
+            ):
+                return True
+    return False
+
+
+def _torch(facts: Json) -> Iterator[Finding]:
+    torch, cuda, driver = facts["torch"], _version(facts["torch"].get("cuda")), _version(facts.get("driver"))
+    name = f"PyTorch {torch['version']}"
+    if not cuda:
+        if not (torch.get("hip") or torch.get("xpu")):
+            yield Finding(
+                name,
+                ERROR,
+                "cpu-torch",
+                "it is built without CUDA, so it cannot use the GPU. Install a CUDA build, or use -g 0",
+            )
+        return
+    least = _LEAST_DRIVERS.get(cuda[0], 0)
+    if driver and driver[0] < least and facts.get("cuda_works") is not True:
+        what = (
+            f"it is built for CUDA {torch['cuda']}, which needs driver {least} or later, and this is {facts['driver']}"
+        )
+        yield Finding(name, ERROR, "driver-mismatch", f"{what}. Install a build for an older CUDA")
+    for gpu, text in dict(facts.get("gpus", [])).items():
+        capability, triton = _version(text), _version(facts.get("packages", {}).get("triton"))
+        if capability and torch.get("architectures") and not runs_on(capability, torch["architectures"]):
+            advice = "for CUDA 12.8 or later" if capability >= (9, 0) else "for CUDA 12.6 or earlier"
+            what = f"it has no code for the {gpu} (capability {text}), only {' '.join(torch['architectures'])}"
+            yield Finding(name, ERROR, "arch-mismatch", f"{what}. Install a build {advice}")
+        if capability == (12, 1) and triton and triton < (3, 6) and "TRITON_PTXAS_PATH" not in facts["variables"]:
+            what = "its ptxas does not know the GB10, so torch.compile will fail. Upgrade to 3.6, or add"
+            yield Finding(
+                f"Triton {facts['packages']['triton']}",
+                WARNING,
+                "triton-gb10",
+                f"{what} -e TRITON_PTXAS_PATH=/usr/local/cuda/bin/ptxas",
+            )
+        if "RTX PRO 6000" in gpu and facts.get("uses_compile"):
+            what = f"torch.compile has been reported to hang on the {gpu}. If it does, add -e TORCHDYNAMO_DISABLE=1"
+            yield Finding(name, WARNING, "compile-may-hang", what)
+
+
+def _version(text: Optional[str]) -> Tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text or "")[:2]))

@@ -1,0 +1,1 @@
+"""This package pulls images and runs commands in Apptainer, Pyxis, an EDF, Docker or Podman."""

@@ -1,0 +1,103 @@
+"""What `image build` asks of a target: whom to build for, and to have the image ready.
+
+Each build is a file of its own, and the image's name is a link to the newest. To replace the file itself would
+break a running job on NFS, and change what a queued one runs.
+"""
+
+import contextlib
+import glob
+import json
+import os
+import re
+from typing import List, Optional, Tuple
+
+from ..jobdir import paths
+from ..system import files
+from ..system.errors import GpuhopError
+from . import images, runtime_commands
+
+ENGINES = runtime_commands.ENGINES
+
+_SUFFIXES = {"apptainer": ".sif", "pyxis": ".sqsh", "edf": ".sqsh"}
+_PULLED = "pulled"  # In place of a build's id: the file that a job's submission pulled.
+
+
+def identity() -> Tuple[int, int, str]:
+    return os.getuid(), os.getgid(), os.uname().machine
+
+
+def node_architectures(partition: Optional[str]) -> List[str]:
+    """Of the partition's nodes, or of those with GPUs if it has any. A login node may be of another kind."""
+    from ..schedulers.slurm import commands
+
+    marked = [name[:-1] for name in commands.run(["sinfo", "--noheader", "--format=%P"]).out.split() if name[-1] == "*"]
+    wanted = set(partition.split(",") if partition else marked)
+    answer = commands.run(["scontrol", "--oneliner", "show", "nodes"])
+    if answer.code:
+        raise GpuhopError(f"Slurm cannot tell the nodes' architecture: {answer.words[-1500:]}")
+    nodes = [dict(re.findall(r"(?<!\S)(Arch|Partitions|Gres)=(\S+)", line)) for line in answer.out.splitlines()]
+    nodes = [node for node in nodes if not wanted or wanted & set(node.get("Partitions", "").split(","))]
+    nodes = [node for node in nodes if "gpu" in node.get("Gres", "")] or nodes
+    return sorted({node["Arch"] for node in nodes if "Arch" in node})
+
+
+def runtime(chosen: Optional[str], setup: List[str], is_scheduled: bool) -> str:
+    name = chosen or images.choose(setup, is_scheduled)
+    if name in runtime_commands.SRUN_PLUGINS and images.after_setup(setup, "command -v enroot", 120).code:
+        raise GpuhopError(
+            f"making a .sqsh needs enroot, which was not found on {os.uname().nodename}. "
+            "If a module provides it, add that to the target's `setup`"
+        )
+    return name
+
+
+def has_file(root: str, name: str) -> bool:
+    return os.path.exists(f"{_stem(root, name)}.sif")
+
+
+def make_ready(root: str, names: List[str], image_id: str, architecture: str, runtime: str, setup: List[str]) -> str:
+    """`names` are the image's name in full, and as it was typed. Returns what --image takes."""
+    if runtime in ENGINES:
+        images.pull_into_engine(runtime, names[0], setup)
+        return names[0]
+    stem, suffix = _stem(root, names[-1]), _SUFFIXES[runtime]
+    build = f"{stem}.{image_id[:12]}"
+    if not os.path.exists(build + suffix):
+        images.pull_into_file(root, names[0], build + suffix, setup, architecture)
+    if runtime == "edf":
+        files.write_atomically(f"{build}.toml", f"image = {json.dumps(build + suffix, ensure_ascii=False)}\n".encode())
+        suffix = ".toml"
+    link, draft = stem + suffix, f"{stem}{suffix}.{os.urandom(4).hex()}"
+    if os.path.isfile(link) and not os.path.islink(link):
+        with contextlib.suppress(OSError):  # A second name keeps it whole for the jobs that have it open.
+            os.link(link, f"{stem}.{_PULLED}{suffix}")
+    os.symlink(os.path.basename(build + suffix), draft)
+    os.replace(draft, link)
+    _prune(root, stem, build, names)
+    return link
+
+
+def _stem(root: str, name: str) -> str:
+    """Where a job that is given the registry's name looks too."""
+    from ..runner.coordinator import placement
+
+    return os.path.splitext(placement.image_file(f"{root}/jobs/any", name))[0]
+
+
+def _prune(root: str, stem: str, newest: str, names: List[str]) -> None:
+    """An older build stays for as long as a job's folder names it, since that job can run or be resumed."""
+    used = set()
+    for path in glob.glob(f"{glob.escape(root)}/jobs/*/{paths.SUBMISSIONS}/*.json"):
+        try:
+            image = runtime_commands.without_scheme(files.read_json(path)["settings"].get("image") or "")
+        except FileNotFoundError:
+            continue
+        except (OSError, GpuhopError, KeyError):
+            return
+        is_unpinned = image in names or os.path.splitext(image)[0] == stem
+        used.add(f"{stem}.{_PULLED}" if is_unpinned else os.path.splitext(image)[0])
+    for path in glob.glob(f"{glob.escape(stem)}.*.*"):
+        build = os.path.splitext(path)[0]
+        if re.fullmatch(rf"[0-9a-f]{{12}}|{_PULLED}", build[len(stem) + 1 :]) and build not in {newest, *used}:
+            with contextlib.suppress(OSError):
+                os.unlink(path)

@@ -1,0 +1,167 @@
+"""Check a job's image and mounts, and pull the image, before any GPU is taken."""
+
+import contextlib
+import os
+import re
+import shlex
+from typing import List, Mapping, Optional
+
+from ..jobdir.spec import Job, Settings
+from ..system import login
+from ..system.commands import Answer, ask
+from ..system.errors import GpuhopError
+from ..system.files import Json, known_fields
+
+_BY_SUFFIX = {".sif": "apptainer", ".simg": "apptainer", ".sqsh": "pyxis", ".squashfs": "pyxis", ".toml": "edf"}
+_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
+_PULL_SECONDS = 4 * 3600.0
+_LIST_RUNTIMES = """
+for name in apptainer singularity podman docker; do command -v $name >/dev/null && echo "found $name"; done
+help=$(srun --help 2>/dev/null) || true
+case $help in *--container-image*) echo found pyxis;; esac
+case $help in *--environment=*) echo found edf;; esac
+"""
+
+
+def after_setup(setup: List[str], script: str, timeout: float, env: Optional[Mapping[str, str]] = None) -> Answer:
+    """Run bash as the job will: the target's setup may be what provides a runtime."""
+    login.adopt()
+    steps = "".join(f"eval {shlex.quote(command)}\n" for command in setup)
+    return ask(["bash", "-c", f"set -e\n{steps}set +e\n{script}"], timeout, env=dict(env or os.environ, SHLVL="1"))
+
+
+def runtimes(setup: List[str]) -> List[str]:
+    """Those that this machine has, best first."""
+    words = after_setup(setup, _LIST_RUNTIMES, 120).out.replace("singularity", "apptainer").splitlines()
+    return [name for name in ("apptainer", "pyxis", "edf", "docker", "podman") if f"found {name}" in words]
+
+
+def resolve(folder: str, job_json: Json, settings_json: Json) -> Json:
+    """The settings with the runtime chosen and paths made absolute, the command that they make, and warnings."""
+    from ..runner.coordinator import placement
+    from . import runtime_commands
+
+    settings = known_fields(Settings, settings_json)
+    assert settings.image
+    host = os.uname().nodename
+    image = login.expand(settings.image) if settings.image.startswith(("/", "~", "./", "../", "$")) else settings.image
+    suffix = os.path.splitext(image)[1]
+    if suffix in _BY_SUFFIX and "://" not in image:
+        image = os.path.abspath(image)
+    if image.startswith("/") and not os.path.exists(image):
+        raise GpuhopError(f"the image {image} does not exist on {host}")
+    runtime = settings.container or _BY_SUFFIX.get(suffix) or ("apptainer" if os.path.isdir(image) else None)
+    runtime = runtime or choose(list(settings.target_setup), settings.is_scheduled)
+    if runtime in runtime_commands.SRUN_PLUGINS and not (settings.is_scheduled or os.environ.get("SLURM_JOB_ID")):
+        raise GpuhopError(f"{runtime} works only through Slurm. Use a slurm target, or another kind of image")
+    if _BY_SUFFIX.get(suffix, runtime) != runtime or (runtime in runtime_commands.ENGINES and image.startswith("/")):
+        raise GpuhopError(f"the target's container runtime is {runtime}, which cannot run {image}")
+    if runtime in runtime_commands.ENGINES and settings.ranks_per_gpu:
+        raise GpuhopError(f"--ranks-per-gpu does not work with {runtime}. Use Apptainer, Pyxis or an EDF")
+    mounts = list(map(_absolute_mount, settings.mounts))
+    missing = [
+        f"--mount: {m.split(':')[0]} does not exist on {host}" for m in mounts if not os.path.exists(m.split(":")[0])
+    ]
+    if missing and not settings.is_scheduled:  # A cluster's nodes may have disks that its login node lacks.
+        raise GpuhopError(missing[0])
+    settings = settings._replace(image=_pinned(folder, image, runtime), container=runtime, mounts=mounts)
+    container = placement.container_for(
+        folder, known_fields(Job, job_json), settings, "nvidia" * (settings.gpus != 0), []
+    )
+    for mount in container.mounts:
+        if "," in mount or mount.count(":") > 2 or mount.split(":")[2:] not in ([], ["ro"]):
+            raise GpuhopError(f"a container cannot mount a path that holds a comma or a colon: {mount}")
+    command = container.command(["srun"] if runtime in runtime_commands.SRUN_PLUGINS else [])
+    return {"settings": settings._asdict(), "command": " ".join(map(shlex.quote, command)), "advice": missing}
+
+
+def is_pulled(folder: str, settings_json: Json) -> bool:
+    from ..runner.coordinator import placement
+    from . import runtime_commands
+
+    settings = known_fields(Settings, settings_json)
+    image = settings.image or ""
+    if settings.container == "apptainer":
+        return os.path.exists(placement.image_file(folder, image))
+    if settings.container not in runtime_commands.ENGINES or settings.is_scheduled:
+        return True  # Each node pulls for itself.
+    inspect = f"{settings.container} image inspect {shlex.quote(runtime_commands.without_scheme(image))}"
+    return not after_setup(list(settings.target_setup), inspect, 120).code
+
+
+def pull(folder: str, settings_json: Json) -> None:
+    """Here and not on a node, which may have no internet and would hold its GPUs meanwhile."""
+    from ..jobdir import workspace
+    from ..runner.coordinator import placement
+    from . import runtime_commands
+
+    settings = known_fields(Settings, settings_json)
+    image, setup = settings.image or "", list(settings.target_setup)
+    if settings.container in runtime_commands.ENGINES:
+        pull_into_engine(settings.container, runtime_commands.without_scheme(image), setup)
+    else:
+        pull_into_file(workspace.root(folder), image, placement.image_file(folder, image), setup)
+
+
+def pull_into_engine(engine: str, image: str, setup: List[str]) -> None:
+    _pull(image, f"{engine} pull {shlex.quote(image)}", setup)
+
+
+def pull_into_file(root: str, image: str, path: str, setup: List[str], architecture: Optional[str] = None) -> None:
+    """A .sif or a .sqsh, which is under its name only once it is whole. `architecture` is in Docker's words."""
+    from . import runtime_commands
+
+    suffix = os.path.splitext(path)[1]
+    draft = f"{path}.{os.urandom(4).hex()}{suffix}"
+    machine = _MACHINES.get(architecture or "", architecture)
+    is_foreign = machine not in (None, os.uname().machine)  # Older versions lack the flag.
+    if suffix == ".sqsh":
+        script = "enroot import"
+        arguments = ["--arch", str(machine)] * is_foreign
+        # Enroot knows Docker Hub only as the registry that is left out.
+        arguments += ["--output", draft, "docker://" + re.sub(r"^docker\.io#", "", runtime_commands.pyxis_name(image))]
+    else:
+        script = f"export APPTAINER_CACHEDIR=${{APPTAINER_CACHEDIR:-{shlex.quote(f'{root}/cache/apptainer')}}}\n"
+        script += '"$(command -v apptainer || command -v singularity || echo apptainer)" pull'
+        arguments = ["--arch", str(architecture)] * is_foreign
+        arguments += [draft, image if "://" in image else f"docker://{image}"]
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    try:
+        _pull(image, " ".join([script, *map(shlex.quote, arguments)]), setup)
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+def _pull(image: str, script: str, setup: List[str]) -> None:
+    answer = after_setup(setup, script, _PULL_SECONDS)
+    if answer.code:
+        raise GpuhopError(f"cannot pull {image} on {os.uname().nodename}:\n{answer.words[-1500:]}")
+
+
+def _pinned(folder: str, image: str, runtime: str) -> str:
+    """The build that a name leads to today, so that a later `image build` changes no job."""
+    from ..jobdir import workspace
+    from ..runner.coordinator import placement
+
+    link = placement.image_file(folder, image) if runtime == "apptainer" else image
+    store = f"{workspace.root(folder)}/images"
+    is_built = os.path.dirname(link) == store and os.path.islink(link) and os.path.exists(link)
+    return os.path.join(store, os.readlink(link)) if is_built else image
+
+
+def _absolute_mount(mount: str) -> str:
+    source, destination, *flags = mount.split(":")
+    source = login.expand(source)
+    return ":".join([source, destination or source, *flags])
+
+
+def choose(setup: List[str], is_scheduled: bool) -> str:
+    found = [name for name in runtimes(setup) if name != "edf" and (is_scheduled or name != "pyxis")]
+    if not found:
+        raise GpuhopError(
+            f"--image needs a container runtime, and none was found on {os.uname().nodename}. "
+            "Set `container` for the target, and if a module provides it, `setup`"
+        )
+    return found[0]

@@ -1,0 +1,45 @@
+"""For an image with no Python: the agent stays outside, and each task gets a container of its own."""
+
+import os
+import re
+import shlex
+from typing import List, Mapping, Sequence
+
+from ..system.spawn import Launch, Spawner
+from . import runtime_commands
+
+# All arrives on standard input: that keeps secrets off the command line, and runtimes from recoding arguments.
+# An engine carries the two output streams apart, and may reorder them, so they are joined inside.
+_ENTER = 'exec 2>&1; eval "$(cat)"'
+
+
+def export_script(variables: Mapping[str, str]) -> str:
+    pairs = (pair for pair in variables.items() if re.fullmatch(r"[A-Za-z_]\w*", pair[0], re.ASCII))
+    return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in pairs)
+
+
+class WrappingSpawner(Spawner):
+    def __init__(self, container: runtime_commands.Container, step: Sequence[str]) -> None:
+        super().__init__()
+        self._container = container
+        self._step = step
+
+    def start(self, launch: Launch) -> int:
+        import tempfile
+
+        script = export_script(launch.env) + f"cd {shlex.quote(launch.cwd)} || exit\n"
+        script += f"exec {' '.join(map(shlex.quote, launch.argv))} </dev/null\n"
+        command = self._container.command(self._step, _labels(launch.env))
+        env = self._container.host_environment(os.environ)
+        with tempfile.TemporaryFile() as file:
+            file.write(os.fsencode(script))
+            file.seek(0)
+            argv = [*command, "sh", "-c", _ENTER]
+            return super().start(launch._replace(argv=argv, env=env, cwd="/", input_fd=file.fileno()))
+
+    def clean_up(self, marks: Mapping[str, str]) -> None:
+        runtime_commands.remove(self._container.runtime, [self._container.label, *_labels(marks)])
+
+
+def _labels(env: Mapping[str, str]) -> List[str]:
+    return [f"gpuhop.task={env['GPUHOP_TASK']}"] if "GPUHOP_TASK" in env else []

@@ -1,0 +1,71 @@
+"""Share out the cores nearest each GPU."""
+
+import os
+from typing import Dict, List, Optional, Sequence, Set
+
+from ..system.files import read_bytes
+from . import nvidia
+from .pool import Gpu
+
+SYS = "/sys"
+
+
+def allowed() -> Set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def parse_list(text: str) -> Set[int]:
+    cores: Set[int] = set()
+    for part in filter(None, text.strip().split(",")):
+        first, _, last = part.partition("-")
+        cores.update(range(int(first), int(last or first) + 1))
+    return cores
+
+
+def by_gpu(gpus: Sequence[Gpu], mask: Set[int]) -> Dict[str, List[int]]:
+    """Each GPU's share of the cores near it, by key. GPUs that are near the same cores split them."""
+    near = _near_cores(gpus)
+    neighbours: Dict[Sequence[int], List[Gpu]] = {}
+    for gpu in gpus:
+        neighbours.setdefault(tuple(sorted(near[gpu.key] & mask or mask)), []).append(gpu)
+    shares = {}
+    for cores, group in neighbours.items():
+        ordered = sorted(cores, key=_first_sibling)
+        for position, gpu in enumerate(group):
+            shares[gpu.key] = share(ordered, position, len(group))
+    return shares
+
+
+def share(cores: Sequence[int], position: int, among: int) -> List[int]:
+    """An even part. Where there are too few cores to go round, they are used in turn."""
+    if len(cores) < among:
+        return [cores[position % len(cores)]]
+    return list(cores[position * len(cores) // among : (position + 1) * len(cores) // among])
+
+
+def _near_cores(gpus: Sequence[Gpu]) -> Dict[str, Set[int]]:
+    topology: Optional[Dict[str, str]] = None
+    near = {}
+    for gpu in gpus:
+        text = ""
+        if gpu.card:
+            text = _read(f"{SYS}/bus/pci/devices/{gpu.card.bus.lower()[-12:]}/local_cpulist")
+            if not text:
+                topology = nvidia.core_lists() if topology is None else topology
+                text = topology.get(gpu.card.number, "")
+        near[gpu.key] = parse_list(text)
+    return near
+
+
+def _first_sibling(core: int) -> int:
+    """Sorting by this keeps the hardware threads of one core with one task."""
+    return min(parse_list(_read(f"{SYS}/devices/system/cpu/cpu{core}/topology/thread_siblings_list")) or [core])
+
+
+def _read(path: str) -> str:
+    try:
+        return read_bytes(path).decode().strip()
+    except OSError:
+        return ""

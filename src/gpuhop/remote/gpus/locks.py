@@ -1,0 +1,207 @@
+"""Keep gpuhop jobs off each other's GPUs, with locks on node-local disk that tasks inherit."""
+
+import contextlib
+import fcntl
+import os
+import re
+import socket
+import time
+from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence, Set
+
+from ..system.errors import GpuhopError
+from ..system.files import Json, dumps, loads
+from . import lock_files, lock_sockets, nvidia
+from .pool import Gpu
+
+_TICKET_LIFE_SECONDS = 10.0
+_LOCK_TRIES = 20
+
+
+class _Claim(NamedTuple):
+    """Either lock is enough. The file's is the one that the first release's runners know."""
+
+    fd: Optional[int]
+    socket: Optional[socket.socket]
+
+
+class Grant(NamedTuple):
+    gpus: List[Gpu]
+    obstacles: List[str]  # Why the others could not be had.
+
+
+class Claims:
+    """Every holder has a shared lock. A GPU is free if an exclusive one can be had for a moment."""
+
+    def __init__(self, job_id: str, environ: Mapping[str, str]) -> None:
+        self._job_id = job_id
+        self._folder = environ.get("GPUHOP_LOCK_DIR") or "/tmp/gpuhop-locks"
+        # Two allocations on a node can both see a GPU 0, and a job inside a task divides that task's GPUs.
+        enclosing = [environ.get(name, "") for name in ("SLURM_JOB_ID", "GPUHOP_JOB")]
+        self._scope = _plain("+".join([os.uname().nodename] + enclosing))
+        self._ticket = f"{self._scope}.waits.{time.time():.6f}.{job_id}"
+        self._held: Dict[str, _Claim] = {}
+        self._promised_since: Dict[str, float] = {}
+
+    def take(self, candidates: Sequence[Gpu], least: int, most: int, step: int, share: bool) -> Grant:
+        """Between `least` and `most` more GPUs, in multiples of `step`; or none."""
+        wanted = [gpu for gpu in candidates if gpu.key not in self._held]
+        # No lock is held while nvidia-smi, which can be slow, is asked.
+        blocked = self._held_by_others(wanted)
+        if share or len(wanted) - len(blocked) >= least:
+            blocked.update(_foreign_work([gpu for gpu in wanted if gpu.key not in blocked]))
+        if not share:
+            blocked.update(self._owed_to_earlier_jobs({gpu.key for gpu in wanted}.difference(blocked)))
+        usable = sorted((gpu for gpu in wanted if share or gpu.key not in blocked), key=lambda gpu: gpu.key in blocked)
+        taken: List[Gpu] = []
+        for gpu in usable if len(usable) >= least else []:
+            if len(taken) < most and self._lock(gpu, share):
+                taken.append(gpu)
+        kept = len(taken) // step * step if len(taken) >= least else 0
+        self.release(taken[kept:])
+        return Grant(
+            taken[:kept], [f"GPU {g.label} {blocked[g.key]}" for g in wanted if g.key in blocked and not share]
+        )
+
+    def descriptors(self, gpus: Sequence[Gpu]) -> List[int]:
+        claims = [self._held[gpu.key] for gpu in gpus]
+        return [each.fd for each in claims if each.fd is not None] + [
+            each.socket.fileno() for each in claims if each.socket
+        ]
+
+    def release(self, gpus: Sequence[Gpu]) -> None:
+        for gpu in gpus:
+            claim = self._held.pop(gpu.key)
+            if claim.socket:
+                lock_sockets.release(claim.socket)
+            if claim.fd is not None:
+                fcntl.flock(claim.fd, fcntl.LOCK_UN)  # Closing would not do if a daemon of the task's kept a copy.
+                os.close(claim.fd)
+
+    def stand_in_line(self, candidates: Sequence[Gpu], least: int) -> None:
+        """Tell later jobs what this one waits for. The ticket lapses unless this is repeated."""
+        fd = lock_files.open_file(self._folder, self._ticket, create=True)
+        if fd is not None:
+            lock_files.write(fd, dumps({"keys": [gpu.key for gpu in candidates], "least": least}))
+            os.close(fd)
+
+    def leave_line(self) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(self._folder, self._ticket))
+
+    def tickets(self) -> Dict[str, Json]:
+        """Return those of the jobs that wait, by name, oldest first."""
+        names = [name for name in lock_files.names(self._folder) if name.startswith(self._scope + ".waits.")]
+        return {name: ticket for name, ticket in zip(names, map(self._read_ticket, names)) if ticket}
+
+    def _read_ticket(self, name: str) -> Optional[Json]:
+        fd = lock_files.open_file(self._folder, name, create=False)
+        if fd is None:
+            return None
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(fd, "rb") as file:
+            if abs(time.time() - os.fstat(fd).st_mtime) > _TICKET_LIFE_SECONDS:
+                os.unlink(os.path.join(self._folder, name))
+                return None
+            ticket = loads(file.readline(lock_files.LARGEST_BYTES))
+            if isinstance(ticket["least"], int):
+                return {"keys": list(map(str, ticket["keys"])), "least": ticket["least"]}
+        return None
+
+    def _held_by_others(self, gpus: Sequence[Gpu]) -> Dict[str, str]:
+        by_socket, removed = lock_sockets.holders(), lock_files.removed_but_held(self._folder)
+        held = {}
+        for gpu in gpus:
+            holder = next(iter(by_socket.get(self._socket_name(gpu), ())), None) or removed.get(self._file_name(gpu))
+            fd = lock_files.open_file(self._folder, self._file_name(gpu), create=True)
+            if fd is not None:
+                if holder is None and _is_held_by_a_job(fd):
+                    holder = os.fsdecode(os.pread(fd, 32, 0))
+                os.close(fd)
+            elif holder is None and lock_files.is_held_by_a_runner(self._folder, self._file_name(gpu)):
+                holder = ""
+            if holder is not None:
+                job_id = _plain(holder.strip(" \0"))
+                held[gpu.key] = f"is held by gpuhop job {job_id}" if job_id else "is held by another gpuhop job"
+        return held
+
+    def _lock(self, gpu: Gpu, share: bool) -> bool:
+        fd = lock_files.open_file(self._folder, self._file_name(gpu), create=True)
+        if fd is not None and not share and _is_held_by_a_job(fd):
+            os.close(fd)
+            return False
+        claim = self._held[gpu.key] = _Claim(fd, lock_sockets.hold(self._socket_name(gpu), self._job_id))
+        if fd is None and claim.socket is None:
+            raise GpuhopError(
+                f"cannot claim GPU {gpu.label}: {self._folder}/{self._file_name(gpu)} cannot be used. "
+                "Set GPUHOP_LOCK_DIR to a folder on a local disk"
+            )
+        if not share and len(lock_sockets.holders().get(self._socket_name(gpu), ())) > 1:
+            self.release([gpu])
+            return False
+        if fd is not None and _lock_shared(fd):
+            lock_files.write(fd, self._job_id.encode().ljust(32))
+        return True
+
+    def _owed_to_earlier_jobs(self, free: Set[str]) -> Dict[str, str]:
+        """An earlier job goes first if it could start now. One that could not holds nobody up."""
+        owed: Dict[str, str] = {}
+        for name, ticket in self.tickets().items():
+            keys = [key for key in ticket["keys"] if key in free and key not in owed][: ticket["least"]]
+            if len(keys) == ticket["least"] and (name < self._ticket or self._held):
+                owed.update(dict.fromkeys(keys, f"is promised to gpuhop job {_plain(name.rpartition('.')[2])}"))
+        # A job takes a free GPU within a second, so a ticket that goes on asking for one is no job's.
+        now = time.monotonic()
+        self._promised_since = {key: self._promised_since.get(key, now) for key in owed}
+        return {key: why for key, why in owed.items() if now - self._promised_since[key] < _TICKET_LIFE_SECONDS}
+
+    def _file_name(self, gpu: Gpu) -> str:
+        return f"{self._scope}.{_plain(gpu.key)}"
+
+    def _socket_name(self, gpu: Gpu) -> str:
+        return lock_sockets.lock_name(os.path.join(self._folder, self._file_name(gpu)))
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[^\w+-]", "_", text)
+
+
+def _try_lock(fd: int, kind: int) -> bool:
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _lock_shared(fd: int) -> bool:
+    """Another job has the exclusive lock only for a moment."""
+    for _ in range(_LOCK_TRIES):
+        if _try_lock(fd, fcntl.LOCK_SH):
+            return True
+        time.sleep(0.01)
+    return False
+
+
+def _is_held_by_a_job(fd: int) -> bool:
+    """Leaves the file locked exclusively if it was free."""
+    for _ in range(_LOCK_TRIES):
+        if _try_lock(fd, fcntl.LOCK_EX):
+            return False
+        if _try_lock(fd, fcntl.LOCK_SH):
+            fcntl.flock(fd, fcntl.LOCK_UN)
+            takers = [lock.pid for lock in lock_files.shared_locks() if lock.inode == os.fstat(fd).st_ino]
+            return not (takers and all(map(lock_files.is_another_program, takers)))
+        time.sleep(0.01)
+    return False
+
+
+def _foreign_work(gpus: Sequence[Gpu]) -> Dict[str, str]:
+    keys = {gpu.key for gpu in gpus if gpu.is_whole_card}
+    return {
+        work.uuid: f"is in use by {_describe(work.program, work.pid)}"
+        for work in (nvidia.computations() if keys else [])
+        if work.uuid in keys
+    }
+
+
+def _describe(program: str, pid: Optional[int]) -> str:
+    return (program or "another program") + (f" (pid {pid})" if pid else "")

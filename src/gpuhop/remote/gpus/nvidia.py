@@ -1,0 +1,125 @@
+"""What `nvidia-smi` says."""
+
+import os
+import re
+from typing import Dict, List, NamedTuple, Optional, Tuple
+
+from ..system.commands import Answer, ask, which
+from ..system.errors import GpuhopError
+
+_TIMEOUT_SECONDS = 60.0
+POLL_TIMEOUT_SECONDS = 10.0
+_CSV = "--format=csv,noheader,nounits"
+LOADS = ["nvidia-smi", "--query-gpu=uuid,utilization.gpu,memory.used,memory.total", _CSV]
+COMPUTATIONS = ["nvidia-smi", "--query-compute-apps=gpu_uuid,pid,process_name", _CSV]
+
+# Desktop programs that hold a compute context only to draw, and the MPS server, which idles.
+_NOT_COMPUTING = re.compile(
+    r"(x|xorg|xwayland|gnome-.*|mutter.*|kwin.*|plasmashell|cinnamon|sway|hyprland|nautilus|xdg-desktop-portal.*"
+    r"|snapd-desktop-integration|firefox.*|chrome|chromium.*|brave|code|slack|sunshine|nxnode.*|dcvagent"
+    r"|nvidia-cuda-mps-server)$",
+    re.IGNORECASE,
+)
+
+
+class Card(NamedTuple):
+    number: str
+    uuid: str
+    bus: str
+    mode: str  # Lower case: default, exclusive_process, prohibited; empty if unknown.
+    name: str
+
+
+class Computation(NamedTuple):
+    uuid: str
+    pid: Optional[int]
+    program: str
+
+
+class Load(NamedTuple):
+    percent: Optional[int]
+    megabytes: Optional[int]
+
+
+def cards() -> List[Card]:
+    """Empty on a machine with no NVIDIA GPU. A broken driver is an error."""
+    if not which("nvidia-smi"):
+        return []
+    answer = _smi("--query-gpu=index,uuid,pci.bus_id,compute_mode,name", _CSV)
+    if "No devices were found" in answer.words:
+        return []
+    found = parse_cards(answer.out)
+    if answer.code or (not found and answer.out.strip()):
+        raise GpuhopError(
+            f"the NVIDIA driver on {os.uname().nodename} is not working. nvidia-smi says:\n{answer.words}\n"
+            "Repair the driver (after an upgrade, a reboot does), or run without GPUs: -g 0"
+        )
+    return found
+
+
+def parse_cards(text: str) -> List[Card]:
+    rows = [_cells(line, 5) for line in text.splitlines()]
+    return [Card(r[0], r[1], r[2], r[3].lower(), r[4]) for r in rows if len(r) == 5 and r[0].isdigit()]
+
+
+def mig_slices() -> Dict[str, Dict[str, str]]:
+    """For each card that is split, by its number: the UUID and profile of each slice."""
+    slices: Dict[str, Dict[str, str]] = {}
+    card = ""
+    for line in _smi("-L").out.splitlines():
+        heading = re.match(r"GPU (\d+):", line)
+        part = re.match(r"\s+MIG (\S+)\s+Device\s+\d+: \(UUID: (MIG-\S+)\)", line)
+        if heading:
+            card = heading.group(1)
+        elif part:
+            slices.setdefault(card, {})[part.group(2)] = part.group(1)
+    return slices
+
+
+def computations() -> List[Computation]:
+    """Who is computing on which card. Empty where the driver will not tell."""
+    return parse_computations(_smi(*COMPUTATIONS[1:], timeout=POLL_TIMEOUT_SECONDS).out)
+
+
+def parse_computations(text: str) -> List[Computation]:
+    found = []
+    for row in (_cells(line, 3) for line in text.splitlines()):
+        if len(row) == 3 and row[0].startswith("GPU-"):
+            program = os.path.basename(row[2].split(" -")[0])
+            if not _NOT_COMPUTING.match(program):
+                found.append(Computation(row[0], int(row[1]) if row[1].isdigit() else None, program))
+    return found
+
+
+def loads() -> Dict[str, Load]:
+    """By each card's UUID."""
+    readings = parse_readings(_smi(*LOADS[1:], timeout=POLL_TIMEOUT_SECONDS).out)
+    return {uuid: Load(*reading[:2]) for uuid, reading in readings.items()}
+
+
+def parse_readings(text: str) -> Dict[str, Tuple[Optional[int], ...]]:
+    """By each card's UUID: the percent of the time that it computed, and its used and total megabytes."""
+    rows = (_cells(line, 4) for line in text.splitlines())
+    return {r[0]: tuple(int(cell) if cell.isdigit() else None for cell in r[1:]) for r in rows if len(r) == 4}
+
+
+def core_lists() -> Dict[str, str]:
+    """The cores nearest each card, by its number, as a list such as `0-71`."""
+    return parse_topology(_smi("topo", "-m").out)
+
+
+def parse_topology(text: str) -> Dict[str, str]:
+    # A row is the card, its links (X, NV6, SYS...), then CPU Affinity, which may be N/A.
+    row = re.compile(r"GPU(\d+)(?:\s+[A-Z][A-Z0-9]*)+\s+(\d[\d,-]*)(?:\s|$)")
+    matches = (row.match(line) for line in re.sub(r"\x1b\[[\d;]*m", "", text).splitlines())
+    return {match.group(1): match.group(2) for match in matches if match}
+
+
+def _cells(line: str, most: int) -> List[str]:
+    """A bracketed value, such as [N/A], is unknown."""
+    return ["" if cell.strip().startswith("[") else cell.strip() for cell in line.split(",", most - 1)]
+
+
+def _smi(*arguments: str, timeout: float = _TIMEOUT_SECONDS) -> Answer:
+    # An image may lack it, when the GPUs were found outside.
+    return ask(["nvidia-smi", *arguments], timeout) if which("nvidia-smi") else Answer(1, "", "")

@@ -1,0 +1,123 @@
+"""Read, write and remove files."""
+
+import contextlib
+import os
+import stat
+from typing import Dict, List, Optional, Tuple
+
+from ..jobdir import paths, submissions
+from ..system import files, login
+from ..system.errors import GpuhopError
+from ..system.files import Json
+
+_NOBODY = 65534
+
+
+def read(path: str, offset: int = 0, limit: int = 1 << 20) -> Optional[bytes]:
+    """None if there is no such file. A negative offset counts from the end."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) + offset) if offset < 0 else offset)
+            return file.read(limit)
+    except FileNotFoundError:
+        return None
+
+
+def locate(typed: List[str], base: Optional[str]) -> List[Tuple[str, bool]]:
+    """Each path made absolute, and whether it exists."""
+    found = (login.expand(path if base is None or path[:1] in "~$" else os.path.join(base, path)) for path in typed)
+    return [(path, os.path.exists(path)) for path in found]
+
+
+def is_private(folder: str) -> bool:
+    """Whether it is this user's, and nobody else can write in it."""
+    info = os.stat(folder)
+    owners = (os.getuid(),) if os.getuid() else (0, _NOBODY)  # NFS takes a pod's root for nobody.
+    return info.st_uid in owners and not info.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def count_lines(path: str, but_last: int) -> Tuple[int, int]:
+    """The offset of a file's last bytes, and the lines before it."""
+    offset = max(os.path.getsize(path) - but_last, 0) if os.path.exists(path) else 0
+    lines = at = 0
+    for chunk in files.read_chunks(path) if offset else ():
+        lines, at = lines + chunk.count(b"\n", 0, offset - at), at + len(chunk)
+        if at >= offset:
+            break
+    return offset, lines
+
+
+def put(path: str, data: bytes, mode: int = 0o666) -> None:
+    files.write_atomically(path, data, mode=mode)
+
+
+def discard(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def append(path: str, data: bytes, sync: bool) -> None:
+    with open(path, "ab") as file:
+        file.write(data)
+        file.flush()
+        if sync:
+            os.fsync(file.fileno())
+
+
+def create_job(folder: str, runner: str, contents: Dict[str, bytes], draft: Json) -> None:
+    os.makedirs(os.path.dirname(folder), exist_ok=True)
+    os.mkdir(folder, 0o700)
+    for name in (paths.SUBMISSIONS, paths.STARTS):
+        os.mkdir(f"{folder}/{name}")
+    try:
+        os.link(runner, f"{folder}/{paths.RUNNER}")
+    except OSError:
+        files.write_atomically(f"{folder}/{paths.RUNNER}", files.read_bytes(runner))
+    for name, data in contents.items():
+        files.write_atomically(f"{folder}/{name}", data)
+    # For as long as this process lives, others see a job that is being submitted, and not one that is lost.
+    files.write_atomically(f"{folder}/{paths.submission(0)}", files.pack(dict(draft, submitter=submissions.identity())))
+
+
+def remove_job(folder: str, job_id: str, newest: Optional[int] = None) -> None:
+    """With `newest`, refuse a job that has had a later submission than that."""
+    if os.path.basename(folder) != job_id:
+        raise GpuhopError(f"{folder} is not the folder of job {job_id}, so it was left alone")
+    doomed = f"{os.path.dirname(folder)}/.{job_id}"
+    if os.path.exists(doomed):  # An earlier removal was cut short.
+        _remove_tree(doomed)
+    if os.path.islink(folder):
+        os.unlink(folder)
+    elif os.path.exists(folder):
+        mounts = _mounts_under(os.path.realpath(folder))
+        if mounts:
+            raise GpuhopError(f"{mounts[0]} is a mount point, so nothing was removed. Unmount it first")
+        # Under another name it cannot be resumed while it is half gone.
+        os.rename(folder, doomed)
+        try:
+            submissions.check_is_newest(doomed, newest)
+            _remove_tree(doomed)
+        except BaseException:
+            os.rename(doomed, folder)
+            raise
+
+
+def _mounts_under(folder: str) -> List[str]:
+    try:
+        table = files.read_bytes("/proc/self/mounts")
+    except OSError:
+        return []
+    points = (os.fsdecode(line.split()[1].replace(b"\\040", b" ")) for line in table.splitlines())
+    return [point for point in points if point.startswith(folder + "/")]
+
+
+def _remove_tree(folder: str) -> None:
+    """Follows no link, and gets into folders that a task made read-only."""
+    if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+        os.chmod(folder, stat.S_IRWXU)
+    for entry in os.scandir(folder):
+        if entry.is_dir(follow_symlinks=False):
+            _remove_tree(entry.path)
+        else:
+            os.unlink(entry.path)
+    os.rmdir(folder)

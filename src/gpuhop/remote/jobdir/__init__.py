@@ -1,0 +1,1 @@
+"""This package reads and writes the job folder: its names, formats, claims, snapshots and state."""

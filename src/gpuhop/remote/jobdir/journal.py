@@ -1,0 +1,168 @@
+"""The journal of a start, one JSON event a line, and the ledger that folds journals into task states."""
+
+from array import array
+from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional
+
+from ..system.files import FORMAT, Json, NewerFormat, loads
+from .spec import Job
+
+TASK_STATES = ("pending", "running", "succeeded", "failed", "timeout", "interrupted", "oom")
+PENDING, RUNNING, SUCCEEDED, FAILED, TIMEOUT, INTERRUPTED, OOM = range(len(TASK_STATES))
+FAILURES = (FAILED, TIMEOUT, OOM)
+_STATE_CODES = {name: code for code, name in enumerate(TASK_STATES)}
+_NO_CODE = -1
+
+
+class JournalParser:
+    """Turns bytes into events as they arrive. Torn and zero-filled stretches yield nothing."""
+
+    def __init__(self) -> None:
+        self._partial = b""
+
+    def feed(self, data: bytes) -> Iterator[Json]:
+        *lines, self._partial = (self._partial + data.replace(b"\0", b"\n")).split(b"\n")
+        for line in filter(None, lines):
+            try:
+                event = loads(line)
+            except ValueError:
+                continue
+            if isinstance(event, dict) and isinstance(event.get("event"), str):
+                version = event.get("format")
+                if isinstance(version, int) and version > FORMAT:
+                    raise NewerFormat("the job's journal", version)
+                yield event
+
+
+class TaskStatus(NamedTuple):
+    task: int
+    state: str
+    attempts: int
+    exit_code: Optional[int]
+    seconds: Optional[float]
+    place: str
+
+    @property
+    def gpus(self) -> Optional[str]:
+        return self.place.partition("GPU ")[2] or None
+
+
+class Ledger:
+    """What became of each task, at 13 bytes a task."""
+
+    def __init__(self, total: int, shards: int = 1) -> None:
+        self.total = total
+        self.states = bytearray(total)
+        self.attempts = array("I", [0]) * total
+        self.running: Dict[int, float] = {}  # When each began.
+        self._shards = shards
+        self._tally = [total] + [0] * (len(TASK_STATES) - 1)
+        self._codes = array("h", [_NO_CODE]) * total
+        self._seconds = array("f", [-1.0]) * total
+        self._places = array("H", [0]) * total
+        self._place_names = [""]
+        self._place_numbers = {"": 0}
+        self.members: Dict[int, int] = {}  # By attempt, for a task that ran on several nodes or as ranks.
+
+    @classmethod
+    def of(cls, job: Job, shard: Optional[int] = None) -> "Ledger":
+        ledger = cls(job.total, job.shards)
+        for first, last in job.done:
+            for task in range(first, last + 1):
+                if shard is None or task % job.shards == shard:
+                    ledger._set(task, SUCCEEDED)
+        return ledger
+
+    def apply(self, event: Json) -> bool:
+        """Fold one event in. False for a damaged one."""
+        try:
+            kind = event["event"]
+            if kind == "started":
+                task = self._note_attempt(event)
+                self.running[task] = float(event["time"])
+                self._codes[task] = _NO_CODE
+                self._set(task, RUNNING)
+                if "members" in event:
+                    self.members[event["attempt"]] = int(event["members"])
+            elif kind == "ended":
+                task = self._note_attempt(event)
+                self._codes[task] = _NO_CODE if event["code"] is None else event["code"]
+                self._seconds[task] = event["seconds"]
+                self._set(task, PENDING if event.get("retry") else _STATE_CODES[event["outcome"]])
+            elif kind == "reopened":
+                self._reopen(event.get("tasks"), event["shard"])
+            elif kind in ("begin", "end"):
+                self.interrupt(event["shard"])
+        except (KeyError, IndexError, TypeError, ValueError, OverflowError):
+            return False
+        return True
+
+    def replay(self, chunks: Iterable[bytes]) -> None:
+        parser = JournalParser()
+        for chunk in chunks:
+            for event in parser.feed(chunk):
+                self.apply(event)
+
+    def interrupt(self, shard: Optional[int] = None) -> None:
+        """What was running is unfinished: its start is over."""
+        for task in list(self.running):
+            if shard is None or task % self._shards == shard:
+                self._seconds[task] = -1.0
+                self._set(task, INTERRUPTED)
+
+    def counts(self, shard: Optional[int] = None) -> Dict[str, int]:
+        """With `shard`, the ledger must have been fed that shard's journals alone."""
+        total = self.total if shard is None else len(range(shard, self.total, self._shards))
+        succeeded, running = self._tally[SUCCEEDED], self._tally[RUNNING]
+        failed = sum(self._tally[state] for state in FAILURES)
+        pending = total - succeeded - failed - running
+        return {
+            "total": total,
+            "succeeded": succeeded,
+            "failed": failed,
+            "running": running,
+            "pending": pending,
+        }
+
+    def tasks_in(self, state: int) -> Iterator[int]:
+        task = self.states.find(state)
+        while task >= 0:
+            yield task
+            task = self.states.find(state, task + 1)
+
+    def status(self, task: int, now: float) -> TaskStatus:
+        code = self._codes[task]
+        seconds = max(0.0, now - self.running[task]) if task in self.running else self._seconds[task]
+        return TaskStatus(
+            task=task,
+            state=TASK_STATES[self.states[task]],
+            attempts=self.attempts[task],
+            exit_code=None if code == _NO_CODE else code,
+            seconds=None if seconds < 0 else round(seconds, 3),
+            place=self._place_names[self._places[task]],
+        )
+
+    def _note_attempt(self, event: Json) -> int:
+        task: int = event["task"]
+        if task < 0:
+            raise IndexError(task)
+        self.attempts[task] = max(self.attempts[task], event["attempt"] + 1)
+        place = event.get("place")
+        if isinstance(place, str):
+            if place not in self._place_numbers:
+                self._place_numbers[place] = len(self._place_names)
+                self._place_names.append(place)
+            self._places[task] = self._place_numbers[place]
+        return task
+
+    def _reopen(self, tasks: Optional[List[int]], shard: int) -> None:
+        if tasks is None:
+            tasks = [t for state in FAILURES for t in self.tasks_in(state) if t % self._shards == shard]
+        for task in tasks:
+            self._set(task, PENDING)
+
+    def _set(self, task: int, state: int) -> None:
+        self._tally[self.states[task]] -= 1
+        self._tally[state] += 1
+        self.states[task] = state
+        if state != RUNNING:
+            self.running.pop(task, None)

@@ -1,0 +1,189 @@
+"""The files that a job wrote: find them, read them out, and pass them on to another job."""
+
+import contextlib
+import glob
+import os
+import stat
+from typing import Any, Collection, Dict, Iterator, List, Optional, Sequence, Set, Tuple
+
+from ..system import files
+from ..system.files import Json
+from . import paths, workspace
+from .shard_state import read_job
+from .spec import Job
+
+Version = List[int]  # Size and modification time, in nanoseconds.
+
+
+def find(folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirror: bool = False) -> Json:
+    """`files` maps a name on the client to [path, version, mode]. With no globs: what the job keeps.
+
+    It covers the folders of tasks `first` to `stop`, and with task 0 those that all tasks share.
+    """
+    job = read_job(folder)
+    workdir = _mirrored_workdir(folder, job) if is_mirror else workspace.workdir(folder, job)
+    found = _Found([os.path.realpath(folder), os.path.realpath(workdir)])
+    # Where to look, and what to put before the name of what is found there.
+    places = [(workdir, "")] if first == 0 and not job.task_dirs else []
+    for task in range(first, stop):
+        out, copy = f"{paths.OUT}/{task}", f"{paths.WORK}/{task}"
+        if job.task_dirs:
+            places.append((os.path.normpath(f"{folder}/{copy}/{job.workdir}"), f"{copy}/"))
+        if _has_entries(f"{folder}/{out}"):
+            if globs is None:
+                found.add(f"{folder}/{out}", out)
+            else:
+                places.append((f"{folder}/{out}", f"{out}/"))
+    if job.keeps_edits and globs is None:
+        for path, info in written(folder):
+            if path.startswith(f"{paths.CODE}/") and stat.S_ISREG(info.st_mode):
+                found.add(f"{folder}/{path}", path.partition("/")[2])
+    unmatched = []
+    for pattern in job.keep if globs is None else globs:
+        names_our_folder = globs and first == 0 and pattern.split("/")[0] in (paths.OUT, paths.WORK, paths.LOGS)
+        matches = [
+            found.add(path, os.path.normpath(prefix + os.path.relpath(path, base)))
+            for base, prefix in places + [(folder, "")] * bool(names_our_folder)
+            for path in glob.iglob(f"{glob.escape(base)}/{pattern}", recursive=True)
+        ]
+        if not any(matches):
+            unmatched.append(pattern)
+    return {"files": found.files, "unmatched": unmatched, "skipped": sorted(found.skipped)}
+
+
+def kept(folder: str, globs: Optional[List[str]] = None) -> Dict[str, List[Any]]:
+    """What `find` finds, by its path in a mirror of the folder."""
+    job = read_job(folder)
+    workdir = workspace.workdir(folder, job)
+    found = {}
+    for entry in find(folder, globs, 0, job.total)["files"].values():
+        is_inside = entry[0].startswith(f"{folder}/")
+        name = os.path.relpath(entry[0], folder) if is_inside else f"{paths.CODE}/{os.path.relpath(entry[0], workdir)}"
+        found[name] = entry
+    return found
+
+
+def has_others(folder: str, names: Collection[str]) -> bool:
+    return any(path not in names and stat.S_ISREG(info.st_mode) for path, info in written(folder))
+
+
+def _mirrored_workdir(folder: str, job: Job) -> str:
+    """A folder of the pod's that lies outside the job's is mirrored as the snapshot would be."""
+    return f"{folder}/{paths.CODE}" if os.path.isabs(job.workdir) else workspace.workdir(folder, job)
+
+
+class _Found:
+    def __init__(self, bounds: List[str]) -> None:
+        self._bounds = tuple(f"{bound}/" for bound in bounds)
+        self.files: Dict[str, List[Any]] = {}
+        self.skipped: Set[str] = set()
+
+    def add(self, path: str, name: str) -> bool:
+        """A folder comes whole. A link is followed to a file of the job's, and to nothing else."""
+        if not f"{os.path.realpath(path)}/".startswith(self._bounds):
+            self.skipped.add(name)
+            return False
+        if os.path.isdir(path):
+            inner = [(f"{path}/{each}", os.path.normpath(f"{name}/{each}")) for each, _ in _walk(path)]
+            self.skipped.update(name for path, name in inner if os.path.isdir(path))
+            return any([self.add(*pair) for pair in inner if not os.path.isdir(pair[0])])  # noqa: C419
+        try:
+            info = os.stat(path)
+        except FileNotFoundError:
+            return False
+        if not stat.S_ISREG(info.st_mode):
+            return False
+        if self.files.get(name, [path])[0] != path:  # The job has an out/ of its own, with the same names.
+            name = f"{paths.CODE}/{name}"
+        self.files[name] = [path, _version(info), info.st_mode & 0o777]
+        return True
+
+
+def read(requests: List[Tuple[str, int, int]]) -> List[Optional[Tuple[bytes, Version]]]:
+    """For each path, offset and length: the bytes and the file's version after them. None if it has gone."""
+    answers: List[Optional[Tuple[bytes, Version]]] = []
+    for path, offset, length in requests:
+        try:
+            with open(path, "rb") as file:
+                file.seek(offset)
+                answers.append((file.read(length), _version(os.fstat(file.fileno()))))
+        except FileNotFoundError:
+            answers.append(None)
+    return answers
+
+
+def note_fetched(folder: str, fetched: List[Tuple[str, Version]]) -> None:
+    with contextlib.suppress(OSError), open(f"{folder}/{paths.FETCHED}", "ab") as file:
+        file.write(b"\n" + files.dumps(fetched))
+
+
+def has_unfetched(folder: str) -> bool:
+    fetched = _fetched(folder)
+    present = ((f"{folder}/{path}", *_version(info)) for path, info in written(folder) if stat.S_ISREG(info.st_mode))
+    return any(entry not in fetched for entry in present)
+
+
+def fetched_versions(folder: str, wanted: List[str]) -> Dict[str, List[Version]]:
+    """Return the versions in which each of these files has been fetched."""
+    versions: Dict[str, List[Version]] = {path: [] for path in wanted}
+    for path, *version in _fetched(folder):
+        if path in versions:
+            versions[path].append(version)
+    return versions
+
+
+def unlink_fetched(folder: str) -> None:
+    """Give the job its own copy of each file that an earlier release fetched as a hard link."""
+    for path in {os.path.realpath(entry[0]) for entry in _fetched(folder)}:
+        if path.startswith(os.path.realpath(folder) + "/") and os.path.isfile(path) and os.stat(path).st_nlink > 1:
+            import shutil
+
+            os.replace(shutil.copy2(path, f"{folder}/.copy"), path)
+
+
+def _fetched(folder: str) -> Set[Tuple[Any, ...]]:
+    fetched: Set[Tuple[Any, ...]] = set()
+    with contextlib.suppress(FileNotFoundError):
+        for line in files.read_bytes(f"{folder}/{paths.FETCHED}").splitlines():
+            with contextlib.suppress(ValueError, TypeError):
+                fetched.update((path, *version) for path, version in files.loads(line))
+    return fetched
+
+
+def written(folder: str) -> Iterator[Tuple[str, os.stat_result]]:
+    """What is in the job folder that was not submitted, by its path there."""
+    yield from ((f"{paths.OUT}/{path}", info) for path, info in _walk(f"{folder}/{paths.OUT}"))
+    if not os.path.exists(f"{folder}/{paths.MANIFEST}"):
+        return
+    manifest = files.read_json(f"{folder}/{paths.MANIFEST}")
+    for copy in [paths.CODE] + [f"{paths.WORK}/{task}" for task in _numbered(f"{folder}/{paths.WORK}")]:
+        for path, info in _walk(f"{folder}/{copy}"):
+            sent = manifest["files"].get(path)
+            if path not in manifest["links"] and not (sent and (sent[1], sent[3]) == (info.st_size, info.st_mtime)):
+                yield f"{copy}/{path}", info
+
+
+def _walk(top: str, inside: str = "") -> Iterator[Tuple[str, os.stat_result]]:
+    """Follows no link, and skips what can be made again: bytecode and virtual environments."""
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        for entry in list(os.scandir(f"{top}/{inside}")):
+            if not entry.is_dir(follow_symlinks=False):
+                with contextlib.suppress(FileNotFoundError):
+                    yield inside + entry.name, entry.stat(follow_symlinks=False)
+            elif entry.name != "__pycache__" and not os.path.exists(f"{entry.path}/pyvenv.cfg"):
+                yield from _walk(top, f"{inside}{entry.name}/")
+
+
+def _has_entries(folder: str) -> bool:
+    try:
+        return bool(os.listdir(folder))
+    except OSError:
+        return False
+
+
+def _numbered(folder: str) -> Sequence[str]:
+    return sorted((name for name in files.list_folder(folder) if name.isdigit()), key=int)
+
+
+def _version(info: os.stat_result) -> Version:
+    return [info.st_size, info.st_mtime_ns]

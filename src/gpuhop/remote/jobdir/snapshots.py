@@ -1,0 +1,59 @@
+"""Fill and prune the store of file contents from which snapshots are unpacked."""
+
+import contextlib
+import fcntl
+import os
+from typing import Iterable, Iterator, List, Tuple
+
+from ..system import files
+from ..system.errors import GpuhopError
+from . import blobs, paths
+
+
+def missing(folder: str, hashes: List[str]) -> List[str]:
+    """Return those that the store lacks, or holds damaged. The job's manifest must name them already."""
+    os.makedirs(blobs.folder(folder), 0o700, exist_ok=True)
+    with _lock(folder, fcntl.LOCK_SH):  # A prune that began before the manifest was there must end first.
+        return [digest for digest in sorted(set(hashes)) if not blobs.is_sound(folder, digest)]
+
+
+def put(folder: str, pieces: List[Tuple[str, int, bytes, bool]]) -> None:
+    """Each piece is a hash, an offset, the bytes from there, and whether they are the last."""
+    for digest, offset, data, is_last in pieces:
+        draft = f"{blobs.folder(folder)}/.{digest}.{os.path.basename(folder)}"
+        with open(draft, "r+b" if offset else "wb") as file:
+            file.seek(offset)
+            file.write(data)
+        if is_last:
+            os.replace(draft, f"{blobs.folder(folder)}/{digest}")
+
+
+def prune(folder: str, needed: Iterable[str] = ()) -> None:
+    """After the job in `folder` is removed, drop the contents that no other job names and that are not `needed`."""
+    store, jobs = blobs.folder(folder), os.path.dirname(folder)
+    if not files.list_folder(store):
+        return
+    with _lock(folder, fcntl.LOCK_EX):
+        unused = set(files.list_folder(store)).difference(needed)
+        for job_id in files.list_folder(jobs):
+            try:
+                manifest = files.read_json(f"{jobs}/{job_id}/{paths.MANIFEST}")
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except (GpuhopError, OSError):
+                return  # What that job needs is unknown.
+            unused.difference_update(entry[0] for entry in manifest["files"].values())
+        for name in unused:
+            # A draft is named for its job, and is in use for as long as that job exists.
+            if not (name.startswith(".") and os.path.exists(f"{jobs}/{name.rpartition('.')[2]}")):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(f"{store}/{name}")
+
+
+@contextlib.contextmanager
+def _lock(folder: str, kind: int) -> Iterator[None]:
+    """Go on without it where the disk is full or has no locks. The runner still checks each blob that it unpacks."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            fcntl.flock(stack.enter_context(open(f"{blobs.folder(folder)}.lock", "a+b")), kind)
+        yield

@@ -1,0 +1,154 @@
+"""Claim a start of a shard, and tell whether one is still alive."""
+
+import contextlib
+import errno
+import fcntl
+import os
+from typing import List, NamedTuple, Optional, Tuple
+
+from ..system import files, processes
+from ..system.errors import GpuhopError
+from ..system.files import Json
+from . import paths
+from .journal import Ledger
+from .spec import Job
+
+
+class Start(NamedTuple):
+    folder: str
+    shard: int
+    name: str
+    submission: int
+    former: List[str]
+    journal_fd: int
+    restarts: int  # How often the scheduler has started this submission before.
+    unseen: int = 0  # How many of those starts left nothing in this folder.
+    member: int = 0  # Which of a task's pods this is,
+    members: int = 1  # and of how many.
+
+
+def list_starts(folder: str, shard: Optional[int] = None) -> List[str]:
+    names = paths.starts_in_order(files.list_folder(f"{folder}/{paths.STARTS}"))
+    return [name for name in names if shard is None or paths.parse_start(name)[0] == shard]
+
+
+def of_submission(folder: str, shard: int, number: int) -> List[str]:
+    owners = ((name, read_optional(f"{folder}/{paths.owner(name)}")) for name in list_starts(folder, shard))
+    return [name for name, owner in owners if owner and owner.get("submission") == number]
+
+
+def read_optional(path: str) -> Optional[Json]:
+    """None for a file that is not there yet, or that a power cut left empty."""
+    try:
+        return files.read_json(path)
+    except files.NewerFormat:
+        raise
+    except (FileNotFoundError, GpuhopError):
+        return None
+
+
+def has_ended(folder: str, name: str) -> bool:
+    return bool((read_optional(f"{folder}/{paths.summary(name)}") or {}).get("ended"))
+
+
+def outcome(folder: str) -> Optional[str]:
+    """The state in which the newest start of a job ended. None while it goes on."""
+    names = list_starts(folder)
+    is_alive = bool(names) and runner_is_alive(folder, names[-1]) is not False
+    summary = (read_optional(f"{folder}/{paths.summary(names[-1])}") if names else None) or {}
+    return summary["state"] if summary.get("ended") else None if is_alive else "lost"
+
+
+def runner_is_alive(folder: str, name: str) -> Optional[bool]:
+    """None if it is on another host."""
+    owner = read_optional(f"{folder}/{paths.owner(name)}")
+    if owner is None:
+        return False
+    alive = processes.is_alive(owner)
+    if alive is False and owner["boot"] == processes.boot_id():
+        return _is_locked(f"{folder}/{paths.journal(name)}")  # It may be in another PID namespace.
+    return alive
+
+
+def replay(folder: str, job: Job, shard: int, names: List[str]) -> Ledger:
+    ledger = Ledger.of(job, shard)
+    for name in names:
+        with contextlib.suppress(FileNotFoundError):
+            ledger.replay(files.read_chunks(f"{folder}/{paths.journal(name)}"))
+        ledger.interrupt()
+    return ledger
+
+
+def recover_ledger(start: Start, job: Job) -> Ledger:
+    ledger = replay(start.folder, job, start.shard, start.former)
+    # A log proves an attempt that a damaged journal has forgotten, and must not be written to again.
+    if start.former and os.path.isdir(f"{start.folder}/{paths.LOGS}"):
+        for entry in os.scandir(f"{start.folder}/{paths.LOGS}"):
+            task, attempt = (entry.name.split(".") + [""])[:2]
+            if task.isdigit() and attempt.isdigit() and int(task) < job.total:
+                ledger.attempts[int(task)] = max(ledger.attempts[int(task)], int(attempt) + 1)
+    return ledger
+
+
+def last_words(log: str, lines: int = 1) -> Optional[str]:
+    try:
+        said = files.read_bytes(log).strip(b"\0\n").splitlines()
+    except OSError:
+        return None
+    return " / ".join(os.fsdecode(line).strip()[:300] for line in said[-lines:] if line.strip()) or None
+
+
+def claim(folder: str, shard: int, submission: int, former_is_dead: bool, unseen: int = 0) -> Start:
+    """`former_is_dead` is someone's word for a former start on another host."""
+    former = list_starts(folder, shard)
+    if former and not has_ended(folder, former[-1]):
+        alive = runner_is_alive(folder, former[-1])
+        if alive or (alive is None and not former_is_dead):
+            raise GpuhopError("the job's former start may still be running")
+    restarts = len(of_submission(folder, shard, submission))
+    if _is_superseded(folder, shard, submission):
+        raise GpuhopError("the job has been resumed since this was submitted")
+    name = paths.start_name(shard, (paths.parse_start(former[-1])[1] if former else 0) + unseen + 1)
+    # Renaming a full folder is as exclusive as mkdir, and leaves no moment in which it has no owner.
+    draft, fd = _draft(folder, submission)
+    try:
+        os.rename(f"{folder}/{paths.STARTS}/{draft}", f"{folder}/{paths.STARTS}/{name}")
+    except OSError as error:
+        if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
+            raise GpuhopError("another runner has just started this job") from None
+        raise
+    return Start(folder, shard, name, submission, former, fd, restarts + unseen, unseen)
+
+
+def claim_aside(folder: str, submission: int, member: int) -> Start:
+    """A start that no reader sees, for a task's second and later pods. The first keeps the journal."""
+    name, fd = _draft(folder, submission)
+    return Start(folder, 0, name, submission, [], fd, 0, member=member)
+
+
+def _draft(folder: str, submission: int) -> Tuple[str, int]:
+    draft = f".{os.urandom(4).hex()}"
+    os.makedirs(f"{folder}/{paths.STARTS}/{draft}")
+    owner = dict(processes.identity(), submission=submission)
+    files.write_atomically(f"{folder}/{paths.owner(draft)}", files.pack(owner))
+    fd = os.open(f"{folder}/{paths.journal(draft)}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    with contextlib.suppress(OSError):  # Some cluster file systems have no locks.
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    return draft, fd
+
+
+def _is_superseded(folder: str, shard: int, submission: int) -> bool:
+    """A scheduler may take a job long after it seemed to have dropped it."""
+    later = read_optional(f"{folder}/{paths.submission(submission + 1)}")
+    if later is None:
+        return False
+    return shard in (later.get("shards") or [shard]) or _is_superseded(folder, shard, submission + 1)
+
+
+def _is_locked(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

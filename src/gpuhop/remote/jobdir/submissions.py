@@ -1,0 +1,75 @@
+"""Claim, withdraw and cancel a job's numbered submissions."""
+
+import contextlib
+import os
+import time
+from typing import Optional
+
+from ..system import files, processes
+from ..system.errors import GpuhopError
+from ..system.files import Json
+from . import paths, starts
+
+_PATIENCE_SECONDS = 20.0
+
+
+def claim(folder: str, submission: Json, token: str) -> bool:
+    """False if this very request, known by its token, was made before, and has had time to finish."""
+    path = f"{folder}/{paths.submission(submission['number'])}"
+    try:
+        document = dict(submission, submitter=processes.identity(), token=token)
+        files.write_atomically(path, files.pack(document), exclusive=True)
+    except FileExistsError:
+        earlier = starts.read_optional(path) or {}
+        if earlier.get("token") == token:
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            while processes.is_alive(earlier["submitter"]) and time.monotonic() < deadline:
+                time.sleep(0.1)
+            return False
+        job_id = os.path.basename(folder)
+        raise GpuhopError(
+            f"job {job_id} has just been resumed by another command. Try `gpuhop wait {job_id}`"
+        ) from None
+    # Whoever cancels marks the draft first, and then looks for this claim. So one of the two sees the other.
+    if submission["number"] == 1 and os.path.exists(f"{folder}/{paths.cancellation(0)}"):
+        withdraw(folder, 1)
+        raise GpuhopError(f"job {os.path.basename(folder)} was cancelled by another command before it was submitted")
+    return True
+
+
+def check_is_newest(folder: str, number: Optional[int]) -> None:
+    if number is not None and os.path.exists(f"{folder}/{paths.submission(number + 1)}"):
+        raise GpuhopError("it has just been resumed by another command")
+
+
+def withdraw(folder: str, number: int) -> None:
+    """For a submission that certainly started nothing."""
+    names = [name for name in os.listdir(f"{folder}/{paths.SUBMISSIONS}") if name.startswith(f"{number}.")]
+    for name in sorted(names, key=lambda name: name.endswith(".json")):
+        os.unlink(f"{folder}/{paths.SUBMISSIONS}/{name}")
+
+
+def mark_cancelled(folder: str, number: int) -> None:
+    # An empty file fits on a full disk. If even that fails, a signal still stops the job.
+    with contextlib.suppress(OSError):
+        open(f"{folder}/{paths.cancellation(number)}", "a").close()
+
+
+def identity() -> Json:
+    return processes.identity()
+
+
+def may_be_alive(who: Optional[Json]) -> bool:
+    return who is not None and processes.is_alive(who) is not False
+
+
+def is_being_made(folder: str, number: int) -> bool:
+    """Whether the command that claimed it may still be alive."""
+    return may_be_alive((starts.read_optional(f"{folder}/{paths.submission(number)}") or {}).get("submitter"))
+
+
+def rewrite_draft(folder: str, submission: Json) -> None:
+    """Submission 0 is never run. It holds the settings of a job or stage whose turn has not come."""
+    files.write_atomically(f"{folder}/{paths.submission(0)}", files.pack(dict(submission, number=0, after=None)))
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(f"{folder}/{paths.cancellation(0)}")

@@ -1,0 +1,90 @@
+"""The folders that tasks work in: the unpacked snapshot, and a task's own copy of it."""
+
+import contextlib
+import os
+from typing import List
+
+from ..system import files
+from ..system.errors import GpuhopError
+from ..system.files import Json
+from . import paths
+from .spec import Job
+
+# The copy is made by the task's own process, so that a large one holds up no other slot.
+_COPY_AND_RUN = """set -e
+if [ ! -d "$2" ]; then mkdir -p "$3"; cp -fpPR "$1/." "$3"; mv "$3" "$2"; fi
+cd "$2/$4"; shift 4; exec "$@"
+"""
+
+
+def root(job_folder: str) -> str:
+    return os.path.dirname(os.path.dirname(job_folder))
+
+
+def workdir(folder: str, job: Job) -> str:
+    return os.path.normpath(os.path.join(folder, paths.CODE, job.workdir)) if job.snapshot else job.workdir
+
+
+def in_own_copy(folder: str, job: Job, task: int, argv: List[str]) -> List[str]:
+    copy = f"{paths.WORK}/{task}"
+    places = [f"{folder}/{paths.CODE}", f"{folder}/{copy}", f"{folder}/{paths.SEED}/{copy}", job.workdir]
+    return ["sh", "-c", _COPY_AND_RUN, "gpuhop", *places, *argv]
+
+
+def own_copy(folder: str, job: Job, task: int) -> Json:
+    """For a task that is not started by a command: the `argv` that makes the copy, and the `folder` to work in."""
+    return {"argv": in_own_copy(folder, job, task, ["true"]), "folder": f"{folder}/{paths.WORK}/{task}/{job.workdir}"}
+
+
+def prepare(folder: str, job: Job) -> None:
+    for name in (paths.LOGS, paths.OUT) + ((paths.WORK,) if job.task_dirs else ()):
+        os.makedirs(f"{folder}/{name}", exist_ok=True)
+    if job.snapshot and not os.path.isdir(f"{folder}/{paths.CODE}"):
+        _unpack(folder, job)
+
+
+def _unpack(folder: str, job: Job) -> None:
+    """Copies, never links: a job that overwrites a file must not change another job's."""
+    import shutil
+
+    from . import blobs
+
+    draft = f"{folder}/.{paths.CODE}.{os.urandom(4).hex()}"
+    manifest = files.read_json(f"{folder}/{paths.MANIFEST}")
+    try:
+        _begin_with_seed(f"{folder}/{paths.SEED}/{paths.CODE}", draft)
+        for path, (digest, _size, mode, modified) in manifest["files"].items():
+            copy = _with_parent(f"{draft}/{path}")
+            blobs.copy(folder, digest, copy, path)
+            os.chmod(copy, mode)
+            os.utime(copy, (modified, modified))
+        for path, destination in manifest["links"].items():
+            os.symlink(destination, _with_parent(f"{draft}/{path}"))
+        for path in manifest["folders"] + ([] if os.path.isabs(job.workdir) else [job.workdir]):
+            os.makedirs(f"{draft}/{path}", exist_ok=True)
+        os.rename(draft, f"{folder}/{paths.CODE}")
+    except (GpuhopError, OSError):
+        shutil.rmtree(draft, ignore_errors=True)
+        if not os.path.isdir(f"{folder}/{paths.CODE}"):  # Otherwise another shard was quicker.
+            raise
+
+
+def _begin_with_seed(seed: str, draft: str) -> None:
+    """The seed is the outputs of the job that this one is --from. Today's code goes on top."""
+    import shutil
+
+    if not os.path.isdir(seed):
+        os.makedirs(draft)
+        return
+    try:  # Links, so that nothing is copied twice, and the seed is still whole if this start is cut short.
+        shutil.copytree(seed, draft, symlinks=True, copy_function=os.link)
+    except shutil.Error:
+        shutil.rmtree(draft)
+        shutil.copytree(seed, draft, symlinks=True)
+
+
+def _with_parent(path: str) -> str:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    return path

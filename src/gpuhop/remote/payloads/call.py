@@ -1,0 +1,179 @@
+"""Make one call of `gpuhop.map`, and store what it returns or raises."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import io
+import operator
+import os
+import pickle
+import re
+import sys
+import traceback
+import types
+from typing import Any, Callable, List, NoReturn, Optional, Tuple
+
+from ..jobdir import calls, paths
+from ..jobdir.payloads import PACKAGE
+from ..system import files
+from ..system.files import Json
+from .warm import modules
+
+_ADDRESS = re.compile(r"0x[0-9a-f]+")
+
+
+def main() -> NoReturn:
+    out, task = os.environ["GPUHOP_OUT"], int(os.environ["GPUHOP_TASK"])
+    folder = os.path.dirname(os.path.dirname(out))
+    with open(f"{folder}/{paths.CALLS}", "rb") as file:
+        entries = [calls.read_entry(file, number) for number in (calls.HEADER, calls.FUNCTION, calls.FIRST_CALL + task)]
+    header = files.unpack(entries.pop(0), paths.CALLS)
+    is_alike = header["python"] == "{}.{}".format(*sys.version_info)
+    if header["needs_same_python"] and not is_alike:
+        sys.exit(
+            f"the job's Python is {sys.version.split()[0]} and yours is {header['python']}, so "
+            f"{header['needs_same_python']} cannot be sent: its code would travel as bytecode. Move it to a module of "
+            "the project and import it from there, or choose a matching Python with `python=`"
+        )
+    if sys.argv[1:] == ["check"]:
+        sys.exit(0)
+    copy = next(filter(os.path.isdir, (f"{folder}/{paths.WORK}/{task}", f"{folder}/{paths.CODE}")), None)
+
+    def moved(path: str) -> str:
+        """Where a file or folder of the client's project is for this call."""
+        is_inside = f"{path}/".startswith(header["root"] + "/") and "-packages" not in path
+        return copy + path[len(header["root"]) :] if copy and is_inside else path
+
+    _extend_path([path for path in map(moved, header["path"]) if path not in sys.path])
+    result = _Result(f"{out}/{calls.RESULT}", by_value=is_alike)
+    try:
+        function, arguments = _load(entries, moved)
+        value = function(*arguments)
+    except (Exception, SystemExit) as error:
+        result.store_error(error.with_traceback(error.__traceback__ and error.__traceback__.tb_next))
+        sys.exit(calls.RAISED_EXIT)
+    try:
+        result.store({}, value)
+    except Exception as error:
+        result.store_error(error, "its result cannot be pickled")
+        sys.exit(calls.RAISED_EXIT)
+    sys.exit(0)
+
+
+def _extend_path(folders: List[str]) -> None:
+    """The user's modules outrank those of the same name that a fork server has loaded."""
+    sys.path[:0] = folders
+    for folder in (folder for folder in folders if os.path.isdir(folder) and "-packages" not in folder):
+        for entry in os.listdir(folder):
+            name = entry[:-3] if entry.endswith(".py") else entry
+            is_module = name in sys.modules and (name != entry or os.path.exists(f"{folder}/{entry}/__init__.py"))
+            if is_module and name != "__main__" and not modules.file_of(sys.modules[name]).startswith(f"{folder}/"):
+                for loaded in [each for each in sys.modules if f"{each}.".startswith(f"{name}.")]:
+                    del sys.modules[loaded]
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, moved: Callable[[str], str]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._moved = moved
+
+    def find_class(self, module: str, name: str) -> Any:
+        """The job's environment may have another release of cloudpickle, or none."""
+        if module.partition(".")[0] != "cloudpickle":
+            return super().find_class(module, name)
+        found = super().find_class(f"{PACKAGE}.{module}", name)
+        return functools.partial(self._restore, found) if name.endswith("_setstate") else found
+
+    def _restore(self, set_state: Any, thing: Any, state: object) -> None:
+        """What the script defined gets its name back, for `torch.save` and `multiprocessing` to find it by."""
+        set_state(thing, state)
+        if thing.__module__ == "__main__" and thing.__qualname__.isidentifier():
+            vars(sys.modules["__main__"]).setdefault(thing.__qualname__, thing)
+        if getattr(thing, "__globals__", {}).get("__file__"):
+            thing.__globals__["__file__"] = self._moved(thing.__globals__["__file__"])
+
+
+class _Absent(types.ModuleType):
+    """So that a module which says `import gpuhop` can be imported where that is not installed."""
+
+    def __getattr__(self, name: str) -> Any:
+        def refuse(*args: object, **kwargs: object) -> NoReturn:
+            raise RuntimeError(f'gpuhop.{name} was called inside a job. Put it under `if __name__ == "__main__":`')
+
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return type(name, (Exception,), {}) if name[0].isupper() else refuse
+
+
+def _load(entries: Any, moved: Callable[[str], str]) -> Tuple[Callable[..., object], Any]:
+    if "gpuhop" not in sys.modules and importlib.util.find_spec("gpuhop") is None:
+        sys.modules["gpuhop"] = _Absent("gpuhop")
+    os.environ[calls.LOADING_VARIABLE] = "1"
+    try:
+        return _Unpickler(entries.pop(0), moved).load(), _Unpickler(entries.pop(), moved).load()
+    finally:
+        del os.environ[calls.LOADING_VARIABLE]
+
+
+class _Result:
+    def __init__(self, path: str, by_value: bool) -> None:
+        """Without `by_value` no code is pickled, since the client's Python could not read it."""
+        self._path = path
+        self._pid = os.getpid()
+        self._attempt = int(os.environ["GPUHOP_ATTEMPT"])
+        self._pickler: Any = pickle
+        if by_value:
+            self._pickler = importlib.import_module(f"{PACKAGE}.cloudpickle")
+
+    def store(self, header: Json, value: object) -> None:
+        if os.getpid() != self._pid:  # The function has forked, and this is its child.
+            return
+        draft = f"{self._path}.part"
+        try:
+            with open(draft, "wb") as file:
+                file.write(b"%d\n" % self._attempt + files.pack(header))
+                self._pickler.dump(value, file, protocol=calls.PROTOCOL)
+            os.replace(draft, self._path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft)
+
+    def store_error(self, error: BaseException, meaning: Optional[str] = None) -> None:
+        text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+        sys.stderr.write(text)
+        summary = traceback.format_exception_only(type(error), error)[-1].strip()
+        header = {"error": f"{meaning}: {summary}" if meaning else summary, "traceback": text}
+        forms = (
+            [] if meaning or isinstance(error, (SystemExit, StopIteration)) else [error, _Rebuilt(error, self._plain)]
+        )
+        self.store(header, next((form for form in forms if self._survives(form, error)), None))
+
+    def _survives(self, form: object, error: Optional[BaseException]) -> bool:
+        """Unpickling calls an exception's class with its `args`, which many do not expect."""
+        try:
+            copy = pickle.loads(self._pickler.dumps(form, protocol=calls.PROTOCOL))
+            return form is not error or _ADDRESS.sub("", str(copy)) == _ADDRESS.sub("", str(error))
+        except Exception:
+            return False
+
+    def _plain(self, value: object) -> object:
+        return value if self._survives(value, None) else repr(value)
+
+
+class _Rebuilt:
+    """Unpickles as the exception, without calling its `__init__`."""
+
+    def __init__(self, error: BaseException, plain: Callable[[object], object]) -> None:
+        self._error = error
+        self._plain = plain
+
+    def __reduce__(self) -> Any:
+        kind = type(self._error)
+        base = next(each for each in kind.__mro__ if each.__module__ == "builtins")
+        state = {name: self._plain(value) for name, value in vars(self._error).items()}
+        return (
+            operator.methodcaller("__new__", kind),
+            (base,),
+            dict(state, args=tuple(map(self._plain, self._error.args))),
+        )

@@ -1,0 +1,1 @@
+"""The fork server of `--warm` imports libraries once and forks each task."""

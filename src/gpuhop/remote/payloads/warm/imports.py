@@ -1,0 +1,234 @@
+"""Import libraries ahead of the tasks, and notice when a task would have seen them differently."""
+
+import contextlib
+import importlib.util
+import itertools
+import os
+import re
+import signal
+import sys
+from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Mapping, Optional, Set
+
+from ...jobdir.payloads import PACKAGE
+from .modules import file_of, is_installed, is_library, is_standard
+from .scripts import ANY_VARIABLE, Script
+
+if TYPE_CHECKING:
+    from .generators import Generators
+
+# Read by the interpreter or by compiled libraries as they load, where no hook sees it.
+_READ_AT_START = re.compile(r"PYTHON|LD_|LC_|LANG$|TZ$|HOME$|MALLOC_|GLIBC_|UV_|VIRTUAL_ENV$")
+_READ_AT_LOAD = re.compile(r"G?OMP_|KMP_|MKL_|OPENBLAS_|NPY_|(PY)?TORCH_|ATEN_|(ONE)?DNNL?_|CUDNN_|XLA_|JAX_|TF_|GLOG_")
+_COMPILED = {"numpy", "torch", "jax", "tensorflow"}
+_NOT_INITIALIZED = 3
+_HANG_SECONDS = 10
+
+
+class Unfit(Exception):
+    def __init__(self, why: str, module: str = "", is_spoilt: bool = False) -> None:
+        super().__init__(why)
+        self.module = module
+        self.is_spoilt = is_spoilt
+
+
+class NotShareable(Unfit):
+    """Each task can make this import for itself, and the imports before it can still be made ahead."""
+
+
+class Libraries:
+    def __init__(self) -> None:
+        # Python has imported these before it looks beside any script.
+        self._at_start = set(itertools.takewhile(lambda name: name != PACKAGE, sys.modules))
+        self._reads: Dict[str, str] = {}  # Each variable, and the import that read it first.
+        self._tried: Set[str] = set()
+        self._is_checked = True
+        self._imported: List[str] = []
+        self._judged = 0  # How many of those the generators have been judged after.
+        self._generators: Optional[Generators] = None
+
+    def load(self, name: str, must_be_at: Optional[str] = None, is_asked_for: bool = False) -> None:
+        if name in sys.modules or name in self._tried:
+            return
+        parent = name.rpartition(".")[0]
+        if parent and (must_be_at or is_asked_for):
+            self.load(parent, is_asked_for=is_asked_for)
+        self._tried.add(name)
+        try:
+            spec = importlib.util.find_spec(name) if not parent or parent in sys.modules else None
+        except (ImportError, AttributeError, ValueError):
+            spec = None
+        if spec is None and is_asked_for and name not in sys.modules:
+            raise Unfit(f"--preload {name} names no module", is_spoilt=True)
+        path = spec.origin or "".join(list(spec.submodule_search_locations or [])[:1]) if spec else None
+        if not spec or not (is_asked_for or is_library(name, path)) or must_be_at not in (None, path):
+            return
+        threads = _python_threads()
+        try:
+            obstacle = self._import(name)
+        except (Exception, SystemExit) as error:
+            raise Unfit(f"importing {name} fails: {error!r}"[:300], name, is_spoilt=True) from None
+        if _has_touched_a_gpu():
+            raise Unfit(f"importing {name} touches CUDA", name, is_spoilt=True)
+        if _python_threads() > threads:
+            raise Unfit(f"importing {name} starts a thread", name, is_spoilt=True)
+        if obstacle:
+            raise NotShareable(f"importing {name} {obstacle}", name, is_spoilt=True)
+        self._imported.append(name)
+        self._is_checked = False
+
+    def _import(self, name: str) -> str:
+        """Return what the import did that tasks cannot share, if anything.
+
+        Python's own modules are not watched, since the modules that watch would make every fork slower.
+        """
+        top = name.partition(".")[0]
+        if top == PACKAGE or is_standard(top):
+            with self._noting_reads(name):
+                __import__(name)
+            return ""
+        from . import shared_files
+
+        with self._tracked_generators().watching(), self._noting_reads(name), shared_files.Watch() as watch:
+            __import__(name)
+        return watch.obstacle()
+
+    def _tracked_generators(self) -> "Generators":
+        from .generators import Generators
+
+        self._generators = self._generators or Generators()
+        return self._generators
+
+    def renew_generators(self) -> None:
+        """Call this in each fork."""
+        if self._generators:
+            self._generators.renew()
+
+    def load_lazy_part(self, name: str, path: Optional[str]) -> None:
+        """A task imports it after it may have seeded its generators, so it must leave them alone."""
+        count = len(self._imported)
+        self.load(name, path)
+        if len(self._imported) > count and self._generators and self._generators.have_changed():
+            raise Unfit(f"importing {name} seeds a random generator, or draws from one", name, is_spoilt=True)
+
+    def judge_generators(self) -> None:
+        if self._judged < len(self._imported) and "random" in sys.modules:
+            self._judged = len(self._imported)
+            if not self._tracked_generators().judge(self._imported):
+                why = "its imports seed a random generator, and could not be repeated to see whether the seed is fixed"
+                raise Unfit(why, self._imported[-1], is_spoilt=True)
+
+    def prove_forkable(self, last: str) -> None:
+        """Once a process has computed with OpenMP's threads, a fork of it hangs when it does."""
+        if self._is_checked or "torch" not in sys.modules:
+            return
+        self._is_checked = True
+        pid = os.fork()
+        if not pid:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(_HANG_SECONDS)
+            with contextlib.suppress(BaseException):
+                sys.modules["torch"].ones(1 << 17).add_(1)
+            os._exit(0)
+        if os.waitpid(pid, 0)[1]:
+            raise Unfit("an import computes with OpenMP's threads, which a fork would lack", last, is_spoilt=True)
+
+    def check_variables(self, changes: Mapping[str, Optional[str]]) -> None:
+        """`changes` are the task's variables, where they differ from the server's."""
+        for name, value in sorted(changes.items()):
+            if name in self._reads:
+                raise Unfit(f"their {name} would change the import of {self._reads[name]}", self._reads[name])
+            is_thread_count = name == "OMP_NUM_THREADS" and (value or "").isdigit()
+            if _READ_AT_START.match(name) or (_READ_AT_LOAD.match(name) and not is_thread_count):
+                raise Unfit(f"their {name}, which is read at start-up, differs from the first task's")
+
+    def check_script(self, script: Script, learned: Set[str]) -> None:
+        early = {name.partition(".")[0] for name in script.first}
+        late = sorted(name for name in (script.named | learned) - early if is_installed(sys.modules.get(name)))
+        for name in sorted(script.sets):
+            readers = (
+                script.named.intersection(late)
+                if name == ANY_VARIABLE
+                else _COMPILED.intersection(late)
+                if _READ_AT_LOAD.match(name)
+                else []
+            )
+            reader = self._reads.get(name)
+            if readers or (reader and reader not in script.first):
+                module, what = min(readers) if readers else reader or "", name.replace(ANY_VARIABLE, "variables")
+                raise Unfit(f"the script sets {what}, which could change the import of {module}", module)
+
+    def check_folder(self, folder: str) -> None:
+        """A file beside the script outranks a library of the same name."""
+        for entry in os.listdir(folder):
+            name = entry[:-3] if entry.endswith(".py") else entry
+            is_taken = name in sys.modules and name not in self._at_start and name not in sys.builtin_module_names
+            is_module = is_taken and (name != entry or os.path.exists(f"{folder}/{entry}/__init__.py"))
+            if is_module and not file_of(sys.modules[name]).startswith(f"{folder}/{entry}"):
+                raise Unfit(f"the project's {entry} has the name of a module that is already imported")
+
+    @contextlib.contextmanager
+    def _noting_reads(self, module: str) -> Iterator[None]:
+        kind: Any = type(os.environ)
+        get, iterate = kind.__getitem__, kind.__iter__
+        in_bulk: Set[str] = set()  # A copy of all variables tells nothing.
+
+        def noting_get(environ: Any, name: Any) -> Any:
+            # PyTorch parses the list of GPUs afresh each time.
+            is_kept = all(sys._getframe(up).f_code.co_name != "_parse_visible_devices" for up in (1, 2, 3))
+            if name not in in_bulk and is_kept:
+                self._reads.setdefault(os.fsdecode(name), module)
+            in_bulk.discard(name)
+            return get(environ, name)
+
+        def noting_iterate(environ: Any) -> Any:
+            in_bulk.update(iterate(environ))
+            return iterate(environ)
+
+        kind.__getitem__, kind.__iter__ = noting_get, noting_iterate
+        try:
+            yield
+        finally:
+            kind.__getitem__, kind.__iter__ = get, iterate
+
+
+@contextlib.contextmanager
+def noting_writes() -> Iterator[Set[str]]:
+    """The variables that the task's own code sets, which a reading of it may have missed."""
+    kind: Any = type(os.environ)
+    put, written = kind.__setitem__, set()
+
+    def noting_put(environ: Any, name: Any, value: Any) -> None:
+        put(environ, name, value)
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+            frame = frame.f_back
+        if "dotenv" in frame.f_code.co_filename or not is_library("", frame.f_code.co_filename):
+            written.add(os.fsdecode(name))
+
+    kind.__setitem__ = noting_put
+    try:
+        yield written
+    finally:
+        kind.__setitem__ = put
+
+
+def _python_threads() -> int:
+    return len(sys._current_frames())
+
+
+def _has_touched_a_gpu() -> bool:
+    """PyTorch's own flag is not enough: `is_available()` starts the driver and does not set it."""
+    with contextlib.suppress(KeyError, AttributeError):
+        if sys.modules["torch.cuda"].is_initialized():
+            return True
+    if getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
+        return True
+    with contextlib.suppress(ImportError, OSError, AttributeError):
+        import ctypes
+
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED:
+            return True
+    return os.path.exists("/dev/kfd") and any(
+        os.path.realpath(f"/proc/self/fd/{fd}") == "/dev/kfd" for fd in os.listdir("/proc/self/fd")
+    )

@@ -1,0 +1,45 @@
+"""Tell where a module comes from: the standard library, an installed package, or the user's own code."""
+
+import functools
+import importlib.util
+import os
+import sys
+from typing import Optional
+
+from ...jobdir.payloads import PACKAGE
+
+_STANDARD = os.path.dirname(os.__file__) + "/"
+
+
+def is_library(name: str, path: Optional[str]) -> bool:
+    """Anything else is the user's own, and runs afresh in each task."""
+    return name.startswith(PACKAGE + ".") or bool(path and ("-packages/" in path or path.startswith(_STANDARD)))
+
+
+def is_installed(module: object) -> bool:
+    return "-packages/" in file_of(module)
+
+
+def is_standard(top: str) -> bool:
+    path = origin(top)
+    is_inside_python = top in (*sys.builtin_module_names, "__main__") or path == "frozen"
+    return is_inside_python or (path.startswith(_STANDARD) and "-packages/" not in path)
+
+
+@functools.lru_cache(maxsize=None)
+def origin(top: str) -> str:
+    """Return the file of a top-level module without importing it. It is empty for a namespace or a missing one."""
+    try:
+        spec = importlib.util.find_spec(top)
+    except (ImportError, AttributeError, ValueError):
+        return ""
+    return (spec and spec.origin) or ""
+
+
+def file_of(module: object) -> str:
+    """Return a module's file without waking a lazy module."""
+    try:
+        path = object.__getattribute__(module, "__dict__").get("__file__")
+    except AttributeError:
+        return ""
+    return path if isinstance(path, str) else ""

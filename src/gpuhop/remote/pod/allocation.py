@@ -1,0 +1,106 @@
+"""What the runner does only in a pod, which is its image and holds just its own GPUs."""
+
+import os
+import time
+from array import array
+from typing import Optional
+
+from ..gpus import pool
+from ..jobdir import paths, starts
+from ..jobdir.journal import Ledger
+from ..jobdir.pod_spec import NODE_VARIABLE, ORDER_VARIABLE, REQUEUE_EXIT, RESTARTS_VARIABLE, Order
+from ..jobdir.spec import Job, Settings
+from ..jobdir.starts import Start
+from ..runner.agent import task_env
+from ..runner.coordinator import placement
+from ..runner.coordinator.recorder import Result
+from ..schedulers.base import Batch, Limit
+from ..system import formatting
+from ..system.files import known_fields, loads
+
+_MASTER_PORT = "29500"
+_SECONDS_TO_HAND_OVER = {True: 30.0, False: 300.0}  # With storage that lasts, and without.
+# The image is thrown away, so PEP 668 has nothing to protect.
+_PIP = {"PIP_BREAK_SYSTEM_PACKAGES": "1", "UV_BREAK_SYSTEM_PACKAGES": "1", "PIP_ROOT_USER_ACTION": "ignore"}
+
+
+def take_order() -> Order:
+    return known_fields(Order, loads(os.fsencode(os.environ.pop(ORDER_VARIABLE))))
+
+
+def node(order: Order) -> int:
+    return int(os.environ.get(NODE_VARIABLE, "0")) if order.peers else 0
+
+
+def claim(order: Order) -> Start:
+    if node(order):
+        return starts.claim_aside(order.folder, order.submission, node(order))
+    # Without lasting storage, only the service can tell that there were pods before this one.
+    unseen = 0 if order.is_durable else int(os.environ.get(RESTARTS_VARIABLE) or 0)
+    start = starts.claim(order.folder, order.shard, order.submission, former_is_dead=True, unseen=unseen)
+    return start._replace(members=len(order.peers) or 1)
+
+
+def fit(order: Order, job: Job, settings: Settings) -> Settings:
+    """The settings as they apply inside the pod."""
+    os.environ.update({**_PIP, **os.environ})
+    found = pool.discover(os.environ) if settings.gpus else None
+    if settings.gpus and found and not found.gpus and not found.inherited:  # The image has no nvidia-smi.
+        os.environ[pool.CUDA] = ",".join(map(str, range(settings.gpus)))
+    env = dict(settings.env)
+    if order.peers:
+        meeting = task_env.rendezvous(order.peers[0], _MASTER_PORT, len(order.peers), node(order))
+        env = {**meeting, **env, **task_env.chosen_by_user(env)}
+    # A container sees all of its host's cores.
+    slots = settings.slots or (settings.cpus if job.kind == "sweep" and not settings.gpus else None)
+    return settings._replace(image=None, mounts=[], nodes=None, share=True, env=env, slots=slots)
+
+
+class PodBatch(Batch):
+    def __init__(self, start: Start, settings: Settings, order: Order) -> None:
+        super().__init__(start, settings)
+        self._order = order
+        self._cost_reason = f"reached its cost limit of {formatting.money(settings.cost_limit or 0)}"
+        if settings.stage:
+            self._cost_reason = f"used up its share, {formatting.money(settings.budget or 0)}, of the job's cost limit"
+        self.service = order.service
+
+    @property
+    def is_over_its_requeues(self) -> bool:
+        return self._start.restarts > (self._settings.max_requeues if self._settings.requeue else 0)
+
+    def begin(self, ledger: Ledger) -> None:
+        if self._order.peers:
+            ledger.attempts[0] = self._order.attempt
+        elif self._start.unseen:  # The client may hold those pods' logs, whose names must not be used again.
+            used = self._start.unseen * (self._settings.retries + 1)
+            ledger.attempts = array("I", (attempts + used for attempts in ledger.attempts))
+        if self._settings.secrets and os.path.exists(self._secrets()):
+            placement.load_secrets(self._start, self._settings)
+
+    def limit(self) -> Optional[Limit]:
+        own = super().limit()
+        if self._order.deadline is None:
+            return own
+        left = self._order.deadline - time.time()
+        reserve = self._settings.grace + min(_SECONDS_TO_HAND_OVER[self._order.is_durable], left / 10)
+        reason = (
+            self._cost_reason if self._order.is_paid_out else f"reached the longest time that {self.service} allows"
+        )
+        paid = Limit(max(left - reserve, left / 2, 0.001), reason)
+        return min(own, paid) if own else paid
+
+    def conclude(self, result: Result, was_interrupted: bool) -> Result:
+        starts_afresh = result.state == "timeout" and self._order.is_requeued and not self._order.is_durable
+        if result.reason != self._cost_reason and not starts_afresh:
+            result = super().conclude(result, was_interrupted)
+        if not result.requeue and os.path.exists(self._secrets()):
+            os.unlink(self._secrets())
+        return result
+
+    def leave(self, result: Result) -> int:
+        code = super().leave(result)
+        return REQUEUE_EXIT if result.requeue and self._order.is_requeued else 1 if code == REQUEUE_EXIT else code
+
+    def _secrets(self) -> str:
+        return f"{self._start.folder}/{paths.secrets(self._start.submission, self._start.shard)}"

@@ -1,0 +1,209 @@
+"""A pod's first process: unpack the job, run the runner, and see that the results get out.
+
+runner.pyz pod ORDER_FILE
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from typing import Callable, Dict, Iterable, Optional
+
+from ..host import file_access
+from ..jobdir import inherit, outputs, paths, shard_state, starts, submissions
+from ..jobdir.pod_spec import ORDER_VARIABLE, Order
+from ..jobdir.pod_spec import desk as desk_of
+from ..system import files
+from ..system.errors import GpuhopError, explain
+from . import allocation, archive, heartbeat
+from .log_stream import WHOLE, Feeder, Piece, sizes, to_line
+
+_TURN_SECONDS = 0.1
+# A pod's log is rotated at 10 MB, unless the cluster says otherwise, and only the newest part can be read.
+_RECAP_EVERY_BYTES = 2 << 20
+_SAFE_FROM_ROTATION_BYTES = 8 << 20
+_MOST_KEPT_BYTES = 3 << 20
+_EVICTED_SECONDS = 15.0
+_DRAIN_SECONDS = 30.0  # For a client that is following, where the storage lasts.
+
+
+def main() -> None:
+    document = files.read_json(sys.argv[2])
+    os.environ.update(document.get("secrets", {}))
+    if sys.argv[2].startswith(desk_of("")):
+        os.unlink(sys.argv[2])
+    order = files.known_fields(Order, document)
+    if order.paid_seconds:
+        order = order._replace(deadline=time.time() + order.paid_seconds)
+    try:
+        sys.exit(_Pod(order).run())
+    except GpuhopError as error:
+        sys.exit(str(error))
+    except OSError as error:
+        sys.exit(explain(error, order.folder))
+
+
+class _Pod:
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self._folder = order.folder
+        self._node = allocation.node(order)
+        self._runner: Optional[subprocess.Popen[bytes]] = None
+        self._is_evicted = False
+        self._lines = 0
+        self._printed = 0
+        self._recap_at = 0
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._pass_on)
+
+    def run(self) -> int:
+        order = self._order
+        os.makedirs(desk_of(order.name), exist_ok=True)
+        self._unpack()
+        former = [] if self._node else starts.of_submission(self._folder, order.shard, order.submission)
+        last = starts.read_optional(f"{self._folder}/{paths.summary(former[-1])}") if former else None
+        if last and last["ended"] and not last.get("requeue"):
+            print("this job has run already")
+            return 0  # Anything else would have it made yet again.
+        self._lines = len(former)  # A gap in the numbers tells the client that there is more on the storage.
+        self._await_peers()
+        feeder = Feeder(self._folder, order.shard, sizes(self._folder))
+        code = self._attend(feeder)
+        if not self._node:
+            self._close(feeder)
+        elif code:
+            self._tell_why()
+        return code
+
+    def _pass_on(self, number: int, frame: object) -> None:
+        self._is_evicted = True
+        if self._runner is None:
+            sys.exit(128 + number)
+        self._runner.send_signal(signal.SIGTERM)
+
+    def _unpack(self) -> None:
+        order = self._order
+        mark = f"{self._folder}/{paths.unpacked(order.submission)}"
+        path = order.capsule
+        if path is None:
+            return
+        self._wait(lambda: os.path.exists(path) or os.path.exists(mark), order.linger)
+        if os.path.exists(mark):
+            return
+        if not os.path.exists(path):
+            raise GpuhopError("no client came to bring the job's code")
+        archive.unpack(path, self._folder)
+        files.write_atomically(f"{self._folder}/{paths.RUNNER}", files.read_bytes(sys.argv[0]))
+        parent = shard_state.read_job(self._folder).parent
+        if parent and order.is_durable and not starts.list_starts(self._folder):
+            inherit.hand_on(f"{os.path.dirname(self._folder)}/{parent}", self._folder)
+        files.write_atomically(mark, b"")
+        if not order.peers:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+    def _await_peers(self) -> None:
+        """A peer's name resolves once it has been scheduled. torchrun would give up on one that queues for long."""
+        if self._order.peers and _resolves("kubernetes.default.svc"):
+            while not all(map(_resolves, self._order.peers)):
+                time.sleep(0.5)
+
+    def _attend(self, feeder: Feeder) -> int:
+        order = self._order
+        argv = [sys.executable, "-I", "-S", sys.argv[0], self._folder, str(order.submission), str(order.shard), "--pod"]
+        env = {**os.environ, ORDER_VARIABLE: os.fsdecode(files.dumps(order._asdict()))}
+        self._runner = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=2, env=env, start_new_session=True)
+        threading.Thread(target=self._listen, daemon=True).start()
+        code = None
+        while code is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                code = self._runner.wait(_TURN_SECONDS)
+            if order.feeds and self._node:
+                self._print(feeder.growth(paths.task_log(0, order.attempt, self._node)))
+            elif order.feeds:
+                self._print(feeder.pieces())
+                if self._printed > self._recap_at + _RECAP_EVERY_BYTES:
+                    self._recap()
+        return 128 - code if code < 0 else code
+
+    def _listen(self) -> None:
+        """Where a pod cannot be entered, a cancel comes on standard input."""
+        with contextlib.suppress(OSError):
+            if os.read(0, 100).startswith(b"cancel"):
+                submissions.mark_cancelled(self._folder, self._order.submission)
+
+    def _close(self, feeder: Feeder) -> None:
+        order = self._order
+        kept = outputs.kept(self._folder)
+        size = sum(version[0] for _, version, _ in kept.values())
+        is_printed = order.feeds and size <= _MOST_KEPT_BYTES and self._printed + 2 * size < _SAFE_FROM_ROTATION_BYTES
+        if is_printed:
+            for name, (path, version, mode) in kept.items():
+                self._print([Piece(name, WHOLE, files.read_bytes(path), [version[1], mode])], compress=True)
+        if not order.is_durable:
+            seconds = 0.0 if is_printed else order.linger
+        else:
+            seconds = _DRAIN_SECONDS if order.linger and not order.feeds and heartbeat.is_attended(order.name) else 0.0
+        was_evicted = self._is_evicted
+        seconds = min(seconds, _EVICTED_SECONDS) if was_evicted else seconds
+        closing = {
+            "kept": {name: version for name, (_, version, _) in kept.items()},
+            "has_more": outputs.has_others(self._folder, kept),
+            "is_private": not order.is_durable or file_access.is_private(self._folder),
+            "lingers": bool(seconds),
+            "time": time.time(),
+        }
+        path = paths.closing(order.submission, order.shard)
+        files.write_atomically(f"{self._folder}/{path}", files.pack(closing))
+        if order.feeds:
+            self._recap()
+            self._print(feeder.document(path), compress=True)
+        self._wait(
+            lambda: self._is_evicted > was_evicted or heartbeat.is_released(order.name), seconds, not order.is_durable
+        )
+
+    def _recap(self) -> None:
+        """All that the job's state rests on, again, for a reader of a log that has been rotated."""
+        for start in starts.list_starts(self._folder, self._order.shard):
+            for name, at in ((paths.owner(start), WHOLE), (paths.journal(start), 0), (paths.summary(start), WHOLE)):
+                with contextlib.suppress(FileNotFoundError):
+                    self._print([Piece(name, at, files.read_bytes(f"{self._folder}/{name}"))], compress=True)
+        self._recap_at = self._printed
+
+    def _print(self, pieces: Iterable[Piece], compress: bool = False) -> None:
+        for piece in pieces:
+            self._lines += 1
+            self._printed += sys.stdout.buffer.write(to_line(self._lines, piece, compress))
+        sys.stdout.buffer.flush()
+
+    def _tell_why(self) -> None:
+        """Nobody reads the start of a second or later pod."""
+        said: Dict[float, str] = {}
+        for name in os.listdir(f"{self._folder}/{paths.STARTS}"):
+            owner = starts.read_optional(f"{self._folder}/{paths.owner(name)}") or {}
+            summary = starts.read_optional(f"{self._folder}/{paths.summary(name)}")
+            if summary and owner.get("host") == os.uname().nodename:
+                setup = starts.last_words(f"{self._folder}/{paths.setup_log(name, 0)}", 3)
+                said[summary["updated"]] = summary["reason"] + (
+                    f": {setup}" if setup and not summary["exit_code"] else ""
+                )
+        print(said[max(said)] if said else "its runner died")
+
+    def _wait(self, is_over: Callable[[], bool], seconds: float, extends: bool = True) -> None:
+        """With `extends`, also for as long as a client is at work."""
+        until = time.monotonic() + seconds
+        while seconds and not is_over():
+            if time.monotonic() > until and not (extends and heartbeat.is_attended(self._order.name)):
+                return
+            time.sleep(_TURN_SECONDS)
+
+
+def _resolves(name: str) -> bool:
+    try:
+        return bool(socket.getaddrinfo(name, None))
+    except OSError:
+        return False

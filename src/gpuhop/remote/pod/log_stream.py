@@ -1,0 +1,148 @@
+"""The changes to a job folder, in pieces, from which the client keeps a mirror of it."""
+
+import base64
+import os
+import zlib
+from typing import Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
+
+from ..host import file_access
+from ..jobdir import paths, starts
+from ..jobdir.journal import JournalParser
+from ..system import files
+
+MARK = b"@gpuhop "
+WHOLE = -1
+
+_PIECE_BYTES = 1 << 16
+_BATCH_BYTES = 4 << 20
+
+
+class Piece(NamedTuple):
+    path: str  # Within the job folder.
+    at: int  # An offset, or WHOLE.
+    data: bytes
+    stamp: Optional[List[int]] = None  # The modification time and mode of a kept file.
+
+
+def to_line(number: int, piece: Piece, compress: bool = False) -> bytes:
+    """Text stays readable, for whoever looks at the pod's log."""
+    fields: files.Json = {"n": number, "path": piece.path, "at": piece.at}
+    if compress:
+        fields.update(zlib=base64.b64encode(zlib.compress(piece.data)).decode(), stamp=piece.stamp)
+    else:
+        fields["text"] = os.fsdecode(piece.data)
+    return MARK + files.dumps(fields)
+
+
+def from_line(line: bytes) -> Optional[Tuple[int, Piece]]:
+    """None for any other line, and for one that a rotation has cut."""
+    try:
+        fields = files.loads(line.partition(MARK)[2])
+        data = zlib.decompress(base64.b64decode(fields["zlib"])) if "zlib" in fields else os.fsencode(fields["text"])
+        return fields["n"], Piece(fields["path"], fields["at"], data, fields.get("stamp"))
+    except (ValueError, KeyError, TypeError, zlib.error):
+        return None
+
+
+def sizes(folder: str) -> Dict[str, int]:
+    """Of the logs and journals in a job folder."""
+    tops = [paths.LOGS] + [f"{paths.STARTS}/{name}" for name in files.list_folder(f"{folder}/{paths.STARTS}")]
+    names = (f"{top}/{name}" for top in tops for name in files.list_folder(f"{folder}/{top}"))
+    return {name: os.path.getsize(f"{folder}/{name}") for name in names if name.endswith((".log", ".jsonl"))}
+
+
+class Feeder:
+    """A task's log comes before the event that ends it, and a journal before the summary that counts it."""
+
+    def __init__(self, folder: str, shard: int, known: Dict[str, int]) -> None:
+        """`known` has the size of each log and journal that the reader holds."""
+        self._folder = folder
+        self._shard = shard
+        self._sent = dict(known)
+        self._documents: Dict[str, bytes] = {}
+        self._journals: Dict[str, Tuple[JournalParser, int]] = {}
+        self._open_logs: Dict[int, List[str]] = {}
+        self._finished: Set[str] = set()
+
+    def pieces(self) -> Iterator[Piece]:
+        for start in starts.list_starts(self._folder, self._shard):
+            if start not in self._finished:
+                yield from self._of_start(start)
+
+    def growth(self, path: str, until: Optional[int] = None) -> Iterator[Piece]:
+        at = self._sent.get(path, 0)
+        try:
+            until = os.path.getsize(f"{self._folder}/{path}") if until is None else until
+        except FileNotFoundError:
+            return
+        while at < until:
+            data = file_access.read(f"{self._folder}/{path}", at, min(_PIECE_BYTES, until - at))
+            if not data:
+                return
+            self._sent[path] = at + len(data)
+            yield Piece(path, at, data)
+            at += len(data)
+
+    def document(self, path: str) -> List[Piece]:
+        data = file_access.read(f"{self._folder}/{path}", 0, -1)
+        if not data or data == self._documents.get(path):
+            return []
+        self._documents[path] = data
+        return [Piece(path, WHOLE, data)]
+
+    def _of_start(self, start: str) -> Iterator[Piece]:
+        summary = self.document(paths.summary(start))
+        yield from self.document(paths.owner(start)) + self.document(paths.environment(start))
+        has_ended = bool(summary and files.loads(summary[0].data).get("ended"))
+        if has_ended and start in self._journals:  # Whole again, for a reader of a log that has been rotated.
+            self._sent.pop(paths.usage(start), None)
+        parser, offset = self._journals.get(start) or (JournalParser(), 0)
+        data = file_access.read(f"{self._folder}/{paths.journal(start)}", offset, -1) or b""
+        self._journals[start] = parser, offset + len(data)
+        for event in parser.feed(data):
+            if event["event"] in ("started", "ended"):
+                for log in self._open_logs.pop(event["task"], []):
+                    yield from self.growth(log)
+                    self._sent.pop(log, None)
+            if event["event"] == "started":
+                members = range(event.get("members", 1))
+                self._open_logs[event["task"]] = [paths.task_log(event["task"], event["attempt"], m) for m in members]
+        open_logs = [log for logs in self._open_logs.values() for log in logs]
+        for log in [paths.setup_log(start, 0), paths.runner_log(start), paths.usage(start), *open_logs]:
+            yield from self.growth(log)
+        yield from self.growth(paths.journal(start), offset + len(data))
+        yield from summary
+        if has_ended:
+            self._finished.add(start)
+
+
+_feeders: Dict[Tuple[str, int, int], Tuple[Feeder, Iterator[Piece]]] = {}
+
+
+def changes(
+    folder: str, number: int, shard: int, known: Optional[Dict[str, int]]
+) -> Optional[Tuple[List[Piece], bool]]:
+    """The next pieces, and whether more are ready. Without `known` it goes on, or returns None if it cannot."""
+    key = folder, number, shard
+    if known is not None:
+        _feeders[key] = Feeder(folder, shard, known), iter(())
+    if key not in _feeders:
+        return None
+    feeder, rest = _feeders[key]
+    batch: List[Piece] = []
+    size = 0
+    for source in (rest, _with_closing(feeder, paths.closing(number, shard))):
+        for piece in source:
+            batch.append(piece)
+            size += len(piece.data)
+            if size > _BATCH_BYTES:
+                _feeders[key] = feeder, source
+                return batch, True
+    _feeders[key] = feeder, iter(())
+    return batch, False
+
+
+def _with_closing(feeder: Feeder, path: str) -> Iterator[Piece]:
+    closing = feeder.document(path)
+    yield from feeder.pieces()
+    yield from closing

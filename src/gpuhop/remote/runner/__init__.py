@@ -1,0 +1,1 @@
+"""The runner is the program beside the GPUs: a coordinator, and an agent on each node."""

@@ -1,0 +1,1 @@
+"""An agent owns one node's slots and processes."""

@@ -1,0 +1,211 @@
+"""The agent owns one node's GPUs and processes. It knows nothing of the queue or the journal.
+
+It takes and sends plain JSON messages, which `docs/architecture.md` lists.
+"""
+
+import os
+import signal
+from typing import Callable, List, Optional, Set, Tuple
+
+from ...gpus import layout, pool
+from ...jobdir import paths
+from ...jobdir.spec import Job, Settings
+from ...system import formatting
+from ...system.commands import NoAnswer
+from ...system.errors import GpuhopError, explain
+from ...system.files import Json, known_fields
+from ...system.loop import Loop
+from ...system.spawn import Environment, Launch
+from ..orphans import START_VARIABLE, owner_name
+from . import sampler
+from .attach import Door
+from .devices import Devices, Slot
+from .preflight import Examination
+from .tasks import Workers
+
+_QUEUE_POLL_SECONDS = 0.5
+_GROW_POLL_SECONDS = 2.0
+_AFTER_A_HANG_SECONDS = 600.0
+
+
+class Agent:
+    def __init__(self, loop: Loop, send: Callable[[Json], None], opening: Json) -> None:
+        self._loop = loop
+        self._send = send
+        self._opening = opening
+        self._job = known_fields(Job, opening["job"])
+        self._settings = known_fields(Settings, opening["settings"])
+        self._workers = Workers(loop, self._relay, opening, self._job, self._settings)
+        self._devices: Optional[Devices] = None
+        self._examination = Examination(loop, self._settings, send, self._passed)
+        self._door = Door(loop, opening, self._guest, lambda code: send({"is": "left", "code": code}))
+        self._sampler = sampler.Sampler(loop, self._settings, self._gpus_and_tasks, send)
+        self._busy_slots: Set[int] = set()
+        self._last_obstacles: List[str] = []
+        self._is_closing = False
+        self._handlers = {
+            "run": self._run,
+            "ranks": self._prepare_ranks,
+            "stop": lambda message: self._workers.stop(message["slot"], message.get("code")),
+            "release": self._release,
+            "look": self._look,
+            "close": self._close,
+        }
+        loop.after(0, lambda: self._guarded(self._open))
+
+    def receive(self, message: Json) -> None:
+        if not self._is_closing:
+            self._guarded(lambda: self._handlers[message["do"]](message))
+
+    def _guarded(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except GpuhopError as error:
+            self._send({"is": "failed", "reason": str(error)})
+        except OSError as error:
+            self._send({"is": "failed", "reason": explain(error)})
+
+    def _relay(self, message: Json) -> None:
+        if message["is"] == "ended":
+            self._busy_slots.discard(message["slot"])
+        self._send(message)
+
+    def _note(self, text: str) -> None:
+        self._send({"is": "note", "text": text})
+
+    def _open(self) -> None:
+        if self._is_closing:
+            return
+        self._workers.check_workdir()
+        given = pool.from_json(self._opening["pool"]) if self._opening["pool"] else None
+        self._layout = layout.plan(self._settings, self._job.kind == "sweep", os.environ, given)
+        owner = owner_name(self._job.id, self._opening["start"])
+        tasks = self._layout.slots if self._settings.ranks_per_gpu else self._opening["tasks"]
+        self._devices = Devices(self._loop, owner, self._settings, self._layout, tasks, self._note)
+        self._acquire()
+
+    def _poll(self) -> None:
+        self._guarded(self._acquire)
+
+    def _acquire(self) -> None:
+        assert self._devices
+        is_first = not self._devices.slots
+        try:
+            slots = self._devices.acquire()
+        except NoAnswer as error:  # Tasks that are running must not suffer for it.
+            self._send({"is": "waiting", "reason": str(error)} if is_first else {"is": "note", "text": str(error)})
+            self._loop.after(_QUEUE_POLL_SECONDS if is_first else _AFTER_A_HANG_SECONDS, self._poll)
+            return
+        obstacles = self._devices.obstacles
+        if not is_first:
+            for label in sorted({slot.device.label for slot in slots}):
+                self._note(f"{label} is free now, and joins the sweep")
+            self._offer(slots)
+        elif slots:
+            if obstacles:
+                self._note("passed over: " + "; ".join(obstacles))
+            self._send({"is": "granted", "slots": self._layout.slots, "cores": self._layout.slot_is_core})
+            self._sampler.start(lambda: None if self._is_closing else self._guarded(self._run_setup))
+        else:
+            if obstacles and obstacles != self._last_obstacles:
+                self._last_obstacles = obstacles
+                self._send({"is": "waiting", "reason": "waiting for GPUs: " + "; ".join(obstacles)})
+            self._loop.after(_QUEUE_POLL_SECONDS, self._poll)
+
+    def _gpus_and_tasks(self) -> List[Tuple[pool.Gpu, int]]:
+        """On a box, an idle GPU goes back to others. A scheduler's stay the job's, used or not."""
+        assert self._devices
+        gpus = self._devices.gpus
+        if self._settings.is_scheduled:
+            opened = [gpu for slot in self._devices.slots for gpu in slot.device.gpus]
+            allotted = self._layout.most_devices * self._layout.gpus_per_device
+            gpus = list(dict.fromkeys(opened + self._layout.candidates))[:allotted]
+        busy = [gpu for slot in self._busy_slots for gpu in self._devices.slots[slot].device.gpus]
+        return [(gpu, busy.count(gpu)) for gpu in gpus]
+
+    def _offer(self, slots: List[Slot]) -> None:
+        assert self._devices
+        if slots:
+            rows = [[s.number, s.device.number, s.device.label, bool(s.device.gpus)] for s in slots]
+            self._send({"is": "slots", "slots": rows, "port": slots[0].port.free_number()})
+        if self._devices.can_grow:
+            self._loop.after(_GROW_POLL_SECONDS, self._poll)
+
+    def _release(self, message: Json) -> None:
+        assert self._devices
+        self._loop.cancel(self._poll)
+        for number in message["devices"]:
+            self._devices.release(number)
+
+    def _run_setup(self) -> None:
+        assert self._devices
+        # With an image, the target's setup has already run, outside it.
+        commands = [*([] if self._settings.image else self._settings.target_setup), *self._settings.setup]
+        if commands:
+            log = paths.setup_log(self._opening["start"], self._opening["node"])
+            self._workers.set_up(commands, log, self._devices, self._setup_ended)
+        else:
+            self._examine()
+
+    def _setup_ended(self, code: int, env: Optional[Environment]) -> None:
+        assert self._devices
+        if env is None and not self._is_closing:
+            self._send({"is": "failed", "reason": formatting.setup_failure(code)})
+        elif not self._is_closing:
+            self._guarded(self._examine)
+
+    def _examine(self) -> None:
+        assert self._devices
+        if self._opening["node"] or "wrap" in self._opening:
+            self._passed()
+        else:
+            self._examination.start(self._workers.as_a_task(self._devices), self._devices.gpus, self._opening["folder"])
+
+    def _passed(self) -> None:
+        assert self._devices
+        try:
+            self._door.open()
+        except OSError as error:
+            self._door.close()
+            reason = f"the job cannot be entered: {explain(error, '/tmp')}"
+            self._send(
+                {"is": "failed", "reason": reason} if self._settings.is_shell else {"is": "note", "text": reason}
+            )
+        self._offer(self._devices.slots)
+
+    def _guest(self) -> Launch:
+        assert self._devices
+        return self._workers.as_a_guest(self._devices)
+
+    def _look(self, message: Json) -> None:
+        from .inspection import look
+
+        assert self._devices
+        marks = {START_VARIABLE: owner_name(self._job.id, self._opening["start"])}
+        path = self._workers.as_a_task(self._devices).env.get("PATH")
+        self._send({"is": "looked", **look(self._devices.gpus, marks, path)})
+
+    def _run(self, message: Json) -> None:
+        assert self._devices
+        self._busy_slots.add(message["slot"])
+        self._workers.run(self._devices.slots[message["slot"]], message)
+
+    def _prepare_ranks(self, message: Json) -> None:
+        assert self._devices
+        self._busy_slots.update(slot.number for slot in self._devices.slots)
+        self._workers.prepare_ranks(self._devices.slots, message)
+        self._send({"is": "ranked"})
+
+    def _close(self, message: Json) -> None:
+        self._is_closing = True
+        self._loop.cancel(self._poll)
+        self._sampler.stop()
+        self._door.close()
+        is_early, was_signalled = message["early"], message.get("signalled", False)
+        number = signal.Signals[message.get("signal", self._settings.save_signal if was_signalled else "SIGTERM")]
+        self._workers.close(number, is_early, was_signalled, lambda: self._examination.finish(is_early, self._finish))
+
+    def _finish(self) -> None:
+        if self._devices:
+            self._guarded(self._devices.release_all)
+        self._send({"is": "closed"})

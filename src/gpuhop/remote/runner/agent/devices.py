@@ -1,0 +1,126 @@
+"""The slots that an agent has opened: their GPUs, cores, MPS daemon and port."""
+
+import os
+from typing import Callable, Dict, List, NamedTuple, Optional
+
+from ...gpus import cores
+from ...gpus.layout import Layout
+from ...gpus.locks import Claims
+from ...gpus.mps import Daemon
+from ...gpus.mps_check import MpsCheck
+from ...gpus.pool import Gpu
+from ...jobdir.spec import Settings
+from ...system.loop import Loop
+from ...system.ports import Port
+from . import open_files
+
+
+class Device:
+    """What the tasks of one or more slots share."""
+
+    def __init__(self, number: int, gpus: List[Gpu], variables: Dict[str, str], keep_fds: List[int]) -> None:
+        self.number = number
+        self.gpus = gpus
+        self.variables = variables
+        self.keep_fds = keep_fds
+        self.label = "GPU " + ",".join(gpu.label for gpu in gpus) if gpus else f"slot {number}"
+        self.mps: Optional[Daemon] = None
+        self.mps_check: Optional[MpsCheck] = None
+
+
+class Slot(NamedTuple):
+    number: int
+    device: Device
+    cpus: List[int]
+    port: Port
+
+
+class Devices:
+    def __init__(
+        self,
+        loop: Loop,
+        owner: str,
+        settings: Settings,
+        layout: Layout,
+        tasks: int,
+        note: Callable[[str], None],
+    ) -> None:
+        self._loop = loop
+        self._owner = owner
+        self._settings = settings
+        self._layout = layout
+        self._note = note
+        self._tasks = tasks
+        self._most = min(layout.most_devices, tasks)
+        self._claims = Claims(owner.partition("-")[0], os.environ) if layout.gpus_per_device else None
+        binds = self._claims and settings.bind and hasattr(os, "sched_setaffinity")
+        self._cores = cores.by_gpu(layout.pool.gpus, cores.allowed()) if binds else {}
+        open_files.make_room(settings, layout, tasks)
+        self._opened = 0
+        self.open: Dict[int, Device] = {}
+        self.slots: List[Slot] = []
+        self.obstacles: List[str] = []
+
+    @property
+    def can_grow(self) -> bool:
+        return self._opened < self._most
+
+    @property
+    def gpus(self) -> List[Gpu]:
+        return [gpu for device in self.open.values() for gpu in device.gpus]
+
+    def acquire(self) -> List[Slot]:
+        """Open what is free now. The first call that opens anything opens all that the job needs."""
+        size = self._layout.gpus_per_device
+        if self._claims is None:
+            return self._open_slots([self._open_device([]) for _ in range(self._most)])
+        candidates = self._layout.candidates
+        least = size * (1 if self._opened else min(self._layout.least_devices, self._most))
+        most = size * (self._most - self._opened)
+        gpus, self.obstacles = self._claims.take(candidates, least, most, size, self._settings.share)
+        if gpus or self._opened:
+            self._claims.leave_line()
+        else:
+            self._claims.stand_in_line(candidates, least)
+        return self._open_slots([self._open_device(gpus[i : i + size]) for i in range(0, len(gpus), size)])
+
+    def variables_for_all(self) -> Dict[str, str]:
+        return self._layout.pool.variables(self.gpus, os.environ)
+
+    def release(self, number: int) -> None:
+        device = self.open.pop(number)
+        if device.mps_check:
+            device.mps_check.finish()
+        if device.mps:
+            device.mps.stop()
+        if self._claims:
+            self._claims.release(device.gpus)
+
+    def release_all(self) -> None:
+        for number in list(self.open):
+            self.release(number)
+        if self._claims:
+            self._claims.leave_line()
+
+    def _open_device(self, gpus: List[Gpu]) -> Device:
+        variables = self._layout.pool.variables(gpus, os.environ)
+        device = Device(self._opened, gpus, variables, self._claims.descriptors(gpus) if self._claims else [])
+        self.open[device.number] = device
+        self._opened += 1
+        if self._settings.mps:
+            device.mps = Daemon.start(self._owner, [gpu.key for gpu in gpus])
+            device.mps_check = MpsCheck(self._loop, device.mps, device.label, self._note)
+            device.variables.update(device.mps.variables)
+            device.keep_fds += device.mps.lifeline
+        return device
+
+    def _open_slots(self, devices: List[Device]) -> List[Slot]:
+        first = len(self.slots)
+        each = self._layout.tasks_per_device
+        for position in range(min(each, self._tasks)):
+            for device in devices:
+                if len(self.slots) < self._layout.slots:
+                    near = list(dict.fromkeys(c for gpu in device.gpus for c in self._cores.get(gpu.key, ())))
+                    cpus = cores.share(near, position, each) if near else []
+                    self.slots.append(Slot(len(self.slots), device, cpus, Port()))
+        return self.slots[first:]

@@ -1,0 +1,41 @@
+"""What a running job's GPUs and Python processes are doing, found out without disturbing them."""
+
+import contextlib
+import os
+from typing import List, Mapping, Optional
+
+from ...gpus import nvidia
+from ...gpus.pool import Gpu
+from ...system import processes
+from ...system.commands import NoAnswer, ask, which
+from ...system.files import Json
+
+_MOST_PROCESSES = 8
+_PATIENCE_SECONDS = 3.0
+
+
+def look(gpus: List[Gpu], marks: Mapping[str, str], path: Optional[str]) -> Json:
+    """`stacks` is None where there is no py-spy."""
+    loads = {}
+    with contextlib.suppress(NoAnswer):
+        loads = nvidia.loads() if gpus else {}
+    rows = [[gpu.label, *loads.get(gpu.key, (None, None))] for gpu in gpus]
+    spy = which("py-spy", path)
+    return {"gpus": rows, "stacks": _stacks(spy, marks) if spy else None}
+
+
+def _stacks(spy: str, marks: Mapping[str, str]) -> List[str]:
+    stacks = []
+    for pid in [pid for pid in sorted(processes.marked(dict(marks))) if _is_python(pid)][:_MOST_PROCESSES]:
+        try:  # Without --nonblocking it would pause the process.
+            stacks.append(ask([spy, "dump", "--nonblocking", "--pid", str(pid)], _PATIENCE_SECONDS).words[:4000])
+        except NoAnswer:
+            break
+    return stacks
+
+
+def _is_python(pid: int) -> bool:
+    try:
+        return "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    except OSError:
+        return False

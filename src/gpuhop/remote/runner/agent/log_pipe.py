@@ -1,0 +1,98 @@
+"""Carry a process's output to its log.
+
+It goes through a pipe, because `echo > /dev/stderr` would empty a file. The agent copies for the first
+second, which spares short tasks a process. Then `cat` takes over, and outlives a runner that is killed.
+"""
+
+import io
+import os
+from typing import Callable, Optional
+
+from ...system.commands import which
+from ...system.errors import explain
+from ...system.loop import Loop
+from ...system.spawn import Launch, Spawner
+
+_HAND_OVER_SECONDS = 1.0
+_DRAIN_SECONDS = 2.0
+# A scheduler signals every process of a job, and a task that is saving must still be able to print.
+_CAT = ["sh", "-c", "trap '' TERM INT HUP USR1 USR2; exec cat 2>/dev/null"]
+
+
+class Output:
+    def __init__(self, loop: Loop, path: str, failed: Callable[[str], None]) -> None:
+        self._loop = loop
+        self._failed = failed
+        self._log = io.FileIO(path, "a")
+        self._reader, self.fd = os.pipe()
+        self._done: Optional[Callable[[], None]] = None
+        self._has_cat = False
+        os.set_blocking(self._reader, False)
+
+    def __enter__(self) -> "Output":
+        """Start the process within this block."""
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        os.close(self.fd)
+        self._loop.on_readable(self._reader, self._copy)
+        self._loop.after(_HAND_OVER_SECONDS, self._hand_over)
+
+    def finish(self, done: Callable[[], None]) -> None:
+        """Call `done` once all that has been printed is in the log."""
+        for _ in range(16):  # Bounded: a stray process may never stop printing.
+            if self._log.closed or not self._copy():
+                break
+        self._done = done
+        if self._has_cat:
+            self._loop.after(_DRAIN_SECONDS, self._report)
+        else:
+            self._hand_over()
+            self._report()
+
+    def _copy(self) -> bool:
+        try:
+            data = os.read(self._reader, 1 << 16)
+        except BlockingIOError:
+            return False
+        if not data:
+            self._let_go()
+            return False
+        try:
+            while data:
+                data = data[self._log.write(data) :]
+        except OSError as error:
+            self._failed(explain(error, str(self._log.name)))
+        return True
+
+    def _hand_over(self) -> None:
+        if self._log.closed or not which("cat"):
+            return
+        os.set_blocking(self._reader, True)
+        try:
+            env = {"PATH": os.environ.get("PATH", os.defpath)}
+            pid = Spawner().start(Launch(_CAT, env, "/", self._log.fileno(), input_fd=self._reader))
+        except OSError:
+            os.set_blocking(self._reader, False)
+            return
+        self._has_cat = True
+        self._loop.on_exit(pid, self._cat_exited)
+        self._let_go()
+
+    def _cat_exited(self, code: int) -> None:
+        self._has_cat = False
+        if 0 < code < 128:
+            self._failed(f"cannot write to {self._log.name}: the disk is full, or the quota is used up")
+        self._report()
+
+    def _let_go(self) -> None:
+        self._loop.cancel(self._hand_over)
+        self._loop.forget(self._reader)
+        os.close(self._reader)
+        self._log.close()
+
+    def _report(self) -> None:
+        self._loop.cancel(self._report)
+        done, self._done = self._done, None
+        if done:
+            done()

@@ -1,0 +1,38 @@
+"""Count the processes that the kernel has killed because this job ran out of memory."""
+
+import os
+import re
+from typing import List, Optional
+
+from ...system.files import read_bytes
+
+
+class OomCounter:
+    """Always 0 where the cgroup cannot be read; the scheduler's verdict then has to do."""
+
+    def __init__(self) -> None:
+        self._fd: Optional[int] = None
+        for path in _candidates():
+            if os.access(path, os.R_OK):
+                self._fd = os.open(path, os.O_RDONLY)
+                break
+
+    def kills(self) -> int:
+        try:
+            found = self._fd is not None and re.search(rb"^oom_kill (\d+)", os.pread(self._fd, 512, 0), re.M)
+        except OSError:
+            return 0
+        return int(found.group(1)) if found else 0
+
+
+def _candidates() -> List[str]:
+    try:
+        rows = [line.split(":", 2) for line in os.fsdecode(read_bytes("/proc/self/cgroup")).splitlines()]
+    except OSError:
+        return []
+    first = [f"/sys/fs/cgroup/memory{path}/memory.oom_control" for _, kinds, path in rows if kinds == "memory"]
+    second = [f"/sys/fs/cgroup{path}/memory.events" for _, kinds, path in rows if not kinds]
+    if "KUBERNETES_SERVICE_HOST" in os.environ:  # A container sees its own cgroup at the top.
+        return ["/sys/fs/cgroup/memory/memory.oom_control", "/sys/fs/cgroup/memory.events"]
+    # Any other cgroup holds other programs too, and its count says nothing.
+    return [path for path in first + second if "/job_" in path or "slurm" in path]

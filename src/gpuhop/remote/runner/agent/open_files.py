@@ -1,0 +1,38 @@
+"""Fit the number of tasks that run at once to the limit on open files."""
+
+import contextlib
+import os
+import resource
+
+from ...gpus.layout import Layout
+from ...jobdir.spec import Settings
+from ...system.errors import GpuhopError
+
+_FOR_THE_RUNNER = 32
+_FOR_A_TASK = 3  # A pipe, a log and a port.
+_FOR_A_WARM_TASK = 6
+_FOR_A_GPU = 3  # Its two locks, and its MPS daemon's pipe.
+
+
+def check(settings: Settings, layout: Layout, tasks: int) -> int:
+    """Return how many open files the job needs, or refuse it if the hard limit is lower."""
+    each = _FOR_A_WARM_TASK if settings.warm else _FOR_A_TASK
+    fixed = _FOR_THE_RUNNER + _FOR_A_GPU * layout.most_devices * layout.gpus_per_device
+    slots = min(layout.slots, tasks)
+    needed, hard = fixed + each * slots, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if 0 <= hard < needed:
+        option = "--per-gpu" if layout.gpus_per_device else "--slots"
+        raise GpuhopError(
+            f"{slots:,} tasks at once need {needed:,} open files, and the limit on {os.uname().nodename} is {hard:,} "
+            f"(ulimit -Hn). That allows {max(hard - fixed, 0) // each:,} tasks: lower {option}, or raise the limit"
+        )
+    return needed
+
+
+def make_room(settings: Settings, layout: Layout, tasks: int) -> None:
+    """Raise the soft limit to twice what is needed, as far as the hard one allows."""
+    wanted = 2 * check(settings, layout, tasks)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

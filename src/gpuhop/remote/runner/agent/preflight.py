@@ -1,0 +1,88 @@
+"""On a node, after setup: record the job's environment, and check it before the first task."""
+
+import contextlib
+from typing import Callable, List, Optional
+
+from ...checks import entry_points, environment, findings
+from ...checks.entry_points import Entry
+from ...checks.findings import Finding
+from ...gpus.pool import Gpu
+from ...jobdir.spec import Settings
+from ...system.capture import Capture
+from ...system.files import Json
+from ...system.loop import Loop
+from ...system.spawn import Launch, Spawner
+from . import environment_probe
+
+_PATIENCE_SECONDS = 120.0  # It may import PyTorch from a slow disk.
+_AFTER_THE_TASKS_SECONDS = 10.0
+
+
+class Examination:
+    def __init__(
+        self, loop: Loop, settings: Settings, send: Callable[[Json], None], passed: Callable[[], None]
+    ) -> None:
+        self._loop = loop
+        self._settings = settings
+        self._send = send
+        self._passed: Optional[Callable[[], None]] = passed
+        self._when_over: Callable[[], None] = lambda: None
+        self._probe: Optional[Capture] = None
+
+    def start(self, launch: Launch, gpus: List[Gpu], folder: str) -> None:
+        """`launch` has the variables and the folder of a task. Tasks wait only if there is a script to check."""
+        settings = self._settings
+        self._gpus = gpus
+        # A prepare stage may be what makes the script, or installs what it needs.
+        may_change = settings.stage == "prepare" and any(
+            word in (settings.prepare or "") for word in ("install", "sync", "make", "build", "clone")
+        )
+        known = [Entry(*entry) for entry in settings.entries] if settings.check and not may_change else []
+        found = environment.free_space(folder) if settings.check else []
+        for entry in known if settings.stage != "prepare" else []:
+            found += findings.errors(entry_points.check(entry, launch.cwd, parses=False))
+        if not self._report(found):
+            return
+        argv = environment_probe.command(
+            known, launch.env, launch.cwd, settings.secrets, [gpu.card.uuid for gpu in gpus if gpu.card]
+        )
+        if argv:
+            with contextlib.suppress(OSError):
+                self._probe = Capture(self._loop, Spawner(), launch._replace(argv=argv), self._exited, with_errors=True)
+                self._loop.after(_PATIENCE_SECONDS, self._probe.kill)
+        if not (self._probe and any(entry.python for entry in known)):
+            self._pass()
+
+    def finish(self, is_early: bool, done: Callable[[], None]) -> None:
+        self._passed, self._when_over = None, done
+        if self._probe:
+            self._loop.after(0 if is_early else _AFTER_THE_TASKS_SECONDS, self._probe.kill)
+        else:
+            done()
+
+    def _exited(self, code: int, output: bytes) -> None:
+        """A probe that fails finds nothing."""
+        self._probe = None
+        facts, settings, found = environment_probe.parse(output), self._settings, []
+        if facts:
+            self._send({"is": "environment", "facts": facts})
+            wants_gpus = bool(self._gpus) or settings.is_for_gpus
+            found = (
+                environment_probe.judge(facts, wants_gpus, bool(settings.budget), bool(settings.gpus))
+                if self._passed
+                else []
+            )
+        if self._report(found):
+            self._pass()
+        self._when_over()
+
+    def _report(self, found: List[Finding]) -> bool:
+        """Whether the job may go on."""
+        if found:
+            self._send({"is": "findings", "findings": found})
+        return not findings.errors(found, self._settings.allow)
+
+    def _pass(self) -> None:
+        passed, self._passed = self._passed, None
+        if passed:
+            passed()

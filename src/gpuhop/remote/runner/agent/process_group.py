@@ -1,0 +1,96 @@
+"""A running task: one process group, watched until the last of it is gone."""
+
+import os
+import signal
+import time
+from typing import Callable, Collection, Dict, NamedTuple, Optional, Set
+
+from ...stopping import shutdown
+from ...system import processes
+from ...system.loop import Loop
+
+_POLL_SECONDS = 0.05
+_LINGER_NOTICE_SECONDS = 5.0
+
+
+class Exit(NamedTuple):
+    code: int
+    seconds: float
+    stopped: Optional[str]  # Why it was told to stop, if it was.
+
+
+class Hooks(NamedTuple):
+    gone: Callable[[Exit], None]
+    lingering: Callable[[], None] = lambda: None
+    before_kill: Callable[[Set[int]], None] = lambda pids: None
+    is_wrapped: bool = False  # The leader is a container runtime.
+
+
+class ProcessGroup:
+    def __init__(self, loop: Loop, pid: int, marks: Dict[str, str], grace: float, hooks: Hooks) -> None:
+        """`marks` are variables by which members that left the group, as torchrun's do, are found."""
+        self._loop = loop
+        self._pid = pid
+        self._marks = marks
+        self._grace = grace
+        self._hooks = hooks
+        self._began = time.monotonic()
+        self._code: Optional[int] = None
+        self._stopped: Optional[str] = None
+        self._shutdown: Optional[shutdown.Shutdown] = None
+        self._is_gone = False
+        loop.on_exit(pid, self._leader_exited)
+
+    def limit(self, seconds: float) -> None:
+        self._loop.after(seconds, self._time_is_up)
+
+    def stop(self, why: str, number: int = signal.SIGTERM, terminated: Collection[int] = ()) -> None:
+        """Signal its programs now, and KILL all after the grace period. `terminated` have had TERM already."""
+        if self._stopped is None:
+            self._stopped = why
+        if not self._is_gone:
+            self._shut_down(number, terminated)
+
+    def _time_is_up(self) -> None:
+        self.stop("timeout")
+
+    def _shut_down(self, number: int = signal.SIGTERM, terminated: Collection[int] = ()) -> None:
+        if self._shutdown is None:
+            target = shutdown.Target(self._members, self._own_members, self._hooks.before_kill)
+            self._shutdown = shutdown.Shutdown(target, number, self._grace, terminated)
+            self._loop.after(shutdown.POLL_SECONDS, self._check)
+
+    def _members(self) -> Set[int]:
+        return processes.marked(self._marks, group=self._pid)
+
+    def _own_members(self, members: Set[int]) -> Set[int]:
+        """Leave out a container runtime, which would pass a signal on a second time, or end the container at once."""
+        if not self._hooks.is_wrapped:
+            return members
+        return processes.with_descendants(processes.carrying(self._marks, members), members)
+
+    def _leader_exited(self, code: int) -> None:
+        self._code = code
+        # What a failed command leaves behind is stopped. After a success it may be the work itself.
+        if code and (self._group_exists() or (self._loop.may_have_orphans() and self._members())):
+            self._shut_down()
+        elif not self._shutdown:
+            self._loop.after(_LINGER_NOTICE_SECONDS, self._hooks.lingering)
+        self._check()
+
+    def _check(self) -> None:
+        is_empty = self._shutdown.advance() if self._shutdown else not self._group_exists()
+        if not is_empty or self._code is None:
+            self._loop.after(shutdown.POLL_SECONDS if self._shutdown else _POLL_SECONDS, self._check)
+            return
+        for timer in (self._time_is_up, self._check, self._hooks.lingering):
+            self._loop.cancel(timer)
+        self._is_gone = True
+        self._hooks.gone(Exit(self._code, time.monotonic() - self._began, self._stopped))
+
+    def _group_exists(self) -> bool:
+        try:
+            os.killpg(self._pid, 0)
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True

@@ -1,0 +1,43 @@
+"""Have a task's Pythons load `payloads/profile/`."""
+
+import contextlib
+import glob
+import json
+import os
+import re
+from typing import Optional, Sequence
+
+from ...jobdir import paths, profiles
+from ...jobdir.spec import Settings
+from ...system.spawn import Environment
+
+_REPLACES_PATH = re.compile(r"^[^#\n]*?(?<![\w$])PYTHONPATH=(?!\S*\$\{?PYTHONPATH)", re.MULTILINE)
+
+
+def variables(settings: Settings, folder: str, env: Environment) -> Environment:
+    startup = f"{folder}/{paths.RUNNER}/{profiles.STARTUP}"
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, [startup, env.get("PYTHONPATH")])),
+        profiles.VARIABLE: json.dumps({"window": settings.profile_window, "stacks": settings.profile_stacks}),
+    }
+
+
+def obstacle(argv: Sequence[str], workdir: str) -> Optional[str]:
+    """A warning, if the command or a shell script that it names takes the hook off the path."""
+    texts = {"the command": " ".join(argv)}
+    for word in texts["the command"].split():
+        if word.endswith(".sh") and os.path.isfile(os.path.join(workdir, word)):
+            with contextlib.suppress(OSError), open(os.path.join(workdir, word), errors="replace") as script:
+                texts[word] = script.read(1 << 20)
+    where = next((where for where, text in texts.items() if _REPLACES_PATH.search(text)), None)
+    return where and (
+        f"--profile: {where} replaces PYTHONPATH, so nothing may be recorded. "
+        "Add to it instead, as in PYTHONPATH=src:$PYTHONPATH"
+    )
+
+
+def drop_inherited(out: str) -> None:
+    """--from copies a job's traces with its other outputs, and they would pass for the new job's."""
+    for path in glob.glob(f"{glob.escape(out)}/{profiles.FOLDER}/{profiles.FILE.format('*')}"):
+        with contextlib.suppress(OSError):
+            os.unlink(path)

@@ -1,0 +1,91 @@
+"""Look now and then at what a node's GPUs are doing."""
+
+import time
+from typing import Callable, Dict, List, Optional, Tuple
+
+from ...gpus import nvidia
+from ...gpus.pool import Gpu
+from ...jobdir.spec import Settings
+from ...system.background import Errand
+from ...system.files import Json
+from ...system.loop import Loop
+
+_SMALLEST_CONTEXT_MB = 100
+_QUICKEST_SECONDS, _SLOWEST_SECONDS = 1.0, 10.0
+_PAUSES_PER_AGE = 30
+
+
+def interval(settings: Settings) -> Optional[float]:
+    """How often the watches need a sample. None where there is no watch."""
+    spans = [span for span in (settings.idle_stop, settings.stage == "smoke" and settings.smoke) if span]
+    return min(max(min(spans) / 60, 0.25), _SLOWEST_SECONDS) if spans else None
+
+
+class Sampler:
+    """The loop never waits for nvidia-smi, and a job that ends within a second never starts it."""
+
+    def __init__(
+        self, loop: Loop, settings: Settings, gpus: Callable[[], List[Tuple[Gpu, int]]], send: Callable[[Json], None]
+    ) -> None:
+        """`gpus` gives each of the job's GPUs, with the number of tasks on it."""
+        self._loop = loop
+        self._gpus = gpus
+        self._send = send
+        self._watch_seconds = interval(settings)
+        self._is_smoke = settings.stage == "smoke"
+        self._smi = Errand(loop, nvidia.POLL_TIMEOUT_SECONDS)
+        self._least_memory: Dict[str, int] = {}
+        self._began = self._sampled_at = 0.0
+        self._after_first: Optional[Callable[[], None]] = None
+
+    def start(self, then: Callable[[], None]) -> None:
+        self._began = self._sampled_at = time.monotonic()
+        if self._is_smoke:  # Its command must not begin until we know how much memory was in use without it.
+            self._after_first = then
+            self._sample()
+            return
+        if self._watch_seconds or any(gpu.key.startswith("GPU-") for gpu, _ in self._gpus()):
+            self._wait()
+        then()
+
+    def stop(self) -> None:
+        self._loop.cancel(self._sample)
+        self._smi.cancel()
+
+    def _wait(self) -> None:
+        pause = min(max((time.monotonic() - self._began) / _PAUSES_PER_AGE, _QUICKEST_SECONDS), _SLOWEST_SECONDS)
+        self._loop.after(min(pause, self._watch_seconds or pause), self._sample)
+
+    def _sample(self) -> None:
+        if self._gpus():
+            self._smi.ask(nvidia.LOADS, self._loaded)
+        else:
+            self._report("", "")
+
+    def _loaded(self, loads: str) -> None:
+        if self._is_smoke and loads:
+            self._smi.ask(nvidia.COMPUTATIONS, lambda computations: self._report(loads, computations))
+        else:
+            self._report(loads, "")
+
+    def _report(self, loads: str, computations: str) -> None:
+        """`busy` is None where the driver will not tell. `held` is true of a GPU that a program has open."""
+        gpus, readings = self._gpus(), nvidia.parse_readings(loads)
+        computing = {work.uuid for work in nvidia.parse_computations(computations)}
+        held, cards, known = False, [], []
+        for gpu, tasks in gpus:
+            percent, megabytes, capacity = readings.get(gpu.key, (None, None, None))
+            held = held or gpu.key in computing
+            if megabytes is not None:  # In a container, nvidia-smi often lists no processes.
+                self._least_memory[gpu.key] = min(self._least_memory.get(gpu.key, megabytes), megabytes)
+                held = held or megabytes - self._least_memory[gpu.key] > _SMALLEST_CONTEXT_MB
+            known += [] if percent is None else [percent]
+            cards.append([gpu.label, percent, megabytes, capacity, tasks])
+        busy = any(known) or (None if len(known) < len(gpus) else False)
+        former, self._sampled_at = self._sampled_at, time.monotonic()
+        seconds = self._sampled_at - former
+        self._wait()  # First, since the sample may stop the job, and us with it.
+        self._send({"is": "usage", "gpus": len(gpus), "busy": busy, "held": held, "cards": cards, "seconds": seconds})
+        then, self._after_first = self._after_first, None
+        if then:
+            then()

@@ -1,0 +1,51 @@
+"""The variables that tell a task about its slot and its peers."""
+
+from typing import Mapping, Optional, Sequence
+
+from ...system.spawn import Environment
+from .devices import Slot
+
+
+def for_slot(slot: Slot, env: Mapping[str, str], cores: Optional[int] = None) -> Environment:
+    port = str(slot.port.free_number())
+    variables = {
+        **rendezvous("127.0.0.1", port, nodes=1, node=0),
+        "PET_NPROC_PER_NODE": str(len(slot.device.gpus) or 1),
+        **slot.device.variables,
+    }
+    threads = cores or len(slot.cpus)
+    if threads and not env.get("OMP_NUM_THREADS"):
+        variables["OMP_NUM_THREADS"] = str(threads)
+    return variables
+
+
+def rendezvous(address: str, port: str, nodes: int, node: int) -> Environment:
+    """torchrun reads PET_* as defaults for its options."""
+    return {
+        "MASTER_ADDR": address,
+        "MASTER_PORT": port,
+        "PET_MASTER_ADDR": address,
+        "PET_MASTER_PORT": port,
+        "PET_NNODES": str(nodes),
+        "PET_NODE_RANK": str(node),
+    }
+
+
+def chosen_by_user(env: Mapping[str, str]) -> Environment:
+    """Those of the variables above that `-e` sets. The user's values win."""
+    chosen = {name: value for name, value in env.items() if name.startswith(("MASTER_", "PET_"))}
+    return {**{f"PET_{name}": value for name, value in chosen.items() if name.startswith("MASTER_")}, **chosen}
+
+
+def for_debugging(libraries: Sequence[str], folder: str) -> Environment:
+    """Each library puts the process's id, and NCCL the host's name, in place of the percent signs."""
+    known = {
+        "cudnn": {
+            "CUDNN_LOGDEST_DBG": f"{folder}/cudnn.%i.log",
+            "CUDNN_LOGLEVEL_DBG": "3",
+            **dict.fromkeys(("CUDNN_LOGINFO_DBG", "CUDNN_LOGWARN_DBG", "CUDNN_LOGERR_DBG"), "1"),  # Before cuDNN 9.
+        },
+        "nccl": {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": f"{folder}/nccl.%h.%p.log"},
+        "cuda": {"CUDA_LAUNCH_BLOCKING": "1", "TORCH_SHOW_CPP_STACKTRACES": "1", "CUDA_LOG_FILE": f"{folder}/cuda.log"},
+    }
+    return {name: value for library in libraries for name, value in known.get(library, {}).items()}

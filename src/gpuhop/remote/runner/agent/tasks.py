@@ -1,0 +1,331 @@
+"""The processes on one node: setup, tasks and ranks."""
+
+import contextlib
+import errno
+import os
+import signal
+from typing import TYPE_CHECKING, Callable, Dict, List, Optional, Sequence, Set
+
+from ...containers.runtime_commands import Container
+from ...gpus.mps import Daemon
+from ...jobdir import paths, workspace
+from ...jobdir.spec import Job, Settings
+from ...stopping import shutdown
+from ...stopping.sentinel import Sentinel
+from ...system import processes
+from ...system.errors import GpuhopError, explain
+from ...system.files import Json, known_fields
+from ...system.loop import Loop
+from ...system.spawn import Environment, Launch, Spawner
+from .. import ranks, setup
+from ..orphans import START_VARIABLE, open_badge, owner_name
+from . import task_env
+from .devices import Devices, Slot
+from .log_pipe import Output
+from .memory import OomCounter
+from .process_group import Exit, Hooks, ProcessGroup
+
+if TYPE_CHECKING:
+    from .warm import Forks
+
+_NOT_FOUND, _NOT_RUNNABLE, _KILLED = 127, 126, 128 + signal.SIGKILL
+_TASK_FAULTS = (errno.ENOENT, errno.EACCES, errno.ENOTDIR, errno.E2BIG, errno.ELOOP, errno.ENAMETOOLONG)
+
+
+class Workers:
+    def __init__(self, loop: Loop, send: Callable[[Json], None], opening: Json, job: Job, settings: Settings) -> None:
+        self._loop = loop
+        self._send = send
+        self._opening = opening
+        self._job = job
+        self._settings = settings
+        self._folder: str = opening["folder"]
+        self._owner = owner_name(job.id, opening["start"])
+        self._workdir = workspace.workdir(self._folder, job)
+        self._is_wrapped = "wrap" in opening
+        self._spawner = self._choose_spawner()
+        self._env = self._base_environment()
+        self._chosen = task_env.chosen_by_user(settings.env)
+        self._oom = OomCounter()
+        self._untraced_kills = -self._oom.kills()
+        self._running: Dict[int, ProcessGroup] = {}
+        self._badge = open_badge(self._owner)
+        self._is_profiled = settings.profile and not settings.stage
+        self._forks = self._choose_forks() if settings.warm else None
+        self._unborn: Dict[int, Slot] = {}  # Their tasks wait for a fork.
+        self._started = 0
+        self._shell_code: Optional[int] = None
+        self._may_have_strays = False
+        self._rank_folder: Optional[str] = None
+        self._rank_daemons: List[Daemon] = []
+        self._sentinel = Sentinel(loop) if "SLURM_JOB_ID" in os.environ else None
+        self._when_idle: Optional[Callable[[], None]] = None
+
+    def check_workdir(self) -> None:
+        if not self._is_wrapped and not os.path.isdir(self._workdir):
+            where = "in the image" if self._settings.image else f"on {os.uname().nodename}"
+            raise GpuhopError(f"the working folder {self._workdir} does not exist {where}")
+
+    def set_up(
+        self, commands: Sequence[str], log: str, devices: Devices, done: Callable[[int, Optional[Environment]], None]
+    ) -> None:
+        output = self._output(log)
+
+        def ended(code: int, env: Optional[Environment]) -> None:
+            if env is not None:
+                changed = {name: value for name, value in env.items() if self._env.get(name) != value}
+                self._chosen.update(task_env.chosen_by_user(changed))
+                self._env = {**env, **self._fixed_variables()}
+            output.finish(lambda: done(code, env))
+
+        self._may_have_strays = True
+        claims = [fd for device in devices.open.values() for fd in device.keep_fds]
+        with output:
+            launch = Launch([], {**self._env, **devices.variables_for_all()}, self._workdir, output.fd, claims)
+            setup.run(self._loop, self._spawner, commands, launch, ended)
+
+    def as_a_task(self, devices: Devices) -> Launch:
+        """For a helper that must see what tasks see. It is not one of the start's processes."""
+        env = {name: value for name, value in self._env.items() if name != START_VARIABLE}
+        return Launch([], {**env, **devices.variables_for_all()}, self._workdir, 2)
+
+    def as_a_guest(self, devices: Devices) -> Launch:
+        """For someone who enters: what a run's task sees, or all of a sweep's GPUs."""
+        self._may_have_strays = True
+        if self._job.kind == "run" and len(devices.slots) == 1:
+            env = self._task_environment(devices.slots[0], 0, {"env": {}})
+        else:
+            env = {**self._env, **devices.variables_for_all()}
+        return Launch([], env, self._workdir, 2)
+
+    def run(self, slot: Slot, message: Json) -> None:
+        task: int = message["task"]
+        env = self._profiled(self._task_environment(slot, task, message), message["argv"])
+        argv = message["argv"]
+        if self._job.task_dirs:
+            argv = workspace.in_own_copy(self._folder, self._job, task, argv)
+        launch = Launch(argv, env, self._workdir, -1, [*slot.device.keep_fds, *self._badge], slot.cpus)
+        if self._forks is None:
+            self._start(slot, message, launch, None)
+            return
+
+        def forked(start: Optional[Callable[[Launch], int]]) -> None:
+            if self._unborn.pop(slot.number, None):
+                try:
+                    self._start(slot, message, launch, start)
+                except OSError as error:
+                    self._send({"is": "failed", "reason": explain(error)})
+
+        copy = workspace.own_copy(self._folder, self._job, task) if self._job.task_dirs else None
+        self._unborn[slot.number] = slot
+        self._forks.obtain(launch._replace(argv=message["argv"]), copy, forked)
+
+    def _start(self, slot: Slot, message: Json, launch: Launch, warmly: Optional[Callable[[Launch], int]]) -> None:
+        task, argv = message["task"], launch.argv
+        with self._output(message["log"]) as output:
+            kills, launch = self._oom.kills(), launch._replace(log_fd=output.fd)
+            try:
+                pid = 0
+                with contextlib.suppress(ConnectionError):  # The fork was killed before it began.
+                    pid = warmly(launch) if warmly else 0
+                pid = pid or self._spawner.start(launch)
+            except OSError as error:
+                if error.errno not in _TASK_FAULTS or error.filename == self._workdir:
+                    raise
+                os.write(output.fd, os.fsencode(f"gpuhop: cannot run {argv[0][:200]}: {_why_not(argv[0], error)}\n"))
+                failure = Exit(_NOT_FOUND if error.errno == errno.ENOENT else _NOT_RUNNABLE, 0.0, None)
+                self._loop.after(0, lambda: output.finish(lambda: self._ended(slot, failure, ran_out_of_memory=False)))
+            else:
+                self._watch(slot, task, pid, kills, output)
+
+    def prepare_ranks(self, slots: List[Slot], message: Json) -> None:
+        self._may_have_strays = True
+        self._rank_daemons = list({slot.device.mps for slot in slots if slot.device.mps})
+        folder = ranks.folder(self._owner, self._opening["name"])
+        os.mkdir(folder, 0o700)
+        self._rank_folder = folder
+        for local, slot in enumerate(sorted(slots, key=lambda slot: slot.device.number)):
+            rank = self._opening["node"] * len(slots) + local
+            env = self._profiled(self._task_environment(slot, 0, message), message["argv"])
+            # A rank has its own step's variables, and needs only what was added for it.
+            added = {n: v for n, v in env.items() if os.environ.get(n) != v and not n.startswith(("SLURM", "PMI"))}
+            added.update(slot.device.variables, RANK=str(rank), GPUHOP_SLOT=str(rank))
+            log = f"{self._folder}/{paths.task_log(0, message['attempt'], rank)}"
+            with open(f"{folder}/{local}", "wb") as file:
+                file.write(ranks.script(message["argv"], added, self._workdir, log, slot.cpus))
+
+    def stop(self, slot: int, code: Optional[int]) -> None:
+        """With `code`, the task has only held the slot for a shell, and ends as that did."""
+        if slot in self._running:
+            self._shell_code = code
+            self._running[slot].stop("interrupted" if code is None else "failed" if code else "succeeded")
+
+    def close(self, number: signal.Signals, is_early: bool, was_signalled: bool, done: Callable[[], None]) -> None:
+        """Stop all that runs with the signal `number`. `was_signalled` says that a scheduler has sent us TERM."""
+        terminated = self._terminated_by_slurm() if was_signalled else set()
+
+        def end_strays() -> None:
+            if self._may_have_strays or is_early:
+                self._end_strays(number, terminated, finish)
+            else:
+                finish()
+
+        def finish() -> None:
+            if self._untraced_kills + self._oom.kills() > 0 and not self._rank_folder:
+                self._note("the job ran out of memory, and a process was killed that no task can be blamed for")
+            done()
+
+        if self._forks:
+            self._forks.close()
+        while self._unborn:
+            self._ended(self._unborn.popitem()[1], Exit(0, 0.0, "interrupted"), ran_out_of_memory=False)
+        self._when_idle = end_strays
+        for group in self._running.values():
+            group.stop("interrupted", number, terminated)
+        if not self._running:
+            self._loop.after(0, end_strays)
+
+    def _terminated_by_slurm(self) -> Set[int]:
+        """Slurm signals each rank itself and, in some versions and set-ups, every process of the job."""
+        if self._sentinel and self._sentinel.was_terminated():
+            return set(processes.all_processes())
+        return self._ranks()
+
+    def _ranks(self) -> Set[int]:
+        return ranks.running(self._rank_folder) if self._rank_folder else set()
+
+    def _choose_spawner(self) -> Spawner:
+        if not self._is_wrapped:
+            return Spawner()
+        from ...containers.per_task import WrappingSpawner
+
+        return WrappingSpawner(known_fields(Container, self._opening["wrap"]), self._opening["step"])
+
+    def _choose_forks(self) -> Optional["Forks"]:
+        if self._is_wrapped:
+            self._note("--warm: tasks run cold, since the image has no Python that the runner could use")
+            return None
+        if self._is_profiled:
+            if not self._opening["node"]:
+                self._note("--warm: tasks run cold, since --profile must be there when Python starts")
+            return None
+        from .warm import Forks
+
+        log = paths.warm_log(self._opening["start"])
+        return Forks(self._loop, self._folder, self._settings.preload, lambda: self._output(log), self._note)
+
+    def _base_environment(self) -> Environment:
+        env = {"PYTHONUNBUFFERED": "1"}  # Python holds back what it prints to a file, and the log should be live.
+        if not self._is_wrapped:
+            env.update(os.environ)
+        if self._settings.image:
+            # Hides the host's ~/.local, and gives pip a place to write in an image that is read-only.
+            env["PYTHONUSERBASE"] = f"{self._folder}/python-user/{self._opening['node']}"
+            if "PATH" in env:
+                env["PATH"] = f"{env['PYTHONUSERBASE']}/bin:{env['PATH']}"
+        env.pop("GPUHOP_TASK", None)
+        return {**env, **self._opening["env"], **self._settings.env, **self._fixed_variables()}
+
+    def _fixed_variables(self) -> Environment:
+        # With no SHLVL, a bash that descends from sshd reads ~/.bashrc.
+        return {"SHLVL": "1", "PWD": self._workdir, "GPUHOP_JOB": self._job.id, START_VARIABLE: self._owner}
+
+    def _task_environment(self, slot: Slot, task: int, message: Json) -> Environment:
+        out = f"{self._folder}/{paths.OUT}/{task}"
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(out)
+        own = task_env.for_slot(slot, self._env, message.get("cores"))
+        if self._settings.debug:
+            own.update(task_env.for_debugging(self._settings.debug, out))
+        return {**self._env, **own, **message["env"], **self._chosen, "GPUHOP_OUT": out}
+
+    def _profiled(self, env: Environment, argv: Sequence[str]) -> Environment:
+        if not self._is_profiled:
+            return env
+        from . import profiling
+
+        is_first = env["GPUHOP_TASK"] == "0" and env.get("RANK", env["PET_NODE_RANK"]) == "0"
+        warning = is_first and profiling.obstacle(argv, self._workdir)
+        if warning:
+            self._note(warning)
+        if self._job.parent and env["GPUHOP_ATTEMPT"] == "0":
+            profiling.drop_inherited(env["GPUHOP_OUT"])
+        return {**env, **profiling.variables(self._settings, self._folder, env)}
+
+    def _watch(self, slot: Slot, task: int, pid: int, kills_before: int, output: Output) -> None:
+        marks = {START_VARIABLE: self._owner, "GPUHOP_TASK": str(task)}
+        began_alone = not self._running
+        self._started += 1
+        ordinal = self._started
+
+        def gone(result: Exit) -> None:
+            if result.stopped:
+                self._spawner.clean_up(marks)
+            kills = self._oom.kills() - kills_before
+            is_to_blame = kills > 0 and (result.code == _KILLED or (began_alone and ordinal == self._started))
+            if is_to_blame:
+                self._untraced_kills -= kills
+            output.finish(lambda: self._ended(slot, result, is_to_blame))
+
+        def lingering() -> None:
+            self._note(
+                f"the command of task {task} has ended, but it left processes running (group {pid}). "
+                f"{slot.device.label} stays taken until they end"
+            )
+
+        hooks = Hooks(gone, lingering, is_wrapped=self._is_wrapped)
+        if slot.device.mps:
+            hooks = hooks._replace(before_kill=slot.device.mps.detach_clients)
+        group = self._running[slot.number] = ProcessGroup(self._loop, pid, marks, self._settings.grace, hooks)
+        if self._settings.task_time:
+            group.limit(self._settings.task_time)
+
+    def _ended(self, slot: Slot, result: Exit, ran_out_of_memory: bool) -> None:
+        was_running = self._running.pop(slot.number, None)
+        outcome = result.stopped or ("oom" if ran_out_of_memory else "failed" if result.code else "succeeded")
+        code = result.code if self._shell_code is None else self._shell_code
+        self._send({"is": "ended", "slot": slot.number, "outcome": outcome, "code": code, "seconds": result.seconds})
+        if self._when_idle and was_running and not self._running:
+            self._loop.after(0, self._when_idle)
+
+    def _end_strays(self, number: signal.Signals, terminated: Set[int], done: Callable[[], None]) -> None:
+        """Stop ranks, a setup that still runs, and whatever was left in the background."""
+        marks = {START_VARIABLE: self._owner}
+
+        def without_runtimes(pids: Set[int]) -> Set[int]:
+            return processes.with_descendants(processes.carrying(marks, pids) | self._ranks(), pids)
+
+        def detach(pids: Set[int]) -> None:
+            for daemon in self._rank_daemons:
+                daemon.detach_clients(pids)
+
+        def advance() -> None:
+            if not (stopping.advance() or stopping.is_stuck):
+                self._loop.after(shutdown.POLL_SECONDS, advance)
+                return
+            self._spawner.clean_up({})
+            if self._rank_folder:
+                import shutil
+
+                shutil.rmtree(self._rank_folder, ignore_errors=True)
+            done()
+
+        target = shutdown.Target(lambda: processes.marked(marks, pids=self._ranks()), without_runtimes, detach)
+        stopping = shutdown.Shutdown(target, number, self._settings.grace, terminated)
+        advance()
+
+    def _output(self, log: str) -> Output:
+        return Output(
+            self._loop, f"{self._folder}/{log}", lambda reason: self._send({"is": "failed", "reason": reason})
+        )
+
+    def _note(self, text: str) -> None:
+        self._send({"is": "note", "text": text})
+
+
+def _why_not(program: str, error: OSError) -> str:
+    if error.errno == errno.ENOENT and "/" in program and os.path.exists(program):
+        return "the interpreter on its #! line is missing, or the file has Windows line endings"
+    if error.errno == errno.ENOENT and " " in program:
+        return "command not found. No shell reads this command; for one, write: -- bash -c 'COMMAND'"
+    return str(error.strerror)

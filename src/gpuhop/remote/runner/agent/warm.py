@@ -1,0 +1,250 @@
+"""The agent's end of the fork servers: one for each interpreter and list of libraries, which is usually just one.
+
+Each task has a socket of its own. The server reads the order from it and forks; the fork says its id, and runs only
+once it is sent its descriptors. So whenever a server dies, a task has either started, or can safely be ordered again.
+"""
+
+import array
+import contextlib
+import os
+import signal
+import socket
+from typing import Callable, Dict, List, Optional, Sequence, Set, Tuple
+
+from ...jobdir import paths, payloads
+from ...system import processes
+from ...system.files import Json
+from ...system.link import Link
+from ...system.loop import Loop
+from ...system.spawn import Launch, Spawner
+from . import warm_commands
+from .log_pipe import Output
+
+_MOST_SERVERS = 8
+_MOST_NOTES = 10
+_MOST_DEATHS = 3  # In a row.
+_PATIENCE_SECONDS = 900.0
+
+Start = Callable[[Launch], int]
+
+
+class _Server:
+    def __init__(self, interpreter: List[str], libraries: Optional[List[str]]) -> None:
+        self.interpreter = interpreter
+        self.libraries = libraries  # Those that its scripts begin by importing. The first script decides.
+        self.left_to_tasks: List[str] = []  # It stops importing at the first of these.
+        self.other_scripts: Dict[Tuple[str, str], List[str]] = {}  # Those that begin with other libraries.
+        self.control: Optional[socket.socket] = None
+        self.pid = 0
+        self.env: Dict[str, str] = {}
+        self.learned: Dict[str, str] = {}  # Modules in the order of their import, and their files.
+        self.taught = 0
+        self.banned: List[str] = []
+        self.spoilers: Set[Tuple[str, str]] = set()  # Scripts whose imports cannot be shared, and their folders.
+        self.sets: Dict[Tuple[str, str], Set[str]] = {}  # The variables that each script was seen to set.
+        self.deaths = 0
+
+    def end(self) -> None:
+        if self.control:
+            self.control.close()
+            processes.signal_all([-self.pid], signal.SIGTERM)
+        self.control, self.taught = None, 0
+
+
+class Forks:
+    def __init__(
+        self, loop: Loop, folder: str, preload: Sequence[str], log: Callable[[], Output], note: Callable[[str], None]
+    ) -> None:
+        self._loop = loop
+        self._folder = folder
+        self._preload = preload
+        self._log = log
+        self._note = note
+        self._servers: Dict[Tuple[str, ...], _Server] = {}
+        self._said: Set[str] = set()
+        self._is_closed = False
+
+    def obtain(self, launch: Launch, copy: Optional[Json], done: Callable[[Optional[Start]], None]) -> None:
+        """`done` gets what starts the task warm, or None. `copy` says how to make the task's own folder."""
+        if self._is_closed:
+            return
+        command = warm_commands.parse(launch.argv, launch.env)
+        if not self._loop.adopts:
+            self._cold("this system cannot hand a forked process over to the runner", done)
+            return
+        if command is None:
+            self._cold("a command is not a plain `python SCRIPT`, `python -m` or `uv run`", done)
+            return
+        cwd, program = os.path.normpath(os.path.join(launch.cwd, command.folder)), command.interpreter[0]
+        depends_on_folder = "run" in command.interpreter or ("/" in program and not program.startswith("/"))
+        key = (*command.interpreter, command.env.get("PATH", ""), cwd if depends_on_folder else "")
+        script = cwd, command.arguments[0]
+        server = self._server_for(key, command.interpreter, script)
+        if server is None:
+            self._cold(f"the tasks have over {_MOST_SERVERS} different Pythons or lists of imports", done)
+        elif depends_on_folder and copy:
+            self._cold("the tasks do not share one Python environment", done)
+        elif script in server.spoilers or server.deaths >= _MOST_DEATHS or not os.path.isdir(cwd):
+            done(None)
+        else:
+            task = launch._replace(env={**launch.env, **command.env}, cwd=cwd)
+            try:
+                self._order(server, task, command, copy, done, lambda: self.obtain(launch, copy, done))
+            except OSError:  # Such as a Python that is missing, which a cold start explains.
+                server.end()
+                done(None)
+
+    def close(self) -> None:
+        self._is_closed = True
+        for server in self._servers.values():
+            server.end()
+
+    def _server_for(self, key: Tuple[str, ...], interpreter: List[str], script: Tuple[str, str]) -> Optional[_Server]:
+        """Return the interpreter's first server, unless that has said that the script needs other libraries."""
+        server = self._get_or_add(key, interpreter, None)
+        if server is None or script not in server.other_scripts:
+            return server
+        libraries = server.other_scripts[script]
+        other = self._get_or_add((*key, "", *libraries), interpreter, libraries)
+        if other and script in other.other_scripts:  # The script has been edited since.
+            del other.other_scripts[script], server.other_scripts[script]
+            return server
+        return other
+
+    def _get_or_add(
+        self, key: Tuple[str, ...], interpreter: List[str], libraries: Optional[List[str]]
+    ) -> Optional[_Server]:
+        if key not in self._servers and len(self._servers) < _MOST_SERVERS:
+            self._servers[key] = _Server(interpreter, libraries)
+        return self._servers.get(key)
+
+    def _start(self, server: _Server, task: Launch) -> socket.socket:
+        """With its first task's variables and cores, so that imports see what a task's would."""
+        code = payloads.boot(ascii(f"{self._folder}/{paths.RUNNER}"), "warm.forkserver")
+        ours, theirs = socket.socketpair()
+        server.env = {name: value for name, value in task.env.items() if name != "GPUHOP_TASK"}
+        with theirs, self._log() as log:
+            launch = Launch([*server.interpreter, "-c", code], server.env, task.cwd, log.fd, (), task.cpus)
+            server.pid = Spawner().start(launch._replace(input_fd=theirs.fileno()))
+        self._loop.on_exit(server.pid, lambda code: None)
+        server.control = ours
+        return ours
+
+    def _order(
+        self,
+        server: _Server,
+        task: Launch,
+        command: warm_commands.Command,
+        copy: Optional[Json],
+        done: Callable[[Optional[Start]], None],
+        again: Callable[[], None],
+    ) -> None:
+        control = server.control or self._start(server, task)
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.suppress(ConnectionError):  # A dead server shows as a socket that closes.
+            _send_fds(control, [theirs.fileno()])
+        is_answered, script = False, (task.cwd, command.arguments[0])
+
+        def release(pid: int, launch: Launch) -> int:
+            _send_fds(ours, [launch.log_fd, *launch.keep_fds])
+            return pid
+
+        def hear(message: Json) -> None:
+            nonlocal is_answered
+            is_answered = True
+            self._loop.cancel(give_up)
+            if "learned" in message:
+                fresh = (pair for pair in message["learned"] if pair[0].partition(".")[0] not in server.banned)
+                server.learned.update(fresh)
+                server.sets.setdefault(script, set()).update(message["sets"])
+                for name in message["large"]:
+                    self._say(
+                        f"each task imports {name} itself, since the script does not begin by importing it. "
+                        f"If every task needs it, add --preload {name}"
+                    )
+            elif self._is_closed:
+                link.close()
+            elif "libraries" in message:
+                server.taught = 0  # It has not read the lessons that came with this order.
+                if server.libraries is None:
+                    server.libraries = message["libraries"]
+                elif server.libraries != message["libraries"]:
+                    server.other_scripts[script] = message["libraries"]
+                again()
+            elif "pid" in message:
+                server.deaths = 0
+                done(lambda launch: release(message["pid"], launch))
+            else:
+                self._refused(server, control, message, script, done, again)
+
+        def closed() -> None:
+            ours.close()
+            self._loop.cancel(give_up)
+            if not is_answered and not self._is_closed:
+                if server.control is control:
+                    self._mourn(server)
+                again()
+
+        def give_up() -> None:
+            server.deaths = _MOST_DEATHS
+            link.close()
+
+        link = Link(self._loop, os.dup(ours.fileno()), os.dup(ours.fileno()), hear, closed)
+        self._loop.after(_PATIENCE_SECONDS, give_up)
+        names = task.env.keys() | server.env.keys()
+        env = {name: task.env.get(name) for name in names if task.env.get(name) != server.env.get(name)}
+        lessons = list(server.learned.items())[server.taught :] if len(server.learned) > server.taught else []
+        server.taught = len(server.learned)
+        order = dict(command._asdict(), env=env, cwd=task.cwd, cpus=task.cpus, copy=copy)
+        order.update(libraries=server.libraries, left_to_tasks=server.left_to_tasks)
+        order["sets"] = sorted(server.sets.get(script, ()))
+        link.send(dict(order, preload=self._preload, learned=lessons, banned=server.banned))
+
+    def _refused(
+        self,
+        server: _Server,
+        control: socket.socket,
+        message: Json,
+        script: Tuple[str, str],
+        done: Callable[[Optional[Start]], None],
+        again: Callable[[], None],
+    ) -> None:
+        library = message.get("learned_from")
+        if (library or message.get("is_spoilt")) and server.control is control:
+            server.end()
+        if library:  # The rest is still worth having.
+            server.banned.append(library)
+            server.learned = {name: path for name, path in server.learned.items() if name.partition(".")[0] != library}
+            self._say(f"tasks import that part of {library} cold, since {message['cold']}")
+            again()
+            return
+        if message.get("leave_to_tasks"):
+            server.left_to_tasks.append(message["leave_to_tasks"])
+            self._say(f"tasks import {message['leave_to_tasks']}, and what follows it, cold, since {message['cold']}")
+            again()
+            return
+        if message.get("is_spoilt"):
+            server.spoilers.add(script)
+        self._cold(message["cold"], done)
+
+    def _mourn(self, server: _Server) -> None:
+        server.end()
+        server.deaths += 1
+        if server.deaths < _MOST_DEATHS:
+            self._say("the fork server died, and is replaced")
+        else:
+            self._say("tasks run cold, since the fork server keeps dying or hangs. Its output is in warm.log")
+
+    def _cold(self, why: Optional[str], done: Callable[[Optional[Start]], None]) -> None:
+        if why:
+            self._say(f"tasks run cold where {why}")
+        done(None)
+
+    def _say(self, text: str) -> None:
+        if text not in self._said and len(self._said) < _MOST_NOTES:
+            self._said.add(text)
+            self._note(f"--warm: {text}")
+
+
+def _send_fds(connection: socket.socket, fds: List[int]) -> None:
+    connection.sendmsg([b"!"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds).tobytes())])

@@ -1,0 +1,1 @@
+"""The coordinator owns the queue of tasks, the deadline and the journal."""

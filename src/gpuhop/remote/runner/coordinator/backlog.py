@@ -1,0 +1,56 @@
+"""The tasks that a start has still to run, in order."""
+
+from collections import OrderedDict
+from typing import Callable, Hashable, Iterator, Optional, Tuple
+
+from ...jobdir.journal import INTERRUPTED, PENDING, Ledger
+from ...jobdir.spec import Job, Submission
+from ...jobdir.starts import Start
+from .recorder import Recorder
+
+Suits = Callable[[Hashable], bool]
+
+
+class Backlog:
+    def __init__(self, fresh: Iterator[int]) -> None:
+        self._fresh = fresh
+        self._next_fresh = next(fresh, None)
+        self._again: "OrderedDict[int, Optional[Suits]]" = OrderedDict()
+
+    def __bool__(self) -> bool:
+        return self._next_fresh is not None or bool(self._again)
+
+    def put_back(self, task: int, suits: Optional[Suits] = None) -> None:
+        """It goes before the fresh tasks, to a device that suits it."""
+        self._again[task] = suits
+
+    def unpin(self) -> None:
+        self._again = OrderedDict.fromkeys(self._again)
+
+    def peek(self, device: Hashable) -> Optional[int]:
+        for task, suits in self._again.items():
+            if suits is None or suits(device):
+                return task
+        return self._next_fresh
+
+    def remove(self, task: int) -> None:
+        if task in self._again:
+            del self._again[task]
+        else:
+            self._next_fresh = next(self._fresh, None)
+
+
+def reopen(start: Start, job: Job, submission: Submission, ledger: Ledger, recorder: Recorder) -> Tuple[Backlog, int]:
+    """What this start has to run, and how many tasks that is."""
+    mine = range(start.shard, job.total, job.shards)
+    chosen = None if submission.only is None else [task for task in submission.only if task in mine]
+    if start.restarts == start.unseen and not submission.requeues:  # After a requeue, what has failed stays failed.
+        recorder.record({"event": "reopened", "shard": start.shard, "tasks": chosen})
+
+    def unfinished() -> Iterator[int]:
+        return (task for task in (mine if chosen is None else chosen) if ledger.states[task] in (PENDING, INTERRUPTED))
+
+    if start.unseen:  # What those starts did is gone, though the client may have seen it.
+        recorder.record({"event": "reopened", "shard": start.shard, "tasks": list(unfinished())})
+
+    return Backlog(unfinished()), ledger.counts(start.shard)["pending"] if chosen is None else len(list(unfinished()))

@@ -1,0 +1,347 @@
+"""The coordinator owns the life of a start: its agents, its deadline, and how it ends."""
+
+import os
+import signal
+import time
+from typing import TYPE_CHECKING, Callable, List, Mapping, NamedTuple, Optional, Union
+
+from ...checks.findings import Finding
+from ...containers import runtime_commands
+from ...jobdir import paths, starts, workspace
+from ...jobdir.spec import Job, Submission
+from ...schedulers.base import Batch, time_limit
+from ...stopping import shutdown
+from ...system import formatting, processes
+from ...system.errors import GpuhopError, explain
+from ...system.files import FORMAT, Json
+from ...system.loop import Loop
+from ...system.spawn import Environment, Launch, Spawner
+from .. import setup
+from ..orphans import START_VARIABLE, end_survivors, owner_name
+from . import diagnostics, placement
+from .agent_handle import Node
+from .backlog import reopen
+from .dispatcher import Dispatcher
+from .gang import Gang
+from .recorder import Recorder, Result
+from .usage_log import UsageLog
+
+if TYPE_CHECKING:
+    from .monitors import Watch
+
+_CANCEL_POLL_SECONDS = 1.0
+_STAGE_POLL_SECONDS = 0.2
+
+
+class _Stop(NamedTuple):
+    state: str
+    reason: str
+    signal: str = "SIGTERM"
+
+
+class Coordinator:
+    def __init__(
+        self, loop: Loop, start: starts.Start, job: Job, submission: Submission, batch: Optional[Batch]
+    ) -> None:
+        """`batch` is there when the runner was started by a scheduler."""
+        self._loop = loop
+        self._start = start
+        self._job = job
+        self._submission = submission
+        self._settings = submission.settings
+        self._batch = batch
+        self._marks = {START_VARIABLE: owner_name(job.id, start.name)}
+        self._nodes: List[Node] = []
+        self._looks = diagnostics.Looks(start, self._nodes)
+        self._usage = UsageLog(f"{start.folder}/{paths.usage(start.name)}")
+        self._placer: Union[Dispatcher, Gang, None] = None
+        self._stop: Optional[_Stop] = None
+        self._failed_node: Optional[int] = None
+        self._watches: List[Watch] = []
+        self._limit = time_limit(self._settings, self._settings.time)
+        self._state = ""
+        self._is_closing = False
+        self._was_signalled = False
+        self._has_settled = False
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.on_signal(number, self._terminated)
+        loop.on_signal(signal.SIGUSR1, self._time_is_up)
+        loop.on_signal(signal.SIGUSR2, self._cancel)  # Through Slurm, since NFS may show the file late.
+        loop.on_signal(signal.SIGHUP, lambda: None)
+        self._ledger = starts.recover_ledger(start, job)
+        self._recorder = Recorder(loop, start, self._ledger, lambda reason: self.stop("failed", reason))
+
+    def run(self, settled: Callable[[], None]) -> Result:
+        """`settled` is called once the job runs, or it is known why it does not."""
+        self._guarded(self._begin)
+        while True:
+            if self._placer and self._stop is None and all(node.is_ready for node in self._nodes):
+                self._guarded(self._placer.dispatch)
+            if self._stop or (self._placer and self._placer.is_done):
+                self._close()
+            self._recorder.flush()
+            if self._is_over():
+                break
+            if self._has_settled:
+                self._has_settled = False
+                self._recorder.summarize()
+                settled()
+            self._loop.turn()
+        if self._settings.image:
+            shutdown.end_all(shutdown.Target(lambda: processes.marked(self._marks)), self._settings.grace)
+            runtime_commands.remove(
+                self._settings.container or "", [runtime_commands.start_label(self._marks[START_VARIABLE])]
+            )
+        self._usage.close()
+        result = self._result()
+        try:
+            for watch in self._watches:
+                result = watch.conclude(result)
+        except (GpuhopError, OSError) as error:
+            result = Result("failed", explain(error) if isinstance(error, OSError) else str(error), 1)
+        if self._batch:
+            result = self._batch.conclude(
+                result, was_interrupted=result.exit_code is None and self._failed_node is None
+            )
+        self._recorder.finish(result)
+        return result
+
+    def stop(self, state: str, reason: str, first_signal: str = "SIGTERM") -> None:
+        if self._stop is None:
+            self._stop = _Stop(state, reason, first_signal)
+            self._loop.after(0, lambda: None)  # So that the loop does not sleep on it.
+        if self._nodes:
+            self._close()
+
+    def _guarded(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except GpuhopError as error:
+            self.stop("failed", str(error))
+        except OSError as error:
+            self.stop("failed", explain(error, self._start.folder))
+
+    def _is_over(self) -> bool:
+        has_ranks = isinstance(self._placer, Gang) and self._placer.has_processes
+        return self._is_closing and not has_ranks and all(node.is_closed for node in self._nodes)
+
+    def _begin(self) -> None:
+        start = self._start
+        begin = {"event": "begin", "format": FORMAT, "shard": start.shard, "submission": start.submission}
+        self._recorder.record(dict(begin, time=time.time()))
+        self._backlog, self._task_count = reopen(start, self._job, self._submission, self._ledger, self._recorder)
+        self._recorder.flush()
+        self._poll_for_cancel()
+        if self._batch:
+            self._batch.begin(self._ledger)
+            if self._batch.is_over_its_requeues:
+                self.stop("preempted", f"{self._batch.service} started it again")
+            self._set_state("running", None)
+        else:
+            end_survivors(start.folder, start.former, self._settings)
+        self._await_stage()
+
+    def _await_stage(self) -> None:
+        """Where there is a scheduler, it has done the waiting."""
+        after = None if self._batch else self._submission.after
+        outcome = starts.outcome(after) if after else "succeeded"
+        if outcome == "succeeded":
+            self._guarded(self._set_out)
+        elif outcome:
+            self.stop("failed", "the stage before it did not succeed")
+        elif not self._stop:
+            if not self._state:
+                self._set_state("queued", "waiting for the stage before it")
+            self._loop.after(_STAGE_POLL_SECONDS, self._await_stage)
+
+    def _set_out(self) -> None:
+        workspace.prepare(self._start.folder, self._job)
+        if self._settings.stage or self._settings.idle_stop:
+            from . import monitors
+
+            scene = monitors.Scene(self._loop, self._start, self._job, self._settings, self._recorder, self.stop)
+            for watch in monitors.choose(scene):
+                watch.begin()
+                self._watches.append(watch)
+        if self._settings.stage != "prepare":
+            self._check_data()
+        if self._stop or not self._task_count:
+            self._close()
+        elif self._settings.image and self._settings.target_setup:
+            self._set_up_host()
+        else:
+            self._start_nodes({})
+
+    def _check_data(self) -> None:
+        for path in self._job.inputs:
+            if not os.path.exists(path):
+                raise GpuhopError(f"--data: {path} does not exist. Fill it with --prepare")
+        if self._settings.check and self._settings.checks_data:
+            from ...checks import data
+
+            diagnostics.record_findings(self._recorder, data.check(self._job.inputs), self._settings.allow)
+
+    def _set_up_host(self) -> None:
+        """The target's setup runs outside the image, since it may be what provides the container runtime."""
+
+        def ended(code: int, env: Optional[Environment]) -> None:
+            if env is None:
+                self.stop("failed", formatting.setup_failure(code))
+            elif self._stop is None:
+                exported = {n: value for n, value in env.items() if os.environ.get(n) != value and n != START_VARIABLE}
+                os.environ.update(exported)
+                self._guarded(lambda: self._start_nodes(exported))
+
+        with open(f"{self._start.folder}/{paths.setup_log(self._start.name, 0)}", "ab") as log:
+            launch = Launch([], {**os.environ, "SHLVL": "1", **self._marks}, self._start.folder, log.fileno())
+            setup.run(self._loop, Spawner(), self._settings.target_setup, launch, ended)
+
+    def _start_nodes(self, exported: Mapping[str, str]) -> None:
+        where = placement.describe(self._start, self._job, self._settings, exported)
+        count = len(where.nodes) or 1
+        if self._batch and self._settings.requeue and not where.nodes:
+            self._batch.watch_for_preemption(self._loop, self._signalled)
+        if self._job.kind == "run" and (count > 1 or self._settings.ranks_per_gpu):
+            as_ranks = bool(self._settings.ranks_per_gpu)
+            self._placer = Gang(self._loop, self._start, self._job, where, as_ranks, self._ledger, self._recorder)
+        else:
+            self._placer = Dispatcher(
+                self._loop, self._start, self._job, self._settings, self._nodes, self._backlog, self._recorder
+            )
+        opening = {
+            "folder": self._start.folder,
+            "start": self._start.name,
+            "tasks": self._task_count,
+            "job": self._job._replace(tasks={}, done=[], matched=None)._asdict(),
+            "settings": self._settings._asdict(),
+            "env": where.variables,
+            "pool": where.pool,
+        }
+        for number in range(count):
+            node = Node(self._loop, where, dict(opening, node=number), self._receive)
+            node.start()
+            self._nodes.append(node)
+
+    def _receive(self, node: Node, message: Json) -> None:
+        assert self._placer
+        kind = message["is"]
+        where = f"{node.name}: " if len(self._nodes) > 1 else ""
+        if kind == "ended":
+            self._placer.ended(node, message)
+        elif kind == "slots":
+            node.is_ready, node.port = True, message["port"]
+            self._placer.add_slots(node, message["slots"])
+        elif kind == "granted":
+            node.capacity, node.slot_is_core = message["slots"], message["cores"]
+            self._set_state("running", None)
+        elif kind == "waiting":
+            node.is_ready = True  # The others need not wait for it.
+            self._set_state("queued", where + message["reason"])
+        elif kind == "ranked" and isinstance(self._placer, Gang):
+            gang = self._placer
+            self._guarded(lambda: gang.ranks_are_ready(node))
+        elif kind == "findings":
+            found = [Finding(*each) for each in message["findings"]]
+            self._guarded(lambda: diagnostics.record_findings(self._recorder, found, self._settings.allow))
+        elif kind == "environment":
+            diagnostics.write_environment(self._start, message["facts"])
+        elif kind == "looked":
+            self._looks.answered(node, message)
+        elif kind == "usage":
+            self._usage.add(node.name if len(self._nodes) > 1 else "", message)
+            for watch in self._watches:
+                watch.usage(message)
+        elif kind == "left":
+            for each in self._nodes:
+                each.send({"do": "stop", "slot": 0, "code": message["code"]})
+        elif kind == "signalled":
+            self._signalled()
+        elif kind == "note":
+            self._recorder.note(where + message["text"])
+        elif kind == "failed":
+            self._failed_node = self._failed_node if self._stop else node.number
+            self.stop("failed", where + message["reason"])
+        elif kind == "closed":
+            self._node_closed(node, message.get("code", 0), message.get("reason"))
+
+    def _node_closed(self, node: Node, code: int, reason: Optional[str]) -> None:
+        """`reason` is there if the node was given up."""
+        assert self._placer
+        node.is_closed = True
+        others_can_go_on = self._placer.lose(node) and not all(each.is_closed for each in self._nodes)
+        where = f"on {node.name}" if node.name else "in the container"
+        if reason:
+            self._recorder.note(f"the processes {where} are given up: {reason}")
+        if self._is_closing:
+            return
+        said = starts.last_words(f"{self._start.folder}/{paths.runner_log(self._start.name)}", lines=3)
+        detail = reason or said or formatting.exit_code(code)
+        if not node.is_ready:
+            self.stop("failed", f"nothing could be started {where}: {detail}")
+        elif others_can_go_on:
+            self._recorder.note(f"node {node.name} is lost, and its tasks will run elsewhere")
+        else:
+            self.stop("failed", f"the job's processes {where} were lost: {detail}")
+
+    def _set_state(self, state: str, reason: Optional[str]) -> None:
+        if self._state == "running":
+            return
+        self._state = state
+        self._recorder.set_state(state, reason)
+        self._has_settled = True
+        if state == "running":
+            self._limit = self._batch.limit() if self._batch else self._limit
+            if self._limit:
+                self._loop.after(self._limit.seconds, self._time_is_up)
+
+    def _close(self) -> None:
+        if self._is_closing:
+            return
+        self._is_closing = True
+        if self._placer:
+            self._placer.close(self._settings.grace)
+        number = self._stop.signal if self._stop else "SIGTERM"
+        for node in self._nodes:
+            node.send({"do": "close", "early": bool(self._stop), "signal": number, "signalled": self._was_signalled})
+
+    def _time_is_up(self) -> None:
+        self.stop(
+            "timeout", self._limit.reason if self._limit else "reached its time limit", self._settings.save_signal
+        )
+
+    def _terminated(self) -> None:
+        self._was_signalled = True
+        self._signalled()
+
+    def _signalled(self) -> None:
+        self._poll_for_cancel()
+        if self._batch:
+            self.stop("preempted", f"{self._batch.service} stopped it", self._settings.save_signal)
+        else:
+            self.stop("cancelled", "its runner was stopped by a signal from outside gpuhop")
+
+    def _cancel(self) -> None:
+        self.stop("cancelled", "cancelled by the user")
+
+    def _poll_for_cancel(self) -> None:
+        """The file reaches us from hosts that a signal cannot."""
+        if os.path.exists(f"{self._start.folder}/{paths.cancellation(self._submission.number)}"):
+            self._cancel()
+        else:
+            self._looks.poll()
+            self._loop.after(_CANCEL_POLL_SECONDS, self._poll_for_cancel)
+
+    def _result(self) -> Result:
+        counts = self._ledger.counts(self._start.shard)
+        if counts["succeeded"] == counts["total"]:
+            return Result("succeeded", None, 0)
+        if self._stop:
+            return Result(self._stop.state, self._stop.reason, None, failed_node=self._failed_node or 0)
+        if self._job.kind == "sweep" and not self._settings.stage:
+            return Result("failed", formatting.shortfall(counts), 1)
+        task = self._ledger.status(0, 0.0)
+        if task.state == "oom":
+            return Result("oom", formatting.OUT_OF_MEMORY, task.exit_code or None)
+        if task.state == "failed" and task.exit_code:
+            return Result("failed", formatting.exit_code(task.exit_code), task.exit_code)
+        return Result("failed", "its task was stopped before it finished", None)

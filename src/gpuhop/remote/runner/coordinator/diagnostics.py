@@ -1,0 +1,62 @@
+"""What a start writes for `env` and `why`: its environment, the findings of checks, and a look at it as it runs."""
+
+import contextlib
+import os
+import time
+from typing import Dict, Iterable, List, Optional
+
+from ...checks import findings
+from ...checks.findings import Finding
+from ...jobdir import paths
+from ...jobdir.starts import Start
+from ...system import files
+from ...system.errors import GpuhopError
+from ...system.files import Json
+from .agent_handle import Node
+from .recorder import Recorder
+
+_MOST_FINDINGS = 50
+
+
+def record_findings(recorder: Recorder, found: Iterable[Finding], allowed: Iterable[str]) -> None:
+    """Raises if one of them stops the job."""
+    allowed = set(allowed)
+    standing = sorted((each for each in found if each.code not in allowed), key=lambda each: each.severity)
+    for finding in standing[:_MOST_FINDINGS]:
+        recorder.record({"event": "finding", **finding._asdict()})
+    if findings.errors(standing):
+        raise GpuhopError(findings.refusal(findings.errors(standing)))
+
+
+def write_environment(start: Start, facts: Json) -> None:
+    with contextlib.suppress(OSError):
+        files.write_atomically(f"{start.folder}/{paths.environment(start.name)}", files.pack(facts), sync=False)
+
+
+class Looks:
+    """The client asks by writing a file, which reaches every kind of node."""
+
+    def __init__(self, start: Start, nodes: List[Node]) -> None:
+        self._start = start
+        self._nodes = nodes
+        self._token: Optional[bytes] = None
+        self._answers: Dict[int, Json] = {}
+
+    def poll(self) -> None:
+        path = f"{self._start.folder}/{paths.look_request(self._start.submission)}"
+        with contextlib.suppress(OSError):
+            token = files.read_bytes(path) if os.path.exists(path) else None
+            if token != self._token and self._asked():
+                self._token, self._answers = token, {}
+                for node in self._asked() if token else []:
+                    node.send({"do": "look"})
+
+    def answered(self, node: Node, answer: Json) -> None:
+        self._answers[node.number] = dict(answer, node=node.name)
+        if self._token and len(self._answers) >= len(self._asked()):
+            document = {"token": self._token.decode(), "time": time.time(), "nodes": list(self._answers.values())}
+            with contextlib.suppress(OSError):
+                files.write_atomically(f"{self._start.folder}/{paths.look(self._start.name)}", files.pack(document))
+
+    def _asked(self) -> List[Node]:
+        return [node for node in self._nodes if node.capacity and not node.is_closed]

@@ -1,0 +1,238 @@
+"""Put tasks on slots, and decide what each ending means: done, retry, or a bad device."""
+
+import time
+from typing import Dict, List, NamedTuple, Tuple
+
+from ...jobdir import paths
+from ...jobdir.journal import FAILED, PENDING
+from ...jobdir.spec import Job, Settings
+from ...jobdir.starts import Start
+from ...jobdir.tasks import Task, TaskList
+from ...system.files import Json
+from ...system.loop import Loop
+from .agent_handle import Node
+from .backlog import Backlog
+from .health import Health, Verdict
+from .recorder import Recorder
+
+# An idle GPU is kept this long after the queue empties, for a retry, and then goes to other jobs.
+_KEEP_IDLE_SECONDS = 2.0
+
+
+class _Device:
+    def __init__(self, node: Node, number: int, label: str, has_gpu: bool) -> None:
+        self.node = node
+        self.number = number
+        self.label = label
+        self.has_gpu = has_gpu
+        self.idle_slots: List[int] = []
+        self.busy = 0
+        self.is_retired = False
+
+
+class _Attempt(NamedTuple):
+    task: int
+    attempt: int
+    slots: List[Tuple[_Device, int]]  # Its own, then any that it holds for their cores.
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        loop: Loop,
+        start: Start,
+        job: Job,
+        settings: Settings,
+        nodes: List[Node],
+        backlog: Backlog,
+        recorder: Recorder,
+    ) -> None:
+        self._loop = loop
+        self._start = start
+        self._job = job
+        self._settings = settings
+        self._nodes = nodes
+        self._ledger = recorder.ledger
+        self._recorder = recorder
+        self._tasks = TaskList(job.tasks, lambda: open(f"{start.folder}/{paths.TASKS}", "rb"))  # noqa: SIM115
+        self._backlog = backlog
+        self._health = Health()
+        self._devices: Dict[Tuple[int, int], _Device] = {}
+        self._running: Dict[Tuple[int, int], _Attempt] = {}
+        self._retries_used: Dict[int, int] = {}
+        self._is_winding_down = False
+        self._is_closed = False
+
+    @property
+    def is_done(self) -> bool:
+        return not self._backlog and not self._running
+
+    def add_slots(self, node: Node, rows: List[Tuple[int, int, str, bool]]) -> None:
+        for slot, number, label, has_gpu in rows:
+            place = f"{node.name} {label}" if len(self._nodes) > 1 else label
+            device = self._devices.setdefault((node.number, number), _Device(node, number, place, has_gpu))
+            device.idle_slots.append(slot)
+            self._health.add(device, has_gpu)
+        self._record_devices()
+
+    def close(self, grace: float) -> None:
+        self._is_closed = True
+        self._loop.cancel(self._release_idle)
+
+    def dispatch(self) -> None:
+        while self._backlog and not self._is_closed and self._start_one():
+            pass
+        if not self._backlog and self._running and not self._is_winding_down and not self._is_closed:
+            self._is_winding_down = True
+            self._loop.after(_KEEP_IDLE_SECONDS, self._release_idle)
+
+    def ended(self, node: Node, message: Json) -> None:
+        task, attempt, slots = self._running.pop((node.number, message["slot"]))
+        for device, slot in slots:
+            device.busy -= 1
+            if not device.is_retired:
+                device.idle_slots.append(slot)
+        device = slots[0][0]
+        if message["outcome"] == "interrupted":
+            device.idle_slots.clear()
+            device.is_retired = True
+        outcome = message["outcome"]
+        if outcome == "interrupted":
+            retry = not self._is_closed  # Its node is going away.
+        else:
+            retry = outcome != "succeeded" and (device.is_retired or self._use_retry(task))
+        if retry:
+            # The last retry is not spent on a GPU that may be the cause.
+            is_last = self._retries_used.get(task) == self._settings.retries and len(self._devices) > 1
+            self._backlog.put_back(task, (lambda on: not self._health.is_blamed_for(on, task)) if is_last else None)
+        self._recorder.task_ended(task, attempt, outcome, message["code"], message["seconds"], retry)
+        if outcome in ("succeeded", "failed") and not self._is_closed:
+            now = time.monotonic()
+            for verdict in self._health.record(device, task, outcome == "succeeded", message["seconds"], now):
+                self._carry_out(verdict)
+
+    def lose(self, node: Node) -> bool:
+        """Take back the tasks of a node that has gone. Returns whether the others can go on."""
+        for number, slot in list(self._running):
+            if number == node.number:
+                self.ended(node, {"slot": slot, "outcome": "interrupted", "code": None, "seconds": -1})
+        for key in [key for key in self._devices if key[0] == node.number]:
+            self._health.remove(self._devices.pop(key))
+        if not self._is_closed:
+            self._record_devices()
+        return any(not each.is_closed and not each.capacity for each in self._nodes) or any(
+            not device.is_retired for device in self._devices.values()
+        )
+
+    def _start_one(self) -> bool:
+        idle = [device for device in self._devices.values() if device.idle_slots]
+        if len(idle) > 1:
+            idle.sort(key=lambda device: device.busy)
+        now = time.monotonic()
+        for device in idle:
+            rest = self._health.resting_until(device) - now
+            if rest > 0:
+                self._loop.after(min(rest, 1.0), self.dispatch)
+                continue
+            number = self._backlog.peek(device)
+            if number is None:
+                continue
+            task = self._tasks[number]
+            slots = self._take_slots(device, task, idle)
+            if slots:
+                self._backlog.remove(number)
+                self._launch(number, task, slots)
+                return True
+        if idle and not self._running and all(self._backlog.peek(device) is None for device in idle):
+            self._backlog.unpin()  # No device that suits them is left.
+            return True
+        return False
+
+    def _take_slots(self, device: _Device, task: Task, idle: List[_Device]) -> List[Tuple[_Device, int]]:
+        devices = [device]
+        if task.cores and device.node.slot_is_core:
+            devices += [d for d in idle if d.node is device.node and d is not device][: task.cores - 1]
+            if len(devices) < task.cores and any(key[0] == device.node.number for key in self._running):
+                return []
+        for each in devices:
+            each.busy += 1
+        return [(each, each.idle_slots.pop(0)) for each in devices]
+
+    def _launch(self, number: int, task: Task, slots: List[Tuple[_Device, int]]) -> None:
+        device, slot = slots[0]
+        node = device.node
+        attempt = self._ledger.attempts[number]
+        self._running[node.number, slot] = _Attempt(number, attempt, slots)
+        per_node = max(each.capacity for each in self._nodes)
+        slot_number = str(node.number * per_node + slot)
+        env = {"GPUHOP_TASK": str(number), "GPUHOP_SLOT": slot_number, "GPUHOP_ATTEMPT": str(attempt)}
+        if self._job.kind == "sweep":
+            env.update(
+                LAUNCHER_JID=str(task.launcher_id),
+                LAUNCHER_TSK_ID=slot_number,
+                LAUNCHER_HOST_ID=str(node.number),
+                LAUNCHER_NJOBS=str(self._job.tasks.get("lines", self._job.total)),
+                LAUNCHER_PPN=str(per_node),
+                LAUNCHER_NPROCS=str(per_node * len(self._nodes)),
+                LAUNCHER_NHOSTS=str(len(self._nodes)),
+            )
+        now = round(time.time(), 3)
+        event = {"event": "started", "task": number, "attempt": attempt, "place": device.label, "time": now}
+        self._recorder.record(dict(event, members=self._start.members) if self._start.members > 1 else event)
+        log = paths.task_log(number, attempt, self._start.member)
+        node.send(
+            {
+                "do": "run",
+                "slot": slot,
+                "task": number,
+                "argv": [*task.argv[:-1], task.script] if task.script else task.argv,
+                "env": env,
+                "log": log,
+                "cores": task.cores,
+            }
+        )
+
+    def _use_retry(self, task: int) -> bool:
+        used = self._retries_used.pop(task, 0)
+        if used >= self._settings.retries or self._is_closed:
+            return False
+        self._retries_used[task] = used + 1
+        return True
+
+    def _carry_out(self, verdict: Verdict) -> None:
+        suspect = verdict.suspect
+        assert isinstance(suspect, _Device)
+        # A task with retries left is on its way round again anyway.
+        again = [task for task in verdict.rerun if self._ledger.states[task] in (FAILED, PENDING)]
+        if again:
+            self._recorder.record({"event": "reopened", "shard": self._start.shard, "tasks": again})
+        for task in again:
+            self._backlog.put_back(task, lambda device: verdict.witness in (None, device))
+        if verdict.witness is None:
+            suspect.is_retired = True
+            suspect.idle_slots.clear()
+            self._recorder.note(
+                f"{suspect.label} is retired: its tasks failed at once, and one of them then succeeded elsewhere. "
+                "The others run again"
+            )
+            self._record_devices()
+        elif again:
+            self._recorder.note(f"tasks keep failing at once on {suspect.label}; trying task {again[0]} elsewhere")
+
+    def _release_idle(self) -> None:
+        self._is_winding_down = False
+        if self._backlog or self._health.has_suspects:  # A suspect's tasks may have to run again.
+            return
+        if all(device.is_retired or not device.busy for device in self._devices.values()):
+            return
+        for node in self._nodes:
+            # Another node may be lost, and its tasks will need these.
+            idle = [key for key, d in self._devices.items() if d.has_gpu and not d.busy and len(self._nodes) == 1]
+            for key in idle:
+                self._health.remove(self._devices.pop(key))
+            node.send({"do": "release", "devices": [number for _, number in idle]})
+        self._record_devices()
+
+    def _record_devices(self) -> None:
+        places = [device.label for device in self._devices.values() if not device.is_retired]
+        self._recorder.record({"event": "devices", "shard": self._start.shard, "places": places})

@@ -1,0 +1,149 @@
+"""One task on several nodes, or as `srun` ranks. Its members fail together, and each has a log."""
+
+import os
+import re
+import signal
+import time
+from typing import Dict, List, Optional, Set, Tuple
+
+from ...jobdir import paths
+from ...jobdir.journal import Ledger
+from ...jobdir.spec import Job
+from ...jobdir.starts import Start
+from ...schedulers.slurm import allocation
+from ...system import processes
+from ...system.files import Json, read_bytes
+from ...system.loop import Loop
+from ...system.spawn import Launch, Spawner
+from .. import ranks
+from ..agent import task_env
+from ..orphans import owner_name
+from .agent_handle import Node
+from .placement import Site
+from .recorder import Recorder
+
+_SRUN = -1  # Among the members that run, which are otherwise nodes.
+_SRUN_PATIENCE_SECONDS = 15.0
+
+
+class Gang:
+    def __init__(
+        self, loop: Loop, start: Start, job: Job, site: Site, as_ranks: bool, ledger: Ledger, recorder: Recorder
+    ) -> None:
+        self._loop = loop
+        self._start = start
+        self._job = job
+        self._site = site
+        self._as_ranks = as_ranks
+        self._recorder = recorder
+        self._attempt = ledger.attempts[0]
+        self._nodes: Dict[int, Node] = {}
+        self._gpus: Dict[int, List[str]] = {}
+        self._awaited: Set[int] = set()
+        self._running: Set[int] = set()
+        self._began: Optional[float] = None
+        self._ending: Optional[Tuple[str, Optional[int]]] = None  # The first that was not a success.
+        self._srun: Optional[int] = None
+        self._is_closed = False
+        self.is_done = False
+
+    def add_slots(self, node: Node, rows: List[Tuple[int, int, str, bool]]) -> None:
+        self._nodes[node.number] = node
+        self._gpus[node.number] = list(dict.fromkeys(label[4:] for _, _, label, has_gpu in rows if has_gpu))
+
+    def dispatch(self) -> None:
+        if self._began is not None or len(self._nodes) < len(self._site.nodes):
+            return
+        self._began = time.monotonic()
+        nodes = [self._nodes[number] for number in sorted(self._nodes)]
+        members = sum(node.capacity for node in nodes)
+        place = ",".join(node.name for node in nodes) + (f" GPU {','.join(self._gpus[0])}" if self._gpus[0] else "")
+        self._recorder.record({"event": "devices", "shard": 0, "places": [place]})
+        started = {"event": "started", "task": 0, "attempt": self._attempt, "place": place, "members": members}
+        self._recorder.record(dict(started, time=round(time.time(), 3)))
+        if self._as_ranks and len({node.capacity for node in nodes}) > 1:
+            self._recorder.note("the nodes have different numbers of GPUs; give -g, so that each has as many ranks")
+            self._finish("failed", None)
+            return
+        for node in nodes:
+            env = {"GPUHOP_TASK": "0", "GPUHOP_ATTEMPT": str(self._attempt)}
+            env.update(task_env.rendezvous(nodes[0].name, str(nodes[0].port), len(nodes), node.number))
+            if self._as_ranks:
+                self._awaited.add(node.number)
+                env["WORLD_SIZE"] = str(members)
+                node.send({"do": "ranks", "argv": self._job.tasks["argv"], "env": env, "attempt": self._attempt})
+            else:
+                self._start_member(node, env)
+
+    def ranks_are_ready(self, node: Node) -> None:
+        self._awaited.discard(node.number)
+        if self._awaited or self._is_closed:
+            return
+        step = allocation.step(self._site.nodes, node.capacity) + ["--kill-on-bad-exit=1", "--distribution=block"]
+        env = allocation.step_environment(os.environ)
+        if self._site.container:
+            step, env = self._site.container.command(step), self._site.container.host_environment(env)
+        argv = [*step, *ranks.shim(owner_name(self._job.id, self._start.name))]
+        self._srun = Spawner().start(Launch(argv, env, "/", 2))
+        self._running.add(_SRUN)
+        self._loop.on_exit(self._srun, self._srun_exited)
+
+    def ended(self, node: Node, message: Json) -> None:
+        self._member_ended(node.number, message["outcome"], message["code"])
+
+    def lose(self, node: Node) -> bool:
+        """Whether the others can go on."""
+        if node.number in self._running:
+            self._member_ended(node.number, "interrupted", None)
+        if self._srun and _SRUN in self._running and all(each.is_closed for each in self._nodes.values()):
+            processes.send([self._srun], signal.SIGCONT)
+        return False
+
+    def close(self, grace: float) -> None:
+        self._is_closed = True
+        if self._srun and _SRUN in self._running:
+            self._ending = self._ending or ("interrupted", None)
+            # The agents stop the ranks. Until they have, srun must not kill one because another has ended.
+            processes.send([self._srun], signal.SIGSTOP)
+            self._loop.after(grace + _SRUN_PATIENCE_SECONDS, self._abort_srun)
+
+    @property
+    def has_processes(self) -> bool:
+        return _SRUN in self._running
+
+    def _start_member(self, node: Node, env: Dict[str, str]) -> None:
+        # Each agent is a step of its own, but scripts expect to be task N of one step.
+        number, count = str(node.number), str(len(self._nodes))
+        env.update(GPUHOP_SLOT=number, SLURM_NODEID=number, SLURM_PROCID=number, SLURM_NNODES=count, SLURM_NTASKS=count)
+        self._running.add(node.number)
+        log = paths.task_log(0, self._attempt, node.number)
+        node.send({"do": "run", "slot": 0, "task": 0, "argv": self._job.tasks["argv"], "env": env, "log": log})
+
+    def _abort_srun(self) -> None:
+        if self._srun and _SRUN in self._running:
+            processes.signal_all([self._srun], signal.SIGTERM)
+
+    def _srun_exited(self, code: int) -> None:
+        said = os.fsdecode(read_bytes(f"{self._start.folder}/{paths.runner_log(self._start.name)}"))
+        complaints = re.findall(r"^srun: error: (.*)", said, re.M)
+        # srun reports the highest code, which is that of the ranks that it killed after the first failed.
+        first = re.search(r"Exited with exit code (\d+)", complaints[0]) if complaints else None
+        if code and complaints and not self._is_closed:
+            self._recorder.note(f"srun says: {complaints[0]}")
+        outcome = "oom" if code == 253 and "Out Of Memory" in said else "failed" if code else "succeeded"
+        self._member_ended(_SRUN, outcome, int(first.group(1)) if code and first else code)
+
+    def _member_ended(self, member: int, outcome: str, code: Optional[int]) -> None:
+        self._running.discard(member)
+        if outcome != "succeeded" and self._ending is None:
+            self._ending = (outcome, code)
+            if self._running and not self._is_closed:
+                self._recorder.note(f"the task ended badly on {self._nodes[member].name}, so it stops on every node")
+                for number in self._running:
+                    self._nodes[number].send({"do": "stop", "slot": 0})
+        if not self._running:
+            self._finish(*(self._ending or ("succeeded", 0)))
+
+    def _finish(self, outcome: str, code: Optional[int]) -> None:
+        self.is_done = True
+        self._recorder.task_ended(0, self._attempt, outcome, code, time.monotonic() - (self._began or 0.0))

@@ -1,0 +1,160 @@
+"""What looks on while a start runs, and may end it early or change its result."""
+
+import codecs
+import contextlib
+import os
+import re
+import time
+from typing import Callable, List, NamedTuple, Optional
+
+from ...jobdir import paths, prepared
+from ...jobdir.spec import Job, Settings
+from ...jobdir.starts import Start
+from ...system import formatting
+from ...system.files import Json
+from ...system.loop import Loop
+from . import diagnostics
+from .recorder import Recorder, Result
+
+_SMOKE_POLL_SECONDS = 0.1
+_LONGEST_LINE = 1 << 16
+
+
+class Scene(NamedTuple):
+    loop: Loop
+    start: Start
+    job: Job
+    settings: Settings
+    recorder: Recorder
+    stop: Callable[[str, str], None]  # With a state and a reason.
+
+
+class Watch:
+    def __init__(self, scene: Scene) -> None:
+        self._scene = scene
+        self._ledger = scene.recorder.ledger
+
+    def begin(self) -> None:
+        """Once the snapshot is unpacked."""
+
+    def usage(self, sample: Json) -> None:
+        """See `gpus/usage.py`."""
+
+    def conclude(self, result: Result) -> Result:
+        return result
+
+
+def choose(scene: Scene) -> List[Watch]:
+    kinds = [_STAGES[scene.settings.stage]] if scene.settings.stage in _STAGES else []
+    return [kind(scene) for kind in kinds + [Idle] * bool(scene.settings.idle_stop)]
+
+
+class Idle(Watch):
+    """`--idle-stop`."""
+
+    _active_at: Optional[float] = None
+    _signs: object = None
+    _has_warned = False
+
+    def usage(self, sample: Json) -> None:
+        now, signs, limit = time.monotonic(), self._signs_of_life(), self._scene.settings.idle_stop or 0.0
+        if sample["busy"] is None and not self._has_warned:
+            self._has_warned = True
+            self._scene.recorder.note("nvidia-smi does not say how busy the GPUs are, so --idle-stop cannot act")
+        if self._active_at is None or sample["busy"] is not False or signs != self._signs:
+            self._active_at, self._signs = now, signs
+        elif now - self._active_at >= limit:
+            what = "its GPUs did nothing and it printed" if sample["gpus"] else "it printed"
+            self._scene.stop("failed", f"it was idle: {what} nothing for {formatting.duration(limit)} (--idle-stop)")
+
+    def _signs_of_life(self) -> object:
+        start, ledger = self._scene.start, self._ledger
+        logs = [paths.setup_log(start.name, node) for node in range(self._scene.settings.nodes or 1)]
+        for task in ledger.running:
+            attempt = ledger.attempts[task] - 1
+            logs += [paths.task_log(task, attempt, start.member + n) for n in range(ledger.members.get(attempt, 1))]
+        size = 0
+        for log in logs:
+            with contextlib.suppress(OSError):
+                size += os.path.getsize(f"{start.folder}/{log}")
+        visited = f"{start.folder}/{paths.visited(start.name)}"
+        return size, dict(ledger.running), ledger.counts(), os.path.exists(visited) and os.path.getmtime(visited)
+
+
+class Smoke(Watch):
+    """Passes or fails a short trial of the real command."""
+
+    def begin(self) -> None:
+        until = self._scene.settings.smoke_until
+        self._pattern = re.compile(until, re.MULTILINE) if until else None
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._offset = 0
+        self._line = ""
+        self._has_matched = False
+        self._has_used_gpu: Optional[bool] = None  # None until the driver has told.
+        self._needs_gpu: Optional[bool] = None  # None until there has been a sample of the running command.
+        self._look()
+
+    def usage(self, sample: Json) -> None:
+        if 0 not in self._ledger.running:
+            return
+        self._needs_gpu = bool(sample["gpus"])
+        if sample["held"] or sample["busy"] is not None:
+            self._has_used_gpu = bool(self._has_used_gpu or sample["held"] or sample["busy"])
+
+    def conclude(self, result: Result) -> Result:
+        if self._ledger.counts()["succeeded"]:
+            if self._pattern and not self._matches():
+                return Result("failed", f"the command exited 0, and its log never matched {self._pattern.pattern}", 1)
+            return result._replace(reason="the command exited 0")
+        return result._replace(exit_code=0) if result.state == "succeeded" else result
+
+    def _look(self) -> None:
+        began, limit = self._ledger.running.get(0), self._scene.settings.smoke or 0.0
+        span = formatting.duration(limit)
+        if began and self._pattern and self._matches():
+            self._scene.stop("succeeded", f"its log matched {self._pattern.pattern}")
+        elif not began or time.time() - began < limit or self._needs_gpu is None:
+            self._scene.loop.after(_SMOKE_POLL_SECONDS, self._look)
+        elif self._pattern:
+            self._scene.stop("failed", f"its log did not match {self._pattern.pattern} within {span}")
+        elif self._has_used_gpu or not self._needs_gpu:
+            used = ", and had used the GPU" if self._needs_gpu else ""
+            self._scene.stop("succeeded", f"it was still running after {span}{used}")
+        elif self._has_used_gpu is None:
+            self._scene.stop("failed", "nvidia-smi cannot tell whether it used the GPU. Add --smoke-until REGEX")
+        else:
+            self._scene.stop("failed", f"it ran for {span} and never used the GPU")
+
+    def _matches(self) -> bool:
+        assert self._pattern
+        log = f"{self._scene.start.folder}/{paths.task_log(0, self._ledger.attempts[0] - 1)}"
+        with contextlib.suppress(FileNotFoundError), open(log, "rb") as file:
+            file.seek(self._offset)
+            for _ in range(os.fstat(file.fileno()).st_size - self._offset >> 20, -1, -1):
+                text = self._line + self._decoder.decode(file.read(1 << 20)).replace("\r", "\n")
+                self._has_matched = self._has_matched or bool(self._pattern.search(text))
+                self._line = text.rpartition("\n")[2][-_LONGEST_LINE:]
+            self._offset = file.tell()
+        return self._has_matched
+
+
+class Prepare(Watch):
+    """Has the command fill the lasting data folder, unless it has done so before."""
+
+    def begin(self) -> None:
+        folder, job, settings = self._scene.start.folder, self._scene.job, self._scene.settings
+        if not settings.prepare_again and prepared.is_current(folder, list(job.inputs), settings):
+            self._scene.stop("succeeded", "its data was there already")
+        else:
+            prepared.open_up(folder, job)
+
+    def conclude(self, result: Result) -> Result:
+        if self._ledger.counts()["succeeded"]:
+            prepared.seal(self._scene.start.folder, self._scene.job, self._scene.settings.prepare or "")
+            found = prepared.faults(list(self._scene.job.inputs), self._scene.settings)
+            diagnostics.record_findings(self._scene.recorder, found, self._scene.settings.allow)
+        return result._replace(exit_code=0) if result.state == "succeeded" else result
+
+
+_STAGES = {"prepare": Prepare, "smoke": Smoke}

@@ -1,0 +1,138 @@
+"""Write a start's journal and summary, and keep going on a full disk until that has been said."""
+
+import contextlib
+import os
+import time
+from typing import Callable, List, NamedTuple, Optional
+
+from ...jobdir import paths
+from ...jobdir.journal import Ledger
+from ...jobdir.starts import Start
+from ...system import files
+from ...system.errors import OUT_OF_SPACE, explain
+from ...system.files import Json
+from ...system.loop import Loop
+
+_SUMMARY_SECONDS = 0.25
+_SYNC_SECONDS = 2.0
+_HEARTBEAT_SECONDS = 30.0
+_RESERVE_BYTES = 32 * 1024
+
+
+class Result(NamedTuple):
+    state: str
+    reason: Optional[str]
+    exit_code: Optional[int]
+    requeue: bool = False
+    failed_node: int = 0  # Whose setup log tells why.
+
+
+class Recorder:
+    def __init__(self, loop: Loop, start: Start, ledger: Ledger, on_failure: Callable[[str], None]) -> None:
+        self._loop = loop
+        self._start = start
+        self.ledger = ledger
+        self._on_failure = on_failure
+        self._lines: List[bytes] = []
+        self._size = 0
+        self._synced_at = time.monotonic()
+        self._summary_is_due = False
+        self._summary: Json = {
+            "submission": start.submission,
+            "pid": os.getpid(),
+            "state": "queued",
+            "reason": "starting",
+            "exit_code": None,
+            "began": None,
+            "ended": None,
+        }
+        # Space that is given up at the end, so that a full disk can still be reported.
+        self._reserve = f"{start.folder}/{paths.STARTS}/{start.name}/reserve"
+        self._attempt(lambda: files.write_atomically(self._reserve, os.urandom(_RESERVE_BYTES), sync=False))
+
+    def record(self, event: Json) -> None:
+        self.ledger.apply(event)
+        self._lines.append(files.dumps(event))
+
+    def note(self, text: str) -> None:
+        self.record({"event": "note", "text": text})
+
+    def task_ended(
+        self, task: int, attempt: int, outcome: str, code: Optional[int], seconds: float, retry: bool = False
+    ) -> None:
+        event = {"event": "ended", "task": task, "attempt": attempt, "outcome": outcome, "code": code}
+        if not self._has_room():
+            event["outcome"] = "interrupted"
+        elif retry:
+            event["retry"] = True
+        self.record(dict(event, seconds=round(seconds, 3)))
+
+    def set_state(self, state: str, reason: Optional[str]) -> None:
+        self._summary.update(state=state, reason=reason)
+        if state == "running":
+            self._summary["began"] = time.time()
+        self.record({"event": "state", "state": state, "reason": reason})
+
+    def flush(self) -> None:
+        if self._lines:
+            self._attempt(self._append)
+            if not self._summary_is_due:
+                self._summary_is_due = True
+                self._loop.after(_SUMMARY_SECONDS, self.summarize)
+
+    def summarize(self) -> None:
+        self._summary_is_due = False
+        self._attempt(self._write_summary)
+        self._loop.after(_HEARTBEAT_SECONDS, self.summarize)
+        if time.monotonic() - self._synced_at > _SYNC_SECONDS:
+            self._sync()
+        else:
+            self._loop.after(_SYNC_SECONDS, self._sync)
+
+    def _has_room(self) -> bool:
+        """False if the disk is full: a task that has just ended may have lost output without noticing."""
+        usage = os.fstatvfs(self._start.journal_fd)
+        if usage.f_bavail or not usage.f_blocks:
+            return True
+        probe = self._reserve + ".probe"
+        try:
+            files.write_atomically(probe, bytes(4096))
+            os.unlink(probe)
+        except OSError as error:
+            if error.errno in OUT_OF_SPACE:
+                self._on_failure(explain(OSError(error.errno, error.strerror), self._start.folder))
+                return False
+        return True
+
+    def finish(self, result: Result) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self._reserve)
+        self.record({"event": "end", "shard": self._start.shard, **result._asdict()})
+        self._append()
+        os.fsync(self._start.journal_fd)
+        self._summary.update(result._asdict(), ended=time.time(), journal_bytes=self._size)
+        self._write_summary(sync=True)
+
+    def _append(self) -> None:
+        self._lines = [b"".join(self._lines)]
+        while self._lines[0]:
+            written = os.write(self._start.journal_fd, self._lines[0])
+            self._size += written
+            self._lines[0] = self._lines[0][written:]
+        self._lines = []
+
+    def _sync(self) -> None:
+        self._synced_at = time.monotonic()
+        self._loop.cancel(self._sync)
+        self._attempt(lambda: os.fsync(self._start.journal_fd))
+
+    def _write_summary(self, sync: bool = False) -> None:
+        summary = dict(self._summary, tasks=self.ledger.counts(self._start.shard), updated=time.time())
+        path = f"{self._start.folder}/{paths.summary(self._start.name)}"
+        files.write_atomically(path, files.pack(summary), sync=sync)
+
+    def _attempt(self, write: Callable[[], None]) -> None:
+        try:
+            write()
+        except OSError as error:
+            self._on_failure(explain(error, self._start.folder))

@@ -1,0 +1,72 @@
+"""Write a start's `usage.jsonl`. A row sums up a hundredth of the start's age, so a week takes under 1,000."""
+
+import contextlib
+import time
+from typing import Dict, List, Sequence
+
+from ...system import files
+from ...system.files import Json
+
+_ROWS_PER_AGE = 100
+
+
+class UsageLog:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._ages: Dict[str, float] = {}
+        self._waiting: Dict[str, List[Json]] = {}  # The samples of each node's next row.
+        self._is_first = True
+
+    def add(self, node: str, sample: Json) -> None:
+        """See `gpus/usage.py`. A sample stands for the `seconds` before it."""
+        if self._waiting.get(node) and _labels(self._waiting[node][0]) != _labels(sample):
+            self._write(node)
+        self._ages[node] = self._ages.get(node, 0.0) + sample["seconds"]
+        waiting = self._waiting.setdefault(node, [])
+        waiting.append(dict(sample, time=time.time()))
+        if sum(each["seconds"] for each in waiting) >= self._ages[node] / _ROWS_PER_AGE:
+            self._write(node)
+
+    def close(self) -> None:
+        for node in list(self._waiting):
+            self._write(node)
+
+    def _write(self, node: str) -> None:
+        samples = self._waiting.pop(node)
+        row = {
+            "event": "usage",
+            "node": node,
+            "time": round(samples[-1]["time"], 2),
+            "seconds": round(sum(sample["seconds"] for sample in samples), 2),
+            "gpus": [_sum_up(samples, at) for at in range(len(samples[0]["cards"]))],
+        }
+        if row["gpus"]:
+            with contextlib.suppress(OSError), open(self._path, "ab") as file:  # No job fails for want of it.
+                file.write(files.pack(row) if self._is_first else files.dumps(row))
+                self._is_first = False
+
+
+def _labels(sample: Json) -> List[str]:
+    return [card[0] for card in sample["cards"]]
+
+
+def _sum_up(samples: List[Json], at: int) -> Json:
+    known = [(sample["seconds"], *sample["cards"][at][1:]) for sample in samples if sample["cards"][at][1] is not None]
+    label = samples[0]["cards"][at][0]
+    if not known:
+        return {"gpu": label, "samples": 0}
+    seconds, percents, megabytes, capacities, tasks = zip(*known)
+
+    def mean(values: Sequence[int]) -> float:
+        return float(round(sum(value * span for value, span in zip(values, seconds)) / (sum(seconds) or 1), 2))
+
+    each = [used // count for used, count in zip(megabytes, tasks) if used and count]
+    return {
+        "gpu": label,
+        "samples": len(known),
+        "percent": mean(percents),
+        "tasks": mean(tasks),
+        "megabytes": max(filter(None, megabytes), default=None),
+        "task_megabytes": max(each, default=None),
+        "capacity": capacities[-1],
+    }

@@ -1,0 +1,46 @@
+"""Ranks that `srun` starts. Each passes through a shell shim that takes on its slot and then `exec`s.
+
+The agent on each node leaves the shim a script for each rank, on local disk and for its owner's eyes only. The shim
+leaves its process id there in return, since an agent in a rootless container cannot read another's variables.
+"""
+
+import os
+import shlex
+from typing import List, Mapping, Sequence, Set
+
+from ..containers.per_task import export_script
+from ..system import processes
+from ..system.files import list_folder, read_bytes
+
+_SHIM = """
+set -- "$1$SLURMD_NODENAME/$SLURM_LOCALID"
+(read -r stat </proc/$$/stat && printf '%s\\n' "$stat" >"$1.stat") 2>/dev/null
+. "$1"
+"""
+
+
+def shim(owner: str) -> List[str]:
+    return ["sh", "-c", _SHIM, "gpuhop", folder(owner, "")]
+
+
+def folder(owner: str, node: str) -> str:
+    return f"/tmp/gpuhop-ranks-{owner}-{node}"
+
+
+def running(node_folder: str) -> Set[int]:
+    """Return the process ids of the node's ranks that have not ended."""
+    names = (name for name in list_folder(node_folder) if name.endswith(".stat"))
+    started = filter(None, (processes.parse_stat(read_bytes(f"{node_folder}/{name}")) for name in names))
+    living = ((rank, processes.look_up(rank.pid)) for rank in started)
+    return {rank.pid for rank, process in living if process and process.born == rank.born}
+
+
+def script(argv: Sequence[str], env: Mapping[str, str], cwd: str, log: str, cpus: Sequence[int]) -> bytes:
+    lines = [f"exec </dev/null >>{shlex.quote(log)} 2>&1", export_script(env), f"cd {shlex.quote(cwd)} || exit"]
+    lines.append("set -- " + " ".join(map(shlex.quote, argv)))
+    if cpus:
+        lines += [
+            f'command -v taskset >/dev/null && exec taskset -c {",".join(map(str, cpus))} "$@"',
+            "echo 'gpuhop: there is no taskset here, so this rank is not bound to its cores'",
+        ]
+    return os.fsencode("\n".join([*lines, 'exec "$@"\n']))

@@ -1,0 +1,38 @@
+"""Run the `--setup` commands in bash, and collect what they export."""
+
+import os
+from typing import Callable, Optional, Sequence
+
+from ..system.capture import Capture
+from ..system.loop import Loop
+from ..system.spawn import Environment, Launch, Spawner
+
+# The variables come back through a pipe, not a file, since secrets are among them. They are sent at the
+# end and on exit, because the commands may set a trap of their own, or leave early.
+_SCRIPT = r"""
+exec 99>&1 >&2
+__gpuhop_report() { printf "\0" >&99; command -p env -0 >&99; }
+__gpuhop_commands=("$@"); set --; __gpuhop_done=0
+trap '[ $? != 0 -o $((__gpuhop_done + 1)) -lt ${#__gpuhop_commands[@]} ] || __gpuhop_report' EXIT
+set -e
+for __gpuhop_next in "${__gpuhop_commands[@]}"; do eval "$__gpuhop_next"; __gpuhop_done=$((__gpuhop_done + 1)); done
+__gpuhop_report
+"""
+_SHELL_STATE = ("_", "PWD", "OLDPWD")
+
+
+def run(
+    loop: Loop,
+    spawner: Spawner,
+    commands: Sequence[str],
+    launch: Launch,
+    done: Callable[[int, Optional[Environment]], None],
+) -> None:
+    """`done` gets the exit code and, after a success, the environment."""
+
+    def ended(code: int, exports: bytes) -> None:
+        pairs = (os.fsdecode(entry).partition("=") for entry in exports.split(b"\0")[1:] if entry)
+        env = {name: value for name, _, value in pairs if name not in _SHELL_STATE}
+        done(code, env if not code and b"\0" in exports else None)
+
+    Capture(loop, spawner, launch._replace(argv=["bash", "-c", _SCRIPT, "setup", *commands]), ended)

@@ -1,0 +1,1 @@
+"""Each batch scheduler has two sides here: the login node's and the allocation's."""

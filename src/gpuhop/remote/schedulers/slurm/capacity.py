@@ -1,0 +1,125 @@
+"""Slurm's GPUs: which are free, who holds the others, and how many jobs wait."""
+
+import re
+from typing import Dict, List, Optional, Sequence
+
+from ...system.errors import GpuhopError
+from ...system.files import Json
+from . import commands
+
+_NODE_FIELDS = ("NodeList", "Partition", "Available", "CPUsState", "Gres", "GresUsed")
+_TRES_FIELDS = ("tres-alloc", "tres-per-node", "tres-per-job", "tres-per-task", "tres-per-socket")
+# Any other word or mark, such as drain, reserved or * for no response, keeps jobs off a node.
+_TAKES_JOBS = re.compile(
+    r"((idle|mixed|allocated|completing|planned|cloud|dynamic(_norm)?|power(ed_down|ing_up))[-+~#]*)+"
+)
+
+
+def survey() -> Json:
+    try:
+        rows = _rows(["sinfo", "-N"], (*_NODE_FIELDS, "StateComplete"))
+    except GpuhopError as error:
+        if "format" not in str(error):
+            raise
+        rows = []
+    if not rows or not rows[0][-1]:  # Slurm 20.11 lacks that field.
+        rows = _rows(["sinfo", "-N"], (*_NODE_FIELDS, "StateLong"))
+    nodes = parse_nodes(rows)
+    counts_gpus = any(node["gpus"] for node in nodes.values())
+    waiting, notes = None, []
+    try:
+        waiting = _read_queue(nodes, counts_gpus)
+        if re.search(r"^PrivateData\s*=.*\bjobs\b", commands.run(["scontrol", "show", "config"]).out, re.M):
+            notes.append(f"Slurm shows only your own jobs, of which {waiting} wait")
+            waiting = None
+    except GpuhopError as error:
+        notes.append(str(error))
+    if not counts_gpus:
+        idle = sum(node["state"] == "idle" for node in nodes.values())
+        notes.append(f"Slurm counts no GPUs here. Of the {len(nodes)} nodes that it shows, {idle} are idle")
+    return {"nodes": [n for n in nodes.values() if n["gpus"] or not counts_gpus], "waiting": waiting, "notes": notes}
+
+
+def _rows(command: List[str], fields: Sequence[str]) -> List[List[str]]:
+    answer = commands.run([*command, "-h", "-O", ",".join(f"{field}:|" for field in fields)])
+    if answer.code:
+        raise GpuhopError(f"{command[0]} says: {answer.words}")
+    rows = ([cell.strip() for cell in line.split("|")[:-1]] for line in answer.out.splitlines())
+    return [row for row in rows if len(row) == len(fields)]
+
+
+def parse_nodes(rows: List[List[str]]) -> Dict[str, Json]:
+    """A node has a row for each of its partitions."""
+    served = {row[0] for row in rows if row[2] == "up"}
+    nodes: Dict[str, Json] = {}
+    for name, partition, _, cpus, gres, used, state in rows:
+        if name not in nodes:
+            is_open = bool(_TAKES_JOBS.fullmatch(state.lower()))
+            if is_open and name not in served:
+                is_open, state = False, f"{state}, but no partition is up"
+            gpus = _gpus(gres, used)
+            if is_open and cpus.split("/")[1:2] == ["0"] and any(each["free"] for each in gpus):
+                is_open, state = False, f"{state}, no CPU is free"
+            gpus = gpus if is_open else [dict(each, free=0) for each in gpus]
+            nodes[name] = {"name": name, "state": state, "gpus": gpus, "groups": [], "holders": []}
+        nodes[name]["groups"].append(partition.rstrip("*"))
+    return nodes
+
+
+def _gpus(gres: str, used: str) -> List[Json]:
+    totals, taken = _counts(gres, "gpu"), _counts(used, "gpu")
+    if len(totals) == 1 and taken:
+        taken = dict.fromkeys(totals, sum(taken.values()))
+    # A GPU that is shared out in shards does not count as used, and nor does Slurm always name a used one's type.
+    is_shared = any(any(_counts(used, name).values()) for name in ("shard", "mps"))
+    is_clear = taken and not is_shared and all(kind in totals for kind in taken if taken[kind])
+    return [
+        {"type": kind or None, "free": max(total - taken.get(kind, 0), 0) if is_clear else None, "total": total}
+        for kind, total in totals.items()
+    ]
+
+
+def _counts(text: str, name: str) -> Dict[str, int]:
+    """By type, from such as `gpu:a100:4(S:0-1),gpu:(null):2(IDX:0,3),shard:8`."""
+    counts: Dict[str, int] = {}
+    for entry in re.sub(r"\([^)]*\)|:no_consume", "", text).split(","):
+        match = re.fullmatch(name + r"(?::([^:]*))??(?::(\d+))?", entry)
+        if match:
+            kind = match.group(1) or ""
+            counts[kind] = counts.get(kind, 0) + int(match.group(2) or 1)
+    return counts
+
+
+def _read_queue(nodes: Dict[str, Json], counts_gpus: bool) -> int:
+    """Adds each node's holders. Returns how many jobs wait."""
+    waiting = 0
+    fields = ("JobArrayID", "UserName", "StateCompact", "NodeList", *_TRES_FIELDS)
+    for job, user, state, hosts, *tres in _rows(["squeue", "-a", "-r", "-t", "PD,R,CF,CG"], fields):
+        if counts_gpus and not any(_asked(text) for text in tres):
+            continue
+        waiting += state == "PD"
+        names = expand(hosts)
+        each = (_asked(tres[0]) or _asked(tres[2]) if len(names) == 1 else None) or _asked(tres[1])
+        for name in (name for name in names if name in nodes):
+            nodes[name]["holders"].append({"who": user, "what": f"job {job}", "gpus": each})
+    return waiting
+
+
+def _asked(tres: str) -> Optional[int]:
+    """GPUs, from `cpu=4,gres/gpu=2,gres/gpu:h100=2`, `gres:gpu:h100:2` or `gres/gpu`."""
+    counts = _counts(re.sub(r"gres[:/]", "", tres).replace("=", ":"), "gpu")
+    return counts.get("") or sum(counts.values()) or None
+
+
+def expand(hosts: str) -> List[str]:
+    """The names in such as `n[01-03,7],rack[1-2]-a`."""
+    names = []
+    for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", hosts):
+        match = re.search(r"\[([\d,-]+)\]", pattern)
+        if not match:
+            names.append(pattern)
+            continue
+        for first, _, last in (part.partition("-") for part in match.group(1).split(",")):
+            for number in range(int(first), int(last or first) + 1):
+                names += expand(pattern[: match.start()] + str(number).zfill(len(first)) + pattern[match.end() :])
+    return names

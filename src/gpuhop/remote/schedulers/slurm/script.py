@@ -1,0 +1,106 @@
+"""The batch script. It asks for what the user asked for, and for the default GPU."""
+
+import math
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from ...jobdir import paths
+from ...jobdir.spec import Job, Settings
+from ...system.errors import GpuhopError
+from . import flags
+from .flags import Directives
+
+
+def request(job: Job, settings: Settings, site: Mapping[str, Any]) -> tuple[Directives, Settings]:
+    """The directives for resources, and the settings as the runner is to see them."""
+    theirs = flags.parse([*site.get("sbatch_args", []), *settings.sbatch])
+    theirs = flags.for_stage(theirs, settings.stage) if settings.stage else theirs
+    if settings.stage in ("python", "prepare") and site.get("prepare_on"):
+        theirs.pop("partition", None)
+        settings = settings._replace(partition=site["prepare_on"])
+    gpus = _gpu_count(job, settings, site, theirs)
+    nodes = settings.nodes or 1
+    ours: Directives = {"nodes": str(nodes)}
+    if not flags.asks_for_gpus(theirs):
+        ours.update(_gpus(gpus, settings, site.get("gpu_request", "gres")))
+    tasks = 1
+    if settings.ranks_per_gpu:
+        if not gpus:
+            raise GpuhopError("--ranks-per-gpu needs -g here, so that Slurm can be asked for the right number of tasks")
+        tasks = gpus * settings.ranks_per_gpu
+        ours["ntasks-per-node"] = str(tasks)
+    if settings.cpus:
+        if settings.cpus % tasks:
+            raise GpuhopError(f"--cpus {settings.cpus} is for a whole node, and cannot be split among {tasks} ranks")
+        ours.update({"ntasks-per-node": str(tasks), "cpus-per-task": str(settings.cpus // tasks)})
+    if settings.mem:
+        ours.update(_memory(settings.mem, settings.cpus or tasks, gpus, site.get("mem_request", "mem")))
+    if settings.time:
+        minutes = math.ceil(settings.time / 60)
+        ours["time"] = f"{minutes // 60}:{minutes % 60:02d}:00"
+    for name, value in (("partition", settings.partition), ("account", settings.account), ("qos", settings.qos)):
+        if value or (name in site and name not in theirs):
+            ours[name] = value or site[name]
+    ours["requeue" if settings.requeue else "no-requeue"] = None
+    if job.kind == "sweep" and nodes > 1:
+        ours["no-kill"] = None  # The other nodes go on if one fails.
+    return flags.merge(ours, theirs), settings._replace(gpus=gpus, nodes=nodes)
+
+
+def render(directives: Directives, name: str, folder: str, number: int, shard: int, python: str) -> str:
+    if re.search(r"[\\\n\r]", folder):
+        raise GpuhopError(f"Slurm cannot write a log under {folder!r}. Choose a `root` without backslashes")
+    log = f"{folder}/{paths.scheduler_log(number, shard)}".replace("%", "%%")
+    everything = {"job-name": name, "output": log, "open-mode": "append", "chdir": folder, **directives}
+    lines = ["#!/bin/sh"]
+    for key, value in everything.items():
+        flag = f"--{key}" if len(key) > 1 else f"-{key}"
+        lines.append(f"#SBATCH {flag}" + ("" if value is None else ("=" if len(key) > 1 else " ") + _quote(value)))
+    runner = [python, "-I", "-S", f"{folder}/{paths.RUNNER}", folder, str(number), str(shard), "--slurm"]
+    return "\n".join([*lines, f"exec {shlex.join(runner)}", ""])
+
+
+def _gpu_count(job: Job, settings: Settings, site: Mapping[str, Any], theirs: Directives) -> int | None:
+    """None leaves it to the partition, or to a raw flag, and then a sweep takes what it is given."""
+    if flags.asks_for_gpus(theirs):
+        count = flags.gpus_per_node(theirs, settings.nodes or 1)
+        if settings.gpu_type or settings.gpus == 0 or (settings.gpus and count and settings.gpus != count):
+            raise GpuhopError("-g and a raw sbatch flag both ask for GPUs, and differ. Keep one of them")
+        if job.kind == "run" and not (count or settings.gpus):
+            raise GpuhopError("add -g, to say how many GPUs the raw sbatch flag brings to each node")
+        return count or settings.gpus
+    if settings.slots:
+        return 0
+    if settings.gpus is None and site.get("gpu_request") != "none":
+        return settings.gpus_per_task or 1
+    return settings.gpus
+
+
+def _gpus(count: int | None, settings: Settings, style: str) -> Directives:
+    if style == "none" and settings.gpu_type:
+        raise GpuhopError("on this target the partition chooses the type of GPU. Use --partition, and -g with a number")
+    if not count or style == "none":
+        return {}
+    typed = f"{settings.gpu_type}:{count}" if settings.gpu_type else str(count)
+    if style == "gres":
+        return {"gres": f"gpu:{typed}"}
+    # --gpus counts for the whole job, and would not spread evenly.
+    return {"gpus" if style == "gpus" and (settings.nodes or 1) == 1 else "gpus-per-node": typed}
+
+
+def _memory(size: int, cpus: int, gpus: int | None, style: str) -> Directives:
+    among = {"mem": 1, "mem-per-cpu": cpus, "mem-per-gpu": gpus}.get(style)
+    if not among:
+        why = "hands out whole nodes" if style == "none" else "asks for memory by the GPU, and the job has no -g"
+        raise GpuhopError(f"--mem cannot be honoured: this target {why}")
+    megabytes = math.ceil(size / among / (1 << 20))
+    return {style: f"{megabytes // 1024}G" if megabytes % 1024 == 0 else f"{megabytes}M"}
+
+
+def _quote(value: str) -> str:
+    """sbatch reads these lines itself, not through a shell."""
+    if re.fullmatch(r"[\w@%+=:,./&|*\[\]()-]+", value):
+        return value
+    return '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'

@@ -1,0 +1,42 @@
+"""Ask a helper program something, and wait for its answer."""
+
+import os
+from typing import Mapping, NamedTuple, Optional, Sequence
+
+from .errors import GpuhopError
+
+
+class NoAnswer(GpuhopError):
+    pass
+
+
+class Answer(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def words(self) -> str:
+        """Whatever it said, for an error message."""
+        return (self.out + "\n" + self.err).strip() or f"exit code {self.code}"
+
+
+def which(name: str, path: Optional[str] = None) -> Optional[str]:
+    for folder in (os.environ.get("PATH", os.defpath) if path is None else path).split(os.pathsep):
+        candidate = os.path.join(folder, name)
+        if os.access(candidate, os.X_OK) and not os.path.isdir(candidate):
+            return candidate
+    return None
+
+
+def ask(argv: Sequence[str], timeout: float, text: str = "", env: Optional[Mapping[str, str]] = None) -> Answer:
+    import subprocess
+
+    pipe = subprocess.PIPE
+    process = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env)
+    try:
+        out, err = process.communicate(os.fsencode(text), timeout)
+    except subprocess.TimeoutExpired:
+        process.kill()  # Not waited for: one that hangs in a driver cannot be reaped.
+        raise NoAnswer(f"{os.path.basename(argv[0])} gave no answer in {timeout:g} s") from None
+    return Answer(process.returncode, os.fsdecode(out), os.fsdecode(err))

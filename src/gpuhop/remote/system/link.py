@@ -1,0 +1,81 @@
+"""Messages between a coordinator and an agent in another process: marked JSON lines over two pipes.
+
+`srun` and container runtimes write their own lines in between. Those go to standard error.
+"""
+
+import os
+from typing import Callable
+
+from ..jobdir.payloads import MARK
+from .files import Json, dumps, loads
+from .loop import Loop
+
+
+class Link:
+    def __init__(
+        self, loop: Loop, reader: int, writer: int, receive: Callable[[Json], None], closed: Callable[[], None]
+    ) -> None:
+        self._loop = loop
+        self._reader = reader
+        self._writer = writer
+        self._receive = receive
+        self._closed = closed
+        self._incoming = b""
+        self._outgoing = b""
+        self._is_waiting_to_write = False
+        self.is_open = True
+        os.set_blocking(reader, False)
+        os.set_blocking(writer, False)
+        loop.on_readable(reader, self._read)
+
+    def send(self, message: Json) -> None:
+        if self.is_open:
+            self._outgoing += MARK + dumps(message)
+            self._loop.after(0, self._write)  # With the rest of this turn's, so that srun wakes once.
+
+    def close(self) -> None:
+        """Handle what has arrived, and hang up."""
+        while self.is_open and self._read():
+            pass
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._loop.cancel(self._write)
+            for fd in (self._reader, self._writer):
+                self._loop.forget(fd)
+                os.close(fd)
+            self._closed()
+
+    def _read(self) -> bool:
+        try:
+            data = os.read(self._reader, 1 << 16)
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            data = b""
+        if not data:
+            self._hang_up()
+            return False
+        *lines, self._incoming = (self._incoming + data).split(b"\n")
+        for line in lines:
+            stray, mark, message = line.partition(MARK)
+            if stray:
+                os.write(2, stray + b"\n")
+            if mark:
+                self._receive(loads(message))
+        return True
+
+    def _write(self) -> None:
+        try:
+            self._outgoing = self._outgoing[os.write(self._writer, self._outgoing) :]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._outgoing = b""
+        if self._outgoing and not self._is_waiting_to_write:
+            self._loop.on_writable(self._writer, self._write)
+        elif self._is_waiting_to_write and not self._outgoing:
+            self._loop.forget(self._writer)
+        self._is_waiting_to_write = bool(self._outgoing)

@@ -1,0 +1,1 @@
+"""This package transfers files with checksums, and resumes after an interruption."""

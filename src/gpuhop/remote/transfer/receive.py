@@ -1,0 +1,238 @@
+"""The destination's end of a copy. `copying.py` has the messages."""
+
+import contextlib
+import errno
+import os
+import stat
+from typing import IO, Dict, List, NamedTuple, Optional, Tuple
+
+from ..system import login, wire
+from ..system.errors import OUT_OF_SPACE, GpuhopError
+from ..system.files import Json
+from . import partial_file, protocol
+from .partial_file import Part
+from .protocol import DROPPED, END_OF_FOLDER, FILE, FOLDER, LINK, SAME, Entry, Piece, Want
+
+_FILE_MODE, _FOLDER_MODE = 0o777, 0o1777  # No set-id bits, since the owner changes.
+
+
+_MARK = "user.gpuhop.copy"
+
+
+def receive(reader: IO[bytes], writer: IO[bytes], path: str, expands: bool, source: Json, compares: bool) -> None:
+    """Says what the destination is, and is told where the source lands. `compares` trusts no size and time."""
+    path = login.expand(path) if expands else path
+    wire.write(writer, {"path": path, "is_folder": os.path.isdir(path), "is_marked": _is_marked(path)})
+    order = wire.read(reader)
+    top = _make_room(path, order["name"], order["merges"], source)
+    # A folder that is there already, and was named as the destination, keeps its own mode.
+    keeps_top = order["merges"] or (not order["name"] and os.path.isdir(top) and not _is_marked(top))
+    if order.get("marks") and not os.path.lexists(top):
+        os.mkdir(top, 0o700)
+        with contextlib.suppress(OSError, AttributeError):
+            os.setxattr(top, _MARK, b"1")
+        keeps_top = False
+    receiver = _Receiver(top, keeps_top, compares)
+    wire.write(writer, {})
+    message = wire.read(reader)
+    while "end" not in message:
+        if "offer" in message:
+            wire.write(writer, {"wants": receiver.consider(message["offer"]), "missed": receiver.take_missed()})
+        else:
+            receiver.store(message["pieces"], memoryview(message["data"]))
+        message = wire.read(reader)
+    receiver.close_folders()
+    wire.write(writer, {"copied": receiver.copied, "skipped": receiver.skipped, "missed": receiver.take_missed()})
+    wire.read(reader)  # Some carriers drop the last output of a program that has ended.
+
+
+def _is_marked(path: str) -> Optional[bool]:
+    """Whether a copy made this very folder. None where the file system cannot tell."""
+    try:
+        return bool(os.getxattr(path, _MARK))
+    except (OSError, AttributeError) as error:
+        return False if getattr(error, "errno", None) == errno.ENODATA else None
+
+
+def _make_room(path: str, name: str, merges: bool, source: Json) -> str:
+    """Returns where the source lands. Links are followed as far as the user typed the path, and no further."""
+    if name or merges or os.path.isdir(path):
+        folder = os.path.realpath(path)
+    else:
+        folder, name = os.path.realpath(os.path.dirname(path)), os.path.basename(path)
+    top, real = os.path.join(folder, name) if name else folder, source["real"]
+    is_same = os.path.realpath(top) == real
+    is_within = is_same or top.startswith(os.path.join(real, ""))
+    if is_within and os.path.exists(real) and protocol.identity(real) == source["identity"]:
+        raise GpuhopError(f"{source['path']} cannot be copied {'onto' if is_same else 'into'} itself")
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except FileExistsError:
+        raise GpuhopError(f"{folder} is not a folder") from None
+    return top
+
+
+class _Folder(NamedTuple):
+    is_new: bool
+    parts: Dict[str, List[str]]
+
+
+class _Receiver:
+    def __init__(self, top: str, merges: bool, compares: bool) -> None:
+        self.copied = self.skipped = 0
+        self._top = top
+        self._merges = merges  # The top is the user's own folder, and keeps its mode.
+        self._compares = compares
+        self._token = os.urandom(4).hex()
+        self._missed: List[Tuple[str, str]] = []
+        self._offer: List[Entry] = []
+        self._wanted: Dict[int, Optional[Part]] = {}
+        # The way down to the latest entry. Each is known to be a real folder, or is None and left out.
+        self._folders: Dict[str, Optional[_Folder]] = {}
+        self._ended: List[Entry] = []
+
+    def consider(self, offer: List[Entry]) -> List[Want]:
+        """Makes the folders and the links."""
+        self.close_folders()
+        self._offer, wants = offer, []
+        for index, entry in enumerate(offer):
+            kind, name = entry[:2]
+            parent = self._parent(name)
+            try:
+                if kind == END_OF_FOLDER:
+                    self._ended += [entry] * bool(self._folders.pop(name))
+                elif kind == FOLDER:
+                    self._folders[name] = None
+                    self._folders[name] = parent and self._open_folder(entry)
+                elif kind == LINK and parent:
+                    self._link(entry, parent)
+                elif kind == FILE and parent:
+                    want = self._want(index, entry, parent)
+                    wants += [want] if want else []
+            except OSError as error:
+                self._miss(name, error)
+        return wants
+
+    def store(self, pieces: List[Piece], data: memoryview) -> None:
+        at = 0
+        for index, offset, length, ending in pieces:
+            at += length
+            if index not in self._wanted:  # It has failed.
+                continue
+            name = self._offer[index][1]
+            part = self._wanted[index] = self._wanted[index] or Part(self._top + name, self._token)
+            try:
+                if ending and ending[0] in (SAME, DROPPED):
+                    part.abandon()
+                    if ending[0] == SAME and not os.path.islink(self._top + name):
+                        partial_file.stamp(self._top + name, ending[1], ending[2] & _FILE_MODE)
+                        self.skipped += 1
+                else:
+                    part.write(offset, data[at - length : at])
+                    if not ending:
+                        continue
+                    part.finish(ending[0], ending[1], ending[2] & _FILE_MODE)
+                    self.copied += 1
+            except OSError as error:
+                self._miss(name, error)
+                part.abandon()
+            del self._wanted[index]
+
+    def close_folders(self) -> None:
+        """Times and modes come last: filling a folder changes its time, and its mode may forbid that."""
+        for _, name, _, time, mode in self._ended:
+            if name or not self._merges:
+                passes_group_on = os.lstat(self._top + name).st_mode & stat.S_ISGID
+                partial_file.stamp(self._top + name, time, mode & _FOLDER_MODE | passes_group_on)
+        self._ended = []
+
+    def take_missed(self) -> List[Tuple[str, str]]:
+        missed, self._missed = self._missed, []
+        return missed
+
+    def _parent(self, name: str) -> Optional[_Folder]:
+        if not name:
+            return _Folder(False, partial_file.left_in(os.path.dirname(self._top)))
+        folder, slash, last = name.rpartition("/")
+        if not slash or last in ("", ".", "..") or folder not in self._folders:
+            raise GpuhopError(f"the source sent the name {name!r}, which would land outside {self._top}")
+        return self._folders[folder]
+
+    def _open_folder(self, entry: Entry) -> _Folder:
+        path = self._top + entry[1]
+        if not os.path.lexists(path):
+            os.mkdir(path, entry[4] & _FOLDER_MODE | stat.S_IRWXU)
+            return _Folder(True, {})
+        mode = os.lstat(path).st_mode
+        if not stat.S_ISDIR(mode):
+            raise _in_the_way(mode)
+        if mode & stat.S_IRWXU != stat.S_IRWXU and (entry[1] or not self._merges):
+            with contextlib.suppress(PermissionError):
+                os.chmod(path, mode | stat.S_IRWXU)
+        return _Folder(False, partial_file.left_in(path))
+
+    def _link(self, entry: Entry, parent: _Folder) -> None:
+        _, name, leads_to, time, _ = entry
+        path = self._top + name
+        there = _replaceable(path)
+        _sweep(parent, path, None)
+        if there and stat.S_ISLNK(there.st_mode) and os.readlink(path) == leads_to:
+            self.skipped += 1
+            return
+        draft = partial_file.path_for(path, self._token)
+        os.symlink(leads_to, draft)
+        with contextlib.suppress(OSError, NotImplementedError):
+            os.utime(draft, ns=(time, time), follow_symlinks=False)
+        os.rename(draft, path)
+        self.copied += 1
+
+    def _want(self, index: int, entry: Entry, parent: _Folder) -> Optional[Want]:
+        _, name, size, time, mode = entry
+        path, whole = self._top + name, None
+        there = None if parent.is_new else _replaceable(path)
+        if there and stat.S_ISREG(there.st_mode) and there.st_size == size:
+            if there.st_mtime_ns == time and not self._compares:
+                if (there.st_mode ^ mode) & _FILE_MODE:
+                    partial_file.stamp(path, time, mode & _FILE_MODE)
+                _sweep(parent, path, None)
+                self.skipped += 1
+                return None
+            with contextlib.suppress(PermissionError), open(path, "rb", buffering=0) as file:
+                whole = protocol.checksum(file.fileno(), size).hexdigest()
+        part = self._wanted[index] = _sweep(parent, path, Part(path, self._token)) if parent.parts else None
+        return (index, whole, part.size, part.digest.hexdigest()) if part else (index, whole, 0, None)
+
+    def _miss(self, name: str, error: OSError) -> None:
+        if error.errno in OUT_OF_SPACE:
+            raise GpuhopError(
+                f"{self._top}{name}: {error.strerror}. Free some space; the same command then goes on from here"
+            )
+        self._missed.append((name, f"it cannot be written: {error.strerror}"))
+
+
+def _sweep(folder: _Folder, path: str, heir: Optional[Part]) -> Optional[Part]:
+    """Remove the parts that earlier copies left of a file, but for one that `heir` can go on with."""
+    taken = None
+    for left in folder.parts.pop(partial_file.key(os.path.basename(path)), []) if folder.parts else []:
+        if heir and not taken and heir.take_over(left):
+            taken = heir
+        else:
+            with contextlib.suppress(OSError):
+                os.unlink(left)
+    return taken
+
+
+def _replaceable(path: str) -> Optional[os.stat_result]:
+    """The file or the link that is there, if any."""
+    try:
+        info = os.lstat(path)
+    except FileNotFoundError:
+        return None
+    if not stat.S_ISREG(info.st_mode) and not stat.S_ISLNK(info.st_mode):
+        raise _in_the_way(info.st_mode)
+    return info
+
+
+def _in_the_way(mode: int) -> OSError:
+    kinds = {stat.S_IFDIR: "folder", stat.S_IFREG: "file", stat.S_IFLNK: "link"}
+    return OSError(errno.EEXIST, f"a {kinds.get(stat.S_IFMT(mode), 'special file')} of that name is in the way")

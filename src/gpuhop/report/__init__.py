@@ -1,1 +1,0 @@
-"""Turn a job's files and a trace's figures into tables, advice and pages."""

@@ -1,1 +1,0 @@
-"""The way into a running job: a socket that only its owner can use, and what serves it."""

@@ -1,1 +1,0 @@
-"""Which GPUs and cores a node has, and who may use them."""

@@ -1,1 +1,0 @@
-"""Stop a task's processes so that each of its programs can save."""

@@ -1,1 +1,0 @@
-"""`--warm`: have a fork server start the tasks that are plain Python commands."""

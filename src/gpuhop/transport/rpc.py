@@ -1,0 +1,214 @@
+"""Another machine: one Python process there serves this command's calls, over one `ssh` or `kubectl exec`."""
+
+import contextlib
+import os
+import shlex
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any, NamedTuple, Protocol
+
+from ..remote.host import server
+from ..remote.system import wire
+from ..remote.system.errors import GpuhopError
+from . import Arguments, Conversation, Result, Stream, Unreachable, bundle
+
+_MARK = b"@gpuhop:"
+_TOO_OLD = 86
+
+# The bundle is cached outside the root, so that a root which is full or mistyped can still be diagnosed.
+_BOOT = f"""
+import os, sys
+if sys.version_info < (3, 6, 1): sys.exit({_TOO_OLD})
+def say(word): os.write(1, b"\\n{_MARK.decode()}" + word + b"\\n")
+data = None
+for folder in ("/tmp/gpuhop-%d" % os.getuid(), os.path.expanduser("~/.cache/gpuhop")):
+    path = os.path.join(folder, sys.argv[1])
+    try:
+        os.makedirs(folder, 0o700, True)
+        info = os.lstat(folder)
+        if info.st_uid != os.getuid() or info.st_mode & 0o022: continue
+        if not os.path.exists(path):
+            if data is None:
+                say(b"send")
+                size = int(sys.stdin.buffer.readline())
+                data = sys.stdin.buffer.read(size)
+                if len(data) < size: sys.exit(1)
+            with open(path + str(os.getpid()), "wb") as file: file.write(data)
+            os.rename(file.name, path)
+        break
+    except OSError as error: sys.stderr.write("%s: %s\\n" % (folder, error.strerror))
+else: sys.exit("there is nowhere to write")
+sys.path.insert(0, path)
+from gpuhop.host.server import serve
+say(b"ready")
+serve(path, sys.argv[2])
+"""
+# One compound command, so that sh has read all of it before Python reads what follows.
+# Exit code 2 is that of a Python 2, which has no -I.
+_SCRIPT = """{{
+try() {{
+  command -v "$1" >/dev/null || return
+  "$1" -I -S -c {boot} {arguments}
+  code=$?; [ $code = 86 -o $code = 2 ] || exit $code
+}}
+{tries}
+echo; echo '@gpuhop:no python'; exit
+}}
+"""
+_SEARCH = """for python in python3 /usr/bin/python3 /usr/libexec/platform-python python; do try $python; done
+try "$(bash -lc 'command -v python3' </dev/null 2>/dev/null | tail -n 1)\""""
+
+
+class Door(Protocol):
+    @property
+    def host(self) -> str: ...
+
+    def session(self, errors: IO[bytes]) -> "subprocess.Popen[bytes]":
+        """A remote `sh` that reads its script from us: the one command that every login shell parses alike."""
+
+
+class Command(NamedTuple):
+    """A door that is just a command."""
+
+    host: str
+    argv: Sequence[str]
+
+    def session(self, errors: IO[bytes]) -> "subprocess.Popen[bytes]":
+        pipe = subprocess.PIPE
+        return subprocess.Popen([*self.argv, "sh"], stdin=pipe, stdout=pipe, stderr=errors, start_new_session=True)
+
+
+class ShellTransport:
+    is_local = False
+
+    def __init__(self, door: Door, root: str, python: str | None = None) -> None:
+        self._door = door
+        self._typed_root = root
+        self._python = python
+        self._session: subprocess.Popen[bytes] | None = None
+        self._greeting: dict[str, str] = {}
+        self._lock = threading.RLock()  # A program may follow its jobs from several threads.
+
+    def call(self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with self._lock:
+            requests, replies = self._open()
+            with self._talking():
+                wire.write(requests, _request(function, args, kwargs))
+                reply = wire.read(replies)
+        result: Result = _unwrap(reply)
+        return result
+
+    def stream(self, function: Conversation[Arguments], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Stream:
+        own = ShellTransport(self._door, self._typed_root, self._python)
+        requests, replies = own._open()
+        with own._talking():
+            wire.write(requests, {**_request(function, args, kwargs), "is_stream": True})
+
+        def close() -> str:
+            own.hang_up()
+            return own._last_words()
+
+        return Stream(replies, requests, close)
+
+    def forbid_prompts(self) -> None:
+        if hasattr(self._door, "may_prompt"):
+            self._door.may_prompt = False
+
+    def root(self) -> str:
+        self._open()
+        return str(_unwrap(self._greeting))
+
+    def python(self) -> str:
+        self._open()
+        return self._greeting["python"]
+
+    def runner(self) -> str:
+        return self.call(server.install_runner, self.root())
+
+    def warm_up(self) -> None:
+        with self._lock:
+            if self._session and self._greeting and self._session.poll() is not None:  # It ended while it was idle.
+                self.hang_up()
+            if self._session is None:
+                self._begin()
+
+    def _begin(self) -> None:
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._session = self._door.session(self._errors)
+        self._greeting = {}
+        python = self._python and shlex.quote(self._python).replace("'~/", "~/'", 1)
+        arguments = shlex.join([bundle.file_name(), self._typed_root])
+        tries = f"try {python}" if python else _SEARCH
+        assert self._session.stdin
+        with self._talking():
+            self._session.stdin.write(
+                os.fsencode(_SCRIPT.format(boot=shlex.quote(_BOOT), arguments=arguments, tries=tries))
+            )
+            self._session.stdin.flush()
+
+    def _open(self) -> tuple[IO[bytes], IO[bytes]]:
+        with self._lock:
+            self.warm_up()
+            assert self._session and self._session.stdin and self._session.stdout
+            requests, replies = self._session.stdin, self._session.stdout
+            if not self._greeting:
+                with self._talking():
+                    self._greet(requests, replies)
+            return requests, replies
+
+    def _greet(self, requests: IO[bytes], replies: IO[bytes]) -> None:
+        for line in replies:  # Any other line is a banner.
+            if line == _MARK + b"send\n":
+                data = bundle.build()
+                requests.write(b"%d\n" % len(data) + data)
+                requests.flush()
+            elif line == _MARK + b"ready\n":
+                self._greeting = wire.read(replies)
+                return
+            elif line == _MARK + b"no python\n":
+                wanted = (
+                    f"{self._python} is missing or older than 3.6"
+                    if self._python
+                    else "no Python 3.6 or later was found"
+                )
+                raise GpuhopError(f"on {self._door.host}, {wanted}. Set `python` for the target to one that is there")
+        raise EOFError
+
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
+        """After any interruption the stream is out of step, so the next call starts a new session."""
+        try:
+            yield
+        except (EOFError, OSError, ValueError):
+            self.hang_up()
+            said = self._last_words()
+            raise Unreachable(f"the connection to {self._door.host} ended{': ' * bool(said)}{said}") from None
+        except BaseException:
+            self.hang_up()
+            raise
+
+    def _last_words(self) -> str:
+        return os.fsdecode(os.pread(self._errors.fileno(), 65536, 0)).strip()[-1000:]
+
+    def hang_up(self) -> None:
+        session, self._session = self._session, None
+        if session and session.stdin:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                session.wait(0.2)
+            session.kill()
+            session.wait()
+            with contextlib.suppress(OSError):
+                session.stdin.close()
+
+
+def _request(function: Callable[..., object], args: object, kwargs: object) -> dict[str, object]:
+    module = function.__module__.removeprefix("gpuhop.remote.")
+    return {"module": module, "function": function.__name__, "args": args, "kwargs": kwargs}
+
+
+def _unwrap(reply: dict[str, Any]) -> Any:
+    if "error" in reply:
+        raise GpuhopError(reply["error"])
+    return reply["result"]

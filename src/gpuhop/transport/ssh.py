@@ -1,0 +1,158 @@
+"""One shared connection through the system's `ssh`, with the user's own config."""
+
+import contextlib
+import hashlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from typing import IO
+
+from ..remote.system.errors import GpuhopError
+from . import LoginFailed, Unreachable
+from .rpc import Command
+
+_IDLE_SECONDS = 1800
+# The first value of an option wins. These undo what a config meant for logins would do.
+_NOT_A_LOGIN = (
+    "RemoteCommand=none",
+    "RequestTTY=no",
+    "ClearAllForwardings=yes",
+    "PermitLocalCommand=no",
+    "ForwardX11=no",
+)
+_NETWORK_FAULT = re.compile(
+    r"Could not resolve|Connection (refused|timed out|reset)|Operation timed out|No route to host|is unreachable"
+    r"|kex_exchange_identification|banner exchange|connect failed|Broken pipe"
+)
+_DENIED = re.compile(r"Permission denied|Too many authentication|Host key|HOST IDENTIFICATION|Authentication failed")
+
+
+class Connection:
+    def __init__(self, host: str, ssh_args: Sequence[str]) -> None:
+        self.host = host
+        self._ssh_args = [os.path.expanduser(word) for word in ssh_args]
+        self._config: dict[str, str] = {}
+        self._path_option: list[str] = []
+        self._failure: LoginFailed | None = None
+        self.may_prompt = True
+
+    def session(self, errors: IO[bytes]) -> "subprocess.Popen[bytes]":
+        self._ensure_open()
+        return Command(self.host, self._ssh("ControlMaster=no", "BatchMode=yes")).session(errors)
+
+    def _ensure_open(self) -> None:
+        if self._failure:
+            raise self._failure
+        if not self._config:
+            self._read_config()
+        # Only the first login may prompt: a later one could come when nobody is there to answer.
+        may_prompt, self.may_prompt = self.may_prompt, False
+        if subprocess.run(self._ssh(flags=["-O", "check"]), capture_output=True, stdin=subprocess.DEVNULL).returncode:
+            self._log_in(may_prompt and _can_prompt())
+
+    def _read_config(self) -> None:
+        try:
+            done = subprocess.run(self._ssh(flags=["-G"]), capture_output=True, stdin=subprocess.DEVNULL)
+        except FileNotFoundError:
+            raise LoginFailed("ssh is not installed here. Install OpenSSH's client") from None
+        if done.returncode:
+            raise LoginFailed(f"ssh cannot use its config for {self.host}:\n{os.fsdecode(done.stderr).strip()}")
+        self._config = dict(line.partition(" ")[::2] for line in os.fsdecode(done.stdout).splitlines())
+        # A connection that the user shares already is used as it is: it may be past a second factor.
+        if self._config.get("controlpath", "none") == "none":
+            name = hashlib.sha256(done.stdout).hexdigest()[:16]
+            self._path_option = [f"ControlPath={_socket_folder()}/{name}"]
+
+    def _log_in(self, may_prompt: bool) -> None:
+        options = ["ControlMaster=auto", *["BatchMode=yes"] * (not may_prompt)]
+        unless_set = {
+            "controlpersist": ("no", _IDLE_SECONDS),
+            "serveraliveinterval": ("0", 15),
+            "connecttimeout": ("none", 20),
+        }
+        options += [
+            f"{key}={value}" for key, (unset, value) in unless_set.items() if self._config.get(key, unset) == unset
+        ]
+        # A file, since the connection and its jump hosts keep their standard error open.
+        with tempfile.TemporaryFile() as errors:
+            null = subprocess.DEVNULL
+            process = subprocess.Popen(
+                self._ssh(*options, flags=["-f", "-N"]),
+                stdin=null,
+                stdout=null,
+                stderr=errors,
+                preexec_fn=_ignore_ctrl_c,
+            )
+            try:
+                code = _wait_and_relay(process, errors, relay=may_prompt)
+            except BaseException:
+                process.terminate()
+                raise
+            if code:
+                raise self._explain(os.fsdecode(os.pread(errors.fileno(), 65536, 0)).replace("\r", "").strip())
+
+    def _explain(self, said: str) -> Unreachable:
+        text = f"cannot log in to {self.host}. ssh says: {said[-1500:] or 'nothing'}"
+        if _NETWORK_FAULT.search(said) and not _DENIED.search(said):
+            return Unreachable(f"{text}\nCheck the name, the network and any VPN")
+        by_hand = " ".join(["ssh", *self._ssh_args, self.host])
+        if re.search(r"Host key|HOST IDENTIFICATION", said):
+            advice = f"Run `{by_hand}` and check the host's key"
+        elif self._needs_ticket(said):
+            advice = "Your Kerberos ticket is missing or has expired. Run `kinit`, then try again"
+        elif re.search(r"keyboard-interactive|password", said):
+            advice = "If it needs a password or a second factor, run `gpuhop target check` in a terminal first"
+        else:
+            advice = f"Check that `{by_hand}` works. A certificate may have expired"
+        self._failure = LoginFailed(f"{text}\n{advice}")
+        return self._failure
+
+    def _needs_ticket(self, said: str) -> bool:
+        if re.search(r"Ticket expired|Kerberos credentials|credentials? (has )?expired", said, re.IGNORECASE):
+            return True
+        if "gssapi" not in said:
+            return False
+        try:
+            return subprocess.run(["klist", "-s"], capture_output=True).returncode != 0
+        except FileNotFoundError:
+            return self._config.get("gssapiauthentication") == "yes" or "publickey" not in said
+
+    def _ssh(self, *options: str, flags: Sequence[str] = ()) -> list[str]:
+        ours = [word for option in (*_NOT_A_LOGIN, *self._path_option, *options) for word in ("-o", option)]
+        return ["ssh", *flags, *ours, *self._ssh_args, "--", self.host]
+
+
+def _wait_and_relay(process: "subprocess.Popen[bytes]", errors: IO[bytes], relay: bool) -> int:
+    """A login that takes a while may be telling the user what to do, such as which URL to visit."""
+    shown = 0
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.wait(1.0)
+        if relay:
+            shown += os.write(sys.stderr.fileno(), os.pread(errors.fileno(), 65536, shown))
+
+
+def _ignore_ctrl_c() -> None:
+    """A jump host's ssh stays in our process group, and must outlive the Ctrl-C that cancels a job."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _can_prompt() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDWR))
+    except OSError:
+        return bool(os.environ.get("SSH_ASKPASS"))
+    return True
+
+
+def _socket_folder() -> str:
+    folder = f"/tmp/gpuhop-{os.getuid()}"  # Not TMPDIR: a socket's path must be short.
+    os.makedirs(folder, 0o700, exist_ok=True)
+    info = os.lstat(folder)
+    if info.st_uid != os.getuid() or info.st_mode & 0o077:
+        raise GpuhopError(f"{folder} must be a folder that only you can use. Remove it, or set ControlPath for ssh")
+    return folder

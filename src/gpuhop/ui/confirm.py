@@ -1,0 +1,63 @@
+"""Show what a job may cost, and ask before spending."""
+
+import sys
+from collections.abc import Sequence
+
+import click
+
+from ..jobs.budget import seconds_bought
+from ..jobs.submit import Leg
+from ..remote.system import formatting
+from ..remote.system.errors import GpuhopError
+from . import output
+
+_TOO_SHORT_SECONDS = 300.0
+
+
+def rows(legs: Sequence[Leg]) -> list[tuple[str, str]]:
+    *stages, own = (leg.plan for leg in legs)
+    settings, shards = own.submission.settings, len(own.submission.shards or range(legs[-1].job.shards))
+    found = []
+    for plan in stages:
+        share = formatting.money(plan.submission.settings.budget or 0)
+        found.append((plan.submission.settings.stage or "", f"{plan.description}; {_hourly(plan.rate)}, up to {share}"))
+    found += [("machine", own.description), ("image", own.container or ""), ("price", _hourly(own.rate * shards))]
+    seconds = seconds_bought(own)
+    source = "--max-cost" if settings.max_cost else "-t" if settings.time and not settings.requeue else "default"
+    most = seconds + 3600 * sum(plan.submission.settings.budget or 0 for plan in stages) / own.rate / shards
+    buys = f"buys {_minutes(most)} of that machine, from its start to its end"
+    buys += f", less what the stages use, which leaves at least {_minutes(seconds)}" * bool(stages)
+    found.append(("limit", f"{formatting.money(settings.cost_limit or 0)} in all, by {source}. It {buys}"))
+    if seconds < max(settings.time or 0, _TOO_SHORT_SECONDS):
+        short = (
+            "less than -t asks for" if settings.time and seconds < settings.time else "little more than a start takes"
+        )
+        found.append(("warning", f"that is {short}. --max-cost raises the limit"))
+    if settings.idle_stop:
+        found.append(("idle-stop", formatting.duration(settings.idle_stop)))
+    return [*found, *own.terms]
+
+
+def confirm(legs: Sequence[Leg], yes: bool) -> None:
+    agree(f"the plan on {legs[-1].record.target.name}:", rows(legs), yes)
+
+
+def agree(heading: str, terms: Sequence[tuple[str, str]], yes: bool) -> None:
+    output.say("\n".join([heading, *(f"  {name + ':':<11}{value}" for name, value in terms)]))
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise GpuhopError(
+            "this spends money, and there is no terminal to ask on. Nothing was rented. "
+            "Add -y to go ahead, or in Python, yes=True"
+        )
+    if not click.confirm("Go ahead?", err=True):
+        raise GpuhopError("nothing was rented")
+
+
+def _minutes(seconds: float) -> str:
+    return f"{seconds / 60:,.0f} minutes" if seconds >= 120 else formatting.duration(seconds)
+
+
+def _hourly(rate: float) -> str:
+    return f"{formatting.money(rate)} an hour"

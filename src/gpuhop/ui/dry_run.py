@@ -1,0 +1,65 @@
+"""What `--dry-run` prints."""
+
+from ..jobs.create.draft import Draft
+from ..jobs.create.sources import first_tasks
+from ..model.parsers import show_size
+from ..remote.system import formatting
+from . import confirm, output
+
+_TASKS_SHOWN = 20
+
+
+def show(draft: Draft) -> None:
+    """Where there is a batch script, stdout is that script, with the rest as comments below it."""
+    job, plan = draft.job, draft.plan
+    tasks = first_tasks(draft.source, _TASKS_SHOWN)
+    facts = {
+        "name": job.name,
+        "target": draft.handle.record.target.name,
+        "plan": plan.description,
+        "workdir": job.workdir,
+    }
+    if plan.container:
+        facts["container"] = plan.container
+    script = plan.scripts[0][1] if plan.scripts else None
+    if draft.options.get("json"):
+        more = {"settings": plan.submission.settings._asdict(), "total": job.total, "script": script}
+        more.update(stages=job.stages, cost_per_hour=plan.rate * job.shards or None, terms=dict(_terms(draft)))
+        output.show_json({"dry_run": True, **facts, **more, "commands": [task.argv for task in tasks]})
+        return
+    if plan.rate:
+        del facts["plan"], facts["container"]
+    lines = [
+        f"{name + ':':<11}{output.one_line(value)}"
+        for name, value in [*facts.items(), *_terms(draft), *_details(draft)]
+    ]
+    lines += [f"{number:>5}  {output.command_line(task)}" for number, task in enumerate(tasks)]
+    if job.total > len(tasks):
+        lines.append(f"       and {job.total - len(tasks):,} more")
+    if script and script.startswith("{"):  # JSON has no comments.
+        output.say("\n".join(["the plan:", *lines]))
+        lines = []
+    output.show([script, *(f"# {line}" for line in lines)] if script else lines)
+
+
+def _terms(draft: Draft) -> list[tuple[str, str]]:
+    return (
+        confirm.rows(draft.legs)
+        if draft.plan.rate
+        else [(leg.job.name, leg.plan.description) for leg in draft.legs[:-1]]
+    )
+
+
+def _details(draft: Draft) -> list[tuple[str, str]]:
+    settings, rows = draft.plan.submission.settings, []
+    if snapshot := draft.workspace.snapshot:
+        files = formatting.count(len(snapshot.manifest["files"]), "file")
+        rows.append(("snapshot", f"{files}, {show_size(snapshot.size)}, from {snapshot.root}"))
+    limits = (("time", settings.time), ("task-time", settings.task_time))
+    rows += [(name, formatting.duration(seconds)) for name, seconds in limits if seconds]
+    rows += [("retries", str(settings.retries))] if settings.retries else []
+    rows += [("setup", command) for command in (*settings.target_setup, *settings.setup)]
+    rows += [("env", f"{name}={value}") for name, value in settings.env.items()]
+    rows += [("secret", name) for name in settings.secrets]
+    rows += [("data", path) for path in draft.job.inputs] + [("keep", pattern) for pattern in draft.job.keep]
+    return [*rows, ("tasks", f"{draft.job.total:,}")]

@@ -1,0 +1,39 @@
+"""Show a job's stages as they run."""
+
+from collections.abc import Callable
+
+from ..jobs.handle import JobHandle
+from ..jobs.logs import LogCopier, LogStream, Write
+from ..model.status import Status
+from ..remote.jobdir import paths
+
+
+class StageLogs:
+    def __init__(self, handle: JobHandle, write: Write | None, say: Callable[[str], None]) -> None:
+        """Without `write`, only how each stage ends is told."""
+        self._handle = handle
+        self._write = write
+        self._say = say
+        self._streams: dict[str, LogStream] = {}
+        self._setups: dict[tuple[str, str], LogCopier] = {}
+        self._passed: set[str] | None = None
+
+    def update(self, status: Status) -> None:
+        if self._passed is None:  # Those that passed long ago are no news.
+            self._passed = set(self._handle.stages) if status.submission > 1 and not status.stage else set()
+        for stage in status.stages:
+            name = stage.record.name
+            if name in self._passed:
+                continue
+            if self._write and stage.starts:
+                self._copy(self._handle.stages[name], stage, self._write)
+            if stage.state == "succeeded":
+                self._passed.add(name)
+                self._say(f"the {name} stage has passed" + f": {stage.reason}" * bool(stage.reason))
+
+    def _copy(self, handle: JobHandle, stage: Status, write: Write) -> None:
+        name, start = stage.record.name, stage.starts[-1]
+        self._setups.setdefault((name, start), LogCopier(handle.folder, paths.setup_log(start, 0), write)).copy()
+        stream = self._streams.setdefault(name, LogStream(handle.folder, write, prefixed=False))
+        handle.progress.catch_up(stage, stream.on_event)
+        stream.copy()

@@ -1,0 +1,133 @@
+"""Sentences about tasks, and about how a job ended."""
+
+import itertools
+from typing import TYPE_CHECKING
+
+from ..jobs.handle import JobHandle
+from ..jobs.logs import last_lines
+from ..model.status import Status
+from ..remote.checks import findings
+from ..remote.jobdir import paths
+from ..remote.jobdir.journal import FAILURES, TaskStatus
+from ..remote.system import formatting
+from ..remote.system.errors import GpuhopError
+from ..remote.system.files import Json
+from . import output
+
+if TYPE_CHECKING:
+    from ..features.report.usage import Usage
+
+_FAILURES_IN_REPORT = 10
+_LINES_PER_FAILURE = 5
+_LINES_OF_A_STAGE = 30
+_TASKS_DIAGNOSED = 50
+_TOO_SHORT_FOR_SAMPLES = 2.0
+_VERBS = {
+    "timeout": "timed out",
+    "lost": "is lost",
+    "cancelled": "was cancelled",
+    "preempted": "was preempted",
+    "oom": "failed",
+}
+
+
+def describe_counts(tasks: dict[str, int]) -> str:
+    parts = [f"{tasks[key]:,} {key}" for key in ("failed", "running", "pending") if tasks[key]]
+    return ", ".join([f"{tasks['succeeded']:,} of {tasks['total']:,} succeeded", *parts])
+
+
+def describe_ending(handle: JobHandle, event: Json) -> str:
+    task = handle.progress.ledger.status(event["task"], 0.0)._replace(state=event["outcome"])
+    return _describe_task(handle, task, ", and runs again" if event.get("retry") else "")
+
+
+def _describe_task(handle: JobHandle, task: TaskStatus, remark: str = "") -> str:
+    how = {
+        "timeout": "timed out",
+        "oom": "ran out of memory",
+        "failed": f"failed with {formatting.exit_code(task.exit_code or 0)}",
+    }
+    label = output.shorten(output.task_label(handle.tasks[task.task]), 120)
+    when = f"after {formatting.duration(task.seconds or 0)} on {task.place}"
+    return f"task {task.task} {how.get(task.state, task.state)} {when}{remark}: {label}"
+
+
+def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
+    lines = [headline(status)]
+    if use := gpu_use(handle, status):
+        # A crash explains idle GPUs better than any advice.
+        has_crashed = status.state in ("failed", "oom") and not status.tasks["succeeded"]
+        lines += [use.describe(), *([] if has_crashed else use.advice)]
+    if status.stage:
+        lines += _stage_log(handle, status) if with_stage_log and status.state != "cancelled" else []
+    elif status.record.kind == "sweep" and status.starts:
+        lines += _failures(handle, status)
+    if status.state not in ("succeeded", "cancelled") and status.shards:
+        lines += _diagnosis(handle, status)
+    if status.state != "succeeded" and status.shards and findings.STOPPED not in (status.reason or ""):
+        again = "run it again" if status.record.kind == "run" else "run the tasks that did not succeed"
+        lines.append(f"To {again}: gpuhop resume {status.record.id}")
+    return "\n".join(lines)
+
+
+def gpu_use(handle: JobHandle, status: Status) -> "Usage | None":
+    if not status.starts or (status.seconds or 0) < _TOO_SHORT_FOR_SAMPLES:
+        return None
+    from ..features.report import samples
+
+    try:
+        return samples.assess(handle, status)
+    except (GpuhopError, OSError):  # How the job ended must still be said.
+        return None
+
+
+def headline(status: Status) -> str:
+    text = f"job {status.record.id} {_VERBS.get(status.state, status.state)}"
+    if status.seconds is not None and status.state != "lost":
+        text += f" after {formatting.duration(status.seconds)}"
+    if status.reason and status.reason != "cancelled by the user":
+        text += f": {status.reason}"
+    if status.record.kind == "sweep" and status.exit_code != 1 and not status.stage:
+        text += f" ({describe_counts(status.tasks)})"
+    if status.cost is not None:
+        text += f". It cost {formatting.money(status.cost)}"
+    return text
+
+
+def _diagnosis(handle: JobHandle, status: Status) -> list[str]:
+    from ..cli.commands.why import describe
+    from ..features.why.job import as_json
+
+    found = as_json(handle, status, most_tasks=_TASKS_DIAGNOSED)
+    if found["cause"] == "unknown" and len(found.get("groups", [])) < 2:
+        return []
+    first, *rest = describe(
+        found, with_evidence="groups" not in found and findings.STOPPED not in (status.reason or "")
+    )
+    return ["Why:", first, *rest] if "groups" in found else [f"Why: {first}", *rest]
+
+
+def _stage_log(handle: JobHandle, status: Status) -> list[str]:
+    stage = handle.stages[status.stage or ""]
+    starts, attempts = stage.status().starts, stage.progress.ledger.attempts[0]
+    log = paths.task_log(0, attempts - 1) if attempts else paths.setup_log(starts[-1], 0) if starts else None
+    tail = last_lines(stage.folder, log, _LINES_OF_A_STAGE) if log else []
+    return ["  | " + output.shorten(output.one_line(line), 300) for line in tail]
+
+
+def _failures(handle: JobHandle, status: Status) -> list[str]:
+    ledger = handle.progress.ledger
+    first = (itertools.islice(ledger.tasks_in(state), _FAILURES_IN_REPORT) for state in FAILURES)
+    lines = []
+    shown = sorted(itertools.chain(*first))[:_FAILURES_IN_REPORT]
+    for number in shown:
+        task = ledger.status(number, 0.0)
+        lines.append("  " + _describe_task(handle, task))
+        tail = last_lines(handle.folder, paths.task_log(number, task.attempts - 1), _LINES_PER_FAILURE)
+        lines += ["    | " + output.shorten(output.one_line(line), 300) for line in tail]
+    job_id = status.record.id
+    if status.tasks["failed"] > len(shown):
+        lines.append(f"  and {status.tasks['failed'] - len(shown):,} more: gpuhop status {job_id} --state failed")
+    if shown:
+        lines.append(f"To read a whole log: gpuhop logs {job_id} --task {shown[0]}")
+    return lines

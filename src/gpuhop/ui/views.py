@@ -1,0 +1,122 @@
+"""What is shown of a job while it is followed."""
+
+import sys
+import time
+from collections.abc import Callable
+
+from ..jobs.handle import JobHandle
+from ..jobs.logs import LogCopier, LogStream, Write
+from ..model.status import Status
+from ..remote.checks.findings import Finding
+from ..remote.jobdir import paths
+from ..remote.system.files import Json, known_fields
+from . import output
+from .summary import describe_counts, describe_ending
+
+_EVERY_TASK_UP_TO = 200
+_FAILURES_AS_THEY_COME = 50
+_PROGRESS_SECONDS = 10.0
+_MOMENTARY = ("starting", "waiting for Slurm to schedule it", "its pod is starting", "has made no pod for it yet")
+
+
+class View:
+    """Says what the runner has to say. Subclasses show tasks as well."""
+
+    def __init__(self, handle: JobHandle, write_setup: Write = output.write_error) -> None:
+        self.handle = handle
+        self.say: Callable[[str], None] = output.say
+        self._write_setup = write_setup
+        self._setup_logs: dict[str, LogCopier] = {}
+        self._last_told: tuple[str, str | None] | None = None
+
+    def on_event(self, event: Json) -> None:
+        start = event["start"]
+        if event["event"] == "note":
+            self.say(event["text"])
+        elif event["event"] == "finding" and event["severity"] == "warning":
+            self.say(f"warning: {known_fields(Finding, event).describe()}")
+        elif event["event"] == "begin":
+            self._setup_logs[start] = LogCopier(self.handle.folder, paths.setup_log(start, 0), self._write_setup)
+        elif event["event"] in ("started", "end") and start in self._setup_logs:
+            self._setup_logs[start].finish()
+            del self._setup_logs[start]
+        if event["event"] == "end" and event.get("failed_node"):
+            name = paths.setup_log(start, event["failed_node"])
+            LogCopier(self.handle.folder, name, self._write_setup).finish()
+
+    def update(self, status: Status) -> None:
+        """May read the job folder."""
+        for copier in self._setup_logs.values():
+            copier.copy()
+
+    def tell(self, status: Status) -> None:
+        now = (status.state, status.reason)
+        if now == self._last_told or status.has_ended or (status.reason or "").endswith(_MOMENTARY):
+            return
+        if status.stage and status.state == "running":
+            self.say(f"job {status.record.id}: {status.reason}")
+        elif status.state != "running" or status.reason:
+            self.say(f"job {status.record.id} is {status.state}: {status.reason}")
+            if self._last_told is None and status.state == "queued" and status.record.live_folder:
+                self.say(
+                    f"it will run the files in {status.record.live_folder} as they are then; --snapshot freezes them"
+                )
+        elif self._last_told:
+            self.say(f"job {status.record.id} is running")
+        self._last_told = now
+
+    def close(self) -> None:
+        """Leave the terminal as it was."""
+
+
+class OutputView(View):
+    def __init__(self, handle: JobHandle) -> None:
+        super().__init__(handle)
+        self._logs = LogStream(handle.folder, output.write, prefixed=False)
+
+    def on_event(self, event: Json) -> None:
+        super().on_event(event)
+        self._logs.on_event(event)
+
+    def update(self, status: Status) -> None:
+        super().update(status)
+        self._logs.copy()
+        if status.has_ended:
+            self._logs.finish()
+
+
+class PlainView(View):
+    """A line for each task of a small sweep; for a large one, failures and a count now and then."""
+
+    def __init__(self, handle: JobHandle) -> None:
+        super().__init__(handle)
+        self._failures = 0
+        self._told_at = time.monotonic()
+        self._told: dict[str, int] = {}
+        self._is_small = handle.record.total <= _EVERY_TASK_UP_TO
+
+    def on_event(self, event: Json) -> None:
+        super().on_event(event)
+        if event["event"] != "ended" or event["outcome"] == "interrupted":
+            return
+        has_failed = event["outcome"] != "succeeded"
+        self._failures += has_failed
+        if self._is_small or (has_failed and self._failures <= _FAILURES_AS_THEY_COME):
+            self.say(describe_ending(self.handle, event))
+
+    def update(self, status: Status) -> None:
+        super().update(status)
+        is_due = time.monotonic() - self._told_at > _PROGRESS_SECONDS
+        if is_due and not self._is_small and status.tasks != self._told and not status.has_ended:
+            self._told_at, self._told = time.monotonic(), status.tasks
+            self.say(describe_counts(status.tasks))
+
+
+def choose(handle: JobHandle, show_output: bool) -> View:
+    if handle.record.kind == "run":
+        return OutputView(handle) if show_output else View(handle)
+    if sys.stderr.isatty():
+        from .live import LiveView
+
+        return LiveView(handle)
+    return PlainView(handle)
