@@ -85,10 +85,10 @@ def test_a_lock_that_no_job_holds(hop, lock, kind):
 
 @pytest.mark.parametrize("content", ['{"keys": 1, "least": "x"}', "[" * 5000, '{"keys": ["KEY"], "least": 1}'])
 def test_a_ticket_that_is_no_jobs(hop, lock, content):
-    ticket = lock.with_suffix(".waits.0.other")
-    ticket.write_text(content.replace("KEY", uuid(0)))
-    os.utime(ticket, (time.time() + 86400,) * 2)
+    entry = lock.with_suffix(".waits.0.other")
+    entry.write_text(content.replace("KEY", uuid(0)))
+    os.utime(entry, (time.time() + 86400,) * 2)
     hop("run", "--", "true")
-    ticket.write_text(content.replace("KEY", uuid(0)))
+    entry.write_text(content.replace("KEY", uuid(0)))
     job = hop.start("run", "--", "true")
-    until(lambda: ticket.touch() or hop.status(job)["state"] == "succeeded")
+    until(lambda: entry.touch() or hop.status(job)["state"] == "succeeded")

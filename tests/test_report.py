@@ -247,14 +247,14 @@ def test_a_job_says_which_gpus_did_nothing(hop):
     hop.start("run", "-g", 4, "--", "sh", "-c", script)
     wait_for_samples(hop, 3)
     folder = str(hop.job_folders()[0])
-    feeder = log_stream.Feeder(folder, 0, {})
-    assert "starts/0.1/usage.jsonl" in [piece.path for piece in feeder.pieces()]
+    writer = log_stream.LogStreamWriter(folder, 0, {})
+    assert "starts/0.1/usage.jsonl" in [piece.path for piece in writer.pieces()]
     hop.write("go", "")
     said = hop("wait").stderr
     assert re.search(r"Its 4 GPUs were \d\d?% busy, with at most 3.9 of 80 GB in use\n", said)
     assert "3 of 4 GPUs did nothing (GPU 1, GPU 2, GPU 3). Ask for -g 1" in said
     assert re.search(r"gpus: +\d+% busy", hop("status").stdout)
-    (again,) = (piece for piece in feeder.pieces() if "usage" in piece.path)  # In case the pod's log was rotated.
+    (again,) = (piece for piece in writer.pieces() if "usage" in piece.path)  # In case the pod's log was rotated.
     assert (again.at, again.data) == (0, Path(folder, again.path).read_bytes())
 
 

@@ -89,8 +89,8 @@ class Job:
         with opened(self.id) as handle:
             view = views.View(handle, write_setup=lambda data: None)
             for status in handle.watch(view.on_event, view.update):
-                if status.awaits_client:
-                    handle.go_on()
+                if status.needs_submit:
+                    handle.advance()
                 if not status.has_ended and time.monotonic() >= until:
                     break
             else:
@@ -126,9 +126,9 @@ class Job:
         """Submit the tasks that did not succeed, and return at once."""
         flags = to_flags("resume", AnyResumeOptions, options)
         with opened(self.id) as handle:
-            if legs := handle.plan_resume(flags, (), False, output.warn):
-                start.confirm(legs, flags)
-                handle.resume(legs, False, output.say)
+            if planned := handle.plan_resume(flags, (), False, output.warn):
+                start.confirm(planned, flags)
+                handle.resume(planned, False, output.say)
         return self
 
     def results(self, *, ordered: bool = True, return_exceptions: bool = False) -> Iterator[Any]:
@@ -165,8 +165,8 @@ def submit(kind: str, keywords: Any, flags: Options, make: sources.Maker | None 
             start.submit_and_announce(draft)
             # As with -d: a check that only a pod can make is still one that comes first.
             for status in handle.watch(lambda event: None, lambda status: None) if "check" in draft.job.stages else ():
-                if status.awaits_client:
-                    handle.go_on()
+                if status.needs_submit:
+                    handle.advance()
                     break
         except KeyboardInterrupt:
             if records.exists(handle.record):

@@ -33,7 +33,7 @@ class Plan(NamedTuple):
         return self._replace(submission=self.submission._replace(settings=settings))
 
 
-class Proof(NamedTuple):
+class HealthCheck(NamedTuple):
     """A step of `target check`."""
 
     name: str
@@ -83,7 +83,7 @@ class Backend:
         """Safe to repeat. Also ends what a lost job left running."""
         raise NotImplementedError
 
-    def proofs(self) -> list[Proof]:
+    def health_checks(self) -> list[HealthCheck]:
         """The steps of `target check` that are this backend's own."""
         return []
 

@@ -12,7 +12,7 @@ from ..remote.schedulers.slurm import commands, script, states
 from ..remote.system import formatting
 from ..remote.system.files import Json
 from . import state
-from .base import Backend, Pacer, Plan, Proof, sharing_advice
+from .base import Backend, HealthCheck, Pacer, Plan, sharing_advice
 
 
 class SlurmBackend(Backend):
@@ -24,12 +24,12 @@ class SlurmBackend(Backend):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self._site = target.settings
+        self._config = target.settings
         self._queue: Json | None = None
         self._pacer = Pacer()
 
     def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
-        directives, settings = script.request(job, submission.settings, self._site)
+        directives, settings = script.request(job, submission.settings, self._config)
         python = self.transport.python()
         number = submission.number
         scripts = [
@@ -72,19 +72,21 @@ class SlurmBackend(Backend):
         self._pacer.hurry()
         self.transport.call(commands.cancel, status.record.folder, grace)
 
-    def proofs(self) -> list[Proof]:
+    def health_checks(self) -> list[HealthCheck]:
         from ..remote.host import discovery
 
         def accepted() -> str:
             job = Job("check", "check", "run", 0.0, 1, {}, ".")
             record = Record(job.id, job.name, job.kind, 0.0, 1, self.transport.root(), self.target)
             # Some sites refuse a job that has no time limit.
-            has_limit = any(word.startswith(("-t", "--time")) for word in self._site.get("sbatch_args", []))
+            has_limit = any(word.startswith(("-t", "--time")) for word in self._config.get("sbatch_args", []))
             plan = self.plan(record, job, Submission(1, Settings(time=None if has_limit else 60)))
-            return self.transport.call(discovery.prove_request, plan.scripts[0][1])
+            return self.transport.call(discovery.check_request, plan.scripts[0][1])
 
         return [
-            Proof("Slurm", accepted, "Check that Slurm is up; then `partition`, `account`, `qos` and `gpu_request`")
+            HealthCheck(
+                "Slurm", accepted, "Check that Slurm is up; then `partition`, `account`, `qos` and `gpu_request`"
+            )
         ]
 
     @staticmethod

@@ -8,10 +8,10 @@ from ..remote.host import machine
 from ..remote.jobdir import shard_state
 from ..remote.jobdir.spec import Job, Submission
 from . import state
-from .base import Backend, Plan, Proof, sharing_advice
+from .base import Backend, HealthCheck, Plan, sharing_advice
 
 
-class BoxBackend(Backend):
+class MachineBackend(Backend):
     # Several nodes, and ranks, only inside an allocation.
     capabilities = frozenset({Can.NODES, Can.RANKS, Can.MOUNTS, Can.CHAINS})
     tested_on = "the real thing"
@@ -33,7 +33,7 @@ class BoxBackend(Backend):
     def cancel(self, status: Status, grace: float) -> None:
         self.transport.call(machine.cancel, status.record.folder, status.submission)
 
-    def proofs(self) -> list[Proof]:
+    def health_checks(self) -> list[HealthCheck]:
         from ..remote.host import discovery
 
-        return [Proof("GPUs", lambda: self.transport.call(discovery.describe_gpus))]
+        return [HealthCheck("GPUs", lambda: self.transport.call(discovery.describe_gpus))]

@@ -26,43 +26,43 @@ _PRECEDENCE = (
 )
 
 
-class Verdict(NamedTuple):
+class Outcome(NamedTuple):
     state: str
     reason: str | None
     exit_code: int | None = None
     native_id: str | None = None
-    awaits_client: bool = False
+    needs_submit: bool = False
 
 
-def of_runner(shard: Json) -> Verdict:
+def of_runner(shard: Json) -> Outcome:
     """What the job folder and the runner's process say, with no scheduler to ask."""
     summary, owner = shard["summary"] or {}, shard.get("owner") or {}
     pid = summary.get("pid") or (owner.get("pid") if shard["started"] else None)
     native_id = str(pid) if pid else None
     if summary.get("ended"):
-        return Verdict(summary["state"], summary["reason"], summary["exit_code"], native_id)
+        return Outcome(summary["state"], summary["reason"], summary["exit_code"], native_id)
     if summary.get("damaged"):
-        return Verdict("lost", DAMAGED, None, native_id)
+        return Outcome("lost", DAMAGED, None, native_id)
     if shard["alive"] or shard.get("has_heartbeat"):
-        return Verdict(summary.get("state", "queued"), summary.get("reason", "starting"), None, native_id)
+        return Outcome(summary.get("state", "queued"), summary.get("reason", "starting"), None, native_id)
     if shard["alive"] is None:
-        return Verdict("unknown", f"it was started on {owner['host']}, which has gone quiet", None, native_id)
+        return Outcome("unknown", f"it was started on {owner['host']}, which has gone quiet", None, native_id)
     if _is_cancelled(shard):
-        return Verdict("cancelled", "cancelled by the user", None, native_id)
+        return Outcome("cancelled", "cancelled by the user", None, native_id)
     if not shard["started"]:
-        return Verdict("lost", "the command that submitted it ended before a runner started")
+        return Outcome("lost", "the command that submitted it ended before a runner started")
     last_words = f": {shard['last_words']}" if shard.get("last_words") else ""
-    return Verdict("lost", f"its runner died and left no result{last_words}", None, native_id)
+    return Outcome("lost", f"its runner died and left no result{last_words}", None, native_id)
 
 
-def weigh(shard: Json, theirs: Verdict | None, is_run: bool, remark: str) -> Verdict | None:
+def weigh(shard: Json, theirs: Outcome | None, is_run: bool, remark: str) -> Outcome | None:
     """Of a shard that has ended. A scheduler's failure outranks exit 0, and its success never outranks a failure."""
     summary = shard["summary"] or {}
-    own = Verdict(summary["state"], summary["reason"], summary["exit_code"]) if summary.get("ended") else None
+    own = Outcome(summary["state"], summary["reason"], summary["exit_code"]) if summary.get("ended") else None
     if _is_cancelled(shard) and not (own and own.state in ("succeeded", "failed")):
-        return Verdict("cancelled", "cancelled by the user")
+        return Outcome("cancelled", "cancelled by the user")
     if theirs is None:
-        return own or (Verdict("lost", DAMAGED) if summary.get("damaged") else None)
+        return own or (Outcome("lost", DAMAGED) if summary.get("damaged") else None)
     if own and own.state == "succeeded" and not is_run:
         return own._replace(reason=f"every task succeeded, but {remark}")
     if own and own.state == theirs.state:
@@ -84,35 +84,35 @@ def milestones(surveys: list[Json]) -> object:
     return [(s["submission"], s["starts"], bool((s["summary"] or {}).get("ended"))) for s in shards]
 
 
-def combine(record: Record, facts: Json, judge: Callable[[Json], Verdict]) -> Status:
+def combine(record: Record, facts: Json, judge: Callable[[Json], Outcome]) -> Status:
     if "error" in facts:
         status = unknown(record, facts["error"])
         return status._replace(state="lost") if facts.get("gone") else status._replace(is_unreadable=True)
     shards = facts["shards"]
-    verdicts = [judge(shard) for shard in shards]
-    tasks, verdict = shards[0]["tasks"], verdicts[0]
+    outcomes = [judge(shard) for shard in shards]
+    tasks, outcome = shards[0]["tasks"], outcomes[0]
     if len(shards) > 1:
         tasks = {key: sum(shard["tasks"][key] for shard in shards) for key in tasks}
-        verdict = min(verdicts, key=lambda each: _PRECEDENCE.index(each.state))
-        if verdict.state == "failed" and verdict.exit_code:
-            verdict = verdict._replace(reason=formatting.shortfall(tasks))
+        outcome = min(outcomes, key=lambda each: _PRECEDENCE.index(each.state))
+        if outcome.state == "failed" and outcome.exit_code:
+            outcome = outcome._replace(reason=formatting.shortfall(tasks))
     summaries = [shard["summary"] for shard in shards if shard["summary"]]
     newest = max(range(len(shards)), key=lambda number: (shards[number]["submission"], number))
     return Status(
         record=record,
-        state=verdict.state,
-        reason=verdict.reason,
+        state=outcome.state,
+        reason=outcome.reason,
         counted=tasks,
-        exit_code=verdict.exit_code,
-        native_id=verdicts[newest].native_id,
+        exit_code=outcome.exit_code,
+        native_id=outcomes[newest].native_id,
         submission=facts["submission"],
         starts=tuple(name for shard in shards for name in shard["starts"]),
-        shards=tuple(each.state for each in verdicts),
-        seconds=_seconds(summaries, verdict.state == "running"),
+        shards=tuple(each.state for each in outcomes),
+        seconds=_seconds(summaries, outcome.state == "running"),
         updated=max((summary["updated"] for summary in summaries), default=0.0),
         is_elsewhere=any(shard["alive"] is None for shard in shards),
         # A result can show up late on shared storage, and a preempted job can come back.
-        is_final=verdict.state not in (*ACTIVE_STATES, "lost", "preempted")
+        is_final=outcome.state not in (*ACTIVE_STATES, "lost", "preempted")
         and all(shard["started"] or shard["cancelled"] for shard in shards),
     )
 

@@ -72,10 +72,10 @@ def _watch(
     try:
         with _noting_ctrl_c(is_owner) as presses:
             for status in handle.watch(view.on_event, on_status):
-                if not status.awaits_client:
+                if not status.needs_submit:
                     view.tell(status)
                 elif not presses:
-                    presses += _go_on(handle, is_owner)
+                    presses += _advance(handle, is_owner)
                 if not presses and is_enough(status):
                     return None
                 if presses and not status.has_ended:
@@ -133,11 +133,11 @@ def interrupted(handle: JobHandle, as_json: bool) -> None:
     handle.stop()
 
 
-def _go_on(handle: JobHandle, is_owner: bool) -> list[int]:
+def _advance(handle: JobHandle, is_owner: bool) -> list[int]:
     """That can take long and spends money, so Ctrl-C acts at once. Returns the press, if there was one."""
     former = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        handle.go_on()
+        handle.advance()
     except KeyboardInterrupt:
         if not is_owner:
             raise

@@ -9,7 +9,7 @@ import termios
 import tty
 from collections.abc import Iterator
 
-from ..features.attach.connection import Entrance
+from ..features.attach.connection import AttachConnection
 from ..remote.attach import mux
 from ..remote.system import files
 from ..remote.system.errors import GpuhopError
@@ -21,11 +21,11 @@ def is_present() -> bool:
     return os.isatty(0) and os.isatty(1)
 
 
-def attend(entrance: Entrance, request: Json, on_terminal: bool) -> int | None:
+def attend(connection: AttachConnection, request: Json, on_terminal: bool) -> int | None:
     """Returns the program's exit code, or None if the connection ended first."""
     if on_terminal:
         request = {**request, "size": _size(), "term": os.environ.get("TERM", "")}
-    channel, code = entrance.open(request), None
+    channel, code = connection.open(request), None
     with _raw(channel) if on_terminal else contextlib.nullcontext():
         typist = mux.in_background(_send_input, channel)
         try:
@@ -59,7 +59,7 @@ def _send_input(channel: mux.Channel) -> None:
                 return os.read(0, most)
         return b""
 
-    channel.pour(read)
+    channel.pump(read)
     channel.send(mux.END)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tomlkit
 
 from .. import backends
-from ..backends.base import Backend, Proof, reach
+from ..backends.base import Backend, HealthCheck, reach
 from ..config import load, paths, text_files
 from ..model import nesting
 from ..model.parsers import show_size
@@ -103,31 +103,33 @@ def _restore(before: str, after: str, comments: str) -> str:
 def check(target: Target) -> Iterator[Step]:
     """Each step from login to an accepted request. It stops at one that the others depend on."""
     backend = backends.connect(target)
-    for proof in ([] if backend.is_mirrored else _of_host(backend)) + backend.proofs():
+    for proof in ([] if backend.is_mirrored else _of_host(backend)) + backend.health_checks():
         step = _step(proof.name, proof.prove, proof.fix)
         yield step
         if proof.is_vital and not step.ok:
             return
 
 
-def _of_host(backend: Backend) -> list[Proof]:
+def _of_host(backend: Backend) -> list[HealthCheck]:
     call, settings = backend.transport.call, backend.target.settings
     setup = settings.get("setup", [])
 
-    def prove_root() -> str:
+    def check_root() -> str:
         root = backend.transport.root()
-        return f"{root} is writable, with {show_size(call(discovery.prove_root, root))} free"
+        return f"{root} is writable, with {show_size(call(discovery.check_root, root))} free"
 
-    proofs = [
-        Proof("login and Python", lambda: call(discovery.describe_python), is_vital=True),
-        Proof("root", prove_root, "Free some space, or set `root` to a folder that you can write to"),
+    health_checks = [
+        HealthCheck("login and Python", lambda: call(discovery.describe_python), is_vital=True),
+        HealthCheck("root", check_root, "Free some space, or set `root` to a folder that you can write to"),
     ]
     if setup and not backend.runs_pods:
-        proofs.append(Proof("setup", lambda: call(discovery.prove_setup, setup), "Mend the target's `setup`"))
+        health_checks.append(
+            HealthCheck("setup", lambda: call(discovery.check_setup, setup), "Mend the target's `setup`")
+        )
     if runtime := settings.get("container"):
         fix = "Set `container` to a runtime that is there, or load it in `setup`"
-        proofs.append(Proof("container", lambda: call(discovery.prove_runtime, setup, runtime), fix))
-    return proofs
+        health_checks.append(HealthCheck("container", lambda: call(discovery.check_runtime, setup, runtime), fix))
+    return health_checks
 
 
 def _step(name: str, prove: Callable[[], str], fix: str | None) -> Step:

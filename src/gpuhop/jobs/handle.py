@@ -94,7 +94,7 @@ class JobHandle:
             yield status
             if status.has_ended:
                 return
-            began = time.monotonic() if status.awaits_client else began
+            began = time.monotonic() if status.needs_submit else began
             time.sleep(min(max((time.monotonic() - began) / 300, quickest), slowest))
 
     def settings(self, status: Status) -> Settings:
@@ -136,7 +136,7 @@ class JobHandle:
 
     def plan_resume(
         self, flags: Options, only: Sequence[int], force: bool, warn: submit.Say
-    ) -> list[submit.Leg] | None:
+    ) -> list[submit.PlannedStage] | None:
         """None if there is nothing left to run."""
         job_id = self.record.id
         for task in only:
@@ -145,7 +145,7 @@ class JobHandle:
             raise GpuhopError(f"--{misfits[0]} is not an option of `{self.record.kind}`, which started job {job_id}")
         check_capabilities(flags, self.backend.capabilities, self.record.target.name)
         status = self.status()
-        if status.awaits_client and not flags.keys() - _NOT_SETTINGS and not only:
+        if status.needs_submit and not flags.keys() - _NOT_SETTINGS and not only:
             return self._plan_next(status, warn)
         self._check_is_over(status, force)
         if status.state == "succeeded" and not only:
@@ -175,16 +175,20 @@ class JobHandle:
         submission = Submission(status.submission + 1, settings, sorted(set(only)) or None, shards or None)
         return submit.plan(self.record, self.job, submission, status, warn)
 
-    def resume(self, legs: Sequence[submit.Leg], force: bool, say: submit.Say) -> None:
-        submit.pull_image(legs, say)
+    def resume(self, planned: Sequence[submit.PlannedStage], force: bool, say: submit.Say) -> None:
+        submit.pull_image(planned, say)
         self.record = records.remember(unknown(self.record, "resumed"))
         if self.backend.transport.is_local:
             from ..remote.jobdir import outputs
 
             outputs.unlink_fetched(self.record.folder)
-        for leg in (leg for leg in legs if leg.plan.submission.number == 1):  # This undoes a cancel of the draft.
-            leg.backend.transport.call(submissions.rewrite_draft, leg.record.folder, leg.plan.submission.to_json())
-        submit.submit(legs, force)
+        for stage in (
+            stage for stage in planned if stage.plan.submission.number == 1
+        ):  # This undoes a cancel of the draft.
+            stage.backend.transport.call(
+                submissions.rewrite_draft, stage.record.folder, stage.plan.submission.to_json()
+            )
+        submit.submit(planned, force)
 
     def has_unfetched_outputs(self) -> bool:
         return self.backend.has_unfetched(self.record)
@@ -211,29 +215,29 @@ class JobHandle:
 
         self.backend.transport.call(snapshots.prune, self.record.folder)
 
-    def _plan_next(self, status: Status, warn: submit.Say) -> list[submit.Leg]:
+    def _plan_next(self, status: Status, warn: submit.Say) -> list[submit.PlannedStage]:
         """The next stage, or the shards to requeue, under the limit that the user has agreed to."""
         former = parse_submission(self.folder.document(paths.submission(status.submission)))
         submission = former._replace(
             number=status.submission + 1,
-            shards=list(status.awaits_client) if self.job.shards > 1 else None,
+            shards=list(status.needs_submit) if self.job.shards > 1 else None,
             requeues=former.requeues + bool(status.submission),
             only=former.only if status.submission else None,
         )
         return submit.plan(self.record, self.job, submission, status, warn)
 
-    def go_on(self) -> None:
+    def advance(self) -> None:
         """Submit what waits for a client: the next stage, or a requeue."""
         status = self.status()  # Afresh: it may just have been cancelled.
         try:
-            if status.awaits_client:
+            if status.needs_submit:
                 if status.submission:
                     notices.say(f"job {self.record.id} is being requeued: {(status.reason or '').partition(';')[0]}")
                 submit.submit(self._plan_next(status, lambda warning: None), force=False)
-        except submit.Unclear:
+        except submit.SubmissionUnconfirmed:
             raise
         except GpuhopError as error:
-            if self.status().awaits_client:  # Otherwise another command was quicker.
+            if self.status().needs_submit:  # Otherwise another command was quicker.
                 raise GpuhopError(f"{error}\nTo go on from here: gpuhop resume {self.record.id}") from None
 
     def _has_lost_only_its_result(self, status: Status) -> bool:
@@ -247,7 +251,7 @@ class JobHandle:
         job_id = self.record.id
         if status.is_unreadable or (status.state == "lost" and not status.shards):
             raise GpuhopError(f"job {job_id} cannot be resumed: {status.reason}")
-        if status.has_ended or (status.awaits_client and not status.rate) or (force and status.is_elsewhere):
+        if status.has_ended or (status.needs_submit and not status.rate) or (force and status.is_elsewhere):
             return
         if status.state != "unknown":
             raise GpuhopError(f"job {job_id} is already {status.state}. Try `gpuhop wait {job_id}`, or cancel it first")

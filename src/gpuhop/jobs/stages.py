@@ -114,7 +114,7 @@ def _overlay(own: Status, stages: list[Status]) -> Status:
     if position and not leg.submission and leg.shards and leg.state != "cancelled":
         reason = f"its {stages[position - 1].record.name} stage has passed. To go on: gpuhop resume {own.record.id}"
         every = tuple(range(len(own.shards)))
-        return status._replace(state="queued", reason=reason, stage=name, awaits_client=every, is_final=False)
+        return status._replace(state="queued", reason=reason, stage=name, needs_submit=every, is_final=False)
     if leg is own:
         return status
     if leg.has_ended:

@@ -20,7 +20,7 @@ Say = Callable[[str], None]
 _IDLE_SECONDS = 1800.0  # Long enough for a torch.compile.
 
 
-class Leg(NamedTuple):
+class PlannedStage(NamedTuple):
     """A stage, or the job itself, which is the last."""
 
     record: Record
@@ -32,7 +32,7 @@ class Leg(NamedTuple):
         return backends.connect(self.record.target)
 
 
-class Unclear(GpuhopError):
+class SubmissionUnconfirmed(GpuhopError):
     """The job may have been submitted, so its record must stay."""
 
     def __init__(self, job_id: str, why: object) -> None:
@@ -53,7 +53,7 @@ def read_secrets(settings: Settings) -> dict[str, str]:
     return {name: os.environ[name] for name in settings.secrets}
 
 
-def plan(record: Record, job: Job, submission: Submission, status: Status | None, warn: Say) -> list[Leg]:
+def plan(record: Record, job: Job, submission: Submission, status: Status | None, warn: Say) -> list[PlannedStage]:
     """The stages that have not passed, and the job. `status` is None for a new job."""
     own = _plan_one(record, job, submission)
     settings = own.plan.submission.settings
@@ -61,30 +61,32 @@ def plan(record: Record, job: Job, submission: Submission, status: Status | None
         own = own._replace(plan=own.plan.with_settings(idle_stop=_IDLE_SECONDS))
         settings = own.plan.submission.settings
     known = {stage.record.name: stage for stage in status.stages} if status else {}
-    legs = []
+    planned = []
     for name in (name for name in record.stages if name not in known or known[name].state != "succeeded"):
         asked = Submission(known[name].submission + 1 if known else 1, stages.settings_of(settings, name, record))
-        legs.append(_plan_one(stages.record_of(record, name), stages.job_of(job, name, settings), asked))
-    legs.append(own)
+        planned.append(_plan_one(stages.record_of(record, name), stages.job_of(job, name, settings), asked))
+    planned.append(own)
     if own.plan.rate:
         from . import budget
 
         spent = (status.cost or 0.0) + status.committed if status else 0.0
-        plans = budget.allot([leg.plan for leg in legs], len(submission.shards or range(job.shards)), spent)
-        legs = [leg._replace(plan=each) for leg, each in zip(legs, plans, strict=True)]
-    for warning in dict.fromkeys(line for leg in legs for line in leg.plan.advice):
+        plans = budget.allot([stage.plan for stage in planned], len(submission.shards or range(job.shards)), spent)
+        planned = [stage._replace(plan=each) for stage, each in zip(planned, plans, strict=True)]
+    for warning in dict.fromkeys(line for stage in planned for line in stage.plan.advice):
         warn(warning)
-    proper = [leg for leg in legs if leg.job.name != stages.CHECK or leg is legs[-1]]  # Even -d stays for that one.
+    proper = [
+        stage for stage in planned if stage.job.name != stages.CHECK or stage is planned[-1]
+    ]  # Even -d stays for that one.
     if len(_at_once(proper)) < len(proper):
         warn(
             f"on {record.target.name} only a client can start the next stage. If this command ends before the job "
             "itself has started, `gpuhop resume` or `gpuhop wait` goes on"
         )
-    return legs
+    return planned
 
 
-def pull_image(legs: Sequence[Leg], say: Say) -> None:
-    backend, record, made = legs[-1].backend, legs[-1].record, legs[-1].plan
+def pull_image(planned: Sequence[PlannedStage], say: Say) -> None:
+    backend, record, made = planned[-1].backend, planned[-1].record, planned[-1].plan
     if made.submission.settings.image and not backend.runs_pods:
         from ..remote.containers import images
 
@@ -94,49 +96,51 @@ def pull_image(legs: Sequence[Leg], say: Say) -> None:
             backend.transport.call(images.pull, record.folder, settings)
 
 
-def submit(legs: Sequence[Leg], force: bool) -> None:
+def submit(planned: Sequence[PlannedStage], force: bool) -> None:
     """As many as the target can chain. The rest wait for a client."""
-    now, job_id = _at_once(legs), legs[-1].record.id
-    for leg in legs[len(now) :]:
-        leg.backend.transport.call(submissions.rewrite_draft, leg.record.folder, leg.plan.submission.to_json())
+    now, job_id = _at_once(planned), planned[-1].record.id
+    for stage in planned[len(now) :]:
+        stage.backend.transport.call(submissions.rewrite_draft, stage.record.folder, stage.plan.submission.to_json())
     after = None
-    for leg in now:
+    for stage in now:
         try:
-            _submit_one(leg, leg.plan._replace(submission=leg.plan.submission._replace(after=after)), job_id, force)
+            _submit_one(
+                stage, stage.plan._replace(submission=stage.plan.submission._replace(after=after)), job_id, force
+            )
         except GpuhopError as error:
-            if after is None or isinstance(error, Unclear):
+            if after is None or isinstance(error, SubmissionUnconfirmed):
                 raise
             raise PartlySubmitted(str(error)) from None
-        after = leg.record.folder
+        after = stage.record.folder
 
 
-def _at_once(legs: Sequence[Leg]) -> Sequence[Leg]:
-    chains = Can.CHAINS in legs[0].backend.capabilities and legs[0].record.target == legs[-1].record.target
-    return legs if chains else legs[:1]
+def _at_once(planned: Sequence[PlannedStage]) -> Sequence[PlannedStage]:
+    chains = Can.CHAINS in planned[0].backend.capabilities and planned[0].record.target == planned[-1].record.target
+    return planned if chains else planned[:1]
 
 
-def _plan_one(record: Record, job: Job, submission: Submission) -> Leg:
+def _plan_one(record: Record, job: Job, submission: Submission) -> PlannedStage:
     backend, settings = backends.connect(record.target), submission.settings
     if backend.runs_pods or not settings.image:
         if settings.mounts and not backend.runs_pods:
             raise GpuhopError("--mount needs --image. Without one, the job sees the target's folders as they are")
         made = backend.plan(record, job, submission)
-        return Leg(record, job, made.with_settings(pod_image=made.container))
+        return PlannedStage(record, job, made.with_settings(pod_image=made.container))
     from ..remote.containers import images
 
     found = backend.transport.call(images.resolve, record.folder, job._asdict(), settings._asdict())
     made = backend.plan(record, job, submission._replace(settings=known_fields(Settings, found["settings"])))
-    return Leg(record, job, made._replace(container=found["command"], advice=found["advice"] + made.advice))
+    return PlannedStage(record, job, made._replace(container=found["command"], advice=found["advice"] + made.advice))
 
 
-def _submit_one(leg: Leg, made: Plan, job_id: str, force: bool) -> None:
+def _submit_one(stage: PlannedStage, made: Plan, job_id: str, force: bool) -> None:
     secrets, token = read_secrets(made.submission.settings), os.urandom(8).hex()
     try:
-        doubt = leg.backend.submit(leg.record, made, secrets, force, token)
+        doubt = stage.backend.submit(stage.record, made, secrets, force, token)
     except Unreachable:
         try:  # The token makes this a no-op if the first request arrived.
-            doubt = leg.backend.submit(leg.record, made, secrets, force, token)
+            doubt = stage.backend.submit(stage.record, made, secrets, force, token)
         except Unreachable as error:
-            raise Unclear(job_id, error) from None
+            raise SubmissionUnconfirmed(job_id, error) from None
     if doubt:
-        raise Unclear(job_id, doubt)
+        raise SubmissionUnconfirmed(job_id, doubt)

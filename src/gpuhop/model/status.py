@@ -42,7 +42,7 @@ class Status(NamedTuple):
     committed: float = 0.0  # What the machines that run may still spend.
     stage: str | None = None  # The stage that the state is about, until all have passed.
     stages: tuple["Status", ...] = ()
-    awaits_client: tuple[int, ...] = ()  # The shards that only a client can submit next.
+    needs_submit: tuple[int, ...] = ()  # The shards that only a client can submit next.
 
     @property
     def tasks(self) -> dict[str, int]:

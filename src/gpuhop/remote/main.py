@@ -58,7 +58,7 @@ def _coordinate(folder: str, number: int, shard: int, flags: List[str]) -> int:
     if "--pod" in flags:
         from .pod import allocation
 
-        order = allocation.take_order()
+        order = allocation.take_spec()
         submission = submission._replace(settings=allocation.fit(order, job, submission.settings))
         start = allocation.claim(order)
         batch = allocation.PodBatch(start, submission.settings, order)

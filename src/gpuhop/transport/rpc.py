@@ -61,7 +61,7 @@ _SEARCH = """for python in python3 /usr/bin/python3 /usr/libexec/platform-python
 try "$(bash -lc 'command -v python3' </dev/null 2>/dev/null | tail -n 1)\""""
 
 
-class Door(Protocol):
+class Connector(Protocol):
     @property
     def host(self) -> str: ...
 
@@ -83,8 +83,8 @@ class Command(NamedTuple):
 class ShellTransport:
     is_local = False
 
-    def __init__(self, door: Door, root: str, python: str | None = None) -> None:
-        self._door = door
+    def __init__(self, connector: Connector, root: str, python: str | None = None) -> None:
+        self._connector = connector
         self._typed_root = root
         self._python = python
         self._session: subprocess.Popen[bytes] | None = None
@@ -101,7 +101,7 @@ class ShellTransport:
         return result
 
     def stream(self, function: Conversation[Arguments], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Stream:
-        own = ShellTransport(self._door, self._typed_root, self._python)
+        own = ShellTransport(self._connector, self._typed_root, self._python)
         requests, replies = own._open()
         with own._talking():
             wire.write(requests, {**_request(function, args, kwargs), "is_stream": True})
@@ -113,8 +113,8 @@ class ShellTransport:
         return Stream(replies, requests, close)
 
     def forbid_prompts(self) -> None:
-        if hasattr(self._door, "may_prompt"):
-            self._door.may_prompt = False
+        if hasattr(self._connector, "may_prompt"):
+            self._connector.may_prompt = False
 
     def root(self) -> str:
         self._open()
@@ -136,7 +136,7 @@ class ShellTransport:
 
     def _begin(self) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        self._session = self._door.session(self._errors)
+        self._session = self._connector.session(self._errors)
         self._greeting = {}
         python = self._python and shlex.quote(self._python).replace("'~/", "~/'", 1)
         arguments = shlex.join([bundle.file_name(), self._typed_root])
@@ -173,7 +173,9 @@ class ShellTransport:
                     if self._python
                     else "no Python 3.6 or later was found"
                 )
-                raise GpuhopError(f"on {self._door.host}, {wanted}. Set `python` for the target to one that is there")
+                raise GpuhopError(
+                    f"on {self._connector.host}, {wanted}. Set `python` for the target to one that is there"
+                )
         raise EOFError
 
     @contextlib.contextmanager
@@ -184,7 +186,7 @@ class ShellTransport:
         except (EOFError, OSError, ValueError):
             self.hang_up()
             said = self._last_words()
-            raise Unreachable(f"the connection to {self._door.host} ended{': ' * bool(said)}{said}") from None
+            raise Unreachable(f"the connection to {self._connector.host} ended{': ' * bool(said)}{said}") from None
         except BaseException:
             self.hang_up()
             raise

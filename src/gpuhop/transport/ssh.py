@@ -102,7 +102,7 @@ class Connection:
         by_hand = " ".join(["ssh", *self._ssh_args, self.host])
         if re.search(r"Host key|HOST IDENTIFICATION", said):
             advice = f"Run `{by_hand}` and check the host's key"
-        elif self._needs_ticket(said):
+        elif self._needs_queue_entry(said):
             advice = "Your Kerberos ticket is missing or has expired. Run `kinit`, then try again"
         elif re.search(r"keyboard-interactive|password", said):
             advice = "If it needs a password or a second factor, run `gpuhop target check` in a terminal first"
@@ -111,7 +111,7 @@ class Connection:
         self._failure = LoginFailed(f"{text}\n{advice}")
         return self._failure
 
-    def _needs_ticket(self, said: str) -> bool:
+    def _needs_queue_entry(self, said: str) -> bool:
         if re.search(r"Ticket expired|Kerberos credentials|credentials? (has )?expired", said, re.IGNORECASE):
             return True
         if "gssapi" not in said:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import click
 
 from ..jobs.budget import seconds_bought
-from ..jobs.submit import Leg
+from ..jobs.submit import PlannedStage
 from ..remote.system import formatting
 from ..remote.system.errors import GpuhopError
 from . import output
@@ -14,9 +14,9 @@ from . import output
 _TOO_SHORT_SECONDS = 300.0
 
 
-def rows(legs: Sequence[Leg]) -> list[tuple[str, str]]:
-    *stages, own = (leg.plan for leg in legs)
-    settings, shards = own.submission.settings, len(own.submission.shards or range(legs[-1].job.shards))
+def rows(planned: Sequence[PlannedStage]) -> list[tuple[str, str]]:
+    *stages, own = (stage.plan for stage in planned)
+    settings, shards = own.submission.settings, len(own.submission.shards or range(planned[-1].job.shards))
     found = []
     for plan in stages:
         share = formatting.money(plan.submission.settings.budget or 0)
@@ -38,8 +38,8 @@ def rows(legs: Sequence[Leg]) -> list[tuple[str, str]]:
     return [*found, *own.terms]
 
 
-def confirm(legs: Sequence[Leg], yes: bool) -> None:
-    agree(f"the plan on {legs[-1].record.target.name}:", rows(legs), yes)
+def confirm(planned: Sequence[PlannedStage], yes: bool) -> None:
+    agree(f"the plan on {planned[-1].record.target.name}:", rows(planned), yes)
 
 
 def agree(heading: str, terms: Sequence[tuple[str, str]], yes: bool) -> None:

@@ -44,9 +44,9 @@ def show(draft: Draft) -> None:
 
 def _terms(draft: Draft) -> list[tuple[str, str]]:
     return (
-        confirm.rows(draft.legs)
+        confirm.rows(draft.planned)
         if draft.plan.rate
-        else [(leg.job.name, leg.plan.description) for leg in draft.legs[:-1]]
+        else [(stage.job.name, stage.plan.description) for stage in draft.planned[:-1]]
     )
 
 

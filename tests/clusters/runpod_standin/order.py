@@ -11,7 +11,7 @@ NO_CAPACITY = (
 )
 
 
-class Order:
+class PodSpec:
     def __init__(self, body, service):
         self.body = body
         if "templateId" in body:

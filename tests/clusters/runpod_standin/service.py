@@ -8,7 +8,7 @@ from pathlib import Path
 from .catalog import DATACENTERS, Catalog
 from .faults import KINDS, Fault
 from .messages import Problem
-from .order import Order
+from .order import PodSpec
 from .pod import Pod
 
 
@@ -99,7 +99,7 @@ class RunPod:
 
     def add_foreign_pod(self, name, env=None):
         """A pod on the account that the client did not make. It is left out of `pods` and the bill."""
-        order = Order({"name": name, "image": "ubuntu", "gpu": {"id": "NVIDIA A40"}, "env": env or {}}, self)
+        order = PodSpec({"name": name, "image": "ubuntu", "gpu": {"id": "NVIDIA A40"}, "env": env or {}}, self)
         pod = Pod(order, order.places[0], self, is_foreign=True)
         pod.start()
         self.foreign_pods.append(pod)
@@ -121,7 +121,7 @@ class RunPod:
         raise Problem(404, "pod not found")
 
     def create_pod(self, body):
-        order = Order(body, self)
+        order = PodSpec(body, self)
         if order.offer.id in self.forbidden_gpus:
             raise Problem(403, "your account has no access to this pool")
         if self.balance < order.cost:

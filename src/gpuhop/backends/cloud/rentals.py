@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ...model import notices
 from ...model.target import Target
 from ...remote.jobdir import submissions
-from ...remote.jobdir.pod_spec import FIND_PYTHON, NO_PYTHON_EXIT, desk
+from ...remote.jobdir.pod_spec import FIND_PYTHON, NO_PYTHON_EXIT, control_folder
 from ...remote.pod import watchdog
 from ...remote.system import files, formatting
 from ...remote.system.errors import GpuhopError
@@ -21,7 +21,7 @@ from ...transport import Unreachable
 from ...transport.home import home, rentals
 from ...transport.keys import make_key
 from ...transport.rpc import Command
-from ..pods.connection import Visit
+from ..pods.connection import PodConnection
 from .runpod.api import Api, NoAnswer, Refused
 from .runpod.catalog import Offer, Volume, cloud, volumes
 
@@ -31,7 +31,7 @@ STOPPED = ("EXITED", "ERROR", "TERMINATED")
 DISK_RATE_PER_GB = 0.10 / 730
 
 _NO_STOCK = "There are no longer any instances available"
-_PATIENCE_SECONDS = 300.0  # From the container's start until it is given its job.
+_TIMEOUT_SECONDS = 300.0  # From the container's start until it is given its job.
 # The last lines end a pod in which the warden cannot run.
 _BOOT = f"""
 guard() {{ ({FIND_PYTHON}); }}
@@ -52,7 +52,7 @@ class SoldOut(GpuhopError):
     pass
 
 
-class Wish(NamedTuple):
+class InstanceRequest(NamedTuple):
     name: str
     image: str
     volume: str | None
@@ -110,13 +110,13 @@ def paid_seconds(budget: float, rate: float, disk_gb: int) -> float:
     return seconds - min(10.0, seconds / 10)
 
 
-def rent(api: Api, target: Target, wish: Wish, offers: list[Offer]) -> Json:
+def rent(api: Api, target: Target, wanted: InstanceRequest, offers: list[Offer]) -> Json:
     """The first offer that can be had. The rental must be open."""
     refusal, was_unclear = "it is sold out", False
     try:
         for offer in offers:
             try:
-                return api.create("pods", _body(api, target, wish, offer))
+                return api.create("pods", _body(api, target, wanted, offer))
             except Refused as error:
                 if error.status not in (400, 403):
                     advice = ". It wants an hour's credit for a pod" if error.status == 402 else ""
@@ -124,16 +124,16 @@ def rent(api: Api, target: Target, wish: Wish, offers: list[Offer]) -> Json:
                 refusal = str(error)
             except NoAnswer:  # Never repeated: a pod that is not listed may yet be.
                 was_unclear = True
-                if found := look_for(api, lambda: named(api, wish.name)):
+                if found := look_for(api, lambda: named(api, wanted.name)):
                     return found
                 raise
         raise (SoldOut if _NO_STOCK in refusal or not offers else GpuhopError)(refusal)
     except KeyboardInterrupt:
         was_unclear = True  # Should a second Ctrl-C end the search.
-        was_unclear = not _end_if_it_comes(api, wish.name)
+        was_unclear = not _end_if_it_comes(api, wanted.name)
         raise
     finally:
-        if (opened := rental(wish.name)) and not was_unclear:
+        if (opened := rental(wanted.name)) and not was_unclear:
             _save(opened._replace(is_unclear=False))
 
 
@@ -188,17 +188,19 @@ def ensure_volume(api: Api, volume: Volume) -> Volume:
     return volume._replace(id=made["id"])
 
 
-def await_ssh(api: Api, target: Target, name: str, pod: Json, may_wait: Callable[[], bool]) -> tuple[Visit, Json]:
+def await_ssh(
+    api: Api, target: Target, name: str, pod: Json, may_wait: Callable[[], bool]
+) -> tuple[PodConnection, Json]:
     """Return a session in the pod, and its address."""
     pod_id, limit = pod["id"], boot_time(target)
     until, pause, why = time.time() + limit, 0.2, "it did not come up"
     current: Json | None = pod
     while current and current["status"] not in STOPPED and time.time() < until and may_wait():
-        if way_in := door(target, name, current):
-            visit = Visit(way_in, name, ROOT)
+        if way_in := connector(target, name, current):
+            connection = PodConnection(way_in, name, ROOT)
             try:
-                visit.phase()
-                return visit, address(current)
+                connection.phase()
+                return connection, address(current)
             except Unreachable as error:
                 why = str(error)
         else:
@@ -216,11 +218,11 @@ def await_ssh(api: Api, target: Target, name: str, pod: Json, may_wait: Callable
 
 
 def address(pod: Json) -> Json:
-    """Return what `door` needs of a pod that was asked for by its id."""
+    """Return what `connector` needs of a pod that was asked for by its id."""
     return {"id": pod.get("id"), "ssh": pod.get("ssh")}
 
 
-def door(target: Target, name: str, pod: Json) -> Command | None:
+def connector(target: Target, name: str, pod: Json) -> Command | None:
     """Direct SSH, once its port is mapped. The host's key is taken at first sight, and held to from then on."""
     direct = (pod.get("ssh") or {}).get("direct")
     if not direct:
@@ -246,15 +248,15 @@ def door(target: Target, name: str, pod: Json) -> Command | None:
     return Command(f"the pod {pod['id']}", argv)
 
 
-def _body(api: Api, target: Target, wish: Wish, offer: Offer) -> Json:
-    now, site, size = time.time() + api.skew, target.settings, disk(target, offer)
+def _body(api: Api, target: Target, wanted: InstanceRequest, offer: Offer) -> Json:
+    now, config, size = time.time() + api.skew, target.settings, disk(target, offer)
     terms = {
         "api": api.url,
-        "desk": desk(wish.name),
-        "marks": wish.marks,
-        "deadline": now + paid_seconds(wish.budget, offer.rate, size),
+        "desk": control_folder(wanted.name),
+        "marks": wanted.marks,
+        "deadline": now + paid_seconds(wanted.budget, offer.rate, size),
         "give_up": now + boot_time(target),
-        "patience": min(boot_time(target), _PATIENCE_SECONDS),
+        "patience": min(boot_time(target), _TIMEOUT_SECONDS),
     }
     env = {
         "PUBLIC_KEY": files.read_bytes(f"{_private_key()}.pub").decode().strip(),
@@ -264,13 +266,13 @@ def _body(api: Api, target: Target, wish: Wish, offer: Offer) -> Json:
     }
     optional = {
         "dataCenterIds": offer.datacenter and [offer.datacenter],
-        "mounts": wish.volume and {"network": [{"volumeId": wish.volume, "path": MOUNT}]},
-        "registry": site.get("registry"),
+        "mounts": wanted.volume and {"network": [{"volumeId": wanted.volume, "path": MOUNT}]},
+        "registry": config.get("registry"),
     }
     return {
-        "name": wish.name,
-        "image": wish.image,
-        "cloud": cloud(site).upper() if "gpu" in offer.hardware else "SECURE",
+        "name": wanted.name,
+        "image": wanted.image,
+        "cloud": cloud(config).upper() if "gpu" in offer.hardware else "SECURE",
         "disk": size,
         "ports": ["22/tcp"],
         "env": env,
@@ -289,9 +291,9 @@ def _private_key() -> str:
     """gpuhop's own, so that the account's keys are left alone."""
     path = f"{home()}/ssh/key/runpod"
     if not os.path.exists(path):
-        draft = f"{home()}/ssh/.{os.urandom(4).hex()}"
-        os.makedirs(draft, 0o700)
-        make_key(f"{draft}/runpod")
+        tmp = f"{home()}/ssh/.{os.urandom(4).hex()}"
+        os.makedirs(tmp, 0o700)
+        make_key(f"{tmp}/runpod")
         with contextlib.suppress(OSError):  # Another command was quicker.
-            os.rename(draft, os.path.dirname(path))
+            os.rename(tmp, os.path.dirname(path))
     return path

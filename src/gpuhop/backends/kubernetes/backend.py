@@ -14,30 +14,30 @@ from ...model.status import Record
 from ...model.target import Target
 from ...remote.gpus import gpu_names
 from ...remote.jobdir import paths, shard_state
-from ...remote.jobdir.pod_spec import Order, desk
+from ...remote.jobdir.pod_spec import PodSpec, control_folder
 from ...remote.jobdir.spec import Job, Settings, Submission
 from ...remote.pod import archive
 from ...remote.system import files, formatting
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
 from ...transport import LoginFailed, Unreachable, bundle
-from ..base import Plan, Proof, sharing_advice
+from ..base import HealthCheck, Plan, sharing_advice
 from ..pods import request
-from ..pods.backend import Sighting
-from ..pods.connection import Visit
-from ..pods.log_reader import FedBackend
-from ..pods.mirror import Mirror, Note
+from ..pods.backend import PodState
+from ..pods.connection import PodConnection
+from ..pods.log_reader import LogStreamBackend
+from ..pods.mirror import Mirror, PodRecord
 from ..pods.tail import Tail
 from . import manifest, states
 from .kubectl import Kubectl
 
 _SECRET_BYTES = 1 << 20
-_HELPER_PATIENCE_SECONDS = 600.0
+_STORAGE_POD_TIMEOUT_SECONDS = 600.0
 _SECONDS_BEFORE_EVENTS = 5.0
 _RIGHTS = ("create jobs", "delete jobs", "list pods", "create secrets", "patch secrets", "delete secrets")
 
 
-class KubernetesBackend(FedBackend):
+class KubernetesBackend(LogStreamBackend):
     capabilities = frozenset(
         {Can.SHARDS, Can.RESOURCES, Can.REQUEUE, Can.NODES, Can.MOUNTS, Can.FRACTIONS, Can.NODE_POOLS, Can.PATCH}
     )
@@ -48,11 +48,11 @@ class KubernetesBackend(FedBackend):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         is_runai = target.kind == "runai"
-        self._site = dict(manifest.from_runai(target.settings)) if is_runai else target.settings
-        self._kubectl = Kubectl(self._site, "Run `runai login`" if is_runai else "Log in to the cluster again")
+        self._config = dict(manifest.from_runai(target.settings)) if is_runai else target.settings
+        self._kubectl = Kubectl(self._config, "Run `runai login`" if is_runai else "Log in to the cluster again")
 
     def storage_root(self) -> str:
-        return manifest.root(self._site)
+        return manifest.root(self._config)
 
     def pinned(self) -> Target:
         settings = dict(self.target.settings)
@@ -63,12 +63,12 @@ class KubernetesBackend(FedBackend):
         with contextlib.suppress(GpuhopError, LookupError, TypeError):  # Inside a pod there is no context.
             context = self._kubectl.json("config", "view", "--minify")["contexts"][0]
             settings["context"] = context["name"]
-            settings["namespace"] = self._site.get("namespace") or context["context"].get("namespace", "default")
+            settings["namespace"] = self._config.get("namespace") or context["context"].get("namespace", "default")
         return self.target._replace(settings=settings)
 
     def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
         settings = request.with_gpu_count(submission.settings)
-        nodes, is_durable = settings.nodes or 1, manifest.volume(self._site) is not None
+        nodes, is_durable = settings.nodes or 1, manifest.volume(self._config) is not None
         if nodes > 1 and job.kind == "sweep":
             raise GpuhopError(f"here a sweep spreads over pods with --jobs {nodes}, not with --nodes")
         if request.needs_storage(job, settings, self.storage_root()) and not is_durable:
@@ -76,13 +76,13 @@ class KubernetesBackend(FedBackend):
                 f"--prepare and a relative --data need storage that lasts, and {self.target.name} has none. "
                 "Set its `volume` to a claim, or --mount the data and give its absolute path"
             )
-        mounts = [*manifest.site_mounts(self._site), *request.mounts(settings.mounts)]
+        mounts = [*manifest.target_mounts(self._config), *request.mounts(settings.mounts)]
         request.check_prepared_lasts(job, settings, [m.path for m in mounts if not m.is_read_only])
         product = self._product(settings.gpu_type) if settings.gpu_type else None
         jobs = {}
         for shard in submission.shards or range(job.shards):
             name = paths.unique_name(job.id, submission.number, shard)
-            made = manifest.job(name, settings, self._site, product, requeues=settings.requeue and nodes == 1)
+            made = manifest.job(name, settings, self._config, product, requeues=settings.requeue and nodes == 1)
             jobs[shard] = self._patched(made, settings.patch)
         advice = sharing_advice(settings.per_gpu or 1, settings.mps)
         if not is_durable and not settings.stage:
@@ -91,10 +91,10 @@ class KubernetesBackend(FedBackend):
             advice.append("a job of several nodes is requeued only while a client follows it, or at the next `wait`")
         scripts = [(shard, json.dumps(made, indent=2)) for shard, made in jobs.items()]
         description = request.describe(settings, len(jobs) * nodes)
-        image = request.image(settings, self._site)
+        image = request.image(settings, self._config)
         return Plan(submission._replace(settings=settings), description, advice, scripts, image, placement=jobs)
 
-    def proofs(self) -> list[Proof]:
+    def health_checks(self) -> list[HealthCheck]:
         def cluster() -> str:
             version = self._kubectl.json("version")["serverVersion"]["gitVersion"]
             where = self.pinned().settings
@@ -111,10 +111,10 @@ class KubernetesBackend(FedBackend):
             return "you may make Jobs and Secrets, and read and enter pods"
 
         def claims() -> str:
-            for mount in manifest.site_mounts(self._site):
+            for mount in manifest.target_mounts(self._config):
                 if not mount.source.startswith("/"):
                     self._kubectl.run("get", "persistentvolumeclaim", mount.source)
-            is_durable = manifest.volume(self._site) is not None
+            is_durable = manifest.volume(self._config) is not None
             return (
                 f"job folders last, in {self.storage_root()}"
                 if is_durable
@@ -122,15 +122,15 @@ class KubernetesBackend(FedBackend):
             )
 
         def accepted() -> str:
-            made = self._patched(manifest.job("gpuhop-check", Settings(gpus=1), self._site, None, False), [])
+            made = self._patched(manifest.job("gpuhop-check", Settings(gpus=1), self._config, None, False), [])
             self._kubectl.run("create", "--dry-run=server", "--filename=-", document=made)
             return "a Job with one GPU would be accepted"
 
         return [
-            Proof("cluster", cluster, "Check `context` and `kubeconfig`", is_vital=True),
-            Proof("rights", rights, "Check `namespace`, or ask the cluster's administrator"),
-            Proof("storage", claims, "Check `volume`, `mounts` and `root`"),
-            Proof("request", accepted, "Check `namespace`, `scheduler`, `queue` and `patch`"),
+            HealthCheck("cluster", cluster, "Check `context` and `kubeconfig`", is_vital=True),
+            HealthCheck("rights", rights, "Check `namespace`, or ask the cluster's administrator"),
+            HealthCheck("storage", claims, "Check `volume`, `mounts` and `root`"),
+            HealthCheck("request", accepted, "Check `namespace`, `scheduler`, `queue` and `patch`"),
         ]
 
     def _may(self, words: list[str]) -> bool:
@@ -139,7 +139,7 @@ class KubernetesBackend(FedBackend):
         return False
 
     def _warn_of_no_storage(self, settings: Settings) -> str:
-        wait = formatting.duration(request.linger(self._site))
+        wait = formatting.duration(request.linger(self._config))
         return (
             f"{self.target.name} has no `volume`, so only logs, $GPUHOP_OUT and --keep files leave the pod. If "
             f"they are over 3 MB, it waits {wait} for a client, and then they are lost; so are those of a pod "
@@ -167,96 +167,98 @@ class KubernetesBackend(FedBackend):
         raise GpuhopError(f"no GPU is of type '{wanted}'. {have}. Or choose nodes with the target's `node_selector`")
 
     def _patched(self, job: Json, patches: Sequence[str]) -> Json:
-        for patch in [*self._site.get("patch", []), *patches]:
+        for patch in [*self._config.get("patch", []), *patches]:
             job = self._kubectl.json("patch", "--local", "--filename=-", f"--patch={patch}", document=job)
         return job
 
-    def _launch(self, mirror: Mirror, plan: Plan, note: Note, secrets: Mapping[str, str]) -> None:
+    def _launch(self, mirror: Mirror, plan: Plan, pod_record: PodRecord, secrets: Mapping[str, str]) -> None:
         settings = plan.submission.settings
         nodes = settings.nodes or 1
-        note.volume = manifest.volume(self._site)
-        note.may_requeue = settings.requeue and nodes > 1 and plan.submission.requeues < settings.max_requeues
-        note.place = {"image": plan.container, "nodes": nodes}
-        order = self._order(mirror, note)._replace(feeds=True, is_requeued=settings.requeue and nodes == 1)
+        pod_record.volume = manifest.volume(self._config)
+        pod_record.may_requeue = settings.requeue and nodes > 1 and plan.submission.requeues < settings.max_requeues
+        pod_record.place = {"image": plan.container, "nodes": nodes}
+        spec = self._spec(mirror, pod_record)._replace(feeds=True, is_requeued=settings.requeue and nodes == 1)
         if nodes > 1:
-            peers = [f"{note.name}-{node}.{note.name}" for node in range(nodes)]
-            order = order._replace(peers=peers, attempt=shard_state.next_attempt(mirror.folder))
+            peers = [f"{pod_record.name}-{node}.{pod_record.name}" for node in range(nodes)]
+            spec = spec._replace(peers=peers, attempt=shard_state.next_attempt(mirror.folder))
         contents = {"runner.pyz": bundle.shrink(f"{mirror.folder}/{paths.RUNNER}")}
-        room = _SECRET_BYTES - len(contents["runner.pyz"]) - len(files.dumps([order, dict(secrets)])) - 2048
-        order = self._route_capsule(mirror, note, order, contents, room)
-        contents["order"] = files.pack({**order._asdict(), "secrets": dict(secrets)})
-        extras = [manifest.secret(note.name, contents), *[manifest.service(note.name)] * (nodes > 1)]
-        mirror.save(note)
-        self._create(note, plan.placement[note.shard], extras)
-        mirror.save(note)
-        if note.awaits_capsule:
-            self._bring_capsule(mirror, note)
+        room = _SECRET_BYTES - len(contents["runner.pyz"]) - len(files.dumps([spec, dict(secrets)])) - 2048
+        spec = self._route_archive(mirror, pod_record, spec, contents, room)
+        contents["order"] = files.pack({**spec._asdict(), "secrets": dict(secrets)})
+        extras = [manifest.secret(pod_record.name, contents), *[manifest.service(pod_record.name)] * (nodes > 1)]
+        mirror.save(pod_record)
+        self._create(pod_record, plan.placement[pod_record.shard], extras)
+        mirror.save(pod_record)
+        if pod_record.awaits_capsule:
+            self._upload_when_running(mirror, pod_record)
 
-    def _route_capsule(self, mirror: Mirror, note: Note, order: Order, contents: dict[str, bytes], room: int) -> Order:
+    def _route_archive(
+        self, mirror: Mirror, pod_record: PodRecord, spec: PodSpec, contents: dict[str, bytes], room: int
+    ) -> PodSpec:
         """In the Secret, through the storage, or by a client that waits for the pod."""
         small = _Bounded(room)
         with contextlib.suppress(OverflowError):
-            archive.pack(mirror.folder, small, mirror.must_bring_outputs(note))
+            archive.pack(mirror.folder, small, mirror.must_bring_outputs(pod_record))
             contents["capsule"] = small.getvalue()
-            return order._replace(capsule=f"{manifest.SECRET_PATH}/capsule")
-        if not note.is_durable:
-            note.awaits_capsule = True
-            return order
-        path = f"{order.folder}/{paths.SUBMISSIONS}/{note.submission}.capsule"
-        if all(other.submission != note.submission for other in mirror.notes()):
-            helper = self._storage(note)
-            assert isinstance(helper, Visit)
-            helper.send_capsule(mirror, path, mirror.must_bring_outputs(note))
-            self._helpers.popitem()[1].close()  # It may hold a claim that only one node can mount.
-        return order._replace(capsule=path)
+            return spec._replace(capsule=f"{manifest.SECRET_PATH}/capsule")
+        if not pod_record.is_durable:
+            pod_record.awaits_capsule = True
+            return spec
+        path = f"{spec.folder}/{paths.SUBMISSIONS}/{pod_record.submission}.capsule"
+        if all(other.submission != pod_record.submission for other in mirror.pod_records()):
+            helper = self._storage(pod_record)
+            assert isinstance(helper, PodConnection)
+            helper.send_archive(mirror, path, mirror.must_bring_outputs(pod_record))
+            self._storage_pods.popitem()[1].close()  # It may hold a claim that only one node can mount.
+        return spec._replace(capsule=path)
 
-    def _create(self, note: Note, job: Json, extras: list[Json]) -> None:
+    def _create(self, pod_record: PodRecord, job: Json, extras: list[Json]) -> None:
         """The Secret goes first, since a pod that lacks it would wait with its GPUs."""
         everything = {"apiVersion": "v1", "kind": "List", "items": extras}
         try:
             self._kubectl.run("create", "--filename=-", document=everything)
         except GpuhopError as error:
-            self._remove(note, "secret", "service", quietly=True)
+            self._remove(pod_record, "secret", "service", quietly=True)
             raise GpuhopError(f"nothing was submitted: {error}") from None
         try:
             made = self._kubectl.json("create", "--filename=-", document=job)
         except GpuhopError as error:
             if not isinstance(error, Unreachable) or isinstance(error, LoginFailed):
-                self._remove(note, "secret", "service", quietly=True)
+                self._remove(pod_record, "secret", "service", quietly=True)
                 raise GpuhopError(f"the cluster refused the job: {error}") from None
             time.sleep(2)
-            made = self._kubectl.json("get", "job", note.name, "--ignore-not-found")
+            made = self._kubectl.json("get", "job", pod_record.name, "--ignore-not-found")
             if not made:
                 raise
-        note.native_id = note.name
-        patch = json.dumps(manifest.owned_by(note.name, made["metadata"]["uid"]))
+        pod_record.native_id = pod_record.name
+        patch = json.dumps(manifest.owned_by(pod_record.name, made["metadata"]["uid"]))
         with contextlib.suppress(GpuhopError):  # The client removes them too.
-            self._kubectl.run("patch", *(f"{each['kind']}/{note.name}" for each in extras), f"--patch={patch}")
+            self._kubectl.run("patch", *(f"{each['kind']}/{pod_record.name}" for each in extras), f"--patch={patch}")
 
-    def _bring_capsule(self, mirror: Mirror, note: Note) -> None:
+    def _upload_when_running(self, mirror: Mirror, pod_record: PodRecord) -> None:
         notices.say(f"job {mirror.id} is too large for a Secret and there is no `volume`, so this waits for its pod")
         told, pause = None, 0.5
-        while note.awaits_capsule and not note.is_closed and not mirror.is_cancelled(note):
+        while pod_record.awaits_capsule and not pod_record.is_closed and not mirror.is_cancelled(pod_record):
             time.sleep(pause := min(pause * 1.3, 15.0))
-            self._tend_others(mirror, note)
-            for error in self._refresh_locked([(mirror, note)], may_reuse=False, may_rent=True).values():
+            self._sync_other_shards(mirror, pod_record)
+            for error in self._refresh_locked([(mirror, pod_record)], may_reuse=False, may_rent=True).values():
                 raise Unreachable(str(error))
-            if note.state == "queued" and note.reason not in (told, states.STARTING, states.NO_POD):
-                notices.say(f"job {mirror.id} is queued: {(told := note.reason)}")
+            if pod_record.state == "queued" and pod_record.reason not in (told, states.STARTING, states.NO_POD):
+                notices.say(f"job {mirror.id} is queued: {(told := pod_record.reason)}")
 
-    def _look(self, notes: Sequence[Note]) -> dict[str, Sighting]:
-        selector = f"--selector={manifest.NAME_LABEL} in ({','.join(note.name for note in notes)})"
+    def _query(self, pod_records: Sequence[PodRecord]) -> dict[str, PodState]:
+        selector = f"--selector={manifest.NAME_LABEL} in ({','.join(pod_record.name for pod_record in pod_records)})"
         items = self._kubectl.json("get", "jobs,pods", selector)["items"]
         found = {}
         for job in (item for item in items if item["kind"] == "Job"):
             name = job["metadata"]["name"]
             pods = [i for i in items if i["kind"] == "Pod" and i["metadata"]["labels"][manifest.NAME_LABEL] == name]
-            memory = next(note.place for note in notes if note.name == name)
-            found[name] = seen = states.sight(job, pods, memory.get("failing_since"))
+            memory = next(pod_record.place for pod_record in pod_records if pod_record.name == name)
+            found[name] = native = states.pod_state(job, pods, memory.get("failing_since"))
             if any(map(states.has_start_fault, pods)):
                 memory.setdefault("failing_since", time.time())
-            if seen.reason in (states.STARTING, states.NO_POD) and states.age(job) > _SECONDS_BEFORE_EVENTS:
-                found[name] = seen._replace(reason=seen.reason + self._last_event(pods[-1] if pods else job))
+            if native.reason in (states.STARTING, states.NO_POD) and states.age(job) > _SECONDS_BEFORE_EVENTS:
+                found[name] = native._replace(reason=native.reason + self._last_event(pods[-1] if pods else job))
         return found
 
     def _last_event(self, thing: Json) -> str:
@@ -270,76 +272,83 @@ class KubernetesBackend(FedBackend):
     def _open_tail(self, pod: Any, follow: bool) -> tuple[Tail, bool]:
         return self._kubectl.tail(pod["metadata"]["name"], follow), not follow
 
-    def _listen(self, mirror: Mirror, note: Note, seen: Sighting) -> Sighting:
-        pods: dict[str, Json] = seen.detail or {}
+    def _sync(self, mirror: Mirror, pod_record: PodRecord, native: PodState) -> PodState:
+        pods: dict[str, Json] = native.detail or {}
         running = [name for name, pod in pods.items() if states.is_running(pod)]
-        note.place["pod"] = running[-1] if running else None
-        if "capsules" in note.place or note.awaits_capsule:  # A requeued pod needs it too.
-            self._deliver(mirror, note, running)
-        self._read_feeds(mirror, note, seen, pods)
-        closing = mirror.closing(note)
-        if running and closing and closing["lingers"] and note.place.get("released") != closing["time"]:
+        pod_record.place["pod"] = running[-1] if running else None
+        if "capsules" in pod_record.place or pod_record.awaits_capsule:  # A requeued pod needs it too.
+            self._deliver(mirror, pod_record, running)
+        self._read_log_streams(mirror, pod_record, native, pods)
+        exit_manifest = mirror.exit_manifest(pod_record)
+        if (
+            running
+            and exit_manifest
+            and exit_manifest["lingers"]
+            and pod_record.place.get("released") != exit_manifest["time"]
+        ):
             try:
-                visit = self._visit(note)
-                visit.catch_up(mirror, note)
-                self._collect(mirror, note, visit)
+                connection = self._connection(pod_record)
+                connection.catch_up(mirror, pod_record)
+                self._collect(mirror, pod_record, connection)
             except Unreachable as error:
-                return seen._replace(reason=f"its pod waits for its files to be collected, but {error}")
-            note.has_gaps, note.place["released"] = False, closing["time"]
-            visit.release()
+                return native._replace(reason=f"its pod waits for its files to be collected, but {error}")
+            pod_record.has_gaps, pod_record.place["released"] = False, exit_manifest["time"]
+            connection.release()
             self._pacer.hurry()
-        return seen
+        return native
 
-    def _deliver(self, mirror: Mirror, note: Note, running: list[str]) -> None:
-        served = note.place.setdefault("capsules", [])
+    def _deliver(self, mirror: Mirror, pod_record: PodRecord, running: list[str]) -> None:
+        served = pod_record.place.setdefault("capsules", [])
         for pod in (pod for pod in running if pod not in served):
-            visit = Visit(self._kubectl.door(pod), note.name, self.storage_root())
-            with contextlib.closing(visit):
-                visit.phase()
-                visit.send_capsule(mirror, f"{desk(note.name)}/capsule", with_outputs=True)
+            connection = PodConnection(self._kubectl.connector(pod), pod_record.name, self.storage_root())
+            with contextlib.closing(connection):
+                connection.phase()
+                connection.send_archive(mirror, f"{control_folder(pod_record.name)}/capsule", with_outputs=True)
             served.append(pod)
-        note.awaits_capsule = len(served) < note.place["nodes"]
+        pod_record.awaits_capsule = len(served) < pod_record.place["nodes"]
 
-    def _enter(self, note: Note) -> Visit:
-        if not note.place.get("pod"):
+    def _connect(self, pod_record: PodRecord) -> PodConnection:
+        if not pod_record.place.get("pod"):
             raise Unreachable("its pod does not run")
-        return Visit(self._kubectl.door(note.place["pod"]), note.name, self.storage_root())
+        return PodConnection(self._kubectl.connector(pod_record.place["pod"]), pod_record.name, self.storage_root())
 
     def _volumes(self) -> list[request.Mount]:
-        if mounts := manifest.site_mounts(self._site):
+        if mounts := manifest.target_mounts(self._config):
             return mounts
         raise GpuhopError(f"{self.target.name} has no storage that outlasts a pod. Set its `volume` to a claim")
 
-    def _start_helper(self, note: Note) -> Visit:
-        helper = Note(f"gpuhop-helper-{os.urandom(4).hex()}", 0, 0, time.time())
-        made = self._patched(manifest.helper(helper.name, note.place["image"], self._site), [])
+    def _start_storage_pod(self, pod_record: PodRecord) -> PodConnection:
+        helper = PodRecord(f"gpuhop-helper-{os.urandom(4).hex()}", 0, 0, time.time())
+        made = self._patched(manifest.helper(helper.name, pod_record.place["image"], self._config), [])
         notices.say(f"reaching the storage of {self.target.name} through a small pod")
         self._kubectl.run("create", "--filename=-", document=made)
         try:
             pause = 0.3
-            while not (seen := self._look([helper]).get(helper.name)) or seen.state != "running":
-                if not seen or seen.state == "ended" or time.time() - helper.asked > _HELPER_PATIENCE_SECONDS:
-                    why = seen and (seen.failure.reason if seen.failure else seen.reason)
+            while not (native := self._query([helper]).get(helper.name)) or native.state != "running":
+                if not native or native.state == "ended" or time.time() - helper.asked > _STORAGE_POD_TIMEOUT_SECONDS:
+                    why = native and (native.failure.reason if native.failure else native.reason)
                     raise GpuhopError(f"the pod that was to reach the storage did not start: {why or 'it has ended'}")
                 time.sleep(pause := min(pause * 1.3, 10.0))
         except BaseException:
             self._remove(helper, "job", quietly=True)
             raise
-        door = self._kubectl.door(next(iter(seen.detail)))
-        return Visit(door, helper.name, self.storage_root(), lambda: self._remove(helper, "job"))
+        connector = self._kubectl.connector(next(iter(native.detail)))
+        return PodConnection(connector, helper.name, self.storage_root(), lambda: self._remove(helper, "job"))
 
-    def _end(self, note: Note) -> None:
-        self._remove(note, "job", "secret", "service")
+    def _end(self, pod_record: PodRecord) -> None:
+        self._remove(pod_record, "job", "secret", "service")
 
-    def _forget(self, note: Note) -> None:
-        self._end(note)
+    def _forget(self, pod_record: PodRecord) -> None:
+        self._end(pod_record)
 
-    def _tidy(self, note: Note, seen: Sighting) -> None:
+    def _clean_up(self, pod_record: PodRecord, native: PodState) -> None:
         """A finished Job stays to be looked at. One whose pod cannot start must go."""
-        self._remove(note, *["job"] * seen.is_stuck, "secret", "service", quietly=not seen.is_stuck)
+        self._remove(pod_record, *["job"] * native.is_stuck, "secret", "service", quietly=not native.is_stuck)
 
-    def _remove(self, note: Note, *kinds: str, quietly: bool = False) -> None:
-        names = [f"{kind}/{note.name}" for kind in kinds if kind != "service" or note.place.get("nodes", 1) > 1]
+    def _remove(self, pod_record: PodRecord, *kinds: str, quietly: bool = False) -> None:
+        names = [
+            f"{kind}/{pod_record.name}" for kind in kinds if kind != "service" or pod_record.place.get("nodes", 1) > 1
+        ]
         with contextlib.suppress(*[GpuhopError] * quietly):
             self._kubectl.run("delete", *names, "--ignore-not-found", "--wait=false")
 

@@ -15,13 +15,13 @@ _POOL_LABELS = ("runai/node-pool", "kai.scheduler/node-pool")
 
 def ask(target: Target) -> Capacity:
     is_runai = target.kind == "runai"
-    site = manifest.from_runai(target.settings) if is_runai else target.settings
-    kubectl = Kubectl(site, "Run `runai login`" if is_runai else "Log in to the cluster again")
-    selector = ",".join(site.get("node_selector", []))
+    config = manifest.from_runai(target.settings) if is_runai else target.settings
+    kubectl = Kubectl(config, "Run `runai login`" if is_runai else "Log in to the cluster again")
+    selector = ",".join(config.get("node_selector", []))
     nodes = _if_allowed(kubectl, "nodes", f"--selector={selector}")
     pods = _if_allowed(kubectl, "pods", "--all-namespaces", _LIVE)
     sees_all = pods is not None
-    return assess(nodes, pods if pods is not None else kubectl.json("get", "pods", _LIVE)["items"], sees_all, site)
+    return assess(nodes, pods if pods is not None else kubectl.json("get", "pods", _LIVE)["items"], sees_all, config)
 
 
 def _if_allowed(kubectl: Kubectl, *what: str) -> list[Json] | None:
@@ -33,8 +33,8 @@ def _if_allowed(kubectl: Kubectl, *what: str) -> list[Json] | None:
     return None
 
 
-def assess(nodes: list[Json] | None, pods: list[Json], sees_all: bool, site: manifest.Site) -> Capacity:
-    resource = site.get("gpu_resource", "nvidia.com/gpu")
+def assess(nodes: list[Json] | None, pods: list[Json], sees_all: bool, config: manifest.Config) -> Capacity:
+    resource = config.get("gpu_resource", "nvidia.com/gpu")
     held: dict[str, list[Holder]] = {}
     used: dict[str, int] = {}
     waiting = set()
@@ -51,7 +51,7 @@ def assess(nodes: list[Json] | None, pods: list[Json], sees_all: bool, site: man
     listed = []
     for node in (node for node in nodes or [] if _amount(node["status"].get("capacity"), resource)):
         name, labels, status = node["metadata"]["name"], node["metadata"].get("labels", {}), node["status"]
-        obstacle = _obstacle(node, [*site.get("tolerations", []), resource])
+        obstacle = _obstacle(node, [*config.get("tolerations", []), resource])
         spare = max(_amount(status.get("allocatable"), resource) - used.get(name, 0), 0)
         free = 0 if obstacle else spare if sees_all else None
         gpus = Gpus(labels.get(manifest.PRODUCT_LABEL), free, _amount(status["capacity"], resource))

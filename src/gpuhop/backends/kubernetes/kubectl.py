@@ -23,11 +23,11 @@ _NO_ANSWER = re.compile(
 
 
 class Kubectl:
-    def __init__(self, site: Mapping[str, Any], how_to_log_in: str) -> None:
+    def __init__(self, config: Mapping[str, Any], how_to_log_in: str) -> None:
         self._how_to_log_in = how_to_log_in
-        self._argv = ["kubectl", *(f"--{key}={site[key]}" for key in ("context", "namespace") if key in site)]
-        if "kubeconfig" in site:  # The flag takes one file, and the variable a list.
-            files = os.pathsep.join(map(os.path.expanduser, site["kubeconfig"].split(os.pathsep)))
+        self._argv = ["kubectl", *(f"--{key}={config[key]}" for key in ("context", "namespace") if key in config)]
+        if "kubeconfig" in config:  # The flag takes one file, and the variable a list.
+            files = os.pathsep.join(map(os.path.expanduser, config["kubeconfig"].split(os.pathsep)))
             self._argv = ["env", f"KUBECONFIG={files}", *self._argv]
 
     def run(self, *arguments: str, document: object = None) -> str:
@@ -53,7 +53,7 @@ class Kubectl:
     def json(self, *arguments: str, document: object = None) -> Any:
         return json.loads(self.run(*arguments, "--output=json", document=document) or "null")
 
-    def door(self, pod: str) -> Command:
+    def connector(self, pod: str) -> Command:
         return Command(f"the pod {pod}", [*self._argv, "exec", "--stdin", pod, f"--container={CONTAINER}", "--"])
 
     def tail(self, pod: str, follow: bool) -> Tail:

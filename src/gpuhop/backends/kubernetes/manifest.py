@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ...remote.jobdir.pod_spec import FIND_PYTHON, REQUEUE_EXIT, RESTARTS_VARIABLE, desk
+from ...remote.jobdir.pod_spec import FIND_PYTHON, REQUEUE_EXIT, RESTARTS_VARIABLE, control_folder
 from ...remote.jobdir.spec import Settings
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
@@ -28,54 +28,56 @@ born = time.time()
 while time.time() - (os.path.getmtime(sys.argv[1]) if os.path.exists(sys.argv[1]) else born) < 90: time.sleep(1)
 """
 
-Site = Mapping[str, Any]
+Config = Mapping[str, Any]
 
 
-def from_runai(site: Site) -> Site:
+def from_runai(config: Config) -> Config:
     """A Run:ai project is a namespace with a scheduler and a queue."""
-    if "host" in site:
+    if "host" in config:
         raise GpuhopError("a runai target with a `host` needs a `root` there that its pods can mount")
-    project = {"namespace": f"runai-{site['project']}", "queue": site["project"]} if "project" in site else {}
-    return {**project, "scheduler": _RUNAI_SCHEDULER, **site}
+    project = {"namespace": f"runai-{config['project']}", "queue": config["project"]} if "project" in config else {}
+    return {**project, "scheduler": _RUNAI_SCHEDULER, **config}
 
 
-def root(site: Site) -> str:
-    return os.path.normpath(str(site.get("root", DEFAULT_ROOT)))
+def root(config: Config) -> str:
+    return os.path.normpath(str(config.get("root", DEFAULT_ROOT)))
 
 
-def site_mounts(site: Site) -> list[request.Mount]:
-    return request.mounts([*site.get("mounts", []), *([f"{site['volume']}:{root(site)}"] if "volume" in site else [])])
+def target_mounts(config: Config) -> list[request.Mount]:
+    return request.mounts(
+        [*config.get("mounts", []), *([f"{config['volume']}:{root(config)}"] if "volume" in config else [])]
+    )
 
 
-def volume(site: Site) -> str | None:
+def volume(config: Config) -> str | None:
     """The claim or the node's folder that holds the root."""
-    holders = [mount.source for mount in site_mounts(site) if mount.holds(root(site)) and not mount.is_read_only]
-    if "root" in site and not holders:
-        raise GpuhopError(f"the target's root, {root(site)}, must lie in one of its `mounts`, or on its `volume`")
+    holders = [mount.source for mount in target_mounts(config) if mount.holds(root(config)) and not mount.is_read_only]
+    if "root" in config and not holders:
+        raise GpuhopError(f"the target's root, {root(config)}, must lie in one of its `mounts`, or on its `volume`")
     return holders[-1] if holders else None
 
 
-def job(name: str, settings: Settings, site: Site, product: str | None, requeues: bool) -> Json:
+def job(name: str, settings: Settings, config: Config, product: str | None, requeues: bool) -> Json:
     """With `requeues`, the cluster makes a preempted pod again."""
     nodes = settings.nodes or 1
     pod = _pod(
-        request.image(settings, site), site, [f"{SECRET_PATH}/runner.pyz", "pod", f"{SECRET_PATH}/order"], settings
+        request.image(settings, config), config, [f"{SECRET_PATH}/runner.pyz", "pod", f"{SECRET_PATH}/order"], settings
     )
     container = pod["containers"][0]
     _mount(pod, "order", {"secret": {"secretName": name}}, SECRET_PATH, is_read_only=True)
     _mount(pod, "shm", {"emptyDir": {"medium": "Memory"}}, "/dev/shm")
-    if volume(site) is None:
-        _mount(pod, "root", {"emptyDir": {}}, root(site))
+    if volume(config) is None:
+        _mount(pod, "root", {"emptyDir": {}}, root(config))
     pod["terminationGracePeriodSeconds"] = math.ceil(settings.grace) + SECONDS_TO_END
     if settings.time:  # The runner keeps the limit. This is for when it cannot.
-        slack = settings.grace + request.linger(site) + _SECONDS_TO_START
+        slack = settings.grace + request.linger(config) + _SECONDS_TO_START
         pod["activeDeadlineSeconds"] = math.ceil(settings.time + slack)
     if product:
         pod["nodeSelector"] = {**pod.get("nodeSelector", {}), PRODUCT_LABEL: product}
     if nodes > 1:
         pod["subdomain"] = name
-    metadata = _pod_metadata(name, site, settings)
-    container["resources"] = _resources(settings, site)
+    metadata = _pod_metadata(name, config, settings)
+    container["resources"] = _resources(settings, config)
     rules = [
         {
             "action": "Count" if requeues else "FailJob",
@@ -95,16 +97,16 @@ def job(name: str, settings: Settings, site: Site, product: str | None, requeues
     return _object("batch/v1", "Job", metadata, name, spec={**spec, "template": {"metadata": metadata, "spec": pod}})
 
 
-def helper(name: str, image: str, site: Site) -> Json:
+def helper(name: str, image: str, config: Config) -> Json:
     """A Job without GPUs that has the storage, and ends once no client is at work in it."""
-    pod = _pod(image, site, ["-c", _SERVE_CLIENT, f"{desk(name)}/attended"], Settings())
+    pod = _pod(image, config, ["-c", _SERVE_CLIENT, f"{control_folder(name)}/attended"], Settings())
     pod["terminationGracePeriodSeconds"] = 0
     # A namespace with a quota refuses a pod that names none.
     pod["containers"][0]["resources"] = {
         "requests": {"cpu": "100m", "memory": "256Mi"},
         "limits": {"cpu": "1", "memory": "1Gi"},
     }
-    metadata = _pod_metadata(name, site, Settings())
+    metadata = _pod_metadata(name, config, Settings())
     spec = {"backoffLimit": 0, "ttlSecondsAfterFinished": 0, "activeDeadlineSeconds": 86400}
     return _object("batch/v1", "Job", metadata, name, spec={**spec, "template": {"metadata": metadata, "spec": pod}})
 
@@ -132,21 +134,21 @@ def _labels(name: str) -> dict[str, str]:
     return {"app.kubernetes.io/managed-by": "gpuhop", NAME_LABEL: name}
 
 
-def _scheduler(site: Site) -> str | None:
-    return site.get("scheduler") or ("kai-scheduler" if "queue" in site else None)
+def _scheduler(config: Config) -> str | None:
+    return config.get("scheduler") or ("kai-scheduler" if "queue" in config else None)
 
 
-def _pod_metadata(name: str, site: Site, settings: Settings) -> Json:
-    scheduler, labels = _scheduler(site) or "", _labels(name)
+def _pod_metadata(name: str, config: Config, settings: Settings) -> Json:
+    scheduler, labels = _scheduler(config) or "", _labels(name)
     prefix = "runai" if scheduler == _RUNAI_SCHEDULER else "kai.scheduler"
-    pools = settings.node_pool or site.get("node_pools", [])
+    pools = settings.node_pool or config.get("node_pools", [])
     if (pools or settings.gpu_fraction) and not scheduler.startswith(("kai", "runai")):
         option = "--node-pool" if pools else f"-g {settings.gpu_fraction:g}"
         raise GpuhopError(f"{option} needs KAI or Run:ai. Set the target's `scheduler` and `queue`")
     if len(pools) > 1:
         raise GpuhopError("through kubectl, a job can name only one node pool")
-    if "queue" in site:
-        labels[f"{prefix}/queue"] = site["queue"]
+    if "queue" in config:
+        labels[f"{prefix}/queue"] = config["queue"]
     if settings.is_shell and scheduler.startswith(("kai", "runai")):
         labels["priorityClassName"] = "build"  # Their class for interactive work, which is not preempted.
     if pools:
@@ -155,22 +157,22 @@ def _pod_metadata(name: str, site: Site, settings: Settings) -> Json:
     return {"labels": labels, **fraction}
 
 
-def _pod(image: str, site: Site, arguments: list[str], settings: Settings) -> Json:
+def _pod(image: str, config: Config, arguments: list[str], settings: Settings) -> Json:
     container = {"name": CONTAINER, "image": image, "command": ["sh", "-c", FIND_PYTHON, "gpuhop", *arguments]}
     optional = {
-        "schedulerName": _scheduler(site),
-        "nodeSelector": dict(pair.split("=", 1) for pair in site.get("node_selector", [])),
-        "tolerations": [_toleration(text) for text in site.get("tolerations", [])],
-        "imagePullSecrets": [{"name": name} for name in site.get("pull_secrets", [])],
-        "securityContext": site.get("run_as_user") and {"runAsUser": os.getuid(), "runAsGroup": os.getgid()},
+        "schedulerName": _scheduler(config),
+        "nodeSelector": dict(pair.split("=", 1) for pair in config.get("node_selector", [])),
+        "tolerations": [_toleration(text) for text in config.get("tolerations", [])],
+        "imagePullSecrets": [{"name": name} for name in config.get("pull_secrets", [])],
+        "securityContext": config.get("run_as_user") and {"runAsUser": os.getuid(), "runAsGroup": os.getgid()},
     }
     pod: Json = {"restartPolicy": "Never", "enableServiceLinks": False, "containers": [container]}
     pod.update({key: value for key, value in optional.items() if value})
     own = request.mounts(settings.mounts)
     for mount in own:
-        if mount.holds(root(site)):
+        if mount.holds(root(config)):
             raise GpuhopError(f"--mount at {mount.path} would hide the job's own folder. Mount it elsewhere")
-    mounts = {mount.path: mount for mount in [*site_mounts(site), *own]}.values()
+    mounts = {mount.path: mount for mount in [*target_mounts(config), *own]}.values()
     sources = list(dict.fromkeys(mount.source for mount in mounts))
     for mount in mounts:
         is_folder = mount.source.startswith("/")
@@ -191,10 +193,10 @@ def _mount(pod: Json, name: str, source: Json, path: str, is_read_only: bool = F
         mounts.append({"name": name, "mountPath": path, **({"readOnly": True} if is_read_only else {})})
 
 
-def _resources(settings: Settings, site: Site) -> Json:
+def _resources(settings: Settings, config: Config) -> Json:
     limits = {"memory": f"{math.ceil(settings.mem / (1 << 20))}Mi"} if settings.mem else {}
     if settings.gpus and not settings.gpu_fraction:
-        limits[site.get("gpu_resource", "nvidia.com/gpu")] = str(settings.gpus)
+        limits[config.get("gpu_resource", "nvidia.com/gpu")] = str(settings.gpus)
     return {"limits": limits, "requests": {**limits, **({"cpu": str(settings.cpus)} if settings.cpus else {})}}
 
 

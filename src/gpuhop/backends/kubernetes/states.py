@@ -7,9 +7,9 @@ from datetime import datetime
 from ...remote.jobdir.pod_spec import NO_PYTHON_EXIT, REQUEUE_EXIT
 from ...remote.system import formatting
 from ...remote.system.files import Json
-from ..pods.backend import Sighting
+from ..pods.backend import PodState
 from ..pods.request import NO_PYTHON
-from ..state import Verdict
+from ..state import Outcome
 from .manifest import CONTAINER
 
 STARTING = "its pod is starting"
@@ -18,10 +18,10 @@ NO_POD = "the cluster has made no pod for it yet"
 _HOPELESS = ("InvalidImageName", "ErrImageNeverPull")
 _PULL_FAULTS = ("ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError")
 _LASTING = re.compile(r"not found|denied|unauthorized|manifest unknown|does not exist|no match for platform", re.I)
-_PULL_PATIENCE_SECONDS = 20.0
+_PULL_TIMEOUT_SECONDS = 20.0
 
 
-def sight(job: Json, pods: list[Json], failing_since: float | None) -> Sighting:
+def pod_state(job: Json, pods: list[Json], failing_since: float | None) -> PodState:
     """Its detail is the pods that have begun to run, by name, with the first node's last.
 
     `failing_since` is when a pod was first seen unable to start, which may pass.
@@ -34,16 +34,16 @@ def sight(job: Json, pods: list[Json], failing_since: float | None) -> Sighting:
     conditions = {each["type"]: each for each in status.get("conditions", []) if each["status"] == "True"}
     failed = conditions.get("Failed") or conditions.get("FailureTarget")
     if (failed or conditions.keys() & {"Complete", "SuccessCriteriaMet"}) and not any(map(is_running, live)):
-        return Sighting(name, "ended", None, failed and _failure(failed, pods), bool(begun) or not pods, begun)
+        return PodState(name, "ended", None, failed and _failure(failed, pods), bool(begun) or not pods, begun)
     for pod in live:
         if fault := _start_fault(pod, failing_since):
-            return Sighting(name, "ended", None, Verdict("failed", fault), len(pods) > len(live), begun, is_stuck=True)
+            return PodState(name, "ended", None, Outcome("failed", fault), len(pods) > len(live), begun, is_stuck=True)
     waiting = [pod for pod in live if not is_running(pod)]
     if not waiting and (live or (pods and not _is_to_be_replaced(job, pods[-1]))):
-        return Sighting(name, "running", None, None, True, begun)
+        return PodState(name, "running", None, None, True, begun)
     again = "requeued; " if status.get("failed") or len(pods) > len(live) else ""
     reason = _why_waiting(waiting[0]) if waiting else "the Job is suspended" if job["spec"].get("suspend") else NO_POD
-    return Sighting(name, "queued", again + reason, None, bool(begun or again), begun)
+    return PodState(name, "queued", again + reason, None, bool(begun or again), begun)
 
 
 def is_running(pod: Json) -> bool:
@@ -85,7 +85,7 @@ def _start_fault(pod: Json, failing_since: float | None) -> str | None:
     """Such a pod would hold its GPUs for ever."""
     waiting = _state(pod).get("waiting", {})
     reason, message = waiting.get("reason"), waiting.get("message", "")
-    is_overdue = failing_since and time.time() - failing_since > _PULL_PATIENCE_SECONDS
+    is_overdue = failing_since and time.time() - failing_since > _PULL_TIMEOUT_SECONDS
     if reason in _HOPELESS or (reason in _PULL_FAULTS and (is_overdue or _LASTING.search(message))):
         what = "its image cannot be pulled" if "Image" in reason else "its container cannot be made"
         return f"{what} ({reason}): {message}"
@@ -102,26 +102,26 @@ def _why_waiting(pod: Json) -> str:
     return STARTING if pod["spec"].get("nodeName") else f"waiting for {pod['spec'].get('schedulerName')} to place it"
 
 
-def _failure(condition: Json, pods: list[Json]) -> Verdict | None:
+def _failure(condition: Json, pods: list[Json]) -> Outcome | None:
     """None where the runner's own result is the better account."""
     message = condition.get("message", "")
     if "DeadlineExceeded" in (condition.get("reason"), *(pod["status"].get("reason") for pod in pods)):
-        return Verdict("timeout", "Kubernetes ended it at its deadline")
+        return Outcome("timeout", "Kubernetes ended it at its deadline")
     newest = {_node(pod): pod for pod in pods}
     blamed = [pod for pod in pods if f"/{pod['metadata']['name']} " in message] or list(newest.values())
     for pod in blamed:
         ended = _state(pod).get("terminated", {})
         code = ended.get("exitCode")
         if ended.get("reason") == "OOMKilled":
-            return Verdict("oom", formatting.OUT_OF_MEMORY, code)
+            return Outcome("oom", formatting.OUT_OF_MEMORY, code)
         if why := _disruption(pod):
-            return Verdict("preempted", f"its pod was evicted: {why}")
+            return Outcome("preempted", f"its pod was evicted: {why}")
         if ended.get("reason") in ("StartError", "ContainerCannotRun"):
-            return Verdict("failed", f"its container could not start: {ended.get('message', '').strip()}")
+            return Outcome("failed", f"its container could not start: {ended.get('message', '').strip()}")
         if pod["status"].get("reason"):
-            return Verdict("failed", f"its node refused it ({pod['status']['reason']}): {pod['status'].get('message')}")
+            return Outcome("failed", f"its node refused it ({pod['status']['reason']}): {pod['status'].get('message')}")
         if code and _node(pod):
-            return Verdict("failed", f"{formatting.exit_code(code)} on node {_node(pod)}", code)
+            return Outcome("failed", f"{formatting.exit_code(code)} on node {_node(pod)}", code)
         if code == NO_PYTHON_EXIT:
-            return Verdict("failed", NO_PYTHON)
-    return Verdict("preempted", "its pod was evicted") if "DisruptionTarget" in message else None
+            return Outcome("failed", NO_PYTHON)
+    return Outcome("preempted", "its pod was evicted") if "DisruptionTarget" in message else None

@@ -19,14 +19,14 @@ from ...remote.pod import archive
 from ...remote.system import files, formatting
 from ...remote.system.errors import GpuhopError
 from ...transport import Unreachable, bundle
-from ..base import Access, Plan, Proof, sharing_advice
+from ..base import Access, HealthCheck, Plan, sharing_advice
 from ..pods import request
-from ..pods.backend import Sighting
-from ..pods.connection import Storage, Visit
-from ..pods.log_reader import FedBackend
-from ..pods.mirror import Mirror, Note
+from ..pods.backend import PodState
+from ..pods.connection import PodConnection, Storage
+from ..pods.log_reader import LogStreamBackend
+from ..pods.mirror import Mirror, PodRecord
 from ..pods.tail import Tail
-from ..state import Verdict
+from ..state import Outcome
 from . import connections, output, prices, sdk
 from .volume import VolumeStorage
 
@@ -35,14 +35,14 @@ _ROOT = "/gpuhop"
 _LONGEST_SECONDS = 86400
 _CPUS_PER_GPU, _MEGABYTES_PER_GPU = 4, 16384
 _FAILURES = {
-    "preempted": Verdict("preempted", "Modal preempted it"),
-    "timeout": Verdict("timeout", "Modal ended it at its limit"),
-    "user_terminated": Verdict("cancelled", "it was terminated from outside gpuhop"),
-    "app_stopped": Verdict("cancelled", "its app was stopped from outside gpuhop"),
-    "scheduling_timeout": Verdict("failed", "Modal had no such machine free"),
-    "spend_limit": Verdict("failed", "the workspace has reached its spending limit"),
+    "preempted": Outcome("preempted", "Modal preempted it"),
+    "timeout": Outcome("timeout", "Modal ended it at its limit"),
+    "user_terminated": Outcome("cancelled", "it was terminated from outside gpuhop"),
+    "app_stopped": Outcome("cancelled", "its app was stopped from outside gpuhop"),
+    "scheduling_timeout": Outcome("failed", "Modal had no such machine free"),
+    "spend_limit": Outcome("failed", "the workspace has reached its spending limit"),
     **dict.fromkeys(
-        ("memory_limit", "memory_contention", "memory_thrashing"), Verdict("oom", formatting.OUT_OF_MEMORY)
+        ("memory_limit", "memory_contention", "memory_thrashing"), Outcome("oom", formatting.OUT_OF_MEMORY)
     ),
 }
 
@@ -54,7 +54,7 @@ class Machine(NamedTuple):
     mounts: list[request.Mount]
 
 
-class ModalBackend(FedBackend):
+class ModalBackend(LogStreamBackend):
     capabilities = frozenset({Can.SHARDS, Can.RESOURCES, Can.REQUEUE, Can.MOUNTS, Can.PAID})
     tested_on = "a stand-in"
     service = "Modal"
@@ -65,7 +65,7 @@ class ModalBackend(FedBackend):
     @functools.cached_property
     def _prices(self) -> prices.Prices:
         sdk.load()
-        return prices.Prices(self._site)
+        return prices.Prices(self._config)
 
     def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
         settings = request.with_gpu_count(submission.settings)
@@ -73,7 +73,7 @@ class ModalBackend(FedBackend):
             raise GpuhopError("a Sandbox lasts at most 24h. Ask for less with -t, and add --requeue")
         if job.keep and job.workdir.startswith("/"):
             raise GpuhopError("on Modal, --keep finds files only in the snapshot. Write them to $GPUHOP_OUT instead")
-        mounts = request.mounts([*self._site.get("mounts", []), *settings.mounts])
+        mounts = request.mounts([*self._config.get("mounts", []), *settings.mounts])
         for mount in mounts:
             if mount.source.startswith("/") or mount.source == self._volume_name or mount.holds(_ROOT):
                 raise GpuhopError(f"on Modal, a mount is VOLUME:DST, of another Volume than the one at {_ROOT}")
@@ -95,7 +95,7 @@ class ModalBackend(FedBackend):
             submission._replace(settings=settings._replace(gpu_type=gpu, cpus=settings.cpus if count else cpus)),
             f"a Sandbox with {what}" if pods == 1 else f"{pods} Sandboxes, each with {what}",
             advice,
-            container=request.image(settings, self._site),
+            container=request.image(settings, self._config),
             rate=rate + self._prices.host(machine.cores, megabytes),
             terms=terms,
             placement=machine,
@@ -104,11 +104,13 @@ class ModalBackend(FedBackend):
     def cancel(self, status: Status, grace: float) -> None:
         mirror = Mirror(status.record.folder)
         submissions.mark_cancelled(mirror.folder, status.submission)
-        for note in (note for note in mirror.notes() if not note.native_id and not note.is_closed):
-            self._end(note)  # The command that waits for it to be scheduled holds the mirror until then.
+        for pod_record in (
+            pod_record for pod_record in mirror.pod_records() if not pod_record.native_id and not pod_record.is_closed
+        ):
+            self._end(pod_record)  # The command that waits for it to be scheduled holds the mirror until then.
         super().cancel(status, grace)
 
-    def proofs(self) -> list[Proof]:
+    def health_checks(self) -> list[HealthCheck]:
         def login() -> str:
             with sdk.calling() as modal:
                 running = list(modal.Sandbox.list(app_id=self._app.app_id))
@@ -119,15 +121,18 @@ class ModalBackend(FedBackend):
                 self._volume(self._volume_name).hydrate()
             return f"job folders last on {self._volume_name}"
 
-        return [Proof("login", login, None, is_vital=True), Proof("volume", volume, "Check `volume` and `environment`")]
+        return [
+            HealthCheck("login", login, None, is_vital=True),
+            HealthCheck("volume", volume, "Check `volume` and `environment`"),
+        ]
 
     @property
     def _volume_name(self) -> str:
-        return str(self._site.get("volume", "gpuhop"))
+        return str(self._config.get("volume", "gpuhop"))
 
     @property
     def _where(self) -> dict[str, str | None]:
-        return {"environment_name": self._site.get("environment")}
+        return {"environment_name": self._config.get("environment")}
 
     @functools.cached_property
     def _app(self) -> Any:
@@ -136,52 +141,52 @@ class ModalBackend(FedBackend):
     def _volume(self, name: str) -> Any:
         return sdk.load().Volume.from_name(name, create_if_missing=name == self._volume_name, **self._where)
 
-    def _launch(self, mirror: Mirror, plan: Plan, note: Note, secrets: Mapping[str, str]) -> None:
+    def _launch(self, mirror: Mirror, plan: Plan, pod_record: PodRecord, secrets: Mapping[str, str]) -> None:
         settings = plan.submission.settings
-        seconds = min(math.floor(3600 * note.budget / note.rate), _LONGEST_SECONDS) or 1
-        note.volume = self._volume_name
-        note.may_requeue = settings.requeue and plan.submission.requeues < settings.max_requeues
-        note.place = {"seconds": seconds}
-        if mirror.is_cancelled(note):
-            self._close(mirror, note)
+        seconds = min(math.floor(3600 * pod_record.budget / pod_record.rate), _LONGEST_SECONDS) or 1
+        pod_record.volume = self._volume_name
+        pod_record.may_requeue = settings.requeue and plan.submission.requeues < settings.max_requeues
+        pod_record.place = {"seconds": seconds}
+        if mirror.is_cancelled(pod_record):
+            self._close(mirror, pod_record)
             return
         try:
-            arguments = self._upload(mirror, note, seconds)
+            arguments = self._upload(mirror, pod_record, seconds)
         except Unreachable as error:
             raise GpuhopError(f"nothing was started: {error}") from None
-        mirror.save(note)
-        if not note.shard:
+        mirror.save(pod_record)
+        if not pod_record.shard:
             notices.say("asking Modal for a Sandbox; a new image takes some minutes")
         with sdk.calling() as modal:
             errors = modal.exception
             try:
-                sandbox = self._create(modal, plan, note, arguments, secrets)
+                sandbox = self._create(modal, plan, pod_record, arguments, secrets)
             except (errors.AlreadyExistsError, errors.ConflictError, errors.ServiceError, errors.InternalError):
-                sandbox = self._find(modal, note)  # The SDK's own retry may have made it, or it ended at once.
+                sandbox = self._find(modal, pod_record)  # The SDK's own retry may have made it, or it ended at once.
                 if sandbox is None:
                     raise
-        note.native_id, note.began = sandbox.object_id, time.time()
-        note.deadline = note.began + seconds
+        pod_record.native_id, pod_record.began = sandbox.object_id, time.time()
+        pod_record.deadline = pod_record.began + seconds
 
-    def _upload(self, mirror: Mirror, note: Note, seconds: int) -> list[str]:
+    def _upload(self, mirror: Mirror, pod_record: PodRecord, seconds: int) -> list[str]:
         """Returns the arguments of the Sandbox's Python."""
-        order = self._order(mirror, note)
-        stem = f"{order.folder}/{paths.SUBMISSIONS}/{note.submission}"
-        order = order._replace(
+        spec = self._spec(mirror, pod_record)
+        stem = f"{spec.folder}/{paths.SUBMISSIONS}/{pod_record.submission}"
+        spec = spec._replace(
             capsule=f"{stem}.capsule",
             feeds=True,
             linger=0.0,
             paid_seconds=seconds,
             is_paid_out=seconds < _LONGEST_SECONDS,
         )
-        path = f"{order.folder}/{paths.order(note.submission, note.shard)}"
-        is_first = all(other.submission != note.submission for other in mirror.notes())
+        path = f"{spec.folder}/{paths.pod_spec(pod_record.submission, pod_record.shard)}"
+        is_first = all(other.submission != pod_record.submission for other in mirror.pod_records())
         with (
             sdk.calling(),
             tempfile.TemporaryFile() as packed,
             self._volume(self._volume_name).batch_upload(force=True) as batch,
         ):
-            batch.put_file(io.BytesIO(files.pack(order._asdict())), path.removeprefix(_ROOT))
+            batch.put_file(io.BytesIO(files.pack(spec._asdict())), path.removeprefix(_ROOT))
             if is_first:
                 archive.pack(mirror.folder, packed, with_outputs=False)
                 packed.seek(0)
@@ -190,9 +195,11 @@ class ModalBackend(FedBackend):
                 batch.put_file(runner, f"{stem}.pyz".removeprefix(_ROOT))
         return [f"{stem}.pyz", "pod", path]
 
-    def _create(self, modal: Any, plan: Plan, note: Note, arguments: list[str], secrets: Mapping[str, str]) -> Any:
+    def _create(
+        self, modal: Any, plan: Plan, pod_record: PodRecord, arguments: list[str], secrets: Mapping[str, str]
+    ) -> Any:
         machine: Machine = plan.placement
-        login = modal.Secret.from_name(self._site["registry"], **self._where) if "registry" in self._site else None
+        login = modal.Secret.from_name(self._config["registry"], **self._where) if "registry" in self._config else None
         volumes = {_ROOT: self._volume(self._volume_name)}
         for source, path, is_read_only in machine.mounts:
             volume = self._volume(source)
@@ -200,10 +207,10 @@ class ModalBackend(FedBackend):
         return modal.Sandbox.create(
             *("sh", "-c", f"exec 2>&1{FIND_PYTHON}", "gpuhop", *arguments),
             app=self._app,
-            name=note.name,
+            name=pod_record.name,
             image=modal.Image.from_registry(plan.container, secret=login).entrypoint([]),
             secrets=[modal.Secret.from_dict(dict(secrets))] if secrets else [],
-            timeout=note.place["seconds"],
+            timeout=pod_record.place["seconds"],
             gpu=machine.gpu,
             # Use beyond a request is billed too, so the request is also the limit.
             cpu=(machine.cores, machine.cores),
@@ -211,81 +218,83 @@ class ModalBackend(FedBackend):
             volumes=volumes,
         )
 
-    def _find(self, modal: Any, note: Note) -> Any:
+    def _find(self, modal: Any, pod_record: PodRecord) -> Any:
         with contextlib.suppress(modal.exception.NotFoundError):
-            if note.native_id:
-                return modal.Sandbox.from_id(note.native_id)
-            return modal.Sandbox.from_name(_APP, note.name, include_terminated=True, **self._where)
+            if pod_record.native_id:
+                return modal.Sandbox.from_id(pod_record.native_id)
+            return modal.Sandbox.from_name(_APP, pod_record.name, include_terminated=True, **self._where)
         return None
 
-    def _look(self, notes: Sequence[Note]) -> dict[str, Sighting]:
+    def _query(self, pod_records: Sequence[PodRecord]) -> dict[str, PodState]:
         found = {}
-        for note in notes:
+        for pod_record in pod_records:
             with sdk.calling() as modal, contextlib.suppress(modal.exception.NotFoundError):
-                if sandbox := self._find(modal, note):
-                    found[note.name] = _sight(sandbox)
+                if sandbox := self._find(modal, pod_record):
+                    found[pod_record.name] = _pod_state(sandbox)
         return found
 
-    def _listen(self, mirror: Mirror, note: Note, seen: Sighting) -> Sighting:
-        note.began = note.began or note.asked
-        if seen.detail and seen.state != "queued":
-            self._read_feeds(mirror, note, seen, {seen.detail.object_id: (seen.detail, seen.state == "ended")})
-        return seen
+    def _sync(self, mirror: Mirror, pod_record: PodRecord, native: PodState) -> PodState:
+        pod_record.began = pod_record.began or pod_record.asked
+        if native.detail and native.state != "queued":
+            self._read_log_streams(
+                mirror, pod_record, native, {native.detail.object_id: (native.detail, native.state == "ended")}
+            )
+        return native
 
     def _open_tail(self, pod: Any, follow: bool) -> tuple[Tail, bool]:
         sandbox, has_ended = pod
         source = output.stream(sandbox.object_id) if follow or has_ended else output.recent(sandbox)
         return source, not follow
 
-    def _enter(self, note: Note) -> Visit:
-        if not note.native_id:
+    def _connect(self, pod_record: PodRecord) -> PodConnection:
+        if not pod_record.native_id:
             raise Unreachable("its Sandbox does not run")
-        return Visit(connections.door(note.native_id), note.name, _ROOT)
+        return PodConnection(connections.connector(pod_record.native_id), pod_record.name, _ROOT)
 
     def _volumes(self) -> list[request.Mount]:
-        return [*request.mounts(self._site.get("mounts", [])), request.Mount(self._volume_name, _ROOT)]
+        return [*request.mounts(self._config.get("mounts", [])), request.Mount(self._volume_name, _ROOT)]
 
     def _access(self, is_written: bool) -> Access:
         rate = formatting.money(self._prices.host(connections.HELPER_CORES, connections.HELPER_MEGABYTES))
         terms = [("machine", f"a small Sandbox at {rate} an hour, for as long as the copy takes")]
         return super()._access(is_written)._replace(terms=terms)
 
-    def _start_helper(self, note: Note) -> Visit:
+    def _start_storage_pod(self, pod_record: PodRecord) -> PodConnection:
         with sdk.calling():
             volumes = {mount.path: self._volume(mount.source) for mount in self._volumes()}
-            return connections.start_helper(self._app, volumes, _ROOT, _LONGEST_SECONDS)
+            return connections.start_storage_pod(self._app, volumes, _ROOT, _LONGEST_SECONDS)
 
-    def _storage(self, note: Note) -> Storage:
+    def _storage(self, pod_record: PodRecord) -> Storage:
         return VolumeStorage(self._volume(self._volume_name))
 
-    def _live_storage(self, note: Note) -> Storage:
-        return self._storage(note)
+    def _live_storage(self, pod_record: PodRecord) -> Storage:
+        return self._storage(pod_record)
 
-    def _ask_to_stop(self, mirror: Mirror, note: Note) -> None:
+    def _ask_to_stop(self, mirror: Mirror, pod_record: PodRecord) -> None:
         with sdk.calling() as modal, contextlib.suppress(ValueError):  # It has ended.
-            sandbox = self._find(modal, note)
+            sandbox = self._find(modal, pod_record)
             sandbox.stdin.write(b"cancel\n")
             sandbox.stdin.drain()
 
-    def _end(self, note: Note) -> None:
+    def _end(self, pod_record: PodRecord) -> None:
         with sdk.calling() as modal, contextlib.suppress(modal.exception.NotFoundError):
-            if sandbox := self._find(modal, note):
+            if sandbox := self._find(modal, pod_record):
                 sandbox.terminate()
 
 
-def _sight(sandbox: Any) -> Sighting:
+def _pod_state(sandbox: Any) -> PodState:
     status = sandbox.status()
     if status.state.value in sdk.WAITING:
-        return Sighting(sandbox.object_id, "queued", f"Modal says {status.state.value}", None, False, sandbox)
+        return PodState(sandbox.object_id, "queued", f"Modal says {status.state.value}", None, False, sandbox)
     if status.state.value != "terminated":
-        return Sighting(sandbox.object_id, "running", None, None, True, sandbox)
+        return PodState(sandbox.object_id, "running", None, None, True, sandbox)
     reason = status.termination_reason.value if status.termination_reason else "unknown"
     failure = _FAILURES.get(reason)
     if reason in ("exited", "failed"):
-        failure = Verdict("failed", request.NO_PYTHON) if sandbox.poll() == NO_PYTHON_EXIT else None
+        failure = Outcome("failed", request.NO_PYTHON) if sandbox.poll() == NO_PYTHON_EXIT else None
     elif failure is None:
-        failure = Verdict("failed", f"Modal ended it: {reason.replace('_', ' ')}")
-    return Sighting(
+        failure = Outcome("failed", f"Modal ended it: {reason.replace('_', ' ')}")
+    return PodState(
         sandbox.object_id,
         "ended",
         None,

@@ -8,13 +8,13 @@ from typing import Any
 from ...remote.jobdir.pod_spec import FIND_PYTHON
 from ...remote.system.errors import GpuhopError
 from ...transport.rpc import Command
-from ..pods.connection import NotSaved, Visit
+from ..pods.connection import NotSaved, PodConnection
 from . import exec, sdk
 
 HELPER_CORES, HELPER_MEGABYTES = 0.5, 1024
 _HELPER_IMAGE = "python:3.12-slim"
 _UNATTENDED_SECONDS = 90
-_PATIENCE_SECONDS = 600.0
+_TIMEOUT_SECONDS = 600.0
 _SERVE_CLIENT = """
 import os, sys, time
 heard, patience, born = sys.argv[1], float(sys.argv[2]), time.time()
@@ -22,11 +22,11 @@ while time.time() - (os.path.getmtime(heard) if os.path.exists(heard) else born)
 """
 
 
-def door(sandbox_id: str) -> Command:
+def connector(sandbox_id: str) -> Command:
     return Command(f"the Sandbox {sandbox_id}", [*exec.ARGV, "exec", sandbox_id])
 
 
-def start_helper(app: Any, volumes: dict[str, Any], root: str, longest_seconds: int) -> Visit:
+def start_storage_pod(app: Any, volumes: dict[str, Any], root: str, longest_seconds: int) -> PodConnection:
     name = f"gpuhop-helper-{os.urandom(4).hex()}"
     with sdk.calling() as modal:
         sandbox = modal.Sandbox.create(
@@ -44,11 +44,11 @@ def start_helper(app: Any, volumes: dict[str, Any], root: str, longest_seconds: 
         except BaseException:
             sandbox.terminate()
             raise
-    return Visit(door(sandbox.object_id), name, root, lambda: _commit(sandbox.object_id))
+    return PodConnection(connector(sandbox.object_id), name, root, lambda: _commit(sandbox.object_id))
 
 
 def _await_start(sandbox: Any) -> None:
-    deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.1
+    deadline, pause = time.monotonic() + _TIMEOUT_SECONDS, 0.1
     while (status := sandbox.status()).state.value in sdk.WAITING and time.monotonic() < deadline:
         time.sleep(pause := min(pause * 1.3, 5.0))
     if status.termination_reason or status.state.value in sdk.WAITING:

@@ -34,8 +34,8 @@ _CORE_RATE, _GIB_RATE = 0.142, 0.024
 
 
 class Prices:
-    def __init__(self, site: Mapping[str, Any]) -> None:
-        pairs = (pair.partition("=") for pair in site.get("gpu_prices", []))
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        pairs = (pair.partition("=") for pair in config.get("gpu_prices", []))
         self._own = {name.upper(): parsers.dollars(price) for name, _, price in pairs}
         self._live: dict[str, float] = {}
         self.names = list({**_GPUS, **self._own})

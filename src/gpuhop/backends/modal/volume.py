@@ -8,7 +8,7 @@ from typing import Any
 
 from ...remote.jobdir import outputs, paths
 from ...transport.download import destination
-from ..pods.mirror import Mirror, Note
+from ..pods.mirror import Mirror, PodRecord
 from . import sdk
 
 
@@ -16,23 +16,23 @@ class VolumeStorage:
     def __init__(self, volume: Any) -> None:
         self._volume = volume
 
-    def catch_up(self, mirror: Mirror, note: Note) -> None:
-        known = mirror.sizes_without_gaps(note)
-        closing = paths.closing(note.submission, note.shard)
+    def catch_up(self, mirror: Mirror, pod_record: PodRecord) -> None:
+        known = mirror.sizes_without_gaps(pod_record)
+        exit_manifest = paths.exit_manifest(pod_record.submission, pod_record.shard)
         with sdk.calling() as modal:
             entries = {
                 name: e
                 for top in (paths.LOGS, paths.STARTS, paths.SUBMISSIONS)
                 for name, e in self._list(modal, mirror, top).items()
             }
-            has_result = mirror.has_result(note)
+            has_result = mirror.has_result(pod_record)
             for name, entry in entries.items():
                 is_growing = name.endswith((".log", ".jsonl"))
                 # The feed can be ahead of a Volume that was never committed, and the summary must not go back.
                 is_document = (
-                    name == closing
+                    name == exit_manifest
                     or name.endswith(("owner.json", "environment.json"))
-                    or (name.endswith("summary.json") and (closing in entries or not has_result))
+                    or (name.endswith("summary.json") and (exit_manifest in entries or not has_result))
                 )
                 if "/." not in name and (entry.size > known.get(name, -1) if is_growing else is_document):
                     self._copy(mirror, name, entry)
@@ -64,11 +64,11 @@ class VolumeStorage:
 
     def _copy(self, mirror: Mirror, name: str, entry: Any) -> None:
         path = mirror.path_for(name)
-        draft = f"{mirror.folder}/download.part"
-        with open(draft, "wb") as file:
+        tmp = f"{mirror.folder}/download.part"
+        with open(tmp, "wb") as file:
             file.writelines(self._volume.read_file(entry.path))
-        os.utime(draft, (entry.mtime, entry.mtime))
-        os.replace(draft, path)
+        os.utime(tmp, (entry.mtime, entry.mtime))
+        os.replace(tmp, path)
 
 
 def _matching(mirror: Mirror, entries: dict[str, Any], globs: list[str] | None) -> list[str]:

@@ -13,11 +13,11 @@ from ...remote.pod import archive, heartbeat, log_stream
 from ...remote.system.errors import GpuhopError
 from ...transport import Unreachable
 from ...transport.download import Download, carry
-from ...transport.rpc import Door, ShellTransport
-from .mirror import Mirror, Note
+from ...transport.rpc import Connector, ShellTransport
+from .mirror import Mirror, PodRecord
 
 _UPLOAD_BYTES = 4 << 20
-_ATTEND_SECONDS = 15.0
+_HEARTBEAT_SECONDS = 15.0
 _FRESH_SECONDS = 45.0  # A pod that only serves the client ends itself after twice this long without a call.
 
 
@@ -26,7 +26,7 @@ class NotSaved(GpuhopError):
 
 
 class Storage(Protocol):
-    def catch_up(self, mirror: Mirror, note: Note) -> None:
+    def catch_up(self, mirror: Mirror, pod_record: PodRecord) -> None:
         """Bring the mirror's logs and journals up to date."""
 
     def gather(self, mirror: Mirror, globs: list[str] | None) -> list[str]:
@@ -35,14 +35,14 @@ class Storage(Protocol):
     def remove(self, mirror: Mirror) -> None: ...
 
 
-class Visit:
+class PodConnection:
     """A session in a pod."""
 
-    def __init__(self, door: Door, name: str, root: str, leave: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, connector: Connector, name: str, root: str, leave: Callable[[], None] = lambda: None) -> None:
         self.name = name
         self.leave = leave
-        self.transport = ShellTransport(door, root)
-        self._door = door
+        self.transport = ShellTransport(connector, root)
+        self._connector = connector
         self._root = root
         self._used_at = time.monotonic()
 
@@ -53,36 +53,38 @@ class Visit:
     def phase(self) -> str:
         """waiting, running or ending. Also tells the pod that a client is here."""
         self._used_at = time.monotonic()
-        return self.transport.call(heartbeat.attend, self.name)
+        return self.transport.call(heartbeat.beat, self.name)
 
     @contextlib.contextmanager
-    def attended(self) -> Iterator[ShellTransport]:
+    def kept_alive(self) -> Iterator[ShellTransport]:
         """Keep the pod for as long as this client lives, also while it makes no calls. Then leave it."""
-        is_over, own = threading.Event(), ShellTransport(self._door, self._root)
+        is_over, own = threading.Event(), ShellTransport(self._connector, self._root)
 
-        def attend() -> None:
-            while not is_over.wait(_ATTEND_SECONDS):
+        def beat() -> None:
+            while not is_over.wait(_HEARTBEAT_SECONDS):
                 with contextlib.suppress(GpuhopError):
-                    own.call(heartbeat.attend, self.name)
+                    own.call(heartbeat.beat, self.name)
             own.hang_up()
 
-        threading.Thread(target=attend, daemon=True).start()
+        threading.Thread(target=beat, daemon=True).start()
         try:
             yield self.transport
         finally:
             is_over.set()
             self.close()
 
-    def catch_up(self, mirror: Mirror, note: Note, afresh: bool = True) -> None:
-        known = mirror.sizes_without_gaps(note) if afresh else None
+    def catch_up(self, mirror: Mirror, pod_record: PodRecord, afresh: bool = True) -> None:
+        known = mirror.sizes_without_gaps(pod_record) if afresh else None
         while True:
-            answer = self.transport.call(log_stream.changes, self._folder(mirror), note.submission, note.shard, known)
+            answer = self.transport.call(
+                log_stream.changes, self._folder(mirror), pod_record.submission, pod_record.shard, known
+            )
             if answer is None:
-                known = mirror.sizes_without_gaps(note)
+                known = mirror.sizes_without_gaps(pod_record)
                 continue
             try:
-                for piece in answer[0]:
-                    mirror.apply(log_stream.Piece(*piece), note)
+                for chunk in answer[0]:
+                    mirror.apply(log_stream.Chunk(*chunk), pod_record)
             except BaseException:
                 self.transport.hang_up()  # The other side counts those pieces as delivered.
                 raise
@@ -107,7 +109,7 @@ class Visit:
         needed = {digest for other in mirror.others() if other.is_waiting() for digest in archive.digests(other.folder)}
         self.transport.call(snapshots.prune, self._folder(mirror), sorted(needed))
 
-    def send_capsule(self, mirror: Mirror, path: str, with_outputs: bool) -> None:
+    def send_archive(self, mirror: Mirror, path: str, with_outputs: bool) -> None:
         """As it is packed, since a pod that hears nothing for long gives up."""
         manifest = file_access.read(f"{mirror.folder}/{paths.MANIFEST}", 0, -1)
         there = self.transport.call(archive.held, self._folder(mirror), manifest) if manifest else []
@@ -118,8 +120,8 @@ class Visit:
     def send(self, path: str, data: bytes) -> None:
         self.transport.call(archive.receive, path, data, True, True)
 
-    def cancel(self, mirror: Mirror, note: Note) -> None:
-        self.transport.call(submissions.mark_cancelled, self._folder(mirror), note.submission)
+    def cancel(self, mirror: Mirror, pod_record: PodRecord) -> None:
+        self.transport.call(submissions.mark_cancelled, self._folder(mirror), pod_record.submission)
 
     def release(self) -> None:
         with contextlib.suppress(Unreachable):  # It may go before it has answered.

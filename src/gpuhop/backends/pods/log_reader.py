@@ -6,8 +6,8 @@ from typing import Any
 from ...model.target import Target
 from ...remote.system.errors import GpuhopError
 from . import tail
-from .backend import PodBackend, Sighting
-from .mirror import Mirror, Note
+from .backend import PodBackend, PodState
+from .mirror import Mirror, PodRecord
 from .tail import Tail
 
 _QUIET_SECONDS = {True: 20.0, False: 1.0}  # Before giving up on a stream that should end, and on one that should not.
@@ -15,7 +15,7 @@ _LONGEST_READ_SECONDS = 5.0  # Of the latter.
 _REOPEN_SECONDS = 10.0
 
 
-class FedBackend(PodBackend):
+class LogStreamBackend(PodBackend):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._tails: dict[str, dict[str, Tail]] = {}
@@ -25,12 +25,12 @@ class FedBackend(PodBackend):
         """The pod's output from its beginning, and whether the stream will end by itself."""
         raise NotImplementedError
 
-    def _read_feeds(self, mirror: Mirror, note: Note, seen: Sighting, pods: dict[str, Any]) -> None:
+    def _read_log_streams(self, mirror: Mirror, pod_record: PodRecord, native: PodState, pods: dict[str, Any]) -> None:
         """`pods` are those that have begun to run, by name."""
-        tails = self._tails.setdefault(note.name, {})
-        follows = self._is_following and seen.state != "ended"
+        tails = self._tails.setdefault(pod_record.name, {})
+        follows = self._is_following and native.state != "ended"
         for name, source in list(tails.items()):
-            self._drain(mirror, note, name, source, seen)
+            self._drain(mirror, pod_record, name, source, native)
             if source.is_spent or not follows:
                 tails.pop(name).stop()
                 if name not in self._cut_off:
@@ -38,27 +38,27 @@ class FedBackend(PodBackend):
                 self._cut_off[name] = time.monotonic()
         for name in (name for name in pods if name not in tails):
             if not follows:
-                self._read_once(mirror, note, name, pods[name], seen)
+                self._read_once(mirror, pod_record, name, pods[name], native)
             elif time.monotonic() - self._cut_off.get(name, -_REOPEN_SECONDS) >= _REOPEN_SECONDS:
                 tails[name], _ = self._open_tail(pods[name], follow=True)
 
-    def _read_once(self, mirror: Mirror, note: Note, name: str, pod: Any, seen: Sighting) -> None:
+    def _read_once(self, mirror: Mirror, pod_record: PodRecord, name: str, pod: Any, native: PodState) -> None:
         source, will_end = self._open_tail(pod, follow=False)
         until = time.monotonic() + _LONGEST_READ_SECONDS
         while not source.is_spent and source.quiet_for < _QUIET_SECONDS[will_end]:
             if not will_end and time.monotonic() > until:
                 break
             time.sleep(0.02)
-            self._drain(mirror, note, name, source, seen)
+            self._drain(mirror, pod_record, name, source, native)
         source.stop()
 
-    def _drain(self, mirror: Mirror, note: Note, pod: str, source: Tail, seen: Sighting) -> None:
+    def _drain(self, mirror: Mirror, pod_record: PodRecord, pod: str, source: Tail, native: PodState) -> None:
         def fill_gap() -> bool:
             try:
-                if seen.state == "running":
-                    self._visit(note).catch_up(mirror, note)
+                if native.state == "running":
+                    self._connection(pod_record).catch_up(mirror, pod_record)
             except GpuhopError:
                 return False
-            return seen.state == "running"
+            return native.state == "running"
 
-        tail.apply(mirror, note, pod, source.lines(), fill_gap)
+        tail.apply(mirror, pod_record, pod, source.lines(), fill_gap)

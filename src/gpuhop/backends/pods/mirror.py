@@ -23,7 +23,7 @@ _SHARED = "shared"
 
 
 @dataclasses.dataclass
-class Note:
+class PodRecord:
     """Of one shard's submission. It is written before the service is asked."""
 
     name: str
@@ -79,17 +79,17 @@ class Mirror:
                 is_ours = not isinstance(error, BlockingIOError)
             yield is_ours
 
-    def notes(self) -> list[Note]:
+    def pod_records(self) -> list[PodRecord]:
         """Oldest first."""
         names = [name for name in files.list_folder(f"{self.folder}/{paths.SUBMISSIONS}") if name.endswith(".pod")]
-        known = {field.name for field in dataclasses.fields(Note)}
+        known = {field.name for field in dataclasses.fields(PodRecord)}
         documents = filter(None, (self._document(f"{paths.SUBMISSIONS}/{name}") for name in names))
-        found = (Note(**{key: value for key, value in each.items() if key in known}) for each in documents)
-        return sorted(found, key=lambda note: (note.submission, note.shard))
+        found = (PodRecord(**{key: value for key, value in each.items() if key in known}) for each in documents)
+        return sorted(found, key=lambda pod_record: (pod_record.submission, pod_record.shard))
 
-    def save(self, note: Note) -> None:
-        path = f"{self.folder}/{paths.pod_note(note.submission, note.shard)}"
-        files.write_atomically(path, files.pack(dataclasses.asdict(note)))
+    def save(self, pod_record: PodRecord) -> None:
+        path = f"{self.folder}/{paths.pod_record(pod_record.submission, pod_record.shard)}"
+        files.write_atomically(path, files.pack(dataclasses.asdict(pod_record)))
 
     def others(self) -> list["Mirror"]:
         jobs = os.path.dirname(self.folder)
@@ -97,37 +97,39 @@ class Mirror:
 
     def is_waiting(self) -> bool:
         """Tell whether a pod of this job has yet to start."""
-        return any(not (note.has_started or note.is_closed) for note in self.notes())
+        return any(not (pod_record.has_started or pod_record.is_closed) for pod_record in self.pod_records())
 
     def mark_shared(self) -> None:
         open(f"{self.folder}/{_SHARED}", "w").close()
 
     def was_shared(self) -> bool:
         """Tell whether others could write to the real folder when files were taken from it."""
-        closings = filter(None, map(self.closing, self.notes()))
-        return os.path.exists(f"{self.folder}/{_SHARED}") or not all(each.get("is_private", True) for each in closings)
+        exit_manifests = filter(None, map(self.exit_manifest, self.pod_records()))
+        return os.path.exists(f"{self.folder}/{_SHARED}") or not all(
+            each.get("is_private", True) for each in exit_manifests
+        )
 
-    def is_cancelled(self, note: Note) -> bool:
-        return os.path.exists(f"{self.folder}/{paths.cancellation(note.submission)}")
+    def is_cancelled(self, pod_record: PodRecord) -> bool:
+        return os.path.exists(f"{self.folder}/{paths.cancellation(pod_record.submission)}")
 
-    def must_bring_outputs(self, note: Note) -> bool:
+    def must_bring_outputs(self, pod_record: PodRecord) -> bool:
         """Whether its pod lacks what earlier ones wrote, this job's or those of the job that it is --from."""
-        earlier = [each for each in self.notes() if each.submission < note.submission and each.has_started]
+        earlier = [each for each in self.pod_records() if each.submission < pod_record.submission and each.has_started]
         if not earlier and self.job.parent:
-            earlier = Mirror(f"{os.path.dirname(self.folder)}/{self.job.parent}").notes()
-        return not note.is_durable or bool(earlier and earlier[-1].volume != note.volume)
+            earlier = Mirror(f"{os.path.dirname(self.folder)}/{self.job.parent}").pod_records()
+        return not pod_record.is_durable or bool(earlier and earlier[-1].volume != pod_record.volume)
 
-    def closing(self, note: Note) -> Json | None:
+    def exit_manifest(self, pod_record: PodRecord) -> Json | None:
         """What the pod said last: see `host/pod.py`."""
-        return self._document(paths.closing(note.submission, note.shard))
+        return self._document(paths.exit_manifest(pod_record.submission, pod_record.shard))
 
-    def has_result(self, note: Note) -> bool:
-        shard = shard_state.survey([self.folder])[0]["shards"][note.shard]
-        return bool(self.closing(note) and (shard["summary"] or {}).get("ended"))
+    def has_result(self, pod_record: PodRecord) -> bool:
+        shard = shard_state.survey([self.folder])[0]["shards"][pod_record.shard]
+        return bool(self.exit_manifest(pod_record) and (shard["summary"] or {}).get("ended"))
 
-    def lacks(self, note: Note) -> list[str]:
+    def lacks(self, pod_record: PodRecord) -> list[str]:
         """The files that the pod kept, and that are not here."""
-        kept = (self.closing(note) or {}).get("kept", {})
+        kept = (self.exit_manifest(pod_record) or {}).get("kept", {})
         return [name for name, version in kept.items() if not self.holds(name, version[0], version[1] // 10**9)]
 
     def holds(self, name: str, size: int, modified: int) -> bool:
@@ -143,31 +145,31 @@ class Mirror:
             raise GpuhopError(f"the pod of job {self.id} sent {name}, which has no place in a job folder")
         return destination(self.folder, name)
 
-    def apply(self, piece: log_stream.Piece, note: Note) -> None:
+    def apply(self, chunk: log_stream.Chunk, pod_record: PodRecord) -> None:
         """A piece may come twice."""
-        path = self.path_for(piece.path)
-        if piece.at == log_stream.WHOLE:
-            files.write_atomically(path, piece.data, sync=False, mode=piece.stamp[1] | 0o600 if piece.stamp else 0o666)
-            if piece.stamp:
-                os.utime(path, ns=(piece.stamp[0], piece.stamp[0]))
+        path = self.path_for(chunk.path)
+        if chunk.at == log_stream.WHOLE:
+            files.write_atomically(path, chunk.data, sync=False, mode=chunk.stamp[1] | 0o600 if chunk.stamp else 0o666)
+            if chunk.stamp:
+                os.utime(path, ns=(chunk.stamp[0], chunk.stamp[0]))
             return
         with open(path, "ab") as file:
-            held = file.tell() + note.skipped.get(piece.path, 0)
-            if piece.at <= held:
-                file.write(piece.data[held - piece.at :])
-            elif piece.path.endswith(".log"):  # A journal waits for the pod to repeat it whole.
+            held = file.tell() + pod_record.skipped.get(chunk.path, 0)
+            if chunk.at <= held:
+                file.write(chunk.data[held - chunk.at :])
+            elif chunk.path.endswith(".log"):  # A journal waits for the pod to repeat it whole.
                 file.write(
-                    f"\ngpuhop: {show_size(piece.at - held)} are missing here: the pod's log was rotated\n".encode()
+                    f"\ngpuhop: {show_size(chunk.at - held)} are missing here: the pod's log was rotated\n".encode()
                 )
-                note.skipped[piece.path] = piece.at - file.tell()
-                file.write(piece.data)
+                pod_record.skipped[chunk.path] = chunk.at - file.tell()
+                file.write(chunk.data)
 
-    def sizes_without_gaps(self, note: Note) -> dict[str, int]:
+    def sizes_without_gaps(self, pod_record: PodRecord) -> dict[str, int]:
         """Before a fresh read of the real folder."""
-        for name in note.skipped:
+        for name in pod_record.skipped:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(f"{self.folder}/{name}")
-        note.skipped = {}
+        pod_record.skipped = {}
         return log_stream.sizes(self.folder)
 
     def _document(self, name: str) -> Json | None:

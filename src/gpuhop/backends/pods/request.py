@@ -29,15 +29,15 @@ def with_gpu_count(settings: Settings) -> Settings:
     return settings._replace(gpus=0 if settings.slots else settings.gpus_per_task or 1)
 
 
-def image(settings: Settings, site: Mapping[str, Any], default: str = DEFAULT_IMAGE) -> str:
-    name = str(settings.image or site.get("image", default)).removeprefix("docker://")
+def image(settings: Settings, config: Mapping[str, Any], default: str = DEFAULT_IMAGE) -> str:
+    name = str(settings.image or config.get("image", default)).removeprefix("docker://")
     if name.startswith(("/", "~", ".")) or name.endswith((".sif", ".sqsh")):
         raise GpuhopError(f"--image {name} is a file, and a pod needs an image from a registry")
     return name
 
 
-def linger(site: Mapping[str, Any]) -> float:
-    return float(site.get("linger", _LINGER_SECONDS))
+def linger(config: Mapping[str, Any]) -> float:
+    return float(config.get("linger", _LINGER_SECONDS))
 
 
 def mounts(typed: Sequence[str]) -> list[Mount]:

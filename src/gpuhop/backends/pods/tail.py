@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from ...remote.pod import log_stream
-from .mirror import Mirror, Note
+from .mirror import Mirror, PodRecord
 
 _MOST_CHUNKS_HELD = 1000
 
@@ -52,16 +52,16 @@ class Tail:
                 self._heard_at = time.monotonic()
 
 
-def apply(mirror: Mirror, note: Note, pod: str, lines: list[bytes], fill_gap: Callable[[], bool]) -> None:
+def apply(mirror: Mirror, pod_record: PodRecord, pod: str, lines: list[bytes], fill_gap: Callable[[], bool]) -> None:
     """`fill_gap` tries to get what the numbers show to be missing."""
     for line in lines:
         if parsed := log_stream.from_line(line):
-            number, piece = parsed
-            last = note.lines.get(pod, 0)
-            if number > last + 1 and not note.has_gaps:
-                note.has_gaps = not fill_gap()
+            number, chunk = parsed
+            last = pod_record.lines.get(pod, 0)
+            if number > last + 1 and not pod_record.has_gaps:
+                pod_record.has_gaps = not fill_gap()
             if number > last:
-                mirror.apply(piece, note)
-                note.lines[pod] = number
+                mirror.apply(chunk, pod_record)
+                pod_record.lines[pod] = number
         elif line.strip() and log_stream.MARK not in line and len(line) < 1000:
-            note.last_words = line.decode(errors="replace").strip()
+            pod_record.last_words = line.decode(errors="replace").strip()

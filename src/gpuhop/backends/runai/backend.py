@@ -13,13 +13,13 @@ from ...model.status import Record, Status
 from ...model.target import Target
 from ...remote.host import file_access
 from ...remote.jobdir import paths, shard_state, submissions
-from ...remote.jobdir.pod_spec import FIND_PYTHON, Order
+from ...remote.jobdir.pod_spec import FIND_PYTHON, PodSpec
 from ...remote.jobdir.spec import Job, Submission
 from ...remote.system import files
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
 from .. import state
-from ..base import Backend, Pacer, Plan, Proof, sharing_advice
+from ..base import Backend, HealthCheck, Pacer, Plan, sharing_advice
 from ..pods import request
 from . import cli, states
 
@@ -36,8 +36,8 @@ class RunaiBackend(Backend):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self._site = target.settings
-        self._cli = cli.Runai(self.transport, self._site)
+        self._config = target.settings
+        self._cli = cli.Runai(self.transport, self._config)
         self._pacer = Pacer()
         self._workloads: dict[str, Json | None] = {}
         self._outage: str | None = None
@@ -51,17 +51,17 @@ class RunaiBackend(Backend):
         settings = request.with_gpu_count(submission.settings)
         if settings.gpu_type:
             raise GpuhopError("on Run:ai the node pool chooses the type of GPU. Use --node-pool, and -g with a number")
-        for key in self._site.keys() & {"namespace", "context", "kubeconfig", "linger"}:
+        for key in self._config.keys() & {"namespace", "context", "kubeconfig", "linger"}:
             raise GpuhopError(f"`{key}` is for a runai target that has no `root`, and so goes through kubectl")
         if not re.fullmatch(r"[\w@%+./-]+", record.folder):
             raise GpuhopError(f"runai cannot pass on the path {record.folder}. Choose a `root` with a plain name")
-        request_as = settings._replace(node_pool=settings.node_pool or self._site.get("node_pools", []))
-        image, mounts = request.image(settings, self._site), self._mounts(settings.mounts)
+        request_as = settings._replace(node_pool=settings.node_pool or self._config.get("node_pools", []))
+        image, mounts = request.image(settings, self._config), self._mounts(settings.mounts)
         commands = {}
         for shard in submission.shards or range(job.shards):
             name = paths.unique_name(job.id, submission.number, shard)
-            script = ["sh", f"{record.folder}/{paths.order(submission.number, shard)}.sh"]
-            as_user = self._site.get("run_as_user", True)
+            script = ["sh", f"{record.folder}/{paths.pod_spec(submission.number, shard)}.sh"]
+            as_user = self._config.get("run_as_user", True)
             commands[shard] = self._cli.submit_arguments(name, image, request_as, mounts, as_user, script)
         scripts = [(shard, shlex.join(["runai", *words])) for shard, words in commands.items()]
         advice = sharing_advice(settings.per_gpu or 1, settings.mps)
@@ -75,9 +75,9 @@ class RunaiBackend(Backend):
             return "the connection dropped while it was being submitted"
         for count, (shard, arguments) in enumerate(plan.placement.items()):
             name = paths.unique_name(record.id, number, shard)
-            order = Order(name, "Run:ai", folder, number, shard, is_requeued=plan.submission.settings.requeue)
-            path = f"{folder}/{paths.order(number, shard)}"
-            call(file_access.put, path, files.pack(order._asdict()))
+            spec = PodSpec(name, "Run:ai", folder, number, shard, is_requeued=plan.submission.settings.requeue)
+            path = f"{folder}/{paths.pod_spec(number, shard)}"
+            call(file_access.put, path, files.pack(spec._asdict()))
             call(file_access.put, f"{path}.sh", os.fsencode(f"set -- {folder}/{paths.RUNNER} pod {path}{_script()}"))
             if secrets:
                 call(
@@ -143,21 +143,21 @@ class RunaiBackend(Backend):
                     self._cli.delete(name)
         super().delete(record, newest)
 
-    def proofs(self) -> list[Proof]:
+    def health_checks(self) -> list[HealthCheck]:
         def project() -> str:
-            name = self._site.get("project", "your default project")
+            name = self._config.get("project", "your default project")
             return f"{name} holds {len(self._cli.phases())} of gpuhop's workloads"
 
         return [
-            Proof("runai", lambda: f"generation {self._cli.generation} of the command", None, is_vital=True),
-            Proof("project", project, "Run `runai login`, and check `project`"),
+            HealthCheck("runai", lambda: f"generation {self._cli.generation} of the command", None, is_vital=True),
+            HealthCheck("project", project, "Run `runai login`, and check `project`"),
         ]
 
     def _mounts(self, typed: Sequence[str]) -> list[request.Mount]:
         """Unless one of them holds the root, it is taken for a folder that every node has."""
         root = self.storage_root()
-        volume = [f"{self._site['volume']}:{root}"] if "volume" in self._site else []
-        mounts = request.mounts([*self._site.get("mounts", []), *volume, *typed])
+        volume = [f"{self._config['volume']}:{root}"] if "volume" in self._config else []
+        mounts = request.mounts([*self._config.get("mounts", []), *volume, *typed])
         holders = sorted((mount for mount in mounts if mount.holds(root)), key=lambda mount: len(mount.path))
         for source, path, is_read_only in holders[-1:]:
             if not is_read_only and (source == path or not source.startswith("/")):

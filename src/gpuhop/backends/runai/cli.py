@@ -32,11 +32,11 @@ class Failed(GpuhopError):
 
 
 class Runai:
-    def __init__(self, transport: Transport, site: Mapping[str, Any]) -> None:
+    def __init__(self, transport: Transport, config: Mapping[str, Any]) -> None:
         self._transport = transport
-        self._where = f" on {site['host']}" if "host" in site else ""
+        self._where = f" on {config['host']}" if "host" in config else ""
         self._kinds: dict[str, tuple[str, ...]] = {}
-        self._project = ["-p", site["project"]] if "project" in site else []
+        self._project = ["-p", config["project"]] if "project" in config else []
 
     @functools.cached_property
     def generation(self) -> int:

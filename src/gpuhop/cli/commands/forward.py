@@ -5,7 +5,7 @@ import sys
 import click
 
 from ...features.attach import ssh_hosts
-from ...features.attach.connection import Entrance
+from ...features.attach.connection import AttachConnection
 from ...features.attach.ports import Tunnel, Tunnels, wanted_by
 from ...jobs import records
 from ...jobs.handle import JobHandle
@@ -39,17 +39,17 @@ def forward(job: str, ports: tuple[list[int], ...], node: int, sshd: bool, as_js
       gpuhop forward train 6006
       gpuhop forward train 7000:6006 8080
     """
-    entrance = Entrance(JobHandle(records.find(job)), node)
+    connection = AttachConnection(JobHandle(records.find(job)), node)
     if sshd:
         request = {"wants": "sshd", **ssh_hosts.keys(job)}
-        await_entry(entrance)
-        sys.exit(terminal.attend(entrance, request, on_terminal=False) or 0)
-    handle = entrance.handle
+        await_entry(connection)
+        sys.exit(terminal.attend(connection, request, on_terminal=False) or 0)
+    handle = connection.handle
     wanted = wanted_by(Settings(port=ports) if ports else handle.settings(handle.status()), handle.record.origin)
     if not wanted:
         raise GpuhopError(f"job {handle.record.id} has no ports of its own. Name one, as in: gpuhop forward {job} 6006")
-    await_entry(entrance)
-    opened = Tunnels(entrance, wanted, (lambda tunnel: None) if as_json else _show_url, output.say)
+    await_entry(connection)
+    opened = Tunnels(connection, wanted, (lambda tunnel: None) if as_json else _show_url, output.say)
     opened.open()
     if not opened.tunnels:
         sys.exit(2)
@@ -60,11 +60,11 @@ def forward(job: str, ports: tuple[list[int], ...], node: int, sshd: bool, as_js
     output.say(summary.headline(status))
 
 
-def asked_for(entrance: Entrance, options: Options, owns_stdout: bool) -> Tunnels:
+def asked_for(connection: AttachConnection, options: Options, owns_stdout: bool) -> Tunnels:
     """The tunnels that the options of `run` or `shell` ask for."""
     settings = Settings(**{name: options[name] for name in ("port", "tensorboard", "jupyter") if name in options})
-    wanted = wanted_by(settings, entrance.handle.record.origin)
-    return Tunnels(entrance, wanted, _show_url if owns_stdout else _say_url, output.say)
+    wanted = wanted_by(settings, connection.handle.record.origin)
+    return Tunnels(connection, wanted, _show_url if owns_stdout else _say_url, output.say)
 
 
 def _show_url(tunnel: Tunnel) -> None:
@@ -80,17 +80,17 @@ def _title(tunnel: Tunnel) -> str:
     return {"jupyter": "JupyterLab", "tensorboard": "TensorBoard"}.get(tunnel.service or "", f"port {tunnel.port}")
 
 
-def await_entry(entrance: Entrance) -> None:
+def await_entry(connection: AttachConnection) -> None:
     """For a job that this command did not start."""
-    handle = entrance.handle
+    handle = connection.handle
     view = views.View(handle, write_setup=lambda data: None)
     for status in handle.watch(lambda event: None, lambda status: None):
         if status.has_ended:
             raise GpuhopError(f"{summary.headline(status)}, so it cannot be entered")
         if status.shards:
-            entrance.check_node(status)
-        if status.awaits_client:
-            handle.go_on()
-        elif entrance.try_to_open(status):
+            connection.check_node(status)
+        if status.needs_submit:
+            handle.advance()
+        elif connection.try_to_open(status):
             return
         view.tell(status)

@@ -138,7 +138,7 @@ def _show_tasks(
             stream.copy()
 
         for current in handle.watch(stream.on_event, on_status):
-            if current.awaits_client and not current.rate:
+            if current.needs_submit and not current.rate:
                 output.say(f"job {current.record.id} is queued: {current.reason}")
                 break
             if (

@@ -8,7 +8,7 @@ import click
 
 from ...jobs import records
 from ...jobs.handle import JobHandle
-from ...jobs.submit import Leg
+from ...jobs.submit import PlannedStage
 from ...model import parsers
 from ...model.options import Options
 from ...remote.system import formatting
@@ -84,16 +84,16 @@ def resume(job: str, tasks: tuple[int, ...], force: bool, **flags: Any) -> None:
     """
     options = given(flags)
     handle = JobHandle(records.find(job))
-    legs = handle.plan_resume(options, tasks, force, output.warn)
-    if legs is None:
+    planned = handle.plan_resume(options, tasks, force, output.warn)
+    if planned is None:
         output.say(f"job {handle.record.id} has succeeded, so there is nothing to resume")
         foreground.detach(handle, options.get("json", False))
-    confirm(legs, options)
+    confirm(planned, options)
     output.say(f"resuming job {handle.record.id} ({handle.record.name})")
-    if legs[-1].plan.submission.settings.is_shell:
+    if planned[-1].plan.submission.settings.is_shell:
         output.say(f"to enter it: gpuhop shell {handle.record.id}")
         options["detach"] = True
-    submit_and_attend(handle, options, lambda: handle.resume(legs, force, output.say))
+    submit_and_attend(handle, options, lambda: handle.resume(planned, force, output.say))
 
 
 def _start(kind: str, named: str | None, command: tuple[str, ...], flags: dict[str, Any]) -> None:
@@ -111,7 +111,7 @@ def draft_and_confirm(kind: str, named: str | None, flags: Options, make: "Maker
 
         dry_run.show(draft)
         sys.exit(0)
-    confirm(draft.legs, draft.options)
+    confirm(draft.planned, draft.options)
     return draft
 
 
@@ -125,11 +125,11 @@ def submit_and_announce(draft: "Draft") -> None:
     output.say(f"job {job.id} ({job.name}){where}{detail}")
 
 
-def confirm(legs: list[Leg], options: Options) -> None:
-    if legs[-1].plan.rate:
+def confirm(planned: list[PlannedStage], options: Options) -> None:
+    if planned[-1].plan.rate:
         from ...ui import confirm as bill
 
-        bill.confirm(legs, options.get("yes", False))
+        bill.confirm(planned, options.get("yes", False))
 
 
 def submit_or_give_up(handle: JobHandle, as_json: bool, submit: Callable[[], None]) -> None:
@@ -150,9 +150,9 @@ def submit_and_attend(handle: JobHandle, options: Options, submit: Callable[[], 
     if detaches and "check" not in handle.record.stages:
         foreground.detach(handle, as_json)
     if serves and not detaches:
-        from ...features.attach.connection import Entrance
+        from ...features.attach.connection import AttachConnection
         from . import forward
 
-        opened = forward.asked_for(Entrance(handle), options, owns_stdout=False)
+        opened = forward.asked_for(AttachConnection(handle), options, owns_stdout=False)
         foreground.follow(handle, as_json, is_owner=True, tend=opened.tend)
     foreground.follow(handle, as_json, is_owner=True, only_past_checks=detaches)

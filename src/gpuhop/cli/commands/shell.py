@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import click
 
 from ...features.attach import ssh_hosts, sync
-from ...features.attach.connection import Entrance
+from ...features.attach.connection import AttachConnection
 from ...jobs import records
 from ...jobs.handle import JobHandle
 from ...model.options import Options
@@ -63,13 +63,13 @@ def shell(job: str | None, command: list[str], syncs: bool, node: int, named: st
         raise click.UsageError(f"--{misfits[0]} is for a new job, so it cannot go with the JOB '{job}'.")
     if options.get("detach") and options.keys() & {"port", "tensorboard", "jupyter"}:
         raise click.UsageError("Ports last only while this command runs, so they cannot go with -d.")
-    entrance = Entrance(JobHandle(records.find(job)), node)
+    connection = AttachConnection(JobHandle(records.find(job)), node)
     if syncs:
-        sync.check(entrance.handle)
-    forward.await_entry(entrance)
+        sync.check(connection.handle)
+    forward.await_entry(connection)
     if syncs:
-        sync.send(entrance.handle, output.say)
-    _visit(entrance, options, command, enters=bool(command) or not options.get("detach"), ends_job=False)
+        sync.send(connection.handle, output.say)
+    _visit(connection, options, command, enters=bool(command) or not options.get("detach"), ends_job=False)
 
 
 def _start(named: str | None, flags: dict[str, Any], command: list[str]) -> NoReturn:
@@ -79,19 +79,21 @@ def _start(named: str | None, flags: dict[str, Any], command: list[str]) -> NoRe
     enters = not stays or bool(command) or (terminal.is_present() and not as_json)
     if not (enters or options.get("ssh")):
         run.submit_and_attend(handle, options, lambda: run.submit_and_announce(draft))
-    entrance = Entrance(handle)
+    connection = AttachConnection(handle)
     run.submit_or_give_up(handle, as_json, lambda: run.submit_and_announce(draft))
     try:
-        foreground.follow_until(handle, as_json, entrance.try_to_open)
-        _visit(entrance, options, command, enters, ends_job=not stays)
+        foreground.follow_until(handle, as_json, connection.try_to_open)
+        _visit(connection, options, command, enters, ends_job=not stays)
     except GpuhopError as error:
         raise GpuhopError(f"{error}\n{_goes_on(handle)}") from None
 
 
-def _visit(entrance: Entrance, options: Options, command: list[str], enters: bool, ends_job: bool) -> NoReturn:
-    handle = entrance.handle
+def _visit(
+    connection: AttachConnection, options: Options, command: list[str], enters: bool, ends_job: bool
+) -> NoReturn:
+    handle = connection.handle
     try:
-        _serve(entrance, options, command, enters, ends_job)
+        _serve(connection, options, command, enters, ends_job)
     except KeyboardInterrupt:
         if not ends_job:
             raise
@@ -100,14 +102,16 @@ def _visit(entrance: Entrance, options: Options, command: list[str], enters: boo
         raise
 
 
-def _serve(entrance: Entrance, options: Options, command: list[str], enters: bool, ends_job: bool) -> NoReturn:
-    handle = entrance.handle
+def _serve(
+    connection: AttachConnection, options: Options, command: list[str], enters: bool, ends_job: bool
+) -> NoReturn:
+    handle = connection.handle
     if options.get("ssh"):
         with _only_warning() if enters else contextlib.nullcontext():
-            _make_host(entrance)
+            _make_host(connection)
     if not enters:
         foreground.detach(handle, options.get("json", False))
-    opened = forward.asked_for(entrance, options, owns_stdout=not command)
+    opened = forward.asked_for(connection, options, owns_stdout=not command)
     only_serves = not (command or terminal.is_present()) and bool(opened.tunnels or options.get("ssh"))
     opened.open()
     if only_serves and not (opened.tunnels or options.get("ssh")):
@@ -118,18 +122,20 @@ def _serve(entrance: Entrance, options: Options, command: list[str], enters: boo
         output.say(f"there is no terminal, so this serves until {'the job ends, or ' * (not ends_job)}Ctrl-C")
         foreground.follow(handle, False, is_owner=ends_job, tend=opened.tend)
     request = {"wants": "program", "argv": command, "ends_job": ends_job}
-    _leave(entrance, terminal.attend(entrance, request, terminal.is_present()), ends_job, is_quiet=bool(command))
+    _leave(connection, terminal.attend(connection, request, terminal.is_present()), ends_job, is_quiet=bool(command))
 
 
-def _leave(entrance: Entrance, code: int | None, ends_job: bool, is_quiet: bool) -> NoReturn:
-    handle = entrance.handle
-    is_ending = ends_job if code is not None else bool(entrance.board and entrance.board.has_heard_bye)
-    entrance.close()
+def _leave(connection: AttachConnection, code: int | None, ends_job: bool, is_quiet: bool) -> NoReturn:
+    handle = connection.handle
+    is_ending = ends_job if code is not None else bool(connection.multiplexer and connection.multiplexer.has_heard_bye)
+    connection.close()
     if is_ending or (code is None and handle.status_or_unknown().has_ended):
         job_code = foreground.see_out(handle)
         sys.exit((job_code or _CUT_OFF_EXIT) if code is None else code or job_code)
     if code is None:
-        output.say(f"the connection dropped{': ' * bool(entrance.last_words)}{entrance.last_words}\n{_goes_on(handle)}")
+        output.say(
+            f"the connection dropped{': ' * bool(connection.last_words)}{connection.last_words}\n{_goes_on(handle)}"
+        )
         sys.exit(_CUT_OFF_EXIT)
     if not is_quiet:
         output.say(_goes_on(handle))
@@ -141,8 +147,8 @@ def _goes_on(handle: JobHandle) -> str:
     return f"job {job_id} goes on. To enter it: gpuhop shell {job_id}. To end it: gpuhop cancel {job_id}"
 
 
-def _make_host(entrance: Entrance) -> None:
-    host = ssh_hosts.add(entrance.handle.record, entrance.ask({"wants": "user"})["user"])
+def _make_host(connection: AttachConnection) -> None:
+    host = ssh_hosts.add(connection.handle.record, connection.ask({"wants": "user"})["user"])
     output.say(f"the job is now the host {host}, for ssh, rsync and VS Code")
     if not ssh_hosts.is_included():
         output.say(f"once, put this line at the top of ~/.ssh/config:\n{ssh_hosts.include_line()}")

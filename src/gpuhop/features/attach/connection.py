@@ -7,7 +7,7 @@ from ...backends.runai.backend import RunaiBackend
 from ...jobs.handle import JobHandle
 from ...model.status import Status
 from ...remote.attach import connect, mux
-from ...remote.attach.mux import Switchboard
+from ...remote.attach.mux import Multiplexer
 from ...remote.system import files, wire
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
@@ -16,10 +16,10 @@ from ...transport import Unreachable
 _LATE_FILE_SECONDS = 75.0
 
 
-class Entrance:
+class AttachConnection:
     def __init__(self, handle: JobHandle, node: int = 0) -> None:
         self.handle = handle
-        self.board: Switchboard | None = None
+        self.multiplexer: Multiplexer | None = None
         self.shares_our_ports = False
         self.last_words = ""
         self._node = node
@@ -27,7 +27,7 @@ class Entrance:
 
     @property
     def is_open(self) -> bool:
-        return self.board is not None and not self.board.is_down.is_set()
+        return self.multiplexer is not None and not self.multiplexer.is_down.is_set()
 
     def try_to_open(self, status: Status) -> bool:
         """False while the job is not ready for visitors."""
@@ -58,13 +58,13 @@ class Entrance:
             self.last_words = stream.close()
 
         self.shares_our_ports = reply["result"]["network"] == mux.network()
-        self.board = Switchboard(stream.reader, stream.writer, hang_up)
-        mux.in_background(self.board.run)
+        self.multiplexer = Multiplexer(stream.reader, stream.writer, hang_up)
+        mux.in_background(self.multiplexer.run)
         return True
 
     def open(self, request: Json) -> mux.Channel:
-        assert self.board
-        return self.board.open(request)
+        assert self.multiplexer
+        return self.multiplexer.open(request)
 
     def ask(self, request: Json) -> Json:
         kind, data = self.open(request).receive()
@@ -76,8 +76,8 @@ class Entrance:
         return answer
 
     def close(self) -> None:
-        if self.board:
-            self.board.close()
+        if self.multiplexer:
+            self.multiplexer.close()
 
     def check_node(self, status: Status) -> None:
         if self._node and self.handle.backend.runs_pods:

@@ -14,7 +14,7 @@ from ...remote.jobdir.spec import Settings
 from ...remote.system import sockets
 from ...remote.system.errors import GpuhopError
 from ...transport import LoginFailed
-from .connection import Entrance
+from .connection import AttachConnection
 
 _USUAL_PORTS = {"jupyter": 8888, "tensorboard": 6006}
 _NEARBY_PORTS = 20
@@ -44,10 +44,14 @@ def wanted_by(settings: Settings, origin: str | None) -> list[Tunnel]:
 
 class Tunnels:
     def __init__(
-        self, entrance: Entrance, tunnels: list[Tunnel], announce: Callable[[Tunnel], None], say: Callable[[str], None]
+        self,
+        connection: AttachConnection,
+        tunnels: list[Tunnel],
+        announce: Callable[[Tunnel], None],
+        say: Callable[[str], None],
     ) -> None:
         self.tunnels = tunnels
-        self._entrance = entrance
+        self._connection = connection
         self._announce = announce
         self._say = say
         self._served: object = None
@@ -57,14 +61,16 @@ class Tunnels:
 
     def tend(self, status: Status) -> None:
         """Call this with every status. It connects once the job runs, and again after a break."""
-        if self._served and not self._entrance.is_open:
+        if self._served and not self._connection.is_open:
             self._served = None
-            if not status.has_ended and not (self._entrance.board and self._entrance.board.has_heard_bye):
+            if not status.has_ended and not (
+                self._connection.multiplexer and self._connection.multiplexer.has_heard_bye
+            ):
                 self._complain("the connection to the job's ports is broken; reconnecting")
         if self._served or time.monotonic() < self._retry_at:
             return
         try:
-            if self._entrance.try_to_open(status):
+            if self._connection.try_to_open(status):
                 self.open()
         except LoginFailed:
             raise
@@ -85,19 +91,19 @@ class Tunnels:
                 self._announce(tunnel)
         if self._trouble:
             self._say("the job's ports are connected")
-        self._served, self._trouble = self._entrance.board, ""
+        self._served, self._trouble = self._connection.multiplexer, ""
 
     @property
     def _is_here(self) -> bool:
-        return self._entrance.handle.record.target.kind == "local" and self._entrance.shares_our_ports
+        return self._connection.handle.record.target.kind == "local" and self._connection.shares_our_ports
 
     def _start(self, tunnel: Tunnel) -> bool:
         if not tunnel.local:
             self._say(f"starting {tunnel.service}")
         try:
-            facts = self._entrance.ask({"wants": "service", "name": tunnel.service, "argument": tunnel.argument})
+            facts = self._connection.ask({"wants": "service", "name": tunnel.service, "argument": tunnel.argument})
         except GpuhopError as error:
-            if not self._entrance.is_open:
+            if not self._connection.is_open:
                 raise
             self._say(f"warning: {error}")
             return False
@@ -111,7 +117,7 @@ class Tunnels:
             tunnel.local = tunnel.port
             return
         # On the job's own machine, its server would find the port taken.
-        theirs = [each.port for each in self.tunnels] if self._entrance.shares_our_ports else []
+        theirs = [each.port for each in self.tunnels] if self._connection.shares_our_ports else []
         nearby = range(tunnel.wanted, min(tunnel.wanted + _NEARBY_PORTS, 65536))
         listener = next(filter(None, map(_bind, [*(port for port in nearby if port not in theirs), 0])), None)
         if listener is None:
@@ -129,9 +135,9 @@ class Tunnels:
 
     def _carry(self, connection: socket.socket, tunnel: Tunnel) -> None:
         until = time.monotonic() + _RECONNECT_SECONDS
-        while not self._entrance.is_open and time.monotonic() < until:
+        while not self._connection.is_open and time.monotonic() < until:
             time.sleep(0.1)
-        mux.splice(self._entrance.open({"wants": "port", "port": tunnel.port}), connection)
+        mux.splice(self._connection.open({"wants": "port", "port": tunnel.port}), connection)
 
     def _complain(self, trouble: str) -> None:
         if trouble != self._trouble:

@@ -53,17 +53,17 @@ def _of_kubernetes(backend: Backend) -> Destination:
     (container,) = (each for each in pod["containers"] if each["name"] == manifest.CONTAINER)
     user = {**pod.get("securityContext", {}), **container.get("securityContext", {})}
     selector = pod.get("nodeSelector", {})
-    site = manifest.from_runai(target.settings) if target.kind == "runai" else target.settings
+    config = manifest.from_runai(target.settings) if target.kind == "runai" else target.settings
     nodes: list[Json] = []
     try:
         labels = ",".join(f"{key}={value}" for key, value in selector.items())
-        nodes = kubectl.Kubectl(site, "Log in to the cluster again").json("get", "nodes", f"--selector={labels}")[
+        nodes = kubectl.Kubectl(config, "Log in to the cluster again").json("get", "nodes", f"--selector={labels}")[
             "items"
         ]
     except GpuhopError as error:
         if "forbidden" not in str(error).lower():  # Few users may list nodes.
             raise
-    resource = site.get("gpu_resource", "nvidia.com/gpu")
+    resource = config.get("gpu_resource", "nvidia.com/gpu")
     with_gpus = [node for node in nodes if node["status"].get("allocatable", {}).get(resource, "0") != "0"]
     found = {node["status"]["nodeInfo"]["architecture"] for node in with_gpus or nodes}
     chosen = selector.get("kubernetes.io/arch")

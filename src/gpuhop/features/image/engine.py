@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from ...remote.system.errors import GpuhopError
 
 NAMES = ("docker", "podman")
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 class Engine:
@@ -70,9 +70,9 @@ class Engine:
 
     def _ask(self, *arguments: str) -> str:
         try:
-            done = subprocess.run([self.name, *arguments], input=b"", capture_output=True, timeout=_PATIENCE_SECONDS)
+            done = subprocess.run([self.name, *arguments], input=b"", capture_output=True, timeout=_TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:
-            raise GpuhopError(f"{self.name} gave no answer in {_PATIENCE_SECONDS} s") from None
+            raise GpuhopError(f"{self.name} gave no answer in {_TIMEOUT_SECONDS} s") from None
         if done.returncode:
             raise GpuhopError(f"{self.name} says: {os.fsdecode(done.stderr).strip()[-1500:]}")
         return os.fsdecode(done.stdout)

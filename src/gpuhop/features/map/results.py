@@ -64,8 +64,8 @@ class Collector:
 
         for number, status in enumerate(self._handle.watch(note, lambda status: None)):
             on_status(status)
-            if status.awaits_client:
-                self._handle.go_on()
+            if status.needs_submit:
+                self._handle.advance()
             if not self._ordered and (status.has_ended or not number):
                 self._arrivals.extend(itertools.chain(*map(self._ledger.tasks_in, _ENDED)))
             while not status.is_unreadable and (batch := self._next_batch(status)):

@@ -10,7 +10,7 @@ from .git import Git, ended
 
 FETCHED = "refs/gpuhop/upstream"  # What `sync` took from an address, which has no remote's name.
 MAX_SIZE = 100 << 20  # GitHub refuses a larger file, and warns above half of it.
-_PATIENCE_SECONDS = 15.0
+_TIMEOUT_SECONDS = 15.0
 
 
 class Version(NamedTuple):
@@ -39,7 +39,7 @@ def ask_remotes(git: Git) -> list[str]:
     unattended = git.scratch(GIT_TERMINAL_PROMPT="0")
     for remote in git("remote").split():
         try:
-            tips += unattended("ls-remote", "--heads", "--tags", "--", remote, timeout=_PATIENCE_SECONDS).split()[::2]
+            tips += unattended("ls-remote", "--heads", "--tags", "--", remote, timeout=_TIMEOUT_SECONDS).split()[::2]
         except GpuhopError as error:
             notices.say(f"warning: going by the last fetch from {remote}, which cannot be asked. {error}")
     return list(sizes(git, tips))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ...config import paths
 from ...remote.system.files import Json
 
-_PATIENCE_SECONDS = 2.0
+_TIMEOUT_SECONDS = 2.0
 
 
 def ask(folder: str) -> Callable[[], Json | None]:
@@ -23,7 +23,7 @@ def ask(folder: str) -> Callable[[], Json | None]:
         if git is None:
             return None
         try:
-            lines = os.fsdecode(git.communicate(timeout=_PATIENCE_SECONDS)[0]).splitlines()
+            lines = os.fsdecode(git.communicate(timeout=_TIMEOUT_SECONDS)[0]).splitlines()
         except subprocess.TimeoutExpired:
             git.kill()
             return None

@@ -38,13 +38,13 @@ class Draft(NamedTuple):
     source: sources.Source
     workspace: workspace.Workspace
     smoke_workspace: workspace.Workspace
-    legs: list[launch.Leg]
+    planned: list[launch.PlannedStage]
     options: Options
     parent: Parent | None
 
     @property
     def plan(self) -> Plan:
-        return self.legs[-1].plan
+        return self.planned[-1].plan
 
 
 def prepare(
@@ -52,7 +52,7 @@ def prepare(
     named_job: str | None,
     flags: Options,
     warn: launch.Say,
-    is_errand: bool = False,
+    is_probe: bool = False,
     make: sources.Maker | None = None,
 ) -> Draft:
     """An errand checks its data itself, and not in a stage. `make` gives the tasks, in place of the options."""
@@ -84,7 +84,7 @@ def prepare(
     backend.transport.warm_up()
     commands = [] if make else [task.argv for task in sources.first_tasks(source, _TASKS_TO_INSPECT)]
     words, scripts = [word for argv in commands for word in argv], entry_points.of_job(commands)
-    settings = settings._replace(entries=scripts, checks_data=is_errand)
+    settings = settings._replace(entries=scripts, checks_data=is_probe)
     sources.point_out_gpu_choice(words, settings.setup, warn)
     if settings.smoke and (advice := stages.hard_coded_processes(words)):
         warn(advice)
@@ -111,7 +111,7 @@ def prepare(
         keep=options.get("keep", []),
         inputs=place.inputs,
         done=inheritance.done,
-        stages=[] if is_errand else _stages(backend, folder, settings, place, source, warn),
+        stages=[] if is_probe else _stages(backend, folder, settings, place, source, warn),
         source=find_commit(),
         parent=parent.id if parent else None,
         keeps_edits=is_shell,
@@ -126,26 +126,26 @@ def prepare(
     record = Record(
         job.id, job.name, kind, job.created, job.total, folder, target, os.getcwd(), live_folder, None, job.stages
     )
-    legs = launch.plan(record, job, Submission(1, settings), None, warn)
+    planned = launch.plan(record, job, Submission(1, settings), None, warn)
     if settings.smoke:
-        trial = legs[-2].job._replace(workdir=trial_place.workdir, snapshot=trial_place.snapshot is not None)
-        legs[-2] = legs[-2]._replace(job=trial)
-    return Draft(JobHandle(record), job, source, place, trial_place, legs, options, parent)
+        trial = planned[-2].job._replace(workdir=trial_place.workdir, snapshot=trial_place.snapshot is not None)
+        planned[-2] = planned[-2]._replace(job=trial)
+    return Draft(JobHandle(record), job, source, place, trial_place, planned, options, parent)
 
 
 def submit(draft: Draft, say: launch.Say) -> None:
     handle = draft.handle
     try:
-        for leg in draft.legs:
-            _upload(draft, leg)
-        launch.pull_image(draft.legs, say)
+        for stage in draft.planned:
+            _upload(draft, stage)
+        launch.pull_image(draft.planned, say)
         records.save(handle.record)
     except BaseException:
         _discard(handle)
         raise
     try:
-        launch.submit(draft.legs, force=False)
-    except launch.Unclear:
+        launch.submit(draft.planned, force=False)
+    except launch.SubmissionUnconfirmed:
         raise
     except (GpuhopError, OSError) as error:
         has_stage = isinstance(error, launch.PartlySubmitted)
@@ -206,12 +206,12 @@ def _resolve(
     return target, options, parent
 
 
-def _upload(draft: Draft, leg: launch.Leg) -> None:
-    transport, folder = draft.handle.backend.transport, leg.record.folder
-    place = draft.smoke_workspace if leg.plan.submission.settings.stage == stages.SMOKE else draft.workspace
+def _upload(draft: Draft, stage: launch.PlannedStage) -> None:
+    transport, folder = draft.handle.backend.transport, stage.record.folder
+    place = draft.smoke_workspace if stage.plan.submission.settings.stage == stages.SMOKE else draft.workspace
     # Submission 0 is never run. It lets `resume` submit a job whose client died just before doing so.
-    unsubmitted = leg.plan.submission._replace(number=0).to_json()
-    contents = {paths.JOB: files.pack(leg.job._asdict())}
+    unsubmitted = stage.plan.submission._replace(number=0).to_json()
+    contents = {paths.JOB: files.pack(stage.job._asdict())}
     if place.snapshot:
         contents[paths.MANIFEST] = files.pack(place.snapshot.manifest)
     transport.call(file_access.create_job, folder, transport.runner(), contents, unsubmitted)
@@ -225,8 +225,8 @@ def _upload(draft: Draft, leg: launch.Leg) -> None:
         from . import snapshot
 
         snapshot.send(place.snapshot, transport, folder)
-    if draft.parent and leg.job.parent:
-        draft.parent.hand_on(folder)
+    if draft.parent and stage.job.parent:
+        draft.parent.copy_outputs(folder)
 
 
 def _is_taken_over(handle: JobHandle, has_submitted_a_stage: bool) -> bool:

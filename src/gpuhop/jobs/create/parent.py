@@ -108,10 +108,10 @@ class Parent:
             warn(f"job {self.id} has no outputs for {new}, whose parameters or lines it did not have")
         return _runs(pairs)
 
-    def hand_on(self, folder: str) -> None:
+    def copy_outputs(self, folder: str) -> None:
         from ...remote.jobdir import inherit
 
-        self._handle.backend.transport.call(inherit.hand_on, self._handle.record.folder, folder)
+        self._handle.backend.transport.call(inherit.copy_outputs, self._handle.record.folder, folder)
 
 
 def _match(old: TaskList, old_total: int, new: TaskList, new_total: int) -> Iterator[tuple[int, int]]:

@@ -21,9 +21,9 @@ def run(target: Target, flags: dict[str, Any], yes: bool) -> Iterator[tuple[JobH
     flags = {**_PLAIN, "prepare": None, "smoke": None, "nodes": 1, "requeue": False, "on": target.name, **flags}
     if all(path.startswith("/") for path in flags["data"]):  # No snapshot is needed.
         flags.update({"in-place": True, "workdir": "/"})
-    draft = submit.prepare("run", None, flags, lambda warning: None, is_errand=True)
+    draft = submit.prepare("run", None, flags, lambda warning: None, is_probe=True)
     if draft.plan.rate:
-        confirm.confirm(draft.legs, yes or draft.options.get("yes", False))
+        confirm.confirm(draft.planned, yes or draft.options.get("yes", False))
     output.say(f"asking a small pod on {target.name}")
     submit.submit(draft, output.say)
     handle = draft.handle

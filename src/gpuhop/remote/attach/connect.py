@@ -18,7 +18,7 @@ from ..system.errors import GpuhopError
 from ..system.files import Json
 from . import local_socket, mux
 
-_PATIENCE_SECONDS = 60.0
+_TIMEOUT_SECONDS = 60.0
 _PR_SET_PDEATHSIG = 1
 
 
@@ -31,7 +31,7 @@ def find(folder: str, node: int) -> Optional[Json]:
     """The door of a start that runs. Of several shards, one on this machine comes first."""
     doors = []
     for name in paths.newest_starts(starts.list_starts(folder)):
-        door = starts.read_optional(f"{folder}/{paths.door(name, node)}")
+        door = starts.read_optional(f"{folder}/{paths.attach_address(name, node)}")
         if door and not starts.has_ended(folder, name):
             doors.append(dict(door, start=name))
     return max(doors, key=lambda door: local_socket.is_here(door["socket"]), default=None)
@@ -123,7 +123,7 @@ def _through_port(forwarder: List[str], door: Json, errors: IO[bytes]) -> Iterat
         port = probe.getsockname()[1]
     env = dict(os.environ) if which(forwarder[0]) else login.environment()
     with _running([*forwarder, f"{port}:{door['port']}"], env, errors, errors) as process:
-        until = time.monotonic() + _PATIENCE_SECONDS
+        until = time.monotonic() + _TIMEOUT_SECONDS
         while True:
             try:
                 connection = socket.create_connection(("localhost", port))

@@ -21,7 +21,7 @@ PS1='\\[\\e[1;35m\\](gpuhop {job})\\[\\e[0m\\] \\W \\$ '
 _TERMINFO = ("/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo", "/usr/lib/terminfo")
 
 
-class Room:
+class ExecContext:
     def __init__(self, brief: Json) -> None:
         self.job: str = brief["job"]
         self.workdir: str = brief["workdir"]

@@ -26,8 +26,8 @@ _HEADER = struct.Struct("!IBI")
 
 
 class Channel:
-    def __init__(self, board: "Switchboard", number: int) -> None:
-        self.board = board
+    def __init__(self, multiplexer: "Multiplexer", number: int) -> None:
+        self.multiplexer = multiplexer
         self._number = number
         self._inbox: "queue.Queue[Tuple[int, bytes]]" = queue.Queue()
         self._credit = threading.Semaphore(_FRAMES_UNDER_WAY)
@@ -39,7 +39,7 @@ class Channel:
         if self.is_closed:
             self._credit.release()
             return False
-        self.board.post(self._number, kind, data)
+        self.multiplexer.post(self._number, kind, data)
         return True
 
     def tell(self, message: Json) -> bool:
@@ -51,10 +51,10 @@ class Channel:
         if kind == CLOSE:
             self._inbox.put((CLOSE, b""))
         else:
-            self.board.post(self._number, TAKEN)
+            self.multiplexer.post(self._number, TAKEN)
         return kind, data
 
-    def pour(self, read: Callable[[int], bytes], kind: int = DATA) -> None:
+    def pump(self, read: Callable[[int], bytes], kind: int = DATA) -> None:
         """Send all that there is to read."""
         with contextlib.suppress(OSError):
             for data in iter(lambda: read(CHUNK_BYTES), b""):
@@ -63,20 +63,20 @@ class Channel:
 
     def close(self) -> None:
         if not self.is_closed:
-            self.board.post(self._number, CLOSE)
+            self.multiplexer.post(self._number, CLOSE)
             self.arrive(CLOSE, b"")
 
     def arrive(self, kind: int, data: bytes) -> None:
         if kind == CLOSE:
             self.is_closed = True
-            self.board.channels.pop(self._number, None)
+            self.multiplexer.channels.pop(self._number, None)
         if kind in (TAKEN, CLOSE):
             self._credit.release()
         if kind != TAKEN:
             self._inbox.put((kind, data))
 
 
-class Switchboard:
+class Multiplexer:
     """One end of the stream. Only the client opens channels."""
 
     def __init__(self, reader: IO[bytes], writer: IO[bytes], hang_up: Callable[[], object]) -> None:
@@ -153,7 +153,7 @@ def splice(channel: Channel, connection: socket.socket) -> None:
     """Join a channel to a TCP connection, until both directions have ended."""
 
     def send() -> None:
-        channel.pour(connection.recv)
+        channel.pump(connection.recv)
         channel.send(END)
 
     with contextlib.suppress(OSError):

@@ -16,22 +16,22 @@ from ..system import files
 from ..system.errors import GpuhopError, explain
 from ..system.files import Json
 from . import mux, services, sshd, terminals
-from .context import Room
-from .mux import Channel, Switchboard, in_background
+from .context import ExecContext
+from .mux import Channel, Multiplexer, in_background
 
 _TURN_SECONDS = 0.5
 
 
 def main() -> None:
-    _Doorman(files.loads(sys.stdin.buffer.read())).serve()
+    _AttachServer(files.loads(sys.stdin.buffer.read())).serve()
 
 
-class _Doorman:
+class _AttachServer:
     def __init__(self, brief: Json) -> None:
         self._brief = brief
-        self._room = Room(brief)
-        self._services = services.Services(self._room, f"{brief['folder']}/{paths.STARTS}/{brief['start']}")
-        self._boards: List[Switchboard] = []
+        self._context = ExecContext(brief)
+        self._services = services.Services(self._context, f"{brief['folder']}/{paths.STARTS}/{brief['start']}")
+        self._multiplexers: List[Multiplexer] = []
         self._terminals: List[terminals.Terminal] = []
         self._lock = threading.Lock()
         self._is_closing = False
@@ -42,24 +42,26 @@ class _Doorman:
             signal.signal(signal.Signals["SIG" + name], self._close)
         for fd, family in zip(self._brief["fds"], (socket.AF_UNIX, socket.AF_INET)):
             in_background(self._accept, socket.fromfd(fd, family, socket.SOCK_STREAM))
-        parent, badge = os.getppid(), f"{self._brief['folder']}/{paths.visited(self._brief['start'])}"
+        parent, marker_file = os.getppid(), f"{self._brief['folder']}/{paths.last_attached(self._brief['start'])}"
         while os.getppid() == parent:
             time.sleep(_TURN_SECONDS)
-            if any(board.has_been_used for board in self._boards) or any(t.has_printed for t in self._terminals):
-                for board in self._boards:
-                    board.has_been_used = False
+            if any(multiplexer.has_been_used for multiplexer in self._multiplexers) or any(
+                t.has_printed for t in self._terminals
+            ):
+                for multiplexer in self._multiplexers:
+                    multiplexer.has_been_used = False
                 for terminal in self._terminals:
                     terminal.has_printed = False
-                with contextlib.suppress(OSError), open(badge, "w"):  # For --idle-stop.
+                with contextlib.suppress(OSError), open(marker_file, "w"):  # For --idle-stop.
                     pass
         self._close(0, None)
 
     def _close(self, number: int, frame: object) -> None:
         self._is_closing = True
-        for board in self._boards:
-            board.post(0, mux.BYE)
-        shutil.rmtree(self._room.private, ignore_errors=True)
-        time.sleep(0.05 * len(self._boards))
+        for multiplexer in self._multiplexers:
+            multiplexer.post(0, mux.BYE)
+        shutil.rmtree(self._context.private, ignore_errors=True)
+        time.sleep(0.05 * len(self._multiplexers))
         os._exit(0)  # Which hangs up on every terminal.
 
     def _accept(self, listener: socket.socket) -> None:
@@ -77,26 +79,26 @@ class _Doorman:
                 if not hmac.compare_digest(reader.read(len(token)), token):
                     return
             connection.sendall(mux.HELLO + files.dumps({"network": mux.network()}))
-            board = Switchboard(reader, writer, lambda: connection.shutdown(socket.SHUT_RDWR))
-            self._boards.append(board)
-            board.run(self._answer)
-            self._boards.remove(board)
+            multiplexer = Multiplexer(reader, writer, lambda: connection.shutdown(socket.SHUT_RDWR))
+            self._multiplexers.append(multiplexer)
+            multiplexer.run(self._answer)
+            self._multiplexers.remove(multiplexer)
 
     def _answer(self, channel: Channel, request: Json) -> None:
-        room, wish = self._room, request["wants"]
-        if wish == "program":
+        context, wanted = self._context, request["wants"]
+        if wanted == "program":
             if not self._reattach(channel, request):
                 self._run(channel, request)
             return
         try:
-            if wish == "port":
+            if wanted == "port":
                 mux.splice(channel, self._services.connect(request["port"]))
-            elif wish == "service":
+            elif wanted == "service":
                 channel.tell(self._services.ensure(request["name"], request["argument"]))
-            elif wish == "user":
-                channel.tell({"user": sshd.user(room)})
-            elif wish == "sshd":
-                channel.tell({"exit": terminals.run_piped(room, sshd.command(room, request), channel)})
+            elif wanted == "user":
+                channel.tell({"user": sshd.user(context)})
+            elif wanted == "sshd":
+                channel.tell({"exit": terminals.run_piped(context, sshd.command(context, request), channel)})
             else:
                 raise GpuhopError("the job was submitted by an older gpuhop, which cannot do that")
         except GpuhopError as error:
@@ -114,21 +116,21 @@ class _Doorman:
             return True
 
     def _run(self, channel: Channel, request: Json) -> None:
-        argv = request["argv"] or self._room.shell()
+        argv = request["argv"] or self._context.shell()
         last: Optional[Channel] = channel
         screen = b""
         try:
             if "size" in request:
                 unseen, self._unseen = self._unseen, b""
                 channel.send(mux.DATA, unseen)
-                terminal = terminals.Terminal(self._room, argv, request)
+                terminal = terminals.Terminal(self._context, argv, request)
                 terminal.attach(channel, request["size"])
                 self._terminals.append(terminal)
                 code, last = terminal.run(), terminal.channel
                 self._terminals.remove(terminal)
                 screen = terminal.screen if terminal.is_abandoned else b""
             else:
-                code = terminals.run_piped(self._room, argv, channel)
+                code = terminals.run_piped(self._context, argv, channel)
         except OSError as error:
             channel.send(mux.ERRORS, os.fsencode(f"gpuhop: cannot run {explain(error, argv[0])}\n"))
             code = 127 if isinstance(error, FileNotFoundError) else 126

@@ -11,13 +11,13 @@ from typing import Dict, List, Optional, Tuple
 
 from ..jobdir.starts import last_words
 from ..system import ownership, sockets
-from ..system.commands import ask
+from ..system.commands import run_command
 from ..system.errors import GpuhopError
 from ..system.files import Json
 from ..system.ports import Port
-from .context import Room
+from .context import ExecContext
 
-_PATIENCE_SECONDS = 600.0  # uv may have to download it.
+_TIMEOUT_SECONDS = 600.0  # uv may have to download it.
 
 
 def _connect(port: int) -> socket.socket:
@@ -33,8 +33,8 @@ def _connect(port: int) -> socket.socket:
 
 
 class Services:
-    def __init__(self, room: Room, logs: str) -> None:
-        self._room = room
+    def __init__(self, context: ExecContext, logs: str) -> None:
+        self._context = context
         self._logs = logs
         self._lock = threading.Lock()
         self._running: Dict[Tuple[str, str], Tuple["subprocess.Popen[bytes]", Port, Json]] = {}
@@ -70,8 +70,8 @@ class Services:
             env, facts = {}, {"path": ""}
         path = f"{self._logs}/{name}.log"
         with open(path, "ab") as log:
-            process = self._room.start(argv, env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        until = time.monotonic() + _PATIENCE_SECONDS
+            process = self._context.start(argv, env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        until = time.monotonic() + _TIMEOUT_SECONDS
         while process.poll() is None and time.monotonic() < until:
             with socket.socket() as probe:
                 if not probe.connect_ex(("127.0.0.1", port)) and sockets.is_ours(probe):
@@ -83,35 +83,40 @@ class Services:
         raise GpuhopError(f"{name} did not start: {last_words(path, 3) or 'it said nothing'}")
 
     def _jupyter(self, port: int, project: str) -> Tuple[List[str], Dict[str, str], Json]:
-        room, token = self._room, os.urandom(24).hex()
+        context, token = self._context, os.urandom(24).hex()
         argv = self._program("jupyter-lab", "jupyterlab")
         argv += ["--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}", "--ServerApp.port_retries=0"]
         facts: Json = {"path": f"/lab?token={token}"}
         kernel, name = self._kernel(), re.sub(r"[^a-z0-9._-]", "-", project.lower())
         if kernel:
             spec = {"argv": kernel + ["-f", "{connection_file}"], "display_name": project, "language": "python"}
-            room.write(f"jupyter/kernels/{name}/kernel.json", json.dumps(spec))
+            context.write(f"jupyter/kernels/{name}/kernel.json", json.dumps(spec))
             argv.append(f"--MappingKernelManager.default_kernel_name={name}")
         else:
             self._warnings.append("the project's Python lacks ipykernel, so it is no kernel. Install that there, or uv")
         # The token stays off the command line, and out of the home folder.
-        folders = os.pathsep.join(filter(None, [f"{room.private}/jupyter", room.env.get("JUPYTER_PATH")]))
-        return argv, {"JUPYTER_TOKEN": token, "JUPYTER_PATH": folders, "JUPYTER_RUNTIME_DIR": room.private}, facts
+        folders = os.pathsep.join(filter(None, [f"{context.private}/jupyter", context.env.get("JUPYTER_PATH")]))
+        return argv, {"JUPYTER_TOKEN": token, "JUPYTER_PATH": folders, "JUPYTER_RUNTIME_DIR": context.private}, facts
 
     def _kernel(self) -> Optional[List[str]]:
-        launcher, uv, lock = ["-m", "ipykernel_launcher"], self._room.find("uv"), self._nearest("uv.lock")
+        launcher, uv, lock = ["-m", "ipykernel_launcher"], self._context.find("uv"), self._nearest("uv.lock")
         if uv and lock:
             return [uv, "run", "--project", os.path.dirname(lock), "--with", "ipykernel", "python", *launcher]
-        python = self._nearest(".venv/bin/python") or self._room.find("python3")
-        if python and not ask([python, "-c", "import ipykernel_launcher"], _PATIENCE_SECONDS, env=self._room.env).code:
+        python = self._nearest(".venv/bin/python") or self._context.find("python3")
+        if (
+            python
+            and not run_command(
+                [python, "-c", "import ipykernel_launcher"], _TIMEOUT_SECONDS, env=self._context.env
+            ).code
+        ):
             return [python, *launcher]
         if python and uv:
             return [uv, "run", "--no-project", "--python", python, "--with", "ipykernel", "python", *launcher]
         return None
 
     def _program(self, program: str, package: str) -> List[str]:
-        found, uv = self._nearest(f".venv/bin/{program}") or self._room.find(program), self._room.find("uv")
-        if self._room.is_wrapped or not (found or uv):
+        found, uv = self._nearest(f".venv/bin/{program}") or self._context.find(program), self._context.find("uv")
+        if self._context.is_wrapped or not (found or uv):
             raise GpuhopError(
                 "".join(f"{warning}\n" for warning in self._warnings)
                 + f"{program} is not in the job's environment, and neither is uv. "
@@ -121,7 +126,7 @@ class Services:
 
     def _nearest(self, name: str) -> Optional[str]:
         """In the working folder or above it, within the project."""
-        folder = self._room.workdir
+        folder = self._context.workdir
         while not (os.path.exists(f"{folder}/{name}") and self._may_run(folder, name)):
             is_top = any(os.path.exists(f"{folder}/{mark}") for mark in (".git", "../job.json"))
             if is_top or folder == "/":
@@ -131,7 +136,7 @@ class Services:
 
     def _may_run(self, folder: str, name: str) -> bool:
         found = os.path.join(folder, name.partition("/")[0])
-        owner = ownership.stranger(found, self._room.workdir)
+        owner = ownership.stranger(found, self._context.workdir)
         if owner:
             self._warnings.append(f"{found} is ignored, since it belongs to another user ({owner})")
         return not owner

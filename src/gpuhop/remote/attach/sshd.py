@@ -12,14 +12,14 @@ from ..system import files
 from ..system.commands import which
 from ..system.errors import GpuhopError
 from ..system.files import Json
-from .context import Room
+from .context import ExecContext
 
 _SFTP_FOLDERS = "/usr/lib/openssh:/usr/libexec/openssh:/usr/lib/ssh:/usr/libexec/ssh:/usr/libexec"
 
 
-def user(room: Room) -> str:
+def user(context: ExecContext) -> str:
     """Refuses a job in which sshd cannot work."""
-    _program(room)
+    _program(context)
     try:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
@@ -28,23 +28,23 @@ def user(room: Room) -> str:
         ) from None
 
 
-def command(room: Room, keys: Json) -> List[str]:
+def command(context: ExecContext, keys: Json) -> List[str]:
     if not os.getuid():
         with contextlib.suppress(OSError):
             os.makedirs("/run/sshd", exist_ok=True)
     folder = os.urandom(4).hex()
-    place = files.dumps({"env": room.env, "workdir": room.workdir, "shell": room.shell()})
+    place = files.dumps({"env": context.env, "workdir": context.workdir, "shell": context.shell()})
     session = [
         sys.executable,
         "-I",
         "-S",
         sys.argv[0],
         "ssh-session",
-        room.write(f"{folder}/place", os.fsdecode(place)),
+        context.write(f"{folder}/place", os.fsdecode(place)),
     ]
     config = {
-        "HostKey": room.write(f"{folder}/host", keys["host_key"]),
-        "AuthorizedKeysFile": room.write(f"{folder}/keys", keys["public_key"]),
+        "HostKey": context.write(f"{folder}/host", keys["host_key"]),
+        "AuthorizedKeysFile": context.write(f"{folder}/keys", keys["public_key"]),
         "AuthenticationMethods": "publickey",
         "PermitRootLogin": "prohibit-password",
         "StrictModes": "no",
@@ -54,7 +54,7 @@ def command(room: Room, keys: Json) -> List[str]:
         "ForceCommand": "exec " + " ".join(map(shlex.quote, session)),
     }
     text = "".join(f"{key} {value}\n" for key, value in config.items())
-    return [_program(room), "-i", "-e", "-f", room.write(f"{folder}/config", text)]
+    return [_program(context), "-i", "-e", "-f", context.write(f"{folder}/config", text)]
 
 
 def session(path: str) -> None:
@@ -68,8 +68,8 @@ def session(path: str) -> None:
     os.execvpe(argv[0], argv, {**place["env"], **own})
 
 
-def _program(room: Room) -> str:
-    found = None if room.is_wrapped else room.find("sshd") or which("sshd", "/usr/sbin:/sbin:/usr/local/sbin")
+def _program(context: ExecContext) -> str:
+    found = None if context.is_wrapped else context.find("sshd") or which("sshd", "/usr/sbin:/sbin:/usr/local/sbin")
     if not found:
         raise GpuhopError(
             "--ssh needs sshd and Python where the job runs. Use an image with openssh-server, "

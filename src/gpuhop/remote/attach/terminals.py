@@ -14,16 +14,16 @@ from typing import List, Optional
 
 from ..system import processes
 from ..system.files import Json, loads
-from .context import Room
+from .context import ExecContext
 from .mux import CHUNK_BYTES, CLOSE, DATA, END, ERRORS, MESSAGE, PING_SECONDS, Channel, in_background
 
 _REPLAYED_BYTES = 32 << 10
 
 
-def run_piped(room: Room, argv: List[str], channel: Channel) -> int:
+def run_piped(context: ExecContext, argv: List[str], channel: Channel) -> int:
     """It is hung up on if the client goes first."""
     pipe = subprocess.PIPE
-    process = room.start(argv, {}, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0)
+    process = context.start(argv, {}, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0)
     assert process.stdout and process.stderr
 
     def feed() -> None:
@@ -38,7 +38,7 @@ def run_piped(room: Room, argv: List[str], channel: Channel) -> int:
 
     in_background(feed)
     pumps = [
-        in_background(channel.pour, functools.partial(os.read, stream.fileno()), kind)
+        in_background(channel.pump, functools.partial(os.read, stream.fileno()), kind)
         for stream, kind in ((process.stdout, DATA), (process.stderr, ERRORS))
     ]
     for pump in [*pumps, in_background(process.wait)]:
@@ -50,12 +50,12 @@ def run_piped(room: Room, argv: List[str], channel: Channel) -> int:
 
 
 class Terminal:
-    def __init__(self, room: Room, argv: List[str], request: Json) -> None:
+    def __init__(self, context: ExecContext, argv: List[str], request: Json) -> None:
         self._master, slave = os.openpty()
         self._resize(request["size"])
         try:
-            more = {"TERM": room.known_terminal(request["term"])}
-            self._process = room.start(argv, more, _take_terminal, stdin=slave, stdout=slave, stderr=slave)
+            more = {"TERM": context.known_terminal(request["term"])}
+            self._process = context.start(argv, more, _take_terminal, stdin=slave, stdout=slave, stderr=slave)
         except OSError:
             os.close(self._master)
             raise
@@ -70,7 +70,7 @@ class Terminal:
     def is_abandoned(self) -> bool:
         """Also if its client has gone silent, as a laptop does that is closed."""
         channel = self.channel
-        return channel is not None and (channel.is_closed or channel.board.silent_for > 2.5 * PING_SECONDS)
+        return channel is not None and (channel.is_closed or channel.multiplexer.silent_for > 2.5 * PING_SECONDS)
 
     def attach(self, channel: Channel, size: List[int]) -> None:
         with self._lock:

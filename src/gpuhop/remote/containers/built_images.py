@@ -34,7 +34,7 @@ def node_architectures(partition: Optional[str]) -> List[str]:
     wanted = set(partition.split(",") if partition else marked)
     answer = commands.run(["scontrol", "--oneliner", "show", "nodes"])
     if answer.code:
-        raise GpuhopError(f"Slurm cannot tell the nodes' architecture: {answer.words[-1500:]}")
+        raise GpuhopError(f"Slurm cannot tell the nodes' architecture: {answer.output[-1500:]}")
     nodes = [dict(re.findall(r"(?<!\S)(Arch|Partitions|Gres)=(\S+)", line)) for line in answer.out.splitlines()]
     nodes = [node for node in nodes if not wanted or wanted & set(node.get("Partitions", "").split(","))]
     nodes = [node for node in nodes if "gpu" in node.get("Gres", "")] or nodes
@@ -67,12 +67,12 @@ def make_ready(root: str, names: List[str], image_id: str, architecture: str, ru
     if runtime == "edf":
         files.write_atomically(f"{build}.toml", f"image = {json.dumps(build + suffix, ensure_ascii=False)}\n".encode())
         suffix = ".toml"
-    link, draft = stem + suffix, f"{stem}{suffix}.{os.urandom(4).hex()}"
+    link, tmp = stem + suffix, f"{stem}{suffix}.{os.urandom(4).hex()}"
     if os.path.isfile(link) and not os.path.islink(link):
         with contextlib.suppress(OSError):  # A second name keeps it whole for the jobs that have it open.
             os.link(link, f"{stem}.{_PULLED}{suffix}")
-    os.symlink(os.path.basename(build + suffix), draft)
-    os.replace(draft, link)
+    os.symlink(os.path.basename(build + suffix), tmp)
+    os.replace(tmp, link)
     _prune(root, stem, build, names)
     return link
 

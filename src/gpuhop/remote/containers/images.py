@@ -8,7 +8,7 @@ from typing import List, Mapping, Optional
 
 from ..jobdir.spec import Job, Settings
 from ..system import login
-from ..system.commands import Answer, ask
+from ..system.commands import Completed, run_command
 from ..system.errors import GpuhopError
 from ..system.files import Json, known_fields
 
@@ -23,11 +23,13 @@ case $help in *--environment=*) echo found edf;; esac
 """
 
 
-def after_setup(setup: List[str], script: str, timeout: float, env: Optional[Mapping[str, str]] = None) -> Answer:
+def after_setup(setup: List[str], script: str, timeout: float, env: Optional[Mapping[str, str]] = None) -> Completed:
     """Run bash as the job will: the target's setup may be what provides a runtime."""
     login.adopt()
     steps = "".join(f"eval {shlex.quote(command)}\n" for command in setup)
-    return ask(["bash", "-c", f"set -e\n{steps}set +e\n{script}"], timeout, env=dict(env or os.environ, SHLVL="1"))
+    return run_command(
+        ["bash", "-c", f"set -e\n{steps}set +e\n{script}"], timeout, env=dict(env or os.environ, SHLVL="1")
+    )
 
 
 def runtimes(setup: List[str]) -> List[str]:
@@ -112,32 +114,32 @@ def pull_into_file(root: str, image: str, path: str, setup: List[str], architect
     from . import runtime_commands
 
     suffix = os.path.splitext(path)[1]
-    draft = f"{path}.{os.urandom(4).hex()}{suffix}"
+    tmp = f"{path}.{os.urandom(4).hex()}{suffix}"
     machine = _MACHINES.get(architecture or "", architecture)
     is_foreign = machine not in (None, os.uname().machine)  # Older versions lack the flag.
     if suffix == ".sqsh":
         script = "enroot import"
         arguments = ["--arch", str(machine)] * is_foreign
         # Enroot knows Docker Hub only as the registry that is left out.
-        arguments += ["--output", draft, "docker://" + re.sub(r"^docker\.io#", "", runtime_commands.pyxis_name(image))]
+        arguments += ["--output", tmp, "docker://" + re.sub(r"^docker\.io#", "", runtime_commands.pyxis_name(image))]
     else:
         script = f"export APPTAINER_CACHEDIR=${{APPTAINER_CACHEDIR:-{shlex.quote(f'{root}/cache/apptainer')}}}\n"
         script += '"$(command -v apptainer || command -v singularity || echo apptainer)" pull'
         arguments = ["--arch", str(architecture)] * is_foreign
-        arguments += [draft, image if "://" in image else f"docker://{image}"]
+        arguments += [tmp, image if "://" in image else f"docker://{image}"]
     os.makedirs(os.path.dirname(path), exist_ok=True)
     try:
         _pull(image, " ".join([script, *map(shlex.quote, arguments)]), setup)
-        os.replace(draft, path)
+        os.replace(tmp, path)
     finally:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)
+            os.unlink(tmp)
 
 
 def _pull(image: str, script: str, setup: List[str]) -> None:
     answer = after_setup(setup, script, _PULL_SECONDS)
     if answer.code:
-        raise GpuhopError(f"cannot pull {image} on {os.uname().nodename}:\n{answer.words[-1500:]}")
+        raise GpuhopError(f"cannot pull {image} on {os.uname().nodename}:\n{answer.output[-1500:]}")
 
 
 def _pinned(folder: str, image: str, runtime: str) -> str:

@@ -5,7 +5,7 @@ import os
 import re
 from typing import Dict, List, Mapping, NamedTuple, Sequence
 
-from ..system.commands import ask, which
+from ..system.commands import run_command, which
 from ..system.errors import GpuhopError
 
 ENGINES = ("docker", "podman")
@@ -78,10 +78,12 @@ def remove(runtime: str, labels: Sequence[str]) -> None:
     """An engine's container outlives a client that was killed."""
     if runtime in ENGINES:
         with contextlib.suppress(GpuhopError, OSError):
-            found = ask([runtime, "ps", "--all", "--quiet", *(f"--filter=label={label}" for label in labels)], 60)
+            found = run_command(
+                [runtime, "ps", "--all", "--quiet", *(f"--filter=label={label}" for label in labels)], 60
+            )
             if found.out.split() and not found.code:
-                ask([runtime, "kill", *found.out.split()], 60)
-                ask([runtime, "rm", "--force", *found.out.split()], 60)
+                run_command([runtime, "kill", *found.out.split()], 60)
+                run_command([runtime, "rm", "--force", *found.out.split()], 60)
 
 
 def without_scheme(image: str) -> str:

@@ -13,11 +13,11 @@ from ..system.files import Json, dumps, loads
 from . import lock_files, lock_sockets, nvidia
 from .pool import Gpu
 
-_TICKET_LIFE_SECONDS = 10.0
+_QUEUE_ENTRY_LIFE_SECONDS = 10.0
 _LOCK_TRIES = 20
 
 
-class _Claim(NamedTuple):
+class _Lock(NamedTuple):
     """Either lock is enough. The file's is the one that the first release's runners know."""
 
     fd: Optional[int]
@@ -29,7 +29,7 @@ class Grant(NamedTuple):
     obstacles: List[str]  # Why the others could not be had.
 
 
-class Claims:
+class GpuLocks:
     """Every holder has a shared lock. A GPU is free if an exclusive one can be had for a moment."""
 
     def __init__(self, job_id: str, environ: Mapping[str, str]) -> None:
@@ -38,8 +38,8 @@ class Claims:
         # Two allocations on a node can both see a GPU 0, and a job inside a task divides that task's GPUs.
         enclosing = [environ.get(name, "") for name in ("SLURM_JOB_ID", "GPUHOP_JOB")]
         self._scope = _plain("+".join([os.uname().nodename] + enclosing))
-        self._ticket = f"{self._scope}.waits.{time.time():.6f}.{job_id}"
-        self._held: Dict[str, _Claim] = {}
+        self._queue_entry = f"{self._scope}.waits.{time.time():.6f}.{job_id}"
+        self._held: Dict[str, _Lock] = {}
         self._promised_since: Dict[str, float] = {}
 
     def take(self, candidates: Sequence[Gpu], least: int, most: int, step: int, share: bool) -> Grant:
@@ -77,33 +77,33 @@ class Claims:
                 fcntl.flock(claim.fd, fcntl.LOCK_UN)  # Closing would not do if a daemon of the task's kept a copy.
                 os.close(claim.fd)
 
-    def stand_in_line(self, candidates: Sequence[Gpu], least: int) -> None:
+    def enqueue(self, candidates: Sequence[Gpu], least: int) -> None:
         """Tell later jobs what this one waits for. The ticket lapses unless this is repeated."""
-        fd = lock_files.open_file(self._folder, self._ticket, create=True)
+        fd = lock_files.open_file(self._folder, self._queue_entry, create=True)
         if fd is not None:
             lock_files.write(fd, dumps({"keys": [gpu.key for gpu in candidates], "least": least}))
             os.close(fd)
 
-    def leave_line(self) -> None:
+    def dequeue(self) -> None:
         with contextlib.suppress(OSError):
-            os.unlink(os.path.join(self._folder, self._ticket))
+            os.unlink(os.path.join(self._folder, self._queue_entry))
 
-    def tickets(self) -> Dict[str, Json]:
+    def queue_entries(self) -> Dict[str, Json]:
         """Return those of the jobs that wait, by name, oldest first."""
         names = [name for name in lock_files.names(self._folder) if name.startswith(self._scope + ".waits.")]
-        return {name: ticket for name, ticket in zip(names, map(self._read_ticket, names)) if ticket}
+        return {name: entry for name, entry in zip(names, map(self._read_queue_entry, names)) if entry}
 
-    def _read_ticket(self, name: str) -> Optional[Json]:
+    def _read_queue_entry(self, name: str) -> Optional[Json]:
         fd = lock_files.open_file(self._folder, name, create=False)
         if fd is None:
             return None
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(fd, "rb") as file:
-            if abs(time.time() - os.fstat(fd).st_mtime) > _TICKET_LIFE_SECONDS:
+            if abs(time.time() - os.fstat(fd).st_mtime) > _QUEUE_ENTRY_LIFE_SECONDS:
                 os.unlink(os.path.join(self._folder, name))
                 return None
-            ticket = loads(file.readline(lock_files.LARGEST_BYTES))
-            if isinstance(ticket["least"], int):
-                return {"keys": list(map(str, ticket["keys"])), "least": ticket["least"]}
+            entry = loads(file.readline(lock_files.LARGEST_BYTES))
+            if isinstance(entry["least"], int):
+                return {"keys": list(map(str, entry["keys"])), "least": entry["least"]}
         return None
 
     def _held_by_others(self, gpus: Sequence[Gpu]) -> Dict[str, str]:
@@ -128,7 +128,7 @@ class Claims:
         if fd is not None and not share and _is_held_by_a_job(fd):
             os.close(fd)
             return False
-        claim = self._held[gpu.key] = _Claim(fd, lock_sockets.hold(self._socket_name(gpu), self._job_id))
+        claim = self._held[gpu.key] = _Lock(fd, lock_sockets.hold(self._socket_name(gpu), self._job_id))
         if fd is None and claim.socket is None:
             raise GpuhopError(
                 f"cannot claim GPU {gpu.label}: {self._folder}/{self._file_name(gpu)} cannot be used. "
@@ -144,14 +144,14 @@ class Claims:
     def _owed_to_earlier_jobs(self, free: Set[str]) -> Dict[str, str]:
         """An earlier job goes first if it could start now. One that could not holds nobody up."""
         owed: Dict[str, str] = {}
-        for name, ticket in self.tickets().items():
-            keys = [key for key in ticket["keys"] if key in free and key not in owed][: ticket["least"]]
-            if len(keys) == ticket["least"] and (name < self._ticket or self._held):
+        for name, entry in self.queue_entries().items():
+            keys = [key for key in entry["keys"] if key in free and key not in owed][: entry["least"]]
+            if len(keys) == entry["least"] and (name < self._queue_entry or self._held):
                 owed.update(dict.fromkeys(keys, f"is promised to gpuhop job {_plain(name.rpartition('.')[2])}"))
         # A job takes a free GPU within a second, so a ticket that goes on asking for one is no job's.
         now = time.monotonic()
         self._promised_since = {key: self._promised_since.get(key, now) for key in owed}
-        return {key: why for key, why in owed.items() if now - self._promised_since[key] < _TICKET_LIFE_SECONDS}
+        return {key: why for key, why in owed.items() if now - self._promised_since[key] < _QUEUE_ENTRY_LIFE_SECONDS}
 
     def _file_name(self, gpu: Gpu) -> str:
         return f"{self._scope}.{_plain(gpu.key)}"

@@ -7,7 +7,7 @@ from typing import Dict, List, Optional, Sequence, Set
 
 from ..stopping import shutdown
 from ..system import processes
-from ..system.commands import Answer, ask
+from ..system.commands import Completed, run_command
 from ..system.errors import GpuhopError
 from ..system.files import list_folder, read_bytes
 
@@ -49,7 +49,7 @@ class Daemon:
     def servers(self) -> Optional[List[str]]:
         """None if the daemon does not answer. A server appears when the first client does."""
         answer = self._tell("get_server_list")
-        if answer.code or "Cannot find" in answer.words:
+        if answer.code or "Cannot find" in answer.output:
             return None
         return [word for word in answer.out.split() if word.isdigit()]
 
@@ -116,11 +116,11 @@ class Daemon:
     def _environment(self) -> Dict[str, str]:
         return dict(os.environ, **self.variables)
 
-    def _tell(self, command: str) -> Answer:
+    def _tell(self, command: str) -> Completed:
         try:
-            return ask([CONTROL], _COMMAND_SECONDS, command + "\n", self._environment())
+            return run_command([CONTROL], _COMMAND_SECONDS, command + "\n", self._environment())
         except (GpuhopError, OSError) as error:
-            return Answer(1, "", str(error))
+            return Completed(1, "", str(error))
 
 
 def _prefix(owner: str) -> str:

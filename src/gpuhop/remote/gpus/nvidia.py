@@ -4,7 +4,7 @@ import os
 import re
 from typing import Dict, List, NamedTuple, Optional, Tuple
 
-from ..system.commands import Answer, ask, which
+from ..system.commands import Completed, run_command, which
 from ..system.errors import GpuhopError
 
 _TIMEOUT_SECONDS = 60.0
@@ -46,12 +46,12 @@ def cards() -> List[Card]:
     if not which("nvidia-smi"):
         return []
     answer = _smi("--query-gpu=index,uuid,pci.bus_id,compute_mode,name", _CSV)
-    if "No devices were found" in answer.words:
+    if "No devices were found" in answer.output:
         return []
     found = parse_cards(answer.out)
     if answer.code or (not found and answer.out.strip()):
         raise GpuhopError(
-            f"the NVIDIA driver on {os.uname().nodename} is not working. nvidia-smi says:\n{answer.words}\n"
+            f"the NVIDIA driver on {os.uname().nodename} is not working. nvidia-smi says:\n{answer.output}\n"
             "Repair the driver (after an upgrade, a reboot does), or run without GPUs: -g 0"
         )
     return found
@@ -120,6 +120,6 @@ def _cells(line: str, most: int) -> List[str]:
     return ["" if cell.strip().startswith("[") else cell.strip() for cell in line.split(",", most - 1)]
 
 
-def _smi(*arguments: str, timeout: float = _TIMEOUT_SECONDS) -> Answer:
+def _smi(*arguments: str, timeout: float = _TIMEOUT_SECONDS) -> Completed:
     # An image may lack it, when the GPUs were found outside.
-    return ask(["nvidia-smi", *arguments], timeout) if which("nvidia-smi") else Answer(1, "", "")
+    return run_command(["nvidia-smi", *arguments], timeout) if which("nvidia-smi") else Completed(1, "", "")

@@ -8,7 +8,7 @@ from typing import Optional
 
 from ..gpus import locks, nvidia, pool
 from ..system import login
-from ..system.commands import ask
+from ..system.commands import run_command
 from ..system.files import Json
 
 _QUOTA_SECONDS = 120.0
@@ -21,7 +21,7 @@ def box() -> Json:
     gpus = pool.discover(os.environ).gpus
     if not gpus:
         return {"nodes": [], "waiting": 0, "notes": []}
-    onlooker, loads = locks.Claims("onlooker", os.environ), nvidia.loads()
+    onlooker, loads = locks.GpuLocks("onlooker", os.environ), nvidia.loads()
     obstacles = onlooker.take(gpus, least=0, most=0, step=1, share=False).obstacles
     parts, holders, notes = [], [], []
     for gpu in gpus:
@@ -41,7 +41,7 @@ def box() -> Json:
             free = 1
         parts.append({"type": gpu.name or None, "free": free, "total": 1})
     node = {"name": os.uname().nodename, "state": "up", "gpus": parts, "holders": holders}
-    return {"nodes": [node], "waiting": len(onlooker.tickets()), "notes": sorted(set(notes))}
+    return {"nodes": [node], "waiting": len(onlooker.queue_entries()), "notes": sorted(set(notes))}
 
 
 def _owner(obstacle: str) -> Optional[str]:
@@ -52,6 +52,6 @@ def _owner(obstacle: str) -> Optional[str]:
 
 
 def quota(command: str) -> str:
-    answer = ask(["bash", "-c", command], _QUOTA_SECONDS, env=login.environment() if login.is_remote else None)
+    answer = run_command(["bash", "-c", command], _QUOTA_SECONDS, env=login.environment() if login.is_remote else None)
     said = "\n".join(filter(None, (answer.out.rstrip(), answer.err.rstrip())))[-4000:]
     return f"{said}\n(exit code {answer.code})".lstrip("\n") if answer.code else said

@@ -25,7 +25,7 @@ def discover() -> Json:
     if has_slurm:
         answer = commands.run(["sinfo", "-h", "-o", "%P|%l|%G"])
         if answer.code:
-            raise GpuhopError(f"Slurm is installed on {facts['host']}, but sinfo says: {answer.words}")
+            raise GpuhopError(f"Slurm is installed on {facts['host']}, but sinfo says: {answer.output}")
         query = ["sacctmgr", "-n", "-P", "show", "associations", f"user={commands.user()}", "format=account"]
         accounts = commands.run(query)
         facts.update(
@@ -59,7 +59,7 @@ def describe_gpus() -> str:
     return ", ".join(f"{names.count(name)} x {name}" for name in sorted(set(names))) or "none"
 
 
-def prove_root(root: str) -> int:
+def check_root(root: str) -> int:
     """Returns the free bytes."""
     os.makedirs(root, exist_ok=True)
     probe = f"{root}/.probe-{os.getpid()}"
@@ -68,27 +68,27 @@ def prove_root(root: str) -> int:
     return _free_bytes(root)
 
 
-def prove_setup(setup: List[str]) -> str:
+def check_setup(setup: List[str]) -> str:
     answer = images.after_setup(setup, "true", 300)
     if answer.code:
-        raise GpuhopError(answer.words)
+        raise GpuhopError(answer.output)
     return "runs"
 
 
-def prove_runtime(setup: List[str], runtime: str) -> str:
+def check_runtime(setup: List[str], runtime: str) -> str:
     if runtime not in images.runtimes(setup):
         raise GpuhopError(f"{runtime} was not found")
     if runtime in ("docker", "podman"):
         answer = images.after_setup(setup, f"{runtime} info >/dev/null", 120)
         if answer.code:
-            raise GpuhopError(answer.words)
+            raise GpuhopError(answer.output)
     return runtime
 
 
-def prove_request(script: str) -> str:
+def check_request(script: str) -> str:
     answer = commands.sbatch(script, "--test-only")
     if answer.code:
-        raise GpuhopError(answer.err.strip() or answer.words)
+        raise GpuhopError(answer.err.strip() or answer.output)
     return "a job with the target's settings would be accepted"
 
 

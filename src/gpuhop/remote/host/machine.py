@@ -86,7 +86,7 @@ def _has_started(folder: str, number: int) -> bool:
 
 def cancel(folder: str, number: int) -> None:
     """Stop a submission, and wait until its runner and all its processes on this host are gone."""
-    from ..runner.orphans import end_survivors
+    from ..runner.orphans import end_orphans
 
     settings = parse_submission(files.read_json(f"{folder}/{paths.submission(number)}")).settings
     submissions.mark_cancelled(folder, number)
@@ -105,4 +105,4 @@ def cancel(folder: str, number: int) -> None:
             time.sleep(0.02)
     if starts.runner_is_alive(folder, names[-1]) is False:
         login.adopt()
-        end_survivors(folder, names, settings)
+        end_orphans(folder, names, settings)

@@ -9,7 +9,7 @@ from ..checks.findings import Finding
 from ..jobdir import paths, starts
 from ..jobdir.spec import Settings
 from ..system import files, login
-from ..system.commands import ask
+from ..system.commands import run_command
 from ..system.files import Json
 
 _TIMEOUT_SECONDS = 120.0
@@ -32,8 +32,10 @@ def is_prepared(folder: str, found: List[str], settings: Json) -> bool:
 
 
 def quota(command: str) -> List[Finding]:
-    answer = ask(["bash", "-c", command], _TIMEOUT_SECONDS, env=login.environment() if login.is_remote else None)
-    return environment.quota(command, answer.code, answer.words)
+    answer = run_command(
+        ["bash", "-c", command], _TIMEOUT_SECONDS, env=login.environment() if login.is_remote else None
+    )
+    return environment.quota(command, answer.code, answer.output)
 
 
 def describe(setup: Sequence[str]) -> Optional[Json]:
@@ -43,10 +45,10 @@ def describe(setup: Sequence[str]) -> Optional[Json]:
     login.adopt()
     env = dict(os.environ)
     if setup:
-        said = ask(["bash", "-c", "{\n" + "\n".join(setup) + "\n} >&2; env -0"], _TIMEOUT_SECONDS).out
+        said = run_command(["bash", "-c", "{\n" + "\n".join(setup) + "\n} >&2; env -0"], _TIMEOUT_SECONDS).out
         env = dict(entry.partition("=")[::2] for entry in said.split("\0") if "=" in entry) or env
     argv = environment_probe.command([], env, os.getcwd(), [], None)
-    return environment_probe.parse(os.fsencode(ask(argv, _TIMEOUT_SECONDS, env=env).out)) if argv else None
+    return environment_probe.parse(os.fsencode(run_command(argv, _TIMEOUT_SECONDS, env=env).out)) if argv else None
 
 
 def python_version(setup: List[str], python: str) -> str:
@@ -70,9 +72,9 @@ def look(folder: str, number: int, names: List[str], logs: List[str]) -> Json:
     written = [os.path.getmtime(f"{folder}/{log}") for log in logs if os.path.exists(f"{folder}/{log}")]
     token, until = os.urandom(8).hex(), time.monotonic() + _LOOK_SECONDS
     quiet = max(time.time() - max(written), 0.0) if written else None
-    files.write_atomically(f"{folder}/{paths.look_request(number)}", token.encode(), sync=False)
+    files.write_atomically(f"{folder}/{paths.inspection_request(number)}", token.encode(), sync=False)
     while True:
-        answers = [starts.read_optional(f"{folder}/{paths.look(name)}") or {} for name in names]
+        answers = [starts.read_optional(f"{folder}/{paths.inspection(name)}") or {} for name in names]
         fresh = [answer for answer in answers if answer.get("token") == token]
         if len(fresh) + sum(starts.has_ended(folder, name) for name in names) >= len(names) or time.monotonic() > until:
             return {"quiet": quiet, "nodes": [node for answer in fresh for node in answer["nodes"]]}

@@ -12,48 +12,48 @@ from .shard_state import read_job
 from .spec import Job
 
 
-def hand_on(source: str, folder: str) -> None:
+def copy_outputs(source: str, folder: str) -> None:
     """Copy each task's files to the task that matches it. The new job will put its own code on top."""
     job = read_job(folder)
-    heirs = None
+    new_numbers = None
     if job.matched is not None:
-        heirs = {str(old + n): str(new + n) for new, old, count in job.matched for n in range(count)}
+        new_numbers = {str(old + n): str(new + n) for new, old, count in job.matched for n in range(count)}
     for path, info in written(source):
-        name = _renumbered(path, heirs)
+        name = _renumbered(path, new_numbers)
         if name and (stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode)):
             copy = f"{folder}/{name}" if name.startswith(paths.OUT + "/") else f"{folder}/{paths.SEED}/{name}"
             os.makedirs(os.path.dirname(copy), exist_ok=True)
             if stat.S_ISLNK(info.st_mode):
-                os.symlink(_moved(os.readlink(f"{source}/{path}"), source, folder, heirs), copy)
+                os.symlink(_moved(os.readlink(f"{source}/{path}"), source, folder, new_numbers), copy)
             else:
                 shutil.copy2(f"{source}/{path}", copy)
-    if heirs and job.done:
-        _carry_logs(source, folder, job, heirs)
+    if new_numbers and job.done:
+        _carry_logs(source, folder, job, new_numbers)
 
 
-def _renumbered(path: str, heirs: Optional[Dict[str, str]]) -> Optional[str]:
+def _renumbered(path: str, new_numbers: Optional[Dict[str, str]]) -> Optional[str]:
     """Return the path in the new job, or None for a file of a task that it does not have."""
     top, task, *rest = (path + "/").split("/")
-    if heirs is None or top not in (paths.OUT, paths.WORK) or not task.isdigit():
+    if new_numbers is None or top not in (paths.OUT, paths.WORK) or not task.isdigit():
         return path
-    return "/".join([top, heirs[task], *rest[:-1]]) if task in heirs else None
+    return "/".join([top, new_numbers[task], *rest[:-1]]) if task in new_numbers else None
 
 
-def _moved(target: str, source: str, folder: str, heirs: Optional[Dict[str, str]]) -> str:
+def _moved(target: str, source: str, folder: str, new_numbers: Optional[Dict[str, str]]) -> str:
     """A link into the old job's folder is to lead to the copy."""
-    name = target.startswith(source + "/") and _renumbered(target[len(source) + 1 :], heirs)
+    name = target.startswith(source + "/") and _renumbered(target[len(source) + 1 :], new_numbers)
     return f"{folder}/{name}" if name else target
 
 
-def _carry_logs(source: str, folder: str, job: Job, heirs: Dict[str, str]) -> None:
+def _carry_logs(source: str, folder: str, job: Job, new_numbers: Dict[str, str]) -> None:
     done = {str(task) for first, last in job.done for task in range(first, last + 1)}
     last_attempts: Dict[int, int] = {}
     for name in files.list_folder(f"{source}/{paths.LOGS}"):
         task, attempt = (name.split(".") + [""])[:2]
-        if heirs.get(task) in done:
+        if new_numbers.get(task) in done:
             number = int(attempt) if attempt.isdigit() else paths.CARRIED_OVER
             last_attempts[int(task)] = max(number, last_attempts.get(int(task), number))
     os.makedirs(f"{folder}/{paths.LOGS}", exist_ok=True)
     for former, number in last_attempts.items():
-        copy = paths.task_log(int(heirs[str(former)]), paths.CARRIED_OVER)
+        copy = paths.task_log(int(new_numbers[str(former)]), paths.CARRIED_OVER)
         shutil.copy2(f"{source}/{paths.task_log(former, number)}", f"{folder}/{copy}")

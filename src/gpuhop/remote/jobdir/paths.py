@@ -48,15 +48,15 @@ def scheduler_log(number: int, shard: int) -> str:
     return f"{SUBMISSIONS}/{number}.{shard}.log"
 
 
-def scheduler_verdict(number: int, shard: int) -> str:
+def native_state(number: int, shard: int) -> str:
     return f"{SUBMISSIONS}/{number}.{shard}.verdict"
 
 
-def pod_note(number: int, shard: int) -> str:
+def pod_record(number: int, shard: int) -> str:
     return f"{SUBMISSIONS}/{number}.{shard}.pod"
 
 
-def order(number: int, shard: int) -> str:
+def pod_spec(number: int, shard: int) -> str:
     return f"{SUBMISSIONS}/{number}.{shard}.order"
 
 
@@ -64,7 +64,7 @@ def unpacked(number: int) -> str:
     return f"{SUBMISSIONS}/{number}.unpacked"
 
 
-def closing(number: int, shard: int) -> str:
+def exit_manifest(number: int, shard: int) -> str:
     return f"{SUBMISSIONS}/{number}.{shard}.closing"
 
 
@@ -130,17 +130,17 @@ def environment(start: str) -> str:
     return f"{STARTS}/{start}/environment.json"
 
 
-def door(start: str, node: int) -> str:
+def attach_address(start: str, node: int) -> str:
     return f"{STARTS}/{start}/door.{node}.json"
 
 
-def visited(start: str) -> str:
+def last_attached(start: str) -> str:
     return f"{STARTS}/{start}/visited"
 
 
-def look_request(number: int) -> str:
+def inspection_request(number: int) -> str:
     return f"{SUBMISSIONS}/{number}.look"
 
 
-def look(start: str) -> str:
+def inspection(start: str) -> str:
     return f"{STARTS}/{start}/look.json"

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Optional, Sequence
 
-ORDER_VARIABLE = "GPUHOP_ORDER"
+SPEC_VARIABLE = "GPUHOP_ORDER"
 RESTARTS_VARIABLE = "GPUHOP_POD_RESTARTS"
 NODE_VARIABLE = "JOB_COMPLETION_INDEX"
 REQUEUE_EXIT = 75  # The exit code with which a pod asks to be made again.
@@ -19,7 +19,7 @@ exit {NO_PYTHON_EXIT}
 """
 
 
-class Order(NamedTuple):
+class PodSpec(NamedTuple):
     name: str
     service: str
     folder: str  # As the pod sees it.
@@ -37,6 +37,6 @@ class Order(NamedTuple):
     attempt: int = 0  # Of such a task.
 
 
-def desk(name: str) -> str:
+def control_folder(name: str) -> str:
     """The folder on a pod's own disk where it and the client leave word for each other."""
     return f"/tmp/{name}"

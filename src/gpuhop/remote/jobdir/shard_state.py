@@ -33,7 +33,7 @@ def with_verdicts(folders: List[str]) -> List[Json]:
     found = survey(folders)
     for folder, facts in zip(folders, found):
         for number, shard in enumerate(facts.get("shards", [])):
-            shard["saved"] = starts.read_optional(f"{folder}/{paths.scheduler_verdict(shard['submission'], number)}")
+            shard["saved"] = starts.read_optional(f"{folder}/{paths.native_state(shard['submission'], number)}")
             is_recent = time.time() - submitted_at(folder, shard["submission"], number) < _LISTED_WITHIN_SECONDS
             is_taken = os.path.exists(f"{folder}/{paths.native_id(shard['submission'], number)}")
             shard["is_new"] = is_recent if is_taken else shard["alive"]

@@ -20,12 +20,12 @@ def missing(folder: str, hashes: List[str]) -> List[str]:
 def put(folder: str, pieces: List[Tuple[str, int, bytes, bool]]) -> None:
     """Each piece is a hash, an offset, the bytes from there, and whether they are the last."""
     for digest, offset, data, is_last in pieces:
-        draft = f"{blobs.folder(folder)}/.{digest}.{os.path.basename(folder)}"
-        with open(draft, "r+b" if offset else "wb") as file:
+        tmp = f"{blobs.folder(folder)}/.{digest}.{os.path.basename(folder)}"
+        with open(tmp, "r+b" if offset else "wb") as file:
             file.seek(offset)
             file.write(data)
         if is_last:
-            os.replace(draft, f"{blobs.folder(folder)}/{digest}")
+            os.replace(tmp, f"{blobs.folder(folder)}/{digest}")
 
 
 def prune(folder: str, needed: Iterable[str] = ()) -> None:

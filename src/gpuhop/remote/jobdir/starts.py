@@ -110,9 +110,9 @@ def claim(folder: str, shard: int, submission: int, former_is_dead: bool, unseen
         raise GpuhopError("the job has been resumed since this was submitted")
     name = paths.start_name(shard, (paths.parse_start(former[-1])[1] if former else 0) + unseen + 1)
     # Renaming a full folder is as exclusive as mkdir, and leaves no moment in which it has no owner.
-    draft, fd = _draft(folder, submission)
+    tmp, fd = _tmp_start(folder, submission)
     try:
-        os.rename(f"{folder}/{paths.STARTS}/{draft}", f"{folder}/{paths.STARTS}/{name}")
+        os.rename(f"{folder}/{paths.STARTS}/{tmp}", f"{folder}/{paths.STARTS}/{name}")
     except OSError as error:
         if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
             raise GpuhopError("another runner has just started this job") from None
@@ -122,19 +122,19 @@ def claim(folder: str, shard: int, submission: int, former_is_dead: bool, unseen
 
 def claim_aside(folder: str, submission: int, member: int) -> Start:
     """A start that no reader sees, for a task's second and later pods. The first keeps the journal."""
-    name, fd = _draft(folder, submission)
+    name, fd = _tmp_start(folder, submission)
     return Start(folder, 0, name, submission, [], fd, 0, member=member)
 
 
-def _draft(folder: str, submission: int) -> Tuple[str, int]:
-    draft = f".{os.urandom(4).hex()}"
-    os.makedirs(f"{folder}/{paths.STARTS}/{draft}")
+def _tmp_start(folder: str, submission: int) -> Tuple[str, int]:
+    tmp = f".{os.urandom(4).hex()}"
+    os.makedirs(f"{folder}/{paths.STARTS}/{tmp}")
     owner = dict(processes.identity(), submission=submission)
-    files.write_atomically(f"{folder}/{paths.owner(draft)}", files.pack(owner))
-    fd = os.open(f"{folder}/{paths.journal(draft)}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    files.write_atomically(f"{folder}/{paths.owner(tmp)}", files.pack(owner))
+    fd = os.open(f"{folder}/{paths.journal(tmp)}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     with contextlib.suppress(OSError):  # Some cluster file systems have no locks.
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    return draft, fd
+    return tmp, fd
 
 
 def _is_superseded(folder: str, shard: int, submission: int) -> bool:

@@ -10,7 +10,7 @@ from ..system.errors import GpuhopError
 from ..system.files import Json
 from . import paths, starts
 
-_PATIENCE_SECONDS = 20.0
+_TIMEOUT_SECONDS = 20.0
 
 
 def claim(folder: str, submission: Json, token: str) -> bool:
@@ -22,7 +22,7 @@ def claim(folder: str, submission: Json, token: str) -> bool:
     except FileExistsError:
         earlier = starts.read_optional(path) or {}
         if earlier.get("token") == token:
-            deadline = time.monotonic() + _PATIENCE_SECONDS
+            deadline = time.monotonic() + _TIMEOUT_SECONDS
             while processes.is_alive(earlier["submitter"]) and time.monotonic() < deadline:
                 time.sleep(0.1)
             return False

@@ -49,38 +49,38 @@ def _unpack(folder: str, job: Job) -> None:
 
     from . import blobs
 
-    draft = f"{folder}/.{paths.CODE}.{os.urandom(4).hex()}"
+    tmp = f"{folder}/.{paths.CODE}.{os.urandom(4).hex()}"
     manifest = files.read_json(f"{folder}/{paths.MANIFEST}")
     try:
-        _begin_with_seed(f"{folder}/{paths.SEED}/{paths.CODE}", draft)
+        _begin_with_seed(f"{folder}/{paths.SEED}/{paths.CODE}", tmp)
         for path, (digest, _size, mode, modified) in manifest["files"].items():
-            copy = _with_parent(f"{draft}/{path}")
+            copy = _with_parent(f"{tmp}/{path}")
             blobs.copy(folder, digest, copy, path)
             os.chmod(copy, mode)
             os.utime(copy, (modified, modified))
         for path, destination in manifest["links"].items():
-            os.symlink(destination, _with_parent(f"{draft}/{path}"))
+            os.symlink(destination, _with_parent(f"{tmp}/{path}"))
         for path in manifest["folders"] + ([] if os.path.isabs(job.workdir) else [job.workdir]):
-            os.makedirs(f"{draft}/{path}", exist_ok=True)
-        os.rename(draft, f"{folder}/{paths.CODE}")
+            os.makedirs(f"{tmp}/{path}", exist_ok=True)
+        os.rename(tmp, f"{folder}/{paths.CODE}")
     except (GpuhopError, OSError):
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(tmp, ignore_errors=True)
         if not os.path.isdir(f"{folder}/{paths.CODE}"):  # Otherwise another shard was quicker.
             raise
 
 
-def _begin_with_seed(seed: str, draft: str) -> None:
+def _begin_with_seed(seed: str, tmp: str) -> None:
     """The seed is the outputs of the job that this one is --from. Today's code goes on top."""
     import shutil
 
     if not os.path.isdir(seed):
-        os.makedirs(draft)
+        os.makedirs(tmp)
         return
     try:  # Links, so that nothing is copied twice, and the seed is still whole if this start is cut short.
-        shutil.copytree(seed, draft, symlinks=True, copy_function=os.link)
+        shutil.copytree(seed, tmp, symlinks=True, copy_function=os.link)
     except shutil.Error:
-        shutil.rmtree(draft)
-        shutil.copytree(seed, draft, symlinks=True)
+        shutil.rmtree(tmp)
+        shutil.copytree(seed, tmp, symlinks=True)
 
 
 def _with_parent(path: str) -> str:

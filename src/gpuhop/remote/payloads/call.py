@@ -129,15 +129,15 @@ class _Result:
     def store(self, header: Json, value: object) -> None:
         if os.getpid() != self._pid:  # The function has forked, and this is its child.
             return
-        draft = f"{self._path}.part"
+        tmp = f"{self._path}.part"
         try:
-            with open(draft, "wb") as file:
+            with open(tmp, "wb") as file:
                 file.write(b"%d\n" % self._attempt + files.pack(header))
                 self._pickler.dump(value, file, protocol=calls.PROTOCOL)
-            os.replace(draft, self._path)
+            os.replace(tmp, self._path)
         finally:
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(draft)
+                os.unlink(tmp)
 
     def store_error(self, error: BaseException, meaning: Optional[str] = None) -> None:
         text = "".join(traceback.format_exception(type(error), error, error.__traceback__))

@@ -8,7 +8,7 @@ from typing import Optional
 from ..gpus import pool
 from ..jobdir import paths, starts
 from ..jobdir.journal import Ledger
-from ..jobdir.pod_spec import NODE_VARIABLE, ORDER_VARIABLE, REQUEUE_EXIT, RESTARTS_VARIABLE, Order
+from ..jobdir.pod_spec import NODE_VARIABLE, REQUEUE_EXIT, RESTARTS_VARIABLE, SPEC_VARIABLE, PodSpec
 from ..jobdir.spec import Job, Settings
 from ..jobdir.starts import Start
 from ..runner.agent import task_env
@@ -24,32 +24,32 @@ _SECONDS_TO_HAND_OVER = {True: 30.0, False: 300.0}  # With storage that lasts, a
 _PIP = {"PIP_BREAK_SYSTEM_PACKAGES": "1", "UV_BREAK_SYSTEM_PACKAGES": "1", "PIP_ROOT_USER_ACTION": "ignore"}
 
 
-def take_order() -> Order:
-    return known_fields(Order, loads(os.fsencode(os.environ.pop(ORDER_VARIABLE))))
+def take_spec() -> PodSpec:
+    return known_fields(PodSpec, loads(os.fsencode(os.environ.pop(SPEC_VARIABLE))))
 
 
-def node(order: Order) -> int:
-    return int(os.environ.get(NODE_VARIABLE, "0")) if order.peers else 0
+def node(spec: PodSpec) -> int:
+    return int(os.environ.get(NODE_VARIABLE, "0")) if spec.peers else 0
 
 
-def claim(order: Order) -> Start:
-    if node(order):
-        return starts.claim_aside(order.folder, order.submission, node(order))
+def claim(spec: PodSpec) -> Start:
+    if node(spec):
+        return starts.claim_aside(spec.folder, spec.submission, node(spec))
     # Without lasting storage, only the service can tell that there were pods before this one.
-    unseen = 0 if order.is_durable else int(os.environ.get(RESTARTS_VARIABLE) or 0)
-    start = starts.claim(order.folder, order.shard, order.submission, former_is_dead=True, unseen=unseen)
-    return start._replace(members=len(order.peers) or 1)
+    unseen = 0 if spec.is_durable else int(os.environ.get(RESTARTS_VARIABLE) or 0)
+    start = starts.claim(spec.folder, spec.shard, spec.submission, former_is_dead=True, unseen=unseen)
+    return start._replace(members=len(spec.peers) or 1)
 
 
-def fit(order: Order, job: Job, settings: Settings) -> Settings:
+def fit(spec: PodSpec, job: Job, settings: Settings) -> Settings:
     """The settings as they apply inside the pod."""
     os.environ.update({**_PIP, **os.environ})
     found = pool.discover(os.environ) if settings.gpus else None
     if settings.gpus and found and not found.gpus and not found.inherited:  # The image has no nvidia-smi.
         os.environ[pool.CUDA] = ",".join(map(str, range(settings.gpus)))
     env = dict(settings.env)
-    if order.peers:
-        meeting = task_env.rendezvous(order.peers[0], _MASTER_PORT, len(order.peers), node(order))
+    if spec.peers:
+        meeting = task_env.rendezvous(spec.peers[0], _MASTER_PORT, len(spec.peers), node(spec))
         env = {**meeting, **env, **task_env.chosen_by_user(env)}
     # A container sees all of its host's cores.
     slots = settings.slots or (settings.cpus if job.kind == "sweep" and not settings.gpus else None)
@@ -57,21 +57,21 @@ def fit(order: Order, job: Job, settings: Settings) -> Settings:
 
 
 class PodBatch(Batch):
-    def __init__(self, start: Start, settings: Settings, order: Order) -> None:
+    def __init__(self, start: Start, settings: Settings, spec: PodSpec) -> None:
         super().__init__(start, settings)
-        self._order = order
+        self._spec = spec
         self._cost_reason = f"reached its cost limit of {formatting.money(settings.cost_limit or 0)}"
         if settings.stage:
             self._cost_reason = f"used up its share, {formatting.money(settings.budget or 0)}, of the job's cost limit"
-        self.service = order.service
+        self.service = spec.service
 
     @property
     def is_over_its_requeues(self) -> bool:
         return self._start.restarts > (self._settings.max_requeues if self._settings.requeue else 0)
 
     def begin(self, ledger: Ledger) -> None:
-        if self._order.peers:
-            ledger.attempts[0] = self._order.attempt
+        if self._spec.peers:
+            ledger.attempts[0] = self._spec.attempt
         elif self._start.unseen:  # The client may hold those pods' logs, whose names must not be used again.
             used = self._start.unseen * (self._settings.retries + 1)
             ledger.attempts = array("I", (attempts + used for attempts in ledger.attempts))
@@ -80,18 +80,16 @@ class PodBatch(Batch):
 
     def limit(self) -> Optional[Limit]:
         own = super().limit()
-        if self._order.deadline is None:
+        if self._spec.deadline is None:
             return own
-        left = self._order.deadline - time.time()
-        reserve = self._settings.grace + min(_SECONDS_TO_HAND_OVER[self._order.is_durable], left / 10)
-        reason = (
-            self._cost_reason if self._order.is_paid_out else f"reached the longest time that {self.service} allows"
-        )
+        left = self._spec.deadline - time.time()
+        reserve = self._settings.grace + min(_SECONDS_TO_HAND_OVER[self._spec.is_durable], left / 10)
+        reason = self._cost_reason if self._spec.is_paid_out else f"reached the longest time that {self.service} allows"
         paid = Limit(max(left - reserve, left / 2, 0.001), reason)
         return min(own, paid) if own else paid
 
     def conclude(self, result: Result, was_interrupted: bool) -> Result:
-        starts_afresh = result.state == "timeout" and self._order.is_requeued and not self._order.is_durable
+        starts_afresh = result.state == "timeout" and self._spec.is_requeued and not self._spec.is_durable
         if result.reason != self._cost_reason and not starts_afresh:
             result = super().conclude(result, was_interrupted)
         if not result.requeue and os.path.exists(self._secrets()):
@@ -100,7 +98,7 @@ class PodBatch(Batch):
 
     def leave(self, result: Result) -> int:
         code = super().leave(result)
-        return REQUEUE_EXIT if result.requeue and self._order.is_requeued else 1 if code == REQUEUE_EXIT else code
+        return REQUEUE_EXIT if result.requeue and self._spec.is_requeued else 1 if code == REQUEUE_EXIT else code
 
     def _secrets(self) -> str:
         return f"{self._start.folder}/{paths.secrets(self._start.submission, self._start.shard)}"

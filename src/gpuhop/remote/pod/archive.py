@@ -58,11 +58,11 @@ def unpack(path: str, folder: str) -> None:
             if content is None or (is_there and not name.startswith(paths.SEED)):
                 continue
             os.makedirs(os.path.dirname(destination), exist_ok=True)
-            draft = f"{os.path.dirname(destination)}/.{os.urandom(6).hex()}.{os.path.basename(folder)}"
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT, member.mode | 0o644), "wb") as file:
+            tmp = f"{os.path.dirname(destination)}/.{os.urandom(6).hex()}.{os.path.basename(folder)}"
+            with open(os.open(tmp, os.O_WRONLY | os.O_CREAT, member.mode | 0o644), "wb") as file:
                 shutil.copyfileobj(content, file)
-            os.utime(draft, (member.mtime, member.mtime))
-            os.replace(draft, destination)
+            os.utime(tmp, (member.mtime, member.mtime))
+            os.replace(tmp, destination)
 
 
 def _contents(folder: str, with_outputs: bool) -> Iterator[Tuple[str, str]]:

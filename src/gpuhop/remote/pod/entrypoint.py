@@ -15,12 +15,11 @@ from typing import Callable, Dict, Iterable, Optional
 
 from ..host import file_access
 from ..jobdir import inherit, outputs, paths, shard_state, starts, submissions
-from ..jobdir.pod_spec import ORDER_VARIABLE, Order
-from ..jobdir.pod_spec import desk as desk_of
+from ..jobdir.pod_spec import SPEC_VARIABLE, PodSpec, control_folder
 from ..system import files
 from ..system.errors import GpuhopError, explain
 from . import allocation, archive, heartbeat
-from .log_stream import WHOLE, Feeder, Piece, sizes, to_line
+from .log_stream import WHOLE, Chunk, LogStreamWriter, sizes, to_line
 
 _TURN_SECONDS = 0.1
 # A pod's log is rotated at 10 MB, unless the cluster says otherwise, and only the newest part can be read.
@@ -34,24 +33,24 @@ _DRAIN_SECONDS = 30.0  # For a client that is following, where the storage lasts
 def main() -> None:
     document = files.read_json(sys.argv[2])
     os.environ.update(document.get("secrets", {}))
-    if sys.argv[2].startswith(desk_of("")):
+    if sys.argv[2].startswith(control_folder("")):
         os.unlink(sys.argv[2])
-    order = files.known_fields(Order, document)
-    if order.paid_seconds:
-        order = order._replace(deadline=time.time() + order.paid_seconds)
+    spec = files.known_fields(PodSpec, document)
+    if spec.paid_seconds:
+        spec = spec._replace(deadline=time.time() + spec.paid_seconds)
     try:
-        sys.exit(_Pod(order).run())
+        sys.exit(_Pod(spec).run())
     except GpuhopError as error:
         sys.exit(str(error))
     except OSError as error:
-        sys.exit(explain(error, order.folder))
+        sys.exit(explain(error, spec.folder))
 
 
 class _Pod:
-    def __init__(self, order: Order) -> None:
-        self._order = order
-        self._folder = order.folder
-        self._node = allocation.node(order)
+    def __init__(self, spec: PodSpec) -> None:
+        self._spec = spec
+        self._folder = spec.folder
+        self._node = allocation.node(spec)
         self._runner: Optional[subprocess.Popen[bytes]] = None
         self._is_evicted = False
         self._lines = 0
@@ -61,20 +60,20 @@ class _Pod:
             signal.signal(number, self._pass_on)
 
     def run(self) -> int:
-        order = self._order
-        os.makedirs(desk_of(order.name), exist_ok=True)
+        spec = self._spec
+        os.makedirs(control_folder(spec.name), exist_ok=True)
         self._unpack()
-        former = [] if self._node else starts.of_submission(self._folder, order.shard, order.submission)
+        former = [] if self._node else starts.of_submission(self._folder, spec.shard, spec.submission)
         last = starts.read_optional(f"{self._folder}/{paths.summary(former[-1])}") if former else None
         if last and last["ended"] and not last.get("requeue"):
             print("this job has run already")
             return 0  # Anything else would have it made yet again.
         self._lines = len(former)  # A gap in the numbers tells the client that there is more on the storage.
         self._await_peers()
-        feeder = Feeder(self._folder, order.shard, sizes(self._folder))
-        code = self._attend(feeder)
+        writer = LogStreamWriter(self._folder, spec.shard, sizes(self._folder))
+        code = self._attend(writer)
         if not self._node:
-            self._close(feeder)
+            self._close(writer)
         elif code:
             self._tell_why()
         return code
@@ -86,12 +85,12 @@ class _Pod:
         self._runner.send_signal(signal.SIGTERM)
 
     def _unpack(self) -> None:
-        order = self._order
-        mark = f"{self._folder}/{paths.unpacked(order.submission)}"
-        path = order.capsule
+        spec = self._spec
+        mark = f"{self._folder}/{paths.unpacked(spec.submission)}"
+        path = spec.capsule
         if path is None:
             return
-        self._wait(lambda: os.path.exists(path) or os.path.exists(mark), order.linger)
+        self._wait(lambda: os.path.exists(path) or os.path.exists(mark), spec.linger)
         if os.path.exists(mark):
             return
         if not os.path.exists(path):
@@ -99,33 +98,33 @@ class _Pod:
         archive.unpack(path, self._folder)
         files.write_atomically(f"{self._folder}/{paths.RUNNER}", files.read_bytes(sys.argv[0]))
         parent = shard_state.read_job(self._folder).parent
-        if parent and order.is_durable and not starts.list_starts(self._folder):
-            inherit.hand_on(f"{os.path.dirname(self._folder)}/{parent}", self._folder)
+        if parent and spec.is_durable and not starts.list_starts(self._folder):
+            inherit.copy_outputs(f"{os.path.dirname(self._folder)}/{parent}", self._folder)
         files.write_atomically(mark, b"")
-        if not order.peers:
+        if not spec.peers:
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
     def _await_peers(self) -> None:
         """A peer's name resolves once it has been scheduled. torchrun would give up on one that queues for long."""
-        if self._order.peers and _resolves("kubernetes.default.svc"):
-            while not all(map(_resolves, self._order.peers)):
+        if self._spec.peers and _resolves("kubernetes.default.svc"):
+            while not all(map(_resolves, self._spec.peers)):
                 time.sleep(0.5)
 
-    def _attend(self, feeder: Feeder) -> int:
-        order = self._order
-        argv = [sys.executable, "-I", "-S", sys.argv[0], self._folder, str(order.submission), str(order.shard), "--pod"]
-        env = {**os.environ, ORDER_VARIABLE: os.fsdecode(files.dumps(order._asdict()))}
+    def _attend(self, writer: LogStreamWriter) -> int:
+        spec = self._spec
+        argv = [sys.executable, "-I", "-S", sys.argv[0], self._folder, str(spec.submission), str(spec.shard), "--pod"]
+        env = {**os.environ, SPEC_VARIABLE: os.fsdecode(files.dumps(spec._asdict()))}
         self._runner = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=2, env=env, start_new_session=True)
         threading.Thread(target=self._listen, daemon=True).start()
         code = None
         while code is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 code = self._runner.wait(_TURN_SECONDS)
-            if order.feeds and self._node:
-                self._print(feeder.growth(paths.task_log(0, order.attempt, self._node)))
-            elif order.feeds:
-                self._print(feeder.pieces())
+            if spec.feeds and self._node:
+                self._print(writer.growth(paths.task_log(0, spec.attempt, self._node)))
+            elif spec.feeds:
+                self._print(writer.chunks())
                 if self._printed > self._recap_at + _RECAP_EVERY_BYTES:
                     self._recap()
         return 128 - code if code < 0 else code
@@ -134,50 +133,50 @@ class _Pod:
         """Where a pod cannot be entered, a cancel comes on standard input."""
         with contextlib.suppress(OSError):
             if os.read(0, 100).startswith(b"cancel"):
-                submissions.mark_cancelled(self._folder, self._order.submission)
+                submissions.mark_cancelled(self._folder, self._spec.submission)
 
-    def _close(self, feeder: Feeder) -> None:
-        order = self._order
+    def _close(self, writer: LogStreamWriter) -> None:
+        spec = self._spec
         kept = outputs.kept(self._folder)
         size = sum(version[0] for _, version, _ in kept.values())
-        is_printed = order.feeds and size <= _MOST_KEPT_BYTES and self._printed + 2 * size < _SAFE_FROM_ROTATION_BYTES
+        is_printed = spec.feeds and size <= _MOST_KEPT_BYTES and self._printed + 2 * size < _SAFE_FROM_ROTATION_BYTES
         if is_printed:
             for name, (path, version, mode) in kept.items():
-                self._print([Piece(name, WHOLE, files.read_bytes(path), [version[1], mode])], compress=True)
-        if not order.is_durable:
-            seconds = 0.0 if is_printed else order.linger
+                self._print([Chunk(name, WHOLE, files.read_bytes(path), [version[1], mode])], compress=True)
+        if not spec.is_durable:
+            seconds = 0.0 if is_printed else spec.linger
         else:
-            seconds = _DRAIN_SECONDS if order.linger and not order.feeds and heartbeat.is_attended(order.name) else 0.0
+            seconds = _DRAIN_SECONDS if spec.linger and not spec.feeds and heartbeat.has_client(spec.name) else 0.0
         was_evicted = self._is_evicted
         seconds = min(seconds, _EVICTED_SECONDS) if was_evicted else seconds
-        closing = {
+        exit_manifest = {
             "kept": {name: version for name, (_, version, _) in kept.items()},
             "has_more": outputs.has_others(self._folder, kept),
-            "is_private": not order.is_durable or file_access.is_private(self._folder),
+            "is_private": not spec.is_durable or file_access.is_private(self._folder),
             "lingers": bool(seconds),
             "time": time.time(),
         }
-        path = paths.closing(order.submission, order.shard)
-        files.write_atomically(f"{self._folder}/{path}", files.pack(closing))
-        if order.feeds:
+        path = paths.exit_manifest(spec.submission, spec.shard)
+        files.write_atomically(f"{self._folder}/{path}", files.pack(exit_manifest))
+        if spec.feeds:
             self._recap()
-            self._print(feeder.document(path), compress=True)
+            self._print(writer.document(path), compress=True)
         self._wait(
-            lambda: self._is_evicted > was_evicted or heartbeat.is_released(order.name), seconds, not order.is_durable
+            lambda: self._is_evicted > was_evicted or heartbeat.is_released(spec.name), seconds, not spec.is_durable
         )
 
     def _recap(self) -> None:
         """All that the job's state rests on, again, for a reader of a log that has been rotated."""
-        for start in starts.list_starts(self._folder, self._order.shard):
+        for start in starts.list_starts(self._folder, self._spec.shard):
             for name, at in ((paths.owner(start), WHOLE), (paths.journal(start), 0), (paths.summary(start), WHOLE)):
                 with contextlib.suppress(FileNotFoundError):
-                    self._print([Piece(name, at, files.read_bytes(f"{self._folder}/{name}"))], compress=True)
+                    self._print([Chunk(name, at, files.read_bytes(f"{self._folder}/{name}"))], compress=True)
         self._recap_at = self._printed
 
-    def _print(self, pieces: Iterable[Piece], compress: bool = False) -> None:
-        for piece in pieces:
+    def _print(self, chunks: Iterable[Chunk], compress: bool = False) -> None:
+        for chunk in chunks:
             self._lines += 1
-            self._printed += sys.stdout.buffer.write(to_line(self._lines, piece, compress))
+            self._printed += sys.stdout.buffer.write(to_line(self._lines, chunk, compress))
         sys.stdout.buffer.flush()
 
     def _tell_why(self) -> None:
@@ -197,7 +196,7 @@ class _Pod:
         """With `extends`, also for as long as a client is at work."""
         until = time.monotonic() + seconds
         while seconds and not is_over():
-            if time.monotonic() > until and not (extends and heartbeat.is_attended(self._order.name)):
+            if time.monotonic() > until and not (extends and heartbeat.has_client(self._spec.name)):
                 return
             time.sleep(_TURN_SECONDS)
 

@@ -13,33 +13,33 @@ from ..system import files
 MARK = b"@gpuhop "
 WHOLE = -1
 
-_PIECE_BYTES = 1 << 16
+_CHUNK_BYTES = 1 << 16
 _BATCH_BYTES = 4 << 20
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     path: str  # Within the job folder.
     at: int  # An offset, or WHOLE.
     data: bytes
     stamp: Optional[List[int]] = None  # The modification time and mode of a kept file.
 
 
-def to_line(number: int, piece: Piece, compress: bool = False) -> bytes:
+def to_line(number: int, chunk: Chunk, compress: bool = False) -> bytes:
     """Text stays readable, for whoever looks at the pod's log."""
-    fields: files.Json = {"n": number, "path": piece.path, "at": piece.at}
+    fields: files.Json = {"n": number, "path": chunk.path, "at": chunk.at}
     if compress:
-        fields.update(zlib=base64.b64encode(zlib.compress(piece.data)).decode(), stamp=piece.stamp)
+        fields.update(zlib=base64.b64encode(zlib.compress(chunk.data)).decode(), stamp=chunk.stamp)
     else:
-        fields["text"] = os.fsdecode(piece.data)
+        fields["text"] = os.fsdecode(chunk.data)
     return MARK + files.dumps(fields)
 
 
-def from_line(line: bytes) -> Optional[Tuple[int, Piece]]:
+def from_line(line: bytes) -> Optional[Tuple[int, Chunk]]:
     """None for any other line, and for one that a rotation has cut."""
     try:
         fields = files.loads(line.partition(MARK)[2])
         data = zlib.decompress(base64.b64decode(fields["zlib"])) if "zlib" in fields else os.fsencode(fields["text"])
-        return fields["n"], Piece(fields["path"], fields["at"], data, fields.get("stamp"))
+        return fields["n"], Chunk(fields["path"], fields["at"], data, fields.get("stamp"))
     except (ValueError, KeyError, TypeError, zlib.error):
         return None
 
@@ -51,7 +51,7 @@ def sizes(folder: str) -> Dict[str, int]:
     return {name: os.path.getsize(f"{folder}/{name}") for name in names if name.endswith((".log", ".jsonl"))}
 
 
-class Feeder:
+class LogStreamWriter:
     """A task's log comes before the event that ends it, and a journal before the summary that counts it."""
 
     def __init__(self, folder: str, shard: int, known: Dict[str, int]) -> None:
@@ -64,33 +64,33 @@ class Feeder:
         self._open_logs: Dict[int, List[str]] = {}
         self._finished: Set[str] = set()
 
-    def pieces(self) -> Iterator[Piece]:
+    def chunks(self) -> Iterator[Chunk]:
         for start in starts.list_starts(self._folder, self._shard):
             if start not in self._finished:
                 yield from self._of_start(start)
 
-    def growth(self, path: str, until: Optional[int] = None) -> Iterator[Piece]:
+    def growth(self, path: str, until: Optional[int] = None) -> Iterator[Chunk]:
         at = self._sent.get(path, 0)
         try:
             until = os.path.getsize(f"{self._folder}/{path}") if until is None else until
         except FileNotFoundError:
             return
         while at < until:
-            data = file_access.read(f"{self._folder}/{path}", at, min(_PIECE_BYTES, until - at))
+            data = file_access.read(f"{self._folder}/{path}", at, min(_CHUNK_BYTES, until - at))
             if not data:
                 return
             self._sent[path] = at + len(data)
-            yield Piece(path, at, data)
+            yield Chunk(path, at, data)
             at += len(data)
 
-    def document(self, path: str) -> List[Piece]:
+    def document(self, path: str) -> List[Chunk]:
         data = file_access.read(f"{self._folder}/{path}", 0, -1)
         if not data or data == self._documents.get(path):
             return []
         self._documents[path] = data
-        return [Piece(path, WHOLE, data)]
+        return [Chunk(path, WHOLE, data)]
 
-    def _of_start(self, start: str) -> Iterator[Piece]:
+    def _of_start(self, start: str) -> Iterator[Chunk]:
         summary = self.document(paths.summary(start))
         yield from self.document(paths.owner(start)) + self.document(paths.environment(start))
         has_ended = bool(summary and files.loads(summary[0].data).get("ended"))
@@ -116,33 +116,33 @@ class Feeder:
             self._finished.add(start)
 
 
-_feeders: Dict[Tuple[str, int, int], Tuple[Feeder, Iterator[Piece]]] = {}
+_writers: Dict[Tuple[str, int, int], Tuple[LogStreamWriter, Iterator[Chunk]]] = {}
 
 
 def changes(
     folder: str, number: int, shard: int, known: Optional[Dict[str, int]]
-) -> Optional[Tuple[List[Piece], bool]]:
+) -> Optional[Tuple[List[Chunk], bool]]:
     """The next pieces, and whether more are ready. Without `known` it goes on, or returns None if it cannot."""
     key = folder, number, shard
     if known is not None:
-        _feeders[key] = Feeder(folder, shard, known), iter(())
-    if key not in _feeders:
+        _writers[key] = LogStreamWriter(folder, shard, known), iter(())
+    if key not in _writers:
         return None
-    feeder, rest = _feeders[key]
-    batch: List[Piece] = []
+    writer, rest = _writers[key]
+    batch: List[Chunk] = []
     size = 0
-    for source in (rest, _with_closing(feeder, paths.closing(number, shard))):
-        for piece in source:
-            batch.append(piece)
-            size += len(piece.data)
+    for source in (rest, _with_exit_manifest(writer, paths.exit_manifest(number, shard))):
+        for chunk in source:
+            batch.append(chunk)
+            size += len(chunk.data)
             if size > _BATCH_BYTES:
-                _feeders[key] = feeder, source
+                _writers[key] = writer, source
                 return batch, True
-    _feeders[key] = feeder, iter(())
+    _writers[key] = writer, iter(())
     return batch, False
 
 
-def _with_closing(feeder: Feeder, path: str) -> Iterator[Piece]:
-    closing = feeder.document(path)
-    yield from feeder.pieces()
-    yield from closing
+def _with_exit_manifest(writer: LogStreamWriter, path: str) -> Iterator[Chunk]:
+    exit_manifest = writer.document(path)
+    yield from writer.chunks()
+    yield from exit_manifest

@@ -43,36 +43,36 @@ def main() -> None:
         _end_pod(terms["api"])
 
 
-def _open_ssh(desk: str) -> None:
+def _open_ssh(control_folder: str) -> None:
     with contextlib.suppress(OSError), open("/start.sh", "rb") as script:
         if b"PUBLIC_KEY" in script.read():  # RunPod's own images.
             subprocess.call(["bash", "/start.sh"], stdin=subprocess.DEVNULL)
             return
-    subprocess.call(["sh", "-c", _SSHD, "sh", desk], stdin=subprocess.DEVNULL)
+    subprocess.call(["sh", "-c", _SSHD, "sh", control_folder], stdin=subprocess.DEVNULL)
 
 
 def _serve(terms: Terms) -> None:
     """A job comes only from the client, and once. So a container that is restarted cannot run it again."""
-    desk, marks = terms["desk"], [terms["desk"] + "/running", *terms["marks"]]
+    control_folder, marks = terms["desk"], [terms["desk"] + "/running", *terms["marks"]]
     if any(map(os.path.exists, marks)):
         return
     give_up = min(terms["give_up"], time.time() + terms["patience"])
-    while not os.path.exists(desk + "/order"):
+    while not os.path.exists(control_folder + "/order"):
         with contextlib.suppress(OSError):
-            give_up = os.path.getmtime(desk + "/attended") + min(terms["patience"], 90)
+            give_up = os.path.getmtime(control_folder + "/attended") + min(terms["patience"], 90)
         if time.time() > min(give_up, terms["deadline"]):
             return
         time.sleep(0.1)
     for mark in marks:
         _touch(mark)
-    with open(desk + "/order", "rb") as order:
+    with open(control_folder + "/order", "rb") as order:
         deadline = min(terms["deadline"], json.loads(order.read().decode("latin-1"))["deadline"])
-    with open(desk + "/log", "wb") as log:
-        argv = [sys.executable, "-I", "-S", desk + "/runner.pyz", "pod", desk + "/order"]
+    with open(control_folder + "/log", "wb") as log:
+        argv = [sys.executable, "-I", "-S", control_folder + "/runner.pyz", "pod", control_folder + "/order"]
         job = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
     with contextlib.suppress(subprocess.TimeoutExpired):
-        if job.wait(max(deadline - time.time(), 0)) and os.path.getsize(desk + "/log"):
-            _touch(desk + "/ending")
+        if job.wait(max(deadline - time.time(), 0)) and os.path.getsize(control_folder + "/log"):
+            _touch(control_folder + "/ending")
             time.sleep(3)  # For a client to read why.
 
 

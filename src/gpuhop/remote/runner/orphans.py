@@ -19,9 +19,9 @@ def owner_name(job_id: str, start: str) -> str:
     return f"{job_id}-{start}"
 
 
-def open_badge(owner: str) -> List[int]:
+def open_marker_file(owner: str) -> List[int]:
     """A deleted file for tasks to inherit, by which one that clears its environment is still known."""
-    path = _badge_path(owner) + os.urandom(4).hex()
+    path = _marker_file_path(owner) + os.urandom(4).hex()
     try:
         fd = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o600)
         os.unlink(path)
@@ -30,11 +30,11 @@ def open_badge(owner: str) -> List[int]:
     return [fd]
 
 
-def _badge_path(owner: str) -> str:
+def _marker_file_path(owner: str) -> str:
     return f"/tmp/gpuhop-badge-{owner}-"
 
 
-def end_survivors(folder: str, names: List[str], settings: Settings) -> None:
+def end_orphans(folder: str, names: List[str], settings: Settings) -> None:
     """Call this only while no start of the shard runs tasks."""
     for name in names:
         if not starts.has_ended(folder, name):
@@ -43,7 +43,7 @@ def end_survivors(folder: str, names: List[str], settings: Settings) -> None:
 
 def _end(owner: str, grace: float, runtime: str) -> None:
     def find() -> Set[int]:
-        return processes.marked({START_VARIABLE: owner}, badge=_badge_path(owner))
+        return processes.marked({START_VARIABLE: owner}, marker_file=_marker_file_path(owner))
 
     daemons = Daemon.left_by(owner)
 

@@ -36,7 +36,7 @@ class Parent:
         candidates = [child for child in tree.children(pid) if not tree.is_worker(child) and not tree.is_filter(child)]
         self.children = [child for child in candidates if not tree.expects_another_signal(child)]
         self._savers = [child for child in self.children if tree.leads_to_a_handler(child)]
-        self._workers = [
+        self._tasks = [
             child for child in tree.children(pid) if tree.is_worker(child) and tree.leads_to_a_handler(child)
         ]
         self._ranks = [child for child in self._savers if any(map(tree.is_rank, tree.with_descendants(child)))]
@@ -55,20 +55,20 @@ class Parent:
             # After a shell, each child is a program. Any other program's helpers are now merely left over.
             due = self._savers if self._is_shell else self._ranks + self._forwarded()
             self._give_up_on([child for child in self.children if child not in due])
-            self._workers = []
+            self._tasks = []
         elif self.paused:
             due = self._due_while_paused(now)
         else:
             due = self._due_later(now)
-        due = [child for child in self.children + self._workers if child in due]
+        due = [child for child in self.children + self._tasks if child in due]
         self.children = [child for child in self.children if child not in due]
-        self._workers = [child for child in self._workers if child not in due]
+        self._tasks = [child for child in self._tasks if child not in due]
         return due
 
     @property
     def is_done(self) -> bool:
         """Tell whether no child is left that might become due."""
-        return not self.children and not self._workers
+        return not self.children and not self._tasks
 
     def _due_while_paused(self, now: float) -> List[int]:
         if self._takes_turns:
@@ -109,7 +109,7 @@ class Parent:
         is_idle = procfs.cpu_seconds(self.pid) - self._cpu_seconds < _IDLE_SHARE_OF_A_CORE * elapsed
         if elapsed < self._grace * _SHARE_OF_THE_GRACE["idle" if is_idle else "busy"]:
             return []
-        return self._savers + [child for child in self._workers if not waits_for_work(procfs.blocked_in(child))]
+        return self._savers + [child for child in self._tasks if not waits_for_work(procfs.blocked_in(child))]
 
     def _only_waits(self, now: float) -> bool:
         """Tell whether the program has gone back to waiting for the same children as before the signal."""

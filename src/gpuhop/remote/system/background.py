@@ -9,7 +9,7 @@ from .loop import Loop
 from .spawn import Launch, Spawner
 
 
-class Errand:
+class BackgroundCommand:
     """One process at a time, so that those which hang in a driver, and cannot be killed, do not pile up."""
 
     def __init__(self, loop: Loop, timeout: float) -> None:

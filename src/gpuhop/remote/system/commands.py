@@ -10,13 +10,13 @@ class NoAnswer(GpuhopError):
     pass
 
 
-class Answer(NamedTuple):
+class Completed(NamedTuple):
     code: int
     out: str
     err: str
 
     @property
-    def words(self) -> str:
+    def output(self) -> str:
         """Whatever it said, for an error message."""
         return (self.out + "\n" + self.err).strip() or f"exit code {self.code}"
 
@@ -29,7 +29,9 @@ def which(name: str, path: Optional[str] = None) -> Optional[str]:
     return None
 
 
-def ask(argv: Sequence[str], timeout: float, text: str = "", env: Optional[Mapping[str, str]] = None) -> Answer:
+def run_command(
+    argv: Sequence[str], timeout: float, text: str = "", env: Optional[Mapping[str, str]] = None
+) -> Completed:
     import subprocess
 
     pipe = subprocess.PIPE
@@ -39,4 +41,4 @@ def ask(argv: Sequence[str], timeout: float, text: str = "", env: Optional[Mappi
     except subprocess.TimeoutExpired:
         process.kill()  # Not waited for: one that hangs in a driver cannot be reaped.
         raise NoAnswer(f"{os.path.basename(argv[0])} gave no answer in {timeout:g} s") from None
-    return Answer(process.returncode, os.fsdecode(out), os.fsdecode(err))
+    return Completed(process.returncode, os.fsdecode(out), os.fsdecode(err))

@@ -86,29 +86,29 @@ def list_folder(path: str) -> List[str]:
 def write_atomically(path: str, data: bytes, exclusive: bool = False, sync: bool = True, mode: int = 0o666) -> None:
     """Readers see the whole file or none. With `exclusive`, raise FileExistsError if it is there."""
     folder, name = os.path.split(path)
-    draft = os.path.join(folder, f".{name}.{os.urandom(4).hex()}")
+    tmp = os.path.join(folder, f".{name}.{os.urandom(4).hex()}")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        with open(os.open(tmp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(data)
             file.flush()
             if sync:
                 os.fsync(file.fileno())
         if exclusive:
-            _link_exclusively(draft, path)
+            _link_exclusively(tmp, path)
         else:
-            os.replace(draft, path)
+            os.replace(tmp, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     finally:
         with contextlib.suppress(OSError):
-            os.unlink(draft)
+            os.unlink(tmp)
 
 
-def _link_exclusively(draft: str, path: str) -> None:
+def _link_exclusively(tmp: str, path: str) -> None:
     try:
-        os.link(draft, path)
+        os.link(tmp, path)
     except FileExistsError:
         raise
     except OSError:  # A file system without hard links.
         open(path, "xb").close()
-        os.replace(draft, path)
+        os.replace(tmp, path)

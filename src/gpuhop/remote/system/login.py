@@ -5,7 +5,7 @@ import os
 import re
 from typing import Dict, List, Tuple
 
-from .commands import NoAnswer, ask, which
+from .commands import NoAnswer, run_command, which
 from .errors import GpuhopError
 
 is_remote = False  # Set by the server. Otherwise this process is the client, and has the user's own variables.
@@ -22,7 +22,7 @@ def environment() -> Dict[str, str]:
     # On standard input, in words that every shell reads alike: tcsh takes -l only by itself.
     script = f"/bin/echo {_MARK}; /usr/bin/env -0; /bin/echo {_MARK}\n"
     try:
-        parts = ask([seed.get("SHELL") or "/bin/sh", "-l"], 60, script, seed).out.split(_MARK + "\n")
+        parts = run_command([seed.get("SHELL") or "/bin/sh", "-l"], 60, script, seed).out.split(_MARK + "\n")
     except (GpuhopError, OSError):
         parts = []
     if len(parts) < 3:
@@ -48,10 +48,10 @@ def run(argv: List[str], timeout: float) -> Tuple[int, str]:
     if program is None:
         raise GpuhopError(f"{argv[0]} was not found on {os.uname().nodename}, even in a login shell")
     try:
-        answer = ask([program, *argv[1:]], timeout, env=env)
+        answer = run_command([program, *argv[1:]], timeout, env=env)
     except NoAnswer as error:
         return 1, str(error)
-    return answer.code, answer.words
+    return answer.code, answer.output
 
 
 def expand(path: str) -> str:

@@ -66,21 +66,21 @@ def all_processes() -> Dict[int, Process]:
     return {process.pid: process for process in found if process}
 
 
-def carrying(variables: Dict[str, str], among: Iterable[int], badge: Optional[str] = None) -> Set[int]:
-    """Those that were started with these variables, or that hold a file whose path begins with `badge`."""
+def carrying(variables: Dict[str, str], among: Iterable[int], marker_file: Optional[str] = None) -> Set[int]:
+    """Those that were started with these variables, or that hold a file whose path begins with `marker_file`."""
     wanted = {os.fsencode(f"{name}={value}") for name, value in variables.items()}
     if HAS_PROC:
-        return {pid for pid in among if _is_marked(pid, wanted, badge)}
+        return {pid for pid in among if _is_marked(pid, wanted, marker_file)}
     rows = (os.fsencode(row).split() for row in _output("ps", "axeww", "-o", "pid=,command=").splitlines())
     return {int(words[0]) for words in rows if wanted.issubset(words)}.intersection(among)
 
 
 def marked(
-    variables: Dict[str, str], badge: Optional[str] = None, group: Optional[int] = None, pids: Iterable[int] = ()
+    variables: Dict[str, str], marker_file: Optional[str] = None, group: Optional[int] = None, pids: Iterable[int] = ()
 ) -> Set[int]:
     """The processes that carry these marks, are in `group` or among `pids`, with their descendants and their groups."""
     table = all_processes()
-    found = carrying(variables, table, badge).union(pid for pid in pids if pid in table)
+    found = carrying(variables, table, marker_file).union(pid for pid in pids if pid in table)
     spared = {p.pid for p in table.values() if p.group == os.getpgrp()}
     found = found.union(p.pid for p in table.values() if p.group == group) - spared
     while True:
@@ -116,16 +116,16 @@ def signal_all(pids: List[int], number: int) -> None:
         send(pids, signal.SIGCONT)
 
 
-def _is_marked(pid: int, wanted: Set[bytes], badge: Optional[str]) -> bool:
+def _is_marked(pid: int, wanted: Set[bytes], marker_file: Optional[str]) -> bool:
     try:
         if wanted.issubset(read_bytes(f"/proc/{pid}/environ").split(b"\0")):
             return True
-        descriptors = os.listdir(f"/proc/{pid}/fd") if badge else []
+        descriptors = os.listdir(f"/proc/{pid}/fd") if marker_file else []
     except OSError:
         return False
     for fd in descriptors:
         with contextlib.suppress(OSError):
-            if badge and os.readlink(f"/proc/{pid}/fd/{fd}").startswith(badge):
+            if marker_file and os.readlink(f"/proc/{pid}/fd/{fd}").startswith(marker_file):
                 return True
     return False
 

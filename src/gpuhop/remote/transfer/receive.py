@@ -179,11 +179,11 @@ class _Receiver:
         if there and stat.S_ISLNK(there.st_mode) and os.readlink(path) == leads_to:
             self.skipped += 1
             return
-        draft = partial_file.path_for(path, self._token)
-        os.symlink(leads_to, draft)
+        tmp = partial_file.path_for(path, self._token)
+        os.symlink(leads_to, tmp)
         with contextlib.suppress(OSError, NotImplementedError):
-            os.utime(draft, ns=(time, time), follow_symlinks=False)
-        os.rename(draft, path)
+            os.utime(tmp, ns=(time, time), follow_symlinks=False)
+        os.rename(tmp, path)
         self.copied += 1
 
     def _want(self, index: int, entry: Entry, parent: _Folder) -> Optional[Want]:

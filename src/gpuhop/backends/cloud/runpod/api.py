@@ -40,9 +40,9 @@ class NoAnswer(Unreachable):
 
 
 class Api:
-    def __init__(self, site: Mapping[str, Any]) -> None:
-        self.url: str = site.get("api_url", _DEFAULT_URL).rstrip("/").removesuffix("/v2")
-        self.timeout: float = site.get("api_timeout", 30.0)
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.url: str = config.get("api_url", _DEFAULT_URL).rstrip("/").removesuffix("/v2")
+        self.timeout: float = config.get("api_timeout", 30.0)
         self.is_brief = False  # For a look on the side, which must not hold up the user's command.
         self.skew = 0.0  # How far RunPod's clock is ahead of ours.
 

@@ -7,9 +7,11 @@ from .api import Api
 
 
 def ask(target: Target) -> Capacity:
-    site = target.settings
-    tier, wanted = catalog.cloud(site), site.get("datacenters")
-    listed = Api(site).list("catalog/gpus", "gpus", include="AVAILABILITY", product="POD", count=1, cloud=tier.upper())
+    config = target.settings
+    tier, wanted = catalog.cloud(config), config.get("datacenters")
+    listed = Api(config).list(
+        "catalog/gpus", "gpus", include="AVAILABILITY", product="POD", count=1, cloud=tier.upper()
+    )
     rows, places = [], dict[str, list[Gpus]]()
     for gpu in sorted((each for each in listed if each[tier] and each["price"][tier]), key=lambda g: g["price"][tier]):
         row = Gpus(gpu["name"], price=gpu["price"][tier])

@@ -12,7 +12,7 @@ from ....remote.system.files import Json
 from ...pods import request
 from .api import Api
 
-READER_IMAGE = "runpod/base:1.0.2-ubuntu2404"
+STORAGE_POD_IMAGE = "runpod/base:1.0.2-ubuntu2404"
 
 _LEVELS = ("HIGH", "MEDIUM", "LOW")
 # The image, and the CUDA that its host must have.
@@ -22,7 +22,7 @@ _FOR_AMD = ("runpod/pytorch:2.4.0-py3.10-rocm6.1.0-ubuntu22.04", None)
 _DEFAULT_VOLUME_GB = 50
 _GB = 1 << 30
 
-Site = Mapping[str, Any]
+Config = Mapping[str, Any]
 
 
 class Volume(NamedTuple):
@@ -46,7 +46,7 @@ class Offer(NamedTuple):
     stock: str
 
 
-class Shelf(NamedTuple):
+class Offers(NamedTuple):
     """Of one kind of machine."""
 
     offers: list[Offer]  # In stock, the best first.
@@ -63,13 +63,13 @@ class Shelf(NamedTuple):
         return [offer for offer in self.offers if offer.datacenter in datacenters] + anywhere
 
 
-def cloud(site: Site) -> str:
-    return str(site.get("cloud", "secure"))
+def cloud(config: Config) -> str:
+    return str(config.get("cloud", "secure"))
 
 
-def shelf(api: Api, site: Site, settings: Settings, datacenters: list[str]) -> Shelf:
+def shelf(api: Api, config: Config, settings: Settings, datacenters: list[str]) -> Offers:
     """`datacenters` matter only to the choice of a GPU whose type was left out."""
-    return _gpus(api, site, settings, datacenters) if settings.gpus else _cpus(api, site, settings)
+    return _gpus(api, config, settings, datacenters) if settings.gpus else _cpus(api, config, settings)
 
 
 def volumes(api: Api) -> list[Volume]:
@@ -77,13 +77,13 @@ def volumes(api: Api) -> list[Volume]:
     return [Volume(each["id"], each["name"], each["size"], each["dataCenter"]) for each in found]
 
 
-def volume_name(target: str, site: Site) -> str:
-    return str(site.get("volume", f"gpuhop-{target}"))
+def volume_name(target: str, config: Config) -> str:
+    return str(config.get("volume", f"gpuhop-{target}"))
 
 
-def find_volume(api: Api, target: str, site: Site) -> Volume | None:
-    wanted = volume_name(target, site)
-    if wanted == "none" or (cloud(site) == "community" and "volume" not in site):
+def find_volume(api: Api, target: str, config: Config) -> Volume | None:
+    wanted = volume_name(target, config)
+    if wanted == "none" or (cloud(config) == "community" and "volume" not in config):
         return None
     known = volumes(api)
     fits = [each for each in known if each.id == wanted] or [each for each in known if each.name == wanted]
@@ -91,42 +91,42 @@ def find_volume(api: Api, target: str, site: Site) -> Volume | None:
         raise GpuhopError(
             f"{len(fits)} volumes are named {wanted}. Set `volume` to one of: {', '.join(str(v.id) for v in fits)}"
         )
-    if not fits and "volume" in site and "volume_size" not in site:
+    if not fits and "volume" in config and "volume_size" not in config:
         have = "; ".join(f"{each.id} ({each.describe()})" for each in known) or "none"
         raise GpuhopError(f"the account has no volume '{wanted}'. It has: {have}. To be offered one, set `volume_size`")
-    if fits and cloud(site) == "community":
+    if fits and cloud(config) == "community":
         raise GpuhopError("a network volume works only in the secure cloud. Leave out `cloud` or `volume`")
     return fits[0] if fits else None
 
 
-def propose_volume(api: Api, target: str, site: Site, found: Shelf) -> Volume:
+def propose_volume(api: Api, target: str, config: Config, found: Offers) -> Volume:
     """In a datacenter that has the GPU, and CPU pods for the cheap work."""
-    if cloud(site) == "community" or site.get("volume") == "none":
+    if cloud(config) == "community" or config.get("volume") == "none":
         raise GpuhopError("--prepare and a relative --data need a network volume, which this target rules out")
     holders = {each["id"] for each in api.list("catalog/datacenters", "dataCenters") if each["networkVolumeTypes"]}
-    with_cpus = {offer.datacenter for offer in _cpus(api, site, Settings()).offers}
+    with_cpus = {offer.datacenter for offer in _cpus(api, config, Settings()).offers}
     fits = [
-        o.datacenter for o in found.within(site.get("datacenters", []) or sorted(holders)) if o.datacenter in holders
+        o.datacenter for o in found.within(config.get("datacenters", []) or sorted(holders)) if o.datacenter in holders
     ]
     if not fits:
         raise GpuhopError(f"no datacenter with volumes has {found.sample.label} in stock{elsewhere(found)}")
-    size = max(math.ceil(site["volume_size"] / _GB), 10) if "volume_size" in site else _DEFAULT_VOLUME_GB
-    return Volume(None, volume_name(target, site), size, str(max(fits, key=lambda each: each in with_cpus)))
+    size = max(math.ceil(config["volume_size"] / _GB), 10) if "volume_size" in config else _DEFAULT_VOLUME_GB
+    return Volume(None, volume_name(target, config), size, str(max(fits, key=lambda each: each in with_cpus)))
 
 
-def elsewhere(found: Shelf) -> str:
+def elsewhere(found: Offers) -> str:
     places = dict.fromkeys(offer.datacenter for offer in found.offers if offer.datacenter)
     return f". It is in stock in {', '.join(map(str, places))}" if places else ""
 
 
-def _gpus(api: Api, site: Site, settings: Settings, datacenters: list[str]) -> Shelf:
-    count, tier = settings.gpus or 1, cloud(site)
+def _gpus(api: Api, config: Config, settings: Settings, datacenters: list[str]) -> Offers:
+    count, tier = settings.gpus or 1, cloud(config)
     listed = api.list("catalog/gpus", "gpus", include="AVAILABILITY", product="POD", count=count, cloud=tier.upper())
     gpu = _choose([each for each in listed if each[tier] and each["price"][tier]], settings, tier, datacenters)
     if count > gpu["maxCount"][tier]:
         raise GpuhopError(f"a pod of the {tier} cloud has at most {gpu['maxCount'][tier]} of {gpu['name']}")
     default, cuda = _FOR_AMD if "AMD" in gpu["id"] else _FOR_B300 if "B300" in gpu["id"] else _DEFAULT
-    image = request.image(settings, site, default)
+    image = request.image(settings, config, default)
     wishes = {
         "minCudaVersion": cuda if image == default else None,
         "minVcpuCountPerGpu": settings.cpus and math.ceil(settings.cpus / count),
@@ -134,7 +134,7 @@ def _gpus(api: Api, site: Site, settings: Settings, datacenters: list[str]) -> S
     }
     hardware = {"gpu": {"id": gpu["id"], "count": count, **{key: value for key, value in wishes.items() if value}}}
     sample = Offer(hardware, f"{count} x {gpu['name']} ({gpu['memory']} GB)", gpu["price"][tier] * count, None, "none")
-    return Shelf(_in_stock(gpu, sample), sample, image, gpu["id"])
+    return Offers(_in_stock(gpu, sample), sample, image, gpu["id"])
 
 
 def _choose(gpus: list[Json], settings: Settings, tier: str, datacenters: list[str]) -> Json:
@@ -160,7 +160,7 @@ def _choose(gpus: list[Json], settings: Settings, tier: str, datacenters: list[s
     raise GpuhopError(f"the GPU type '{wanted}' {problem}: {listing}")
 
 
-def _cpus(api: Api, site: Site, settings: Settings) -> Shelf:
+def _cpus(api: Api, config: Config, settings: Settings) -> Offers:
     count = 1 << (max(settings.cpus or settings.slots or 2, 2) - 1).bit_length()
     listed = api.list("catalog/cpus", "cpus", include="AVAILABILITY", product="POD", vcpuCount=count)
     fits = [
@@ -182,7 +182,7 @@ def _cpus(api: Api, site: Site, settings: Settings) -> Shelf:
         for c in fits
     ]
     offers = [offer for flavour, sample in zip(fits, samples, strict=True) for offer in _in_stock(flavour, sample)]
-    return Shelf(offers, samples[0], request.image(settings, site, _DEFAULT[0]))
+    return Offers(offers, samples[0], request.image(settings, config, _DEFAULT[0]))
 
 
 def _places(entry: Json) -> list[tuple[str | None, str]]:

@@ -6,7 +6,7 @@ from ....model.target import Target
 from ....remote.jobdir.spec import Job, Settings, Submission
 from ....remote.system import formatting
 from ....remote.system.errors import GpuhopError
-from ...base import Plan, Proof, sharing_advice
+from ...base import HealthCheck, Plan, sharing_advice
 from ...pods import request
 from ..rentals import MOUNT
 from . import catalog
@@ -22,17 +22,17 @@ class Placement(NamedTuple):
 
 def plan(api: Api, target: Target, job: Job, submission: Submission, proposed: Volume | None) -> Plan:
     """`proposed` is the new volume that another stage of the job has chosen."""
-    settings, site = request.with_gpu_count(submission.settings), target.settings
-    volume = catalog.find_volume(api, target.name, site) or proposed
-    datacenters = [volume.datacenter] if volume else site.get("datacenters", [])
-    shelf = catalog.shelf(api, site, settings, datacenters)
+    settings, config = request.with_gpu_count(submission.settings), target.settings
+    volume = catalog.find_volume(api, target.name, config) or proposed
+    datacenters = [volume.datacenter] if volume else config.get("datacenters", [])
+    shelf = catalog.shelf(api, config, settings, datacenters)
     request.check_prepared_lasts(job, settings, [MOUNT])
-    if not volume and ("volume_size" in site or request.needs_storage(job, settings, MOUNT)):
+    if not volume and ("volume_size" in config or request.needs_storage(job, settings, MOUNT)):
         if request.needs_storage(job, settings, MOUNT) and not settings.prepare:
             raise GpuhopError(
                 "--data names a path on the volume, and there is none yet. Fill it with --prepare or `gpuhop cp`"
             )
-        volume = catalog.propose_volume(api, target.name, site, shelf)
+        volume = catalog.propose_volume(api, target.name, config, shelf)
         datacenters = [volume.datacenter]
     if settings.smoke and not settings.smoke_until and "AMD" in (shelf.gpu_id or ""):
         raise GpuhopError("gpuhop cannot see whether an AMD GPU is used, so --smoke needs --smoke-until here")
@@ -54,7 +54,7 @@ def plan(api: Api, target: Target, job: Job, submission: Submission, proposed: V
     ]
     return Plan(
         submission._replace(settings=settings._replace(gpu_type=shelf.gpu_id)),
-        f"{pods} pods, each " * (pods > 1) + f"{best.label} in {place}, {catalog.cloud(site)} cloud",
+        f"{pods} pods, each " * (pods > 1) + f"{best.label} in {place}, {catalog.cloud(config)} cloud",
         sharing_advice(settings.per_gpu or 1, settings.mps),
         container=shelf.image,
         rate=best.rate,
@@ -74,7 +74,7 @@ def _describe_storage(target: Target, volume: Volume | None) -> str:
     return f"{new}{volume.describe()} until you delete it. A CPU pod reads it when need be, for a cent or so"
 
 
-def proofs(api: Api, target: Target) -> list[Proof]:
+def health_checks(api: Api, target: Target) -> list[HealthCheck]:
     def account() -> str:
         pods = [pod for pod in api.list("pods", "pods") if pod["cost"]]
         return (
@@ -95,7 +95,7 @@ def proofs(api: Api, target: Target) -> list[Proof]:
         return f"the cheapest is {offers[0].label}, at {formatting.money(offers[0].rate)} an hour"
 
     return [
-        Proof("account", account, None, is_vital=True),
-        Proof("volumes", volumes, "Check `volume`", is_vital=True),
-        Proof("stock", stock, "Check `datacenters` and `volume`, or try later"),
+        HealthCheck("account", account, None, is_vital=True),
+        HealthCheck("volumes", volumes, "Check `volume`", is_vital=True),
+        HealthCheck("stock", stock, "Check `datacenters` and `volume`, or try later"),
     ]

@@ -15,7 +15,7 @@ from typing import Any, Callable, Optional
 from ...jobdir import profiles
 from . import process
 from .process import torch
-from .schedule import Director, say
+from .schedule import Schedule, say
 
 _SIGNAL = signal.SIGURG  # Hardly used, and harmless without a handler.
 _TICK_SECONDS = 0.05
@@ -41,8 +41,8 @@ class _Hooks:
     def __init__(self) -> None:
         asked = json.loads(os.environ[profiles.VARIABLE])
         folder = f"{os.environ['GPUHOP_OUT']}/{profiles.FOLDER}"
-        self._direct = functools.partial(Director, asked["window"], asked["stacks"], folder)
-        self._director = self._direct()
+        self._direct = functools.partial(Schedule, asked["window"], asked["stacks"], folder)
+        self._schedule = self._direct()
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._is_inside = False
@@ -53,10 +53,10 @@ class _Hooks:
     def install(self) -> None:
         self._count_steps()
         self._give_way_to_other_profilers()
-        atexit.register(lambda: self._safely(self._director.exit))
+        atexit.register(lambda: self._safely(self._schedule.exit))
         os.register_at_fork(after_in_child=self._forked)
         is_main = threading.current_thread() is threading.main_thread()
-        if self._director.alarm_at and is_main and signal.getsignal(_SIGNAL) == signal.SIG_DFL:
+        if self._schedule.alarm_at and is_main and signal.getsignal(_SIGNAL) == signal.SIG_DFL:
             signal.signal(_SIGNAL, self._on_signal)
             self._safely(self._ring, None)  # A window from 0s must not miss the script's first moment.
             threading.Thread(target=self._keep_time, name="gpuhop-profile", daemon=True).start()
@@ -65,16 +65,16 @@ class _Hooks:
         if os.getpid() != self._pid:  # Just forked, and the lock may belong to a thread that is gone.
             return
         with self._lock:
-            if self._director.is_done or self._is_inside:
+            if self._schedule.is_done or self._is_inside:
                 return
             self._is_inside = True
             try:
                 action(*args)
             except Exception as error:
-                self._director.is_done = True
+                self._schedule.is_done = True
                 say(f"failed, and the job goes on: {type(error).__name__}: {error}")
                 with contextlib.suppress(Exception):
-                    self._director.discard()
+                    self._schedule.discard()
             finally:
                 self._is_inside = False
 
@@ -84,7 +84,7 @@ class _Hooks:
         add_range = optimizer.profile_hook_step
 
         def add_range_and_count(step: Any) -> Any:
-            self._safely(self._director.expect_steps)
+            self._safely(self._schedule.expect_steps)
             # PyTorch's optimisers always break a compiled graph, so one more break does no harm.
             breaks_graph = getattr(getattr(step, "__code__", None), "co_name", "") == "_use_grad"
             if breaks_graph and not self._stepped_outside_graph:
@@ -113,24 +113,24 @@ class _Hooks:
         return step_and_count
 
     def _stepped(self, optimiser: object) -> None:
-        if not self._director.is_done:
+        if not self._schedule.is_done:
             self._safely(self._count, id(optimiser))
 
     def _count(self, optimiser: int) -> None:
         frame = sys._getframe()
         depth = sum(each.f_code.co_name == "step_and_count" for each in process.stack(frame))
         if depth <= 1 and not process.is_delicate(frame):
-            self._director.stepped(optimiser)
+            self._schedule.stepped(optimiser)
             self._mind_thread()
 
     def _mind_thread(self) -> None:
         if threading.current_thread() is not threading.main_thread() and not vars(self._of_thread):
-            self._of_thread.last_act = _LastAct(lambda: self._safely(self._director.thread_ends))
+            self._of_thread.last_act = _LastAct(lambda: self._safely(self._schedule.thread_ends))
 
     def _give_way_to_other_profilers(self) -> None:
         def giving_way(start: Any) -> Any:
             def give_way_and_start(*args: Any, **named: Any) -> Any:
-                self._safely(self._director.give_way)
+                self._safely(self._schedule.give_way)
                 return start(*args, **named)
 
             return give_way_and_start
@@ -146,12 +146,12 @@ class _Hooks:
 
     def _keep_time(self) -> None:
         """A profiler sees the operators of the thread that started it, so this one only prompts others."""
-        director, main, on_forward = self._director, threading.main_thread(), None
+        schedule, main, on_forward = self._schedule, threading.main_thread(), None
         with contextlib.suppress(Exception):
-            while director.alarm_at and not director.is_done and signal.getsignal(_SIGNAL) == self._on_signal:
+            while schedule.alarm_at and not schedule.is_done and signal.getsignal(_SIGNAL) == self._on_signal:
                 # Where the main thread did nothing, another may. Such a hook would make torch.compile start again.
                 has_others = threading.active_count() > 2
-                if director.empty_windows and has_others and not on_forward and not process.compilations():
+                if schedule.empty_windows and has_others and not on_forward and not process.compilations():
                     on_forward = torch.nn.modules.module.register_module_forward_pre_hook(self._on_forward)
                 if self._is_due(_HEAD_START_SECONDS if on_forward else 0.0) and not self._is_inside and main.ident:
                     with contextlib.suppress(AttributeError, KeyError):
@@ -166,7 +166,7 @@ class _Hooks:
             self._safely(self._ring, sys._getframe())
 
     def _is_due(self, for_seconds: float = 0.0) -> bool:
-        return time.monotonic() - for_seconds >= (self._director.alarm_at or float("inf"))
+        return time.monotonic() - for_seconds >= (self._schedule.alarm_at or float("inf"))
 
     def _on_signal(self, number: int, frame: Optional[FrameType]) -> None:
         # It may have interrupted a compiled function, and then torch.compile would take on what is called here.
@@ -180,15 +180,15 @@ class _Hooks:
 
     def _ring(self, frame: Optional[FrameType]) -> None:
         if self._is_due() and not process.is_delicate(frame) and not process.is_importing(frame):
-            self._director.alarm()
+            self._schedule.alarm()
             self._mind_thread()
 
     def _forked(self) -> None:
         """A child may train, and is then recorded by its steps. It never carries on its parent's recording."""
-        parent, self._director = self._director, self._direct()
+        parent, self._schedule = self._schedule, self._direct()
         self._pid, self._lock, self._is_inside = os.getpid(), threading.RLock(), False
-        self._director.alarm_at = None
-        self._director.is_done = parent.is_done or parent.recording is not None
+        self._schedule.alarm_at = None
+        self._schedule.is_done = parent.is_done or parent.recording is not None
         if parent.recording:
             self._inherited = parent  # Freeing it would call into a profiler whose threads are gone.
             sys.setprofile(None)

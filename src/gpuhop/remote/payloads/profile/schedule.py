@@ -19,7 +19,7 @@ _MOST_RESTARTS = 3
 _MOST_EMPTY_WINDOWS = 8
 
 
-class Director:
+class Schedule:
     def __init__(self, window: Sequence[Any], with_stacks: bool, folder: str) -> None:
         self._unit = window[0] if window else None
         steps: Sequence[int] = window[1:] if self._unit == "steps" else _STEPS

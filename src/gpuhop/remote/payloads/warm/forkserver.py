@@ -144,7 +144,7 @@ class _Server:
         self._finish_imports(lessons[-1][0] if lessons else "")
 
     def _finish_imports(self, last: str) -> None:
-        self._libraries.prove_forkable(last)
+        self._libraries.check_forkable(last)
         self._libraries.judge_generators()
         if len(sys.modules) != len(self._loaded):
             self._loaded = set(sys.modules)

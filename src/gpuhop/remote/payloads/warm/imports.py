@@ -117,7 +117,7 @@ class Libraries:
                 why = "its imports seed a random generator, and could not be repeated to see whether the seed is fixed"
                 raise Unfit(why, self._imported[-1], is_spoilt=True)
 
-    def prove_forkable(self, last: str) -> None:
+    def check_forkable(self, last: str) -> None:
         """Once a process has computed with OpenMP's threads, a fork of it hangs when it does."""
         if self._is_checked or "torch" not in sys.modules:
             return

@@ -18,10 +18,10 @@ from ...system.loop import Loop
 from ...system.spawn import Environment, Launch
 from ..orphans import START_VARIABLE, owner_name
 from . import sampler
-from .attach import Door
+from .attach import AttachListener
 from .devices import Devices, Slot
-from .preflight import Examination
-from .tasks import Workers
+from .preflight import Preflight
+from .tasks import NodeTasks
 
 _QUEUE_POLL_SECONDS = 0.5
 _GROW_POLL_SECONDS = 2.0
@@ -35,10 +35,12 @@ class Agent:
         self._opening = opening
         self._job = known_fields(Job, opening["job"])
         self._settings = known_fields(Settings, opening["settings"])
-        self._workers = Workers(loop, self._relay, opening, self._job, self._settings)
+        self._tasks = NodeTasks(loop, self._relay, opening, self._job, self._settings)
         self._devices: Optional[Devices] = None
-        self._examination = Examination(loop, self._settings, send, self._passed)
-        self._door = Door(loop, opening, self._guest, lambda code: send({"is": "left", "code": code}))
+        self._preflight = Preflight(loop, self._settings, send, self._passed)
+        self._listener = AttachListener(
+            loop, opening, self._get_launch, lambda code: send({"is": "left", "code": code})
+        )
         self._sampler = sampler.Sampler(loop, self._settings, self._gpus_and_tasks, send)
         self._busy_slots: Set[int] = set()
         self._last_obstacles: List[str] = []
@@ -46,7 +48,7 @@ class Agent:
         self._handlers = {
             "run": self._run,
             "ranks": self._prepare_ranks,
-            "stop": lambda message: self._workers.stop(message["slot"], message.get("code")),
+            "stop": lambda message: self._tasks.stop(message["slot"], message.get("code")),
             "release": self._release,
             "look": self._look,
             "close": self._close,
@@ -76,7 +78,7 @@ class Agent:
     def _open(self) -> None:
         if self._is_closing:
             return
-        self._workers.check_workdir()
+        self._tasks.check_workdir()
         given = pool.from_json(self._opening["pool"]) if self._opening["pool"] else None
         self._layout = layout.plan(self._settings, self._job.kind == "sweep", os.environ, given)
         owner = owner_name(self._job.id, self._opening["start"])
@@ -143,67 +145,69 @@ class Agent:
         commands = [*([] if self._settings.image else self._settings.target_setup), *self._settings.setup]
         if commands:
             log = paths.setup_log(self._opening["start"], self._opening["node"])
-            self._workers.set_up(commands, log, self._devices, self._setup_ended)
+            self._tasks.set_up(commands, log, self._devices, self._setup_ended)
         else:
-            self._examine()
+            self._run_preflight()
 
     def _setup_ended(self, code: int, env: Optional[Environment]) -> None:
         assert self._devices
         if env is None and not self._is_closing:
             self._send({"is": "failed", "reason": formatting.setup_failure(code)})
         elif not self._is_closing:
-            self._guarded(self._examine)
+            self._guarded(self._run_preflight)
 
-    def _examine(self) -> None:
+    def _run_preflight(self) -> None:
         assert self._devices
         if self._opening["node"] or "wrap" in self._opening:
             self._passed()
         else:
-            self._examination.start(self._workers.as_a_task(self._devices), self._devices.gpus, self._opening["folder"])
+            self._preflight.start(
+                self._tasks.launch_for_helper(self._devices), self._devices.gpus, self._opening["folder"]
+            )
 
     def _passed(self) -> None:
         assert self._devices
         try:
-            self._door.open()
+            self._listener.open()
         except OSError as error:
-            self._door.close()
+            self._listener.close()
             reason = f"the job cannot be entered: {explain(error, '/tmp')}"
             self._send(
                 {"is": "failed", "reason": reason} if self._settings.is_shell else {"is": "note", "text": reason}
             )
         self._offer(self._devices.slots)
 
-    def _guest(self) -> Launch:
+    def _get_launch(self) -> Launch:
         assert self._devices
-        return self._workers.as_a_guest(self._devices)
+        return self._tasks.launch_for_attach(self._devices)
 
     def _look(self, message: Json) -> None:
         from .inspection import look
 
         assert self._devices
         marks = {START_VARIABLE: owner_name(self._job.id, self._opening["start"])}
-        path = self._workers.as_a_task(self._devices).env.get("PATH")
+        path = self._tasks.launch_for_helper(self._devices).env.get("PATH")
         self._send({"is": "looked", **look(self._devices.gpus, marks, path)})
 
     def _run(self, message: Json) -> None:
         assert self._devices
         self._busy_slots.add(message["slot"])
-        self._workers.run(self._devices.slots[message["slot"]], message)
+        self._tasks.run(self._devices.slots[message["slot"]], message)
 
     def _prepare_ranks(self, message: Json) -> None:
         assert self._devices
         self._busy_slots.update(slot.number for slot in self._devices.slots)
-        self._workers.prepare_ranks(self._devices.slots, message)
+        self._tasks.prepare_ranks(self._devices.slots, message)
         self._send({"is": "ranked"})
 
     def _close(self, message: Json) -> None:
         self._is_closing = True
         self._loop.cancel(self._poll)
         self._sampler.stop()
-        self._door.close()
+        self._listener.close()
         is_early, was_signalled = message["early"], message.get("signalled", False)
         number = signal.Signals[message.get("signal", self._settings.save_signal if was_signalled else "SIGTERM")]
-        self._workers.close(number, is_early, was_signalled, lambda: self._examination.finish(is_early, self._finish))
+        self._tasks.close(number, is_early, was_signalled, lambda: self._preflight.finish(is_early, self._finish))
 
     def _finish(self) -> None:
         if self._devices:

@@ -16,17 +16,19 @@ from ..orphans import START_VARIABLE, owner_name
 _PAUSE_SECONDS = 1.0
 
 
-class Door:
-    def __init__(self, loop: Loop, opening: Json, guest: Callable[[], Launch], left: Callable[[int], None]) -> None:
-        """`guest` gives the variables and the folder of a visitor. `left` hears that the job's own shell has ended."""
+class AttachListener:
+    def __init__(
+        self, loop: Loop, opening: Json, get_launch: Callable[[], Launch], left: Callable[[int], None]
+    ) -> None:
+        """`get_launch` gives the variables and the folder of a visitor. `left` hears that the job's own shell has ended."""
         self._loop = loop
         self._opening = opening
-        self._guest = guest
+        self._get_launch = get_launch
         self._left = left
         self._listeners: List[socket.socket] = []
         owner = owner_name(opening["job"]["id"], opening["start"])
         self._address = f"/tmp/gpuhop-door-{owner}-{os.urandom(4).hex()}"
-        self._path = f"{opening['folder']}/{paths.door(opening['start'], opening['node'])}"
+        self._path = f"{opening['folder']}/{paths.attach_address(opening['start'], opening['node'])}"
 
     def open(self) -> None:
         facts = {
@@ -45,10 +47,10 @@ class Door:
         for listener in self._listeners:
             listener.listen(16)
         files.write_atomically(self._path, files.pack(facts), sync=False, mode=0o600)
-        self._await_knock()
+        self._await_connection()
 
     def close(self) -> None:
-        self._loop.cancel(self._await_knock)
+        self._loop.cancel(self._await_connection)
         while self._listeners:
             self._loop.forget(self._listeners[-1].fileno())
             self._listeners.pop().close()
@@ -56,11 +58,11 @@ class Door:
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
-    def _await_knock(self) -> None:
+    def _await_connection(self) -> None:
         for listener in self._listeners:
-            self._loop.on_readable(listener.fileno(), self._wake_doorman)
+            self._loop.on_readable(listener.fileno(), self._start_server)
 
-    def _wake_doorman(self) -> None:
+    def _start_server(self) -> None:
         import tempfile
 
         fds = [listener.fileno() for listener in self._listeners]
@@ -71,21 +73,21 @@ class Door:
         brief.update(door=self._path, fds=fds, job=job["id"], is_in_image=is_in_image)
         reader, writer = os.pipe()
         try:
-            guest = self._guest()
+            get_launch = self._get_launch()
             argv = [sys.executable, "-I", "-S", f"{brief['folder']}/{paths.RUNNER}", "door"]
-            env = {**os.environ, START_VARIABLE: guest.env[START_VARIABLE]}
+            env = {**os.environ, START_VARIABLE: get_launch.env[START_VARIABLE]}
             with tempfile.TemporaryFile() as file:  # Not the command line: secrets are among the variables.
-                file.write(files.dumps(dict(brief, workdir=guest.cwd, env=guest.env)))
+                file.write(files.dumps(dict(brief, workdir=get_launch.cwd, env=get_launch.env)))
                 file.seek(0)
                 pid = Spawner().start(Launch(argv, env, "/", 2, fds, input_fd=file.fileno(), output_fd=writer))
         except OSError:  # A visitor must not cost the job its life.
             os.close(reader)
-            self._loop.after(_PAUSE_SECONDS, self._await_knock)
+            self._loop.after(_PAUSE_SECONDS, self._await_connection)
             return
         finally:
             os.close(writer)
         self._loop.on_readable(reader, lambda: self._hear(reader))
-        self._loop.on_exit(pid, lambda code: self._loop.after(_PAUSE_SECONDS, self._await_knock))
+        self._loop.on_exit(pid, lambda code: self._loop.after(_PAUSE_SECONDS, self._await_connection))
 
     def _hear(self, reader: int) -> None:
         said = os.read(reader, 100).split()

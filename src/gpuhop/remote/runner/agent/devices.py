@@ -5,7 +5,7 @@ from typing import Callable, Dict, List, NamedTuple, Optional
 
 from ...gpus import cores
 from ...gpus.layout import Layout
-from ...gpus.locks import Claims
+from ...gpus.locks import GpuLocks
 from ...gpus.mps import Daemon
 from ...gpus.mps_check import MpsCheck
 from ...gpus.pool import Gpu
@@ -52,8 +52,8 @@ class Devices:
         self._note = note
         self._tasks = tasks
         self._most = min(layout.most_devices, tasks)
-        self._claims = Claims(owner.partition("-")[0], os.environ) if layout.gpus_per_device else None
-        binds = self._claims and settings.bind and hasattr(os, "sched_setaffinity")
+        self._locks = GpuLocks(owner.partition("-")[0], os.environ) if layout.gpus_per_device else None
+        binds = self._locks and settings.bind and hasattr(os, "sched_setaffinity")
         self._cores = cores.by_gpu(layout.pool.gpus, cores.allowed()) if binds else {}
         open_files.make_room(settings, layout, tasks)
         self._opened = 0
@@ -72,16 +72,16 @@ class Devices:
     def acquire(self) -> List[Slot]:
         """Open what is free now. The first call that opens anything opens all that the job needs."""
         size = self._layout.gpus_per_device
-        if self._claims is None:
+        if self._locks is None:
             return self._open_slots([self._open_device([]) for _ in range(self._most)])
         candidates = self._layout.candidates
         least = size * (1 if self._opened else min(self._layout.least_devices, self._most))
         most = size * (self._most - self._opened)
-        gpus, self.obstacles = self._claims.take(candidates, least, most, size, self._settings.share)
+        gpus, self.obstacles = self._locks.take(candidates, least, most, size, self._settings.share)
         if gpus or self._opened:
-            self._claims.leave_line()
+            self._locks.dequeue()
         else:
-            self._claims.stand_in_line(candidates, least)
+            self._locks.enqueue(candidates, least)
         return self._open_slots([self._open_device(gpus[i : i + size]) for i in range(0, len(gpus), size)])
 
     def variables_for_all(self) -> Dict[str, str]:
@@ -93,18 +93,18 @@ class Devices:
             device.mps_check.finish()
         if device.mps:
             device.mps.stop()
-        if self._claims:
-            self._claims.release(device.gpus)
+        if self._locks:
+            self._locks.release(device.gpus)
 
     def release_all(self) -> None:
         for number in list(self.open):
             self.release(number)
-        if self._claims:
-            self._claims.leave_line()
+        if self._locks:
+            self._locks.dequeue()
 
     def _open_device(self, gpus: List[Gpu]) -> Device:
         variables = self._layout.pool.variables(gpus, os.environ)
-        device = Device(self._opened, gpus, variables, self._claims.descriptors(gpus) if self._claims else [])
+        device = Device(self._opened, gpus, variables, self._locks.descriptors(gpus) if self._locks else [])
         self.open[device.number] = device
         self._opened += 1
         if self._settings.mps:

@@ -7,11 +7,11 @@ from typing import List, Mapping, Optional
 from ...gpus import nvidia
 from ...gpus.pool import Gpu
 from ...system import processes
-from ...system.commands import NoAnswer, ask, which
+from ...system.commands import NoAnswer, run_command, which
 from ...system.files import Json
 
 _MOST_PROCESSES = 8
-_PATIENCE_SECONDS = 3.0
+_TIMEOUT_SECONDS = 3.0
 
 
 def look(gpus: List[Gpu], marks: Mapping[str, str], path: Optional[str]) -> Json:
@@ -28,7 +28,9 @@ def _stacks(spy: str, marks: Mapping[str, str]) -> List[str]:
     stacks = []
     for pid in [pid for pid in sorted(processes.marked(dict(marks))) if _is_python(pid)][:_MOST_PROCESSES]:
         try:  # Without --nonblocking it would pause the process.
-            stacks.append(ask([spy, "dump", "--nonblocking", "--pid", str(pid)], _PATIENCE_SECONDS).words[:4000])
+            stacks.append(
+                run_command([spy, "dump", "--nonblocking", "--pid", str(pid)], _TIMEOUT_SECONDS).output[:4000]
+            )
         except NoAnswer:
             break
     return stacks

@@ -14,11 +14,11 @@ from ...system.loop import Loop
 from ...system.spawn import Launch, Spawner
 from . import environment_probe
 
-_PATIENCE_SECONDS = 120.0  # It may import PyTorch from a slow disk.
+_TIMEOUT_SECONDS = 120.0  # It may import PyTorch from a slow disk.
 _AFTER_THE_TASKS_SECONDS = 10.0
 
 
-class Examination:
+class Preflight:
     def __init__(
         self, loop: Loop, settings: Settings, send: Callable[[Json], None], passed: Callable[[], None]
     ) -> None:
@@ -49,7 +49,7 @@ class Examination:
         if argv:
             with contextlib.suppress(OSError):
                 self._probe = Capture(self._loop, Spawner(), launch._replace(argv=argv), self._exited, with_errors=True)
-                self._loop.after(_PATIENCE_SECONDS, self._probe.kill)
+                self._loop.after(_TIMEOUT_SECONDS, self._probe.kill)
         if not (self._probe and any(entry.python for entry in known)):
             self._pass()
 

@@ -6,7 +6,7 @@ from typing import Callable, Dict, List, Optional, Tuple
 from ...gpus import nvidia
 from ...gpus.pool import Gpu
 from ...jobdir.spec import Settings
-from ...system.background import Errand
+from ...system.background import BackgroundCommand
 from ...system.files import Json
 from ...system.loop import Loop
 
@@ -33,7 +33,7 @@ class Sampler:
         self._send = send
         self._watch_seconds = interval(settings)
         self._is_smoke = settings.stage == "smoke"
-        self._smi = Errand(loop, nvidia.POLL_TIMEOUT_SECONDS)
+        self._smi = BackgroundCommand(loop, nvidia.POLL_TIMEOUT_SECONDS)
         self._least_memory: Dict[str, int] = {}
         self._began = self._sampled_at = 0.0
         self._after_first: Optional[Callable[[], None]] = None

@@ -18,7 +18,7 @@ from ...system.files import Json, known_fields
 from ...system.loop import Loop
 from ...system.spawn import Environment, Launch, Spawner
 from .. import ranks, setup
-from ..orphans import START_VARIABLE, open_badge, owner_name
+from ..orphans import START_VARIABLE, open_marker_file, owner_name
 from . import task_env
 from .devices import Devices, Slot
 from .log_pipe import Output
@@ -32,7 +32,7 @@ _NOT_FOUND, _NOT_RUNNABLE, _KILLED = 127, 126, 128 + signal.SIGKILL
 _TASK_FAULTS = (errno.ENOENT, errno.EACCES, errno.ENOTDIR, errno.E2BIG, errno.ELOOP, errno.ENAMETOOLONG)
 
 
-class Workers:
+class NodeTasks:
     def __init__(self, loop: Loop, send: Callable[[Json], None], opening: Json, job: Job, settings: Settings) -> None:
         self._loop = loop
         self._send = send
@@ -49,13 +49,13 @@ class Workers:
         self._oom = OomCounter()
         self._untraced_kills = -self._oom.kills()
         self._running: Dict[int, ProcessGroup] = {}
-        self._badge = open_badge(self._owner)
+        self._marker_fds = open_marker_file(self._owner)
         self._is_profiled = settings.profile and not settings.stage
         self._forks = self._choose_forks() if settings.warm else None
         self._unborn: Dict[int, Slot] = {}  # Their tasks wait for a fork.
         self._started = 0
         self._shell_code: Optional[int] = None
-        self._may_have_strays = False
+        self._may_have_orphans = False
         self._rank_folder: Optional[str] = None
         self._rank_daemons: List[Daemon] = []
         self._sentinel = Sentinel(loop) if "SLURM_JOB_ID" in os.environ else None
@@ -78,20 +78,20 @@ class Workers:
                 self._env = {**env, **self._fixed_variables()}
             output.finish(lambda: done(code, env))
 
-        self._may_have_strays = True
+        self._may_have_orphans = True
         claims = [fd for device in devices.open.values() for fd in device.keep_fds]
         with output:
             launch = Launch([], {**self._env, **devices.variables_for_all()}, self._workdir, output.fd, claims)
             setup.run(self._loop, self._spawner, commands, launch, ended)
 
-    def as_a_task(self, devices: Devices) -> Launch:
+    def launch_for_helper(self, devices: Devices) -> Launch:
         """For a helper that must see what tasks see. It is not one of the start's processes."""
         env = {name: value for name, value in self._env.items() if name != START_VARIABLE}
         return Launch([], {**env, **devices.variables_for_all()}, self._workdir, 2)
 
-    def as_a_guest(self, devices: Devices) -> Launch:
+    def launch_for_attach(self, devices: Devices) -> Launch:
         """For someone who enters: what a run's task sees, or all of a sweep's GPUs."""
-        self._may_have_strays = True
+        self._may_have_orphans = True
         if self._job.kind == "run" and len(devices.slots) == 1:
             env = self._task_environment(devices.slots[0], 0, {"env": {}})
         else:
@@ -104,7 +104,7 @@ class Workers:
         argv = message["argv"]
         if self._job.task_dirs:
             argv = workspace.in_own_copy(self._folder, self._job, task, argv)
-        launch = Launch(argv, env, self._workdir, -1, [*slot.device.keep_fds, *self._badge], slot.cpus)
+        launch = Launch(argv, env, self._workdir, -1, [*slot.device.keep_fds, *self._marker_fds], slot.cpus)
         if self._forks is None:
             self._start(slot, message, launch, None)
             return
@@ -139,7 +139,7 @@ class Workers:
                 self._watch(slot, task, pid, kills, output)
 
     def prepare_ranks(self, slots: List[Slot], message: Json) -> None:
-        self._may_have_strays = True
+        self._may_have_orphans = True
         self._rank_daemons = list({slot.device.mps for slot in slots if slot.device.mps})
         folder = ranks.folder(self._owner, self._opening["name"])
         os.mkdir(folder, 0o700)
@@ -164,9 +164,9 @@ class Workers:
         """Stop all that runs with the signal `number`. `was_signalled` says that a scheduler has sent us TERM."""
         terminated = self._terminated_by_slurm() if was_signalled else set()
 
-        def end_strays() -> None:
-            if self._may_have_strays or is_early:
-                self._end_strays(number, terminated, finish)
+        def stop_orphans() -> None:
+            if self._may_have_orphans or is_early:
+                self._stop_orphans(number, terminated, finish)
             else:
                 finish()
 
@@ -179,11 +179,11 @@ class Workers:
             self._forks.close()
         while self._unborn:
             self._ended(self._unborn.popitem()[1], Exit(0, 0.0, "interrupted"), ran_out_of_memory=False)
-        self._when_idle = end_strays
+        self._when_idle = stop_orphans
         for group in self._running.values():
             group.stop("interrupted", number, terminated)
         if not self._running:
-            self._loop.after(0, end_strays)
+            self._loop.after(0, stop_orphans)
 
     def _terminated_by_slurm(self) -> Set[int]:
         """Slurm signals each rank itself and, in some versions and set-ups, every process of the job."""
@@ -288,7 +288,7 @@ class Workers:
         if self._when_idle and was_running and not self._running:
             self._loop.after(0, self._when_idle)
 
-    def _end_strays(self, number: signal.Signals, terminated: Set[int], done: Callable[[], None]) -> None:
+    def _stop_orphans(self, number: signal.Signals, terminated: Set[int], done: Callable[[], None]) -> None:
         """Stop ranks, a setup that still runs, and whatever was left in the background."""
         marks = {START_VARIABLE: self._owner}
 

@@ -23,7 +23,7 @@ from .log_pipe import Output
 _MOST_SERVERS = 8
 _MOST_NOTES = 10
 _MOST_DEATHS = 3  # In a row.
-_PATIENCE_SECONDS = 900.0
+_TIMEOUT_SECONDS = 900.0
 
 Start = Callable[[Launch], int]
 
@@ -190,7 +190,7 @@ class Forks:
             link.close()
 
         link = Link(self._loop, os.dup(ours.fileno()), os.dup(ours.fileno()), hear, closed)
-        self._loop.after(_PATIENCE_SECONDS, give_up)
+        self._loop.after(_TIMEOUT_SECONDS, give_up)
         names = task.env.keys() | server.env.keys()
         env = {name: task.env.get(name) for name in names if task.env.get(name) != server.env.get(name)}
         lessons = list(server.learned.items())[server.taught :] if len(server.learned) > server.taught else []

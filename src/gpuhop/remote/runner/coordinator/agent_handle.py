@@ -16,26 +16,28 @@ from ...system.link import Link
 from ...system.loop import Loop
 from ...system.spawn import Launch, Spawner
 from ..agent.agent import Agent
-from .placement import Site
+from .placement import Placement
 
 HEARTBEAT_SECONDS = 2.0
 
-_EXIT_PATIENCE_SECONDS = 20.0
+_EXIT_TIMEOUT_SECONDS = 20.0
 _LONGEST_SILENCE_SECONDS = 120.0  # An agent may wait a minute for nvidia-smi.
 _OVERDUE_SILENCE_SECONDS = 10.0
 
 
-class Node:
-    def __init__(self, loop: Loop, site: Site, opening: Json, receive: Callable[["Node", Json], None]) -> None:
+class AgentHandle:
+    def __init__(
+        self, loop: Loop, placement: Placement, opening: Json, receive: Callable[["AgentHandle", Json], None]
+    ) -> None:
         self.number: int = opening["node"]
-        self.name = site.nodes[self.number] if site.nodes else ""
+        self.name = placement.nodes[self.number] if placement.nodes else ""
         self.capacity = 0
         self.slot_is_core = False
         self.port = 0
         self.is_ready = False
         self.is_closed = False
         self._loop = loop
-        self._site = site
+        self._placement = placement
         self._opening: Json = dict(opening, name=self.name)
         self._receive = receive
         self._pid: Optional[int] = None
@@ -46,9 +48,9 @@ class Node:
         self._deliver: Callable[[Json], None] = lambda message: None
 
     def start(self, wraps_each_task: bool = False) -> None:
-        container = self._site.container
+        container = self._placement.container
         runner = [f"{self._opening['folder']}/{paths.RUNNER}", "agent"]
-        step = self._site.step(self.number)
+        step = self._placement.step(self.number)
         if container and not wraps_each_task:
             self._start_process([*container.command(step), "sh", "-c", FIND_PYTHON, "gpuhop", *runner])
             return
@@ -95,8 +97,8 @@ class Node:
 
     def _start_process(self, argv: List[str]) -> None:
         env = allocation.step_environment(os.environ)
-        if self._site.container:
-            env = self._site.container.host_environment(env)
+        if self._placement.container:
+            env = self._placement.container.host_environment(env)
         their_input, our_output = os.pipe()
         our_input, their_output = os.pipe()
         try:
@@ -126,7 +128,7 @@ class Node:
 
     def _await_exit(self) -> None:
         if self._pid:
-            self._loop.after(_EXIT_PATIENCE_SECONDS, self._kill)
+            self._loop.after(_EXIT_TIMEOUT_SECONDS, self._kill)
 
     def _kill(self) -> None:
         if self._pid:

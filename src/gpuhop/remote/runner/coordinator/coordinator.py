@@ -17,9 +17,9 @@ from ...system.files import FORMAT, Json
 from ...system.loop import Loop
 from ...system.spawn import Environment, Launch, Spawner
 from .. import setup
-from ..orphans import START_VARIABLE, end_survivors, owner_name
+from ..orphans import START_VARIABLE, end_orphans, owner_name
 from . import diagnostics, placement
-from .agent_handle import Node
+from .agent_handle import AgentHandle
 from .backlog import reopen
 from .dispatcher import Dispatcher
 from .gang import Gang
@@ -27,7 +27,7 @@ from .recorder import Recorder, Result
 from .usage_log import UsageLog
 
 if TYPE_CHECKING:
-    from .monitors import Watch
+    from .monitors import Monitor
 
 _CANCEL_POLL_SECONDS = 1.0
 _STAGE_POLL_SECONDS = 0.2
@@ -51,13 +51,13 @@ class Coordinator:
         self._settings = submission.settings
         self._batch = batch
         self._marks = {START_VARIABLE: owner_name(job.id, start.name)}
-        self._nodes: List[Node] = []
-        self._looks = diagnostics.Looks(start, self._nodes)
+        self._nodes: List[AgentHandle] = []
+        self._inspections = diagnostics.Inspections(start, self._nodes)
         self._usage = UsageLog(f"{start.folder}/{paths.usage(start.name)}")
         self._placer: Union[Dispatcher, Gang, None] = None
         self._stop: Optional[_Stop] = None
         self._failed_node: Optional[int] = None
-        self._watches: List[Watch] = []
+        self._monitors: List[Monitor] = []
         self._limit = time_limit(self._settings, self._settings.time)
         self._state = ""
         self._is_closing = False
@@ -95,8 +95,8 @@ class Coordinator:
         self._usage.close()
         result = self._result()
         try:
-            for watch in self._watches:
-                result = watch.conclude(result)
+            for monitor in self._monitors:
+                result = monitor.conclude(result)
         except (GpuhopError, OSError) as error:
             result = Result("failed", explain(error) if isinstance(error, OSError) else str(error), 1)
         if self._batch:
@@ -138,7 +138,7 @@ class Coordinator:
                 self.stop("preempted", f"{self._batch.service} started it again")
             self._set_state("running", None)
         else:
-            end_survivors(start.folder, start.former, self._settings)
+            end_orphans(start.folder, start.former, self._settings)
         self._await_stage()
 
     def _await_stage(self) -> None:
@@ -159,10 +159,12 @@ class Coordinator:
         if self._settings.stage or self._settings.idle_stop:
             from . import monitors
 
-            scene = monitors.Scene(self._loop, self._start, self._job, self._settings, self._recorder, self.stop)
-            for watch in monitors.choose(scene):
-                watch.begin()
-                self._watches.append(watch)
+            context = monitors.MonitorContext(
+                self._loop, self._start, self._job, self._settings, self._recorder, self.stop
+            )
+            for monitor in monitors.choose(context):
+                monitor.begin()
+                self._monitors.append(monitor)
         if self._settings.stage != "prepare":
             self._check_data()
         if self._stop or not self._task_count:
@@ -218,11 +220,11 @@ class Coordinator:
             "pool": where.pool,
         }
         for number in range(count):
-            node = Node(self._loop, where, dict(opening, node=number), self._receive)
+            node = AgentHandle(self._loop, where, dict(opening, node=number), self._receive)
             node.start()
             self._nodes.append(node)
 
-    def _receive(self, node: Node, message: Json) -> None:
+    def _receive(self, node: AgentHandle, message: Json) -> None:
         assert self._placer
         kind = message["is"]
         where = f"{node.name}: " if len(self._nodes) > 1 else ""
@@ -246,11 +248,11 @@ class Coordinator:
         elif kind == "environment":
             diagnostics.write_environment(self._start, message["facts"])
         elif kind == "looked":
-            self._looks.answered(node, message)
+            self._inspections.answered(node, message)
         elif kind == "usage":
             self._usage.add(node.name if len(self._nodes) > 1 else "", message)
-            for watch in self._watches:
-                watch.usage(message)
+            for monitor in self._monitors:
+                monitor.usage(message)
         elif kind == "left":
             for each in self._nodes:
                 each.send({"do": "stop", "slot": 0, "code": message["code"]})
@@ -264,7 +266,7 @@ class Coordinator:
         elif kind == "closed":
             self._node_closed(node, message.get("code", 0), message.get("reason"))
 
-    def _node_closed(self, node: Node, code: int, reason: Optional[str]) -> None:
+    def _node_closed(self, node: AgentHandle, code: int, reason: Optional[str]) -> None:
         """`reason` is there if the node was given up."""
         assert self._placer
         node.is_closed = True
@@ -328,7 +330,7 @@ class Coordinator:
         if os.path.exists(f"{self._start.folder}/{paths.cancellation(self._submission.number)}"):
             self._cancel()
         else:
-            self._looks.poll()
+            self._inspections.poll()
             self._loop.after(_CANCEL_POLL_SECONDS, self._poll_for_cancel)
 
     def _result(self) -> Result:

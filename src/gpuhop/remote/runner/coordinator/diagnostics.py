@@ -12,7 +12,7 @@ from ...jobdir.starts import Start
 from ...system import files
 from ...system.errors import GpuhopError
 from ...system.files import Json
-from .agent_handle import Node
+from .agent_handle import AgentHandle
 from .recorder import Recorder
 
 _MOST_FINDINGS = 50
@@ -33,17 +33,17 @@ def write_environment(start: Start, facts: Json) -> None:
         files.write_atomically(f"{start.folder}/{paths.environment(start.name)}", files.pack(facts), sync=False)
 
 
-class Looks:
+class Inspections:
     """The client asks by writing a file, which reaches every kind of node."""
 
-    def __init__(self, start: Start, nodes: List[Node]) -> None:
+    def __init__(self, start: Start, nodes: List[AgentHandle]) -> None:
         self._start = start
         self._nodes = nodes
         self._token: Optional[bytes] = None
         self._answers: Dict[int, Json] = {}
 
     def poll(self) -> None:
-        path = f"{self._start.folder}/{paths.look_request(self._start.submission)}"
+        path = f"{self._start.folder}/{paths.inspection_request(self._start.submission)}"
         with contextlib.suppress(OSError):
             token = files.read_bytes(path) if os.path.exists(path) else None
             if token != self._token and self._asked():
@@ -51,12 +51,14 @@ class Looks:
                 for node in self._asked() if token else []:
                     node.send({"do": "look"})
 
-    def answered(self, node: Node, answer: Json) -> None:
+    def answered(self, node: AgentHandle, answer: Json) -> None:
         self._answers[node.number] = dict(answer, node=node.name)
         if self._token and len(self._answers) >= len(self._asked()):
             document = {"token": self._token.decode(), "time": time.time(), "nodes": list(self._answers.values())}
             with contextlib.suppress(OSError):
-                files.write_atomically(f"{self._start.folder}/{paths.look(self._start.name)}", files.pack(document))
+                files.write_atomically(
+                    f"{self._start.folder}/{paths.inspection(self._start.name)}", files.pack(document)
+                )
 
-    def _asked(self) -> List[Node]:
+    def _asked(self) -> List[AgentHandle]:
         return [node for node in self._nodes if node.capacity and not node.is_closed]

@@ -10,9 +10,9 @@ from ...jobdir.starts import Start
 from ...jobdir.tasks import Task, TaskList
 from ...system.files import Json
 from ...system.loop import Loop
-from .agent_handle import Node
+from .agent_handle import AgentHandle
 from .backlog import Backlog
-from .health import Health, Verdict
+from .health import Health, HealthDecision
 from .recorder import Recorder
 
 # An idle GPU is kept this long after the queue empties, for a retry, and then goes to other jobs.
@@ -20,7 +20,7 @@ _KEEP_IDLE_SECONDS = 2.0
 
 
 class _Device:
-    def __init__(self, node: Node, number: int, label: str, has_gpu: bool) -> None:
+    def __init__(self, node: AgentHandle, number: int, label: str, has_gpu: bool) -> None:
         self.node = node
         self.number = number
         self.label = label
@@ -43,7 +43,7 @@ class Dispatcher:
         start: Start,
         job: Job,
         settings: Settings,
-        nodes: List[Node],
+        nodes: List[AgentHandle],
         backlog: Backlog,
         recorder: Recorder,
     ) -> None:
@@ -67,7 +67,7 @@ class Dispatcher:
     def is_done(self) -> bool:
         return not self._backlog and not self._running
 
-    def add_slots(self, node: Node, rows: List[Tuple[int, int, str, bool]]) -> None:
+    def add_slots(self, node: AgentHandle, rows: List[Tuple[int, int, str, bool]]) -> None:
         for slot, number, label, has_gpu in rows:
             place = f"{node.name} {label}" if len(self._nodes) > 1 else label
             device = self._devices.setdefault((node.number, number), _Device(node, number, place, has_gpu))
@@ -86,7 +86,7 @@ class Dispatcher:
             self._is_winding_down = True
             self._loop.after(_KEEP_IDLE_SECONDS, self._release_idle)
 
-    def ended(self, node: Node, message: Json) -> None:
+    def ended(self, node: AgentHandle, message: Json) -> None:
         task, attempt, slots = self._running.pop((node.number, message["slot"]))
         for device, slot in slots:
             device.busy -= 1
@@ -108,10 +108,10 @@ class Dispatcher:
         self._recorder.task_ended(task, attempt, outcome, message["code"], message["seconds"], retry)
         if outcome in ("succeeded", "failed") and not self._is_closed:
             now = time.monotonic()
-            for verdict in self._health.record(device, task, outcome == "succeeded", message["seconds"], now):
-                self._carry_out(verdict)
+            for decision in self._health.record(device, task, outcome == "succeeded", message["seconds"], now):
+                self._carry_out(decision)
 
-    def lose(self, node: Node) -> bool:
+    def lose(self, node: AgentHandle) -> bool:
         """Take back the tasks of a node that has gone. Returns whether the others can go on."""
         for number, slot in list(self._running):
             if number == node.number:
@@ -199,16 +199,16 @@ class Dispatcher:
         self._retries_used[task] = used + 1
         return True
 
-    def _carry_out(self, verdict: Verdict) -> None:
-        suspect = verdict.suspect
+    def _carry_out(self, decision: HealthDecision) -> None:
+        suspect = decision.suspect
         assert isinstance(suspect, _Device)
         # A task with retries left is on its way round again anyway.
-        again = [task for task in verdict.rerun if self._ledger.states[task] in (FAILED, PENDING)]
+        again = [task for task in decision.rerun if self._ledger.states[task] in (FAILED, PENDING)]
         if again:
             self._recorder.record({"event": "reopened", "shard": self._start.shard, "tasks": again})
         for task in again:
-            self._backlog.put_back(task, lambda device: verdict.witness in (None, device))
-        if verdict.witness is None:
+            self._backlog.put_back(task, lambda device: decision.witness in (None, device))
+        if decision.witness is None:
             suspect.is_retired = True
             suspect.idle_slots.clear()
             self._recorder.note(

@@ -18,26 +18,33 @@ from ...system.spawn import Launch, Spawner
 from .. import ranks
 from ..agent import task_env
 from ..orphans import owner_name
-from .agent_handle import Node
-from .placement import Site
+from .agent_handle import AgentHandle
+from .placement import Placement
 from .recorder import Recorder
 
 _SRUN = -1  # Among the members that run, which are otherwise nodes.
-_SRUN_PATIENCE_SECONDS = 15.0
+_SRUN_TIMEOUT_SECONDS = 15.0
 
 
 class Gang:
     def __init__(
-        self, loop: Loop, start: Start, job: Job, site: Site, as_ranks: bool, ledger: Ledger, recorder: Recorder
+        self,
+        loop: Loop,
+        start: Start,
+        job: Job,
+        placement: Placement,
+        as_ranks: bool,
+        ledger: Ledger,
+        recorder: Recorder,
     ) -> None:
         self._loop = loop
         self._start = start
         self._job = job
-        self._site = site
+        self._placement = placement
         self._as_ranks = as_ranks
         self._recorder = recorder
         self._attempt = ledger.attempts[0]
-        self._nodes: Dict[int, Node] = {}
+        self._nodes: Dict[int, AgentHandle] = {}
         self._gpus: Dict[int, List[str]] = {}
         self._awaited: Set[int] = set()
         self._running: Set[int] = set()
@@ -47,12 +54,12 @@ class Gang:
         self._is_closed = False
         self.is_done = False
 
-    def add_slots(self, node: Node, rows: List[Tuple[int, int, str, bool]]) -> None:
+    def add_slots(self, node: AgentHandle, rows: List[Tuple[int, int, str, bool]]) -> None:
         self._nodes[node.number] = node
         self._gpus[node.number] = list(dict.fromkeys(label[4:] for _, _, label, has_gpu in rows if has_gpu))
 
     def dispatch(self) -> None:
-        if self._began is not None or len(self._nodes) < len(self._site.nodes):
+        if self._began is not None or len(self._nodes) < len(self._placement.nodes):
             return
         self._began = time.monotonic()
         nodes = [self._nodes[number] for number in sorted(self._nodes)]
@@ -75,23 +82,23 @@ class Gang:
             else:
                 self._start_member(node, env)
 
-    def ranks_are_ready(self, node: Node) -> None:
+    def ranks_are_ready(self, node: AgentHandle) -> None:
         self._awaited.discard(node.number)
         if self._awaited or self._is_closed:
             return
-        step = allocation.step(self._site.nodes, node.capacity) + ["--kill-on-bad-exit=1", "--distribution=block"]
+        step = allocation.step(self._placement.nodes, node.capacity) + ["--kill-on-bad-exit=1", "--distribution=block"]
         env = allocation.step_environment(os.environ)
-        if self._site.container:
-            step, env = self._site.container.command(step), self._site.container.host_environment(env)
+        if self._placement.container:
+            step, env = self._placement.container.command(step), self._placement.container.host_environment(env)
         argv = [*step, *ranks.shim(owner_name(self._job.id, self._start.name))]
         self._srun = Spawner().start(Launch(argv, env, "/", 2))
         self._running.add(_SRUN)
         self._loop.on_exit(self._srun, self._srun_exited)
 
-    def ended(self, node: Node, message: Json) -> None:
+    def ended(self, node: AgentHandle, message: Json) -> None:
         self._member_ended(node.number, message["outcome"], message["code"])
 
-    def lose(self, node: Node) -> bool:
+    def lose(self, node: AgentHandle) -> bool:
         """Whether the others can go on."""
         if node.number in self._running:
             self._member_ended(node.number, "interrupted", None)
@@ -105,13 +112,13 @@ class Gang:
             self._ending = self._ending or ("interrupted", None)
             # The agents stop the ranks. Until they have, srun must not kill one because another has ended.
             processes.send([self._srun], signal.SIGSTOP)
-            self._loop.after(grace + _SRUN_PATIENCE_SECONDS, self._abort_srun)
+            self._loop.after(grace + _SRUN_TIMEOUT_SECONDS, self._abort_srun)
 
     @property
     def has_processes(self) -> bool:
         return _SRUN in self._running
 
-    def _start_member(self, node: Node, env: Dict[str, str]) -> None:
+    def _start_member(self, node: AgentHandle, env: Dict[str, str]) -> None:
         # Each agent is a step of its own, but scripts expect to be task N of one step.
         number, count = str(node.number), str(len(self._nodes))
         env.update(GPUHOP_SLOT=number, SLURM_NODEID=number, SLURM_PROCID=number, SLURM_NNODES=count, SLURM_NTASKS=count)

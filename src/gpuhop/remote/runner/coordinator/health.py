@@ -13,7 +13,7 @@ _LONGEST_REST_SECONDS = 600.0
 _REMEMBERED_FAILURES = 1000
 
 
-class Verdict(NamedTuple):
+class HealthDecision(NamedTuple):
     rerun: List[int]
     suspect: Hashable
     witness: Optional[Hashable]  # Where the trial is to run. None: there is proof, so retire the suspect.
@@ -67,7 +67,7 @@ class Health:
         rest: float = _FIRST_REST_SECONDS * 2 ** min(history.excess, 20)
         return history.last_failure + min(rest, _LONGEST_REST_SECONDS)
 
-    def record(self, device: Hashable, task: int, succeeded: bool, seconds: float, now: float) -> List[Verdict]:
+    def record(self, device: Hashable, task: int, succeeded: bool, seconds: float, now: float) -> List[HealthDecision]:
         history = self._devices.get(device)
         if history is None:
             return []
@@ -85,7 +85,7 @@ class Health:
             self._blamed.setdefault(task, device)
             if history.excess >= 0:
                 self._suspects[device] = history
-        return [verdict for verdict in map(self._judge, list(self._suspects)) if verdict]
+        return [decision for decision in map(self._judge, list(self._suspects)) if decision]
 
     def _weigh_second_opinion(self, ran_on: Hashable, task: int, succeeded: bool) -> None:
         for device, suspect in list(self._suspects.items()):
@@ -98,16 +98,16 @@ class Health:
             for device in {self._blamed.get(task, ran_on), *trials} - {ran_on}:
                 self._devices[device].is_proved_bad = True
 
-    def _judge(self, device: Hashable) -> Optional[Verdict]:
+    def _judge(self, device: Hashable) -> Optional[HealthDecision]:
         suspect = self._suspects[device]
         witness = next((key for key, other in self._devices.items() if self._is_witness(other, suspect)), None)
         if witness is not None and suspect.is_proved_bad:
-            verdict = Verdict(list(suspect.streak), device, None)
+            decision = HealthDecision(list(suspect.streak), device, None)
             self.remove(device)
-            return verdict
+            return decision
         if witness is not None and suspect.trial is None:
             suspect.trial = list(suspect.streak)[-1]
-            return Verdict([suspect.trial], device, witness)
+            return HealthDecision([suspect.trial], device, witness)
         return None
 
     @staticmethod

@@ -20,7 +20,7 @@ _SMOKE_POLL_SECONDS = 0.1
 _LONGEST_LINE = 1 << 16
 
 
-class Scene(NamedTuple):
+class MonitorContext(NamedTuple):
     loop: Loop
     start: Start
     job: Job
@@ -29,10 +29,10 @@ class Scene(NamedTuple):
     stop: Callable[[str, str], None]  # With a state and a reason.
 
 
-class Watch:
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
-        self._ledger = scene.recorder.ledger
+class Monitor:
+    def __init__(self, context: MonitorContext) -> None:
+        self._context = context
+        self._ledger = context.recorder.ledger
 
     def begin(self) -> None:
         """Once the snapshot is unpacked."""
@@ -44,12 +44,12 @@ class Watch:
         return result
 
 
-def choose(scene: Scene) -> List[Watch]:
-    kinds = [_STAGES[scene.settings.stage]] if scene.settings.stage in _STAGES else []
-    return [kind(scene) for kind in kinds + [Idle] * bool(scene.settings.idle_stop)]
+def choose(context: MonitorContext) -> List[Monitor]:
+    kinds = [_STAGES[context.settings.stage]] if context.settings.stage in _STAGES else []
+    return [kind(context) for kind in kinds + [Idle] * bool(context.settings.idle_stop)]
 
 
-class Idle(Watch):
+class Idle(Monitor):
     """`--idle-stop`."""
 
     _active_at: Optional[float] = None
@@ -57,19 +57,19 @@ class Idle(Watch):
     _has_warned = False
 
     def usage(self, sample: Json) -> None:
-        now, signs, limit = time.monotonic(), self._signs_of_life(), self._scene.settings.idle_stop or 0.0
+        now, signs, limit = time.monotonic(), self._signs_of_life(), self._context.settings.idle_stop or 0.0
         if sample["busy"] is None and not self._has_warned:
             self._has_warned = True
-            self._scene.recorder.note("nvidia-smi does not say how busy the GPUs are, so --idle-stop cannot act")
+            self._context.recorder.note("nvidia-smi does not say how busy the GPUs are, so --idle-stop cannot act")
         if self._active_at is None or sample["busy"] is not False or signs != self._signs:
             self._active_at, self._signs = now, signs
         elif now - self._active_at >= limit:
             what = "its GPUs did nothing and it printed" if sample["gpus"] else "it printed"
-            self._scene.stop("failed", f"it was idle: {what} nothing for {formatting.duration(limit)} (--idle-stop)")
+            self._context.stop("failed", f"it was idle: {what} nothing for {formatting.duration(limit)} (--idle-stop)")
 
     def _signs_of_life(self) -> object:
-        start, ledger = self._scene.start, self._ledger
-        logs = [paths.setup_log(start.name, node) for node in range(self._scene.settings.nodes or 1)]
+        start, ledger = self._context.start, self._ledger
+        logs = [paths.setup_log(start.name, node) for node in range(self._context.settings.nodes or 1)]
         for task in ledger.running:
             attempt = ledger.attempts[task] - 1
             logs += [paths.task_log(task, attempt, start.member + n) for n in range(ledger.members.get(attempt, 1))]
@@ -77,15 +77,15 @@ class Idle(Watch):
         for log in logs:
             with contextlib.suppress(OSError):
                 size += os.path.getsize(f"{start.folder}/{log}")
-        visited = f"{start.folder}/{paths.visited(start.name)}"
+        visited = f"{start.folder}/{paths.last_attached(start.name)}"
         return size, dict(ledger.running), ledger.counts(), os.path.exists(visited) and os.path.getmtime(visited)
 
 
-class Smoke(Watch):
+class Smoke(Monitor):
     """Passes or fails a short trial of the real command."""
 
     def begin(self) -> None:
-        until = self._scene.settings.smoke_until
+        until = self._context.settings.smoke_until
         self._pattern = re.compile(until, re.MULTILINE) if until else None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
@@ -110,25 +110,25 @@ class Smoke(Watch):
         return result._replace(exit_code=0) if result.state == "succeeded" else result
 
     def _look(self) -> None:
-        began, limit = self._ledger.running.get(0), self._scene.settings.smoke or 0.0
+        began, limit = self._ledger.running.get(0), self._context.settings.smoke or 0.0
         span = formatting.duration(limit)
         if began and self._pattern and self._matches():
-            self._scene.stop("succeeded", f"its log matched {self._pattern.pattern}")
+            self._context.stop("succeeded", f"its log matched {self._pattern.pattern}")
         elif not began or time.time() - began < limit or self._needs_gpu is None:
-            self._scene.loop.after(_SMOKE_POLL_SECONDS, self._look)
+            self._context.loop.after(_SMOKE_POLL_SECONDS, self._look)
         elif self._pattern:
-            self._scene.stop("failed", f"its log did not match {self._pattern.pattern} within {span}")
+            self._context.stop("failed", f"its log did not match {self._pattern.pattern} within {span}")
         elif self._has_used_gpu or not self._needs_gpu:
             used = ", and had used the GPU" if self._needs_gpu else ""
-            self._scene.stop("succeeded", f"it was still running after {span}{used}")
+            self._context.stop("succeeded", f"it was still running after {span}{used}")
         elif self._has_used_gpu is None:
-            self._scene.stop("failed", "nvidia-smi cannot tell whether it used the GPU. Add --smoke-until REGEX")
+            self._context.stop("failed", "nvidia-smi cannot tell whether it used the GPU. Add --smoke-until REGEX")
         else:
-            self._scene.stop("failed", f"it ran for {span} and never used the GPU")
+            self._context.stop("failed", f"it ran for {span} and never used the GPU")
 
     def _matches(self) -> bool:
         assert self._pattern
-        log = f"{self._scene.start.folder}/{paths.task_log(0, self._ledger.attempts[0] - 1)}"
+        log = f"{self._context.start.folder}/{paths.task_log(0, self._ledger.attempts[0] - 1)}"
         with contextlib.suppress(FileNotFoundError), open(log, "rb") as file:
             file.seek(self._offset)
             for _ in range(os.fstat(file.fileno()).st_size - self._offset >> 20, -1, -1):
@@ -139,21 +139,21 @@ class Smoke(Watch):
         return self._has_matched
 
 
-class Prepare(Watch):
+class Prepare(Monitor):
     """Has the command fill the lasting data folder, unless it has done so before."""
 
     def begin(self) -> None:
-        folder, job, settings = self._scene.start.folder, self._scene.job, self._scene.settings
+        folder, job, settings = self._context.start.folder, self._context.job, self._context.settings
         if not settings.prepare_again and prepared.is_current(folder, list(job.inputs), settings):
-            self._scene.stop("succeeded", "its data was there already")
+            self._context.stop("succeeded", "its data was there already")
         else:
             prepared.open_up(folder, job)
 
     def conclude(self, result: Result) -> Result:
         if self._ledger.counts()["succeeded"]:
-            prepared.seal(self._scene.start.folder, self._scene.job, self._scene.settings.prepare or "")
-            found = prepared.faults(list(self._scene.job.inputs), self._scene.settings)
-            diagnostics.record_findings(self._scene.recorder, found, self._scene.settings.allow)
+            prepared.seal(self._context.start.folder, self._context.job, self._context.settings.prepare or "")
+            found = prepared.faults(list(self._context.job.inputs), self._context.settings)
+            diagnostics.record_findings(self._context.recorder, found, self._context.settings.allow)
         return result._replace(exit_code=0) if result.state == "succeeded" else result
 
 

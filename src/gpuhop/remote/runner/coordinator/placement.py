@@ -28,7 +28,7 @@ _CACHES = {
 _FOLLOW_XDG = ("UV_CACHE_DIR", "PIP_CACHE_DIR", "HF_HOME", "TORCH_HOME", "TORCH_EXTENSIONS_DIR")
 
 
-class Site(NamedTuple):
+class Placement(NamedTuple):
     nodes: List[str]  # Empty: this host alone, reached without srun.
     container: Optional[Container]
     variables: Dict[str, str]
@@ -44,7 +44,7 @@ def node_count(job: Job, settings: Settings) -> int:
     return max(allocation.size(os.environ), 1) if job.kind == "sweep" else 1
 
 
-def describe(start: Start, job: Job, settings: Settings, exported: Mapping[str, str]) -> Site:
+def describe(start: Start, job: Job, settings: Settings, exported: Mapping[str, str]) -> Placement:
     """`exported` is what the target's setup changed on the host."""
     count = node_count(job, settings)
     needs_srun = count > 1 or settings.ranks_per_gpu or settings.container in runtime_commands.SRUN_PLUGINS
@@ -52,7 +52,7 @@ def describe(start: Start, job: Job, settings: Settings, exported: Mapping[str, 
     caches = _caches(start.folder) if settings.caches or settings.image else {}
     variables = {**caches, **{name: os.environ[name] for name in settings.secrets if name in os.environ}}
     if not settings.image:
-        return Site(nodes, None, variables, None)
+        return Placement(nodes, None, variables, None)
     for name, value in exported.items():
         if not runtime_commands.HOST_ONLY.match(name) and not name.endswith("PATH"):
             variables.setdefault(name, value)
@@ -60,7 +60,7 @@ def describe(start: Start, job: Job, settings: Settings, exported: Mapping[str, 
     own_folders = [path for path in caches.values() if os.path.exists(path)]
     container = container_for(start.folder, job, settings, _gpu_kind(found, settings), own_folders)
     container = container._replace(label=runtime_commands.start_label(owner_name(job.id, start.name)))
-    return Site(nodes, container, variables, None if count > 1 else found)
+    return Placement(nodes, container, variables, None if count > 1 else found)
 
 
 def container_for(folder: str, job: Job, settings: Settings, gpus: str, more: List[str]) -> Container:

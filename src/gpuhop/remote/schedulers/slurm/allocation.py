@@ -4,7 +4,7 @@ import os
 import re
 from typing import Dict, List, Mapping, Optional
 
-from ...system.commands import ask, which
+from ...system.commands import run_command, which
 from ...system.errors import GpuhopError
 
 _TIMEOUT_SECONDS = 60.0
@@ -27,9 +27,9 @@ def size(environ: Mapping[str, str]) -> int:
 
 
 def node_names() -> List[str]:
-    answer = ask(["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]], _TIMEOUT_SECONDS)
+    answer = run_command(["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]], _TIMEOUT_SECONDS)
     if answer.code or not answer.out.split():
-        raise GpuhopError(f"cannot list the job's nodes. scontrol says: {answer.words}")
+        raise GpuhopError(f"cannot list the job's nodes. scontrol says: {answer.output}")
     return answer.out.split()
 
 
@@ -65,13 +65,15 @@ def is_preempted() -> bool:
 def _own_field(name: str) -> str:
     env = {key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SLURM_TIME_FORMAT"))}
     try:
-        return ask(["squeue", "-h", "-j", os.environ["SLURM_JOB_ID"], "-O", name], _QUERY_SECONDS, env=env).out.strip()
+        return run_command(
+            ["squeue", "-h", "-j", os.environ["SLURM_JOB_ID"], "-O", name], _QUERY_SECONDS, env=env
+        ).out.strip()
     except (GpuhopError, OSError):
         return ""
 
 
 def act_on_own_job(*command: str) -> None:
     """`scontrol requeue` or `scancel`. Either ends this process if it works."""
-    answer = ask([*command, os.environ["SLURM_JOB_ID"]], _TIMEOUT_SECONDS)
+    answer = run_command([*command, os.environ["SLURM_JOB_ID"]], _TIMEOUT_SECONDS)
     if answer.code:
-        raise GpuhopError(f"{' '.join(command)} failed: {answer.words}")
+        raise GpuhopError(f"{' '.join(command)} failed: {answer.output}")

@@ -43,7 +43,7 @@ def survey() -> Json:
 def _rows(command: List[str], fields: Sequence[str]) -> List[List[str]]:
     answer = commands.run([*command, "-h", "-O", ",".join(f"{field}:|" for field in fields)])
     if answer.code:
-        raise GpuhopError(f"{command[0]} says: {answer.words}")
+        raise GpuhopError(f"{command[0]} says: {answer.output}")
     rows = ([cell.strip() for cell in line.split("|")[:-1]] for line in answer.out.splitlines())
     return [row for row in rows if len(row) == len(fields)]
 

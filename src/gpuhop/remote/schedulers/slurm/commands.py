@@ -10,7 +10,7 @@ from typing import Dict, List, Optional, Sequence, Tuple
 from ...host import file_access
 from ...jobdir import paths, shard_state, starts, submissions
 from ...system import files, login
-from ...system.commands import Answer, ask, which
+from ...system.commands import Completed, run_command, which
 from ...system.errors import GpuhopError
 from ...system.files import Json
 from . import job_log
@@ -29,18 +29,18 @@ _SUBMITTED = re.compile(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+
 _UNCLEAR = re.compile(r"timed out|timeout|send/recv|Zero Bytes|receive failure|Connection reset|gave no answer", re.I)
 
 
-def run(argv: Sequence[str], text: str = "", env: Optional[Dict[str, str]] = None) -> Answer:
+def run(argv: Sequence[str], text: str = "", env: Optional[Dict[str, str]] = None) -> Completed:
     """A login shell can be slow, so it is consulted only if Slurm cannot be found without it."""
     if env is None:
         is_set_up = which(argv[0]) and ("SLURM_CONF" in os.environ or any(map(os.path.exists, CONFIGS)))
         env = dict(os.environ) if is_set_up else login.environment()
     program = which(argv[0], env.get("PATH", ""))
     if program is None:
-        return Answer(127, "", f"{argv[0]} was not found on {os.uname().nodename}, even in a login shell")
+        return Completed(127, "", f"{argv[0]} was not found on {os.uname().nodename}, even in a login shell")
     try:
-        return ask([program, *argv[1:]], _TIMEOUT_SECONDS, text, without_leaks(env))
+        return run_command([program, *argv[1:]], _TIMEOUT_SECONDS, text, without_leaks(env))
     except GpuhopError as error:
-        return Answer(1, "", str(error))
+        return Completed(1, "", str(error))
 
 
 def without_leaks(env: Dict[str, str]) -> Dict[str, str]:
@@ -51,7 +51,7 @@ def user() -> str:
     return pwd.getpwuid(os.getuid()).pw_name
 
 
-def sbatch(script: str, *options: str) -> Answer:
+def sbatch(script: str, *options: str) -> Completed:
     # SBATCH_* variables outrank the script, so only those about which it is silent may stay.
     env = {
         name: value
@@ -80,12 +80,12 @@ def submit(
                 files.write_atomically(f"{folder}/{paths.secrets(number, shard)}", private, mode=0o600)
             answer = sbatch(script, "--parsable", *_dependency(submission.get("after")))
             ids = _SUBMITTED.findall(answer.out) if not answer.code else []
-            if not ids and (answer.code <= 0 or _UNCLEAR.search(answer.words)):
+            if not ids and (answer.code <= 0 or _UNCLEAR.search(answer.output)):
                 ids = _look_for(paths.unique_name(os.path.basename(folder), number, shard))
                 if not ids:
-                    return answer.words
+                    return answer.output
             if not ids:
-                raise GpuhopError(f"Slurm refused the job:\n{answer.err.strip() or answer.words}")
+                raise GpuhopError(f"Slurm refused the job:\n{answer.err.strip() or answer.output}")
             accepted += 1
             with contextlib.suppress(OSError):  # It can be found by name.
                 files.write_atomically(f"{folder}/{paths.native_id(number, shard)}", ids[-1].encode(), sync=False)
@@ -128,7 +128,7 @@ def status(folders: List[str], remembered: Optional[Json]) -> Json:
         shard["name"] = paths.unique_name(os.path.basename(folder), shard["submission"], number)
         with contextlib.suppress(FileNotFoundError):
             shard["id"] = files.read_bytes(f"{folder}/{paths.native_id(shard['submission'], number)}").decode()
-        saved = starts.read_optional(f"{folder}/{paths.scheduler_verdict(shard['submission'], number)}")
+        saved = starts.read_optional(f"{folder}/{paths.native_state(shard['submission'], number)}")
         shard["slurm"] = queue["jobs"].get(shard["name"]) or saved
         shard["is_saved"] = saved is not None and saved["state"] == shard["slurm"]["state"]
     forgotten = [shard for _, _, shard in shards if not shard["slurm"] and shard["submission"]]
@@ -164,7 +164,7 @@ def _look_at_ending(folder: str, number: int, shard: Json, queue: Json) -> None:
         return
     with contextlib.suppress(OSError):
         if state in ENDED and not shard["is_saved"]:
-            path = f"{folder}/{paths.scheduler_verdict(shard['submission'], number)}"
+            path = f"{folder}/{paths.native_state(shard['submission'], number)}"
             files.write_atomically(path, files.pack(shard["slurm"]), sync=False)
         if state in ENDED or (state is None and not queue["error"] and "id" in shard):
             os.unlink(f"{folder}/{paths.secrets(shard['submission'], number)}")
@@ -181,7 +181,7 @@ def _tail(path: str) -> bytes:
 def _queue() -> Json:
     asked = time.time()
     answer = run(["squeue", "-h", "-a", "-t", "all", "-u", user(), "-o", "%i|%T|%r|%j"])
-    return {"asked": asked, "error": answer.words if answer.code else None, "jobs": parse_rows(answer.out)}
+    return {"asked": asked, "error": answer.output if answer.code else None, "jobs": parse_rows(answer.out)}
 
 
 def _accounting(ids: List[str]) -> Dict[str, Json]:
@@ -228,5 +228,5 @@ def cancel(folder: str, grace: float) -> None:
 def _scancel(shards: List[Json], *options: str) -> None:
     if shards:
         answer = run(["scancel", *options, *(shard["slurm"]["id"] for shard in shards)])
-        if answer.code and not options and not re.search("already complet|Invalid job id", answer.words):
-            raise GpuhopError(f"scancel failed: {answer.words}")
+        if answer.code and not options and not re.search("already complet|Invalid job id", answer.output):
+            raise GpuhopError(f"scancel failed: {answer.output}")

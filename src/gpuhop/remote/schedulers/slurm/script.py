@@ -13,18 +13,18 @@ from . import flags
 from .flags import Directives
 
 
-def request(job: Job, settings: Settings, site: Mapping[str, Any]) -> tuple[Directives, Settings]:
+def request(job: Job, settings: Settings, config: Mapping[str, Any]) -> tuple[Directives, Settings]:
     """The directives for resources, and the settings as the runner is to see them."""
-    theirs = flags.parse([*site.get("sbatch_args", []), *settings.sbatch])
+    theirs = flags.parse([*config.get("sbatch_args", []), *settings.sbatch])
     theirs = flags.for_stage(theirs, settings.stage) if settings.stage else theirs
-    if settings.stage in ("python", "prepare") and site.get("prepare_on"):
+    if settings.stage in ("python", "prepare") and config.get("prepare_on"):
         theirs.pop("partition", None)
-        settings = settings._replace(partition=site["prepare_on"])
-    gpus = _gpu_count(job, settings, site, theirs)
+        settings = settings._replace(partition=config["prepare_on"])
+    gpus = _gpu_count(job, settings, config, theirs)
     nodes = settings.nodes or 1
     ours: Directives = {"nodes": str(nodes)}
     if not flags.asks_for_gpus(theirs):
-        ours.update(_gpus(gpus, settings, site.get("gpu_request", "gres")))
+        ours.update(_gpus(gpus, settings, config.get("gpu_request", "gres")))
     tasks = 1
     if settings.ranks_per_gpu:
         if not gpus:
@@ -36,13 +36,13 @@ def request(job: Job, settings: Settings, site: Mapping[str, Any]) -> tuple[Dire
             raise GpuhopError(f"--cpus {settings.cpus} is for a whole node, and cannot be split among {tasks} ranks")
         ours.update({"ntasks-per-node": str(tasks), "cpus-per-task": str(settings.cpus // tasks)})
     if settings.mem:
-        ours.update(_memory(settings.mem, settings.cpus or tasks, gpus, site.get("mem_request", "mem")))
+        ours.update(_memory(settings.mem, settings.cpus or tasks, gpus, config.get("mem_request", "mem")))
     if settings.time:
         minutes = math.ceil(settings.time / 60)
         ours["time"] = f"{minutes // 60}:{minutes % 60:02d}:00"
     for name, value in (("partition", settings.partition), ("account", settings.account), ("qos", settings.qos)):
-        if value or (name in site and name not in theirs):
-            ours[name] = value or site[name]
+        if value or (name in config and name not in theirs):
+            ours[name] = value or config[name]
     ours["requeue" if settings.requeue else "no-requeue"] = None
     if job.kind == "sweep" and nodes > 1:
         ours["no-kill"] = None  # The other nodes go on if one fails.
@@ -62,7 +62,7 @@ def render(directives: Directives, name: str, folder: str, number: int, shard: i
     return "\n".join([*lines, f"exec {shlex.join(runner)}", ""])
 
 
-def _gpu_count(job: Job, settings: Settings, site: Mapping[str, Any], theirs: Directives) -> int | None:
+def _gpu_count(job: Job, settings: Settings, config: Mapping[str, Any], theirs: Directives) -> int | None:
     """None leaves it to the partition, or to a raw flag, and then a sweep takes what it is given."""
     if flags.asks_for_gpus(theirs):
         count = flags.gpus_per_node(theirs, settings.nodes or 1)
@@ -73,7 +73,7 @@ def _gpu_count(job: Job, settings: Settings, site: Mapping[str, Any], theirs: Di
         return count or settings.gpus
     if settings.slots:
         return 0
-    if settings.gpus is None and site.get("gpu_request") != "none":
+    if settings.gpus is None and config.get("gpu_request") != "none":
         return settings.gpus_per_task or 1
     return settings.gpus
 

@@ -2,7 +2,7 @@
 
 import re
 
-from ....backends.state import NOT_SEEN_YET, Verdict, weigh
+from ....backends.state import NOT_SEEN_YET, Outcome, weigh
 from ...system.files import Json
 from . import job_log
 from .commands import ENDED
@@ -40,43 +40,43 @@ def explain_wait(reason: str) -> str:
     return plain if reason == "None" else f"{plain} ({reason})"
 
 
-def judge(shard: Json, is_run: bool, outage: str | None) -> Verdict:
+def judge(shard: Json, is_run: bool, outage: str | None) -> Outcome:
     """`outage` is squeue's error, if it gave no answer."""
     row = shard["slurm"] or {}
-    verdict = _judge(shard, row, is_run, outage)
-    return verdict._replace(native_id=row.get("id") or shard.get("id"))
+    outcome = _judge(shard, row, is_run, outage)
+    return outcome._replace(native_id=row.get("id") or shard.get("id"))
 
 
-def _judge(shard: Json, row: Json, is_run: bool, outage: str | None) -> Verdict:
+def _judge(shard: Json, row: Json, is_run: bool, outage: str | None) -> Outcome:
     state, summary = row.get("state"), shard["summary"] or {}
     if state in _WAITING or state in _HELD:
         again = "requeued; " if shard["started"] else ""
-        return Verdict("queued", again + explain_wait("JobHeldAdmin" if state in _HELD else row["reason"]))
+        return Outcome("queued", again + explain_wait("JobHeldAdmin" if state in _HELD else row["reason"]))
     if state and state not in ENDED:  # A state that we do not know is no ending.
         if summary.get("requeue") or (state == "COMPLETING" and summary.get("state") == "preempted"):
-            return Verdict("queued", "Slurm is ending this run of it")
+            return Outcome("queued", "Slurm is ending this run of it")
         if summary.get("state") == "queued" and not summary.get("ended"):
-            return Verdict("queued", summary["reason"])
-        return Verdict("running", None if state in ("RUNNING", "COMPLETING") else f"Slurm says {state}")
+            return Outcome("queued", summary["reason"])
+        return Outcome("running", None if state in ("RUNNING", "COMPLETING") else f"Slurm says {state}")
     if state is None and outage and not (summary.get("ended") and summary["state"] in ("succeeded", "failed")):
-        return Verdict("unknown", f"Slurm does not answer: {outage}")
+        return Outcome("unknown", f"Slurm does not answer: {outage}")
     if state is None and (shard["is_new"] or ("id" not in shard and shard["alive"] and not shard["started"])):
-        return Verdict("running", None) if shard["started"] else Verdict("queued", "starting")
+        return Outcome("running", None) if shard["started"] else Outcome("queued", "starting")
     return _ending(shard, state or shard.get("logged"), is_run)
 
 
-def _ending(shard: Json, state: str | None, is_run: bool) -> Verdict:
-    theirs = Verdict(*job_log.MEANINGS[state]) if state in job_log.MEANINGS else None
+def _ending(shard: Json, state: str | None, is_run: bool) -> Outcome:
+    theirs = Outcome(*job_log.MEANINGS[state]) if state in job_log.MEANINGS else None
     settled = weigh(shard, theirs, is_run, f"Slurm ended the job as {state}")
     if settled:
         return settled
     if state == "COMPLETED":
-        return Verdict("lost", NOT_SEEN_YET)
+        return Outcome("lost", NOT_SEEN_YET)
     said = f": {shard['last_words']}" if shard.get("last_words") else ""
     if shard["started"]:
-        return Verdict("lost", f"its runner died and left no result{said}")
+        return Outcome("lost", f"its runner died and left no result{said}")
     if state:
-        return Verdict("failed", f"the runner did not start{said or '. Can the nodes see the root of the target?'}")
-    return Verdict(
+        return Outcome("failed", f"the runner did not start{said or '. Can the nodes see the root of the target?'}")
+    return Outcome(
         "lost", "Slurm does not know it" + (", and it never started" if "id" in shard else ": it was never submitted")
     )
