@@ -64,6 +64,7 @@ class Hop:
             "TERM": "xterm",
             "GPUHOP_HOME": str(self.home),
             "GPUHOP_CONFIG": str(self.config),
+            "GPUHOP_CHECK_WIRE": "1",
             "GPUHOP_LOCK_DIR": str(folder / "locks"),
             "STANDIN_GPUS": str(folder / "gpus.json"),
             "STANDIN_MPS_LOG": str(folder / "mps.log"),

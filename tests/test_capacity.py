@@ -9,7 +9,7 @@ import pytest
 
 from gpuhop.backends.kubernetes import capacity as kubernetes
 from gpuhop.backends.runai import capacity as runai
-from gpuhop.model import capacity
+from gpuhop.remote.gpus import capacity
 from gpuhop.remote.schedulers.slurm import capacity as slurm_capacity
 from harness import Terminal, card, is_alive, until, uuid
 

@@ -7,11 +7,11 @@ import subprocess
 
 import pytest
 
+from gpuhop.features.copy.relay import Line
 from gpuhop.remote.system.errors import GpuhopError
 from gpuhop.remote.transfer import receive, send
 from gpuhop.remote.transfer.protocol import CHUNK_BYTES, DROPPED
 from gpuhop.transport.local import LocalTransport
-from gpuhop.transport.transfer import Line
 from harness import Terminal, until
 from trees import awkward_tree, describe, parts_in
 

@@ -2,11 +2,10 @@ import re
 import subprocess
 from pathlib import Path
 
-from gpuhop import backends
+from gpuhop.backends.kinds import KINDS, all_settings
 from gpuhop.features.why import rules
 from gpuhop.model.capabilities import Can
 from gpuhop.model.options import OPTIONS
-from gpuhop.model.target import KINDS, SETTINGS
 from gpuhop.remote.checks.findings import CODES
 
 ROOT = Path(__file__).parent.parent
@@ -22,7 +21,7 @@ def test_links_lead_somewhere():
 def test_every_option_and_setting_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
     assert [name for name in OPTIONS if f"--{name}" not in manual] == []
-    assert [name for name in SETTINGS if f"`{name}`" not in manual] == []
+    assert [each.name for each in all_settings() if f"`{each.name}`" not in manual] == []
 
 
 def test_every_code_and_cause_is_in_the_manual():
@@ -32,7 +31,7 @@ def test_every_code_and_cause_is_in_the_manual():
 
 
 def test_the_table_of_capabilities_is_what_the_backends_declare():
-    declared = {kind: backends.kind(kind) for kind in KINDS if kind != "local"}
+    declared = {name: kind for name, kind in KINDS.items() if not kind.is_local}
     rows = [["", *(f"`{kind}`" for kind in declared)], ["---"] * (len(declared) + 1)]
     rows += [[can.value, *("yes" if can in each.capabilities else "-" for each in declared.values())] for can in Can]
     rows += [["Tested against", *(each.tested_on for each in declared.values())]]

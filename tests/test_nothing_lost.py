@@ -100,7 +100,7 @@ def test_rm_does_not_prune_what_a_new_job_has_just_found_stored(hop):
     assert (second.communicate()[0], blob.exists()) == (b"echo right\n", True)
 
 
-@pytest.mark.parametrize("function", ["submit._upload", "submissions.claim", "box.start"])
+@pytest.mark.parametrize("function", ["submit._upload", "submissions.claim", "machine.start"])
 def test_cancel_during_a_submit_runs_nothing_afterwards(hop, function):
     finish = paused(hop, function, "run", "-d", "--name", "late", "--", "sleep", 300)
     cancel = hop.popen("cancel", "late")
@@ -112,7 +112,7 @@ def test_cancel_during_a_submit_runs_nothing_afterwards(hop, function):
         assert function == "submit._upload"  # It had no folder yet.
 
 
-@pytest.mark.parametrize("function", ["records.save", "launch.submit", "submissions.claim", "box._has_started"])
+@pytest.mark.parametrize("function", ["records.save", "launch.launch", "submissions.claim", "starts.of_submission"])
 def test_ctrl_c_during_a_submit_ends_the_command_and_the_job(hop, function):
     assert paused(hop, function, "run", "--", "sleep", 300)(interrupt=True) in (1, 130)
     assert {job["state"] for job in hop.json("ls")} <= {"cancelled"}
@@ -124,7 +124,7 @@ def test_ctrl_c_just_after_the_claim_does_not_wait_for_itself(hop):
 
 
 @pytest.mark.parametrize("command", [["resume", "-d"], ["rm", "-y"]])
-@pytest.mark.parametrize("function", ["submissions.claim", "box.start"])
+@pytest.mark.parametrize("function", ["submissions.claim", "machine.start"])
 def test_a_job_that_is_being_submitted_is_neither_resumed_nor_removed(hop, command, function):
     finish = paused(hop, function, "run", "-d", "--name", "late", "--", "sh", "-c", "echo once >> ran")
     assert hop.status("late")["state"] == "queued"
@@ -136,7 +136,7 @@ def test_a_job_that_is_being_submitted_is_neither_resumed_nor_removed(hop, comma
 
 def test_rm_spares_a_job_that_is_resumed_under_its_hands(hop):
     job = hop.json("run", "--", "sh", "-c", "[ $GPUHOP_ATTEMPT = 1 ] && sleep 300", code=1)["id"]
-    finish = paused(hop, "store.remove_job", "rm", "-y", job)
+    finish = paused(hop, "file_access.remove_job", "rm", "-y", job)
     hop("resume", "-d", job)
     assert finish() == 2
     assert hop.json("cancel", job)["state"] == "cancelled"

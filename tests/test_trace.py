@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import browser
-from gpuhop.cli.commands.trace import summary_lines
 from gpuhop.features.trace import reader as reading
 from gpuhop.features.trace import summary
 from gpuhop.features.trace.diff import Difference
 from gpuhop.features.trace.profile import load
+from gpuhop.ui.trace_tables import summary_lines
 
 SAMPLES = Path(__file__).resolve().parents[2] / "shared/samples/traces"
 needs_samples = pytest.mark.skipif(not SAMPLES.exists(), reason="needs the shared samples")

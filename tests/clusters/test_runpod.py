@@ -170,7 +170,7 @@ def test_shards_share_the_limit(runpod):
         "sweep", "-y", "--jobs", 2, "-g", "h100-sxm:1", "--max-cost", 4, "-p", "n=0..3", "--", "echo", "{n}"
     )
     assert status["tasks"]["succeeded"] == 4
-    allowed = [json.loads(pod.body["env"]["GPUHOP_TERMS"])["deadline"] - pod.created for pod in runpod.pods]
+    allowed = [json.loads(pod.body["env"]["GPUHOP_WATCHDOG_CONFIG"])["deadline"] - pod.created for pod in runpod.pods]
     assert (
         3.5 < sum(allowed) * hop.json("run", "--dry-run", "-g", "h100-sxm:1", "--", "true")["cost_per_hour"] / 3600 < 4
     )

@@ -1,8 +1,13 @@
 import pytest
 
-from gpuhop.remote.host import discovery
+from gpuhop.backends import batch
+from gpuhop.remote.jobdir.journal import Counts
+from gpuhop.remote.jobdir.result import Summary
+from gpuhop.remote.jobdir.shard_state import Liveness, ShardState
 from gpuhop.remote.jobdir.spec import Job, Settings
-from gpuhop.remote.schedulers.slurm import commands, job_log, script, states
+from gpuhop.remote.schedulers.base import NativeState, Phase, ScriptHeader
+from gpuhop.remote.schedulers.login_node import SchedulerView
+from gpuhop.remote.schedulers.slurm import SCHEDULER, discovery, script, states
 from gpuhop.remote.system.errors import GpuhopError
 
 JOB = Job("abc", "n", "run", 0.0, 1, {}, ".")
@@ -16,7 +21,8 @@ def asked(site=None, **settings):
 
 def test_a_whole_script():
     directives, _ = script.request(JOB, Settings(time=12600, sbatch=["--exclusive"]), {"partition": "gpu"})
-    assert script.render(directives, "gpuhop-abc-1", "/a b/5%/abc", 1, 0, "python3").splitlines() == [
+    header = ScriptHeader("gpuhop-abc-1", "/a b/5%/abc", "/a b/5%/abc/submissions/1.0.log", "exec runner")
+    assert script.render(directives, header).splitlines() == [
         "#!/bin/sh",
         "#SBATCH --job-name=gpuhop-abc-1",
         '#SBATCH --output="/a b/5%%/abc/submissions/1.0.log"',
@@ -28,7 +34,7 @@ def test_a_whole_script():
         "#SBATCH --partition=gpu",
         "#SBATCH --no-requeue",
         "#SBATCH --exclusive",
-        "exec python3 -I -S '/a b/5%/abc/runner.pyz' '/a b/5%/abc' 1 0 --slurm",
+        "exec runner",
     ]
 
 
@@ -81,11 +87,14 @@ def test_refusals(site, settings, words):
         asked(site, **settings)
 
 
-def judge(state, own=None, is_run=True, reason="None", **facts):
-    summary = own and {"state": own, "reason": None, "exit_code": int(own == "failed"), "ended": 1.0}
-    row = state and {"id": "7", "state": state, "reason": reason}
-    shard = {"slurm": row, "summary": summary, "started": True, "cancelled": False, "is_new": False, "id": "7"}
-    return states.judge(shard | facts, is_run, outage=None)
+def judge(state, own=None, is_run=True, reason="None"):
+    counts = Counts(1, 0, 0, 0, 1)
+    summary = own and Summary(
+        1, counts, 1.0, state=own, reason=None, cause=None, exit_code=int(own == "failed"), ended=1.0
+    )
+    shard = ShardState("/jobs/abc", 0, 1, ["0.1"], counts, False, True, Liveness.DEAD, summary)
+    native = state and states.parse_rows(f"7|{state}|{reason}|{shard.name}")[shard.name]
+    return batch.outcome_of(SCHEDULER, shard, SchedulerView(native, "7"), is_run, outage=None)
 
 
 @pytest.mark.parametrize(
@@ -145,16 +154,16 @@ def test_waiting_in_plain_words(reason, words):
     ],
 )
 def test_log_lines_of_old_and_new_releases(line, state):
-    assert job_log.ending(f"noise\n{line}\n") == state
+    assert states.state_in_log(f"noise\n{line}\n") == state
 
 
 def test_rows_among_noise():
     text = "CLUSTER: alps\n5|RUNNING|None|a|b\n7|CANCELLED by 1234|0:0|gpuhop-abc-1\n"
-    assert commands.parse_rows(text) == {"gpuhop-abc-1": {"id": "7", "state": "CANCELLED", "reason": "0:0"}}
+    assert states.parse_rows(text) == {"gpuhop-abc-1": NativeState("7", Phase.ENDED, "CANCELLED")}
     partitions = discovery.parse_partitions(
         "cpu*|infinite|(null)\ng|1:00:00|gpu:a100:4(S:0,1),shard:8\ng|1:00:00|gpu:2\n"
     )
-    assert [(each["name"], each["default"], each["gpus"]) for each in partitions] == [
+    assert [(each.name, each.default, each.gpus) for each in partitions] == [
         ("cpu", True, []),
         ("g", False, ["a100:4", "2"]),
     ]

@@ -4,9 +4,9 @@ from ..features.map.results import CallFailed as CallFailed
 from ..remote.system.errors import GpuhopError as GpuhopError
 from ..transport import Unreachable as Unreachable
 from .jobs import Job as Job
-from .jobs import JobFailed as JobFailed
-from .jobs import Status as Status
 from .jobs import get as get
 from .jobs import run as run
 from .jobs import sweep as sweep
 from .mapping import map as map
+from .status import JobFailed as JobFailed
+from .status import Status as Status

@@ -1,27 +1,21 @@
 """`map`."""
 
 import atexit
-import contextlib
 import functools
 import sys
-import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar, Unpack
 
-from ..cli import foreground
 from ..features.map.pickling import Calls
-from ..features.map.results import Collector
-from ..jobs.handle import JobHandle
-from ..model.status import Status
-from ..remote.system import formatting
 from ..remote.system.errors import GpuhopError
-from ..ui import output, summary, views
+from ..ui import output
 from . import jobs
+from .context import opened
 from .keywords import MapOptions, Path, to_flags
+from .results import follow_results
+from .status import JobFailed, error_of
 
 Value = TypeVar("Value")
-_BAR_WIDTH = 24
-_FRAME_SECONDS = 0.2
 
 
 class Results(Generic[Value]):
@@ -72,14 +66,14 @@ class Results(Generic[Value]):
         if failure := self._leave():
             raise failure
 
-    def _leave(self) -> jobs.JobFailed | None:
+    def _leave(self) -> JobFailed | None:
         if self._is_left or self.job is None:
             return None
         self._is_left = True
         atexit.unregister(self._at_exit)
         self._values.close()
         try:
-            return _see_out(self.job, has_all=self._delivered == self._total)
+            return _finish_job(self.job, has_all=self._delivered == self._total)
         except GpuhopError as error:  # It must not hide the exception that ended the loop.
             output.warn(f"{error}\nJob {self.job.id} may still run. To stop it: gpuhop cancel {self.job.id}")
             return None
@@ -106,84 +100,18 @@ def map(
     calls = Calls(function, zip(*iterables, strict=False))
     if not calls.total:
         return Results(None, 0, (value for value in list[Value]()))
-    job = jobs.submit("sweep", options, flags, functools.partial(calls.source, python))
-    return Results(job, calls.total, follow(job, ordered, return_exceptions, progress))
+    job = jobs.start_job("sweep", options, flags, functools.partial(calls.source, python))
+    return Results(job, calls.total, follow_results(job.id, ordered, return_exceptions, progress))
 
 
-def follow(job: jobs.Job, ordered: bool, return_exceptions: bool, progress: bool) -> Generator[Any, None, None]:
-    with jobs.opened(job.id) as handle:
-        collector, view = Collector(handle, ordered), _Progress(handle, progress)
-    outcomes, ending = collector.collect(view.on_event, view.update), None
-    with contextlib.closing(view):
-        while True:
-            with jobs.as_a_command():
-                outcome = next(outcomes, None)
-            if outcome is None:
-                return
-            error = outcome.error
-            if outcome.is_unfinished:
-                error = ending = ending or jobs.failure(handle, view.status)
-            # A job that ran no call has no results to stand among.
-            is_yielded = return_exceptions and (error is not ending or any(handle.progress.ledger.attempts))
-            if error is not None and not is_yielded:
-                raise error
-            yield outcome.value if error is None else error
-
-
-def _see_out(job: jobs.Job, has_all: bool) -> jobs.JobFailed | None:
+def _finish_job(job: jobs.Job, has_all: bool) -> JobFailed | None:
     """With all its results delivered, a job is about to end by itself."""
-    with jobs.opened(job.id) as handle:
+    with opened(job.id) as handle:
         if not has_all and not handle.status().has_ended:
             output.say(f"cancelling job {job.id}")
             handle.stop()
-        for status in handle.watch(lambda event: None, lambda status: None):
+        for status in handle.watch():
             if status.is_unreadable:
                 raise GpuhopError(status.reason)
-        has_files = foreground.bring_home(handle, status)
-        return None if has_files or status.state != "succeeded" else jobs.missing_files(status)
-
-
-class _Progress(views.View):
-    """One line that is written over, which a notebook can show too."""
-
-    status: Status
-
-    def __init__(self, handle: JobHandle, is_wanted: bool) -> None:
-        super().__init__(handle)
-        self.say = self._say
-        self._is_shown = is_wanted and (sys.stderr.isatty() or output.is_in_notebook())
-        self._line = ""
-        self._drawn_at = 0.0
-
-    def update(self, status: Status) -> None:
-        self.status = status
-        if not status.is_unreadable:
-            super().update(status)
-        self.tell(status)
-        is_due = (
-            not (status.tasks["pending"] or status.tasks["running"])
-            or status.has_ended
-            or time.monotonic() - self._drawn_at > _FRAME_SECONDS
-        )
-        if self._is_shown and is_due and status.seconds is not None and not status.stage:
-            self._drawn_at, tasks = time.monotonic(), status.tasks
-            done = tasks["succeeded"] + tasks["failed"]
-            filled = _BAR_WIDTH * done // tasks["total"]
-            left = status.seconds * (tasks["total"] - done) / done if done and not status.has_ended else 0
-            eta = f", about {formatting.duration(round(left) or 1)} left" * bool(left)
-            self._draw(f"[{'#' * filled}{'-' * (_BAR_WIDTH - filled)}] {summary.describe_counts(tasks)}{eta}")
-
-    def close(self) -> None:
-        if self._line:
-            self._line = ""
-            with contextlib.suppress(ValueError):
-                output.write_error(b"\n")
-
-    def _say(self, message: str) -> None:
-        self.close()
-        output.say(message)
-
-    def _draw(self, line: str) -> None:
-        if line != self._line:
-            output.write_error(f"\r{line:<{len(self._line)}}".encode())
-        self._line = line
+        finished = handle.finish(status)
+        return error_of(handle, finished) if status.state == "succeeded" else None

@@ -1,37 +1,39 @@
-"""A backend gets the runner started on one kind of target, and reports what became of it."""
+"""A backend starts the runner on one kind of target, and reports the state of its jobs."""
 
 import importlib
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from ..model.target import Target
-from ..remote.system.errors import GpuhopError
-from .base import Backend
+from . import kinds
 
-_CLASSES = {
-    "local": "machine.BoxBackend",
-    "ssh": "machine.BoxBackend",
-    "slurm": "batch.SlurmBackend",
-    "kubernetes": "kubernetes.backend.KubernetesBackend",
-    "runai": "runai.backend.RunaiBackend",
-    "runpod": "cloud.backend.RunpodBackend",
-    "modal": "modal.backend.ModalBackend",
-}
-_connected: dict[str, Backend] = {}
+if TYPE_CHECKING:
+    from ..config.load import Config
+    from .base import Backend
+
+_connected: dict[str, "Backend"] = {}
 
 
-def connect(target: Target) -> Backend:
-    """One for each target, so that its jobs share a session."""
+def connect(target: Target) -> "Backend":
+    """Return the target's backend. There is one for each target, so that its jobs share a connection."""
     if repr(target) not in _connected:
-        _connected[repr(target)] = kind(target.backend_kind)(target)
+        _connected[repr(target)] = load_class(kinds.of(target).backend, __name__)(target)
     return _connected[repr(target)]
 
 
-def forget() -> None:
+def disconnect_all() -> None:
     _connected.clear()
 
 
-def kind(name: str) -> type[Backend]:
-    if name not in _CLASSES:
-        raise GpuhopError(f"this gpuhop does not know targets of kind '{name}'. Upgrade it")
-    module, _, class_name = _CLASSES[name].rpartition(".")
-    found: type[Backend] = getattr(importlib.import_module(f".{module}", __package__), class_name)
-    return found
+def load_config(warn: Callable[[str], None] = lambda problem: None) -> "Config":
+    """Read the user's config and that of the project in the working folder, with the kinds of the registry."""
+    from ..config.load import load
+
+    return load(os.getcwd(), kinds.KINDS, warn)
+
+
+def load_class(name: str, package: str) -> Any:
+    """Import a class that the registry names as MODULE:CLASS."""
+    module, _, class_name = name.partition(":")
+    return getattr(importlib.import_module(f".{module}", package), class_name)

@@ -1,19 +1,17 @@
 """What every backend does."""
 
 import contextlib
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from ..model.capabilities import Can
 from ..model.status import Record, Status
 from ..model.target import DEFAULT_ROOT, Target
-from ..remote.host import file_access
+from ..remote.gpus.capacity import Capacity
+from ..remote.jobdir import file_access
 from ..remote.jobdir.spec import Job, Submission
 from ..transport import Transport
-
-_FIRST_PAUSE_SECONDS = 1.0
-_LONGEST_PAUSE_SECONDS = 60.0
+from . import kinds
+from .store import JobStore
 
 
 class Plan(NamedTuple):
@@ -37,7 +35,7 @@ class HealthCheck(NamedTuple):
     """A step of `target check`."""
 
     name: str
-    prove: Callable[[], str]
+    run: Callable[[], str]
     fix: str | None = None
     is_vital: bool = False  # The later ones depend on it.
 
@@ -53,109 +51,97 @@ class Access(NamedTuple):
         return cls(lambda: contextlib.nullcontext(transport))
 
 
+class Platform(NamedTuple):
+    """A platform says who runs an image on a target, and on which processors."""
+
+    uid: int
+    gid: int
+    architectures: Sequence[str]  # As Docker or `uname -m` spells them. Empty where they cannot be learnt.
+
+
 class Backend:
-    capabilities: ClassVar[frozenset[Can]]
-    tested_on: ClassVar[str]
-    runs_pods: ClassVar[bool] = False  # The service runs the image, and paths are as a pod sees them.
-    is_mirrored: ClassVar[bool] = False  # `transport` reaches only the client's copy of a job folder.
+    """A backend runs jobs on one target. A subclass must define the first five methods."""
+
     late_file_seconds: ClassVar[float] = 0.0  # How long a job's last writes may take to show.
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, transport: Transport | None = None) -> None:
         self.target = target
-        self.transport = reach(target)
+        self.kind = kinds.of(target)
+        self.transport = transport or transport_to(target)
 
     def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
-        """Refuses what the target cannot do. Starts and writes nothing."""
+        """Return how the job would be submitted, or refuse what the target cannot do. Start and write nothing."""
         raise NotImplementedError
 
-    def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> str | None:
-        """Returns a doubt, if it is unknown whether the job was taken. Safe to repeat with the same token.
+    def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> None:
+        """Carry out the plan. Raise Unconfirmed if it is unknown whether the job was taken.
 
-        `force` vouches that a former start which cannot be asked is dead.
+        It is safe to repeat with the same token. `force` confirms that a former start which cannot be asked is dead.
         """
         raise NotImplementedError
 
-    def status(self, records: Sequence[Record], patiently: bool = False) -> list[Status]:
-        """Of many jobs, in one call. `patiently` is for polling, and may reuse a scheduler's last answer."""
+    def status(self, records: Sequence[Record], is_polling: bool = False) -> list[Status]:
+        """Return the status of many jobs, and start and stop nothing.
+
+        With `is_polling`, a scheduler's last answer may be used again.
+        """
         raise NotImplementedError
 
     def cancel(self, status: Status, grace: float) -> None:
-        """Safe to repeat. Also ends what a lost job left running."""
+        """Stop a job, and whatever a lost one left running. It is safe to repeat."""
         raise NotImplementedError
 
+    def capacity(self) -> Capacity:
+        """Return the target's GPUs, queue or prices, for `gpus`."""
+        raise NotImplementedError
+
+    def reconcile(self, records: Sequence[Record], is_polling: bool = False) -> list[Status]:
+        """Do for these jobs what only a client can, and return their status.
+
+        That is to collect files, clean up and end what is left over. It may spend money.
+        """
+        return self.status(records, is_polling)
+
+    def store(self, record: Record) -> JobStore:
+        """Return the way to a job's files."""
+        return JobStore(self.transport, record.folder)
+
     def health_checks(self) -> list[HealthCheck]:
-        """The steps of `target check` that are this backend's own."""
+        """Return the steps of `target check` that are this backend's own."""
         return []
 
+    def platform(self) -> Platform:
+        """Return what `image build` must build for."""
+        from ..remote.containers import built_images
+
+        uid, gid, machine = self.transport.call(built_images.identity)
+        return Platform(uid, gid, [machine])
+
+    def can_adopt(self, job: Job) -> bool:
+        """Tell whether a job that was found under the root is one of this kind of target."""
+        return job.target_kind == self.target.kind
+
     def pinned(self) -> Target:
-        """The target with what the environment decides spelled out, so that a later change loses no job."""
+        """Return the target with what the environment decides spelled out, so that a later change loses no job."""
         return self.target
 
     def storage_root(self) -> str:
-        """The root as the job sees it."""
+        """Return the root as a job sees it."""
         return self.transport.root()
 
     def locate(self, typed: list[str], base: str | None) -> list[tuple[str, bool]]:
-        """Each path made absolute, and whether it may exist."""
+        """Return each path made absolute, and whether it may exist."""
         return self.transport.call(file_access.locate, typed, base)
 
     def access(self, path: str, is_written: bool) -> Access:
-        """Refuses a path that cannot be reached, or would not last. Starts and rents nothing."""
+        """Return the way to a path for `cp`, or refuse one that would not last. Start and rent nothing."""
         return Access.through(self.transport)
 
-    def gather(self, record: Record, globs: list[str] | None) -> list[str]:
-        """Put a job's files where `transport` can read them. Returns those that could not be had."""
-        return []
-
-    def enter(self, record: Record) -> tuple[Transport, str] | None:
-        """The way to the real folder of a running job, if there is one."""
-        return self.transport, record.folder
-
-    def has_unfetched(self, record: Record) -> bool:
-        from ..remote.jobdir import outputs
-
-        return self.transport.call(outputs.has_unfetched, record.folder)
-
-    def is_private(self, record: Record) -> bool:
-        """Tell whether only this user can write to the job's real folder."""
-        return self.transport.call(file_access.is_private, record.folder)
-
-    def delete(self, record: Record, newest: int | None = None) -> None:
-        """With `newest`, refuse a job that has had a later submission than that."""
-        self.transport.call(file_access.remove_job, record.folder, record.id, newest)
-
     def end_leftovers(self, names: Sequence[str]) -> None:
-        """Of the machines that were rented under these names, end those that have no business running."""
+        """Of the machines that were rented under these names, end those that should no longer run."""
 
 
-class Pacer:
-    """When a scheduler may be asked again, by a client that polls."""
-
-    def __init__(self) -> None:
-        self._pause = _FIRST_PAUSE_SECONDS
-        self._ask_at = 0.0
-        self._milestones: object = None
-
-    @property
-    def is_due(self) -> bool:
-        return time.monotonic() >= self._ask_at
-
-    def asked(self) -> None:
-        self._ask_at = time.monotonic() + self._pause
-        self._pause = min(self._pause * 1.5, _LONGEST_PAUSE_SECONDS)
-
-    def hurry(self) -> None:
-        self._pause, self._ask_at = _FIRST_PAUSE_SECONDS, 0.0
-
-    def is_news(self, milestones: object) -> bool:
-        """After news, such as a runner that starts or ends, the scheduler is asked at once."""
-        is_new, self._milestones = milestones != self._milestones, milestones
-        if is_new:
-            self.hurry()
-        return is_new
-
-
-def reach(target: Target) -> Transport:
+def transport_to(target: Target) -> Transport:
     settings = target.settings
     root = settings.get("root", DEFAULT_ROOT)
     if "host" in settings:

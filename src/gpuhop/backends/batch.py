@@ -1,97 +1,157 @@
-"""Plan, submit, ask and cancel."""
+"""This backend runs jobs through any batch `Scheduler`, on this machine or behind an SSH login."""
 
-import functools
+import shlex
 from collections.abc import Mapping, Sequence
 
-from ..model.capabilities import Can
 from ..model.status import Record, Status
 from ..model.target import Target
+from ..remote import schedulers
+from ..remote.gpus.capacity import Capacity
 from ..remote.jobdir import paths
-from ..remote.jobdir.spec import Job, Settings, Submission
-from ..remote.schedulers.slurm import commands, script, states
-from ..remote.system import formatting
-from ..remote.system.files import Json
+from ..remote.jobdir.result import RUNNING, STARTING, Outcome
+from ..remote.jobdir.shard_state import Liveness, ShardState
+from ..remote.jobdir.spec import Job, Submission
+from ..remote.schedulers import login_node
+from ..remote.schedulers.base import NativeState, Phase, Scheduler, ScriptHeader
+from ..remote.schedulers.login_node import BatchJob, Queue, SchedulerView
+from ..remote.system.formatting import count
 from . import state
-from .base import Backend, HealthCheck, Pacer, Plan, sharing_advice
+from .base import Backend, HealthCheck, Plan, Platform, sharing_advice
+from .polling import PollSchedule
 
 
-class SlurmBackend(Backend):
-    capabilities = frozenset(
-        {Can.SHARDS, Can.RESOURCES, Can.REQUEUE, Can.NODES, Can.RANKS, Can.MOUNTS, Can.SLURM, Can.CHAINS}
-    )
-    tested_on = "the real thing"
+class BatchBackend(Backend):
     late_file_seconds = 10.0
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self._config = target.settings
-        self._queue: Json | None = None
-        self._pacer = Pacer()
+        assert self.kind.scheduler
+        self._scheduler = schedulers.load(self.kind.scheduler)
+        self._queue: Queue | None = None
+        self._schedule = PollSchedule()
 
     def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
-        directives, settings = script.request(job, submission.settings, self._config)
-        python = self.transport.python()
-        number = submission.number
+        scheduler, config = self._scheduler, self.target.settings
+        settings = scheduler.fit(job, submission.settings, config)
         scripts = [
-            (
-                shard,
-                script.render(
-                    directives, paths.unique_name(job.id, number, shard), record.folder, number, shard, python
-                ),
-            )
+            (shard, scheduler.script(job, settings, config, self._header(record.folder, job, submission.number, shard)))
             for shard in submission.shards or range(job.shards)
         ]
         advice = sharing_advice(settings.per_gpu or settings.ranks_per_gpu or 1, settings.mps)
         if settings.slots and not settings.cpus:
-            advice.append(f"--slots {settings.slots} does not ask Slurm for CPUs. Add --cpus, or they may share one")
-        gpus = "" if settings.gpus is None else f" with {formatting.count(settings.gpus, 'GPU')}"
-        description = (
-            f"{formatting.count(len(scripts), 'Slurm job')} of {formatting.count(settings.nodes or 1, 'node')}{gpus}"
-        )
+            advice.append(
+                f"--slots {settings.slots} does not ask {scheduler.title} for CPUs. Add --cpus, or they may share one"
+            )
+        description = f"{count(len(scripts), f'{scheduler.title} job')} of {count(settings.nodes or 1, 'node')}"
+        if settings.gpus is not None:
+            description += f" with {count(settings.gpus, 'GPU')}"
         return Plan(submission._replace(settings=settings), description, advice, scripts)
 
-    def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> str | None:
+    def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> None:
         self._queue = None
-        submission = plan.submission.to_json()
-        return self.transport.call(commands.submit, record.folder, submission, list(plan.scripts), dict(secrets), token)
+        name = self._scheduler.name
+        self.store(record).call(login_node.submit, name, plan.submission, plan.scripts, dict(secrets), token)
 
-    def status(self, records: Sequence[Record], patiently: bool = False) -> list[Status]:
+    def status(self, records: Sequence[Record], is_polling: bool = False) -> list[Status]:
         folders = [record.folder for record in records]
-        may_reuse = patiently and self._queue is not None and not self._pacer.is_due
-        found = self.transport.call(commands.status, folders, self._queue if may_reuse else None)
-        if self._pacer.is_news(state.milestones(found["surveys"])) and may_reuse:
+        former = self._queue if is_polling and not self._schedule.is_due else None
+        jobs, queue = self.transport.call(login_node.states, self._scheduler.name, folders, former)
+        if self._schedule.reset_on_change(job.state for job in jobs) and former:
             return self.status(records)
-        if not may_reuse:
-            self._queue = found["queue"]
-            self._pacer.asked()
-        return [
-            self._judge(r, facts, found["queue"]["error"]) for r, facts in zip(records, found["surveys"], strict=True)
-        ]
+        if former is None:
+            self._queue = queue
+            self._schedule.record_query()
+        return [self._status(record, job, queue.error) for record, job in zip(records, jobs, strict=True)]
 
     def cancel(self, status: Status, grace: float) -> None:
-        self._pacer.hurry()
-        self.transport.call(commands.cancel, status.record.folder, grace)
+        self._schedule.reset()
+        self.store(status.record).call(login_node.cancel, self._scheduler.name, grace)
+
+    def capacity(self) -> Capacity:
+        return self.transport.call(login_node.capacity, self._scheduler.name)
 
     def health_checks(self) -> list[HealthCheck]:
-        from ..remote.host import discovery
+        scheduler = self._scheduler
 
-        def accepted() -> str:
+        def check_request() -> str:
             job = Job("check", "check", "run", 0.0, 1, {}, ".")
-            record = Record(job.id, job.name, job.kind, 0.0, 1, self.transport.root(), self.target)
-            # Some sites refuse a job that has no time limit.
-            has_limit = any(word.startswith(("-t", "--time")) for word in self._config.get("sbatch_args", []))
-            plan = self.plan(record, job, Submission(1, Settings(time=None if has_limit else 60)))
-            return self.transport.call(discovery.check_request, plan.scripts[0][1])
+            header = self._header(self.transport.root(), job, 1, 0)
+            return self.transport.call(login_node.check_request, scheduler.name, job, self.target.settings, header)
 
         return [
             HealthCheck(
-                "Slurm", accepted, "Check that Slurm is up; then `partition`, `account`, `qos` and `gpu_request`"
+                scheduler.title,
+                check_request,
+                f"Check that {scheduler.title} is up; then {scheduler.settings_to_check}",
             )
         ]
 
-    @staticmethod
-    def _judge(record: Record, facts: Json, outage: str | None) -> Status:
-        status = state.combine(
-            record, facts, functools.partial(states.judge, is_run=record.kind == "run", outage=outage)
+    def platform(self) -> Platform:
+        login = super().platform()
+        nodes = self.transport.call(login_node.architectures, self._scheduler.name, self.target.settings)
+        return login._replace(architectures=nodes or login.architectures)
+
+    def _header(self, folder: str, job: Job, number: int, shard: int) -> ScriptHeader:
+        runner = [self.transport.python(), "-I", "-S", f"{folder}/{paths.RUNNER}", folder, str(number), str(shard)]
+        return ScriptHeader(
+            name=paths.unique_name(job.id, number, shard),
+            folder=folder,
+            log=f"{folder}/{paths.scheduler_log(number, shard)}",
+            command=f"exec {shlex.join([*runner, self._scheduler.runner_flag])}",
         )
-        return status._replace(is_elsewhere=False, is_final=status.is_final and not outage)
+
+    def _status(self, record: Record, job: BatchJob, outage: str | None) -> Status:
+        outcomes = [
+            outcome_of(self._scheduler, shard, view, record.kind == "run", outage)
+            for shard, view in zip(job.state.shards, job.views, strict=True)
+        ]
+        status = state.combine(record, job.state, outcomes)
+        return status._replace(is_final=status.is_final and not outage)
+
+
+def outcome_of(
+    scheduler: Scheduler, shard: ShardState, view: SchedulerView, is_run: bool, outage: str | None
+) -> Outcome:
+    """Return the state of a shard. `outage` is the scheduler's error, if it gave no answer."""
+    native = view.native
+    is_done = shard.result is not None and shard.result.state in ("succeeded", "failed")
+    is_being_submitted = view.submitted_id is None and shard.runner is Liveness.ALIVE and not shard.has_started
+    if native and native.phase is not Phase.ENDED:
+        outcome = _of_live(scheduler, shard, native)
+    elif native is None and outage and not is_done:
+        outcome = Outcome("unknown", f"{scheduler.title} does not answer: {outage}")
+    elif native is None and (view.is_new or is_being_submitted):
+        outcome = RUNNING if shard.has_started else STARTING
+    else:
+        outcome = state.of_ended(shard, _ending(scheduler, shard, view), is_run)
+    return outcome._replace(native_id=native.id if native else view.submitted_id)
+
+
+def _of_live(scheduler: Scheduler, shard: ShardState, native: NativeState) -> Outcome:
+    if native.phase is Phase.QUEUED:
+        return Outcome("queued", f"requeued; {native.reason}" if shard.has_started else native.reason, native.cause)
+    summary = shard.summary
+    if summary and (summary.requeue or (native.phase is Phase.ENDING and summary.state == "preempted")):
+        return Outcome("queued", f"{scheduler.title} is ending this run of it")
+    if summary and summary.state == "queued" and not summary.ended:
+        return Outcome("queued", summary.reason, summary.cause)
+    return Outcome("running", f"{scheduler.title} says {native.state}") if native.phase is Phase.OTHER else RUNNING
+
+
+def _ending(scheduler: Scheduler, shard: ShardState, view: SchedulerView) -> state.Ending:
+    word = view.native.state if view.native else view.logged_state
+    if word and shard.log_tail:
+        without_runner = state.with_output("failed", "the runner did not start", shard.log_tail)
+    elif word:
+        without_runner = Outcome("failed", "the runner did not start. Can the nodes see the root of the target?")
+    elif view.submitted_id:
+        without_runner = Outcome("lost", f"{scheduler.title} does not know it, and it never started")
+    else:
+        without_runner = Outcome("lost", f"{scheduler.title} does not know it: it was never submitted")
+    return state.Ending(
+        without_runner,
+        failure=scheduler.failures.get(word or ""),
+        remark=f"{scheduler.title} ended the job as {word}",
+        has_succeeded=word == scheduler.success_state,
+        output=shard.log_tail,
+    )

@@ -1,39 +1,45 @@
-"""A machine with no scheduler, here or over SSH: the runner itself waits for free GPUs."""
+"""This backend runs jobs on a machine with no scheduler, here or over SSH. The runner itself waits for free GPUs."""
 
 from collections.abc import Mapping, Sequence
 
-from ..model.capabilities import Can
 from ..model.status import Record, Status
+from ..remote.gpus.capacity import Capacity
 from ..remote.host import machine
 from ..remote.jobdir import shard_state
+from ..remote.jobdir.shard_state import JobState, Liveness
 from ..remote.jobdir.spec import Job, Submission
-from . import state
+from . import kinds, state
 from .base import Backend, HealthCheck, Plan, sharing_advice
 
 
 class MachineBackend(Backend):
-    # Several nodes, and ranks, only inside an allocation.
-    capabilities = frozenset({Can.NODES, Can.RANKS, Can.MOUNTS, Can.CHAINS})
-    tested_on = "the real thing"
-
     def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
-        fitted = self.transport.call(machine.preflight, submission.settings._asdict(), job.kind == "sweep", job.total)
-        return Plan(submission, fitted["layout"], sharing_advice(fitted["tasks_per_gpu"], submission.settings.mps))
+        settings = submission.settings
+        fit = self.transport.call(machine.fit, settings, job.kind == "sweep", job.total, list(kinds.by_scheduler()))
+        return Plan(submission, fit.description, sharing_advice(fit.tasks_per_gpu, settings.mps))
 
-    def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> str | None:
-        python = self.transport.python()
-        return self.transport.call(
-            machine.start, record.folder, plan.submission.to_json(), python, dict(secrets), force, token
-        )
+    def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> None:
+        python, schedulers = self.transport.python(), list(kinds.by_scheduler())
+        self.store(record).call(machine.start, plan.submission, python, dict(secrets), force, token, schedulers)
 
-    def status(self, records: Sequence[Record], patiently: bool = False) -> list[Status]:
-        surveys = self.transport.call(shard_state.survey, [record.folder for record in records])
-        return [state.combine(r, facts, state.of_runner) for r, facts in zip(records, surveys, strict=True)]
+    def status(self, records: Sequence[Record], is_polling: bool = False) -> list[Status]:
+        jobs = self.transport.call(shard_state.job_states, [record.folder for record in records])
+        return [_status(record, job) for record, job in zip(records, jobs, strict=True)]
 
     def cancel(self, status: Status, grace: float) -> None:
-        self.transport.call(machine.cancel, status.record.folder, status.submission)
+        self.store(status.record).call(machine.cancel, status.submission)
+
+    def capacity(self) -> Capacity:
+        from ..remote.host import free_gpus
+
+        return self.transport.call(free_gpus.machine_capacity)
 
     def health_checks(self) -> list[HealthCheck]:
         from ..remote.host import discovery
 
         return [HealthCheck("GPUs", lambda: self.transport.call(discovery.describe_gpus))]
+
+
+def _status(record: Record, job: JobState) -> Status:
+    status = state.combine(record, job, [state.of_plain_runner(shard) for shard in job.shards])
+    return status._replace(is_elsewhere=any(shard.runner is Liveness.OTHER_HOST for shard in job.shards))

@@ -1,16 +1,20 @@
-"""From the facts of a survey to the state of a job."""
+"""These functions decide the state of a shard, from its folder and from what a scheduler says, and of a whole job."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..model.status import ACTIVE_STATES, Record, Status, unknown
-from ..remote.system import formatting
-from ..remote.system.files import Json
+from ..remote.jobdir.journal import Counts
+from ..remote.jobdir.result import CANCELLED, STARTING, Outcome, Summary
+from ..remote.jobdir.shard_state import JobState, Liveness, ShardState
+from ..remote.system.causes import Cause, cause_in_output
 
-DAMAGED = "its journal is damaged"
-NOT_SEEN_YET = "the scheduler says that it completed, but its result cannot be seen"
+DAMAGED = Outcome("lost", "its journal is damaged")
 
+_NOT_VISIBLE = Outcome(
+    "lost", "the scheduler says that it completed, but its result cannot be seen", Cause.RESULT_NOT_VISIBLE
+)
 # Where shards differ, the first of these is the job's state.
 _PRECEDENCE = (
     "running",
@@ -26,100 +30,115 @@ _PRECEDENCE = (
 )
 
 
-class Outcome(NamedTuple):
-    state: str
-    reason: str | None
-    exit_code: int | None = None
-    native_id: str | None = None
-    needs_submit: bool = False
+class Ending(NamedTuple):
+    """An ending is what a scheduler or a service knows about a shard that no longer runs."""
+
+    without_runner: Outcome  # What holds if no runner started, and nothing else is known.
+    failure: Outcome | None = None  # Its own bad ending, such as a time limit.
+    remark: str = ""  # That failure, as it is mentioned beside a sweep whose tasks all succeeded.
+    has_succeeded: bool = False
+    output: str | None = None  # The last line that the job printed.
+    vanished: str = "its runner died"  # What became of a start that left no result.
 
 
-def of_runner(shard: Json) -> Outcome:
-    """What the job folder and the runner's process say, with no scheduler to ask."""
-    summary, owner = shard["summary"] or {}, shard.get("owner") or {}
-    pid = summary.get("pid") or (owner.get("pid") if shard["started"] else None)
-    native_id = str(pid) if pid else None
-    if summary.get("ended"):
-        return Outcome(summary["state"], summary["reason"], summary["exit_code"], native_id)
-    if summary.get("damaged"):
-        return Outcome("lost", DAMAGED, None, native_id)
-    if shard["alive"] or shard.get("has_heartbeat"):
-        return Outcome(summary.get("state", "queued"), summary.get("reason", "starting"), None, native_id)
-    if shard["alive"] is None:
-        return Outcome("unknown", f"it was started on {owner['host']}, which has gone quiet", None, native_id)
-    if _is_cancelled(shard):
-        return Outcome("cancelled", "cancelled by the user", None, native_id)
-    if not shard["started"]:
-        return Outcome("lost", "the command that submitted it ended before a runner started")
-    last_words = f": {shard['last_words']}" if shard.get("last_words") else ""
-    return Outcome("lost", f"its runner died and left no result{last_words}", None, native_id)
+def of_plain_runner(shard: ShardState) -> Outcome:
+    """Return the state of a shard where there is no scheduler to ask."""
+    pid = (shard.summary and shard.summary.pid) or shard.pid
+    return _of_plain_runner(shard)._replace(native_id=str(pid) if pid else None)
 
 
-def weigh(shard: Json, theirs: Outcome | None, is_run: bool, remark: str) -> Outcome | None:
-    """Of a shard that has ended. A scheduler's failure outranks exit 0, and its success never outranks a failure."""
-    summary = shard["summary"] or {}
-    own = Outcome(summary["state"], summary["reason"], summary["exit_code"]) if summary.get("ended") else None
+def of_ended(shard: ShardState, ending: Ending, is_run: bool) -> Outcome:
+    """Return the state of a shard that a scheduler or a service has finished with.
+
+    Its failure outranks exit code 0, and its success never outranks a failure.
+    """
+    own = _as_outcome(shard.result) if shard.result else None
     if _is_cancelled(shard) and not (own and own.state in ("succeeded", "failed")):
-        return Outcome("cancelled", "cancelled by the user")
-    if theirs is None:
-        return own or (Outcome("lost", DAMAGED) if summary.get("damaged") else None)
-    if own and own.state == "succeeded" and not is_run:
-        return own._replace(reason=f"every task succeeded, but {remark}")
-    if own and own.state == theirs.state:
+        return CANCELLED
+    if failure := ending.failure:
+        if own and own.state == "succeeded" and not is_run:
+            return own._replace(reason=f"every task succeeded, but {ending.remark}")
+        if own and own.state == failure.state:
+            return own
+        if own and failure.state == "oom":
+            return failure._replace(exit_code=own.exit_code or None)
+        return failure._replace(cause=failure.cause or cause_in_output(failure.reason))
+    if own:
         return own
-    return theirs._replace(exit_code=own.exit_code or None) if own and theirs.state == "oom" else theirs
+    if shard.is_damaged:
+        return DAMAGED
+    if ending.has_succeeded:
+        return _NOT_VISIBLE
+    if shard.has_started:
+        return with_output("lost", f"{ending.vanished} and left no result", ending.output)
+    return ending.without_runner
 
 
-def _is_cancelled(shard: Json) -> bool:
-    """A cancel changes nothing for a runner that had died with all its tasks done."""
-    if not shard["cancelled"]:
-        return False
-    has_died = shard["started"] and not (shard["summary"] or {}).get("ended")
-    return not (has_died and shard["tasks"]["succeeded"] == shard["tasks"]["total"])
+def with_output(state: str, reason: str, output: str | None) -> Outcome:
+    """Return an outcome whose reason ends with what a program printed, if it printed anything."""
+    return Outcome(state, f"{reason}: {output}" if output else reason, cause_in_output(output))
 
 
-def milestones(surveys: list[Json]) -> object:
-    """Changes when a runner starts or ends."""
-    shards = [shard for facts in surveys for shard in facts.get("shards", [])]
-    return [(s["submission"], s["starts"], bool((s["summary"] or {}).get("ended"))) for s in shards]
-
-
-def combine(record: Record, facts: Json, judge: Callable[[Json], Outcome]) -> Status:
-    if "error" in facts:
-        status = unknown(record, facts["error"])
-        return status._replace(state="lost") if facts.get("gone") else status._replace(is_unreadable=True)
-    shards = facts["shards"]
-    outcomes = [judge(shard) for shard in shards]
-    tasks, outcome = shards[0]["tasks"], outcomes[0]
+def combine(record: Record, job: JobState, outcomes: Sequence[Outcome]) -> Status:
+    """Return the status of a job, given the outcome of each of its shards."""
+    if job.error:
+        status = unknown(record, job.error)
+        return status._replace(state="lost") if job.is_gone else status._replace(is_unreadable=True)
+    shards = job.shards
+    tasks, outcome = shards[0].tasks, outcomes[0]
     if len(shards) > 1:
-        tasks = {key: sum(shard["tasks"][key] for shard in shards) for key in tasks}
+        tasks = Counts(*map(sum, zip(*(shard.tasks for shard in shards), strict=True)))
         outcome = min(outcomes, key=lambda each: _PRECEDENCE.index(each.state))
         if outcome.state == "failed" and outcome.exit_code:
-            outcome = outcome._replace(reason=formatting.shortfall(tasks))
-    summaries = [shard["summary"] for shard in shards if shard["summary"]]
-    newest = max(range(len(shards)), key=lambda number: (shards[number]["submission"], number))
+            outcome = outcome._replace(reason=tasks.shortfall(), cause=None)
+    summaries = [shard.summary for shard in shards if shard.summary]
+    newest = max(shards, key=lambda shard: (shard.submission, shard.shard))
     return Status(
         record=record,
         state=outcome.state,
         reason=outcome.reason,
+        cause=outcome.cause,
         counted=tasks,
         exit_code=outcome.exit_code,
-        native_id=outcomes[newest].native_id,
-        submission=facts["submission"],
-        starts=tuple(name for shard in shards for name in shard["starts"]),
+        native_id=outcomes[newest.shard].native_id,
+        submission=job.submission,
+        starts=tuple(name for shard in shards for name in shard.starts),
         shards=tuple(each.state for each in outcomes),
         seconds=_seconds(summaries, outcome.state == "running"),
-        updated=max((summary["updated"] for summary in summaries), default=0.0),
-        is_elsewhere=any(shard["alive"] is None for shard in shards),
+        updated=max((summary.updated for summary in summaries), default=0.0),
         # A result can show up late on shared storage, and a preempted job can come back.
         is_final=outcome.state not in (*ACTIVE_STATES, "lost", "preempted")
-        and all(shard["started"] or shard["cancelled"] for shard in shards),
+        and all(shard.has_started or shard.is_cancelled for shard in shards),
+        needs_submit=tuple(number for number, each in enumerate(outcomes) if each.needs_submit),
     )
 
 
-def _seconds(summaries: list[Json], is_running: bool) -> float | None:
-    began = [summary["began"] for summary in summaries if summary["began"]]
+def _of_plain_runner(shard: ShardState) -> Outcome:
+    if shard.result:
+        return _as_outcome(shard.result)
+    if shard.is_damaged:
+        return DAMAGED
+    if shard.runner is Liveness.ALIVE or shard.has_heartbeat:
+        return _as_outcome(shard.summary) if shard.summary else STARTING
+    if shard.runner is Liveness.OTHER_HOST:
+        return Outcome("unknown", f"it was started on {shard.host}, which has gone quiet")
+    never_started = Outcome("lost", "the command that submitted it ended before a runner started")
+    return of_ended(shard, Ending(never_started, output=shard.log_tail), is_run=True)
+
+
+def _as_outcome(summary: Summary) -> Outcome:
+    return Outcome(summary.state, summary.reason, summary.cause, summary.exit_code)
+
+
+def _is_cancelled(shard: ShardState) -> bool:
+    """A cancel changes nothing for a runner that had died with all its tasks done."""
+    has_died = shard.has_started and not shard.result
+    return shard.is_cancelled and not (has_died and shard.tasks.succeeded == shard.tasks.total)
+
+
+def _seconds(summaries: list[Summary], is_running: bool) -> float | None:
+    began = [summary.began for summary in summaries if summary.began]
     if not began:
         return None
-    until: float = time.time() if is_running else max(summary["updated"] for summary in summaries)
-    return round(max(0.0, until - float(min(began))), 3)
+    until = time.time() if is_running else max(summary.updated for summary in summaries)
+    return round(max(0.0, until - min(began)), 3)

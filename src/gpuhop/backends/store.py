@@ -1,25 +1,40 @@
-"""Read a job folder, wherever it is."""
+"""A `JobStore` reads and removes a job's files, wherever they are."""
 
 import io
-from collections.abc import Iterator
-from typing import IO, Any
+from collections.abc import Callable, Iterator
+from typing import IO, Any, Concatenate
 
-from ..remote.host import file_access
+from ..remote.jobdir import file_access
 from ..remote.system import files
 from ..remote.system.errors import GpuhopError
-from ..transport import Transport
+from ..transport import Arguments, Result, Transport
 
 _CHUNK_BYTES = 1 << 18
 
 
-class JobFolder:
+class JobStore:
+    """A store gives access to one job's files. This class reaches the real job folder through a transport."""
+
+    is_mirror = False  # Whether `path` is only the client's copy of the folder.
+
     def __init__(self, transport: Transport, path: str) -> None:
-        self._transport = transport
-        self._path = path
+        self.transport = transport
+        self.path = path
+
+    @property
+    def real_path(self) -> str:
+        """The folder's path as the job sees it."""
+        return self.path
+
+    def call(
+        self, function: Callable[Concatenate[str, Arguments], Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        """Run an endpoint whose first argument is the job folder."""
+        return self.transport.call(function, self.path, *args, **kwargs)
 
     def read(self, name: str, offset: int, limit: int = _CHUNK_BYTES) -> bytes:
         """Empty for a file that is not there yet. A negative offset counts from the end."""
-        return self._transport.call(file_access.read, f"{self._path}/{name}", offset, limit) or b""
+        return self.transport.call(file_access.read, f"{self.path}/{name}", offset, limit) or b""
 
     def chunks(self, name: str, offset: int = 0) -> Iterator[bytes]:
         while data := self.read(name, offset):
@@ -31,15 +46,40 @@ class JobFolder:
     def document(self, name: str) -> files.Json:
         data = b"".join(self.chunks(name))
         if not data:
-            raise GpuhopError(f"{self._path}/{name} is missing or empty")
-        return files.unpack(data, f"{self._path}/{name}")
+            raise GpuhopError(f"{self.path}/{name} is missing or empty")
+        return files.unpack(data, f"{self.path}/{name}")
 
     def open(self, name: str) -> IO[bytes]:
         return io.BufferedReader(_Reader(self, name), _CHUNK_BYTES)
 
+    def gather(self, globs: list[str] | None) -> list[str]:
+        """Make the job's outputs readable under `path`, and return the names of those that could not be had."""
+        return []
+
+    def live(self) -> "JobStore | None":
+        """Return the real folder of a job that runs, if it can be reached."""
+        return self
+
+    def port_forwarder(self, start: str) -> list[str] | None:
+        """Return a command that takes LOCAL:REMOTE, where a client can attach to that start only through a port."""
+        return None
+
+    def has_unfetched_outputs(self) -> bool:
+        from ..remote.jobdir import outputs
+
+        return self.call(outputs.has_unfetched)
+
+    def is_private(self) -> bool:
+        """Tell whether only this user can write to the real folder."""
+        return self.call(file_access.is_private)
+
+    def remove(self, job_id: str, newest: int | None = None) -> None:
+        """Delete the job's files. With `newest`, refuse a job that has had a later submission than that."""
+        self.call(file_access.remove_job, job_id, newest)
+
 
 class _Reader(io.RawIOBase):
-    def __init__(self, folder: JobFolder, name: str) -> None:
+    def __init__(self, folder: JobStore, name: str) -> None:
         self._folder = folder
         self._name = name
         self._offset = 0

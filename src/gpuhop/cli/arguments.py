@@ -1,11 +1,11 @@
 """Click's parameters, made from the table of options."""
 
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
+from .. import backends
 from ..model.options import OPTIONS, Option
 from ..remote.system.errors import GpuhopError
 
@@ -58,10 +58,9 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
 
 def complete_from_config(section: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
     def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
-        from ..config import load
 
         try:
-            return [name for name in getattr(load.load(os.getcwd()), section) if name.startswith(typed)]
+            return [name for name in getattr(backends.load_config(), section) if name.startswith(typed)]
         except GpuhopError:
             return []
 

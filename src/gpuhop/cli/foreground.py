@@ -1,4 +1,4 @@
-"""Stay with a job until it ends, and bring its files home."""
+"""These functions stay with a job until it ends, handle Ctrl-C meanwhile, and choose the exit code."""
 
 import contextlib
 import signal
@@ -8,9 +8,11 @@ from typing import NoReturn
 
 import click
 
+from ..jobs import records
 from ..jobs.handle import JobHandle
+from ..jobs.observer import Observer
 from ..model.status import Status
-from ..remote.system.errors import GpuhopError, explain
+from ..remote.system.files import Json
 from ..ui import output, summary, views
 
 
@@ -19,95 +21,46 @@ def follow(
     as_json: bool,
     is_owner: bool,
     only_past_checks: bool = False,
-    tend: Callable[[Status], None] = lambda status: None,
+    on_status: Callable[[Status], None] = lambda status: None,
 ) -> NoReturn:
-    """For the command that started the job, its output is shown and Ctrl-C cancels it. `tend` sees every status."""
+    """Follow a job, and exit with its code. The owner, which started it, shows its output and cancels on Ctrl-C.
 
-    def has_passed_checks(status: Status) -> bool:
-        tend(status)
-        return only_past_checks and status.stages[0].state == "succeeded"
+    With `only_past_checks`, detach as soon as its check stage has passed.
+    """
 
-    view = views.choose(handle, show_output=is_owner and not (as_json or only_past_checks))
-    status = _watch(handle, view, as_json, is_owner, has_passed_checks)
+    def may_detach(status: Status) -> bool:
+        on_status(status)
+        return only_past_checks and status.has_passed_first_stage
+
+    view = _choose_view(handle, show_output=is_owner and not (as_json or only_past_checks))
+    status = _follow(handle, view, as_json, is_owner, may_detach)
     if status is None:
         detach(handle, as_json)
     sys.exit(_conclude(handle, status, as_json, with_stage_log=as_json or not is_owner))
 
 
 def follow_until(handle: JobHandle, as_json: bool, is_ready: Callable[[Status], bool]) -> None:
-    """For the command that started the job. It exits if the job ends first."""
-    if status := _watch(handle, views.View(handle), as_json, True, is_ready):
+    """Follow a job as its owner until it is ready, or exit if it ends first."""
+    if status := _follow(handle, views.View(handle), as_json, True, is_ready):
         sys.exit(_conclude(handle, status, as_json, with_stage_log=as_json))
 
 
-def stay(handle: JobHandle, view: views.View, as_json: bool) -> Status:
-    """For the command that started the job, and will itself say what came of it."""
-    status = _watch(handle, view, as_json, True, lambda status: False)
+def follow_to_end(handle: JobHandle, view: views.View, as_json: bool) -> Status:
+    """Follow a job as its owner, and return its last status, for a command that itself says what came of it."""
+    status = _follow(handle, view, as_json, True, lambda status: False)
     assert status
     return status
 
 
-def see_out(handle: JobHandle) -> int:
-    """Wait quietly for a job that is ending. Returns the code to exit with."""
-    *_, status = handle.watch(lambda event: None, lambda status: None)
-    is_home = bring_home(handle, status)
-    output.say(summary.headline(status))
-    return status.command_exit_code or int(not is_home)
-
-
-def _watch(
-    handle: JobHandle, view: views.View, as_json: bool, is_owner: bool, is_enough: Callable[[Status], bool]
-) -> Status | None:
-    """The job's last status, or None as soon as it is enough."""
-    on_status = view.update
-    if handle.record.stages:
-        from ..ui.stage_logs import StageLogs
-
-        stages = StageLogs(handle, output.write_error if is_owner and not as_json else None, output.say)
-
-        def on_status(status: Status) -> None:
-            stages.update(status)
-            view.update(status)
-
-    try:
-        with _noting_ctrl_c(is_owner) as presses:
-            for status in handle.watch(view.on_event, on_status):
-                if not status.needs_submit:
-                    view.tell(status)
-                elif not presses:
-                    presses += _advance(handle, is_owner)
-                if not presses and is_enough(status):
-                    return None
-                if presses and not status.has_ended:
-                    presses.clear()
-                    view.close()
-                    interrupted(handle, as_json)
-    except KeyboardInterrupt:
-        if is_owner and handle.record.target.kind in ("runpod", "modal"):
-            output.say(f"job {handle.record.id} may still be billing. To stop it: gpuhop cancel {handle.record.id}")
-        raise
-    except BrokenPipeError:
-        output.say(f"job {handle.record.id} goes on. To stop it: gpuhop cancel {handle.record.id}")
-        raise
-    finally:
-        view.close()
-    return status
-
-
-def _conclude(handle: JobHandle, status: Status, as_json: bool, with_stage_log: bool) -> int:
-    is_home = bring_home(handle, status)
-    if status.starts and not status.stage:
-        from ..ui import traces
-
-        traces.summarise(handle, status, as_json)
-    output.say(summary.ending(handle, status, with_stage_log))
-    if as_json:
-        output.show_json(status.to_json())
-    return status.command_exit_code or int(not is_home)
+def wait_quietly(handle: JobHandle) -> int:
+    """Wait for a job that is ending, and return the code to exit with."""
+    finished = handle.finish(handle.wait())
+    output.say(summary.headline(finished.status))
+    return finished.exit_code
 
 
 def detach(handle: JobHandle, as_json: bool) -> NoReturn:
-    """Say what there is to say of a job that will not be followed."""
+    """Print the id or the status of a job that will not be followed, and exit."""
     view = views.View(handle, write_setup=lambda data: None)
     status = handle.status_or_unknown(view.on_event)
     view.tell(status)
@@ -121,9 +74,9 @@ def detach(handle: JobHandle, as_json: bool) -> NoReturn:
 
 
 def interrupted(handle: JobHandle, as_json: bool) -> None:
-    """Cancel the job. If it is on another machine, offer to leave it running instead."""
+    """Cancel the job after a Ctrl-C. If it is on another machine, offer to leave it running instead."""
     job_id = handle.record.id
-    if handle.record.target.kind != "local" and sys.stdin.isatty():
+    if not handle.backend.kind.is_local and sys.stdin.isatty():
         question = f"\nCancel job {job_id}, or detach and leave it running?"
         choices = click.Choice(["c", "d", "cancel", "detach"], case_sensitive=False)
         if click.prompt(f"{question} [c/d]", "c", type=choices, show_choices=False, err=True).startswith("d"):
@@ -133,43 +86,113 @@ def interrupted(handle: JobHandle, as_json: bool) -> None:
     handle.stop()
 
 
-def _advance(handle: JobHandle, is_owner: bool) -> list[int]:
-    """That can take long and spends money, so Ctrl-C acts at once. Returns the press, if there was one."""
-    former = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        handle.advance()
-    except KeyboardInterrupt:
-        if not is_owner:
-            raise
-        return [signal.SIGINT]
-    signal.signal(signal.SIGINT, former)
-    return []
-
-
 @contextlib.contextmanager
-def _noting_ctrl_c(is_wanted: bool) -> Iterator[list[int]]:
-    """The first Ctrl-C is only noted, so that it cannot cut a journal's reading in two. The second interrupts."""
-    presses: list[int] = []
-
-    def note(number: int, frame: object) -> None:
-        presses.append(number)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    former = signal.signal(signal.SIGINT, note) if is_wanted else signal.getsignal(signal.SIGINT)
+def cancel_on_ctrl_c(handle: JobHandle, as_json: bool) -> Iterator[None]:
+    """Treat a Ctrl-C during a submission as one while the job is followed, if the job exists by then."""
     try:
-        yield presses
+        yield
+    except KeyboardInterrupt:
+        if not records.exists(handle.record):
+            raise
+        interrupted(handle, as_json)
+
+
+class _Foreground(Observer):
+    """This passes a job's progress to its view and its stages' logs, and notes a Ctrl-C for the owner."""
+
+    def __init__(self, handle: JobHandle, view: views.View, is_owner: bool, shows_stages: bool) -> None:
+        self.was_interrupted = False
+        self._view = view
+        self._is_owner = is_owner
+        self._stages = None
+        if handle.record.stages:
+            from ..jobs.stage_logs import StageLogs
+
+            self._stages = StageLogs(handle, output.write_error if shows_stages else None)
+
+    def on_event(self, event: Json) -> None:
+        self._view.on_event(event)
+
+    def update(self, status: Status) -> None:
+        if self._stages:
+            self._stages.update(status)
+        self._view.update(status)
+
+    def around_submit(self, submit: Callable[[], None]) -> None:
+        """Submit, unless the user has pressed Ctrl-C. Since this spends money, a Ctrl-C now acts at once."""
+        if self.was_interrupted:
+            return
+        former = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            submit()
+        except KeyboardInterrupt:
+            if not self._is_owner:
+                raise
+            self.was_interrupted = True
+        else:
+            signal.signal(signal.SIGINT, former)
+
+    @contextlib.contextmanager
+    def deferring_ctrl_c(self) -> Iterator[None]:
+        """Only note the owner's first Ctrl-C, so that it cannot cut a journal's reading in two. A second interrupts."""
+
+        def on_ctrl_c(number: int, frame: object) -> None:
+            self.was_interrupted = True
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        former = signal.signal(signal.SIGINT, on_ctrl_c) if self._is_owner else signal.getsignal(signal.SIGINT)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, former)
+
+
+def _choose_view(handle: JobHandle, show_output: bool) -> views.View:
+    if handle.record.kind == "run":
+        return views.OutputView(handle) if show_output else views.View(handle)
+    if sys.stderr.isatty():
+        from ..ui.live import LiveView
+
+        return LiveView(handle)
+    return views.PlainView(handle)
+
+
+def _follow(
+    handle: JobHandle, view: views.View, as_json: bool, is_owner: bool, is_enough: Callable[[Status], bool]
+) -> Status | None:
+    """Return the job's last status, or None as soon as a status is enough."""
+    observer = _Foreground(handle, view, is_owner, shows_stages=is_owner and not as_json)
+    try:
+        with observer.deferring_ctrl_c():
+            for status in handle.follow(observer):
+                if not status.needs_submit:
+                    view.tell(status)
+                if not observer.was_interrupted and is_enough(status):
+                    return None
+                if observer.was_interrupted and not status.has_ended:
+                    observer.was_interrupted = False
+                    view.close()
+                    interrupted(handle, as_json)
+    except KeyboardInterrupt:
+        if is_owner and handle.backend.kind.charges:
+            output.say(f"job {handle.record.id} may still be billing. To stop it: gpuhop cancel {handle.record.id}")
+        raise
+    except BrokenPipeError:
+        output.say(f"job {handle.record.id} goes on. To stop it: gpuhop cancel {handle.record.id}")
+        raise
     finally:
-        signal.signal(signal.SIGINT, former)
+        view.close()
+    return status
 
 
-def bring_home(handle: JobHandle, status: Status) -> bool:
-    if not status.starts or status.stage:
-        return True
-    from .commands import fetch
+def _conclude(handle: JobHandle, status: Status, as_json: bool, with_stage_log: bool) -> int:
+    """Download the job's files, say how it ended, and return the code to exit with."""
+    finished = handle.finish(status)
+    if status.starts and not status.stage:
+        from ..ui import traces
 
-    try:
-        return not fetch.bring_home(handle, None, None, is_unasked=True)["missed"]
-    except (GpuhopError, OSError) as error:
-        why = explain(error) if isinstance(error, OSError) else error
-        output.warn(f"the job's files did not all come home: {why}\nTo try again: gpuhop fetch {handle.record.id}")
-        return False
+        traces.summarise(handle, status, as_json)
+    output.say(summary.ending(handle, status, with_stage_log))
+    if as_json:
+        output.show_json(status.to_json())
+    return finished.exit_code

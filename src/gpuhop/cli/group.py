@@ -9,10 +9,8 @@ from typing import Any
 import click
 
 from .. import __version__
-from ..model import notices
+from ..config.paths import rentals_folder
 from ..remote.system.files import list_folder
-from ..transport.home import rentals
-from ..ui import output
 
 # The module of each, and its line in --help.
 _COMMANDS = {
@@ -85,8 +83,10 @@ def gpuhop() -> None:
 
     A JOB is an id, the start of one, or a name.
     """
-    notices.listeners.append(output.say)
-    if list_folder(rentals()):
+    from ..ui import log_handler
+
+    log_handler.install()
+    if list_folder(rentals_folder()):
         from ..jobs import leftovers
 
         leftovers.end_all()

@@ -1,17 +1,16 @@
 """The user's config and a project's `gpuhop.toml`. All their mistakes are reported together."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..model import grid, nesting
 from ..model.options import OPTIONS, Options, overlay
 from ..model.spelling import suggestion
-from ..model.target import KINDS, SETTINGS, Target
+from ..model.target import Kind, Target
 from ..remote.system.errors import GpuhopError
-from ..transport.home import home
 from . import paths, text_files
-from .paths import PROJECT_FILE
+from .paths import PROJECT_FILE, home
 
 _PATH_OPTIONS = ("file", "table")
 _SHELL_WORDS = {"&&", "||", "|", ";", ">", ">>", "<", "&", "2>&1"}
@@ -50,10 +49,10 @@ def _fits(name: str, kind: str) -> bool:
     return name == "command" or kind in OPTIONS[name].commands
 
 
-def load(folder: str, warn: Callable[[str], None] = lambda problem: None) -> Config:
+def load(folder: str, kinds: Mapping[str, Kind], warn: Callable[[str], None] = lambda problem: None) -> Config:
     problems: list[str] = []
     user = _File(paths.user_config(), problems, is_project=False)
-    targets = {"local": Target("local", "local", {}), **user.targets()}
+    targets = {"local": Target("local", "local", {}), **user.targets(kinds)}
     targets["local"].settings.setdefault("root", home())
     defaults, on, jobs = user.options("defaults", user.section("defaults")), user.groups("on"), {}
     if project_folder := paths.project_folder(folder, warn):
@@ -72,27 +71,32 @@ def load(folder: str, warn: Callable[[str], None] = lambda problem: None) -> Con
     return Config(targets, defaults, on, jobs)
 
 
-def parse_target(name: str, table: Table, complain: Callable[[str], None]) -> Target:
-    kind = table.get("kind", "local" if name == "local" else None)
-    if kind not in KINDS:
-        typed = "is missing." if kind is None else f"cannot be '{kind}'.{suggestion(str(kind), KINDS)}"
-        complain(f"kind {typed} The kinds are: {', '.join(KINDS)}")
-    elif (kind == "local") != (name == "local"):
+def parse_target(name: str, table: Table, kinds: Mapping[str, Kind], complain: Callable[[str], None]) -> Target:
+    """Parse a target's section, and pass each mistake in it to `complain`."""
+    typed = table.get("kind", "local" if name == "local" else None)
+    kind = kinds.get(typed) if isinstance(typed, str) else None
+    if kind is None:
+        problem = "is missing." if typed is None else f"cannot be '{typed}'.{suggestion(str(typed), kinds)}"
+        complain(f"kind {problem} The kinds are: {', '.join(kinds)}")
+    elif kind.is_local != (name == "local"):
         complain("only the target named local is of kind local")
-    elif kind == "ssh" and "host" not in table:
-        complain("host is missing")
+    else:
+        for key in (key for key in kind.required if key not in table):
+            complain(f"{key} is missing")
+    of_any_kind = {setting.name: setting for each in kinds.values() for setting in each.settings}
+    own = {setting.name: setting for setting in kind.settings} if kind else of_any_kind
     settings = {}
     for key, value in table.items():
-        if key in SETTINGS and (kind not in KINDS or kind in SETTINGS[key].kinds):
+        if key in own:
             try:
-                settings[key] = _parse_value(_as_text(key, value), SETTINGS[key].parse, SETTINGS[key].repeats)
+                settings[key] = _parse_value(_as_text(key, value), own[key].parse, own[key].repeats)
             except ValueError as error:
                 complain(f"{key}: {error}")
-        elif key in SETTINGS:
-            complain(f"{key} is not a setting of a target of kind {kind}")
+        elif key in of_any_kind:
+            complain(f"{key} is not a setting of a target of kind {typed}")
         elif key != "kind":
-            complain(f"unknown key '{key}'.{suggestion(key, [*SETTINGS, 'kind'])}")
-    return Target(name, str(kind), settings)
+            complain(f"unknown key '{key}'.{suggestion(key, [*of_any_kind, 'kind'])}")
+    return Target(name, str(typed), settings)
 
 
 def _as_text(key: str, value: Any) -> Any:
@@ -131,8 +135,8 @@ class _File:
         tables = self.section(name).items()
         return {key: self.options(f"{name}.{key}", self._table(f"{name}.{key}", table)) for key, table in tables}
 
-    def targets(self) -> dict[str, Target]:
-        return {name: self._target(name, table) for name, table in self.section("targets").items()}
+    def targets(self, kinds: Mapping[str, Kind]) -> dict[str, Target]:
+        return {name: self._target(name, table, kinds) for name, table in self.section("targets").items()}
 
     def options(self, section: str, table: Table) -> Options:
         known = [*OPTIONS, "command"] if section.startswith("jobs.") else list(OPTIONS)
@@ -152,9 +156,9 @@ class _File:
                 self._complain(section, f"{key}: {error}")
         return options
 
-    def _target(self, name: str, table: object) -> Target:
+    def _target(self, name: str, table: object, kinds: Mapping[str, Kind]) -> Target:
         section = f"targets.{name}"
-        return parse_target(name, self._table(section, table), lambda problem: self._complain(section, problem))
+        return parse_target(name, self._table(section, table), kinds, lambda problem: self._complain(section, problem))
 
     def _option(self, key: str, value: Any) -> Any:
         if key == "command":

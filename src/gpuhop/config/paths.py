@@ -37,3 +37,21 @@ def nearest(start: str, *names: str) -> str | None:
             return None
         folder = os.path.dirname(folder)
     return folder
+
+
+def home() -> str:
+    if chosen := os.environ.get("GPUHOP_HOME"):
+        return os.path.abspath(os.path.expanduser(chosen))
+    import platformdirs
+
+    return platformdirs.user_data_dir("gpuhop")
+
+
+def rentals_folder() -> str:
+    """Holds a file for each rented machine that may still exist."""
+    return f"{home()}/rentals"
+
+
+def job_ssh_folder(job_id: str) -> str:
+    """Return the folder of the SSH keys and the host entry that `--ssh` makes for a job."""
+    return f"{home()}/ssh/jobs/{job_id}"

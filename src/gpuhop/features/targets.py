@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 import tomlkit
 
 from .. import backends
-from ..backends.base import Backend, HealthCheck, reach
+from ..backends import kinds
+from ..backends.base import Backend, HealthCheck, transport_to
 from ..config import load, paths, text_files
 from ..model import nesting
 from ..model.parsers import show_size
-from ..model.target import POD_KINDS, Target
+from ..model.target import Target
+from ..remote import schedulers
+from ..remote.containers.runtime_commands import SRUN_PLUGINS
 from ..remote.host import discovery
 from ..remote.system.errors import GpuhopError, explain
-from ..remote.system.files import Json, write_atomically
+from ..remote.system.files import write_atomically
 
 
 class Step(NamedTuple):
@@ -24,40 +27,41 @@ class Step(NamedTuple):
     fix: str | None = None
 
 
-def discover(name: str, typed: dict[str, Any]) -> tuple[dict[str, Any], Json]:
-    """The target's table for the config, in which what was typed wins; and all that was found."""
-    if typed.get("kind") in POD_KINDS:
+def discover(name: str, typed: dict[str, Any]) -> tuple[dict[str, Any], discovery.Machine | None]:
+    """Return a new target's section of the config, in which what was typed wins, and what was found on its machine."""
+    typed_kind = kinds.KINDS.get(typed.get("kind", ""))
+    if typed_kind and typed_kind.runs_pods:
         table: dict[str, Any] = {"kind": typed["kind"], **typed}
         backends.connect(validate(name, table))
-        return table, {}
-    facts = reach(validate(name, {"kind": "slurm", **typed})).call(discovery.discover)
-    table = {"kind": typed.get("kind", "slurm" if facts["has_slurm"] else "ssh")}
-    if table["kind"] == "slurm" and not facts["has_slurm"]:
-        raise GpuhopError(f"sbatch was not found on {facts['host']}, even in a login shell")
-    if table["kind"] == "ssh" and "host" not in typed:
+        return table, None
+    by_scheduler = kinds.by_scheduler()
+    # A kind with a scheduler takes every setting that one without does.
+    unknown = validate(name, {"kind": next(iter(by_scheduler.values())), **typed})
+    scheduler = typed_kind.scheduler if typed_kind else None
+    machine = transport_to(unknown).call(discovery.discover, [scheduler] if scheduler else list(by_scheduler))
+    if scheduler and not machine.scheduler:
+        command = schedulers.load(scheduler).submit_command
+        raise GpuhopError(f"{command} was not found on {machine.host}, even in a login shell")
+    table = {"kind": typed.get("kind", by_scheduler.get(machine.scheduler or "", kinds.PLAIN_MACHINE))}
+    is_batch = kinds.KINDS[table["kind"]].scheduler is not None
+    if not is_batch and "host" not in typed:
         raise GpuhopError("this machine has no Slurm, and is already the target `local`. Give a HOST to add another")
     table.update({key: typed[key] for key in ("host", "ssh_args") if key in typed})
-    roomiest = facts["folders"][0]
-    table["root"] = roomiest["path"] + ("/.gpuhop" if roomiest["is_home"] else "/gpuhop")
-    runtimes = [r for r in facts["runtimes"] if table["kind"] == "slurm" or r not in ("pyxis", "edf")]
+    best = machine.folders[0]
+    table["root"] = f"{best.path}/.gpuhop" if best.is_home else f"{best.path}/gpuhop"
+    runtimes = [runtime for runtime in machine.runtimes if is_batch or runtime not in SRUN_PLUGINS]
     if runtimes:
         table["container"] = runtimes[0]
-    if table["kind"] == "slurm":
-        with_gpus = [partition for partition in facts["partitions"] if partition["gpus"]]
-        if not with_gpus:
-            table["gpu_request"] = "none"
-        else:
-            table["partition"] = max(with_gpus, key=lambda each: (each["default"], "gpu" in each["name"]))["name"]
-        if len(facts["accounts"]) == 1:
-            table["account"] = facts["accounts"][0]
+    if is_batch and machine.site:
+        table.update(machine.site.settings)
     table.update(typed)
     validate(name, table)
-    return table, facts
+    return table, machine
 
 
 def validate(name: str, table: dict[str, Any]) -> Target:
     problems: list[str] = []
-    target = load.parse_target(name, table, problems.append)
+    target = load.parse_target(name, table, kinds.KINDS, problems.append)
     if problems:
         raise GpuhopError("\n".join(problems))
     return target
@@ -103,8 +107,8 @@ def _restore(before: str, after: str, comments: str) -> str:
 def check(target: Target) -> Iterator[Step]:
     """Each step from login to an accepted request. It stops at one that the others depend on."""
     backend = backends.connect(target)
-    for proof in ([] if backend.is_mirrored else _of_host(backend)) + backend.health_checks():
-        step = _step(proof.name, proof.prove, proof.fix)
+    for proof in ([] if backend.kind.is_mirrored else _of_host(backend)) + backend.health_checks():
+        step = _step(proof.name, proof.run, proof.fix)
         yield step
         if proof.is_vital and not step.ok:
             return
@@ -122,7 +126,7 @@ def _of_host(backend: Backend) -> list[HealthCheck]:
         HealthCheck("login and Python", lambda: call(discovery.describe_python), is_vital=True),
         HealthCheck("root", check_root, "Free some space, or set `root` to a folder that you can write to"),
     ]
-    if setup and not backend.runs_pods:
+    if setup and not backend.kind.runs_pods:
         health_checks.append(
             HealthCheck("setup", lambda: call(discovery.check_setup, setup), "Mend the target's `setup`")
         )

@@ -46,7 +46,7 @@ def command(
 def collect(handle: JobHandle, statements: Sequence[str]) -> tuple[list[str], list[Timing]]:
     """The names of the GPUs that were used, and each statement's figures."""
     with tempfile.TemporaryDirectory() as folder:
-        fetch.fetch(handle.backend, handle.record, None, folder, True, lambda warning: None)
+        fetch.fetch(handle.store, handle.record, None, folder, is_unasked=True)
         try:
             result = files.loads(files.read_bytes(f"{folder}/{paths.OUT}/0/{RESULT}"))
         except (FileNotFoundError, ValueError):

@@ -2,13 +2,15 @@
 
 import itertools
 import os
-from collections.abc import Callable
 from typing import NamedTuple
 
-from ..backends.base import Backend
+from ..backends.store import JobStore
+from ..model.log import log
+from ..model.parsers import show_size
 from ..model.status import Record
 from ..remote.jobdir import calls, outputs
-from ..transport.download import Download, carry, destination
+from ..remote.system import formatting
+from ..transport.transfer import Download, destination, download_all
 
 OUT_FOLDER = "gpuhop-out"
 
@@ -29,39 +31,44 @@ def default_folder(record: Record) -> str:
     return f"{origin}/{OUT_FOLDER}/{record.id}"
 
 
-def fetch(
-    backend: Backend,
-    record: Record,
-    globs: list[str] | None,
-    to: str | None,
-    is_unasked: bool,
-    warn: Callable[[str], None],
-) -> Fetched:
-    """With no globs, what the job keeps. `is_unasked` says that the job has ended, and the user typed no `fetch`."""
+def fetch(store: JobStore, record: Record, globs: list[str] | None, to: str | None, is_unasked: bool) -> Fetched:
+    """Download the files that match the globs or, with none, those that the job keeps.
+
+    `is_unasked` says that the job has ended, and that the user typed no `fetch`.
+    """
     folder = os.path.abspath(to or default_folder(record))
     unmatched: list[str] | None = None
-    transport, missed = backend.transport, backend.gather(record, globs)
+    missed = store.gather(globs)
     count = size = 0
     for first in range(0, record.total, _TASKS_PER_PAGE):
-        stop = min(first + _TASKS_PER_PAGE, record.total)
-        found = transport.call(outputs.find, record.folder, globs, first, stop, backend.is_mirrored)
-        unmatched = [pattern for pattern in found["unmatched"] if unmatched is None or pattern in unmatched]
-        for name in found["skipped"][:5]:
-            warn(f"{name} is a link to a folder or out of the job, so it was not fetched")
-        found["files"] = {name: entry for name, entry in found["files"].items() if not name.endswith(calls.RESULT)}
-        if not found["files"]:
+        found = store.call(outputs.find, globs, first, min(first + _TASKS_PER_PAGE, record.total), store.is_mirror)
+        unmatched = [pattern for pattern in found.unmatched if unmatched is None or pattern in unmatched]
+        for name in found.skipped[:5]:
+            log.warning(f"{name} is a link to a folder or out of the job, so it was not fetched")
+        wanted = {name: output for name, output in found.files.items() if not name.endswith(calls.RESULT)}
+        if not wanted:
             continue
         if to is None:
             _make_out_folder(os.path.dirname(folder))
-        downloads = [Download(name, destination(folder, name), *entry) for name, entry in found["files"].items()]
-        waiting = [download for download in downloads if not download.is_home()]
+        downloads = [Download(name, destination(folder, name), output) for name, output in wanted.items()]
+        waiting = [download for download in downloads if not download.is_up_to_date()]
         if is_unasked:
-            waiting = _sparing_edits(waiting, backend, record, warn)
-        missed += carry(transport, waiting)
-        home = [(download.path, download.version) for download in downloads if download.name not in missed]
-        transport.call(outputs.note_fetched, record.folder, home)
-        count, size = count + len(home), size + sum(version[0] for _, version in home)
+            waiting = _sparing_edits(waiting, store)
+        missed += download_all(store.transport, waiting)
+        arrived = [(download.path, download.version) for download in downloads if download.name not in missed]
+        store.call(outputs.record_fetched, arrived)
+        count, size = count + len(arrived), size + sum(version.size for _, version in arrived)
     return Fetched(folder, count, size, unmatched or [], missed)
+
+
+def log_result(fetched: Fetched) -> None:
+    """Tell the user what was downloaded, and what was not."""
+    for pattern in [] if fetched.missed else fetched.unmatched:
+        log.warning(f"no file matches {pattern}")
+    for name in fetched.missed:
+        log.warning(f"{name} could not be fetched: it kept changing, or is gone")
+    if fetched.files:
+        log.info(f"fetched {formatting.count(fetched.files, 'file')}, {show_size(fetched.size)}, to {fetched.folder}")
 
 
 def _make_out_folder(folder: str) -> None:
@@ -71,19 +78,17 @@ def _make_out_folder(folder: str) -> None:
             file.write("*\n")
 
 
-def _sparing_edits(
-    downloads: list[Download], backend: Backend, record: Record, warn: Callable[[str], None]
-) -> list[Download]:
+def _sparing_edits(downloads: list[Download], store: JobStore) -> list[Download]:
     """Return those that are still to be made. A fetched file that the user has changed is never overwritten."""
     existing = {each.path: os.lstat(each.destination) for each in downloads if os.path.lexists(each.destination)}
     if not existing:
         return downloads
-    versions = backend.transport.call(outputs.fetched_versions, record.folder, list(existing))
-    edited = {path for path, info in existing.items() if [info.st_size, info.st_mtime_ns] not in versions[path]}
+    versions = store.call(outputs.fetched_versions, list(existing))
+    edited = {path for path, info in existing.items() if outputs.version_of(info) not in versions[path]}
     due = [each for each in downloads if each.path not in edited or each.version not in versions[each.path]]
     for download in (each for each in due if each.path in edited):
         names = (f"{download.destination}.edited-{number}" for number in itertools.count(1))
         aside = next(name for name in names if not os.path.lexists(name))
         os.rename(download.destination, aside)
-        warn(f"the job has a new {download.name}, and yours had been changed. It is now {aside}")
+        log.warning(f"the job has a new {download.name}, and yours had been changed. It is now {aside}")
     return due

@@ -3,22 +3,22 @@
 import contextlib
 
 from .. import backends
-from ..model import notices
+from ..config.paths import rentals_folder
+from ..model.log import log
 from ..model.target import Target
 from ..remote.system import files
 from ..remote.system.errors import GpuhopError
-from ..transport.home import rentals
 
 
 def end_all() -> None:
     by_target: dict[str, tuple[Target, list[str]]] = {}
-    for name in files.list_folder(rentals()):
+    for name in files.list_folder(rentals_folder()):
         with contextlib.suppress(GpuhopError, OSError):
-            rental = files.read_json(f"{rentals()}/{name}")
+            rental = files.read_json(f"{rentals_folder()}/{name}")
             target = files.known_fields(Target, rental["target"])
             by_target.setdefault(repr(target), (target, []))[1].append(rental["name"])
     for target, names in by_target.values():
         try:
             backends.connect(target).end_leftovers(names)
         except (GpuhopError, OSError) as error:
-            notices.say(f"warning: cannot tell whether a pod on {target.name} is still billing: {error}")
+            log.warning(f"cannot tell whether a pod on {target.name} is still billing: {error}")

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from ..backends.store import JobFolder
+from ..backends.store import JobStore
 from ..remote.host.metric_lines import ESCAPE
 from ..remote.jobdir import paths
 from ..remote.system.files import Json
@@ -18,7 +18,7 @@ _FRAME_SECONDS = 1.0
 class LogCopier:
     """Copies one log. Given a prefix, even an empty one, it goes by whole lines, so that logs can share a stream."""
 
-    def __init__(self, folder: JobFolder, name: str, write: Write, prefix: bytes | None = None) -> None:
+    def __init__(self, folder: JobStore, name: str, write: Write, prefix: bytes | None = None) -> None:
         self._folder = folder
         self._name = name
         self._write = write
@@ -65,7 +65,7 @@ class LogStream:
 
     def __init__(
         self,
-        folder: JobFolder,
+        folder: JobStore,
         write: Write,
         prefixed: bool,
         only_task: int | None = None,
@@ -107,7 +107,7 @@ class LogStream:
             self.close(task)
 
 
-def last_lines(folder: JobFolder, name: str, most: int) -> list[str]:
+def last_lines(folder: JobStore, name: str, most: int) -> list[str]:
     """As a terminal would have left them: without colours, and progress bars in their final state."""
     text = ESCAPE.sub("", folder.read(name, -_TAIL_BYTES, _TAIL_BYTES).decode(errors="replace"))
     lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from ..backends.state import DAMAGED
-from ..backends.store import JobFolder
+from ..backends.store import JobStore
 from ..model.status import Status
 from ..remote.jobdir import paths
 from ..remote.jobdir.journal import JournalParser, Ledger
@@ -22,7 +22,7 @@ class _Cursor:
 
 
 class Progress:
-    def __init__(self, folder: JobFolder, job: Job) -> None:
+    def __init__(self, folder: JobStore, job: Job) -> None:
         self._folder = folder
         self._cursors: dict[str, _Cursor] = {}
         self.ledger = Ledger.of(job)
@@ -47,11 +47,11 @@ class Progress:
             return status._replace(counted=self.ledger.counts())
         # Nothing runs, whatever a journal that was cut off says.
         counts = self.ledger.counts()
-        counts.update(running=0, pending=counts["pending"] + counts["running"])
+        counts = counts._replace(running=0, pending=counts.pending + counts.running)
         if not status.has_ended:
             return status._replace(counted=counts)
         if counts != status.counted and status.state != "lost":
-            status = status._replace(state="lost", reason=DAMAGED, exit_code=None, is_final=False)
+            status = status._replace(state="lost", reason=DAMAGED.reason, cause=None, exit_code=None, is_final=False)
         self.ledger.interrupt()
         return status._replace(counted=counts)
 

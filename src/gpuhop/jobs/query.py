@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from .. import backends
 from ..model.status import Record, Status, unknown
 from ..model.target import Target
-from ..remote.jobdir import shard_state
-from ..remote.system import files
+from ..remote.jobdir import paths, shard_state
 from ..remote.system.errors import GpuhopError
 from . import records, stages
+
+_VERBS = {"timeout": "timed out", "lost": "is lost", "preempted": "was preempted", "oom": "failed"}
 
 
 def statuses(wanted: Sequence[Record], may_prompt: bool = True) -> list[Status]:
@@ -24,12 +25,33 @@ def statuses(wanted: Sequence[Record], may_prompt: bool = True) -> list[Status]:
         try:
             if not may_prompt and all(record.ending for record in group):
                 backends.connect(group[0].target).transport.forbid_prompts()
-            for status in stages.statuses(group):
+            for status in reconcile(group):
                 found[status.record.id] = status
                 records.remember(status)
         except GpuhopError as error:
             found.update({record.id: unreachable(record, error) for record in group})
     return [found[record.id] for record in wanted]
+
+
+def reconcile(wanted: Sequence[Record], is_polling: bool = False) -> list[Status]:
+    """Return the status of jobs on one target, after doing for them what only a client can.
+
+    Every status that a command shows comes from here. See `Backend.reconcile`.
+    """
+    by_target: dict[str, list[Record]] = {}  # A stage may run on the target's login node.
+    for record in wanted:
+        for each in [*(stages.record_of(record, stage) for stage in record.stages), record]:
+            by_target.setdefault(repr(each.target), []).append(each)
+    found: dict[str, Status] = {}
+    for group in by_target.values():
+        for status in backends.connect(group[0].target).reconcile(group, is_polling):
+            found[status.record.id] = status
+    result = []
+    for record in wanted:
+        before = [found[paths.stage(record.id, stage)] for stage in record.stages]
+        _cancel_after_failed_stage(found[record.id], before)
+        result.append(_with_stages(found[record.id], before))
+    return result
 
 
 def unreachable(record: Record, error: GpuhopError) -> Status:
@@ -43,7 +65,63 @@ def unreachable(record: Record, error: GpuhopError) -> Status:
 def adopt(target: Target, known: Sequence[Record]) -> None:
     """Make records of the jobs that another client submitted to the target."""
     backend = backends.connect(target)
-    transport, ids = backend.transport, [record.id for record in known]
-    for job in [] if backend.is_mirrored else transport.call(shard_state.list_jobs, transport.root(), ids):
-        if job["target_kind"] == target.kind and str(job["id"]).isalnum():
-            records.save(files.known_fields(Record, {**job, "target": target}))
+    if backend.kind.is_mirrored:
+        return
+    root = backend.transport.root()
+    for job in backend.transport.call(shard_state.list_jobs, root, [record.id for record in known]):
+        if backend.can_adopt(job) and job.id.isalnum():
+            folder = f"{root}/jobs/{job.id}"
+            records.save(Record(job.id, job.name, job.kind, job.created, job.total, folder, target, stages=job.stages))
+
+
+def _with_stages(own: Status, before: list[Status]) -> Status:
+    """Return a job's status with those of its stages folded in. It is that of the first which has not passed."""
+    if not before or not own.shards:
+        return own
+    parts = [*before, own]
+    costs = [part.cost for part in parts if part.cost is not None]
+    status = own._replace(
+        stages=tuple(before),
+        cost=sum(costs) if costs else None,
+        rate=sum(part.rate for part in parts),
+        committed=sum(part.committed for part in parts),
+        updated=max(part.updated for part in parts),
+    )
+    position = _first_not_passed(before)
+    current = parts[position]
+    name = None if current is own else current.record.name
+    if position and not current.submission and current.shards and current.state != "cancelled":
+        reason = f"its {before[position - 1].record.name} stage has passed. To go on: gpuhop resume {own.record.id}"
+        every = tuple(range(len(own.shards)))
+        return status._replace(
+            state="queued", reason=reason, cause=None, stage=name, needs_submit=every, is_final=False
+        )
+    if current is own:
+        return status
+    how = _VERBS.get(current.state, current.state) if current.has_ended else f"is {current.state}"
+    reason = f"its {name} stage {how}: {current.reason}" if current.reason else f"its {name} stage {how}"
+    return status._replace(
+        state=current.state,
+        reason=current.reason if current.state == "cancelled" else reason,
+        cause=current.cause,
+        exit_code=current.exit_code,
+        native_id=own.native_id or current.native_id,
+        stage=name,
+        seconds=current.seconds,
+        is_final=current.is_final,
+        is_unreadable=current.is_unreadable,
+        is_elsewhere=current.is_elsewhere,
+    )
+
+
+def _cancel_after_failed_stage(own: Status, before: list[Status]) -> None:
+    """Cancel what still waits for a stage that has ended without passing."""
+    position = _first_not_passed(before)
+    if own.shards and position < len(before) and before[position].has_ended:
+        for later in reversed([*before[position + 1 :], own]):
+            if later.submission and not later.has_ended:
+                backends.connect(later.record.target).cancel(later, 0.0)
+
+
+def _first_not_passed(before: list[Status]) -> int:
+    return next((number for number, stage in enumerate(before) if stage.state != "succeeded"), len(before))

@@ -4,12 +4,14 @@ import contextlib
 import os
 from collections.abc import Callable
 
+from ..backends import kinds
+from ..config.paths import home
 from ..model.spelling import suggestion
 from ..model.status import Record, Status
 from ..model.target import Target
+from ..remote.jobdir.journal import Counts
 from ..remote.system import files
 from ..remote.system.errors import GpuhopError
-from ..transport.home import home
 
 _ENDING = ("state", "reason", "counted", "exit_code", "native_id", "seconds", "updated", "cost", "stage")
 _LETTERS = "abcdefghjkmnpqrstuvwxyz"  # Without those that pass for digits.
@@ -31,8 +33,10 @@ def save(record: Record) -> None:
 def remember(status: Status) -> Record:
     """Keep a certain ending in the record, or drop one that a resume has undone."""
     record = status.record
-    ending = {name: getattr(status, name) for name in _ENDING} if status.is_final else None
-    if record.target.kind != "local" and ending != record.ending and exists(record):
+    ending = None
+    if status.is_final:
+        ending = {**{name: getattr(status, name) for name in _ENDING}, "counted": status.counted._asdict()}
+    if not kinds.of(record.target).is_local and ending != record.ending and exists(record):
         record = record._replace(ending=ending)
         with contextlib.suppress(OSError):
             save(record)
@@ -40,7 +44,9 @@ def remember(status: Status) -> Record:
 
 
 def recall(record: Record) -> Status:
-    return files.known_fields(Status, {**(record.ending or {}), "record": record, "is_final": True})
+    ending = record.ending or {}
+    counted = files.known_fields(Counts, ending["counted"])
+    return files.known_fields(Status, {**ending, "counted": counted, "record": record, "is_final": True})
 
 
 def exists(record: Record) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..remote.jobdir.journal import Counts
+from ..remote.system.causes import Cause
 from .target import Target
 
 ACTIVE_STATES = ("queued", "running", "unknown")
@@ -26,7 +28,8 @@ class Status(NamedTuple):
     record: Record
     state: str
     reason: str | None
-    counted: dict[str, int]  # By the journals.
+    counted: Counts  # By the journals.
+    cause: Cause | None = None
     exit_code: int | None = None
     native_id: str | None = None
     submission: int = 0
@@ -45,19 +48,23 @@ class Status(NamedTuple):
     needs_submit: tuple[int, ...] = ()  # The shards that only a client can submit next.
 
     @property
-    def tasks(self) -> dict[str, int]:
+    def tasks(self) -> Counts:
         if (
             self.record.kind == "run"
-            and self.counted["succeeded"]
+            and self.counted.succeeded
             and self.has_ended
             and self.state not in ("succeeded", "lost")
         ):
-            return {**self.counted, "succeeded": 0, "failed": 1}  # The scheduler has overruled its exit code.
+            return self.counted._replace(succeeded=0, failed=1)  # The scheduler has overruled its exit code.
         return self.counted
 
     @property
     def has_ended(self) -> bool:
         return self.state not in ACTIVE_STATES
+
+    @property
+    def has_passed_first_stage(self) -> bool:
+        return self.stages[0].state == "succeeded"
 
     @property
     def last_active(self) -> float:
@@ -76,7 +83,7 @@ class Status(NamedTuple):
             "reason": self.reason,
             "exit_code": self.exit_code,
             "native_id": self.native_id,
-            "tasks": self.tasks,
+            "tasks": self.tasks._asdict(),
             "kind": self.record.kind,
             "created": self.record.created,
             "seconds": self.seconds,
@@ -88,5 +95,5 @@ class Status(NamedTuple):
 
 
 def unknown(record: Record, reason: str) -> Status:
-    counts = {"total": record.total, "succeeded": 0, "failed": 0, "running": 0, "pending": record.total}
+    counts = Counts(record.total, succeeded=0, failed=0, running=0, pending=record.total)
     return Status(record, "unknown", reason, counts)

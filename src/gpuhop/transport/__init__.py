@@ -1,4 +1,4 @@
-"""Reach the machine that holds a job folder, and call the functions of `gpuhop.host` there."""
+"""A transport calls the endpoints of `remote/` on the machine that holds a job folder: here, or over SSH or exec."""
 
 from collections.abc import Callable
 from typing import IO, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
@@ -23,17 +23,15 @@ class Stream(NamedTuple):
     close: Callable[[], str]  # Returns the last words of whatever carried it.
 
 
-# A function of `host/` that reads and writes for as long as it likes. If it raises, it ends its output with
-# {"error": text} in the form of `host/wire.py`.
+# An endpoint that reads and writes for as long as it likes. If it raises, its output ends with a `wire.Failure`.
 Conversation = Callable[Concatenate[IO[bytes], IO[bytes], Arguments], None]
 
 
 class Transport(Protocol):
     is_local: bool
 
-    def call(
-        self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
-    ) -> Result: ...
+    def call(self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        """Run an endpoint. Its result has the same type, and any error is a GpuhopError, wherever it runs."""
 
     def stream(self, function: Conversation[Arguments], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Stream:
         """Talk to the function over a session of its own, beside the one that serves calls."""

@@ -9,13 +9,7 @@ from ..remote.system.files import read_bytes
 
 _REMOTE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "remote")
 _BORROWED = ("gpuhop/cloudpickle/__init__.py", "gpuhop/cloudpickle/cloudpickle.py")  # For the calls of `map`.
-_MAIN = b"""import sys
-if sys.argv[1:2] == ["pod"]:
-    from gpuhop.pod.entrypoint import main
-else:
-    from gpuhop.main import main
-main()
-"""
+_MAIN = b"from gpuhop.main import main\nmain()\n"
 
 
 @functools.cache

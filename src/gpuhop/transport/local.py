@@ -1,12 +1,17 @@
 """This machine: a call is a call."""
 
+import io
 import os
 import sys
 from collections.abc import Callable
 
-from ..remote.system import login
+from ..remote.system import login, wire
+from ..remote.system.errors import GpuhopError, explain
 from ..remote.system.files import write_atomically
 from . import Arguments, Conversation, Result, Stream, bundle
+
+# The tests set this, so that a call which could not cross a connection fails on this machine too.
+_CHECKS_WIRE = "GPUHOP_CHECK_WIRE" in os.environ
 
 
 class LocalTransport:
@@ -17,7 +22,13 @@ class LocalTransport:
         self._root = login.expand(root)
 
     def call(self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return function(*args, **kwargs)
+        try:
+            if _CHECKS_WIRE:
+                call = _through_wire(wire.Call(wire.endpoint_name(function), args, kwargs))
+                return _through_wire(function(*call.args, **call.kwargs))
+            return function(*args, **kwargs)
+        except OSError as error:
+            raise GpuhopError(explain(error)) from error
 
     def stream(self, function: Conversation[Arguments], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Stream:
         import contextlib
@@ -31,7 +42,7 @@ class LocalTransport:
         def serve() -> None:
             with contextlib.suppress(OSError), theirs, theirs.makefile("wb") as writer:
                 reader = theirs.makefile("rb")
-                server.converse(lambda: function(reader, writer, *args, **kwargs), writer)
+                server.run_stream(lambda: function(reader, writer, *args, **kwargs), writer)
                 theirs.shutdown(socket.SHUT_RDWR)
 
         def close() -> str:
@@ -61,3 +72,11 @@ class LocalTransport:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             write_atomically(path, bundle.build())
         return path
+
+
+def _through_wire(value: Result) -> Result:
+    pipe = io.BytesIO()
+    wire.write(pipe, value)
+    pipe.seek(0)
+    arrived: Result = wire.read(pipe)
+    return arrived

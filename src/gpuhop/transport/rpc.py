@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, NamedTuple, Protocol
 
 from ..remote.host import server
+from ..remote.host.server import Greeting
 from ..remote.system import wire
 from ..remote.system.errors import GpuhopError
 from . import Arguments, Conversation, Result, Stream, Unreachable, bundle
@@ -88,14 +89,14 @@ class ShellTransport:
         self._typed_root = root
         self._python = python
         self._session: subprocess.Popen[bytes] | None = None
-        self._greeting: dict[str, str] = {}
+        self._greeting: Greeting | None = None
         self._lock = threading.RLock()  # A program may follow its jobs from several threads.
 
     def call(self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         with self._lock:
             requests, replies = self._open()
             with self._talking():
-                wire.write(requests, _request(function, args, kwargs))
+                wire.write(requests, wire.Call(wire.endpoint_name(function), args, kwargs))
                 reply = wire.read(replies)
         result: Result = _unwrap(reply)
         return result
@@ -104,11 +105,11 @@ class ShellTransport:
         own = ShellTransport(self._connector, self._typed_root, self._python)
         requests, replies = own._open()
         with own._talking():
-            wire.write(requests, {**_request(function, args, kwargs), "is_stream": True})
+            wire.write(requests, wire.Call(wire.endpoint_name(function), args, kwargs, is_stream=True))
 
         def close() -> str:
             own.hang_up()
-            return own._last_words()
+            return own._error_output()
 
         return Stream(replies, requests, close)
 
@@ -117,15 +118,13 @@ class ShellTransport:
             self._connector.may_prompt = False
 
     def root(self) -> str:
-        self._open()
-        return str(_unwrap(self._greeting))
+        return str(_unwrap(self._greeted().root))
 
     def python(self) -> str:
-        self._open()
-        return self._greeting["python"]
+        return self._greeted().python
 
     def runner(self) -> str:
-        return self.call(server.install_runner, self.root())
+        return self.call(server.install_runner, self._greeted().bundle, self.root())
 
     def warm_up(self) -> None:
         with self._lock:
@@ -134,10 +133,16 @@ class ShellTransport:
             if self._session is None:
                 self._begin()
 
+    def _greeted(self) -> Greeting:
+        with self._lock:
+            self._open()
+            assert self._greeting
+            return self._greeting
+
     def _begin(self) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._session = self._connector.session(self._errors)
-        self._greeting = {}
+        self._greeting = None
         python = self._python and shlex.quote(self._python).replace("'~/", "~/'", 1)
         arguments = shlex.join([bundle.file_name(), self._typed_root])
         tries = f"try {python}" if python else _SEARCH
@@ -185,13 +190,13 @@ class ShellTransport:
             yield
         except (EOFError, OSError, ValueError):
             self.hang_up()
-            said = self._last_words()
+            said = self._error_output()
             raise Unreachable(f"the connection to {self._connector.host} ended{': ' * bool(said)}{said}") from None
         except BaseException:
             self.hang_up()
             raise
 
-    def _last_words(self) -> str:
+    def _error_output(self) -> str:
         return os.fsdecode(os.pread(self._errors.fileno(), 65536, 0)).strip()[-1000:]
 
     def hang_up(self) -> None:
@@ -205,12 +210,7 @@ class ShellTransport:
                 session.stdin.close()
 
 
-def _request(function: Callable[..., object], args: object, kwargs: object) -> dict[str, object]:
-    module = function.__module__.removeprefix("gpuhop.remote.")
-    return {"module": module, "function": function.__name__, "args": args, "kwargs": kwargs}
-
-
-def _unwrap(reply: dict[str, Any]) -> Any:
-    if "error" in reply:
-        raise GpuhopError(reply["error"])
-    return reply["result"]
+def _unwrap(reply: Any) -> Any:
+    if isinstance(reply, wire.Failure):
+        raise reply.as_error()
+    return reply

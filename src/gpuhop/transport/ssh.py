@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Sequence
 from typing import IO
 
+from ..remote.system.commands import run_command
 from ..remote.system.errors import GpuhopError
 from . import LoginFailed, Unreachable
 from .rpc import Command
@@ -51,17 +52,17 @@ class Connection:
             self._read_config()
         # Only the first login may prompt: a later one could come when nobody is there to answer.
         may_prompt, self.may_prompt = self.may_prompt, False
-        if subprocess.run(self._ssh(flags=["-O", "check"]), capture_output=True, stdin=subprocess.DEVNULL).returncode:
+        if run_command(self._ssh(flags=["-O", "check"]), None).code:
             self._log_in(may_prompt and _can_prompt())
 
     def _read_config(self) -> None:
         try:
-            done = subprocess.run(self._ssh(flags=["-G"]), capture_output=True, stdin=subprocess.DEVNULL)
+            done = run_command(self._ssh(flags=["-G"]), None)
         except FileNotFoundError:
             raise LoginFailed("ssh is not installed here. Install OpenSSH's client") from None
-        if done.returncode:
-            raise LoginFailed(f"ssh cannot use its config for {self.host}:\n{os.fsdecode(done.stderr).strip()}")
-        self._config = dict(line.partition(" ")[::2] for line in os.fsdecode(done.stdout).splitlines())
+        if done.code:
+            raise LoginFailed(f"ssh cannot use its config for {self.host}:\n{done.err.strip()}")
+        self._config = dict(line.partition(" ")[::2] for line in done.out.splitlines())
         # A connection that the user shares already is used as it is: it may be past a second factor.
         if self._config.get("controlpath", "none") == "none":
             name = hashlib.sha256(done.stdout).hexdigest()[:16]
@@ -117,7 +118,7 @@ class Connection:
         if "gssapi" not in said:
             return False
         try:
-            return subprocess.run(["klist", "-s"], capture_output=True).returncode != 0
+            return run_command(["klist", "-s"], None).code != 0
         except FileNotFoundError:
             return self._config.get("gssapiauthentication") == "yes" or "publickey" not in said
 

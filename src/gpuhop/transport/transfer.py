@@ -1,67 +1,153 @@
-"""Pass a copy's messages from one machine to another, holding one at a time. `host/copying.py` has the messages."""
+"""Uploads and downloads move files to and from a target. A file gets its real name only when it is whole."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
+import hashlib
+import io
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import IO, Any, cast
 
-from ..remote.system import wire
+from ..remote.jobdir.outputs import Output, Version, version_of
 from ..remote.system.errors import GpuhopError
-from ..remote.system.files import Json
-from . import Stream, Unreachable
+from ..remote.transfer import chunks
+from . import Transport
+
+_BATCH_BYTES = 8 << 20
+_BATCH_FILES = 500
+_UPLOAD_BATCH_BYTES = 4 << 20
+_TRIES = 3
 
 
-class Line:
-    """A stream whose faults name the place that it leads to."""
+class Upload:
+    """An upload sends files in batches, so that many small ones cost one round trip. `flush` sends the last."""
 
-    def __init__(self, place: str, stream: Stream) -> None:
-        self._place = place
-        self._stream = stream
+    def __init__(self, transport: Transport, job_id: str, mode: int = 0o666, sync: bool = False) -> None:
+        self._transport = transport
+        self._job_id = job_id
+        self._mode = mode
+        self._sync = sync
+        self._batch: list[chunks.Chunk] = []
+        self._size = 0
 
-    def read(self) -> Json:
-        try:
-            message: Json = wire.read(self._stream.reader)
-        except (EOFError, OSError, ValueError):
-            raise self._cut() from None
-        if "error" in message:
-            raise GpuhopError(f"{self._place}: {message['error']}" if self._place else message["error"])
-        return message
+    @contextlib.contextmanager
+    def open(self, path: str) -> Iterator[IO[bytes]]:
+        """Yield a file to write to, which becomes `path` on the target unless the block raises."""
+        file = _UploadFile(path, self._add)
+        yield cast(IO[bytes], file)
+        self._add(chunks.Chunk(path, file.tell(), b"", is_last=True))
 
-    def write(self, message: Json) -> None:
-        try:
-            wire.write(self._stream.writer, message)
-        except OSError:
-            self.read()  # It may have said why it stopped listening.
-            raise self._cut() from None
+    def flush(self) -> None:
+        batch, self._batch, self._size = self._batch, [], 0
+        if batch:
+            self._transport.call(chunks.write, batch, self._job_id, self._mode, self._sync)
 
-    def close(self) -> None:
-        self._stream.close()
-        for half in (self._stream.writer, self._stream.reader):
-            with contextlib.suppress(OSError):
-                half.close()
-
-    def part(self) -> None:
-        """Let the other end go, after its last message."""
-        with contextlib.suppress(OSError):
-            wire.write(self._stream.writer, {})
-
-    def _cut(self) -> Unreachable:
-        said = self._stream.close()
-        return Unreachable(f"the connection to {self._place or 'this machine'} ended{': ' * bool(said)}{said}")
-
-
-def relay(sender: Line, receiver: Line, watch: Callable[[dict[str, Any]], None]) -> None:
-    """`watch` sees the messages of both."""
-    sender.write({})
-    while True:
-        message = sender.read()
-        if message.keys() & {"offer", "pieces", "end"}:
-            receiver.write(message)
-        watch(message)
-        if "offer" in message:
-            watch(answer := receiver.read())
-            sender.write({"wants": answer["wants"]})
-        elif "end" in message:
-            sender.part()
-            watch(receiver.read())
-            receiver.part()
+    def _add(self, chunk: chunks.Chunk) -> None:
+        if self._batch and self._batch[-1].path == chunk.path and not self._batch[-1].is_last and chunk.is_last:
+            self._batch[-1] = self._batch[-1]._replace(is_last=True)
             return
+        self._batch.append(chunk)
+        self._size += len(chunk.data)
+        if self._size >= _UPLOAD_BATCH_BYTES:
+            self.flush()
+
+
+class _UploadFile(io.RawIOBase):
+    def __init__(self, path: str, add: Callable[[chunks.Chunk], None]) -> None:
+        self._path = path
+        self._add = add
+        self._offset = 0
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._offset
+
+    def write(self, data: Any) -> int:
+        self._add(chunks.Chunk(self._path, self._offset, bytes(data), is_last=False))
+        self._offset += len(data)
+        return len(data)
+
+
+class Download:
+    def __init__(self, name: str, destination: str, output: Output) -> None:
+        self.name = name
+        self.destination = destination
+        self.path = output.path
+        self.mode = output.mode
+        self.tries = 0
+        self.begin(output.version)
+
+    def begin(self, version: Version) -> None:
+        """The part's name holds the version, so that a cut download goes on only with the same file."""
+        self.version = version
+        self.tries += 1
+        self.part = f"{self._stem()}{version.size}-{version.modified}.part"
+        is_there = os.path.isfile(self.part) and not os.path.islink(self.part)
+        self.offset = min(os.path.getsize(self.part), version.size) if is_there else 0
+
+    def is_up_to_date(self) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            info = os.lstat(self.destination)
+            return version_of(info) == self.version
+        return False
+
+    def append(self, data: bytes) -> None:
+        chunks.write_at(self.part, self.offset, data, 0o600)
+        self.offset += len(data)
+
+    def finish(self) -> None:
+        os.chmod(self.part, self.mode & 0o777 | 0o600)
+        os.utime(self.part, ns=(self.version.modified, self.version.modified))
+        os.replace(self.part, self.destination)
+
+    def abandon(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.part)
+
+    def _stem(self) -> str:
+        folder, name = os.path.split(self.destination)
+        return f"{folder}/.gpuhop-{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}-"
+
+
+def destination(folder: str, name: str) -> str:
+    """Neither a name from the other machine nor a link on this one may lead out of the folder."""
+    path = os.path.normpath(f"{folder}/{name}")
+    parent = os.path.realpath(os.path.dirname(path))
+    if ".." in name.split("/") or not f"{parent}/".startswith(os.path.join(os.path.realpath(folder), "")):
+        raise GpuhopError(f"{name} would land outside {folder}, so nothing more was fetched")
+    os.makedirs(parent, exist_ok=True)
+    return path
+
+
+def download_all(transport: Transport, downloads: list[Download]) -> list[str]:
+    """Returns the names of those that kept changing, or went away."""
+    waiting = deque(downloads)
+    missed = []
+    while waiting:
+        batch: list[tuple[Download, int]] = []
+        room = _BATCH_BYTES
+        while waiting and room > 0 and len(batch) < _BATCH_FILES:
+            download = waiting.popleft()
+            # Past the known end, so that a small file which has grown still comes in one piece.
+            length = min(download.version.size - download.offset + 4096, _BATCH_BYTES)
+            batch.append((download, length))
+            room -= length
+        answers = transport.call(chunks.read, [chunks.Range(d.path, d.offset, length) for d, length in batch])
+        for (download, _), answer in zip(batch, answers, strict=True):
+            if answer and answer.version == download.version:
+                download.append(answer.data)
+                if download.offset == download.version.size:
+                    download.finish()
+                    continue
+                if answer.data:
+                    waiting.appendleft(download)
+                    continue
+            download.abandon()
+            if answer and download.tries < _TRIES:
+                download.begin(answer.version)
+                waiting.appendleft(download)
+            else:
+                missed.append(download.name)
+    return missed

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import click
 
-from ..jobs.budget import seconds_bought
-from ..jobs.submit import PlannedStage
+from ..jobs.plan import PlannedStage
 from ..remote.system import formatting
 from ..remote.system.errors import GpuhopError
 from . import output
@@ -15,6 +14,8 @@ _TOO_SHORT_SECONDS = 300.0
 
 
 def rows(planned: Sequence[PlannedStage]) -> list[tuple[str, str]]:
+    from ..jobs.budget import seconds_bought
+
     *stages, own = (stage.plan for stage in planned)
     settings, shards = own.submission.settings, len(own.submission.shards or range(planned[-1].job.shards))
     found = []
@@ -38,8 +39,10 @@ def rows(planned: Sequence[PlannedStage]) -> list[tuple[str, str]]:
     return [*found, *own.terms]
 
 
-def confirm(planned: Sequence[PlannedStage], yes: bool) -> None:
-    agree(f"the plan on {planned[-1].record.target.name}:", rows(planned), yes)
+def confirm_plan(planned: Sequence[PlannedStage], yes: bool) -> None:
+    """Show what a job may cost, if anything, and raise unless the user agrees."""
+    if planned[-1].plan.rate:
+        agree(f"the plan on {planned[-1].record.target.name}:", rows(planned), yes)
 
 
 def agree(heading: str, terms: Sequence[tuple[str, str]], yes: bool) -> None:

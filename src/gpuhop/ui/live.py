@@ -62,12 +62,12 @@ class LiveView(View):
         tasks = status.tasks
         bar = Table.grid(padding=(0, 2))
         timing = f"{formatting.duration(round(status.seconds or 0))} so far{self._time_left(status)}"
-        bar.add_row(ProgressBar(tasks["total"], tasks["succeeded"] + tasks["failed"], width=36), Text(timing))
+        bar.add_row(ProgressBar(tasks.total, tasks.succeeded + tasks.failed, width=36), Text(timing))
         parts: list[RenderableType] = [Text(describe_counts(tasks), "bold"), bar, self._render_places()]
         if failure := self._latest_failure:
             log = paths.task_log(failure["task"], failure["attempt"])
             parts.append(_line(f"latest failure: {self._failure_text}", "red"))
-            parts += [_line(f"  | {line}", "dim") for line in last_lines(self.handle.folder, log, 1)]
+            parts += [_line(f"  | {line}", "dim") for line in last_lines(self.handle.store, log, 1)]
         return Group(*parts)
 
     def _render_places(self) -> RenderableType:
@@ -96,7 +96,7 @@ class LiveView(View):
             return ""
         mean, now = self._busy_seconds / self._finished, time.time()
         remaining = [max(0.0, mean - (now - began)) for began in running.values()]
-        seconds = max((status.tasks["pending"] * mean + sum(remaining)) / len(running), *remaining)
+        seconds = max((status.tasks.pending * mean + sum(remaining)) / len(running), *remaining)
         return f", about {formatting.duration(max(1, round(seconds)))} left"
 
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from ..jobs.handle import JobHandle
 from ..jobs.logs import last_lines
 from ..model.status import Status
-from ..remote.checks import findings
 from ..remote.jobdir import paths
-from ..remote.jobdir.journal import FAILURES, TaskStatus
+from ..remote.jobdir.journal import FAILURES, Counts, TaskStatus
 from ..remote.system import formatting
+from ..remote.system.causes import Cause
 from ..remote.system.errors import GpuhopError
 from ..remote.system.files import Json
 from . import output
@@ -31,9 +31,10 @@ _VERBS = {
 }
 
 
-def describe_counts(tasks: dict[str, int]) -> str:
-    parts = [f"{tasks[key]:,} {key}" for key in ("failed", "running", "pending") if tasks[key]]
-    return ", ".join([f"{tasks['succeeded']:,} of {tasks['total']:,} succeeded", *parts])
+def describe_counts(tasks: Counts) -> str:
+    others = {"failed": tasks.failed, "running": tasks.running, "pending": tasks.pending}
+    parts = [f"{number:,} {state}" for state, number in others.items() if number]
+    return ", ".join([f"{tasks.succeeded:,} of {tasks.total:,} succeeded", *parts])
 
 
 def describe_ending(handle: JobHandle, event: Json) -> str:
@@ -56,7 +57,7 @@ def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
     lines = [headline(status)]
     if use := gpu_use(handle, status):
         # A crash explains idle GPUs better than any advice.
-        has_crashed = status.state in ("failed", "oom") and not status.tasks["succeeded"]
+        has_crashed = status.state in ("failed", "oom") and not status.tasks.succeeded
         lines += [use.describe(), *([] if has_crashed else use.advice)]
     if status.stage:
         lines += _stage_log(handle, status) if with_stage_log and status.state != "cancelled" else []
@@ -64,7 +65,7 @@ def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
         lines += _failures(handle, status)
     if status.state not in ("succeeded", "cancelled") and status.shards:
         lines += _diagnosis(handle, status)
-    if status.state != "succeeded" and status.shards and findings.STOPPED not in (status.reason or ""):
+    if status.state != "succeeded" and status.shards and status.cause is not Cause.CHECK_FAILED:
         again = "run it again" if status.record.kind == "run" else "run the tasks that did not succeed"
         lines.append(f"To {again}: gpuhop resume {status.record.id}")
     return "\n".join(lines)
@@ -85,7 +86,7 @@ def headline(status: Status) -> str:
     text = f"job {status.record.id} {_VERBS.get(status.state, status.state)}"
     if status.seconds is not None and status.state != "lost":
         text += f" after {formatting.duration(status.seconds)}"
-    if status.reason and status.reason != "cancelled by the user":
+    if status.reason and status.cause is not Cause.CANCELLED_BY_USER:
         text += f": {status.reason}"
     if status.record.kind == "sweep" and status.exit_code != 1 and not status.stage:
         text += f" ({describe_counts(status.tasks)})"
@@ -95,15 +96,13 @@ def headline(status: Status) -> str:
 
 
 def _diagnosis(handle: JobHandle, status: Status) -> list[str]:
-    from ..cli.commands.why import describe
     from ..features.why.job import as_json
+    from .diagnosis import describe
 
     found = as_json(handle, status, most_tasks=_TASKS_DIAGNOSED)
     if found["cause"] == "unknown" and len(found.get("groups", [])) < 2:
         return []
-    first, *rest = describe(
-        found, with_evidence="groups" not in found and findings.STOPPED not in (status.reason or "")
-    )
+    first, *rest = describe(found, with_evidence="groups" not in found and status.cause is not Cause.CHECK_FAILED)
     return ["Why:", first, *rest] if "groups" in found else [f"Why: {first}", *rest]
 
 
@@ -111,7 +110,7 @@ def _stage_log(handle: JobHandle, status: Status) -> list[str]:
     stage = handle.stages[status.stage or ""]
     starts, attempts = stage.status().starts, stage.progress.ledger.attempts[0]
     log = paths.task_log(0, attempts - 1) if attempts else paths.setup_log(starts[-1], 0) if starts else None
-    tail = last_lines(stage.folder, log, _LINES_OF_A_STAGE) if log else []
+    tail = last_lines(stage.store, log, _LINES_OF_A_STAGE) if log else []
     return ["  | " + output.shorten(output.one_line(line), 300) for line in tail]
 
 
@@ -123,11 +122,11 @@ def _failures(handle: JobHandle, status: Status) -> list[str]:
     for number in shown:
         task = ledger.status(number, 0.0)
         lines.append("  " + _describe_task(handle, task))
-        tail = last_lines(handle.folder, paths.task_log(number, task.attempts - 1), _LINES_PER_FAILURE)
+        tail = last_lines(handle.store, paths.task_log(number, task.attempts - 1), _LINES_PER_FAILURE)
         lines += ["    | " + output.shorten(output.one_line(line), 300) for line in tail]
     job_id = status.record.id
-    if status.tasks["failed"] > len(shown):
-        lines.append(f"  and {status.tasks['failed'] - len(shown):,} more: gpuhop status {job_id} --state failed")
+    if status.tasks.failed > len(shown):
+        lines.append(f"  and {status.tasks.failed - len(shown):,} more: gpuhop status {job_id} --state failed")
     if shown:
         lines.append(f"To read a whole log: gpuhop logs {job_id} --task {shown[0]}")
     return lines

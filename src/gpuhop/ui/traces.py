@@ -32,7 +32,7 @@ def _summarise(handle: JobHandle, status: Status, as_json: bool) -> None:
                 "PyTorch, or it replaced PYTHONPATH where it should add to it, as in PYTHONPATH=src:$PYTHONPATH"
             )
         return
-    from ..cli.commands.trace import summary_lines
+    from .trace_tables import summary_lines
 
     folder = f"{out}/{tasks[0]}/{profiles.FOLDER}"
     lines = summary_lines(folder)

@@ -1,14 +1,16 @@
 """What is shown of a job while it is followed."""
 
-import sys
 import time
 from collections.abc import Callable
 
 from ..jobs.handle import JobHandle
 from ..jobs.logs import LogCopier, LogStream, Write
+from ..jobs.observer import Observer
 from ..model.status import Status
 from ..remote.checks.findings import Finding
 from ..remote.jobdir import paths
+from ..remote.jobdir.journal import Counts
+from ..remote.system.causes import Cause
 from ..remote.system.files import Json, known_fields
 from . import output
 from .summary import describe_counts, describe_ending
@@ -16,10 +18,9 @@ from .summary import describe_counts, describe_ending
 _EVERY_TASK_UP_TO = 200
 _FAILURES_AS_THEY_COME = 50
 _PROGRESS_SECONDS = 10.0
-_MOMENTARY = ("starting", "waiting for Slurm to schedule it", "its pod is starting", "has made no pod for it yet")
 
 
-class View:
+class View(Observer):
     """Says what the runner has to say. Subclasses show tasks as well."""
 
     def __init__(self, handle: JobHandle, write_setup: Write = output.write_error) -> None:
@@ -36,13 +37,13 @@ class View:
         elif event["event"] == "finding" and event["severity"] == "warning":
             self.say(f"warning: {known_fields(Finding, event).describe()}")
         elif event["event"] == "begin":
-            self._setup_logs[start] = LogCopier(self.handle.folder, paths.setup_log(start, 0), self._write_setup)
+            self._setup_logs[start] = LogCopier(self.handle.store, paths.setup_log(start, 0), self._write_setup)
         elif event["event"] in ("started", "end") and start in self._setup_logs:
             self._setup_logs[start].finish()
             del self._setup_logs[start]
         if event["event"] == "end" and event.get("failed_node"):
             name = paths.setup_log(start, event["failed_node"])
-            LogCopier(self.handle.folder, name, self._write_setup).finish()
+            LogCopier(self.handle.store, name, self._write_setup).finish()
 
     def update(self, status: Status) -> None:
         """May read the job folder."""
@@ -51,7 +52,7 @@ class View:
 
     def tell(self, status: Status) -> None:
         now = (status.state, status.reason)
-        if now == self._last_told or status.has_ended or (status.reason or "").endswith(_MOMENTARY):
+        if now == self._last_told or status.has_ended or status.cause is Cause.STARTING:
             return
         if status.stage and status.state == "running":
             self.say(f"job {status.record.id}: {status.reason}")
@@ -72,7 +73,7 @@ class View:
 class OutputView(View):
     def __init__(self, handle: JobHandle) -> None:
         super().__init__(handle)
-        self._logs = LogStream(handle.folder, output.write, prefixed=False)
+        self._logs = LogStream(handle.store, output.write, prefixed=False)
 
     def on_event(self, event: Json) -> None:
         super().on_event(event)
@@ -92,7 +93,7 @@ class PlainView(View):
         super().__init__(handle)
         self._failures = 0
         self._told_at = time.monotonic()
-        self._told: dict[str, int] = {}
+        self._told: Counts | None = None
         self._is_small = handle.record.total <= _EVERY_TASK_UP_TO
 
     def on_event(self, event: Json) -> None:
@@ -110,13 +111,3 @@ class PlainView(View):
         if is_due and not self._is_small and status.tasks != self._told and not status.has_ended:
             self._told_at, self._told = time.monotonic(), status.tasks
             self.say(describe_counts(status.tasks))
-
-
-def choose(handle: JobHandle, show_output: bool) -> View:
-    if handle.record.kind == "run":
-        return OutputView(handle) if show_output else View(handle)
-    if sys.stderr.isatty():
-        from .live import LiveView
-
-        return LiveView(handle)
-    return PlainView(handle)

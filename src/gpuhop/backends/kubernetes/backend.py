@@ -8,20 +8,22 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...model import notices
-from ...model.capabilities import Can
+from ...model.log import log
 from ...model.status import Record
 from ...model.target import Target
 from ...remote.gpus import gpu_names
+from ...remote.gpus.capacity import Capacity
 from ...remote.jobdir import paths, shard_state
 from ...remote.jobdir.pod_spec import PodSpec, control_folder
 from ...remote.jobdir.spec import Job, Settings, Submission
 from ...remote.pod import archive
 from ...remote.system import files, formatting
+from ...remote.system.backoff import Backoff
+from ...remote.system.causes import Cause
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
 from ...transport import LoginFailed, Unreachable, bundle
-from ..base import HealthCheck, Plan, sharing_advice
+from ..base import HealthCheck, Plan, Platform, sharing_advice
 from ..pods import request
 from ..pods.backend import PodState
 from ..pods.connection import PodConnection
@@ -38,10 +40,6 @@ _RIGHTS = ("create jobs", "delete jobs", "list pods", "create secrets", "patch s
 
 
 class KubernetesBackend(LogStreamBackend):
-    capabilities = frozenset(
-        {Can.SHARDS, Can.RESOURCES, Can.REQUEUE, Can.NODES, Can.MOUNTS, Can.FRACTIONS, Can.NODE_POOLS, Can.PATCH}
-    )
-    tested_on = "the real thing"
     shares_storage = True
     service = "Kubernetes"
 
@@ -93,6 +91,31 @@ class KubernetesBackend(LogStreamBackend):
         description = request.describe(settings, len(jobs) * nodes)
         image = request.image(settings, self._config)
         return Plan(submission._replace(settings=settings), description, advice, scripts, image, placement=jobs)
+
+    def capacity(self) -> Capacity:
+        from .capacity import cluster_capacity
+
+        return cluster_capacity(self._kubectl, self._config)
+
+    def platform(self) -> Platform:
+        """Read the platform off the pod that a job would get, so that the target's `patch` counts."""
+        job = self._patched(manifest.job("gpuhop-image", Settings(gpus=1), self._config, None, False), [])
+        pod = job["spec"]["template"]["spec"]
+        (container,) = (each for each in pod["containers"] if each["name"] == manifest.CONTAINER)
+        user = {**pod.get("securityContext", {}), **container.get("securityContext", {})}
+        selector = pod.get("nodeSelector", {})
+        nodes: list[Json] = []
+        try:
+            labels = ",".join(f"{key}={value}" for key, value in selector.items())
+            nodes = self._kubectl.json("get", "nodes", f"--selector={labels}")["items"]
+        except GpuhopError as error:
+            if "forbidden" not in str(error).lower():  # Few users may list nodes.
+                raise
+        resource = self._config.get("gpu_resource", "nvidia.com/gpu")
+        with_gpus = [node for node in nodes if node["status"].get("allocatable", {}).get(resource, "0") != "0"]
+        found = [node["status"]["nodeInfo"]["architecture"] for node in with_gpus or nodes]
+        chosen = selector.get("kubernetes.io/arch")
+        return Platform(user.get("runAsUser", 0), user.get("runAsGroup", 0), [chosen] if chosen else found)
 
     def health_checks(self) -> list[HealthCheck]:
         def cluster() -> str:
@@ -206,10 +229,9 @@ class KubernetesBackend(LogStreamBackend):
             return spec
         path = f"{spec.folder}/{paths.SUBMISSIONS}/{pod_record.submission}.capsule"
         if all(other.submission != pod_record.submission for other in mirror.pod_records()):
-            helper = self._storage(pod_record)
-            assert isinstance(helper, PodConnection)
+            helper = self.connections.to_storage(pod_record)
             helper.send_archive(mirror, path, mirror.must_bring_outputs(pod_record))
-            self._storage_pods.popitem()[1].close()  # It may hold a claim that only one node can mount.
+            self.connections.close_storage(pod_record.volume)  # It may hold a claim that only one node can mount.
         return spec._replace(capsule=path)
 
     def _create(self, pod_record: PodRecord, job: Json, extras: list[Json]) -> None:
@@ -236,15 +258,15 @@ class KubernetesBackend(LogStreamBackend):
             self._kubectl.run("patch", *(f"{each['kind']}/{pod_record.name}" for each in extras), f"--patch={patch}")
 
     def _upload_when_running(self, mirror: Mirror, pod_record: PodRecord) -> None:
-        notices.say(f"job {mirror.id} is too large for a Secret and there is no `volume`, so this waits for its pod")
-        told, pause = None, 0.5
+        log.info(f"job {mirror.id} is too large for a Secret and there is no `volume`, so this waits for its pod")
+        told, backoff = None, Backoff(0.65, 15.0, factor=1.3)
         while pod_record.awaits_capsule and not pod_record.is_closed and not mirror.is_cancelled(pod_record):
-            time.sleep(pause := min(pause * 1.3, 15.0))
+            backoff.sleep()
             self._sync_other_shards(mirror, pod_record)
             for error in self._refresh_locked([(mirror, pod_record)], may_reuse=False, may_rent=True).values():
                 raise Unreachable(str(error))
-            if pod_record.state == "queued" and pod_record.reason not in (told, states.STARTING, states.NO_POD):
-                notices.say(f"job {mirror.id} is queued: {(told := pod_record.reason)}")
+            if pod_record.state == "queued" and pod_record.reason != told and pod_record.cause is not Cause.STARTING:
+                log.info(f"job {mirror.id} is queued: {(told := pod_record.reason)}")
 
     def _query(self, pod_records: Sequence[PodRecord]) -> dict[str, PodState]:
         selector = f"--selector={manifest.NAME_LABEL} in ({','.join(pod_record.name for pod_record in pod_records)})"
@@ -257,8 +279,10 @@ class KubernetesBackend(LogStreamBackend):
             found[name] = native = states.pod_state(job, pods, memory.get("failing_since"))
             if any(map(states.has_start_fault, pods)):
                 memory.setdefault("failing_since", time.time())
-            if native.reason in (states.STARTING, states.NO_POD) and states.age(job) > _SECONDS_BEFORE_EVENTS:
-                found[name] = native._replace(reason=native.reason + self._last_event(pods[-1] if pods else job))
+            if native.cause is Cause.STARTING and states.age(job) > _SECONDS_BEFORE_EVENTS:
+                event = self._last_event(pods[-1] if pods else job)
+                if event:
+                    found[name] = native._replace(reason=f"{native.reason}{event}", cause=None)
         return found
 
     def _last_event(self, thing: Json) -> str:
@@ -283,18 +307,18 @@ class KubernetesBackend(LogStreamBackend):
         if (
             running
             and exit_manifest
-            and exit_manifest["lingers"]
-            and pod_record.place.get("released") != exit_manifest["time"]
+            and exit_manifest.lingers
+            and pod_record.place.get("released") != exit_manifest.time
         ):
             try:
-                connection = self._connection(pod_record)
+                connection = self.connections.to_pod(pod_record)
                 connection.catch_up(mirror, pod_record)
                 self._collect(mirror, pod_record, connection)
             except Unreachable as error:
                 return native._replace(reason=f"its pod waits for its files to be collected, but {error}")
-            pod_record.has_gaps, pod_record.place["released"] = False, exit_manifest["time"]
+            pod_record.has_gaps, pod_record.place["released"] = False, exit_manifest.time
             connection.release()
-            self._pacer.hurry()
+            self._schedule.reset()
         return native
 
     def _deliver(self, mirror: Mirror, pod_record: PodRecord, running: list[str]) -> None:
@@ -320,15 +344,15 @@ class KubernetesBackend(LogStreamBackend):
     def _start_storage_pod(self, pod_record: PodRecord) -> PodConnection:
         helper = PodRecord(f"gpuhop-helper-{os.urandom(4).hex()}", 0, 0, time.time())
         made = self._patched(manifest.helper(helper.name, pod_record.place["image"], self._config), [])
-        notices.say(f"reaching the storage of {self.target.name} through a small pod")
+        log.info(f"reaching the storage of {self.target.name} through a small pod")
         self._kubectl.run("create", "--filename=-", document=made)
         try:
-            pause = 0.3
+            backoff = Backoff(0.4, 10.0, factor=1.3)
             while not (native := self._query([helper]).get(helper.name)) or native.state != "running":
                 if not native or native.state == "ended" or time.time() - helper.asked > _STORAGE_POD_TIMEOUT_SECONDS:
                     why = native and (native.failure.reason if native.failure else native.reason)
                     raise GpuhopError(f"the pod that was to reach the storage did not start: {why or 'it has ended'}")
-                time.sleep(pause := min(pause * 1.3, 10.0))
+                backoff.sleep()
         except BaseException:
             self._remove(helper, "job", quietly=True)
             raise
@@ -338,7 +362,7 @@ class KubernetesBackend(LogStreamBackend):
     def _end(self, pod_record: PodRecord) -> None:
         self._remove(pod_record, "job", "secret", "service")
 
-    def _forget(self, pod_record: PodRecord) -> None:
+    def forget(self, pod_record: PodRecord) -> None:
         self._end(pod_record)
 
     def _clean_up(self, pod_record: PodRecord, native: PodState) -> None:

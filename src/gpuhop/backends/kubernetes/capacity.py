@@ -1,8 +1,10 @@
 """A cluster's GPUs, as far as the user may list its nodes and pods."""
 
-from ...model import capacity
-from ...model.capacity import Capacity, Gpus, Holder, Node
-from ...model.target import Target
+from collections.abc import Mapping
+from typing import Any
+
+from ...remote.gpus import capacity
+from ...remote.gpus.capacity import Capacity, Gpus, Holder, Node
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
 from ...transport import Unreachable
@@ -13,10 +15,7 @@ _LIVE = "--field-selector=status.phase!=Succeeded,status.phase!=Failed"
 _POOL_LABELS = ("runai/node-pool", "kai.scheduler/node-pool")
 
 
-def ask(target: Target) -> Capacity:
-    is_runai = target.kind == "runai"
-    config = manifest.from_runai(target.settings) if is_runai else target.settings
-    kubectl = Kubectl(config, "Run `runai login`" if is_runai else "Log in to the cluster again")
+def cluster_capacity(kubectl: Kubectl, config: Mapping[str, Any]) -> Capacity:
     selector = ",".join(config.get("node_selector", []))
     nodes = _if_allowed(kubectl, "nodes", f"--selector={selector}")
     pods = _if_allowed(kubectl, "pods", "--all-namespaces", _LIVE)

@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Mapping
 from typing import Any
 
+from ...remote.system.commands import NoAnswer, run_command, which
 from ...remote.system.errors import GpuhopError
 from ...transport import LoginFailed, Unreachable
 from ...transport.rpc import Command
@@ -31,18 +32,17 @@ class Kubectl:
             self._argv = ["env", f"KUBECONFIG={files}", *self._argv]
 
     def run(self, *arguments: str, document: object = None) -> str:
-        text = b"" if document is None else json.dumps(document).encode()
-        try:
-            done = subprocess.run([*self._argv, *arguments], input=text, capture_output=True, timeout=_TIMEOUT_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise Unreachable(f"kubectl gave no answer in {_TIMEOUT_SECONDS:g} s") from None
-        except FileNotFoundError:
-            done = subprocess.CompletedProcess([], 127, b"", b"")
-        if done.returncode == 127:
+        if not which("kubectl"):
             raise LoginFailed("kubectl is not installed here, or not on PATH")
-        if not done.returncode:
-            return os.fsdecode(done.stdout)
-        lines = os.fsdecode(done.stderr).strip().splitlines()
+        try:
+            done = run_command(
+                [*self._argv, *arguments], _TIMEOUT_SECONDS, "" if document is None else json.dumps(document)
+            )
+        except NoAnswer:
+            raise Unreachable(f"kubectl gave no answer in {_TIMEOUT_SECONDS:g} s") from None
+        if not done.code:
+            return done.out
+        lines = done.err.strip().splitlines()
         said = " ".join([line for line in lines if not re.match(r"[EWI]\d{4} ", line)] or lines[-1:])[-1500:]
         if _LOGGED_OUT.search(said):
             raise LoginFailed(f"the cluster does not accept your login. kubectl says: {said}\n{self._how_to_log_in}")

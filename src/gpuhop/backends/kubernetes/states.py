@@ -5,15 +5,13 @@ import time
 from datetime import datetime
 
 from ...remote.jobdir.pod_spec import NO_PYTHON_EXIT, REQUEUE_EXIT
+from ...remote.jobdir.result import Outcome
 from ...remote.system import formatting
+from ...remote.system.causes import Cause
 from ...remote.system.files import Json
 from ..pods.backend import PodState
 from ..pods.request import NO_PYTHON
-from ..state import Outcome
 from .manifest import CONTAINER
-
-STARTING = "its pod is starting"
-NO_POD = "the cluster has made no pod for it yet"
 
 _HOPELESS = ("InvalidImageName", "ErrImageNeverPull")
 _PULL_FAULTS = ("ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError")
@@ -37,13 +35,18 @@ def pod_state(job: Json, pods: list[Json], failing_since: float | None) -> PodSt
         return PodState(name, "ended", None, failed and _failure(failed, pods), bool(begun) or not pods, begun)
     for pod in live:
         if fault := _start_fault(pod, failing_since):
-            return PodState(name, "ended", None, Outcome("failed", fault), len(pods) > len(live), begun, is_stuck=True)
+            return PodState(name, "ended", None, fault, len(pods) > len(live), begun, is_stuck=True)
     waiting = [pod for pod in live if not is_running(pod)]
     if not waiting and (live or (pods and not _is_to_be_replaced(job, pods[-1]))):
         return PodState(name, "running", None, None, True, begun)
     again = "requeued; " if status.get("failed") or len(pods) > len(live) else ""
-    reason = _why_waiting(waiting[0]) if waiting else "the Job is suspended" if job["spec"].get("suspend") else NO_POD
-    return PodState(name, "queued", again + reason, None, bool(begun or again), begun)
+    if waiting:
+        reason, cause = _why_waiting(waiting[0])
+    elif job["spec"].get("suspend"):
+        reason, cause = "the Job is suspended", None
+    else:
+        reason, cause = "the cluster has made no pod for it yet", Cause.STARTING
+    return PodState(name, "queued", again + reason, None, bool(begun or again), begun, cause=cause)
 
 
 def is_running(pod: Json) -> bool:
@@ -81,25 +84,28 @@ def has_start_fault(pod: Json) -> bool:
     return _state(pod).get("waiting", {}).get("reason") in _PULL_FAULTS
 
 
-def _start_fault(pod: Json, failing_since: float | None) -> str | None:
+def _start_fault(pod: Json, failing_since: float | None) -> Outcome | None:
     """Such a pod would hold its GPUs for ever."""
     waiting = _state(pod).get("waiting", {})
     reason, message = waiting.get("reason"), waiting.get("message", "")
     is_overdue = failing_since and time.time() - failing_since > _PULL_TIMEOUT_SECONDS
     if reason in _HOPELESS or (reason in _PULL_FAULTS and (is_overdue or _LASTING.search(message))):
-        what = "its image cannot be pulled" if "Image" in reason else "its container cannot be made"
-        return f"{what} ({reason}): {message}"
+        if "Image" in reason:
+            return Outcome("failed", f"its image cannot be pulled ({reason}): {message}", Cause.IMAGE_PULL)
+        return Outcome("failed", f"its container cannot be made ({reason}): {message}")
     return None
 
 
-def _why_waiting(pod: Json) -> str:
+def _why_waiting(pod: Json) -> tuple[str, Cause | None]:
     for condition in pod["status"].get("conditions", []):
         if condition["type"] == "PodScheduled" and condition["status"] == "False":
-            return f"it cannot be placed yet: {condition.get('message') or condition.get('reason')}"
+            return f"it cannot be placed yet: {condition.get('message') or condition.get('reason')}", None
     waiting = _state(pod).get("waiting", {})
     if waiting.get("message"):
-        return f"{waiting['reason']}: {waiting['message']}"
-    return STARTING if pod["spec"].get("nodeName") else f"waiting for {pod['spec'].get('schedulerName')} to place it"
+        return f"{waiting['reason']}: {waiting['message']}", None
+    if pod["spec"].get("nodeName"):
+        return "its pod is starting", Cause.STARTING
+    return f"waiting for {pod['spec'].get('schedulerName')} to place it", None
 
 
 def _failure(condition: Json, pods: list[Json]) -> Outcome | None:
@@ -113,7 +119,7 @@ def _failure(condition: Json, pods: list[Json]) -> Outcome | None:
         ended = _state(pod).get("terminated", {})
         code = ended.get("exitCode")
         if ended.get("reason") == "OOMKilled":
-            return Outcome("oom", formatting.OUT_OF_MEMORY, code)
+            return Outcome("oom", formatting.OUT_OF_MEMORY, exit_code=code)
         if why := _disruption(pod):
             return Outcome("preempted", f"its pod was evicted: {why}")
         if ended.get("reason") in ("StartError", "ContainerCannotRun"):
@@ -121,7 +127,7 @@ def _failure(condition: Json, pods: list[Json]) -> Outcome | None:
         if pod["status"].get("reason"):
             return Outcome("failed", f"its node refused it ({pod['status']['reason']}): {pod['status'].get('message')}")
         if code and _node(pod):
-            return Outcome("failed", f"{formatting.exit_code(code)} on node {_node(pod)}", code)
+            return Outcome("failed", f"{formatting.exit_code(code)} on node {_node(pod)}", exit_code=code)
         if code == NO_PYTHON_EXIT:
             return Outcome("failed", NO_PYTHON)
     return Outcome("preempted", "its pod was evicted") if "DisruptionTarget" in message else None

@@ -9,14 +9,16 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...model import notices
-from ...model.capabilities import Can
+from ...model.log import log
 from ...model.status import Record, Status
+from ...remote.gpus.capacity import Capacity, Gpus
 from ...remote.jobdir import paths, submissions
 from ...remote.jobdir.pod_spec import FIND_PYTHON, NO_PYTHON_EXIT
+from ...remote.jobdir.result import Outcome
 from ...remote.jobdir.spec import Job, Submission
 from ...remote.pod import archive
 from ...remote.system import files, formatting
+from ...remote.system.causes import Cause
 from ...remote.system.errors import GpuhopError
 from ...transport import Unreachable, bundle
 from ..base import Access, HealthCheck, Plan, sharing_advice
@@ -26,7 +28,6 @@ from ..pods.connection import PodConnection, Storage
 from ..pods.log_reader import LogStreamBackend
 from ..pods.mirror import Mirror, PodRecord
 from ..pods.tail import Tail
-from ..state import Outcome
 from . import connections, output, prices, sdk
 from .volume import VolumeStorage
 
@@ -55,8 +56,6 @@ class Machine(NamedTuple):
 
 
 class ModalBackend(LogStreamBackend):
-    capabilities = frozenset({Can.SHARDS, Can.RESOURCES, Can.REQUEUE, Can.MOUNTS, Can.PAID})
-    tested_on = "a stand-in"
     service = "Modal"
 
     def storage_root(self) -> str:
@@ -110,6 +109,15 @@ class ModalBackend(LogStreamBackend):
             self._end(pod_record)  # The command that waits for it to be scheduled holds the mirror until then.
         super().cancel(status, grace)
 
+    def capacity(self) -> Capacity:
+        known = prices.Prices(self._config)
+        if isinstance(known.trouble, Unreachable):
+            raise known.trouble
+        notes = ["Modal does not tell its stock. CPUs and memory cost extra"]
+        if not known.is_live:
+            notes.append("the prices are built in, since Modal would not give the workspace's own")
+        return Capacity([Gpus(name, price=known.rate(name)) for name in known.names], is_rented=True, notes=notes)
+
     def health_checks(self) -> list[HealthCheck]:
         def login() -> str:
             with sdk.calling() as modal:
@@ -156,7 +164,7 @@ class ModalBackend(LogStreamBackend):
             raise GpuhopError(f"nothing was started: {error}") from None
         mirror.save(pod_record)
         if not pod_record.shard:
-            notices.say("asking Modal for a Sandbox; a new image takes some minutes")
+            log.info("asking Modal for a Sandbox; a new image takes some minutes")
         with sdk.calling() as modal:
             errors = modal.exception
             try:
@@ -264,11 +272,11 @@ class ModalBackend(LogStreamBackend):
             volumes = {mount.path: self._volume(mount.source) for mount in self._volumes()}
             return connections.start_storage_pod(self._app, volumes, _ROOT, _LONGEST_SECONDS)
 
-    def _storage(self, pod_record: PodRecord) -> Storage:
+    def storage(self, pod_record: PodRecord) -> Storage:
         return VolumeStorage(self._volume(self._volume_name))
 
-    def _live_storage(self, pod_record: PodRecord) -> Storage:
-        return self._storage(pod_record)
+    def live_storage(self, pod_record: PodRecord) -> Storage:
+        return self.storage(pod_record)
 
     def _ask_to_stop(self, mirror: Mirror, pod_record: PodRecord) -> None:
         with sdk.calling() as modal, contextlib.suppress(ValueError):  # It has ended.
@@ -285,7 +293,10 @@ class ModalBackend(LogStreamBackend):
 def _pod_state(sandbox: Any) -> PodState:
     status = sandbox.status()
     if status.state.value in sdk.WAITING:
-        return PodState(sandbox.object_id, "queued", f"Modal says {status.state.value}", None, False, sandbox)
+        cause = Cause.STARTING if status.state.value == "starting" else None
+        return PodState(
+            sandbox.object_id, "queued", f"Modal says {status.state.value}", None, False, sandbox, cause=cause
+        )
     if status.state.value != "terminated":
         return PodState(sandbox.object_id, "running", None, None, True, sandbox)
     reason = status.termination_reason.value if status.termination_reason else "unknown"

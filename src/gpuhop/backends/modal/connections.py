@@ -1,11 +1,11 @@
 """Sessions in a Sandbox: a job's own, or a small one that only has the Volume."""
 
 import os
-import subprocess
-import time
 from typing import Any
 
 from ...remote.jobdir.pod_spec import FIND_PYTHON
+from ...remote.system.backoff import wait_until
+from ...remote.system.commands import NoAnswer, run_command
 from ...remote.system.errors import GpuhopError
 from ...transport.rpc import Command
 from ..pods.connection import NotSaved, PodConnection
@@ -48,9 +48,8 @@ def start_storage_pod(app: Any, volumes: dict[str, Any], root: str, longest_seco
 
 
 def _await_start(sandbox: Any) -> None:
-    deadline, pause = time.monotonic() + _TIMEOUT_SECONDS, 0.1
-    while (status := sandbox.status()).state.value in sdk.WAITING and time.monotonic() < deadline:
-        time.sleep(pause := min(pause * 1.3, 5.0))
+    wait_until(lambda: sandbox.status().state.value not in sdk.WAITING, _TIMEOUT_SECONDS, 0.1, longest=5.0)
+    status = sandbox.status()
     if status.termination_reason or status.state.value in sdk.WAITING:
         why = (status.termination_reason or status.state).value.replace("_", " ")
         raise GpuhopError(f"the Sandbox that was to reach the Volume did not start. Modal says: {why}")
@@ -59,15 +58,9 @@ def _await_start(sandbox: Any) -> None:
 def _commit(sandbox_id: str) -> None:
     """Modal commits a Volume when its Sandbox ends. In a process of its own, since at exit the SDK has shut down."""
     try:
-        done = subprocess.run(
-            [*exec.ARGV, "end", sandbox_id],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=2 * _UNATTENDED_SECONDS,
-            start_new_session=True,
-        )
-        trouble = done.returncode and os.fsdecode(done.stderr).strip()[-500:]
-    except subprocess.TimeoutExpired:
+        done = run_command([*exec.ARGV, "end", sandbox_id], 2 * _UNATTENDED_SECONDS, own_session=True)
+        trouble = done.err.strip()[-500:] if done.code else ""
+    except NoAnswer:
         trouble = "Modal does not answer"
     if trouble:
         raise NotSaved(f"the Volume may lack what was written until {sandbox_id} ends by itself. {trouble}")

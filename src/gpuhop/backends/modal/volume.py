@@ -7,7 +7,7 @@ import tempfile
 from typing import Any
 
 from ...remote.jobdir import outputs, paths
-from ...transport.download import destination
+from ...transport.transfer import destination
 from ..pods.mirror import Mirror, PodRecord
 from . import sdk
 
@@ -80,5 +80,5 @@ def _matching(mirror: Mirror, entries: dict[str, Any], globs: list[str] | None) 
             os.utime(path, (entry.mtime, entry.mtime))
         for name in (paths.JOB, *[paths.MANIFEST] * mirror.job.snapshot):
             shutil.copyfile(f"{mirror.folder}/{name}", f"{outline}/{name}")
-        found = outputs.find(outline, globs, 0, mirror.job.total, is_mirror=True)["files"].values()
+        found = outputs.find(outline, globs, 0, mirror.job.total, is_mirror=True).files.values()
         return [os.path.relpath(path, outline) for path, *_ in found]

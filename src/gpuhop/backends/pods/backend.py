@@ -1,31 +1,32 @@
 """A backend whose pods share no folder with the client, which therefore keeps a mirror of each job."""
 
-import atexit
 import contextlib
 import copy
-import functools
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from ...model import notices
-from ...model.capabilities import Can
+from ...config.paths import home
+from ...model.log import log
 from ...model.parsers import show_size
 from ...model.status import Record, Status
 from ...model.target import Target
-from ...remote.jobdir import paths, shard_state, submissions
+from ...remote.jobdir import paths, submissions
 from ...remote.jobdir.pod_spec import PodSpec, control_folder
+from ...remote.jobdir.result import Outcome
 from ...remote.jobdir.spec import Settings
-from ...remote.system.errors import GpuhopError
+from ...remote.system.backoff import Backoff, retry, wait_until
+from ...remote.system.causes import Cause
+from ...remote.system.errors import GpuhopError, Unconfirmed
 from ...transport import Transport, Unreachable
-from ...transport.home import home
 from ...transport.local import LocalTransport
-from .. import state as verdict
-from ..base import Access, Backend, Pacer, Plan
-from ..state import Outcome
+from ..base import Access, Backend, Plan, Platform
+from ..polling import PollSchedule
+from ..store import JobStore
 from . import request, states, volumes
-from .connection import PodConnection, Storage
+from .connection import PodConnection, PodConnections, Storage
 from .mirror import Mirror, PodRecord
+from .store import MirrorStore
 
 LATE_ARRIVAL_SECONDS = 3600.0  # How long a request that got no answer may still turn into a pod.
 _SYNC_SECONDS = 2.0
@@ -44,25 +45,21 @@ class PodState(NamedTuple):
     detail: Any = None  # The backend's own.
     ended: float | None = None  # If that is known.
     is_stuck: bool = False  # It counts as ended, and the service would keep it for ever.
+    cause: Cause | None = None  # That of `reason`.
 
 
 class PodBackend(Backend):
-    runs_pods = True
-    is_mirrored = True
-    service: ClassVar[str]
+    service: str  # As messages spell it.
     shares_storage: ClassVar[bool] = False  # Whether other users' pods can mount a job's volume.
 
     def __init__(self, target: Target) -> None:
-        self.target = target
-        self.transport = LocalTransport(f"{home()}/mirrors", None)
+        super().__init__(target, LocalTransport(f"{home()}/mirrors", None))
         self._config = target.settings
-        self._pacer = Pacer()
+        self._schedule = PollSchedule()
         self._pod_states: dict[str, PodState] = {}
-        self._connections: dict[str, PodConnection] = {}
-        self._storage_pods: dict[str, PodConnection] = {}
+        self.connections = PodConnections(self._connect, self._start_storage_pod)
         self._is_following = False
         self._synced_at = 0.0
-        atexit.register(self._leave)
 
     # What each service does in its own way.
 
@@ -95,7 +92,7 @@ class PodBackend(Backend):
         terms = [("machine", "a small one without GPUs, for as long as the copy takes")]
         return Access(
             lambda: self._storage_pod_transport(self._volumes()[-1].source, place),
-            terms * (Can.PAID in self.capabilities),
+            terms if self.kind.charges else [],
         )
 
     def _end(self, pod_record: PodRecord) -> None:
@@ -106,16 +103,18 @@ class PodBackend(Backend):
         """After it has ended."""
 
     def _ask_to_stop(self, mirror: Mirror, pod_record: PodRecord) -> None:
-        self._connection(pod_record).cancel(mirror, pod_record)
+        self.connections.to_pod(pod_record).cancel(mirror, pod_record)
 
-    def _storage(self, pod_record: PodRecord) -> Storage:
-        key = str(pod_record.volume)
-        if key in self._storage_pods and self._storage_pods[key].is_stale:
-            self._storage_pods.pop(key).close()
-        if key not in self._storage_pods:
-            self._storage_pods[key] = self._start_storage_pod(pod_record)
-        self._storage_pods[key].phase()
-        return self._storage_pods[key]
+    def storage(self, pod_record: PodRecord) -> Storage:
+        """Return the way to the real folder of a pod that has ended."""
+        return self.connections.to_storage(pod_record)
+
+    def live_storage(self, pod_record: PodRecord) -> Storage:
+        """Return the way to the real folder of a pod that runs."""
+        return self.connections.to_pod(pod_record)
+
+    def forget(self, pod_record: PodRecord) -> None:
+        """Remove what the service still shows of a job that has ended."""
 
     # What they share.
 
@@ -132,12 +131,12 @@ class PodBackend(Backend):
         with self._start_storage_pod(PodRecord("", 0, 0, time.time(), volume, place=place)).kept_alive() as transport:
             yield transport
 
-    def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> str | None:
+    def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> None:
         mirror, submission = Mirror(record.folder), plan.submission
         with mirror.lock(wait=True):
-            if not submissions.claim(mirror.folder, submission.to_json(), token):
-                return "the connection dropped while it was being submitted"
-            self._pacer.hurry()
+            if not submissions.claim(mirror.folder, submission, token):
+                raise Unconfirmed(submissions.DROPPED)
+            self._schedule.reset()
             failure = None
             for count, shard in enumerate(submission.shards or range(mirror.job.shards)):
                 name = paths.unique_name(record.id, submission.number, shard)
@@ -149,34 +148,42 @@ class PodBackend(Backend):
                     else:
                         self._launch(mirror, plan, pod_record, secrets)
                 except Unreachable as error:
-                    return str(error)
+                    raise Unconfirmed(str(error)) from None
                 except GpuhopError as error:
                     if not count:
                         submissions.withdraw(mirror.folder, submission.number)
                         raise
                     self._close(mirror, pod_record, Outcome("failed", str(error)))
-                    notices.say(f"warning: only {count} of the pods could be had. `resume` submits the rest: {error}")
-                failure = Outcome(*pod_record.failure) if pod_record.is_closed and pod_record.failure else None
+                    log.warning(f"only {count} of the pods could be had. `resume` submits the rest: {error}")
+                failure = pod_record.failure_outcome if pod_record.is_closed else None
                 mirror.save(pod_record)
                 self._sync_other_shards(mirror, pod_record)
-        return None
 
-    def status(self, records: Sequence[Record], patiently: bool = False) -> list[Status]:
+    def status(self, records: Sequence[Record], is_polling: bool = False) -> list[Status]:
+        """Return what the mirrors say. Only `reconcile` brings them up to date."""
+        return [states.status_of(record, self.service) for record in records]
+
+    def reconcile(self, records: Sequence[Record], is_polling: bool = False) -> list[Status]:
+        self._is_following = is_polling
         mirrors = [Mirror(record.folder) for record in records]
-        self._is_following = patiently
-        troubles = self._refresh(mirrors, may_reuse=patiently and not self._pacer.is_due)
-        if troubles and patiently:
-            raise next(iter(troubles.values()))
-        for key in [key for key, helper in self._storage_pods.items() if helper.is_stale]:
-            self._storage_pods.pop(key).close()
-        surveys = shard_state.survey([mirror.folder for mirror in mirrors])
-        statuses = [self._judge(*each) for each in zip(records, mirrors, surveys, strict=True)]
-        return [
-            status._replace(state="unknown", reason=str(troubles[status.record.id]), is_unreadable=True, is_final=False)
-            if status.record.id in troubles
-            else status
-            for status in statuses
-        ]
+        errors = self._refresh(mirrors, may_reuse=is_polling and not self._schedule.is_due)
+        if errors and is_polling:
+            raise next(iter(errors.values()))
+        self.connections.close_stale_storage()
+        statuses = []
+        for status in self.status(records):
+            if error := errors.get(status.record.id):
+                status = status._replace(
+                    state="unknown", reason=str(error), cause=None, is_unreadable=True, is_final=False
+                )
+            statuses.append(status)
+        return statuses
+
+    def store(self, record: Record) -> JobStore:
+        return MirrorStore(self, record)
+
+    def platform(self) -> Platform:
+        return Platform(0, 0, ["amd64"])  # A rented machine's volumes are root's.
 
     def cancel(self, status: Status, grace: float) -> None:
         mirror = Mirror(status.record.folder)
@@ -184,106 +191,40 @@ class PodBackend(Backend):
         for number in {status.submission, *(newest[shard] for shard in status.needs_submit if shard in newest)}:
             submissions.mark_cancelled(mirror.folder, number)
         with mirror.lock(wait=True):
-            for pod_record in (pod_record for pod_record in mirror.pod_records() if not pod_record.is_closed):
+            for pod_record in mirror.open_records():
                 submissions.mark_cancelled(mirror.folder, pod_record.submission)
                 is_at_work = pod_record.state in ("running", "unknown") and not pod_record.awaits_capsule
                 if not (is_at_work and self._has_heard_cancel(mirror, pod_record)):
                     self._drop(mirror, pod_record)
+
         # Once the runner has stopped, the time that its files take to arrive does not count.
-        deadline = time.monotonic() + grace + 20
-        while any(not pod_record.is_closed for pod_record in mirror.pod_records()) and time.monotonic() < deadline:
-            self.status([status.record], patiently=True)
-            time.sleep(0.2)
+        def has_ended() -> bool:
+            if mirror.open_records():
+                self.reconcile([status.record], is_polling=True)
+            return not mirror.open_records()
+
+        wait_until(has_ended, grace + 20, 0.2)
         with mirror.lock(wait=True):
-            for pod_record in (pod_record for pod_record in mirror.pod_records() if not pod_record.is_closed):
+            for pod_record in mirror.open_records():
                 self._drop(mirror, pod_record)
 
     def _has_heard_cancel(self, mirror: Mirror, pod_record: PodRecord) -> bool:
-        for pause in (0, 1, 2, 4):
-            time.sleep(pause)
+        """Ask a pod to stop, a few times if need be, and tell whether it could be reached."""
+        errors = []
+
+        def ask() -> bool:
             try:
                 self._ask_to_stop(mirror, pod_record)
-                return True
             except GpuhopError as error:
-                why = error
+                errors.append(error)
+                return False
+            return True
+
+        if retry(ask, 4, Backoff(1.0, 4.0, factor=2)):
+            return True
         loss = "" if pod_record.is_durable else ", and the files that it keeps go with it"
-        notices.say(f"warning: the pod of job {mirror.id} is ended with no time to save{loss}, since {why}")
+        log.warning(f"the pod of job {mirror.id} is ended with no time to save{loss}, since {errors[-1]}")
         return False
-
-    def gather(self, record: Record, globs: list[str] | None) -> list[str]:
-        self.status([record])
-        mirror, missed = Mirror(record.folder), []
-        with mirror.lock(wait=True):
-            pod_records = list(
-                {pod_record.shard: pod_record for pod_record in mirror.pod_records() if pod_record.has_started}.values()
-            )
-            live = [
-                pod_record for pod_record in pod_records if pod_record.state == "running" and not pod_record.is_closed
-            ]
-            unsure = [
-                pod_record
-                for pod_record in pod_records
-                if globs or not mirror.exit_manifest(pod_record) or mirror.lacks(pod_record)
-            ]
-            lasting = [pod_record for pod_record in unsure if pod_record.is_durable and pod_record.has_started]
-            for pod_record in live:
-                missed += self._live_storage(pod_record).gather(mirror, globs)
-            if lasting and not live:
-                missed += self._storage(lasting[-1]).gather(mirror, globs)
-            for pod_record in (
-                pod_record for pod_record in unsure if pod_record.is_closed and not pod_record.is_durable
-            ):
-                missed += [] if globs else [name.removeprefix(f"{paths.CODE}/") for name in mirror.lacks(pod_record)]
-                if globs:
-                    notices.say("the pod is gone, and with no volume only the files that the job kept outlast it")
-        return missed
-
-    def enter(self, record: Record) -> tuple[Transport, str] | None:
-        for pod_record in (
-            pod_record for pod_record in Mirror(record.folder).pod_records() if pod_record.state == "running"
-        ):
-            with contextlib.suppress(GpuhopError):
-                return self._connection(pod_record).transport, f"{self.storage_root()}/jobs/{record.id}"
-        return None
-
-    def is_private(self, record: Record) -> bool:
-        mirror = Mirror(record.folder)
-        if not self.shares_storage:
-            return super().is_private(record)
-        for pod_record in (
-            pod_record for pod_record in mirror.pod_records() if pod_record.state == "running" and pod_record.is_durable
-        ):
-            with contextlib.suppress(GpuhopError):  # Then nothing can be read from it either.
-                self._connection(pod_record).note_access(mirror)
-        return not mirror.was_shared() and super().is_private(record)
-
-    def has_unfetched(self, record: Record) -> bool:
-        mirror = Mirror(record.folder)
-        lasting = {
-            pod_record.shard: pod_record
-            for pod_record in mirror.pod_records()
-            if pod_record.is_durable and pod_record.has_started
-        }.values()
-        more = any(
-            (mirror.exit_manifest(pod_record) or {"has_more": True})["has_more"] or mirror.lacks(pod_record)
-            for pod_record in lasting
-        )
-        return more or super().has_unfetched(record)
-
-    def delete(self, record: Record, newest: int | None = None) -> None:
-        mirror = Mirror(record.folder)
-        pod_records = mirror.pod_records()
-        for pod_record in pod_records:
-            self._forget(pod_record)
-        if lasting := [pod_record for pod_record in pod_records if pod_record.is_durable and pod_record.has_started]:
-            self._storage(lasting[-1]).remove(mirror)
-        super().delete(record, newest)
-
-    def _forget(self, pod_record: PodRecord) -> None:
-        """Remove what the service still shows of a job that has ended."""
-
-    def _live_storage(self, pod_record: PodRecord) -> Storage:
-        return self._connection(pod_record)
 
     def _spec(self, mirror: Mirror, pod_record: PodRecord) -> PodSpec:
         return PodSpec(
@@ -296,16 +237,6 @@ class PodBackend(Backend):
             is_durable=pod_record.is_durable,
             linger=request.linger(self._config),
         )
-
-    def _connection(self, pod_record: PodRecord) -> PodConnection:
-        if pod_record.name not in self._connections:
-            self._connections[pod_record.name] = self._connect(pod_record)
-        try:
-            self._connections[pod_record.name].phase()
-        except GpuhopError:
-            del self._connections[pod_record.name]
-            raise
-        return self._connections[pod_record.name]
 
     def _refresh(self, mirrors: Sequence[Mirror], may_reuse: bool, may_rent: bool = True) -> dict[str, GpuhopError]:
         """Returns what went wrong with single jobs, by id."""
@@ -328,7 +259,7 @@ class PodBackend(Backend):
         before, troubles = copy.deepcopy([pod_record for _, pod_record in pairs]), {}
         if pairs and not (may_reuse and all(pod_record.name in self._pod_states for _, pod_record in pairs)):
             self._pod_states = self._query([pod_record for _, pod_record in pairs])
-            self._pacer.asked()
+            self._schedule.record_query()
         for (mirror, pod_record), former in zip(pairs, before, strict=True):
             try:
                 self._reconcile_pod(mirror, pod_record, may_rent)
@@ -348,7 +279,7 @@ class PodBackend(Backend):
                 if not pod_record.is_closed and pod_record.name != launching.name
             ]
             with contextlib.suppress(GpuhopError):
-                self._refresh_locked(others, may_reuse=not self._pacer.is_due, may_rent=False)
+                self._refresh_locked(others, may_reuse=not self._schedule.is_due, may_rent=False)
             self._synced_at = time.monotonic()
 
     def _reconcile_pod(self, mirror: Mirror, pod_record: PodRecord, may_rent: bool) -> None:
@@ -364,15 +295,16 @@ class PodBackend(Backend):
             n.shard == pod_record.shard and n.submission > pod_record.submission for n in mirror.pod_records()
         )
         if is_superseded and native.state != "ended":
-            notices.say(f"{pod_record.name} turned up after its job had been resumed, and is being ended")
+            log.info(f"{pod_record.name} turned up after its job had been resumed, and is being ended")
             self._drop(mirror, pod_record)
             return
         native = self._sync(mirror, pod_record, native)
-        pod_record.state, pod_record.reason = native.state, native.reason
+        pod_record.set_state(native.state, native.reason, native.cause)
         pod_record.has_started = pod_record.has_started or native.has_started
         if native.state != "ended":
             return
-        pod_record.failure = pod_record.failure or (list(native.failure) if native.failure else None)
+        if native.failure and not pod_record.failure:
+            pod_record.fail(native.failure)
         pod_record.ended = pod_record.ended or native.ended or min(time.time(), pod_record.deadline or time.time())
         self._clean_up(pod_record, native)
         if (
@@ -384,26 +316,26 @@ class PodBackend(Backend):
                 return
             self._read_storage(mirror, pod_record)
         if not native.ended and (exit_manifest := mirror.exit_manifest(pod_record)) and pod_record.is_durable:
-            pod_record.ended = min(pod_record.ended, exit_manifest["time"] + _LAST_MOMENTS_SECONDS)
+            pod_record.ended = min(pod_record.ended, exit_manifest.time + _LAST_MOMENTS_SECONDS)
         self._close(mirror, pod_record)
 
     def _read_storage(self, mirror: Mirror, pod_record: PodRecord) -> None:
         try:
-            storage = self._storage(pod_record)
+            storage = self.storage(pod_record)
             storage.catch_up(mirror, pod_record)
             self._collect(mirror, pod_record, storage)
         except GpuhopError as error:
             if not mirror.has_result(pod_record):
                 raise Unreachable(f"its pod has ended, and its result cannot be read from storage: {error}") from None
-            notices.say(f"warning: parts of the logs of job {mirror.id} are only on its storage: {error}")
+            log.warning(f"parts of the logs of job {mirror.id} are only on its storage: {error}")
 
     def _collect(self, mirror: Mirror, pod_record: PodRecord, storage: Storage) -> None:
         """The kept files, while they can be had. Large ones that are safe on a volume wait for `fetch`."""
-        kept = (mirror.exit_manifest(pod_record) or {}).get("kept", {})
-        size = sum(kept[name][0] for name in mirror.lacks(pod_record))
+        missing = mirror.missing_files(pod_record)
+        size = sum(missing.values())
         if size > _LARGE_BYTES and not pod_record.is_durable:
-            notices.say(f"collecting {show_size(size)} from the pod of job {mirror.id}, before it goes")
-        if mirror.lacks(pod_record) and (size <= _LARGE_BYTES or not pod_record.is_durable):
+            log.info(f"collecting {show_size(size)} from the pod of job {mirror.id}, before it goes")
+        if missing and (size <= _LARGE_BYTES or not pod_record.is_durable):
             storage.gather(mirror, None)
 
     def _drop(self, mirror: Mirror, pod_record: PodRecord, failure: Outcome | None = None) -> None:
@@ -412,37 +344,7 @@ class PodBackend(Backend):
 
     def _close(self, mirror: Mirror, pod_record: PodRecord, failure: Outcome | None = None) -> None:
         pod_record.state, pod_record.is_closed, pod_record.ended = "ended", True, pod_record.ended or time.time()
-        pod_record.failure = list(failure) if failure else pod_record.failure
-        if connection := self._connections.pop(pod_record.name, None):
-            connection.close()
+        if failure:
+            pod_record.fail(failure)
+        self.connections.close_pod(pod_record)
         mirror.save(pod_record)
-
-    def _judge(self, record: Record, mirror: Mirror, facts: dict[str, Any]) -> Status:
-        pod_records = mirror.pod_records()
-        for number, shard in enumerate(facts.get("shards", [])):
-            shard["note"] = next(
-                (n for n in pod_records if (n.submission, n.shard) == (shard["submission"], number)), None
-            )
-            shard["closing"] = shard["note"] and mirror.exit_manifest(shard["note"])
-            shard["lacks"] = shard["note"] and not shard["note"].is_durable and mirror.lacks(shard["note"])
-            shard["is_being_made"] = submissions.is_being_made(mirror.folder, shard["submission"])
-        judge = functools.partial(states.judge, is_run=record.kind == "run", service=self.service)
-        status = verdict.combine(record, facts, judge)
-        verdicts = [judge(shard) for shard in facts.get("shards", [])]
-        billing = [pod_record for pod_record in pod_records if pod_record.began and not pod_record.ended]
-        return status._replace(
-            is_elsewhere=False,
-            is_final=status.has_ended
-            and status.state != "lost"
-            and all(pod_record.is_closed for pod_record in pod_records),
-            cost=sum(pod_record.cost for pod_record in pod_records)
-            if any(pod_record.rate for pod_record in pod_records)
-            else None,
-            rate=sum(pod_record.rate for pod_record in billing),
-            committed=sum(max(pod_record.budget - pod_record.cost, 0.0) for pod_record in billing),
-            needs_submit=tuple(number for number, each in enumerate(verdicts) if each.needs_submit),
-        )
-
-    def _leave(self) -> None:
-        for connection in [*self._connections.values(), *self._storage_pods.values()]:
-            connection.close()

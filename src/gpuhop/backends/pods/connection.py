@@ -1,22 +1,20 @@
 """The real folder of a mirrored job, through a pod that can be entered."""
 
+import atexit
 import contextlib
-import io
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
-from ...remote.host import file_access
-from ...remote.jobdir import outputs, paths, snapshots, submissions
+from ...remote.jobdir import file_access, outputs, paths, snapshots, submissions
 from ...remote.pod import archive, heartbeat, log_stream
 from ...remote.system.errors import GpuhopError
 from ...transport import Unreachable
-from ...transport.download import Download, carry
 from ...transport.rpc import Connector, ShellTransport
+from ...transport.transfer import Download, Upload, download_all
 from .mirror import Mirror, PodRecord
 
-_UPLOAD_BYTES = 4 << 20
 _HEARTBEAT_SECONDS = 15.0
 _FRESH_SECONDS = 45.0  # A pod that only serves the client ends itself after twice this long without a call.
 
@@ -83,20 +81,20 @@ class PodConnection:
                 known = mirror.sizes_without_gaps(pod_record)
                 continue
             try:
-                for chunk in answer[0]:
-                    mirror.apply(log_stream.Chunk(*chunk), pod_record)
+                for chunk in answer.chunks:
+                    mirror.apply(chunk, pod_record)
             except BaseException:
                 self.transport.hang_up()  # The other side counts those pieces as delivered.
                 raise
-            if not answer[1]:
+            if not answer.has_more:
                 return
             known = None
 
     def gather(self, mirror: Mirror, globs: list[str] | None) -> list[str]:
         self.note_access(mirror)
         found = self.transport.call(outputs.kept, self._folder(mirror), globs)
-        downloads = [Download(name, mirror.path_for(name), *entry) for name, entry in found.items()]
-        return carry(self.transport, [download for download in downloads if not download.is_home()])
+        downloads = [Download(name, mirror.path_for(name), entry) for name, entry in found.items()]
+        return download_all(self.transport, [download for download in downloads if not download.is_up_to_date()])
 
     def note_access(self, mirror: Mirror) -> None:
         """Note in the mirror if others can write to the real folder of a `map`, whose results are pickles."""
@@ -113,12 +111,16 @@ class PodConnection:
         """As it is packed, since a pod that hears nothing for long gives up."""
         manifest = file_access.read(f"{mirror.folder}/{paths.MANIFEST}", 0, -1)
         there = self.transport.call(archive.held, self._folder(mirror), manifest) if manifest else []
-        upload = _Upload(self.transport, path)
-        archive.pack(mirror.folder, upload, with_outputs, there, level=1)
-        upload.send(is_last=True)
+        upload = Upload(self.transport, mirror.id, mode=0o600)
+        with upload.open(path) as file:
+            archive.pack(mirror.folder, file, with_outputs, there, level=1)
+        upload.flush()
 
     def send(self, path: str, data: bytes) -> None:
-        self.transport.call(archive.receive, path, data, True, True)
+        upload = Upload(self.transport, self.name, mode=0o600)
+        with upload.open(path) as file:
+            file.write(data)
+        upload.flush()
 
     def cancel(self, mirror: Mirror, pod_record: PodRecord) -> None:
         self.transport.call(submissions.mark_cancelled, self._folder(mirror), pod_record.submission)
@@ -140,20 +142,51 @@ class PodConnection:
         return f"{self._root}/jobs/{mirror.id}"
 
 
-class _Upload(io.BytesIO):
-    def __init__(self, transport: ShellTransport, path: str) -> None:
-        super().__init__()
-        self._transport = transport
-        self._path = path
-        self._is_first = True
+class PodConnections:
+    """This keeps a backend's connections open: one to each job's pod, and one to a storage pod for each volume."""
 
-    def write(self, data: Any) -> int:
-        count = super().write(data)
-        if self.tell() >= _UPLOAD_BYTES:
-            self.send(is_last=False)
-        return count
+    def __init__(
+        self, connect: Callable[[PodRecord], PodConnection], start_storage_pod: Callable[[PodRecord], PodConnection]
+    ) -> None:
+        self._connect = connect
+        self._start_storage_pod = start_storage_pod
+        self._to_pods: dict[str, PodConnection] = {}
+        self._to_storage: dict[str | None, PodConnection] = {}
+        atexit.register(self._close_all)
 
-    def send(self, is_last: bool) -> None:
-        self._transport.call(archive.receive, self._path, self.getvalue(), self._is_first, is_last)
-        self._is_first = False
-        self.truncate(self.seek(0))
+    def to_pod(self, pod_record: PodRecord) -> PodConnection:
+        """Return a connection that has just answered."""
+        if pod_record.name not in self._to_pods:
+            self._to_pods[pod_record.name] = self._connect(pod_record)
+        try:
+            self._to_pods[pod_record.name].phase()
+        except GpuhopError:
+            del self._to_pods[pod_record.name]
+            raise
+        return self._to_pods[pod_record.name]
+
+    def to_storage(self, pod_record: PodRecord) -> PodConnection:
+        """Return a connection to a storage pod that has the job's volume, and start one if need be."""
+        self.close_stale_storage()
+        if pod_record.volume not in self._to_storage:
+            self._to_storage[pod_record.volume] = self._start_storage_pod(pod_record)
+        self._to_storage[pod_record.volume].phase()
+        return self._to_storage[pod_record.volume]
+
+    def add(self, connection: PodConnection) -> None:
+        self._to_pods[connection.name] = connection
+
+    def close_pod(self, pod_record: PodRecord) -> None:
+        if connection := self._to_pods.pop(pod_record.name, None):
+            connection.close()
+
+    def close_storage(self, volume: str | None) -> None:
+        self._to_storage.pop(volume).close()
+
+    def close_stale_storage(self) -> None:
+        for volume in [volume for volume, connection in self._to_storage.items() if connection.is_stale]:
+            self.close_storage(volume)
+
+    def _close_all(self) -> None:
+        for connection in [*self._to_pods.values(), *self._to_storage.values()]:
+            connection.close()

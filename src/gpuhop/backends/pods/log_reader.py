@@ -34,7 +34,7 @@ class LogStreamBackend(PodBackend):
             if source.is_spent or not follows:
                 tails.pop(name).stop()
                 if name not in self._cut_off:
-                    self._pacer.hurry()
+                    self._schedule.reset()
                 self._cut_off[name] = time.monotonic()
         for name in (name for name in pods if name not in tails):
             if not follows:
@@ -56,7 +56,7 @@ class LogStreamBackend(PodBackend):
         def fill_gap() -> bool:
             try:
                 if native.state == "running":
-                    self._connection(pod_record).catch_up(mirror, pod_record)
+                    self.connections.to_pod(pod_record).catch_up(mirror, pod_record)
             except GpuhopError:
                 return False
             return native.state == "running"

@@ -11,12 +11,15 @@ from typing import Any
 
 from ...model.parsers import show_size
 from ...remote.jobdir import paths, shard_state
-from ...remote.jobdir.spec import Job
+from ...remote.jobdir.pod_spec import ExitManifest
+from ...remote.jobdir.result import Outcome
+from ...remote.jobdir.spec import Job, read_job
 from ...remote.pod import log_stream
 from ...remote.system import files
+from ...remote.system.causes import Cause, cause_of_old_reason, parse_cause
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
-from ...transport.download import destination
+from ...transport.transfer import destination
 
 _MIRRORED = (paths.STARTS, paths.LOGS, paths.OUT, paths.CODE, paths.WORK)
 _SHARED = "shared"
@@ -36,7 +39,9 @@ class PodRecord:
     native_id: str | None = None
     state: str = "queued"
     reason: str | None = "starting"
-    failure: list[Any] | None = None  # The service's verdict, if it has one.
+    cause: Cause | None = Cause.STARTING
+    failure: list[Any] | None = None  # The service's own bad ending, as `fail` stores it.
+    ending_cause: Cause | None = None  # That of `failure`, or else of `last_words`.
     last_words: str | None = None
     has_started: bool = False  # Or may have.
     awaits_capsule: bool = False
@@ -49,6 +54,31 @@ class PodRecord:
     ended: float | None = None  # and ended.
     deadline: float = 0.0  # When its budget is spent.
     is_closed: bool = False  # Nothing more is to be learnt from the service.
+
+    @classmethod
+    def from_json(cls, document: Json) -> "PodRecord":
+        """Read a record that any release has written."""
+        known = {field.name for field in dataclasses.fields(cls)}
+        record = cls(**{key: value for key, value in document.items() if key in known})
+        if "cause" in document:
+            record.cause, record.ending_cause = parse_cause(record.cause), parse_cause(record.ending_cause)
+        else:
+            record.cause = cause_of_old_reason(record.reason)
+            record.ending_cause = cause_of_old_reason(record.failure[1] if record.failure else record.last_words)
+        return record
+
+    def set_state(self, state: str, reason: str | None, cause: Cause | None = None) -> None:
+        self.state, self.reason, self.cause = state, reason, cause
+
+    def fail(self, outcome: Outcome) -> None:
+        self.failure, self.ending_cause = [outcome.state, outcome.reason, outcome.exit_code], outcome.cause
+
+    @property
+    def failure_outcome(self) -> Outcome | None:
+        if not self.failure:
+            return None
+        state, reason, exit_code = self.failure[:3]
+        return Outcome(state, reason, self.ending_cause, exit_code)
 
     @property
     def is_durable(self) -> bool:
@@ -66,7 +96,7 @@ class Mirror:
 
     @functools.cached_property
     def job(self) -> Job:
-        return shard_state.read_job(self.folder)
+        return read_job(self.folder)
 
     @contextlib.contextmanager
     def lock(self, wait: bool) -> Iterator[bool]:
@@ -82,9 +112,8 @@ class Mirror:
     def pod_records(self) -> list[PodRecord]:
         """Oldest first."""
         names = [name for name in files.list_folder(f"{self.folder}/{paths.SUBMISSIONS}") if name.endswith(".pod")]
-        known = {field.name for field in dataclasses.fields(PodRecord)}
         documents = filter(None, (self._document(f"{paths.SUBMISSIONS}/{name}") for name in names))
-        found = (PodRecord(**{key: value for key, value in each.items() if key in known}) for each in documents)
+        found = map(PodRecord.from_json, documents)
         return sorted(found, key=lambda pod_record: (pod_record.submission, pod_record.shard))
 
     def save(self, pod_record: PodRecord) -> None:
@@ -105,9 +134,7 @@ class Mirror:
     def was_shared(self) -> bool:
         """Tell whether others could write to the real folder when files were taken from it."""
         exit_manifests = filter(None, map(self.exit_manifest, self.pod_records()))
-        return os.path.exists(f"{self.folder}/{_SHARED}") or not all(
-            each.get("is_private", True) for each in exit_manifests
-        )
+        return os.path.exists(f"{self.folder}/{_SHARED}") or not all(each.is_private for each in exit_manifests)
 
     def is_cancelled(self, pod_record: PodRecord) -> bool:
         return os.path.exists(f"{self.folder}/{paths.cancellation(pod_record.submission)}")
@@ -119,18 +146,23 @@ class Mirror:
             earlier = Mirror(f"{os.path.dirname(self.folder)}/{self.job.parent}").pod_records()
         return not pod_record.is_durable or bool(earlier and earlier[-1].volume != pod_record.volume)
 
-    def exit_manifest(self, pod_record: PodRecord) -> Json | None:
-        """What the pod said last: see `host/pod.py`."""
-        return self._document(paths.exit_manifest(pod_record.submission, pod_record.shard))
+    def exit_manifest(self, pod_record: PodRecord) -> ExitManifest | None:
+        document = self._document(paths.exit_manifest(pod_record.submission, pod_record.shard))
+        return files.known_fields(ExitManifest, document) if document else None
 
     def has_result(self, pod_record: PodRecord) -> bool:
-        shard = shard_state.survey([self.folder])[0]["shards"][pod_record.shard]
-        return bool(self.exit_manifest(pod_record) and (shard["summary"] or {}).get("ended"))
+        shard = shard_state.job_state(self.folder).shards[pod_record.shard]
+        return bool(self.exit_manifest(pod_record) and shard.result)
 
-    def lacks(self, pod_record: PodRecord) -> list[str]:
-        """The files that the pod kept, and that are not here."""
-        kept = (self.exit_manifest(pod_record) or {}).get("kept", {})
-        return [name for name, version in kept.items() if not self.holds(name, version[0], version[1] // 10**9)]
+    def missing_files(self, pod_record: PodRecord) -> dict[str, int]:
+        """Return the size of each file that the pod kept and that is not here, by name."""
+        manifest = self.exit_manifest(pod_record)
+        kept = manifest.kept.items() if manifest else ()
+        return {name: size for name, (size, modified) in kept if not self.holds(name, size, modified // 10**9)}
+
+    def open_records(self) -> list[PodRecord]:
+        """Return the records of the pods about which the service may have more to tell."""
+        return [pod_record for pod_record in self.pod_records() if not pod_record.is_closed]
 
     def holds(self, name: str, size: int, modified: int) -> bool:
         """To the second, which is all that an archive or a volume's listing keeps."""

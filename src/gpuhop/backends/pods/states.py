@@ -1,52 +1,64 @@
-"""From the mirror of a job, and the note of what the service said, to the state of a shard."""
+"""These functions decide a job's status from its mirror, and from its records of what the service said."""
 
-from ...remote.system.files import Json
-from ..state import Outcome, weigh
-from .mirror import PodRecord
+from ...model.status import Record, Status
+from ...remote.jobdir import shard_state, submissions
+from ...remote.jobdir.result import CANCELLED, RUNNING, STARTING, Outcome
+from ...remote.jobdir.shard_state import ShardState
+from .. import state
+from .mirror import Mirror, PodRecord
 
 _TO_REQUEUE = "only a client can submit it again, as `gpuhop wait` does"
 
 
-def judge(shard: Json, is_run: bool, service: str) -> Outcome:
-    pod_record: PodRecord | None = shard["note"]
-    if pod_record is None or (pod_record.native_id is None and not pod_record.failure):
-        if shard["cancelled"]:
-            return Outcome("cancelled", "cancelled by the user")
-        if shard["is_being_made"] and not (pod_record and pod_record.state == "ended"):
-            return Outcome("queued", pod_record.reason if pod_record else "starting")
+def status_of(record: Record, service: str) -> Status:
+    mirror, job = Mirror(record.folder), shard_state.job_state(record.folder)
+    pods = mirror.pod_records()
+    by_shard = {(pod.submission, pod.shard): pod for pod in pods}
+    outcomes = [
+        outcome_of(mirror, shard, by_shard.get((shard.submission, shard.shard)), record.kind == "run", service)
+        for shard in job.shards
+    ]
+    status = state.combine(record, job, outcomes)
+    billing = [pod for pod in pods if pod.began and not pod.ended]
+    return status._replace(
+        is_final=status.has_ended and status.state != "lost" and all(pod.is_closed for pod in pods),
+        cost=sum(pod.cost for pod in pods) if any(pod.rate for pod in pods) else None,
+        rate=sum(pod.rate for pod in billing),
+        committed=sum(max(pod.budget - pod.cost, 0.0) for pod in billing),
+    )
+
+
+def outcome_of(mirror: Mirror, shard: ShardState, pod: PodRecord | None, is_run: bool, service: str) -> Outcome:
+    """Return the state of one shard."""
+    if pod is None or (pod.native_id is None and not pod.failure):
+        if shard.is_cancelled:
+            return CANCELLED
+        if submissions.is_being_made(mirror.folder, shard.submission) and not (pod and pod.state == "ended"):
+            return Outcome("queued", pod.reason, pod.cause) if pod else STARTING
         return Outcome("lost", f"{service} does not know it: it was never submitted")
-    if not pod_record.is_closed:
-        outcome = (
-            Outcome(pod_record.state, pod_record.reason) if pod_record.state != "ended" else Outcome("running", None)
-        )
-        return outcome._replace(native_id=pod_record.native_id)
-    outcome = _ending(shard, pod_record, is_run, service)
-    if (
-        pod_record.may_requeue
-        and not shard["cancelled"]
-        and (outcome.state == "preempted" or _summary(shard).get("requeue"))
-    ):
+    if not pod.is_closed:
+        outcome = RUNNING if pod.state == "ended" else Outcome(pod.state, pod.reason, pod.cause)
+        return outcome._replace(native_id=pod.native_id)
+    outcome = state.of_ended(shard, _ending(mirror, shard, pod, service), is_run)
+    if not (pod.failure or shard.result or shard.is_cancelled):
+        outcome = outcome._replace(cause=pod.ending_cause or outcome.cause)
+    if pod.may_requeue and not shard.is_cancelled and (outcome.state == "preempted" or shard.asks_for_requeue):
         outcome = Outcome("queued", f"{outcome.reason}; {_TO_REQUEUE}", needs_submit=True)
-    elif shard["lacks"] and not outcome.reason:
+    elif not outcome.reason and not pod.is_durable and mirror.missing_files(pod):
         outcome = outcome._replace(reason="files that it kept went with its pod, before a client had collected them")
-    return outcome._replace(native_id=pod_record.native_id)
+    return outcome._replace(native_id=pod.native_id)
 
 
-def _ending(shard: Json, pod_record: PodRecord, is_run: bool, service: str) -> Outcome:
-    theirs = Outcome(*pod_record.failure) if pod_record.failure else None
-    is_done = shard["closing"] and _summary(shard).get("state") in ("succeeded", "failed")
-    if theirs and theirs.state in ("preempted", "timeout") and is_done:
-        theirs = None  # It struck a pod that was only waiting for the client.
-    if settled := weigh(shard, theirs, is_run, f"{service} says: {theirs and theirs.reason}"):
-        return settled
-    said = f": {pod_record.last_words}" if pod_record.last_words else ""
-    if shard["started"]:
-        return Outcome("lost", f"its pod ended and left no result{said}")
-    if said:
-        return Outcome("failed", f"the runner did not start{said}")
-    kept = "" if pod_record.is_durable else ", and with no volume, so is all that it wrote"
-    return Outcome("lost", f"its pod is gone{kept}")
-
-
-def _summary(shard: Json) -> Json:
-    return shard["summary"] or {}
+def _ending(mirror: Mirror, shard: ShardState, pod: PodRecord, service: str) -> state.Ending:
+    failure = pod.failure_outcome
+    is_done = shard.summary and shard.summary.state in ("succeeded", "failed") and mirror.exit_manifest(pod)
+    if failure and failure.state in ("preempted", "timeout") and is_done:
+        failure = None  # It struck a pod that was only waiting for the client.
+    if pod.last_words:
+        without_runner = state.with_output("failed", "the runner did not start", pod.last_words)
+    elif pod.is_durable:
+        without_runner = Outcome("lost", "its pod is gone")
+    else:
+        without_runner = Outcome("lost", "its pod is gone, and with no volume, so is all that it wrote")
+    remark = f"{service} says: {failure.reason}" if failure else ""
+    return state.Ending(without_runner, failure, remark, output=pod.last_words, vanished="its pod ended")

@@ -1,45 +1,41 @@
 """A workload for each shard. As on Slurm, the client and the pods share the job folder."""
 
 import contextlib
-import functools
-import os
 import re
 import shlex
-import time
 from collections.abc import Mapping, Sequence
 
-from ...model.capabilities import Can
 from ...model.status import Record, Status
 from ...model.target import Target
-from ...remote.host import file_access
-from ...remote.jobdir import paths, shard_state, submissions
+from ...remote.gpus.capacity import Capacity
+from ...remote.jobdir import paths, submissions
+from ...remote.jobdir import secrets as stored_secrets
 from ...remote.jobdir.pod_spec import FIND_PYTHON, PodSpec
+from ...remote.jobdir.result import Outcome
+from ...remote.jobdir.shard_state import ShardState
 from ...remote.jobdir.spec import Job, Submission
-from ...remote.system import files
+from ...remote.schedulers import runai
+from ...remote.schedulers.runai import RunaiJob, RunaiShard, Workload
+from ...remote.system.backoff import wait_until
 from ...remote.system.errors import GpuhopError
-from ...remote.system.files import Json
+from ...transport import Transport
 from .. import state
-from ..base import Backend, HealthCheck, Pacer, Plan, sharing_advice
+from ..base import Backend, HealthCheck, Plan, Platform, sharing_advice
 from ..pods import request
+from ..polling import PollSchedule
+from ..store import JobStore
 from . import cli, states
-
-_REFUSAL = re.compile(r"unknown (flag|shorthand)|invalid|not found|missing|permission|forbidden|must |not exist", re.I)
-# What a proxy or a broken connection says may hold those words too, as in "invalid character '<'".
-_NO_ANSWER = re.compile(r"invalid character|timeout|timed out|deadline|\bEOF\b|connection|gateway|\b50[0-4]\b", re.I)
 
 
 class RunaiBackend(Backend):
-    capabilities = frozenset({Can.SHARDS, Can.RESOURCES, Can.REQUEUE, Can.MOUNTS, Can.FRACTIONS, Can.NODE_POOLS})
-    tested_on = "a stand-in"
-    runs_pods = True
     late_file_seconds = 10.0
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._config = target.settings
         self._cli = cli.Runai(self.transport, self._config)
-        self._pacer = Pacer()
-        self._workloads: dict[str, Json | None] = {}
+        self._schedule = PollSchedule()
+        self._workloads: dict[str, Workload | None] = {}
         self._outage: str | None = None
 
     def locate(self, typed: list[str], base: str | None) -> list[tuple[str, bool]]:
@@ -68,80 +64,52 @@ class RunaiBackend(Backend):
         description = request.describe(settings, len(commands), "Run:ai workload")
         return Plan(submission._replace(settings=settings), description, advice, scripts, image, placement=commands)
 
-    def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> str | None:
-        call, folder, number = self.transport.call, record.folder, plan.submission.number
-        self._pacer.hurry()
-        if not call(submissions.claim, folder, plan.submission.to_json(), token):
-            return "the connection dropped while it was being submitted"
-        for count, (shard, arguments) in enumerate(plan.placement.items()):
+    def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> None:
+        self._schedule.reset()
+        folder, number, requeues = record.folder, plan.submission.number, plan.submission.settings.requeue
+        requests = []
+        for shard, arguments in plan.placement.items():
             name = paths.unique_name(record.id, number, shard)
-            spec = PodSpec(name, "Run:ai", folder, number, shard, is_requeued=plan.submission.settings.requeue)
-            path = f"{folder}/{paths.pod_spec(number, shard)}"
-            call(file_access.put, path, files.pack(spec._asdict()))
-            call(file_access.put, f"{path}.sh", os.fsencode(f"set -- {folder}/{paths.RUNNER} pod {path}{_script()}"))
-            if secrets:
-                call(
-                    file_access.put, f"{folder}/{paths.secrets(number, shard)}", files.pack({"secrets": secrets}), 0o600
-                )
-            try:
-                self._cli.run(arguments)
-            except (cli.Failed, cli.LoggedOut) as error:
-                exists = False if isinstance(error, cli.LoggedOut) else self._exists(name)
-                if exists is False and (isinstance(error, cli.LoggedOut) or _is_refusal(str(error))):
-                    if count:
-                        return f"{error}\nIt took the first {count} workloads; `resume` will submit the rest"
-                    call(submissions.withdraw, folder, number)
-                    raise GpuhopError(f"Run:ai refused the job: {error}") from None
-                if not exists:
-                    return str(error)
-            call(file_access.put, f"{folder}/{paths.native_id(number, shard)}", name.encode())
-        return None
+            spec = PodSpec(name, "Run:ai", folder, number, shard, is_requeued=requeues, attach_by_port=True)
+            script = f"set -- {folder}/{paths.RUNNER} pod {folder}/{paths.pod_spec(number, shard)}{_script()}"
+            requests.append(runai.WorkloadRequest(spec, script, arguments, self._cli.describe_arguments(name)))
+        self.store(record).call(runai.submit, plan.submission, requests, dict(secrets), token, self._cli.host)
 
-    def status(self, records: Sequence[Record], patiently: bool = False) -> list[Status]:
-        folders = [record.folder for record in records]
-        surveys = self.transport.call(shard_state.with_verdicts, folders)
-        self._pacer.is_news(state.milestones(surveys))
-        shards = self._named(records, surveys)
-        unsettled = [name for name, (_, shard) in shards.items() if states.is_unsettled(shard)]
-        if unsettled and (not patiently or self._pacer.is_due or not self._workloads.keys() >= set(unsettled)):
-            self._ask(unsettled)
-            # Run:ai first: once it says that a workload has ended, the folder is final.
-            surveys = self.transport.call(shard_state.with_verdicts, folders)
-            shards = self._named(records, surveys)
-        for name, (prefix, shard) in shards.items():
-            shard.update(name=name, workload=shard["saved"] or self._workloads.get(name))
-            self._tidy(prefix, shard)
-        judge = functools.partial(states.judge, outage=self._outage)
-        statuses = (state.combine(record, facts, judge) for record, facts in zip(records, surveys, strict=True))
-        return [status._replace(is_elsewhere=False) for status in statuses]
+    def status(self, records: Sequence[Record], is_polling: bool = False) -> list[Status]:
+        return self._statuses(records, self._query(records, is_polling))
+
+    def reconcile(self, records: Sequence[Record], is_polling: bool = False) -> list[Status]:
+        jobs = self._query(records, is_polling)
+        for shard in (shard for job in jobs for shard in job.shards if not shard.saved):
+            self._clean_up(shard.state)
+        return self._statuses(records, jobs)
 
     def cancel(self, status: Status, grace: float) -> None:
-        folder = status.record.folder
-        shards = self._named([status.record], self.transport.call(shard_state.with_verdicts, [folder]))
-        for _, shard in shards.values():
-            self.transport.call(submissions.mark_cancelled, folder, shard["submission"])
-        deadline = time.monotonic() + grace + 15
-        while time.monotonic() < deadline and any(states.is_working(shard) for _, shard in shards.values()):
-            time.sleep(0.2)
-            shards = self._named([status.record], self.transport.call(shard_state.with_verdicts, [folder]))
-        for name, (prefix, shard) in shards.items():
-            if states.is_unsettled(shard):
-                self._cli.delete(name)
-                self.transport.call(file_access.discard, f"{prefix}.secrets")
-        self._pacer.hurry()
+        store = self.store(status.record)
 
-    def port_forwarder(self, status: Status, start: str) -> list[str]:
-        """The command that reaches a port of that start's pod. `runai exec` takes no piped input."""
-        owner = self.transport.call(file_access.read, f"{status.record.folder}/{paths.owner(start)}") or b""
-        number = files.unpack(owner, start)["submission"]
-        return self._cli.forwarder(paths.unique_name(status.record.id, number, paths.parse_start(start)[0]))
+        def shards() -> list[RunaiShard]:
+            return self.transport.call(runai.states, [store.path])[0].shards
 
-    def delete(self, record: Record, newest: int | None = None) -> None:
-        with contextlib.suppress(cli.Failed, cli.LoggedOut):
-            for name in self._cli.phases():
-                if re.fullmatch(rf"gpuhop-{record.id}(-\d+)+", name):
-                    self._cli.delete(name)
-        super().delete(record, newest)
+        for shard in shards():
+            store.call(submissions.mark_cancelled, shard.state.submission)
+        wait_until(lambda: not any(map(states.is_working, shards())), grace + 15, 0.2)
+        for shard in filter(states.is_unsettled, shards()):
+            self._cli.delete(shard.state.name)
+            store.call(stored_secrets.remove, shard.state.submission, shard.state.shard)
+        self._schedule.reset()
+
+    def capacity(self) -> Capacity:
+        from .capacity import cluster_capacity
+
+        return cluster_capacity(self._cli, self._config)
+
+    def store(self, record: Record) -> JobStore:
+        return _RunaiStore(self.transport, record, self._cli)
+
+    def platform(self) -> Platform:
+        # The login is no node, and without the flag the image's user decides.
+        login = super().platform()
+        return login._replace(architectures=[]) if self._config.get("run_as_user", True) else Platform(0, 0, [])
 
     def health_checks(self) -> list[HealthCheck]:
         def project() -> str:
@@ -164,70 +132,74 @@ class RunaiBackend(Backend):
                 return mounts
         return [*(mount for mount in mounts if mount.path != root), request.Mount(root, root)]
 
-    def _exists(self, name: str) -> bool | None:
-        """None if Run:ai never says."""
-        exists = None
-        for pause in (0, 1, 2):
-            time.sleep(pause)
-            with contextlib.suppress(cli.Failed, cli.LoggedOut):
-                if self._cli.describe(name):
-                    return True
-                exists = False
-        return exists
+    def _query(self, records: Sequence[Record], is_polling: bool) -> list[RunaiJob]:
+        """Read the job folders, and ask Run:ai about the shards whose state they leave open."""
+        folders = [record.folder for record in records]
+        jobs = self.transport.call(runai.states, folders)
+        self._schedule.reset_on_change(job.state for job in jobs)
+        unsettled = [shard.state.name for job in jobs for shard in job.shards if states.is_unsettled(shard)]
+        if unsettled and (not is_polling or self._schedule.is_due or not self._workloads.keys() >= set(unsettled)):
+            self._ask(unsettled)
+            # Run:ai first: once it says that a workload has ended, the folder is final.
+            jobs = self.transport.call(runai.states, folders)
+        return jobs
 
-    def _ask(self, names: list[str]) -> None:
-        self._pacer.asked()
-        try:
-            phases = self._cli.phases()
-            self._workloads = {name: self._detail(name, phases.get(name)) for name in names}
-            self._outage = None
-        except (cli.Failed, cli.LoggedOut) as error:
-            self._workloads, self._outage = dict.fromkeys(names), str(error)
+    def _statuses(self, records: Sequence[Record], jobs: list[RunaiJob]) -> list[Status]:
+        def outcome(shard: RunaiShard) -> Outcome:
+            return states.outcome_of(shard, shard.saved or self._workloads.get(shard.state.name), self._outage)
 
-    def _detail(self, name: str, phase: str | None) -> Json | None:
+        pairs = zip(records, jobs, strict=True)
+        return [state.combine(record, job.state, list(map(outcome, job.shards))) for record, job in pairs]
+
+    def _describe(self, name: str, phase: str | None) -> Workload | None:
         if phase == "running":
-            return {"phase": phase, "detail": ""}
+            return Workload(phase)
         description = self._cli.describe(name)  # Also for one that the list may have left out.
         if description is None:
             return None
         phase = phase or str(description.get("general", {}).get("phase") or description.get("status")).lower()
-        said = self._cli.last_words(name) if phase in states.ENDED else ""
-        return {
-            "phase": phase,
-            "detail": cli.explain(description),
-            "said": said,
-            "is_oom": "OOMKilled" in str(description),
-        }
+        output = self._cli.log_tail(name) if phase in states.ENDED else ""
+        return Workload(phase, cli.explain(description), output, is_oom="OOMKilled" in str(description))
 
-    def _tidy(self, prefix: str, shard: Json) -> None:
-        """Once a shard is over, Run:ai must not start it again, and its secrets go."""
-        workload, summary = shard["workload"] or {}, shard["summary"] or {}
-        has_result = summary.get("ended") and not summary.get("requeue")
-        if shard["saved"] or not (has_result or states.is_over(workload)):
+    def _clean_up(self, shard: ShardState) -> None:
+        """Once a shard is over, keep Run:ai from starting it again, and remove its secrets."""
+        workload, has_result = self._workloads.get(shard.name), states.has_final_result(shard)
+        if not (has_result or states.is_over(workload)):
             return
-        with contextlib.suppress(cli.Failed, cli.LoggedOut):
-            if summary.get("state") != "succeeded" and (has_result or workload["phase"] not in states.ENDED):
-                self._cli.delete(shard["name"])
-            self.transport.call(
-                file_access.put, f"{prefix}.verdict", files.pack(workload or {"phase": "deleted", "detail": ""})
-            )
-            self.transport.call(file_access.discard, f"{prefix}.secrets")
+        has_succeeded = shard.summary is not None and shard.summary.state == "succeeded"
+        with contextlib.suppress(runai.Failed):
+            if not has_succeeded and (has_result or (workload and workload.phase not in states.ENDED)):
+                self._cli.delete(shard.name)
+            ending = workload or Workload("deleted")
+            self.transport.call(runai.save_ending, shard.folder, shard.submission, shard.shard, ending)
 
-    @staticmethod
-    def _named(records: Sequence[Record], surveys: list[Json]) -> dict[str, tuple[str, Json]]:
-        """Each shard by its workload's name, with the start of the paths of its submission's files."""
-        return {
-            paths.unique_name(record.id, shard["submission"], number): (
-                f"{record.folder}/{paths.SUBMISSIONS}/{shard['submission']}.{number}",
-                shard,
-            )
-            for record, facts in zip(records, surveys, strict=True)
-            for number, shard in enumerate(facts.get("shards", []))
-        }
+    def _ask(self, names: list[str]) -> None:
+        self._schedule.record_query()
+        try:
+            phases = self._cli.phases()
+            self._workloads = {name: self._describe(name, phases.get(name)) for name in names}
+            self._outage = None
+        except runai.Failed as error:
+            self._workloads, self._outage = dict.fromkeys(names), str(error)
 
 
-def _is_refusal(error: str) -> bool:
-    return bool(_REFUSAL.search(error)) and not _NO_ANSWER.search(error)
+class _RunaiStore(JobStore):
+    def __init__(self, transport: Transport, record: Record, command: cli.Runai) -> None:
+        super().__init__(transport, record.folder)
+        self._job_id = record.id
+        self._cli = command
+
+    def port_forwarder(self, start: str) -> list[str]:
+        # `runai exec` takes no piped input.
+        number = self.document(paths.owner(start))["submission"]
+        return self._cli.forwarder(paths.unique_name(self._job_id, number, paths.parse_start(start)[0]))
+
+    def remove(self, job_id: str, newest: int | None = None) -> None:
+        with contextlib.suppress(runai.Failed):
+            for name in self._cli.phases():
+                if re.fullmatch(rf"gpuhop-{job_id}(-\d+)+", name):
+                    self._cli.delete(name)
+        super().remove(job_id, newest)
 
 
 def _script() -> str:

@@ -1,12 +1,12 @@
 """A cluster's GPUs, as either generation of `runai` tells them. What it prints varies with its release."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from ...model import capacity
-from ...model.capacity import Capacity, Gpus, Holder, Node
-from ...model.target import Target
-from ..base import reach
+from ...remote.gpus import capacity
+from ...remote.gpus.capacity import Capacity, Gpus, Holder, Node
+from ...remote.schedulers.runai import Failed
 from . import cli
 
 _DENIED = re.compile(r"permission|forbidden|not authorized|access denied", re.I)
@@ -18,14 +18,13 @@ class _Workload(NamedTuple):
     node: str | None = None
 
 
-def ask(target: Target) -> Capacity:
-    runai = cli.Runai(reach(target), target.settings)
+def cluster_capacity(runai: cli.Runai, config: Mapping[str, Any]) -> Capacity:
     is_first = runai.generation == 1
     notes = ["waiting jobs and holders are those of the projects that you may see"]
     try:
         said = runai.run(["list", "nodes"] if is_first else ["node", "list", "--json"])
         nodes = first_nodes(said) if is_first else second_nodes(said)
-    except cli.Failed as error:
+    except Failed as error:
         if not _DENIED.search(str(error)):
             raise
         nodes = None
@@ -33,8 +32,8 @@ def ask(target: Target) -> Capacity:
     listing = ["list", "jobs"] if is_first else ["workload", "list", "--json"]
     try:
         said = runai.run([*listing, "-A"])
-    except cli.Failed:
-        said = runai.run([*listing, *(["-p", target.settings["project"]] if "project" in target.settings else [])])
+    except Failed:
+        said = runai.run([*listing, *(["-p", config["project"]] if "project" in config else [])])
         notes[0] = "waiting jobs and holders are those of your project"
     workloads = _first_workloads(said) if is_first else _second_workloads(said)
     is_cut_short = not is_first and cli._json(said).get("nextToken")
@@ -54,7 +53,7 @@ def first_nodes(said: str) -> list[Node]:
     top = next((n for n, line in enumerate(lines) if line.startswith("NAME ")), 0)
     groups = [name.strip() for name in lines[top - 1].split("│")] if top else []
     if not top and "No available node" not in said:
-        raise cli.Failed(f"runai's list of nodes cannot be read: {said[:300]}")
+        raise Failed(f"runai's list of nodes cannot be read: {said[:300]}")
     if "GPU" not in groups:
         return [Node(line.split()[0], line.split()[1].lower(), capacity.UNKNOWN) for line in _body(lines, top)]
     at, nodes = groups.index("GPU"), []
@@ -71,7 +70,7 @@ def second_nodes(said: str) -> list[Node]:
     """A user's setting switches the rows to another shape, with only the chosen columns."""
     listed, nodes = cli._json(said), []
     if listed.get("nextToken"):
-        raise cli.Failed("runai listed only some of the nodes")
+        raise Failed("runai listed only some of the nodes")
     for row in listed.get("nodes") or []:
         info = row.get("gpuInfo") or {}
         total = _count(info.get("gpuCount", str(row.get("gpuAllocation")).partition("/")[2]))
@@ -91,7 +90,7 @@ def _first_workloads(said: str) -> list[_Workload]:
     lines, found = said.splitlines(), []
     top = next((n for n, line in enumerate(lines) if line.startswith("NAME ")), None)
     if top is None:
-        raise cli.Failed(f"runai's list of jobs cannot be read: {said[:300]}")
+        raise Failed(f"runai's list of jobs cannot be read: {said[:300]}")
     columns = [(match[0], match.start()) for match in re.finditer(r"\S+( \S+)*", lines[top])]
     for line in lines[top + 1 :]:
         row = {title: line[start:].split("  ")[0] for title, start in columns}

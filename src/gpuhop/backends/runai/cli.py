@@ -1,62 +1,46 @@
 """The two generations of the `runai` command."""
 
+import contextlib
 import functools
 import json
 import math
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...remote.jobdir.spec import Settings
-from ...remote.system import login
+from ...remote.schedulers import runai
+from ...remote.schedulers.runai import Failed, LoggedOut, NoSuchWorkload
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
 from ...transport import Transport
 from ..pods.request import Mount
 
-_TIMEOUT_SECONDS = 120.0
 _SECONDS_TO_END = 20
-_LOGGED_OUT = re.compile(
-    r"not authenticated|not logged in|Authentication failed|token (has |is )?expired|runai login|Unauthorized", re.I
-)
-_MISSING = re.compile(r"workload not found|(job|workload|training|workspace)\b.*(not found|not exist)", re.I)
 _KIND, _WORKSPACE = ("training", "standard"), ("workspace",)
-
-
-class LoggedOut(GpuhopError):
-    pass
-
-
-class Failed(GpuhopError):
-    pass
 
 
 class Runai:
     def __init__(self, transport: Transport, config: Mapping[str, Any]) -> None:
         self._transport = transport
-        self._where = f" on {config['host']}" if "host" in config else ""
+        self.host: str | None = config.get("host")
         self._kinds: dict[str, tuple[str, ...]] = {}
         self._project = ["-p", config["project"]] if "project" in config else []
 
     @functools.cached_property
     def generation(self) -> int:
         """Both call themselves 2.x, so this goes by the shape of what they print."""
-        _, said = self._transport.call(login.run, ["runai", "version"], _TIMEOUT_SECONDS)
+        said = self._transport.call(runai.run, ["version"]).output
         if "runai-cli/" in said:
             return 2
         return 1 if "BuildDate" in said or "--gpu-devices-request" not in self._help else 2
 
     @functools.cached_property
     def _help(self) -> str:
-        return self._transport.call(login.run, ["runai", *_KIND, "submit", "--help"], _TIMEOUT_SECONDS)[1]
+        return self._transport.call(runai.run, [*_KIND, "submit", "--help"]).output
 
     def run(self, arguments: Sequence[str]) -> str:
-        code, said = self._transport.call(login.run, ["runai", *arguments], _TIMEOUT_SECONDS)
-        if code and _LOGGED_OUT.search(said):
-            raise LoggedOut(f"your Run:ai login is missing or has expired. Run `runai login`{self._where}")
-        if code:
-            raise Failed(f"runai says: {said[-1500:]}")
-        return said
+        """Run `runai`, and return what it printed. Raise `Failed` if it fails."""
+        return self._transport.call(runai.output_of, arguments, self.host)
 
     def submit_arguments(
         self, name: str, image: str, settings: Settings, mounts: list[Mount], as_user: bool, command: list[str]
@@ -67,6 +51,10 @@ class Runai:
         flags += ["--interactive"] * (settings.is_shell and self.generation == 1)
         self._kinds[name] = _WORKSPACE if settings.is_shell else _KIND
         return [*self._verb(name, "submit"), name, *self._project, "-i", image, *flags, "--command", "--", *command]
+
+    def describe_arguments(self, name: str) -> list[str]:
+        """Return the arguments that describe a workload which `submit_arguments` has just named."""
+        return [*self._verb(name, "describe", "job"), name, *self._project, "-o", "json"]
 
     def phases(self) -> dict[str, str]:
         """Of our workloads, by name, in lower case. Some releases list only the first 50."""
@@ -82,23 +70,20 @@ class Runai:
         """None if there is no such workload."""
         try:
             return _json(self._ask_about(name, ["describe", "job"], "-o", "json"))
-        except Failed as error:
-            if _MISSING.search(str(error)):
-                return None
-            raise
+        except NoSuchWorkload:
+            return None
 
-    def last_words(self, name: str) -> str:
+    def log_tail(self, name: str) -> str:
         try:
             return "".join(self._ask_about(name, ["logs"], "--tail", "5").splitlines()[-1:])
+        except LoggedOut:
+            raise
         except Failed:
             return ""
 
     def delete(self, name: str) -> None:
-        try:
+        with contextlib.suppress(NoSuchWorkload):
             self._ask_about(name, ["delete", "job"])
-        except Failed as error:
-            if not _MISSING.search(str(error)):
-                raise
 
     def forwarder(self, name: str) -> list[str]:
         """It lacks only LOCAL:REMOTE."""
@@ -109,8 +94,8 @@ class Runai:
         """The second generation has a command for each kind of workload, which finds no other."""
         try:
             return self.run([*self._verb(name, *verb), name, *self._project, *flags])
-        except Failed as error:
-            if self.generation == 1 or name in self._kinds or not _MISSING.search(str(error)):
+        except NoSuchWorkload:
+            if self.generation == 1 or name in self._kinds:
                 raise
         said = self.run([*_WORKSPACE, verb[0], name, *self._project, *flags])
         self._kinds[name] = _WORKSPACE

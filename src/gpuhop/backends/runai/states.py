@@ -1,74 +1,88 @@
-"""From what Run:ai and the job folder say to the state of a shard. Run:ai gives no exit codes."""
+"""These functions decide a shard's state from what Run:ai and the job folder say. Run:ai gives no exit codes."""
 
 import re
 
+from ...remote.jobdir.result import RUNNING, STARTING, Outcome
+from ...remote.jobdir.shard_state import ShardState
+from ...remote.schedulers.runai import RunaiShard, Workload
 from ...remote.system import formatting
-from ...remote.system.files import Json
-from ..state import NOT_SEEN_YET, Outcome, weigh
+from ...remote.system.causes import Cause
+from .. import state
 
 ENDED = ("succeeded", "completed", "failed", "deleted", "timedout", "stopped", "error", "oomkilled", "evicted")
 
 _BAD_IMAGE = re.compile(r"ImagePullBackOff|ErrImageNeverPull|InvalidImageName|Back-off pulling image", re.I)
 
 
-def is_unsettled(shard: Json) -> bool:
-    """Whether Run:ai has anything to add."""
-    summary = shard["summary"] or {}
-    return bool(shard["submission"] and not shard["saved"] and (not summary.get("ended") or summary.get("requeue")))
+def has_final_result(shard: ShardState) -> bool:
+    return shard.result is not None and not shard.asks_for_requeue
 
 
-def is_working(shard: Json) -> bool:
-    return bool(shard["summary"] and not shard["summary"]["ended"] and not shard["saved"])
+def is_unsettled(shard: RunaiShard) -> bool:
+    """Tell whether Run:ai may have anything to add."""
+    return bool(shard.state.submission and not shard.saved and not has_final_result(shard.state))
 
 
-def is_over(workload: Json) -> bool:
-    return bool(workload) and (workload["phase"] in ENDED or _has_bad_image(workload))
+def is_working(shard: RunaiShard) -> bool:
+    return bool(shard.state.summary and not shard.state.result and not shard.saved)
 
 
-def judge(shard: Json, outage: str | None) -> Outcome:
-    """`outage` is runai's error, if it gave no answer."""
-    return _judge(shard, shard["workload"] or {}, outage)._replace(
-        native_id=shard["name"] if shard["submission"] else None
-    )
+def is_over(workload: Workload | None) -> bool:
+    return workload is not None and (workload.phase in ENDED or _has_bad_image(workload))
 
 
-def _judge(shard: Json, workload: Json, outage: str | None) -> Outcome:
-    summary = shard["summary"] or {}
-    if summary.get("ended") and not summary.get("requeue"):
-        return _ending(shard, {})
-    if workload and not is_over(workload):
-        if is_working(shard) and workload["phase"] in ("running", "degraded", "updating", "terminating"):
-            return Outcome("running", None)
-        if workload["phase"] == "running" or (is_working(shard) and workload["phase"] == "initializing"):
-            return Outcome("queued", "starting")
-        again, why = "requeued; " * shard["started"], f": {workload['detail']}" * bool(workload["detail"])
-        return Outcome("queued", f"{again}Run:ai says {workload['phase']}{why}")
-    if not workload and outage and shard["submission"]:
-        return Outcome("unknown", outage)
-    if not workload and not shard["cancelled"] and not shard["started"] and shard["is_new"]:
-        return Outcome("queued", "starting")
-    return _ending(shard, workload)
+def outcome_of(shard: RunaiShard, workload: Workload | None, outage: str | None) -> Outcome:
+    """Return the state of a shard. `outage` is runai's error, if it gave no answer."""
+    own = shard.state
+    if has_final_result(own):
+        outcome = _of_ended(own, None)
+    elif workload and not is_over(workload):
+        outcome = _of_live(shard, workload)
+    elif not workload and outage and own.submission:
+        outcome = Outcome("unknown", outage)
+    elif not workload and not own.is_cancelled and not own.has_started and shard.is_new:
+        outcome = STARTING
+    else:
+        outcome = _of_ended(own, workload)
+    return outcome._replace(native_id=own.name if own.submission else None)
 
 
-def _ending(shard: Json, workload: Json) -> Outcome:
-    theirs = None
-    if _has_bad_image(workload):
-        theirs = Outcome("failed", f"its image cannot be pulled: {workload['detail'] or workload['phase']}")
-    elif workload.get("is_oom") or workload.get("phase") == "oomkilled":
-        theirs = Outcome("oom", formatting.OUT_OF_MEMORY)
-    elif workload.get("phase") == "timedout":
-        theirs = Outcome("timeout", "Run:ai ended it at the project's time limit")
-    if settled := weigh(shard, theirs, True, ""):
-        return settled
-    said = shard.get("last_words") or workload.get("said") or workload.get("detail")
-    if workload.get("phase") in ("succeeded", "completed"):
-        return Outcome("lost", NOT_SEEN_YET)
-    if shard["started"]:
-        return Outcome("lost", "its pod ended and left no result" + f": {said}" * bool(said))
+def _of_live(shard: RunaiShard, workload: Workload) -> Outcome:
+    if is_working(shard) and workload.phase in ("running", "degraded", "updating", "terminating"):
+        return RUNNING
+    if workload.phase == "running" or (is_working(shard) and workload.phase == "initializing"):
+        return STARTING
+    reason = f"Run:ai says {workload.phase}"
+    if workload.detail:
+        reason += f": {workload.detail}"
+    return Outcome("queued", f"requeued; {reason}" if shard.state.has_started else reason)
+
+
+def _of_ended(shard: ShardState, workload: Workload | None) -> Outcome:
+    output, without_runner = shard.log_tail, Outcome("lost", "Run:ai does not know it, and it never started")
     if workload:
-        return Outcome("failed", f"the runner did not start: {said or 'can the pods see the root of the target?'}")
-    return Outcome("lost", "Run:ai does not know it, and it never started")
+        output = output or workload.said or workload.detail
+        hint = "can the pods see the root of the target?"
+        without_runner = state.with_output("failed", "the runner did not start", output or hint)
+    ending = state.Ending(
+        without_runner,
+        failure=_failure(workload) if workload else None,
+        has_succeeded=workload is not None and workload.phase in ("succeeded", "completed"),
+        output=output,
+        vanished="its pod ended",
+    )
+    return state.of_ended(shard, ending, is_run=True)
 
 
-def _has_bad_image(workload: Json) -> bool:
-    return bool(_BAD_IMAGE.search(f"{workload.get('phase')} {workload.get('detail')}"))
+def _failure(workload: Workload) -> Outcome | None:
+    if _has_bad_image(workload):
+        return Outcome("failed", f"its image cannot be pulled: {workload.detail or workload.phase}", Cause.IMAGE_PULL)
+    if workload.is_oom or workload.phase == "oomkilled":
+        return Outcome("oom", formatting.OUT_OF_MEMORY)
+    if workload.phase == "timedout":
+        return Outcome("timeout", "Run:ai ended it at the project's time limit")
+    return None
+
+
+def _has_bad_image(workload: Workload) -> bool:
+    return bool(_BAD_IMAGE.search(f"{workload.phase} {workload.detail}"))

@@ -7,7 +7,6 @@ from typing import NoReturn
 import click
 
 from ... import backends
-from ...config import load
 from ...config.paths import project_root
 from ...jobs.create import workspace
 from ...model import parsers
@@ -18,6 +17,7 @@ from ...remote.host import preflight
 from ...remote.system import formatting
 from ...remote.system.errors import GpuhopError
 from ...ui import output
+from ...ui.confirm import confirm_plan
 from ..arguments import Parsed, complete_from_config, json_option
 
 
@@ -43,9 +43,9 @@ def check(paths: tuple[str, ...], on: str | None, deep: bool, allow: tuple[str, 
     if paths and on in (None, "local"):
         found = preflight.trees(list(paths), deep)
     else:
-        target = load.load(os.getcwd()).target(on or "local")
+        target = backends.load_config().target(on or "local")
         found = [] if paths else preflight.trees([os.path.relpath(project_root(os.getcwd()))], deep)
-        found += [Finding(*each) for each in _on(target, list(paths), deep, yes)]
+        found += _on(target, list(paths), deep, yes)
     conclude([each for each in found if each.code not in allow], as_json)
 
 
@@ -61,12 +61,12 @@ def conclude(found: list[Finding], as_json: bool) -> NoReturn:
 
 def _on(target: Target, typed: list[str], deep: bool, yes: bool) -> list[Finding]:
     backend = backends.connect(target)
-    if backend.is_mirrored or (backend.runs_pods and not typed):
+    if backend.kind.is_mirrored or (backend.kind.runs_pods and not typed):
         from ...jobs.create import probe_job
 
         if deep and typed:
             raise GpuhopError(f"--deep cannot be honoured on {target.name}, whose files only a pod can see")
-        with probe_job.run(target, {"data": typed}, yes) as (handle, status):
+        with probe_job.run(target, {"data": typed}, yes, confirm_plan) as (handle, status):
             return handle.findings(status)
     call = backend.transport.call
     if typed:

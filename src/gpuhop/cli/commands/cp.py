@@ -11,6 +11,7 @@ import click
 from ...features.copy import endpoints
 from ...features.copy.copy import Copy, Tally
 from ...model import parsers
+from ...model.log import log
 from ...remote.system import formatting
 from ...ui import output
 from ..arguments import json_option
@@ -65,8 +66,6 @@ def _bar() -> Iterator[Callable[[int, int], None]]:
     from rich import progress
     from rich.console import Console
 
-    from ...model import notices
-
     console = Console(stderr=True, highlight=False)
     columns = progress.BarColumn(), progress.TaskProgressColumn(), progress.DownloadColumn()
     speed = progress.TransferSpeedColumn(), progress.TimeRemainingColumn()
@@ -77,15 +76,18 @@ def _bar() -> Iterator[Callable[[int, int], None]]:
         bar.update(task, completed=done, total=total)
         bar.start()
 
-    def make_way(message: str) -> None:
+    def stop_bar(record: object = None) -> bool:
+        """Clear the bar. As a filter of the logger, this runs before each message, and lets it through."""
         if bar.live.is_started:
             bar.stop()
+        return True
 
-    notices.listeners.insert(0, make_way)
+    log.addFilter(stop_bar)
     try:
         yield show
     finally:
-        make_way("")
+        log.removeFilter(stop_bar)
+        stop_bar()
 
 
 def _report(tally: Tally) -> None:

@@ -5,7 +5,6 @@ import os
 import click
 
 from ... import backends
-from ...config import load
 from ...features.why import environment
 from ...features.why.environment_diff import Environment, differences, render
 from ...jobs import records
@@ -13,6 +12,7 @@ from ...jobs.handle import JobHandle
 from ...model.target import Target
 from ...remote.system.errors import GpuhopError
 from ...ui import output
+from ...ui.confirm import confirm_plan
 from ..arguments import complete_from_config, json_option
 
 
@@ -39,7 +39,7 @@ def env(words: tuple[str, ...], on: str | None, with_cpu: bool, yes: bool, as_js
         _show_differences(words[1], words[2], with_cpu, yes, as_json)
         return
     if on or not (words or records.newest_first()):
-        found = _of_target(load.load(os.getcwd()).target(on or "local"), yes)
+        found = _of_target(backends.load_config().target(on or "local"), yes)
     else:
         found = environment.of_job(JobHandle(records.find(words[0] if words else None)))
     if as_json:
@@ -62,7 +62,7 @@ def _show_differences(a: str, b: str, with_cpu: bool, yes: bool, as_json: bool) 
 def _find(word: str, yes: bool) -> Environment:
     if word == "-" or (os.path.exists(word) and not os.path.isdir(word)):
         return environment.of_file(word)
-    targets = load.load(os.getcwd()).targets
+    targets = backends.load_config().targets
     if word in targets:
         return _of_target(targets[word], yes)
     try:
@@ -73,9 +73,9 @@ def _find(word: str, yes: bool) -> Environment:
 
 
 def _of_target(target: Target, yes: bool) -> Environment:
-    if not backends.connect(target).runs_pods:
+    if not backends.connect(target).kind.runs_pods:
         return environment.of_machine(target)
     from ...jobs.create import probe_job
 
-    with probe_job.run(target, {}, yes) as (handle, _):
+    with probe_job.run(target, {}, yes, confirm_plan) as (handle, _):
         return environment.of_job(handle)

@@ -55,7 +55,7 @@ def forward(job: str, ports: tuple[list[int], ...], node: int, sshd: bool, as_js
         sys.exit(2)
     if as_json:
         output.show_json([{"service": t.service, "port": t.port, "local": t.local, "url": t.url} for t in wanted])
-    for status in handle.watch(lambda event: None, lambda status: None):
+    for status in handle.watch():
         opened.tend(status)
     output.say(summary.headline(status))
 
@@ -84,7 +84,7 @@ def await_entry(connection: AttachConnection) -> None:
     """For a job that this command did not start."""
     handle = connection.handle
     view = views.View(handle, write_setup=lambda data: None)
-    for status in handle.watch(lambda event: None, lambda status: None):
+    for status in handle.watch():
         if status.has_ended:
             raise GpuhopError(f"{summary.headline(status)}, so it cannot be entered")
         if status.shards:

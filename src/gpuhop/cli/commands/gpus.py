@@ -3,25 +3,25 @@
 import contextlib
 import functools
 import math
-import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
 
 import click
 
-from ...config import load
+from ... import backends
+from ...backends import kinds
 from ...features.capacity import query
 from ...features.capacity.query import Answers
-from ...model import capacity, parsers
-from ...model.capacity import Capacity, Gpus, Holder
+from ...model import parsers
 from ...model.target import Target
+from ...remote.gpus import capacity
+from ...remote.gpus.capacity import Capacity, Gpus, Holder
 from ...remote.system import formatting
 from ...ui import output
 from ..arguments import Parsed, complete_from_config, json_option
 
 _EVERY_SECONDS = 15.0
-_RENTED = ("runpod", "modal")
 
 
 def _seconds(text: str) -> float:
@@ -56,8 +56,8 @@ def gpus(on: str | None, watch: bool, every: float | None, timeout: float, as_js
     """
     if every and not watch:
         raise click.UsageError("--every is the pause of --watch. Add that.")
-    known = load.load(os.getcwd())
-    targets = sorted(known.targets.values(), key=lambda t: t.kind in _RENTED) if on is None else [known.target(on)]
+    known = backends.load_config()
+    targets = sorted(known.targets.values(), key=lambda t: kinds.of(t).charges) if on is None else [known.target(on)]
     every = (every or _EVERY_SECONDS) if watch else None
     screen = _Screen() if sys.stdout.isatty() and not as_json else None
     aside = screen.aside if screen else contextlib.nullcontext

@@ -4,7 +4,8 @@ import os
 
 import click
 
-from ...features.image import destination, engine, reference
+from ... import backends
+from ...features.image import engine, reference
 from ...model import parsers
 from ...ui import output
 from ..arguments import Parsed, complete_from_config, json_option
@@ -46,7 +47,7 @@ def init(file: str) -> None:
     "--build-arg", metavar="NAME=VALUE", multiple=True, type=Parsed(parsers.assignment), help="A value for an ARG."
 )
 @click.option(
-    "--platform", metavar="PLATFORM", type=Parsed(destination.architecture), help="In place of the target's own."
+    "--platform", metavar="PLATFORM", type=Parsed(engine.parse_architecture), help="In place of the target's own."
 )
 @click.option("--engine", "wanted", type=click.Choice(engine.NAMES), help="The default is the first that works.")
 @json_option
@@ -68,10 +69,9 @@ def build(
       gpuhop image build --on stat -t registry.example.edu/me/base:1
       gpuhop run --on stat --image "$(gpuhop image build --on stat -t me/base)" -- uv run train.py
     """
-    from ...config import load
     from ...features.image import build
 
-    loaded = load.load(os.getcwd())
+    loaded = backends.load_config()
     chosen = on or loaded.defaults.get("on")
     target, context = loaded.target(chosen or "local"), os.path.abspath(context)
     file = os.path.abspath(file or build.find_dockerfile(context))

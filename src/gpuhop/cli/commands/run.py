@@ -1,24 +1,21 @@
 """`run`, `sweep` and `resume`."""
 
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
 from ...jobs import records
 from ...jobs.handle import JobHandle
-from ...jobs.submit import PlannedStage
 from ...model import parsers
 from ...model.options import Options
-from ...remote.system import formatting
 from ...ui import output
+from ...ui.confirm import confirm_plan
 from .. import foreground
 from ..arguments import Parsed, complete_from_config, given, job_argument, job_options
 
 if TYPE_CHECKING:
     from ...jobs.create.draft import Draft
-    from ...jobs.create.sources import Maker
 
 named_job = click.option(
     "--job", "named", metavar="NAME", help="A named job of gpuhop.toml.", shell_complete=complete_from_config("jobs")
@@ -82,71 +79,55 @@ def resume(job: str, tasks: tuple[int, ...], force: bool, **flags: Any) -> None:
       gpuhop resume train
       gpuhop resume train --task 17 --task-time 2h -e DEBUG=1
     """
+    from ...jobs.create.resume import plan_resume, submit_resume
+
     options = given(flags)
     handle = JobHandle(records.find(job))
-    planned = handle.plan_resume(options, tasks, force, output.warn)
+    planned = plan_resume(handle, options, tasks, force, output.warn)
     if planned is None:
         output.say(f"job {handle.record.id} has succeeded, so there is nothing to resume")
         foreground.detach(handle, options.get("json", False))
-    confirm(planned, options)
+    confirm_plan(planned, options.get("yes", False))
     output.say(f"resuming job {handle.record.id} ({handle.record.name})")
     if planned[-1].plan.submission.settings.is_shell:
         output.say(f"to enter it: gpuhop shell {handle.record.id}")
         options["detach"] = True
-    submit_and_attend(handle, options, lambda: handle.resume(planned, force, output.say))
+    with foreground.cancel_on_ctrl_c(handle, options.get("json", False)):
+        submit_resume(handle, planned, force)
+    follow_or_detach(handle, options)
 
 
 def _start(kind: str, named: str | None, command: tuple[str, ...], flags: dict[str, Any]) -> None:
-    draft = draft_and_confirm(kind, named, {**flags, "command": list(command)} if command else flags)
-    submit_and_attend(draft.handle, draft.options, lambda: submit_and_announce(draft))
+    draft = draft_or_dry_run(kind, named, {**flags, "command": list(command)} if command else flags)
+    follow_or_detach(submit_draft(draft), draft.options)
 
 
-def draft_and_confirm(kind: str, named: str | None, flags: Options, make: "Maker | None" = None) -> "Draft":
-    """A dry run ends here."""
-    from ...jobs.create import draft as submit
+def draft_or_dry_run(kind: str, named: str | None, flags: Options) -> "Draft":
+    """Return the checked draft of a job, or for --dry-run print it and exit."""
+    from ...jobs.create.draft import create_draft
 
-    draft = submit.prepare(kind, named, flags, output.warn, make=make)
+    draft = create_draft(kind, named, flags, output.warn)
     if draft.options.get("dry-run"):
         from ...ui import dry_run
 
         dry_run.show(draft)
         sys.exit(0)
-    confirm(draft.planned, draft.options)
     return draft
 
 
-def submit_and_announce(draft: "Draft") -> None:
-    from ...jobs.create import draft as submit
+def submit_draft(draft: "Draft") -> JobHandle:
+    from ...jobs.submit import submit
 
-    submit.submit(draft, output.say)
-    job, target = draft.job, draft.handle.record.target
-    where = "" if target.kind == "local" else f" on {target.name}"
-    detail = f": {formatting.count(job.total, 'task')}; {draft.plan.description}" if job.kind == "sweep" else ""
-    output.say(f"job {job.id} ({job.name}){where}{detail}")
+    with foreground.cancel_on_ctrl_c(draft.handle, draft.options.get("json", False)):
+        submit(draft, confirm_plan)
+    return draft.handle
 
 
-def confirm(planned: list[PlannedStage], options: Options) -> None:
-    if planned[-1].plan.rate:
-        from ...ui import confirm as bill
-
-        bill.confirm(planned, options.get("yes", False))
-
-
-def submit_or_give_up(handle: JobHandle, as_json: bool, submit: Callable[[], None]) -> None:
-    try:
-        submit()
-    except KeyboardInterrupt:
-        if not records.exists(handle.record):
-            raise
-        foreground.interrupted(handle, as_json)
-
-
-def submit_and_attend(handle: JobHandle, options: Options, submit: Callable[[], None]) -> NoReturn:
+def follow_or_detach(handle: JobHandle, options: Options) -> NoReturn:
     as_json, detaches = options.get("json", False), options.get("detach", False)
     serves = any(map(options.get, ("port", "tensorboard", "jupyter")))
-    submit_or_give_up(handle, as_json, submit)
     if detaches and serves:
-        output.say(f"to bring its ports here: gpuhop forward {handle.record.id}")
+        output.say(f"to forward its ports: gpuhop forward {handle.record.id}")
     if detaches and "check" not in handle.record.stages:
         foreground.detach(handle, as_json)
     if serves and not detaches:
@@ -154,5 +135,5 @@ def submit_and_attend(handle: JobHandle, options: Options, submit: Callable[[], 
         from . import forward
 
         opened = forward.asked_for(AttachConnection(handle), options, owns_stdout=False)
-        foreground.follow(handle, as_json, is_owner=True, tend=opened.tend)
+        foreground.follow(handle, as_json, is_owner=True, on_status=opened.tend)
     foreground.follow(handle, as_json, is_owner=True, only_past_checks=detaches)

@@ -73,14 +73,14 @@ def shell(job: str | None, command: list[str], syncs: bool, node: int, named: st
 
 
 def _start(named: str | None, flags: dict[str, Any], command: list[str]) -> NoReturn:
-    draft = run.draft_and_confirm("shell", named, flags)
+    draft = run.draft_or_dry_run("shell", named, flags)
     handle, options = draft.handle, draft.options
     as_json, stays = options.get("json", False), options.get("detach", False)
     enters = not stays or bool(command) or (terminal.is_present() and not as_json)
     if not (enters or options.get("ssh")):
-        run.submit_and_attend(handle, options, lambda: run.submit_and_announce(draft))
+        run.follow_or_detach(run.submit_draft(draft), options)
     connection = AttachConnection(handle)
-    run.submit_or_give_up(handle, as_json, lambda: run.submit_and_announce(draft))
+    run.submit_draft(draft)
     try:
         foreground.follow_until(handle, as_json, connection.try_to_open)
         _visit(connection, options, command, enters, ends_job=not stays)
@@ -98,7 +98,7 @@ def _visit(
         if not ends_job:
             raise
         foreground.interrupted(handle, False)
-        foreground.see_out(handle)
+        foreground.wait_quietly(handle)
         raise
 
 
@@ -120,7 +120,7 @@ def _serve(
         sys.exit(2)
     if only_serves:
         output.say(f"there is no terminal, so this serves until {'the job ends, or ' * (not ends_job)}Ctrl-C")
-        foreground.follow(handle, False, is_owner=ends_job, tend=opened.tend)
+        foreground.follow(handle, False, is_owner=ends_job, on_status=opened.tend)
     request = {"wants": "program", "argv": command, "ends_job": ends_job}
     _leave(connection, terminal.attend(connection, request, terminal.is_present()), ends_job, is_quiet=bool(command))
 
@@ -130,7 +130,7 @@ def _leave(connection: AttachConnection, code: int | None, ends_job: bool, is_qu
     is_ending = ends_job if code is not None else bool(connection.multiplexer and connection.multiplexer.has_heard_bye)
     connection.close()
     if is_ending or (code is None and handle.status_or_unknown().has_ended):
-        job_code = foreground.see_out(handle)
+        job_code = foreground.wait_quietly(handle)
         sys.exit((job_code or _CUT_OFF_EXIT) if code is None else code or job_code)
     if code is None:
         output.say(

@@ -1,7 +1,6 @@
 """`ls` and `status`."""
 
 import itertools
-import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -9,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ... import backends
+from ...backends import kinds
 from ...jobs import records
 from ...jobs.query import adopt, statuses
 from ...model.status import Status
@@ -70,10 +71,9 @@ def ls(everything: bool, on: str | None, as_json: bool) -> None:
 
 
 def _jobs_on(name: str) -> list[Status]:
-    from ...config import load
 
     known = records.newest_first(output.warn)
-    targets = load.load(os.getcwd())
+    targets = backends.load_config()
     if name in targets.targets or not any(record.target.name == name for record in known):
         try:
             adopt(targets.target(name), known)
@@ -89,7 +89,7 @@ def _job_row(status: Status) -> tuple[str, ...]:
         record.name,
         record.target.name,
         status.state,
-        f"{status.tasks['succeeded']}/{status.tasks['total']}",
+        f"{status.tasks.succeeded}/{status.tasks.total}",
         _time(status.seconds),
         "-" if status.cost is None else f"${status.cost:,.2f}",
         time.strftime("%b %d %H:%M", time.localtime(record.created)),
@@ -139,9 +139,9 @@ def _heading(handle: "JobHandle", status: Status) -> list[str]:
         ("time:", _time(status.seconds)),
         ("folder:", record.folder),
     ]
-    is_box = record.target.kind in ("local", "ssh")
-    if status.native_id and not is_box:
-        rows.insert(1, ("slurm:" if record.target.kind == "slurm" else "pod:", status.native_id))
+    id_label = kinds.of(record.target).id_label
+    if status.native_id and id_label:
+        rows.insert(1, (f"{id_label}:", status.native_id))
     if status.cost is not None:
         so_far = f" so far, at {formatting.money(status.rate)} an hour" * bool(status.rate)
         rows.insert(-1, ("cost:", formatting.money(status.cost) + so_far))
@@ -151,7 +151,7 @@ def _heading(handle: "JobHandle", status: Status) -> list[str]:
         rows.insert(
             -1, (f"{stage.record.name}:", stage.state + f": {output.one_line(stage.reason or '')}" * bool(stage.reason))
         )
-    if status.state == "lost" and status.starts and is_box:
+    if status.state == "lost" and status.starts and not kinds.of(record.target).has_queue:
         rows.append(("note:", "interrupted tasks may still be running; `resume`, `cancel` and `rm` end them"))
     return [f"{name:<9}{value}" for name, value in rows] + [""]
 

@@ -1,15 +1,16 @@
 """`target add`, `ls`, `check` and `rm`."""
 
-import os
 import re
 import sys
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from ... import backends
+from ...backends import kinds
 from ...model import parsers
 from ...model.parsers import show_size
-from ...model.target import DEFAULT_ROOT, KINDS, POD_KINDS, SETTINGS
+from ...model.target import DEFAULT_ROOT
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
 from ...ui import output
@@ -17,6 +18,7 @@ from ..arguments import Function, complete_from_config, json_option
 
 if TYPE_CHECKING:
     from ...features.targets import Step
+    from ...remote.host.discovery import Machine
 
 _complete_name = complete_from_config("targets")
 
@@ -32,10 +34,10 @@ def target() -> None:
 
 
 def _setting_options(function: Function) -> Function:
-    for setting in reversed(SETTINGS.values()):
+    for setting in reversed(kinds.all_settings()):
         flag = "--" + setting.name.replace("_", "-")
-        kinds = {parsers.duration: "DURATION", parsers.time_limit: "DURATION", parsers.size: "SIZE"}
-        metavar = next((name for parse, name in kinds.items() if parse is setting.parse), None)
+        metavars = {parsers.duration: "DURATION", parsers.time_limit: "DURATION", parsers.size: "SIZE"}
+        metavar = next((name for parse, name in metavars.items() if parse is setting.parse), None)
         flags = [flag, flag[:-1]] if setting.repeats and flag.endswith("s") else [flag]
         function = click.option(*flags, setting.name, multiple=setting.repeats, metavar=metavar, help=setting.help)(
             function
@@ -47,7 +49,9 @@ def _setting_options(function: Function) -> Function:
 @click.argument("name")
 @click.argument("address", metavar="[[USER@]HOST]", required=False)
 @click.option(
-    "--kind", type=click.Choice([kind for kind in KINDS if kind != "local"]), help="Found by itself if left out."
+    "--kind",
+    type=click.Choice([name for name, kind in kinds.KINDS.items() if not kind.is_local]),
+    help="Found by itself if left out.",
 )
 @_setting_options
 @click.option("-y", "--yes", is_flag=True, help="Replace a target of the same name.")
@@ -64,12 +68,12 @@ def add(name: str, address: str | None, yes: bool, as_json: bool, **flags: Any) 
     """
     import shlex
 
-    from ...config import load, paths
+    from ...config import paths
     from ...features import targets
 
     if name == "local" or not re.fullmatch(r"\w[\w.-]*", name):
         raise GpuhopError("a target's name is made of letters, digits, dots and dashes, and is not `local`")
-    if name in load.load(os.getcwd()).targets and not yes:
+    if name in backends.load_config().targets and not yes:
         raise GpuhopError(f"there is already a target '{name}'. Add -y to replace it, or edit {paths.user_config()}")
     if address and flags["host"] not in (None, address):
         raise click.UsageError("The host is given twice.")
@@ -80,32 +84,51 @@ def add(name: str, address: str | None, yes: bool, as_json: bool, **flags: Any) 
         typed["ssh_args"] = [
             w for text in typed["ssh_args"] for w in (shlex.split(text) if text[:1] == "-" else [text])
         ]
-    table, facts = targets.discover(name, typed)
+    table, machine = targets.discover(name, typed)
     targets.write(name, table)
-    steps = [] if facts else list(targets.check(targets.validate(name, table)))
+    steps = [] if machine else list(targets.check(targets.validate(name, table)))
     if as_json:
-        output.show_json({"name": name, **table, "found": facts or {"steps": [step._asdict() for step in steps]}})
+        output.show_json(
+            {
+                "name": name,
+                **table,
+                "found": _as_json(machine) if machine else {"steps": [step._asdict() for step in steps]},
+            }
+        )
     else:
-        output.show(_describe(facts) if facts else [_describe_step(name, step) for step in steps])
+        output.show(_describe(machine) if machine else [_describe_step(name, step) for step in steps])
         output.show(["", f"[targets.{name}]"] + [f"{key} = {_toml(v)}" for key, v in table.items()])
     output.say(f"added {name} to {paths.user_config()}. Next: gpuhop target check {name}")
 
 
-def _describe(facts: Json) -> list[str]:
-    rows = [("host:", facts["host"]), ("python:", facts["python"])]
-    rows += [("GPUs:", facts["gpus"])] if "gpus" in facts else []
-    for partition in facts.get("partitions", []):
-        gpus = "GPUs " + ", ".join(partition["gpus"]) if partition["gpus"] else "no GPUs"
-        rows.append(
-            (
-                "partition:",
-                f"{partition['name']}{' (default)' * partition['default']}: {gpus}; up to {partition['time']}",
-            )
-        )
-    rows += [("accounts:", ", ".join(facts["accounts"]))] if facts.get("accounts") else []
-    rows.append(("containers:", ", ".join(facts["runtimes"]) or "none found"))
-    rows += [("folder:", f"{folder['path']}: {show_size(folder['free'])} free") for folder in facts["folders"]]
+def _describe(machine: "Machine") -> list[str]:
+    rows = [("host:", machine.host), ("python:", machine.python)]
+    if machine.gpus:
+        rows.append(("GPUs:", machine.gpus))
+    for partition in machine.site.partitions if machine.site else []:
+        name = f"{partition.name} (default)" if partition.default else partition.name
+        gpus = "GPUs " + ", ".join(partition.gpus) if partition.gpus else "no GPUs"
+        rows.append(("partition:", f"{name}: {gpus}; up to {partition.time}"))
+    if machine.site and machine.site.accounts:
+        rows.append(("accounts:", ", ".join(machine.site.accounts)))
+    rows.append(("containers:", ", ".join(machine.runtimes) or "none found"))
+    rows += [("folder:", f"{folder.path}: {show_size(folder.free)} free") for folder in machine.folders]
     return [f"{name:<13}{value}" for name, value in rows]
+
+
+def _as_json(machine: "Machine") -> Json:
+    found: Json = {
+        "host": machine.host,
+        "python": machine.python,
+        "has_slurm": machine.scheduler == "slurm",
+        "runtimes": machine.runtimes,
+        "folders": [folder._asdict() for folder in machine.folders],
+    }
+    if machine.site:
+        found.update(partitions=[each._asdict() for each in machine.site.partitions], accounts=machine.site.accounts)
+    if machine.gpus:
+        found["gpus"] = machine.gpus
+    return found
 
 
 def _describe_step(target: str, step: "Step") -> str:
@@ -128,9 +151,8 @@ def list_targets(as_json: bool) -> None:
     Example:
       gpuhop target ls
     """
-    from ...config import load
 
-    known = load.load(os.getcwd()).targets.values()
+    known = backends.load_config().targets.values()
     if as_json:
         output.show_json([{"name": each.name, "kind": each.kind, **each.settings} for each in known])
         return
@@ -139,7 +161,7 @@ def list_targets(as_json: bool) -> None:
             t.name,
             t.kind,
             t.settings.get("host", "-"),
-            t.settings.get("root", "-" if t.kind in POD_KINDS else DEFAULT_ROOT),
+            t.settings.get("root", "-" if kinds.of(t).runs_pods else DEFAULT_ROOT),
         )
         for t in known
     ]
@@ -156,10 +178,9 @@ def check(names: tuple[str, ...], as_json: bool) -> None:
     Example:
       gpuhop target check stat
     """
-    from ...config import load
     from ...features import targets
 
-    configured = load.load(os.getcwd())
+    configured = backends.load_config()
     steps = []
     for each in [configured.target(name) for name in names or configured.targets]:
         for step in targets.check(each):
@@ -182,10 +203,9 @@ def remove_target(name: str, yes: bool) -> None:
     Example:
       gpuhop target rm stat
     """
-    from ...config import load
     from ...features import targets
 
-    if load.load(os.getcwd()).target(name).kind == "local":
+    if kinds.of(backends.load_config().target(name)).is_local:
         raise GpuhopError("the target `local` is built in")
     targets.write(name, None)
     output.say(f"removed the target {name}")

@@ -43,7 +43,7 @@ class _View(views.OutputView):
 
     def __init__(self, handle: JobHandle) -> None:
         super().__init__(handle)
-        self._logs = LogStream(handle.folder, output.write_error, prefixed=False)
+        self._logs = LogStream(handle.store, output.write_error, prefixed=False)
 
 
 def _words(text: str) -> list[str]:
@@ -90,10 +90,10 @@ def timeit(
         raise click.UsageError("--setup is bash, as for `run`. Python goes after -s.")
     sources = [textwrap.dedent(statement) for statement in statements]
     command = timings.command(python, textwrap.dedent("\n".join(preamble)), sources, repeat, number)
-    draft = run.draft_and_confirm("run", None, {"name": "timeit", **_OFF, **given(flags), "command": command})
+    draft = run.draft_or_dry_run("run", None, {"name": "timeit", **_OFF, **given(flags), "command": command})
     handle, as_json = draft.handle, draft.options.get("json", False)
-    run.submit_or_give_up(handle, as_json, lambda: run.submit_and_announce(draft))
-    status = foreground.stay(handle, _View(handle), as_json)
+    run.submit_draft(draft)
+    status = foreground.follow_to_end(handle, _View(handle), as_json)
     if status.state != "succeeded":
         output.say(f"{summary.headline(status)}\nTo learn why: gpuhop why {handle.record.id}")
         if as_json:

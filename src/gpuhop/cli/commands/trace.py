@@ -9,10 +9,10 @@ import click
 from ...features.trace import summary
 from ...features.trace.diff import Difference
 from ...features.trace.profile import Profile, load
-from ...features.trace.tables import Table
 from ...model import parsers
 from ...remote.system.errors import GpuhopError
 from ...ui import output
+from ...ui.trace_tables import as_lines
 from ..arguments import Parsed, json_option
 
 _ROWS, _JSON_ROWS = 10, 5
@@ -72,20 +72,12 @@ def trace(
         _show_profile(found, top, as_json)
 
 
-def summary_lines(folder_or_file: str) -> list[str]:
-    """The verdict and a short summary, safe to print. Raises GpuhopError if there is no trace to read."""
-    profile = load(folder_or_file)
-    tables = [table for table in summary.tables(profile, 3) if table.title in ("GPUs", "Kernels", "Operators")]
-    warnings = [f"warning: {warning}" for warning in profile.warnings]
-    return _lines(summary.headline(profile) + warnings, tables)
-
-
 def _show_profile(profile: Profile, top: int | None, as_json: bool) -> None:
     _warn(profile.warnings)
     if as_json:
         output.show_json(summary.as_json(profile, top or _JSON_ROWS))
     else:
-        output.show(_lines(summary.headline(profile), summary.tables(profile, top or _ROWS)))
+        output.show(as_lines(summary.headline(profile), summary.tables(profile, top or _ROWS)))
 
 
 def _show_difference(difference: Difference, top: int | None, fail_above: float | None, as_json: bool) -> None:
@@ -93,7 +85,7 @@ def _show_difference(difference: Difference, top: int | None, fail_above: float 
     if as_json:
         output.show_json(difference.as_json())
     else:
-        output.show(_lines(difference.headline(), difference.tables(top or _ROWS)))
+        output.show(as_lines(difference.headline(), difference.tables(top or _ROWS)))
     if fail_above is not None and difference.percent > fail_above:
         output.say(f"the time changed by {difference.percent:+.2f}%, which is above --fail-above {fail_above:g}")
         sys.exit(1)
@@ -112,14 +104,6 @@ def _write_page(path: str, found: Profile | Difference, names: list[str]) -> Non
 def _warn(warnings: list[str]) -> None:
     for warning in warnings:
         output.warn(output.one_line(warning))
-
-
-def _lines(headline: list[str], tables: list[Table]) -> list[str]:
-    lines = list(map(output.one_line, headline))
-    for table in tables:
-        rows = [[output.one_line(cell.text) for cell in row] for row in table.rows]
-        lines += ["", *output.table([table.columns, *rows])]
-    return lines
 
 
 def _is_path(word: str | None) -> bool:

@@ -5,15 +5,13 @@ import sys
 
 import click
 
-from ...features.why import cudnn, lines, root_cause
+from ...features.why import lines, root_cause
 from ...model import parsers
-from ...remote.system import formatting
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
 from ...ui import output
+from ...ui.diagnosis import describe
 from ..arguments import Parsed, json_option
-
-_GROUPS_SHOWN = 10
 
 
 @click.command()
@@ -60,25 +58,3 @@ def _of_job(wanted: str | None, task: int | None) -> Json:
     if task is not None:
         handle.check_task(task)
     return job.as_json(handle, handle.status_or_unknown(), task)
-
-
-def describe(found: Json, with_evidence: bool = True) -> list[str]:
-    rows = []
-    for group in found.get("groups", [found])[:_GROUPS_SHOWN]:
-        tasks = group.get("tasks")
-        which = f"{formatting.count(len(tasks), 'task')} ({root_cause.spans(tasks)}): " if tasks else ""
-        rows.append(f"{which}{group['summary']} [{group['cause']}]")
-        rows += [f"  {each['line'] or '':>6} | {each['text']}" for each in group["evidence"] if with_evidence]
-        rows += [f"  Fix: {group['fix']}"] * (
-            group["cause"] != "none" or group["fix"] != root_cause.of_cause("none").fix
-        )
-    if len(found.get("groups", [])) > _GROUPS_SHOWN:
-        rows.append(f"and {len(found['groups']) - _GROUPS_SHOWN} more causes, which --json lists")
-    read = sum(len(group["tasks"]) for group in found.get("groups", []))
-    if read < found.get("failed", 0):
-        rows.append(f"That is a sample of {read:,} of the {found['failed']:,} tasks that failed")
-    for gpu in found.get("gpus", []):
-        use = "nvidia-smi does not say" if gpu["percent"] is None else f"{gpu['percent']}% busy, {gpu['megabytes']} MB"
-        rows.append(f"{gpu['node']} GPU {gpu['gpu']}: {use}".strip())
-    rows += found.get("stacks", []) + (cudnn.describe(found["cudnn"]) if "cudnn" in found else [])
-    return [output.plain(row) for row in rows]

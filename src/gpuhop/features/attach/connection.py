@@ -3,7 +3,6 @@
 import os
 import time
 
-from ...backends.runai.backend import RunaiBackend
 from ...jobs.handle import JobHandle
 from ...model.status import Status
 from ...remote.attach import connect, mux
@@ -33,31 +32,29 @@ class AttachConnection:
         """False while the job is not ready for visitors."""
         if self.is_open:
             return True
-        if status.state != "running" or status.stage or not status.tasks["running"]:
+        if status.state != "running" or status.stage or not status.tasks.running:
             self._expected_since = None
             return False
-        backend, record = self.handle.backend, self.handle.record
-        way_in = backend.enter(record)
-        door = way_in and way_in[0].call(connect.find, way_in[1], self._node)
-        if not (way_in and door):
+        record, live = self.handle.record, self.handle.store.live()
+        point = live.call(connect.find, self._node) if live else None
+        if not (live and point):
             self._expected_since = self._expected_since or time.monotonic()
             if time.monotonic() - self._expected_since > _LATE_FILE_SECONDS:
                 raise GpuhopError(f"job {record.id} runs, but has no way in. An older gpuhop may have submitted it")
             return False
-        forwarder = backend.port_forwarder(status, door["start"]) if isinstance(backend, RunaiBackend) else None
-        stream = way_in[0].stream(connect.connect, way_in[1], door, forwarder)
+        stream = live.transport.stream(connect.connect, live.path, point.address, live.port_forwarder(point.start))
         try:
             reply = wire.read(stream.reader)
         except (EOFError, OSError, ValueError):
             raise Unreachable(f"the connection to job {record.id} ended: {stream.close()}") from None
-        if "error" in reply:
+        if isinstance(reply, wire.Failure):
             stream.close()
-            raise GpuhopError(reply["error"])
+            raise reply.as_error()
 
         def hang_up() -> None:
             self.last_words = stream.close()
 
-        self.shares_our_ports = reply["result"]["network"] == mux.network()
+        self.shares_our_ports = reply.network == mux.network()
         self.multiplexer = Multiplexer(stream.reader, stream.writer, hang_up)
         mux.in_background(self.multiplexer.run)
         return True
@@ -80,7 +77,7 @@ class AttachConnection:
             self.multiplexer.close()
 
     def check_node(self, status: Status) -> None:
-        if self._node and self.handle.backend.runs_pods:
+        if self._node and self.handle.backend.kind.runs_pods:
             raise GpuhopError(f"on {status.record.target.name} only a job's first pod can be entered")
         is_of_allocation = status.record.kind == "sweep" and "SLURM_JOB_ID" in os.environ
         if self._node and self._node >= (self.handle.settings(status).nodes or 1) and not is_of_allocation:

@@ -95,7 +95,7 @@ class Tunnels:
 
     @property
     def _is_here(self) -> bool:
-        return self._connection.handle.record.target.kind == "local" and self._connection.shares_our_ports
+        return self._connection.handle.backend.kind.is_local and self._connection.shares_our_ports
 
     def _start(self, tunnel: Tunnel) -> bool:
         if not tunnel.local:

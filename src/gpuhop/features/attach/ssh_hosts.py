@@ -4,14 +4,13 @@ import contextlib
 import os
 import re
 import shlex
-import shutil
 import sys
 
+from ...config.paths import home, job_ssh_folder
 from ...model.status import Record
 from ...remote.system import files
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
-from ...transport.home import home
 from ...transport.keys import make_key
 
 
@@ -32,7 +31,7 @@ def is_included() -> bool:
 
 def add(record: Record, user: str) -> str:
     """Returns the host name."""
-    folder, host = _folder(record.id), f"gpuhop-{record.id}"
+    folder, host = job_ssh_folder(record.id), f"gpuhop-{record.id}"
     os.makedirs(folder, 0o700, exist_ok=True)
     for key in (key for key in ("client", "host") if not os.path.exists(f"{folder}/{key}.pub")):
         make_key(f"{folder}/{key}")
@@ -59,24 +58,24 @@ def add(record: Record, user: str) -> str:
 def keys(job_id: str) -> Json:
     """What the job's sshd needs."""
     try:
-        host, public = (files.read_bytes(f"{_folder(job_id)}/{name}").decode() for name in ("host", "client.pub"))
+        host, public = (
+            files.read_bytes(f"{job_ssh_folder(job_id)}/{name}").decode() for name in ("host", "client.pub")
+        )
     except FileNotFoundError:
         raise GpuhopError(f"job {job_id} has no host name. To make one: gpuhop shell {job_id} --ssh -d") from None
     return {"host_key": host, "public_key": public}
 
 
-def remove(job_id: str) -> None:
-    if os.path.isdir(_folder(job_id)):
-        shutil.rmtree(_folder(job_id))
+def drop_removed_jobs() -> None:
+    """Rewrite the config file without the jobs whose keys have been removed with them."""
+    if os.path.exists(config_path()):
         _write_config()
-
-
-def _folder(job_id: str) -> str:
-    return f"{home()}/ssh/jobs/{job_id}"
 
 
 def _write_config() -> None:
     """Newest first, so that a job's name means its newest job."""
-    entries = filter(os.path.exists, (f"{_folder(name)}/entry" for name in files.list_folder(_folder(""))))
+    entries = filter(
+        os.path.exists, (f"{job_ssh_folder(name)}/entry" for name in files.list_folder(job_ssh_folder("")))
+    )
     texts = map(files.read_bytes, sorted(entries, key=os.path.getmtime, reverse=True))
     files.write_atomically(config_path(), b"\n".join([b"# Written by gpuhop.\n", *texts]), mode=0o600)

@@ -14,10 +14,10 @@ import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
 
-from ...model import capacity, notices
-from ...model.capacity import Capacity
+from ...model.log import log
 from ...model.target import Target
-from ...remote.system import formatting
+from ...remote.gpus.capacity import Capacity
+from ...remote.system import formatting, wire
 from . import askpass
 
 _TURN_SECONDS = 0.5
@@ -54,7 +54,7 @@ def poll(
                     yield answers
                 elif prompts and (said := question.remarks()):  # A login may be saying which URL to visit.
                     with aside():
-                        notices.say(f"{name}: {said}")
+                        log.info(f"{name}: {said}")
             if prompts and prompts.listener in ready:
                 began = time.monotonic()
                 with aside():
@@ -115,8 +115,7 @@ class _Question:
         lines = self._said.split(b"\n")[:-1]
         if not lines:
             return Capacity(error=f"it could not be asked: {last_words}" if self._has_ended else silence), True
-        document, may_retry = json.loads(lines[-1])
-        found = capacity.from_json(document)
+        found, may_retry = wire.from_line(lines[-1])
         if not self._has_ended and found.quota is None and not found.error:
             found = found._replace(notes=[*found.notes, f"the quota is unknown: {silence}"])
         return found, may_retry

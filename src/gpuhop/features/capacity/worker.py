@@ -8,10 +8,13 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Iterator
 
-from ...backends.capacity import ask
-from ...model import capacity
+from ... import backends
 from ...model.target import Target
+from ...remote.gpus import capacity
+from ...remote.host import free_gpus
+from ...remote.system import wire
 from ...remote.system.errors import GpuhopError, explain
 from ...transport import LoginFailed
 
@@ -20,7 +23,7 @@ def main() -> None:
     target = Target(*json.loads(sys.stdin.buffer.readline()))
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        for found in ask(target):
+        for found in _answers(target):
             _tell(found)
     except GpuhopError as error:
         _tell(capacity.Capacity(error=str(error)), may_retry=not isinstance(error, LoginFailed))
@@ -31,8 +34,20 @@ def main() -> None:
     os._exit(0)
 
 
+def _answers(target: Target) -> Iterator[capacity.Capacity]:
+    """Yield ever fuller answers, so that a quota command which hangs costs nothing else."""
+    backend = backends.connect(target)
+    found = backend.capacity()
+    yield found
+    if "quota" in target.settings:
+        try:
+            yield found._replace(quota=backend.transport.call(free_gpus.quota, target.settings["quota"]))
+        except GpuhopError as error:
+            yield found._replace(notes=[*found.notes, f"the quota is unknown: {error}"])
+
+
 def _tell(found: capacity.Capacity, may_retry: bool = True) -> None:
-    print(json.dumps([capacity.to_json(found), may_retry]), flush=True)
+    wire.write(sys.stdout.buffer, (found, may_retry))
 
 
 def _end_with_parent() -> None:

@@ -4,20 +4,20 @@ import contextlib
 import dataclasses
 import hashlib
 import os
-import time
 from collections.abc import Callable
 
-from ...model import notices
+from ...config.paths import home
+from ...model.log import log
 from ...remote.system import files
+from ...remote.system.backoff import Backoff
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
-from ...remote.transfer import receive, send
+from ...remote.transfer import protocol, receive, send
 from ...transport import LoginFailed, Transport, Unreachable
-from ...transport.home import home
-from ...transport.transfer import Line, relay
 from .endpoints import End
+from .relay import Line, relay
 
-_PAUSES_SECONDS = (0.5, 2.0, 5.0, 15.0, 30.0)  # Before each try that follows one which moved nothing.
+_RETRIES = 5  # In a row, of those that move nothing.
 
 
 @dataclasses.dataclass
@@ -52,7 +52,7 @@ class Copy:
 
     def run(self) -> Tally:
         with self._entered:
-            pauses = iter(_PAUSES_SECONDS)
+            backoff, retries = Backoff(0.5, 30.0, factor=3.2), 0
             while True:
                 furthest = self._furthest
                 try:
@@ -61,11 +61,14 @@ class Copy:
                 except Unreachable as error:
                     if not self._tally.destination:  # It never began.
                         raise
-                    pauses = iter(_PAUSES_SECONDS) if self._furthest > furthest else pauses
-                    if isinstance(error, LoginFailed) or (pause := next(pauses, None)) is None:
+                    if self._furthest > furthest:
+                        backoff.reset()
+                        retries = 0
+                    if isinstance(error, LoginFailed) or retries == _RETRIES:
                         raise GpuhopError(f"{error}\nThe same command goes on where this one stopped") from None
-                    notices.say(f"{error}; trying again")
-                    time.sleep(pause)
+                    log.info(f"{error}; trying again")
+                    retries += 1
+                    backoff.sleep()
 
     def _try(self) -> None:
         source, destination, tally = self._source, self._destination, self._tally
@@ -79,12 +82,12 @@ class Copy:
             )
             receiver = lines.enter_context(contextlib.closing(Line(destination.place, stream)))
             there = receiver.read()
-            merges = found["is_folder"] and source.last_word in (".", "..")
+            merges = found.is_folder and source.last_word in (".", "..")
             name = "" if merges else self._name_within(found, there)
-            receiver.write({"name": name, "merges": merges, "marks": found["is_folder"] and not (name or merges)})
+            receiver.write(protocol.Landing(name, merges, marks=found.is_folder and not (name or merges)))
             receiver.read()
-            tally.source, tally.missed = source.show(found["path"]), []
-            tally.destination = destination.show(os.path.join(there["path"], name) if name else there["path"])
+            tally.source, tally.missed = source.show(found.path), []
+            tally.destination = destination.show(os.path.join(there.path, name) if name else there.path)
             relay(sender, receiver, self._watch)
 
     def _enter(self, end: End) -> Transport:
@@ -96,36 +99,38 @@ class Copy:
             self._transports[end.place] = self._entered.enter_context(end.access.enter())
         return self._transports[end.place]
 
-    def _name_within(self, found: Json, there: Json) -> str:
+    def _name_within(self, found: protocol.Source, there: protocol.Destination) -> str:
         """The source's name if it goes into the destination, and "" if it becomes the destination.
 
         That is cp's rule, but a folder that this very command has made stays the copy, and gets none inside it.
         """
-        name: str = os.path.basename(found["path"])
+        name: str = os.path.basename(found.path)
         if name in (".", ".."):
             raise GpuhopError(f"{self._source.place} calls the source {name}, which would land outside the destination")
         if self._destination.last_word in ("", ".", ".."):
             return name
-        if not found["is_folder"]:
-            return name if there["is_folder"] else ""
-        if os.path.basename(there["path"]) == name:
+        if not found.is_folder:
+            return name if there.is_folder else ""
+        if os.path.basename(there.path) == name:
             return ""
-        ends = {"source": self._source.show(found["path"]), "destination": self._destination.show(there["path"])}
+        ends = {"source": self._source.show(found.path), "destination": self._destination.show(there.path)}
         note = f"{home()}/copies/{hashlib.sha256(files.pack(ends)).hexdigest()[:32]}"
-        if there["is_folder"] and (there["is_marked"] is False or not os.path.exists(note)):
+        if there.is_folder and (there.is_marked is False or not os.path.exists(note)):
             return name
         os.makedirs(os.path.dirname(note), exist_ok=True)
         files.write_atomically(note, files.pack(ends))
         return ""
 
-    def _watch(self, message: Json) -> None:
+    def _watch(self, message: object) -> None:
         tally = self._tally
-        tally.missed += [{"path": tally.source + name, "reason": why} for name, why in message.get("missed", ())]
-        self._total = message.get("total", self._total)
-        if "pieces" in message:
-            tally.sent += len(message["data"])
-            self._furthest = max(self._furthest, message["done"])
+        if isinstance(message, protocol.Missed | protocol.Wanted | protocol.Copied):
+            tally.missed += [{"path": tally.source + name, "reason": why} for name, why in message.missed]
+        if isinstance(message, protocol.Total):
+            self._total = message.size
+        elif isinstance(message, protocol.Contents):
+            tally.sent += len(message.data)
+            self._furthest = max(self._furthest, message.done)
             if self._show:
-                self._show(message["done"], max(self._total, message["done"]))
-        elif "copied" in message:
-            tally.copied, tally.skipped = message["copied"], message["skipped"]
+                self._show(message.done, max(self._total, message.done))
+        elif isinstance(message, protocol.Copied):
+            tally.copied, tally.skipped = message.copied, message.skipped

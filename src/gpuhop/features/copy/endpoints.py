@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ... import backends
 from ...backends.base import Access
-from ...config import load
 from ...jobs.create import workspace
 from ...model.target import Target
 from ...remote.system.errors import GpuhopError
@@ -34,7 +33,7 @@ def find(typed: str, is_written: bool, warn: Callable[[str], None]) -> End:
     name, colon, path = typed.partition(":")
     if not colon or not name or "/" in name:
         return _here(typed)
-    known = load.load(os.getcwd(), warn)
+    known = backends.load_config(warn)
     if name not in known.targets and os.path.lexists(typed):
         return _here(typed)
     try:
@@ -45,7 +44,9 @@ def find(typed: str, is_written: bool, warn: Callable[[str], None]) -> End:
     is_relative = not path.startswith(("/", "~", "$"))
     last_word = "." if not path else "" if path == "~" and is_written else path.rpartition("/")[2]
     path = workspace.in_data_folder(backend, path) if is_relative else path
-    return End(target, backend.access(path, is_written), path, not is_relative and not backend.is_mirrored, last_word)
+    return End(
+        target, backend.access(path, is_written), path, not is_relative and not backend.kind.is_mirrored, last_word
+    )
 
 
 def _here(typed: str) -> End:

@@ -4,13 +4,13 @@ import os
 from typing import NamedTuple
 
 from ... import backends
-from ...model import notices
+from ...model.log import log
 from ...model.target import Target
 from ...remote.containers import built_images
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import read_bytes
-from . import destination, reference
-from .engine import Engine
+from . import reference
+from .engine import Engine, parse_architecture
 
 _FILE_NAMES = ("Dockerfile", "Containerfile")
 _USUAL_ARCHITECTURE = "amd64"
@@ -53,27 +53,27 @@ def find_dockerfile(context: str) -> str:
 def build(engine: Engine, recipe: Recipe, target: Target, is_chosen: bool) -> Built:
     """A target that nobody chose only has its old copy of the image replaced, if it has one."""
     backend = backends.connect(target)
-    there = destination.describe(backend)
-    architecture = recipe.architecture or _only_architecture(target, there.architectures)
+    there = backend.platform()
+    architecture = recipe.architecture or _only_architecture(target, set(map(parse_architecture, there.architectures)))
     arguments = {"UID": str(there.uid), "GID": str(there.gid), **recipe.arguments}
     if not (arguments["UID"].isdecimal() and arguments["GID"].isdecimal()):
         raise GpuhopError("--build-arg: UID and GID are numbers. Leave them out for those that you have on the target")
     call, setup, runtime = backend.transport.call, target.settings.get("setup", []), None
-    if not backend.runs_pods:  # Before the build, which is the slow part.
+    if not backend.kind.runs_pods:  # Before the build, which is the slow part.
         root = backend.transport.root()
         if is_chosen or call(built_images.has_file, root, recipe.name):
-            runtime = call(built_images.runtime, target.settings.get("container"), setup, target.kind == "slurm")
+            runtime = call(built_images.runtime, target.settings.get("container"), setup, backend.kind.has_queue)
 
     name, ids = reference.in_full(recipe.name), f"UID {arguments['UID']} and GID {arguments['GID']}"
-    notices.say(f"building {name} with {engine.name} for {target.name}: linux/{architecture}, {ids}")
+    log.info(f"building {name} with {engine.name} for {target.name}: linux/{architecture}, {ids}")
     image_id = engine.build(name, recipe.file, recipe.context, architecture, arguments)
     digest = engine.push(name)
 
     image = name
-    if backend.runs_pods or (runtime in built_images.ENGINES and target.kind == "slurm"):
+    if backend.kind.runs_pods or (runtime in built_images.ENGINES and backend.kind.has_queue):
         image = reference.pinned(name, digest)  # A node that has the tag already would not pull it again.
     elif runtime:
-        notices.say(f"making it ready on {target.name}, for {runtime}")
+        log.info(f"making it ready on {target.name}, for {runtime}")
         names = [name, recipe.name]
         try:
             image = call(built_images.make_ready, root, names, image_id, architecture, runtime, setup)
@@ -87,5 +87,5 @@ def _only_architecture(target: Target, found: set[str]) -> str:
     if len(found) > 1:
         raise GpuhopError(f"{target.name} has nodes of {' and '.join(sorted(found))}. Choose one with --platform")
     if not found:
-        notices.say(f"{target.name} does not tell its nodes' architecture. Unless it is amd64, give --platform")
+        log.info(f"{target.name} does not tell its nodes' architecture. Unless it is amd64, give --platform")
     return next(iter(found), _USUAL_ARCHITECTURE)

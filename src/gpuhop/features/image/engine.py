@@ -6,10 +6,12 @@ import shutil
 import subprocess
 from collections.abc import Callable, Mapping
 
+from ...remote.system.commands import run_command
 from ...remote.system.errors import GpuhopError
 
 NAMES = ("docker", "podman")
 _TIMEOUT_SECONDS = 60
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 class Engine:
@@ -69,10 +71,15 @@ class Engine:
         return last.decode(errors="replace")
 
     def _ask(self, *arguments: str) -> str:
-        try:
-            done = subprocess.run([self.name, *arguments], input=b"", capture_output=True, timeout=_TIMEOUT_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise GpuhopError(f"{self.name} gave no answer in {_TIMEOUT_SECONDS} s") from None
-        if done.returncode:
-            raise GpuhopError(f"{self.name} says: {os.fsdecode(done.stderr).strip()[-1500:]}")
-        return os.fsdecode(done.stdout)
+        done = run_command([self.name, *arguments], _TIMEOUT_SECONDS)
+        if done.code:
+            raise GpuhopError(f"{self.name} says: {done.err.strip()[-1500:]}")
+        return done.out
+
+
+def parse_architecture(text: str) -> str:
+    """In Docker's words, from those or `uname -m`'s."""
+    name = text.removeprefix("linux/").removesuffix("/v8")
+    if not name.replace("_", "").isalnum():
+        raise ValueError(f"'{text}' is not a platform. Write, for example, linux/amd64 or linux/arm64")
+    return _ARCHITECTURES.get(name, name)

@@ -20,9 +20,11 @@ from typing import IO, Any, NamedTuple
 import cloudpickle
 
 from ... import backends
+from ...backends import kinds
 from ...config.paths import project_root
 from ...jobs.create import sources
-from ...model import grid, notices
+from ...model import grid
+from ...model.log import log
 from ...model.options import Options
 from ...model.target import Target
 from ...remote.host import preflight
@@ -64,11 +66,11 @@ class Calls:
         self, python: str | os.PathLike[str] | Sequence[str] | None, target: Target, options: Options
     ) -> sources.Source:
         if self._has_copied_a_generator:
-            notices.say(
-                f"warning: {self._name} uses a random generator that was made outside it, so every call gets a copy "
+            log.warning(
+                f"{self._name} uses a random generator that was made outside it, so every call gets a copy "
                 "that draws the same numbers. If they should differ, make it inside the function"
             )
-        is_ours = target.kind == "local" and "image" not in options and python is None
+        is_ours = kinds.of(target).is_local and "image" not in options and python is None
         python = [os.fspath(python)] if isinstance(python, os.PathLike) else python
         interpreter = shlex.split(python) if isinstance(python, str) else list(map(os.fspath, python or []))
         interpreter = interpreter or [sys.executable if is_ours else "python3"]
@@ -197,7 +199,7 @@ def _leading_imports(function: object) -> list[str]:
 def _is_surely_alike(interpreter: list[str], target: Target, options: Options) -> bool:
     """Where nothing of the job's own changes its Python, the host can be asked, which spares a stage and its queue."""
     backend = backends.connect(target)
-    if backend.runs_pods or options.keys() & {"image", "setup"} or len(interpreter) > 1:
+    if backend.kind.runs_pods or options.keys() & {"image", "setup"} or len(interpreter) > 1:
         return False
     return (
         backend.transport.call(preflight.python_version, target.settings.get("setup", []), interpreter[0]) == _VERSION

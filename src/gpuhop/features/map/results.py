@@ -7,20 +7,22 @@ import pickle
 import re
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...backends.store import JobFolder
+from ...backends.store import JobStore
 from ...jobs.handle import JobHandle
 from ...jobs.logs import last_lines
+from ...jobs.observer import Observer
 from ...model.status import Status
-from ...remote.jobdir import calls, outputs, paths
+from ...remote.jobdir import calls, paths
 from ...remote.jobdir.journal import FAILURES, SUCCEEDED
 from ...remote.jobdir.payloads import PACKAGE
 from ...remote.system import files, formatting
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
-from ...transport import Transport, Unreachable
+from ...remote.transfer import chunks
+from ...transport import Unreachable
 from .pickling import sent_classes
 
 _BATCH = 100
@@ -36,42 +38,40 @@ class RemoteTraceback(Exception):
     """The cause of an exception that was raised in a job."""
 
 
-class Outcome(NamedTuple):
+class CallOutcome(NamedTuple):
     value: Any = None
     error: BaseException | None = None
     is_unfinished: bool = False
 
 
-class Collector:
-    def __init__(self, handle: JobHandle, ordered: bool) -> None:
+class Collector(Observer):
+    def __init__(self, handle: JobHandle, ordered: bool, observer: Observer) -> None:
         if not handle.job.tasks.get("is_map"):
             raise GpuhopError(f"job {handle.record.id} is no `map`, so it has no results. Try its logs, or fetch")
         self._handle = handle
         self._check_is_private()
         self._ledger = handle.progress.ledger
         self._ordered = ordered
+        self._observer = observer
         self._is_delivered = bytearray(handle.record.total)
         self._arrivals: deque[int] = deque()
         self.delivered = 0
 
-    def collect(self, on_event: Callable[[Json], None], on_status: Callable[[Status], None]) -> Iterator[Outcome]:
+    def on_event(self, event: Json) -> None:
+        if event["event"] == "ended" and not self._ordered:
+            self._arrivals.append(event["task"])
+        self._observer.on_event(event)
+
+    def collect(self) -> Iterator[CallOutcome]:
         """One outcome for each call, also for those that the job ended without."""
-
-        def note(event: Json) -> None:
-            if event["event"] == "ended" and not self._ordered:
-                self._arrivals.append(event["task"])
-            on_event(event)
-
-        for number, status in enumerate(self._handle.watch(note, lambda status: None)):
-            on_status(status)
-            if status.needs_submit:
-                self._handle.advance()
+        for number, status in enumerate(self._handle.follow(self)):
+            self._observer.update(status)
             if not self._ordered and (status.has_ended or not number):
                 self._arrivals.extend(itertools.chain(*map(self._ledger.tasks_in, _ENDED)))
             while not status.is_unreadable and (batch := self._next_batch(status)):
                 try:
                     contents = self._read(batch, status)
-                    if self._handle.backend.is_mirrored:  # Its real folder is known only as it is read.
+                    if self._handle.store.is_mirror:  # Its real folder is known only as it is read.
                         self._check_is_private()
                 except Unreachable:
                     if status.has_ended:
@@ -85,17 +85,11 @@ class Collector:
                     break
         for _ in range(self._ledger.total - self.delivered):
             self.delivered += 1
-            yield Outcome(is_unfinished=True)
+            yield CallOutcome(is_unfinished=True)
 
     def _check_is_private(self) -> None:
-        record = self._handle.record
-        if not self._handle.backend.is_private(record):
-            folder = (
-                f"{self._handle.backend.storage_root()}/jobs/{record.id}"
-                if self._handle.backend.is_mirrored
-                else record.folder
-            )
-            raise GpuhopError(f"{folder} is not yours alone, so nothing in it is unpickled")
+        if not self._handle.store.is_private():
+            raise GpuhopError(f"{self._handle.store.real_path} is not yours alone, so nothing in it is unpickled")
 
     def _next_batch(self, status: Status) -> list[int]:
         states = self._ledger.states
@@ -109,10 +103,10 @@ class Collector:
 
     def _read(self, batch: list[int], status: Status) -> list[bytes | None]:
         """As far as the results can be seen yet. None for a call that left none."""
-        backend, record = self._handle.backend, self._handle.record
-        place = backend.enter(record) if backend.is_mirrored and not status.has_ended else None
-        contents = self._look(batch, *(place or (backend.transport, record.folder)))
-        until = time.monotonic() + backend.late_file_seconds
+        store = self._handle.store
+        live = None if status.has_ended else store.live()
+        contents = self._look(batch, live or store)
+        until = time.monotonic() + self._handle.backend.late_file_seconds
 
         def lacking() -> list[int]:
             pairs = enumerate(zip(batch, contents, strict=False))
@@ -120,12 +114,12 @@ class Collector:
 
         if not status.has_ended:
             return contents[: min(lacking(), default=len(batch))]
-        if lacking() and backend.is_mirrored:
-            backend.gather(record, None)
-            contents = self._look(batch, backend.transport, record.folder)
+        if lacking() and store.is_mirror:
+            store.gather(None)
+            contents = self._look(batch, store)
         while any(self._ledger.states[batch[at]] == SUCCEEDED for at in lacking()) and time.monotonic() < until:
             time.sleep(0.5)
-            contents = self._look(batch, backend.transport, record.folder)
+            contents = self._look(batch, store)
         return contents
 
     def _should_have_one(self, task: int) -> bool:
@@ -133,42 +127,44 @@ class Collector:
             self._ledger.status(task, 0.0).exit_code in (0, calls.RAISED_EXIT) and self._ledger.states[task] in _ENDED
         )
 
-    def _look(self, batch: list[int], transport: Transport, folder: str) -> list[bytes | None]:
-        answers = transport.call(outputs.read, [(f"{folder}/{calls.result(task)}", 0, _FIRST_BYTES) for task in batch])
+    def _look(self, batch: list[int], store: JobStore) -> list[bytes | None]:
+        answers = store.transport.call(
+            chunks.read, [chunks.Range(f"{store.path}/{calls.result(task)}", 0, _FIRST_BYTES) for task in batch]
+        )
         contents: list[bytes | None] = []
         for task, answer in zip(batch, answers, strict=True):
-            head, size = (answer[0], answer[1][0]) if answer else (b"", 0)
+            head, size = (answer.data, answer.version.size) if answer else (b"", 0)
             attempt, _, content = head.partition(b"\n")
             contents.append(content if attempt == b"%d" % (self._ledger.attempts[task] - 1) else None)
             if contents[-1] and size > len(head):  # A large one ends the batch, so that only one is held.
-                rest = JobFolder(transport, folder).chunks(calls.result(task), len(head))
+                rest = store.chunks(calls.result(task), len(head))
                 return [*contents[:-1], b"".join([content, *rest])]
         return contents
 
-    def _outcome(self, task: int, content: bytes | None) -> Outcome:
+    def _outcome(self, task: int, content: bytes | None) -> CallOutcome:
         if self._ledger.states[task] not in _ENDED:
-            return Outcome(is_unfinished=True)
+            return CallOutcome(is_unfinished=True)
         stream = io.BytesIO(content or b"")
         header = files.unpack(stream.readline(), f"the result of call {task}") if content else {}
         if not content or (self._ledger.states[task] != SUCCEEDED and "error" not in header):
-            return Outcome(error=self._crash(task))
+            return CallOutcome(error=self._crash(task))
         try:
             value = _Unpickler(stream).load()
         except Exception as error:
             value, header = None, {"error": f"its result cannot be unpickled here: {error!r}", **header}
         if "error" not in header:
-            return Outcome(value)
+            return CallOutcome(value)
         raised = value if isinstance(value, BaseException) else CallFailed(f"{self._name(task)}: {header['error']}")
         if "traceback" in header:
             raised.__cause__ = RemoteTraceback(f"in {self._name(task)}\n{_with_source(header['traceback']).rstrip()}")
-        return Outcome(error=raised)
+        return CallOutcome(error=raised)
 
     def _crash(self, task: int) -> CallFailed:
         status = self._ledger.status(task, 0.0)
         how = {"timeout": "reached its task_time", "oom": "ran out of memory", "succeeded": "left no result"}.get(
             status.state, f"crashed with {formatting.exit_code(status.exit_code or 0)}"
         )
-        said = last_lines(self._handle.folder, paths.task_log(task, status.attempts - 1), 5)
+        said = last_lines(self._handle.store, paths.task_log(task, status.attempts - 1), 5)
         return CallFailed("\n  | ".join([f"{self._name(task)} {how}", *said]))
 
     def _name(self, task: int) -> str:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ...model import notices
+from ...model.log import log
 from ...remote.system.errors import GpuhopError
 from .git import Git, ended
 
@@ -41,7 +41,7 @@ def ask_remotes(git: Git) -> list[str]:
         try:
             tips += unattended("ls-remote", "--heads", "--tags", "--", remote, timeout=_TIMEOUT_SECONDS).split()[::2]
         except GpuhopError as error:
-            notices.say(f"warning: going by the last fetch from {remote}, which cannot be asked. {error}")
+            log.warning(f"going by the last fetch from {remote}, which cannot be asked. {error}")
     return list(sizes(git, tips))
 
 

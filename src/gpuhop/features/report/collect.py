@@ -13,7 +13,6 @@ from ...remote.jobdir import paths
 from ...remote.jobdir.journal import JournalParser
 from ...remote.system import formatting
 from ...remote.system.errors import GpuhopError
-from ...remote.system.files import Json
 from ..why import job
 from . import job_page, samples
 from .sweep import Row, Sweep
@@ -34,25 +33,25 @@ def rows(handle: JobHandle, status: Status, whole_logs: bool, warn: Callable[[st
         task, state = handle.tasks[number], ledger.status(number, now)
         if state.state == "running" and status.has_ended:
             state = state._replace(state="interrupted", seconds=None)
-        elif state.state == "succeeded" and not status.tasks["succeeded"]:  # The scheduler has overruled it.
+        elif state.state == "succeeded" and not status.tasks.succeeded:  # The scheduler has overruled it.
             state = state._replace(state="failed")
         found.append(Row(state, task.parameters, task.line or shlex.join(task.argv), {}))
     waiting = [row for row in found if row.status.attempts or row.status.state == "succeeded"]
-    if waiting and handle.backend.is_mirrored:
+    if waiting and handle.store.is_mirror:
         _bring_files(handle, status, warn)
     most = None if whole_logs else min(max(_BYTES_IN_ALL // (len(waiting) or 1), _FEWEST_BYTES), _MOST_BYTES)
-    answers: list[Json] = []
+    answers: list[metrics.LastValues] = []
     while batch := waiting[len(answers) : len(answers) + _TASKS_PER_CALL]:
         attempts = [(row.status.task, row.status.attempts - 1) for row in batch]
-        answers += handle.backend.transport.call(metrics.last_values, handle.record.folder, attempts, most)
+        answers += handle.store.call(metrics.last_values, attempts, most)
     for row, answer in zip(waiting, answers, strict=True):
-        row.metrics.update(answer["metrics"])
-    faults = [answer["fault"] for answer in answers if answer["fault"]]
+        row.metrics.update(answer.metrics)
+    faults = [answer.fault for answer in answers if answer.fault]
     for fault in faults[:_FAULTS_SHOWN]:
         warn(fault)
     if len(faults) > _FAULTS_SHOWN:
         warn(f"and {formatting.count(len(faults) - _FAULTS_SHOWN, 'more file')} could not be read")
-    if most and (partial := sum(answer["is_partial"] for answer in answers)):
+    if most and (partial := sum(answer.is_partial for answer in answers)):
         warn(
             f"of {formatting.count(partial, 'log')} over {show_size(most)}, only the end and samples of the rest were "
             "read, so a metric that is seldom printed may be missing or old. --whole-logs reads all"
@@ -63,14 +62,14 @@ def rows(handle: JobHandle, status: Status, whole_logs: bool, warn: Callable[[st
 def for_page(handle: JobHandle, status: Status, sweep: Sweep, whole_logs: bool, warnings: list[str]) -> job_page.Facts:
     names, most = job_page.drawn_metrics(sweep, metrics.COUNTERS), None if whole_logs else _BYTES_OF_A_CURVE
     histories = {
-        task: handle.backend.transport.call(metrics.histories, handle.record.folder, task, attempts - 1, names, most)
+        task: handle.store.call(metrics.histories, task, attempts - 1, names, most)
         for task, _, attempts, *_ in (row.status for row in job_page.drawn_rows(sweep))
     }
     readings = samples.readings(handle, status)
     sampled = {each.start: each.time for each in readings}
     attempts = [each for start in status.starts for each in _attempts(handle, status, start, sampled.get(start, 0))]
     causes = []
-    if status.tasks["failed"] or (status.has_ended and status.state != "succeeded"):
+    if status.tasks.failed or (status.has_ended and status.state != "succeeded"):
         found = job.as_json(handle, status)
         causes = found.get("groups", [found])
     use = samples.assess(handle, status, readings)
@@ -80,7 +79,7 @@ def for_page(handle: JobHandle, status: Status, sweep: Sweep, whole_logs: bool, 
 def _bring_files(handle: JobHandle, status: Status, warn: Callable[[str], None]) -> None:
     """A mirror has a pod's logs as they grow, and its outputs only when asked."""
     try:
-        handle.backend.gather(handle.record, None if status.has_ended else [f"{paths.OUT}/*/{metrics.FILE}"])
+        handle.store.gather(None if status.has_ended else [f"{paths.OUT}/*/{metrics.FILE}"])
     except GpuhopError as error:
         warn(f"the tasks' {metrics.FILE} files may be missing: {error}")
 
@@ -89,7 +88,7 @@ def _attempts(handle: JobHandle, status: Status, start: str, latest: float) -> I
     """`latest` is a time at which the start was alive. What it left running is drawn up to its last sign of life."""
     parser, prefix = JournalParser(), samples.shard_prefix(handle, start)
     running: dict[int, job_page.Attempt] = {}
-    for event in (event for chunk in handle.folder.chunks(paths.journal(start)) for event in parser.feed(chunk)):
+    for event in (event for chunk in handle.store.chunks(paths.journal(start)) for event in parser.feed(chunk)):
         with contextlib.suppress(KeyError, TypeError, ValueError):
             if event["event"] == "started":
                 began = float(event["time"])

@@ -97,8 +97,9 @@ def _in_order(sweep: Sweep) -> list[Row]:
 
 def _figures(facts: Facts) -> list[tuple[str, str]]:
     status, usage = facts.status, facts.usage
-    pairs = [("State", status.state), ("Succeeded", f"{status.tasks['succeeded']:,} of {status.tasks['total']:,}")]
-    pairs += [(key.title(), f"{status.tasks[key]:,}") for key in ("failed", "running", "pending") if status.tasks[key]]
+    pairs = [("State", status.state), ("Succeeded", f"{status.tasks.succeeded:,} of {status.tasks.total:,}")]
+    others = {"Failed": status.tasks.failed, "Running": status.tasks.running, "Pending": status.tasks.pending}
+    pairs += [(label, f"{number:,}") for label, number in others.items() if number]
     pairs += [] if status.seconds is None else [("Time", formatting.duration(status.seconds))]
     pairs += [("GPUs busy", f"{usage.percent:.0f}%")] if usage else []
     pairs += [] if status.cost is None else [("Cost", formatting.money(status.cost))]
@@ -244,8 +245,8 @@ def _failures(facts: Facts) -> list[Html]:
     parts = [
         charts.bars([charts.Bar(c["cause"], n, formatting.count(n, "task"), "bad") for c, n in pairs if "tasks" in c])
     ]
-    if 0 < sum(counts) < facts.status.tasks["failed"]:
-        sample = f"That is a sample of {sum(counts):,} of the {facts.status.tasks['failed']:,} tasks that failed."
+    if 0 < sum(counts) < facts.status.tasks.failed:
+        sample = f"That is a sample of {sum(counts):,} of the {facts.status.tasks.failed:,} tasks that failed."
         parts.append(html.paragraph(sample, "quiet"))
     for cause in facts.causes:
         which = f"{cause['cause']}, as in task {cause['tasks'][0]}" if "tasks" in cause else cause["cause"]

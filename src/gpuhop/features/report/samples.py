@@ -15,7 +15,7 @@ def shard_prefix(handle: JobHandle, start: str) -> str:
 def readings(handle: JobHandle, status: Status) -> list[usage.Reading]:
     found = []
     for start in () if status.stage else status.starts:
-        rows = JournalParser().feed(b"".join(handle.folder.chunks(paths.usage(start))))
+        rows = JournalParser().feed(b"".join(handle.store.chunks(paths.usage(start))))
         found += usage.parse(rows, start, shard_prefix(handle, start))
     return found
 

@@ -18,8 +18,8 @@ def of_job(handle: JobHandle, task: int | None, warn: Callable[[str], None]) -> 
     status = handle.status_or_unknown()
     inside = f"{paths.OUT}/{task or 0}/{profiles.FOLDER}"
     # Traces are kept files. To look for a glob on a volume would rent a pod.
-    globs = None if handle.backend.is_mirrored and status.has_ended else [f"{inside}/*.json*"]
-    fetched = fetch.fetch(handle.backend, record, globs, None, status.has_ended, warn)
+    globs = None if handle.store.is_mirror and status.has_ended else [f"{inside}/*.json*"]
+    fetched = fetch.fetch(handle.store, record, globs, None, status.has_ended)
     for name in fetched.missed:
         warn(f"{name} could not be fetched: it kept changing, or is gone")
     folder = f"{fetched.folder}/{inside}"

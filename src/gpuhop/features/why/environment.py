@@ -21,10 +21,10 @@ def of_job(handle: JobHandle) -> Environment:
     legs = [(handle, status), *((handle.stages[stage.record.name], stage) for stage in reversed(status.stages))]
     for leg, leg_status in legs:
         for start in reversed(leg_status.starts):
-            if leg.folder.read(paths.environment(start), 0, 1):
+            if leg.store.read(paths.environment(start), 0, 1):
                 image = leg.settings(leg_status).image or leg.settings(leg_status).pod_image
                 return environment_diff.from_facts(
-                    leg.folder.document(paths.environment(start)), image, handle.job.source
+                    leg.store.document(paths.environment(start)), image, handle.job.source
                 )
     if not status.has_ended:
         raise GpuhopError(

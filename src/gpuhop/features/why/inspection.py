@@ -2,8 +2,7 @@
 
 from ...jobs.handle import JobHandle
 from ...model.status import Status
-from ...remote.host import preflight
-from ...remote.jobdir import paths
+from ...remote.jobdir import inspection, paths
 from ...remote.system import formatting
 from .root_cause import Diagnosis, of_cause
 
@@ -14,27 +13,29 @@ def describe(handle: JobHandle, status: Status) -> Diagnosis:
     if status.stage:
         handle = handle.stages[status.stage]
         status = handle.status()
-    way_in, ledger = handle.backend.enter(handle.record), handle.progress.ledger
-    if way_in is None or not status.starts:
+    live, ledger = handle.store.live(), handle.progress.ledger
+    if live is None or not status.starts:
         return of_cause("none", "The job is running, and cannot be looked into from here.")
     newest = paths.newest_starts(status.starts)
     logs = [paths.setup_log(name, 0) for name in newest]
     for task in ledger.running:
         attempt = ledger.attempts[task] - 1
         logs += [paths.task_log(task, attempt, member) for member in range(ledger.members.get(attempt, 1))]
-    seen = way_in[0].call(preflight.look, way_in[1], status.submission, newest, logs)
+    seen = live.call(inspection.request, status.submission, newest, logs)
     gpus = [
-        {"node": node["node"], "gpu": label, "percent": percent, "megabytes": megabytes}
-        for node in seen["nodes"]
-        for label, percent, megabytes in node["gpus"]
+        {"node": node.node, "gpu": label, "percent": percent, "megabytes": megabytes}
+        for node in seen.nodes
+        for label, percent, megabytes in node.gpus
     ]
-    stacks = [stack for node in seen["nodes"] for stack in node["stacks"] or []]
+    stacks = [stack for node in seen.nodes for stack in node.stacks or []]
     known = [gpu["percent"] for gpu in gpus if gpu["percent"] is not None]
-    quiet = "" if seen["quiet"] is None else f", and has printed nothing for {formatting.duration(seen['quiet'])}"
+    quiet = (
+        "" if seen.quiet_seconds is None else f", and has printed nothing for {formatting.duration(seen.quiet_seconds)}"
+    )
     use = f" Its GPUs are {'idle' if not any(known) else f'{sum(known) // len(known)}% busy'}." if known else ""
     found = of_cause("none", f"The job is running{quiet}.{use}")
-    if (seen["quiet"] or 0) > _QUIET_SECONDS:
+    if (seen.quiet_seconds or 0) > _QUIET_SECONDS:
         found = found._replace(fix="If it hangs: gpuhop cancel {job}. With --idle-stop, that happens by itself.")
-    if any(node["stacks"] is None for node in seen["nodes"]):
+    if any(node.stacks is None for node in seen.nodes):
         found = found._replace(fix=f"{found.fix} To see its Python stacks, install py-spy in the job's environment.")
-    return found._replace(more={"quiet_seconds": seen["quiet"], "gpus": gpus, "stacks": stacks})
+    return found._replace(more={"quiet_seconds": seen.quiet_seconds, "gpus": gpus, "stacks": stacks})

@@ -9,10 +9,10 @@ import signal
 from ...jobs.handle import JobHandle
 from ...model.status import Status
 from ...remote.checks import findings
-from ...remote.host import file_access
-from ...remote.jobdir import paths
+from ...remote.jobdir import file_access, paths
 from ...remote.jobdir.journal import FAILURES, TaskStatus
 from ...remote.system import formatting
+from ...remote.system.causes import Cause
 from ...remote.system.files import Json
 from . import root_cause
 from .root_cause import Diagnosis, of_cause
@@ -22,16 +22,14 @@ _LOG_BYTES = {"run": 8 << 20, "sweep": 256 << 10}  # Of each log's end.
 _SHORTEST_SECRET = 8
 _MOST_MEMBERS = 64
 _BY_STATE = {"oom": "host-oom", "timeout": "time-limit", "preempted": "preempted", "cancelled": "cancelled"}
-_SETUP_FAILED = re.compile(r"(\S+: )?setup (failed with|was cut short)")
-_USERS_PATTERN = re.compile(r"its log (did not match|never matched) .*", re.S)  # Of --smoke-until.
-_BY_REASON = (
-    (r"image cannot be pulled", "image-pull"),
-    (r"disk is full|quota", "disk-full"),
-    (r"node.* (failed|lost|failure)|NODE_FAIL|BOOT_FAIL|processes on \S+ were lost", "node-failure"),
-    (r"driver on \S+ is not working.*mismatch", "driver-mismatch"),
-    (r"needs a GPU|driver on \S+ is not working", "no-gpu"),
-    (r"^--data: |left nothing in --data", "corrupt-data"),
-)
+_BY_CAUSE = {
+    Cause.IMAGE_PULL: "image-pull",
+    Cause.DISK_FULL: "disk-full",
+    Cause.NODE_FAILURE: "node-failure",
+    Cause.DRIVER_MISMATCH: "driver-mismatch",
+    Cause.NO_GPU: "no-gpu",
+    Cause.MISSING_DATA: "corrupt-data",
+}
 
 
 def as_json(handle: JobHandle, status: Status, task: int | None = None, most_tasks: int = 200) -> Json:
@@ -61,7 +59,7 @@ def explain(handle: JobHandle, status: Status, task: int | None = None, most_tas
         cause = "none" if status.state == "queued" else "unknown"
         found = of_cause(cause, f"The job is {status.state}: {status.reason}.")
         return found._replace(fix="To wait for it: gpuhop wait {job}")
-    is_of_tasks = handle.record.kind == "sweep" and status.tasks["failed"] > 0
+    is_of_tasks = handle.record.kind == "sweep" and status.tasks.failed > 0
     if status.state == "running":
         from .inspection import describe
 
@@ -85,8 +83,7 @@ def _of_findings(stoppers: list[findings.Finding]) -> Diagnosis:
 def _of_whole(handle: JobHandle, status: Status) -> Diagnosis:
     """The scheduler's verdict, unless the log shows what led to it."""
     reason, one = status.reason or "", handle.progress.ledger.status(0, 0.0)
-    ours = _USERS_PATTERN.sub("", reason)
-    if status.starts and _SETUP_FAILED.match(reason):
+    if status.starts and status.cause is Cause.SETUP_FAILED:
         setups = (
             _of_log(handle, paths.setup_log(status.starts[-1], node), False)
             for node in range(handle.settings(status).nodes or 1)
@@ -97,9 +94,7 @@ def _of_whole(handle: JobHandle, status: Status) -> Diagnosis:
     has_run = handle.record.kind == "run" and one.attempts > 0
     if has_run and status.state == "failed" and status.exit_code:
         return _of_task(handle, one._replace(state="failed", exit_code=status.exit_code))
-    cause = _BY_STATE.get(status.state) or next(
-        (cause for pattern, cause in _BY_REASON if re.search(pattern, ours, re.S)), "unknown"
-    )
+    cause = _BY_STATE.get(status.state) or (status.cause and _BY_CAUSE.get(status.cause)) or "unknown"
     logged = _of_members(handle, one, has_failed=False) if has_run else of_cause("none")
     is_hang = (
         cause in ("time-limit", "unknown")
@@ -120,7 +115,9 @@ def _of_whole(handle: JobHandle, status: Status) -> Diagnosis:
     found = found._replace(
         summary=said if cause == "unknown" else f"{found.summary} ({reason})" if cause != "cancelled" else found.summary
     )
-    return found._replace(fix="Raise the limit: gpuhop resume {job} --max-cost USD") if "cost limit" in ours else found
+    if status.cause is Cause.COST_LIMIT:
+        return found._replace(fix="Raise the limit: gpuhop resume {job} --max-cost USD")
+    return found
 
 
 def _of_task(handle: JobHandle, task: TaskStatus) -> Diagnosis:
@@ -164,8 +161,8 @@ def _of_members(handle: JobHandle, task: TaskStatus, has_failed: bool) -> Diagno
 
 def _of_log(handle: JobHandle, name: str, has_failed: bool) -> Diagnosis:
     most = _LOG_BYTES[handle.record.kind]
-    offset, lines = handle.backend.transport.call(file_access.count_lines, f"{handle.record.folder}/{name}", most)
-    return root_cause.diagnose(handle.folder.chunks(name, offset), has_failed, lines + 1)
+    offset, lines = handle.store.transport.call(file_access.count_lines, f"{handle.record.folder}/{name}", most)
+    return root_cause.diagnose(handle.store.chunks(name, offset), has_failed, lines + 1)
 
 
 def _last_lines(handle: JobHandle, task: TaskStatus) -> list[Line]:

@@ -1,31 +1,27 @@
-"""From options to a job that has been handed to its target."""
+"""`create_draft` turns options into a job that is checked and planned, and has left no trace yet."""
 
-import contextlib
 import os
 import time
 from typing import NamedTuple
 
 from ... import backends
+from ...backends import kinds
 from ...backends.base import Backend, Plan
-from ...config import load
-from ...model import notices, parsers
-from ...model.capabilities import Can
+from ...model import parsers
+from ...model.log import log
 from ...model.options import Options, check_capabilities, to_settings
 from ...model.status import Record
 from ...model.target import Target
 from ...remote.checks import entry_points
-from ...remote.host import file_access, machine
-from ...remote.jobdir import paths
+from ...remote.host import machine
 from ...remote.jobdir.spec import Job, Settings, Submission
-from ...remote.system import files
 from ...remote.system.errors import GpuhopError
 from .. import records, stages
-from .. import submit as launch
 from ..handle import JobHandle
+from ..plan import PlannedStage, Warn, plan_stages, read_secrets
 from . import commit, preflight, sources, workspace
 from .parent import Inheritance, Parent
 
-_UPLOAD_BYTES = 1 << 20
 _TASKS_TO_INSPECT = 20
 _HOLD = ["sleep", str(2**31 - 1)]
 
@@ -38,7 +34,7 @@ class Draft(NamedTuple):
     source: sources.Source
     workspace: workspace.Workspace
     smoke_workspace: workspace.Workspace
-    planned: list[launch.PlannedStage]
+    planned: list[PlannedStage]
     options: Options
     parent: Parent | None
 
@@ -47,11 +43,11 @@ class Draft(NamedTuple):
         return self.planned[-1].plan
 
 
-def prepare(
+def create_draft(
     kind: str,
     named_job: str | None,
     flags: Options,
-    warn: launch.Say,
+    warn: Warn,
     is_probe: bool = False,
     make: sources.Maker | None = None,
 ) -> Draft:
@@ -60,22 +56,22 @@ def prepare(
     target, options, parent = _resolve(kind, named_job, flags, warn)
     if is_shell := kind == "shell":
         kind, options = "run", {"name": "shell", **options, "command": _HOLD}
-        if options.get("nodes", 1) > 1 and backends.connect(target).runs_pods:
+        if options.get("nodes", 1) > 1 and backends.connect(target).kind.runs_pods:
             raise GpuhopError(f"on {target.name} a shell has one pod. Leave out --nodes")
-    check_capabilities(options, backends.connect(target).capabilities, target.name)
+    check_capabilities(options, backends.connect(target).kind.capabilities, target.name)
     target = backends.connect(target).pinned()
     backend = backends.connect(target)
     base = Settings(
         target_setup=target.settings.get("setup", []),
-        caches=target.kind != "local",
+        caches=not backend.kind.is_local,
         is_shell=is_shell,
-        is_scheduled=Can.RESOURCES in backend.capabilities,
+        is_scheduled=backend.kind.has_queue,
         container=target.settings.get("container") if "image" in options else None,
     )
     if kind == "sweep":
         options, base = _with_tacc_variables(options, base)
     settings = to_settings(options, base)
-    launch.read_secrets(settings)
+    read_secrets(settings)
     source = (
         (make and make(target, options))
         or (parent and parent.source(kind, options))
@@ -126,35 +122,11 @@ def prepare(
     record = Record(
         job.id, job.name, kind, job.created, job.total, folder, target, os.getcwd(), live_folder, None, job.stages
     )
-    planned = launch.plan(record, job, Submission(1, settings), None, warn)
+    planned = plan_stages(record, job, Submission(1, settings), None, warn)
     if settings.smoke:
         trial = planned[-2].job._replace(workdir=trial_place.workdir, snapshot=trial_place.snapshot is not None)
         planned[-2] = planned[-2]._replace(job=trial)
     return Draft(JobHandle(record), job, source, place, trial_place, planned, options, parent)
-
-
-def submit(draft: Draft, say: launch.Say) -> None:
-    handle = draft.handle
-    try:
-        for stage in draft.planned:
-            _upload(draft, stage)
-        launch.pull_image(draft.planned, say)
-        records.save(handle.record)
-    except BaseException:
-        _discard(handle)
-        raise
-    try:
-        launch.submit(draft.planned, force=False)
-    except launch.SubmissionUnconfirmed:
-        raise
-    except (GpuhopError, OSError) as error:
-        has_stage = isinstance(error, launch.PartlySubmitted)
-        if _is_taken_over(handle, has_stage):
-            raise
-        if has_stage:
-            handle.cancel()
-        _discard(handle)
-        raise
 
 
 def _stages(
@@ -163,7 +135,7 @@ def _stages(
     settings: Settings,
     place: workspace.Workspace,
     source: sources.Source,
-    warn: launch.Say,
+    warn: Warn,
 ) -> list[str]:
     prepares = bool(settings.prepare)
     if settings.prepare and place.snapshot and not place.inputs:
@@ -171,13 +143,13 @@ def _stages(
             "--prepare has a copy of the project to itself. Name what it makes with --data, or the job will not see it"
         )
     # Where the client cannot see the storage, the stage itself looks.
-    if settings.prepare and not settings.prepare_again and not backend.is_mirrored:
+    if settings.prepare and not settings.prepare_again and not backend.kind.is_mirrored:
         from ...remote.host.preflight import is_prepared
 
-        prepares = not backend.transport.call(is_prepared, folder, place.inputs, settings._asdict())
+        prepares = not backend.transport.call(is_prepared, folder, place.inputs, settings)
         if not prepares:
-            notices.say("--prepare is skipped, since its data is there. --prepare-again runs it anyway")
-    checks = settings.check and bool(place.inputs) and backend.is_mirrored and not prepares
+            log.info("--prepare is skipped, since its data is there. --prepare-again runs it anyway")
+    checks = settings.check and bool(place.inputs) and backend.kind.is_mirrored and not prepares
     wanted = {
         stages.CHECK: checks,
         stages.PYTHON: source.tasks.get("python_check"),
@@ -187,10 +159,8 @@ def _stages(
     return [name for name, is_wanted in wanted.items() if is_wanted]
 
 
-def _resolve(
-    kind: str, named_job: str | None, flags: Options, warn: launch.Say
-) -> tuple[Target, Options, Parent | None]:
-    configured = load.load(os.getcwd(), warn)
+def _resolve(kind: str, named_job: str | None, flags: Options, warn: Warn) -> tuple[Target, Options, Parent | None]:
+    configured = backends.load_config(warn)
     target, options = configured.resolve(kind, named_job, flags)
     parent = Parent(options["from"]) if "from" in options else None
     if parent:
@@ -198,52 +168,12 @@ def _resolve(
         options = parent.adjust(target, options)
     elif options.get("unfinished"):
         raise GpuhopError("--unfinished needs --from JOB")
-    if target.kind == "local" and "on" not in flags and machine.is_login_node():
+    if kinds.of(target).is_local and "on" not in flags and machine.is_login_node(list(kinds.by_scheduler())):
         raise GpuhopError(
             "this looks like a login node: it has a Slurm config, but no allocation and no GPU. "
             "Choose a target with --on, get an allocation first, or type --on local to run here anyway"
         )
     return target, options, parent
-
-
-def _upload(draft: Draft, stage: launch.PlannedStage) -> None:
-    transport, folder = draft.handle.backend.transport, stage.record.folder
-    place = draft.smoke_workspace if stage.plan.submission.settings.stage == stages.SMOKE else draft.workspace
-    # Submission 0 is never run. It lets `resume` submit a job whose client died just before doing so.
-    unsubmitted = stage.plan.submission._replace(number=0).to_json()
-    contents = {paths.JOB: files.pack(stage.job._asdict())}
-    if place.snapshot:
-        contents[paths.MANIFEST] = files.pack(place.snapshot.manifest)
-    transport.call(file_access.create_job, folder, transport.runner(), contents, unsubmitted)
-    for name, file in ((paths.TASKS, draft.source.rows), (paths.CALLS, draft.source.calls)):
-        if file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(0)
-            while data := file.read(_UPLOAD_BYTES):
-                transport.call(file_access.append, f"{folder}/{name}", data, sync=file.tell() == size)
-    if place.snapshot:
-        from . import snapshot
-
-        snapshot.send(place.snapshot, transport, folder)
-    if draft.parent and stage.job.parent:
-        draft.parent.copy_outputs(folder)
-
-
-def _is_taken_over(handle: JobHandle, has_submitted_a_stage: bool) -> bool:
-    """Tell whether another command has resumed or cancelled the job while this one was submitting it."""
-    try:
-        (status,) = stages.statuses([handle.record])
-    except (GpuhopError, OSError):
-        return False
-    unclaimed = [status] if has_submitted_a_stage else [status, *status.stages]
-    return status.state == "cancelled" or any(each.submission for each in unclaimed)
-
-
-def _discard(handle: JobHandle) -> None:
-    records.remove(handle.record)
-    with contextlib.suppress(GpuhopError, OSError):
-        handle.delete()
-        handle.prune_code()
 
 
 def _with_tacc_variables(options: Options, base: Settings) -> tuple[Options, Settings]:

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
+from ...backends import kinds
 from ...model.options import Options
-from ...model.target import POD_KINDS, Target
+from ...model.target import Target
 from ...remote.jobdir import paths
 from ...remote.jobdir.journal import SUCCEEDED
 from ...remote.jobdir.tasks import Task, TaskList
@@ -37,7 +38,7 @@ class Parent:
         self._env = self._handle.settings(status).env
 
     def adjust(self, target: Target, options: Options) -> Options:
-        is_pod = target.kind in POD_KINDS or self.target.kind in POD_KINDS
+        is_pod = kinds.of(target).runs_pods or kinds.of(self.target).runs_pods
         if target.settings.get("host") != self.target.settings.get("host") or (
             is_pod and target.name != self.target.name
         ):
@@ -64,7 +65,7 @@ class Parent:
             stored = (self._handle.tasks.row(number) for number in range(job.total))
             rows.writelines(files.dumps(keeping_exit_code(row)) for row in stored)
         else:
-            rows.writelines(self._handle.folder.chunks(paths.TASKS))
+            rows.writelines(self._handle.store.chunks(paths.TASKS))
         return sources.Source(job.tasks, job.total, rows, job.name)
 
     def inheritance(self, source: sources.Source, options: Options, warn: Callable[[str], None]) -> Inheritance:
@@ -111,7 +112,7 @@ class Parent:
     def copy_outputs(self, folder: str) -> None:
         from ...remote.jobdir import inherit
 
-        self._handle.backend.transport.call(inherit.copy_outputs, self._handle.record.folder, folder)
+        self._handle.store.call(inherit.copy_outputs, folder)
 
 
 def _match(old: TaskList, old_total: int, new: TaskList, new_total: int) -> Iterator[tuple[int, int]]:

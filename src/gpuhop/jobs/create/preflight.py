@@ -41,14 +41,16 @@ def of_code(
 def of_target(backend: Backend, job: Job, will_prepare: bool) -> list[Finding]:
     found: list[Finding] = []
     quota = backend.target.settings.get("quota")
-    if quota or (job.inputs and not backend.is_mirrored):
+    if quota or (job.inputs and not backend.kind.is_mirrored):
         from ...remote.host import preflight
 
-        if not will_prepare and not backend.is_mirrored:
-            seen = [path for path in job.inputs if not backend.runs_pods or path.startswith(backend.storage_root())]
+        if not will_prepare and not backend.kind.is_mirrored:
+            seen = [
+                path for path in job.inputs if not backend.kind.runs_pods or path.startswith(backend.storage_root())
+            ]
             found += backend.transport.call(preflight.inputs, seen)
         found += backend.transport.call(preflight.quota, quota) if quota else []
-    return [Finding(*each) for each in found]
+    return found
 
 
 def enforce(found: Iterable[Finding], settings: Settings, warn: Callable[[str], None], is_dry: bool = False) -> None:

@@ -5,20 +5,21 @@ import hashlib
 import os
 import re
 import stat
-import subprocess
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...config import text_files
+from ...config.paths import home
 from ...model.parsers import show_size
 from ...remote.checks import tokens
 from ...remote.checks.findings import Finding
-from ...remote.jobdir import snapshots
+from ...remote.jobdir import blobs, snapshots
+from ...remote.system.commands import run_command
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json, read_chunks
 from ...transport import Transport
-from ...transport.home import home
+from ...transport.transfer import Upload
 
 IGNORE_FILE = ".gpuhopignore"
 DEFAULT_LIMIT = 200 << 20
@@ -29,7 +30,6 @@ _KEY_NAMES = ("id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*", "*.pem", "*.key"
 _TEMPLATES = (".env.example", ".env.sample", ".env.template")
 _NEVER = re.compile("|".join(map(fnmatch.translate, _NEVER_FILES + _KEY_NAMES)))
 _PRIVATE_KEY = re.compile(rb"\s*(-----BEGIN [A-Z ]*PRIVATE KEY|PuTTY-User-Key-File)")
-_BATCH_BYTES = 4 << 20
 
 
 class Snapshot(NamedTuple):
@@ -87,25 +87,18 @@ def left_out(snapshot: Snapshot, workdir: str, words: Sequence[str]) -> list[str
 def send(snapshot: Snapshot, transport: Transport, folder: str) -> None:
     """The manifest must be in the job folder already, which keeps `rm` from pruning what it names."""
     sources = {entry[0]: path for path, entry in snapshot.manifest["files"].items()}
-    batch: list[tuple[str, int, bytes, bool]] = []
-    size = 0
+    upload = Upload(transport, os.path.basename(folder))
     for digest in transport.call(snapshots.missing, folder, list(sources)):
-        check, offset = hashlib.sha256(), 0
-        for chunk in read_chunks(f"{snapshot.root}/{sources[digest]}"):
-            check.update(chunk)
-            batch.append((digest, offset, chunk, False))
-            offset += len(chunk)
-            size += len(chunk)
-            if size >= _BATCH_BYTES:
-                transport.call(snapshots.put, folder, batch)
-                batch, size = [], 0
-        if check.hexdigest()[: len(digest)] != digest:
-            raise GpuhopError(
-                f"{sources[digest]} changed while it was being copied. Try again, or add it to {IGNORE_FILE}"
-            )
-        batch.append((digest, offset, b"", True))
-    if batch:
-        transport.call(snapshots.put, folder, batch)
+        check = hashlib.sha256()
+        with upload.open(f"{blobs.folder(folder)}/{digest}") as file:
+            for chunk in read_chunks(f"{snapshot.root}/{sources[digest]}"):
+                check.update(chunk)
+                file.write(chunk)
+            if check.hexdigest()[: len(digest)] != digest:
+                raise GpuhopError(
+                    f"{sources[digest]} changed while it was being copied. Try again, or add it to {IGNORE_FILE}"
+                )
+    upload.flush()
 
 
 def _wanted_paths(root: str) -> Iterator[str]:
@@ -161,12 +154,12 @@ def _ignored(root: str, listed: list[str]) -> set[str]:
 def _git(root: str, *arguments: str) -> list[str]:
     env = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
     try:
-        done = subprocess.run(["git", "-C", root, *arguments], capture_output=True, env=env, stdin=subprocess.DEVNULL)
+        done = run_command(["git", "-C", root, *arguments], None, env=env)
     except FileNotFoundError:
         raise GpuhopError(f"{root} is a git repository, and git is needed to list its files. Install it") from None
-    if done.returncode:
-        raise GpuhopError(f"git cannot list the files of {root}:\n{os.fsdecode(done.stderr).strip()}")
-    return [os.fsdecode(path) for path in done.stdout.split(b"\0") if path]
+    if done.code:
+        raise GpuhopError(f"git cannot list the files of {root}:\n{done.err.strip()}")
+    return [path for path in done.out.split("\0") if path]
 
 
 def _link_destination(root: str, path: str) -> str:

@@ -29,11 +29,11 @@ def choose(backend: Backend, options: Options, words: Sequence[str], warn: Calla
         raise GpuhopError("--in-place uses the live folder, so it cannot go with --snapshot or --task-dirs")
     typed: str = options.get("workdir", ".")
     data: list[str] = options.get("data", [])
-    if options.get("in-place") or (target.kind == "local" and not wants_copy):
+    if options.get("in-place") or (backend.kind.is_local and not wants_copy):
         return _live(backend, typed, data, "image" in options, must_exist)
     from . import snapshot
 
-    is_elsewhere = typed.startswith(("/", "~", "$")) and target.kind != "local"
+    is_elsewhere = typed.startswith(("/", "~", "$")) and not backend.kind.is_local
     here = os.path.realpath("." if is_elsewhere else os.path.expanduser(typed))
     if not os.path.isdir(here):
         raise GpuhopError(f"the working folder {here} does not exist")
@@ -80,12 +80,12 @@ def in_data_folder(backend: Backend, typed: str) -> str:
         raise GpuhopError(f"{typed} is not within the project. Give its absolute path on {backend.target.name}")
     if relative != ".":
         return data_paths(backend, [typed])[0]
-    return root if backend.target.kind == "local" else _lasting(backend, root)
+    return root if backend.kind.is_local else _lasting(backend, root)
 
 
 def is_here(backend: Backend) -> bool:
     """Whether the job sees this machine's files."""
-    return backend.transport.is_local and not backend.runs_pods
+    return backend.transport.is_local and not backend.kind.runs_pods
 
 
 def _live(backend: Backend, typed: str, data: list[str], has_image: bool, must_exist: bool) -> Workspace:
@@ -116,7 +116,7 @@ def _link_data(
         elif relative == "." or relative.startswith("../"):
             raise GpuhopError(f"--data {typed} is not within the project. Give its absolute path on {target.name}")
         else:
-            is_local = target.kind == "local" or (is_here(backend) and os.path.exists(f"{root}/{relative}"))
+            is_local = backend.kind.is_local or (is_here(backend) and os.path.exists(f"{root}/{relative}"))
             ((path, exists),) = backend.locate([relative], root if is_local else _lasting(backend, root))
         if must_exist and not exists:
             raise GpuhopError(f"--data: {path} does not exist on {target.name}.{_how_to_fill(target, typed, path)}")

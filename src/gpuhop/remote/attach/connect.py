@@ -10,13 +10,13 @@ import tempfile
 import time
 from typing import IO, Any, Callable, Iterator, List, NamedTuple, Optional
 
+from .. import schedulers
 from ..jobdir import paths, starts
-from ..schedulers.slurm import commands
 from ..system import files, login, sockets, wire
-from ..system.commands import which
 from ..system.errors import GpuhopError
 from ..system.files import Json
 from . import local_socket, mux
+from .address import AttachAddress
 
 _TIMEOUT_SECONDS = 60.0
 _PR_SET_PDEATHSIG = 1
@@ -27,28 +27,45 @@ class _Line(NamedTuple):
     write: Callable[[bytes], object]  # Nothing at all hangs up.
 
 
-def find(folder: str, node: int) -> Optional[Json]:
-    """The door of a start that runs. Of several shards, one on this machine comes first."""
-    doors = []
+class AttachPoint(NamedTuple):
+    """An attach point is the address of one node of a start that runs."""
+
+    start: str
+    address: AttachAddress
+
+
+class Attached(NamedTuple):
+    """This is the answer to `connect`, after which the connection carries the frames of `mux.py`."""
+
+    network: Optional[str]  # As `mux.network` gives it inside the job.
+
+
+@wire.endpoint
+def find(folder: str, node: int) -> Optional[AttachPoint]:
+    """Return where a node of the job can be attached to. Of several shards, one on this machine comes first."""
+    found = []
     for name in paths.newest_starts(starts.list_starts(folder)):
-        door = starts.read_optional(f"{folder}/{paths.attach_address(name, node)}")
-        if door and not starts.has_ended(folder, name):
-            doors.append(dict(door, start=name))
-    return max(doors, key=lambda door: local_socket.is_here(door["socket"]), default=None)
+        document = starts.read_optional(f"{folder}/{paths.attach_address(name, node)}")
+        if document and not starts.has_ended(folder, name):
+            found.append(AttachPoint(name, files.known_fields(AttachAddress, document)))
+    return max(found, key=lambda point: local_socket.is_here(point.address.socket), default=None)
 
 
-def connect(reader: IO[bytes], writer: IO[bytes], folder: str, door: Json, forwarder: Optional[List[str]]) -> None:
+@wire.endpoint
+def connect(
+    reader: IO[bytes], writer: IO[bytes], folder: str, address: AttachAddress, forwarder: Optional[List[str]]
+) -> None:
     """Answers with the doorman's greeting, and then carries bytes. `forwarder` is a command that takes LOCAL:REMOTE."""
     with contextlib.ExitStack() as stack:
         errors = stack.enter_context(tempfile.TemporaryFile())
         if forwarder:
-            line = stack.enter_context(_through_port(forwarder, door, errors))
-        elif local_socket.is_here(door["socket"]):
-            line = stack.enter_context(_of_socket(local_socket.connect(door["socket"])))
-        elif door["slurm_job"]:
-            line = stack.enter_context(_through_srun(folder, door, errors))
+            line = stack.enter_context(_through_port(forwarder, address, errors))
+        elif local_socket.is_here(address.socket):
+            line = stack.enter_context(_of_socket(local_socket.connect(address.socket)))
+        elif address.slurm_job:
+            line = stack.enter_context(_through_scheduler(folder, address, errors))
         else:
-            raise GpuhopError(f"the job runs on {door['host']}, and cannot be entered from {os.uname().nodename}")
+            raise GpuhopError(f"the job runs on {address.host}, and cannot be entered from {os.uname().nodename}")
         greeting = b""
         while greeting.count(b"\n") < 2:
             data = line.read()
@@ -58,7 +75,7 @@ def connect(reader: IO[bytes], writer: IO[bytes], folder: str, door: Json, forwa
         if not greeting.startswith(mux.HELLO):
             raise GpuhopError("the job was submitted by a newer gpuhop. Upgrade this one")
         facts, _, rest = greeting[len(mux.HELLO) :].partition(b"\n")
-        wire.write(writer, {"result": files.loads(facts)})
+        wire.write(writer, Attached(files.loads(facts)["network"]))
 
         def inward() -> None:
             with contextlib.suppress(OSError, ValueError):
@@ -94,15 +111,12 @@ def _of_socket(connection: socket.socket) -> Iterator[_Line]:
 
 
 @contextlib.contextmanager
-def _through_srun(folder: str, door: Json, errors: IO[bytes]) -> Iterator[_Line]:
-    """A step of the job itself, so it needs no SSH to the node."""
-    argv = ["srun", f"--jobid={door['slurm_job']}", "--overlap", "--nodes=1", "--ntasks=1", "--mpi=none", "--chdir=/"]
-    argv += [f"--nodelist={door['slurm_node']}"] if door["slurm_node"] else []
-    argv += ["--cpu-bind=none", os.path.realpath(sys.executable), "-I", "-S", f"{folder}/{paths.RUNNER}"]
-    pipe = subprocess.PIPE
-    with _running(
-        [*argv, "knock", door["socket"]], commands.without_leaks(login.environment()), pipe, errors
-    ) as process:
+def _through_scheduler(folder: str, address: AttachAddress, errors: IO[bytes]) -> Iterator[_Line]:
+    """Run the job's own `runner.pyz knock` inside the allocation, and talk to that."""
+    assert address.scheduler and address.slurm_job
+    prefix, env = schedulers.load(address.scheduler).exec_command(address.slurm_job, address.slurm_node)
+    relay = [os.path.realpath(sys.executable), "-I", "-S", f"{folder}/{paths.RUNNER}", "knock", address.socket]
+    with _running([*prefix, *relay], env, subprocess.PIPE, errors) as process:
         requests, replies = process.stdin, process.stdout
         assert requests and replies
 
@@ -117,12 +131,12 @@ def _through_srun(folder: str, door: Json, errors: IO[bytes]) -> Iterator[_Line]
 
 
 @contextlib.contextmanager
-def _through_port(forwarder: List[str], door: Json, errors: IO[bytes]) -> Iterator[_Line]:
+def _through_port(forwarder: List[str], address: AttachAddress, errors: IO[bytes]) -> Iterator[_Line]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    env = dict(os.environ) if which(forwarder[0]) else login.environment()
-    with _running([*forwarder, f"{port}:{door['port']}"], env, errors, errors) as process:
+    env = login.environment_for(forwarder[0])
+    with _running([*forwarder, f"{port}:{address.port}"], env, errors, errors) as process:
         until = time.monotonic() + _TIMEOUT_SECONDS
         while True:
             try:
@@ -136,7 +150,7 @@ def _through_port(forwarder: List[str], door: Json, errors: IO[bytes]) -> Iterat
             connection.close()
             raise GpuhopError(f"another user's process took port {port} before {forwarder[0]} could. Try again")
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.sendall(door["token"].encode())
+        connection.sendall((address.token or "").encode())
         with _of_socket(connection) as line:
             yield line
 

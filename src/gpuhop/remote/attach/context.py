@@ -9,7 +9,7 @@ from typing import Any, Callable, Dict, List, Optional, Tuple
 from ..containers import per_task, runtime_commands
 from ..jobdir import workspace
 from ..system.commands import which
-from ..system.files import Json
+from .address import AttachConfig
 
 # The user's aliases, and then the job's own variables again.
 _BASHRC = """
@@ -22,21 +22,21 @@ _TERMINFO = ("/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo", "/usr/lib/
 
 
 class ExecContext:
-    def __init__(self, brief: Json) -> None:
-        self.job: str = brief["job"]
-        self.workdir: str = brief["workdir"]
+    def __init__(self, config: AttachConfig) -> None:
+        self.job: str = config.job_id
+        self.workdir: str = config.workdir
         self.private = tempfile.mkdtemp(prefix=f"gpuhop-room-{self.job}-", dir="/tmp")
-        self.is_wrapped = bool(brief["wrap"])
-        self._brief = brief
-        self.env: Dict[str, str] = dict(brief["env"], PS1=f"(gpuhop {self.job}) $ ")
+        self.is_wrapped = bool(config.task_container)
+        self._config = config
+        self.env: Dict[str, str] = dict(config.env, PS1=f"(gpuhop {self.job}) $ ")
         self.env.pop("PROMPT_COMMAND", None)
         self.env.setdefault("LANG", "C.UTF-8")
         home = self.env.setdefault("HOME", os.environ.get("HOME", "/"))
         if home == "/" or not os.access(home, os.W_OK):
-            self.env["HOME"] = f"{workspace.root(brief['folder'])}/home"
+            self.env["HOME"] = f"{workspace.root(config.folder)}/home"
             os.makedirs(self.env["HOME"], exist_ok=True)
         # An image gets the host's home, whose start-up file is about the host's software.
-        own = "" if brief["is_in_image"] else "[ ! -r ~/.bashrc ] || . ~/.bashrc"
+        own = "" if config.is_in_image else "[ ! -r ~/.bashrc ] || . ~/.bashrc"
         self._bashrc = self.write("bashrc", _BASHRC.format(own=own, job=self.job))
 
     def write(self, name: str, text: str) -> str:
@@ -75,7 +75,8 @@ class ExecContext:
         self, argv: List[str], env: Dict[str, str], has_terminal: bool
     ) -> Tuple[List[str], Dict[str, str], str]:
         """In an image with no Python, each program gets a container of its own, as each task does."""
-        container, step = runtime_commands.Container(**self._brief["wrap"]), self._brief["step"]
+        container, step = self._config.task_container, list(self._config.launch_prefix)
+        assert container
         lines = ['rm "$0"', per_task.export_script(env), f"cd {shlex.quote(self.workdir)} || exit"]
         script = self.write(os.urandom(4).hex(), "\n".join([*lines, "exec " + " ".join(map(shlex.quote, argv))]))
         command = container.command(step + ["--pty"] if step and has_terminal else step)

@@ -12,10 +12,11 @@ import time
 from typing import List, Optional
 
 from ..jobdir import paths
-from ..system import files
+from ..system import files, wire
 from ..system.errors import GpuhopError, explain
 from ..system.files import Json
 from . import mux, services, sshd, terminals
+from .address import AttachConfig
 from .context import ExecContext
 from .mux import Channel, Multiplexer, in_background
 
@@ -23,14 +24,14 @@ _TURN_SECONDS = 0.5
 
 
 def main() -> None:
-    _AttachServer(files.loads(sys.stdin.buffer.read())).serve()
+    _AttachServer(wire.read(sys.stdin.buffer)).serve()
 
 
 class _AttachServer:
-    def __init__(self, brief: Json) -> None:
-        self._brief = brief
-        self._context = ExecContext(brief)
-        self._services = services.Services(self._context, f"{brief['folder']}/{paths.STARTS}/{brief['start']}")
+    def __init__(self, config: AttachConfig) -> None:
+        self._config = config
+        self._context = ExecContext(config)
+        self._services = services.Services(self._context, f"{config.folder}/{paths.STARTS}/{config.start}")
         self._multiplexers: List[Multiplexer] = []
         self._terminals: List[terminals.Terminal] = []
         self._lock = threading.Lock()
@@ -40,9 +41,9 @@ class _AttachServer:
     def serve(self) -> None:
         for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2"):
             signal.signal(signal.Signals["SIG" + name], self._close)
-        for fd, family in zip(self._brief["fds"], (socket.AF_UNIX, socket.AF_INET)):
+        for fd, family in zip(self._config.fds, (socket.AF_UNIX, socket.AF_INET)):
             in_background(self._accept, socket.fromfd(fd, family, socket.SOCK_STREAM))
-        parent, marker_file = os.getppid(), f"{self._brief['folder']}/{paths.last_attached(self._brief['start'])}"
+        parent, marker_file = os.getppid(), f"{self._config.folder}/{paths.last_attached(self._config.start)}"
         while os.getppid() == parent:
             time.sleep(_TURN_SECONDS)
             if any(multiplexer.has_been_used for multiplexer in self._multiplexers) or any(
@@ -75,7 +76,7 @@ class _AttachServer:
         with contextlib.suppress(OSError), connection:
             reader, writer = connection.makefile("rb"), connection.makefile("wb")
             if connection.family != socket.AF_UNIX:
-                token = files.read_json(self._brief["door"])["token"].encode()
+                token = (self._config.token or "").encode()
                 if not hmac.compare_digest(reader.read(len(token)), token):
                     return
             connection.sendall(mux.HELLO + files.dumps({"network": mux.network()}))
@@ -147,7 +148,7 @@ class _AttachServer:
 
     def _log(self, screen: bytes) -> None:
         with contextlib.suppress(OSError, ValueError):
-            logs = [entry.path for entry in os.scandir(f"{self._brief['folder']}/{paths.LOGS}")]
+            logs = [entry.path for entry in os.scandir(f"{self._config.folder}/{paths.LOGS}")]
             with open(
                 max((log for log in logs if log.rpartition("/")[2].count(".") == 2), key=os.path.getmtime), "ab"
             ) as log:

@@ -9,7 +9,7 @@ import threading
 import time
 from typing import Dict, List, Optional, Tuple
 
-from ..jobdir.starts import last_words
+from ..jobdir.starts import log_tail
 from ..system import ownership, sockets
 from ..system.commands import run_command
 from ..system.errors import GpuhopError
@@ -80,7 +80,7 @@ class Services:
                     return process, reservation, dict(facts, port=port)
             time.sleep(0.1)
         process.kill()
-        raise GpuhopError(f"{name} did not start: {last_words(path, 3) or 'it said nothing'}")
+        raise GpuhopError(f"{name} did not start: {log_tail(path, 3) or 'it said nothing'}")
 
     def _jupyter(self, port: int, project: str) -> Tuple[List[str], Dict[str, str], Json]:
         context, token = self._context, os.urandom(24).hex()

@@ -3,15 +3,22 @@
 import contextlib
 import os
 import time
-from typing import List, Optional
+from typing import List, NamedTuple, Optional
 
 from ..jobdir import blobs, paths
-from ..system import files
+from ..system import files, wire
 from ..system.files import Json
 
 
-def apply(folder: str, manifest: Json) -> Json:
-    """The contents must be in the store. Returns the `manifest` as it now stands, and what was done."""
+class Synced(NamedTuple):
+    manifest: Json  # As it now stands.
+    changed: int  # The number of files.
+    set_aside: List[str]  # The new names of files that had been edited in the job.
+
+
+@wire.endpoint
+def apply(folder: str, manifest: Json) -> Synced:
+    """Make the job's copy match the manifest, whose contents must be in the store."""
     old, top = files.read_json(f"{folder}/{paths.MANIFEST}"), f"{folder}/{paths.CODE}"
     changed, set_aside = 0, []
     for path, entry in old["files"].items():
@@ -41,7 +48,7 @@ def apply(folder: str, manifest: Json) -> Json:
         manifest["files"][path] = [digest, size, mode, modified]
         changed += 1
     files.write_atomically(f"{folder}/{paths.MANIFEST}", files.pack(manifest))
-    return {"manifest": manifest, "changed": changed, "set_aside": set_aside}
+    return Synced(manifest, changed, set_aside)
 
 
 def _make_way(top: str, path: str, sent: Optional[List[object]], digest: str) -> List[str]:

@@ -3,7 +3,7 @@
 from typing import Collection, Iterable, List, NamedTuple
 
 ERROR, WARNING = "error", "warning"
-STOPPED = "a check stopped it"
+_STOPPED = "a check stopped it"
 
 # Each code, and the cause that `why` gives for a job that it stopped.
 CODES = {
@@ -51,4 +51,4 @@ def errors(findings: Iterable[Finding], allowed: Collection[str] = ()) -> List[F
 
 def refusal(stoppers: List[Finding]) -> str:
     more = f" (and {len(stoppers) - 1:,} more)" * (len(stoppers) > 1)
-    return f"{STOPPED}: {stoppers[0].describe()}{more}"
+    return f"{_STOPPED}: {stoppers[0].describe()}{more}"

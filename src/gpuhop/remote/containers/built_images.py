@@ -12,9 +12,10 @@ import re
 from typing import List, Optional, Tuple
 
 from ..jobdir import paths
-from ..system import files
+from ..system import files, wire
 from ..system.errors import GpuhopError
 from . import images, runtime_commands
+from .mounts import image_file
 
 ENGINES = runtime_commands.ENGINES
 
@@ -22,25 +23,12 @@ _SUFFIXES = {"apptainer": ".sif", "pyxis": ".sqsh", "edf": ".sqsh"}
 _PULLED = "pulled"  # In place of a build's id: the file that a job's submission pulled.
 
 
+@wire.endpoint
 def identity() -> Tuple[int, int, str]:
     return os.getuid(), os.getgid(), os.uname().machine
 
 
-def node_architectures(partition: Optional[str]) -> List[str]:
-    """Of the partition's nodes, or of those with GPUs if it has any. A login node may be of another kind."""
-    from ..schedulers.slurm import commands
-
-    marked = [name[:-1] for name in commands.run(["sinfo", "--noheader", "--format=%P"]).out.split() if name[-1] == "*"]
-    wanted = set(partition.split(",") if partition else marked)
-    answer = commands.run(["scontrol", "--oneliner", "show", "nodes"])
-    if answer.code:
-        raise GpuhopError(f"Slurm cannot tell the nodes' architecture: {answer.output[-1500:]}")
-    nodes = [dict(re.findall(r"(?<!\S)(Arch|Partitions|Gres)=(\S+)", line)) for line in answer.out.splitlines()]
-    nodes = [node for node in nodes if not wanted or wanted & set(node.get("Partitions", "").split(","))]
-    nodes = [node for node in nodes if "gpu" in node.get("Gres", "")] or nodes
-    return sorted({node["Arch"] for node in nodes if "Arch" in node})
-
-
+@wire.endpoint
 def runtime(chosen: Optional[str], setup: List[str], is_scheduled: bool) -> str:
     name = chosen or images.choose(setup, is_scheduled)
     if name in runtime_commands.SRUN_PLUGINS and images.after_setup(setup, "command -v enroot", 120).code:
@@ -51,10 +39,12 @@ def runtime(chosen: Optional[str], setup: List[str], is_scheduled: bool) -> str:
     return name
 
 
+@wire.endpoint
 def has_file(root: str, name: str) -> bool:
     return os.path.exists(f"{_stem(root, name)}.sif")
 
 
+@wire.endpoint
 def make_ready(root: str, names: List[str], image_id: str, architecture: str, runtime: str, setup: List[str]) -> str:
     """`names` are the image's name in full, and as it was typed. Returns what --image takes."""
     if runtime in ENGINES:
@@ -79,9 +69,8 @@ def make_ready(root: str, names: List[str], image_id: str, architecture: str, ru
 
 def _stem(root: str, name: str) -> str:
     """Where a job that is given the registry's name looks too."""
-    from ..runner.coordinator import placement
 
-    return os.path.splitext(placement.image_file(f"{root}/jobs/any", name))[0]
+    return os.path.splitext(image_file(f"{root}/jobs/any", name))[0]
 
 
 def _prune(root: str, stem: str, newest: str, names: List[str]) -> None:

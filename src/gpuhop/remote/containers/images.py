@@ -4,13 +4,15 @@ import contextlib
 import os
 import re
 import shlex
-from typing import List, Mapping, Optional
+from typing import List, Mapping, NamedTuple, Optional
 
+from ..jobdir import workspace
 from ..jobdir.spec import Job, Settings
-from ..system import login
+from ..system import login, wire
 from ..system.commands import Completed, run_command
 from ..system.errors import GpuhopError
-from ..system.files import Json, known_fields
+from . import runtime_commands
+from .mounts import container_for, image_file
 
 _BY_SUFFIX = {".sif": "apptainer", ".simg": "apptainer", ".sqsh": "pyxis", ".squashfs": "pyxis", ".toml": "edf"}
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
@@ -38,12 +40,16 @@ def runtimes(setup: List[str]) -> List[str]:
     return [name for name in ("apptainer", "pyxis", "edf", "docker", "podman") if f"found {name}" in words]
 
 
-def resolve(folder: str, job_json: Json, settings_json: Json) -> Json:
-    """The settings with the runtime chosen and paths made absolute, the command that they make, and warnings."""
-    from ..runner.coordinator import placement
-    from . import runtime_commands
+class Resolved(NamedTuple):
+    settings: Settings  # With the runtime chosen, and paths made absolute.
+    command: str  # What goes before a task to run it in the container.
+    warnings: List[str]
 
-    settings = known_fields(Settings, settings_json)
+
+@wire.endpoint
+def resolve(folder: str, job: Job, settings: Settings) -> Resolved:
+    """Check the job's image and mounts, and choose its container runtime."""
+
     assert settings.image
     host = os.uname().nodename
     image = login.expand(settings.image) if settings.image.startswith(("/", "~", "./", "../", "$")) else settings.image
@@ -67,42 +73,35 @@ def resolve(folder: str, job_json: Json, settings_json: Json) -> Json:
     if missing and not settings.is_scheduled:  # A cluster's nodes may have disks that its login node lacks.
         raise GpuhopError(missing[0])
     settings = settings._replace(image=_pinned(folder, image, runtime), container=runtime, mounts=mounts)
-    container = placement.container_for(
-        folder, known_fields(Job, job_json), settings, "nvidia" * (settings.gpus != 0), []
-    )
+    container = container_for(folder, job, settings, "nvidia" * (settings.gpus != 0), [])
     for mount in container.mounts:
         if "," in mount or mount.count(":") > 2 or mount.split(":")[2:] not in ([], ["ro"]):
             raise GpuhopError(f"a container cannot mount a path that holds a comma or a colon: {mount}")
     command = container.command(["srun"] if runtime in runtime_commands.SRUN_PLUGINS else [])
-    return {"settings": settings._asdict(), "command": " ".join(map(shlex.quote, command)), "advice": missing}
+    return Resolved(settings, " ".join(map(shlex.quote, command)), missing)
 
 
-def is_pulled(folder: str, settings_json: Json) -> bool:
-    from ..runner.coordinator import placement
-    from . import runtime_commands
+@wire.endpoint
+def is_pulled(folder: str, settings: Settings) -> bool:
 
-    settings = known_fields(Settings, settings_json)
     image = settings.image or ""
     if settings.container == "apptainer":
-        return os.path.exists(placement.image_file(folder, image))
+        return os.path.exists(image_file(folder, image))
     if settings.container not in runtime_commands.ENGINES or settings.is_scheduled:
         return True  # Each node pulls for itself.
     inspect = f"{settings.container} image inspect {shlex.quote(runtime_commands.without_scheme(image))}"
     return not after_setup(list(settings.target_setup), inspect, 120).code
 
 
-def pull(folder: str, settings_json: Json) -> None:
+@wire.endpoint
+def pull(folder: str, settings: Settings) -> None:
     """Here and not on a node, which may have no internet and would hold its GPUs meanwhile."""
-    from ..jobdir import workspace
-    from ..runner.coordinator import placement
-    from . import runtime_commands
 
-    settings = known_fields(Settings, settings_json)
     image, setup = settings.image or "", list(settings.target_setup)
     if settings.container in runtime_commands.ENGINES:
         pull_into_engine(settings.container, runtime_commands.without_scheme(image), setup)
     else:
-        pull_into_file(workspace.root(folder), image, placement.image_file(folder, image), setup)
+        pull_into_file(workspace.root(folder), image, image_file(folder, image), setup)
 
 
 def pull_into_engine(engine: str, image: str, setup: List[str]) -> None:
@@ -111,7 +110,6 @@ def pull_into_engine(engine: str, image: str, setup: List[str]) -> None:
 
 def pull_into_file(root: str, image: str, path: str, setup: List[str], architecture: Optional[str] = None) -> None:
     """A .sif or a .sqsh, which is under its name only once it is whole. `architecture` is in Docker's words."""
-    from . import runtime_commands
 
     suffix = os.path.splitext(path)[1]
     tmp = f"{path}.{os.urandom(4).hex()}{suffix}"
@@ -144,10 +142,8 @@ def _pull(image: str, script: str, setup: List[str]) -> None:
 
 def _pinned(folder: str, image: str, runtime: str) -> str:
     """The build that a name leads to today, so that a later `image build` changes no job."""
-    from ..jobdir import workspace
-    from ..runner.coordinator import placement
 
-    link = placement.image_file(folder, image) if runtime == "apptainer" else image
+    link = image_file(folder, image) if runtime == "apptainer" else image
     store = f"{workspace.root(folder)}/images"
     is_built = os.path.dirname(link) == store and os.path.islink(link) and os.path.exists(link)
     return os.path.join(store, os.readlink(link)) if is_built else image

@@ -4,8 +4,9 @@ import os
 from typing import List, Mapping, NamedTuple, Optional
 
 from ..jobdir.spec import Settings
+from ..system.causes import Cause
 from ..system.commands import which
-from ..system.errors import GpuhopError
+from ..system.errors import GpuhopError, JobError
 from ..system.formatting import count
 from . import cores, mps
 from .pool import Gpu, Pool, discover, of_type
@@ -46,7 +47,7 @@ def plan(settings: Settings, is_sweep: bool, environ: Mapping[str, str], given: 
         if value:
             why = f"{pool.variable} names none" if pool.inherited else "nvidia-smi lists none, or is missing"
             instead = "--slots N runs N tasks at once on the CPUs" if is_sweep else "-g 0 runs on the CPUs"
-            raise GpuhopError(f"{option} needs a GPU, and {os.uname().nodename} has none: {why}. {instead}")
+            raise JobError(f"{option} needs a GPU, and {os.uname().nodename} has none: {why}. {instead}", Cause.NO_GPU)
     asked = settings.slots or settings.tasks_per_node if is_sweep else 1
     allotted = environ.get("SLURM_CPUS_ON_NODE", "")  # Not every site confines a job to its cores.
     slots = asked or (int(allotted) if allotted.isdigit() else len(cores.allowed()))

@@ -32,11 +32,11 @@ class Grant(NamedTuple):
 class GpuLocks:
     """Every holder has a shared lock. A GPU is free if an exclusive one can be had for a moment."""
 
-    def __init__(self, job_id: str, environ: Mapping[str, str]) -> None:
+    def __init__(self, job_id: str, environ: Mapping[str, str], allocation_id: str = "") -> None:
         self._job_id = job_id
         self._folder = environ.get("GPUHOP_LOCK_DIR") or "/tmp/gpuhop-locks"
         # Two allocations on a node can both see a GPU 0, and a job inside a task divides that task's GPUs.
-        enclosing = [environ.get(name, "") for name in ("SLURM_JOB_ID", "GPUHOP_JOB")]
+        enclosing = [allocation_id or environ.get("SLURM_JOB_ID", ""), environ.get("GPUHOP_JOB", "")]
         self._scope = _plain("+".join([os.uname().nodename] + enclosing))
         self._queue_entry = f"{self._scope}.waits.{time.time():.6f}.{job_id}"
         self._held: Dict[str, _Lock] = {}

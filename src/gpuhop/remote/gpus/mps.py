@@ -7,6 +7,7 @@ from typing import Dict, List, Optional, Sequence, Set
 
 from ..stopping import shutdown
 from ..system import processes
+from ..system.backoff import wait_until
 from ..system.commands import Completed, run_command
 from ..system.errors import GpuhopError
 from ..system.files import list_folder, read_bytes
@@ -69,9 +70,7 @@ class Daemon:
         if self._watchdog:
             processes.signal_all([-self._watchdog], signal.SIGKILL)
         self._tell("quit")
-        deadline = time.monotonic() + 2.0
-        while self._processes() and time.monotonic() < deadline:
-            time.sleep(0.02)
+        wait_until(lambda: not self._processes(), 2.0, 0.02)
         shutdown.end_all(shutdown.Target(self._processes), grace=2.0)
         shutil.rmtree(self._folder, ignore_errors=True)
         while self.lifeline:

@@ -4,6 +4,7 @@ import contextlib
 from typing import Callable, Optional
 
 from ..system import processes
+from ..system.backoff import Backoff
 from ..system.commands import NoAnswer
 from ..system.loop import Loop
 from . import nvidia
@@ -21,8 +22,8 @@ class MpsCheck:
         self._note = note
         self._verdict: Optional[str] = None
         self._outsider: Optional[int] = None
-        self._pause = _FIRST_CHECK_SECONDS
-        loop.after(self._pause, self._check)
+        self._backoff = Backoff(_FIRST_CHECK_SECONDS, _LONGEST_PAUSE_SECONDS)
+        loop.after(self._backoff.next_pause(), self._check)
 
     def finish(self) -> None:
         self._loop.cancel(self._check)
@@ -41,8 +42,7 @@ class MpsCheck:
             else:
                 with contextlib.suppress(NoAnswer):
                     self._look_for_outsider()
-        self._pause = min(self._pause * 1.5, _LONGEST_PAUSE_SECONDS)
-        self._loop.after(self._pause, self._check)
+        self._loop.after(self._backoff.next_pause(), self._check)
 
     def _look_for_outsider(self) -> None:
         """It takes two sightings: the first may be a client that is just connecting."""

@@ -4,8 +4,9 @@ import os
 import re
 from typing import Dict, List, NamedTuple, Optional, Tuple
 
+from ..system.causes import Cause
 from ..system.commands import Completed, run_command, which
-from ..system.errors import GpuhopError
+from ..system.errors import JobError
 
 _TIMEOUT_SECONDS = 60.0
 POLL_TIMEOUT_SECONDS = 10.0
@@ -50,9 +51,10 @@ def cards() -> List[Card]:
         return []
     found = parse_cards(answer.out)
     if answer.code or (not found and answer.out.strip()):
-        raise GpuhopError(
+        raise JobError(
             f"the NVIDIA driver on {os.uname().nodename} is not working. nvidia-smi says:\n{answer.output}\n"
-            "Repair the driver (after an upgrade, a reboot does), or run without GPUs: -g 0"
+            "Repair the driver (after an upgrade, a reboot does), or run without GPUs: -g 0",
+            Cause.DRIVER_MISMATCH if "mismatch" in answer.output else Cause.NO_GPU,
         )
     return found
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence
+from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence
 
 from ..system.commands import which
 from ..system.errors import GpuhopError
@@ -46,13 +46,6 @@ class Pool(NamedTuple):
         elif not self.inherited:
             variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # The order in which nvidia-smi numbers them.
         return variables
-
-
-def from_json(value: Sequence[Any]) -> Pool:
-    gpus, variable, inherited = value
-    return Pool(
-        [Gpu(id, key, name, nvidia.Card(*card) if card else None) for id, key, name, card in gpus], variable, inherited
-    )
 
 
 def discover(environ: Mapping[str, str]) -> Pool:

@@ -4,61 +4,75 @@ import contextlib
 import os
 import re
 import sys
-from typing import Dict, List, Optional
+from typing import List, NamedTuple, Optional, Sequence
 
+from .. import schedulers
 from ..containers import images
 from ..gpus import pool
-from ..schedulers.slurm import commands
-from ..system import files, login
+from ..schedulers.site import Site
+from ..system import files, login, wire
 from ..system.commands import which
 from ..system.errors import GpuhopError
-from ..system.files import Json
 
 _SHARED_TYPES = re.compile(r"nfs|lustre|gpfs|beegfs|ceph|weka|panfs|cifs|fuse\.(gluster|daos|quobyte)")
 
 
-def discover() -> Json:
+class Folder(NamedTuple):
+    """This is a folder that could hold a target's root."""
+
+    path: str
+    is_home: bool
+    free: int  # In bytes.
+    rank: int  # The highest suits best.
+
+
+class Machine(NamedTuple):
+    """This is what `target add` has found on a machine."""
+
+    host: str
+    python: str
+    scheduler: Optional[str]
+    runtimes: List[str]  # For containers, the best first.
+    folders: List[Folder]  # The best first.
+    site: Optional[Site]  # Where there is a scheduler.
+    gpus: Optional[str]  # Where there is none.
+
+
+@wire.endpoint
+def discover(scheduler_names: Sequence[str]) -> Machine:
+    """Describe this machine, and the first of those schedulers that it has."""
     login.adopt()
-    has_slurm = bool(which("sbatch", login.environment().get("PATH", "")))
-    facts: Json = {"host": os.uname().nodename, "python": describe_python(), "has_slurm": has_slurm}
-    facts.update(runtimes=images.runtimes([]), folders=_roomy_folders(must_be_shared=has_slurm))
-    if has_slurm:
-        answer = commands.run(["sinfo", "-h", "-o", "%P|%l|%G"])
-        if answer.code:
-            raise GpuhopError(f"Slurm is installed on {facts['host']}, but sinfo says: {answer.output}")
-        query = ["sacctmgr", "-n", "-P", "show", "associations", f"user={commands.user()}", "format=account"]
-        accounts = commands.run(query)
-        facts.update(
-            partitions=parse_partitions(answer.out), accounts=sorted(set(accounts.out.split() * (not accounts.code)))
-        )
-    else:
+    path = login.environment().get("PATH", "")
+    installed = (each for each in map(schedulers.load, scheduler_names) if which(each.submit_command, path))
+    scheduler = next(installed, None)
+    gpus = None
+    if scheduler is None:
         with contextlib.suppress(GpuhopError):  # `target check` tells of a broken driver.
-            facts["gpus"] = describe_gpus()
-    return facts
+            gpus = describe_gpus()
+    return Machine(
+        host=os.uname().nodename,
+        python=describe_python(),
+        scheduler=scheduler.name if scheduler else None,
+        runtimes=images.runtimes([]),
+        folders=_candidate_folders(must_be_shared=scheduler is not None),
+        site=scheduler.describe_site() if scheduler else None,
+        gpus=gpus,
+    )
 
 
-def parse_partitions(text: str) -> List[Json]:
-    """From rows of `name|time limit|gres`, where gres is like `gpu:a100:4(S:0-1),shard:8` or `(null)`."""
-    partitions: Dict[str, Json] = {}
-    for row in (line.strip().split("|") for line in text.splitlines() if line.count("|") == 2):
-        name = row[0].rstrip("*")
-        entry = partitions.setdefault(name, {"name": name, "default": row[0] != name, "time": row[1], "gpus": []})
-        for gres in re.sub(r"\([^)]*\)", "", row[2]).split(","):
-            if gres.startswith("gpu:") and gres[4:] not in entry["gpus"]:
-                entry["gpus"].append(gres[4:])
-    return list(partitions.values())
-
-
+@wire.endpoint
 def describe_python() -> str:
     return f"{sys.executable} ({'.'.join(map(str, sys.version_info[:3]))})"
 
 
+@wire.endpoint
 def describe_gpus() -> str:
     login.adopt()
     names = [gpu.name or "GPU" for gpu in pool.discover(os.environ).gpus]
     return ", ".join(f"{names.count(name)} x {name}" for name in sorted(set(names))) or "none"
 
 
+@wire.endpoint
 def check_root(root: str) -> int:
     """Returns the free bytes."""
     os.makedirs(root, exist_ok=True)
@@ -68,6 +82,7 @@ def check_root(root: str) -> int:
     return _free_bytes(root)
 
 
+@wire.endpoint
 def check_setup(setup: List[str]) -> str:
     answer = images.after_setup(setup, "true", 300)
     if answer.code:
@@ -75,6 +90,7 @@ def check_setup(setup: List[str]) -> str:
     return "runs"
 
 
+@wire.endpoint
 def check_runtime(setup: List[str], runtime: str) -> str:
     if runtime not in images.runtimes(setup):
         raise GpuhopError(f"{runtime} was not found")
@@ -85,33 +101,20 @@ def check_runtime(setup: List[str], runtime: str) -> str:
     return runtime
 
 
-def check_request(script: str) -> str:
-    answer = commands.sbatch(script, "--test-only")
-    if answer.code:
-        raise GpuhopError(answer.err.strip() or answer.output)
-    return "a job with the target's settings would be accepted"
-
-
-def _roomy_folders(must_be_shared: bool) -> List[Json]:
-    """The roomiest first. Home wins unless another has twice its space."""
-    home, user, env = os.path.expanduser("~"), commands.user(), login.environment()
+def _candidate_folders(must_be_shared: bool) -> List[Folder]:
+    """Return the folders that could hold a root, the best first. Home wins unless another has twice its space."""
+    home, user, env = os.path.expanduser("~"), login.user(), login.environment()
     named = [env[name] for name in ("SCRATCH", "PSCRATCH", "WORK") if env.get(name)]
     usual = [f"{top}/{user}" for top in ("/scratch", "/scratch/users", "/work", "/data", "/lustre", "/raid")]
-    found: List[Json] = [{"path": home, "is_home": True, "free": _free_bytes(home), "rank": 2 * _free_bytes(home)}]
+    found = [Folder(home, True, _free_bytes(home), 2 * _free_bytes(home))]
     for path in dict.fromkeys(named + usual + [f"{home}/scratch"]):
         if os.path.isdir(path) and os.access(path, os.W_OK | os.X_OK):
             is_shared = os.stat(path).st_dev == os.stat(home).st_dev or _SHARED_TYPES.match(_file_system(path) or "")
             if is_shared or not must_be_shared:
                 # What the site names as scratch is meant for this, and a home's quota does not show as space.
-                found.append(
-                    {
-                        "path": path,
-                        "is_home": False,
-                        "free": _free_bytes(path),
-                        "rank": _free_bytes(path) * (100 if path in named else 1),
-                    }
-                )
-    return sorted(found, key=lambda entry: -entry["rank"])
+                free = _free_bytes(path)
+                found.append(Folder(path, False, free, 100 * free if path in named else free))
+    return sorted(found, key=lambda folder: -folder.rank)
 
 
 def _free_bytes(path: str) -> int:

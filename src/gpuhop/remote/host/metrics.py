@@ -4,11 +4,10 @@ import json
 import os
 import time
 from collections import OrderedDict
-from typing import IO, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import IO, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from ..jobdir import paths
-from ..system import files
-from ..system.files import Json
+from ..system import files, wire
 from . import metric_lines
 from .metric_lines import Pair
 
@@ -23,8 +22,17 @@ _MOST_POINTS = 200
 _CALL_SECONDS = 5.0  # A pod's session, or a user, must not be kept waiting for longer.
 
 
-def last_values(folder: str, attempts: Sequence[Sequence[int]], most_bytes: Optional[int]) -> List[Json]:
-    """For as many as there is time for of these pairs of task and attempt: `metrics`, `is_partial` and `fault`."""
+class LastValues(NamedTuple):
+    """These are the last values of one task's metrics."""
+
+    metrics: Dict[str, float]
+    is_partial: bool  # Whether only parts of its log were read.
+    fault: Optional[str]  # Why its metrics.json could not be read.
+
+
+@wire.endpoint
+def last_values(folder: str, attempts: Sequence[Sequence[int]], most_bytes: Optional[int]) -> List[LastValues]:
+    """Return the metrics of as many of these pairs of task and attempt as there is time for."""
     answers, deadline = [], time.monotonic() + _CALL_SECONDS
     for task, attempt in attempts:
         source = _Source(folder, task, attempt, most_bytes)
@@ -37,13 +45,16 @@ def last_values(folder: str, attempts: Sequence[Sequence[int]], most_bytes: Opti
                 seen.move_to_end(name)
                 if len(last) > _MOST_METRICS:
                     del last[seen.popitem(last=False)[0]]
-        answers.append({"metrics": last, "is_partial": source.is_partial, "fault": source.fault})
+        answers.append(LastValues(last, source.is_partial, source.fault))
         if time.monotonic() > deadline:
             break
     return answers
 
 
-def histories(folder: str, task: int, attempt: int, names: List[str], most_bytes: Optional[int]) -> Json:
+@wire.endpoint
+def histories(
+    folder: str, task: int, attempt: int, names: List[str], most_bytes: Optional[int]
+) -> Dict[str, List[Tuple[int, float, Optional[Pair]]]]:
     """For each metric, evenly thinned points: its position, its value, and the counter on its line, if any."""
     found = {name: _History() for name in names}
     source = _Source(folder, task, attempt, most_bytes)

@@ -1,36 +1,37 @@
 """Run checks where the files are."""
 
 import os
-import time
 from typing import List, Optional, Sequence
 
 from ..checks import code, data, environment
 from ..checks.findings import Finding
-from ..jobdir import paths, starts
 from ..jobdir.spec import Settings
-from ..system import files, login
+from ..system import login, wire
 from ..system.commands import run_command
 from ..system.files import Json
 
 _TIMEOUT_SECONDS = 120.0
-_LOOK_SECONDS = 15.0
 
 
+@wire.endpoint
 def inputs(found: List[str]) -> List[Finding]:
     return data.check(found)
 
 
+@wire.endpoint
 def trees(found: List[str], deep: bool) -> List[Finding]:
     """Data and code alike."""
     return data.check(found, deep, code.check_file)
 
 
-def is_prepared(folder: str, found: List[str], settings: Json) -> bool:
+@wire.endpoint
+def is_prepared(folder: str, found: List[str], settings: Settings) -> bool:
     from ..jobdir import prepared
 
-    return prepared.is_current(folder, found, files.known_fields(Settings, settings))
+    return prepared.is_current(folder, found, settings)
 
 
+@wire.endpoint
 def quota(command: str) -> List[Finding]:
     answer = run_command(
         ["bash", "-c", command], _TIMEOUT_SECONDS, env=login.environment() if login.is_remote else None
@@ -38,6 +39,7 @@ def quota(command: str) -> List[Finding]:
     return environment.quota(command, answer.code, answer.output)
 
 
+@wire.endpoint
 def describe(setup: Sequence[str]) -> Optional[Json]:
     """The facts of `payloads/probe.py`, after a target's setup. None if there is no Python."""
     from ..runner.agent import environment_probe
@@ -51,6 +53,7 @@ def describe(setup: Sequence[str]) -> Optional[Json]:
     return environment_probe.parse(os.fsencode(run_command(argv, _TIMEOUT_SECONDS, env=env).out)) if argv else None
 
 
+@wire.endpoint
 def python_version(setup: List[str], python: str) -> str:
     """Such as 3.11, after a target's setup. Anything else if it is not there."""
     import shlex
@@ -61,21 +64,8 @@ def python_version(setup: List[str], python: str) -> str:
     return images.after_setup(setup, script, _TIMEOUT_SECONDS).out.strip().rpartition("\n")[2]
 
 
+@wire.endpoint
 def machine(root: str, setup: Sequence[str]) -> List[Finding]:
     facts = describe(setup) or {}
     has_gpus = bool(facts.get("gpus"))
     return environment.free_space(root) + environment.judge(dict(facts, uses_compile=True), has_gpus, has_gpus)
-
-
-def look(folder: str, number: int, names: List[str], logs: List[str]) -> Json:
-    """How long those logs have been quiet, and what the runners of those starts see."""
-    written = [os.path.getmtime(f"{folder}/{log}") for log in logs if os.path.exists(f"{folder}/{log}")]
-    token, until = os.urandom(8).hex(), time.monotonic() + _LOOK_SECONDS
-    quiet = max(time.time() - max(written), 0.0) if written else None
-    files.write_atomically(f"{folder}/{paths.inspection_request(number)}", token.encode(), sync=False)
-    while True:
-        answers = [starts.read_optional(f"{folder}/{paths.inspection(name)}") or {} for name in names]
-        fresh = [answer for answer in answers if answer.get("token") == token]
-        if len(fresh) + sum(starts.has_ended(folder, name) for name in names) >= len(names) or time.monotonic() > until:
-            return {"quiet": quiet, "nodes": [node for answer in fresh for node in answer["nodes"]]}
-        time.sleep(0.1)

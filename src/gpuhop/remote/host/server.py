@@ -1,65 +1,71 @@
-"""Serve one client's calls over standard input and output, for as long as its `ssh` lasts."""
+"""The server runs one client's calls, over standard input and output, for as long as its connection lasts."""
 
 import contextlib
 import functools
-import importlib
 import os
 import sys
-from typing import IO, Any, Callable
+from typing import IO, Callable, NamedTuple, TypeVar, Union
 
-from ..system import login, wire
-from ..system.errors import explain, explain_any
-from ..system.files import Json
+from ..pod import heartbeat
+from ..system import files, login, wire
+from ..system.errors import GpuhopError, explain, explain_any
 
-bundle = ""  # The runner.pyz that this was loaded from.
-before_each_call: Callable[[], None] = lambda: None  # noqa: E731
+Value = TypeVar("Value")
 
 
-def serve(loaded_from: str, root: str) -> None:
-    global bundle
-    bundle = loaded_from
+class Greeting(NamedTuple):
+    """The greeting is the server's first message."""
+
+    root: Union[str, wire.Failure]  # The target's root as an absolute path.
+    python: str
+    bundle: str  # The runner.pyz that the server was loaded from.
+
+
+def serve(bundle: str, root: str) -> None:
+    """Answer calls until the client hangs up, or until a call takes over the connection."""
     login.is_remote = True
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     with contextlib.suppress(EOFError, BrokenPipeError):
-        wire.write(replies, dict(_answer(lambda: login.expand(root)), python=sys.executable))
-        request = wire.read(requests)
-        while not request.get("is_stream"):
-            wire.write(replies, _answer(functools.partial(_call, request)))
-            request = wire.read(requests)
-        converse(functools.partial(_call, request, requests, replies), replies)
+        wire.write(replies, Greeting(_result_of(lambda: login.expand(root)), sys.executable, bundle))
+        call = wire.read(requests)
+        while not call.is_stream:
+            wire.write(replies, _result_of(functools.partial(_run, call)))
+            call = wire.read(requests)
+        run_stream(functools.partial(_run, call, requests, replies), replies)
     os._exit(0)
 
 
-def converse(work: Callable[[], object], writer: IO[bytes]) -> None:
-    """Run a function that has the stream to itself."""
-    outcome = _answer(work)
-    if "error" in outcome:
-        wire.write(writer, outcome)
+def run_stream(function: Callable[[], object], writer: IO[bytes]) -> None:
+    """Run a function that has the connection to itself. If it raises, end its output with a `wire.Failure`."""
+    result = _result_of(function)
+    if isinstance(result, wire.Failure):
+        wire.write(writer, result)
     writer.flush()
 
 
-def _call(request: Json, *streams: IO[bytes]) -> object:
-    before_each_call()
-    function: Any = getattr(importlib.import_module(".." + request["module"], __package__), request["function"])
-    return function(*streams, *request["args"], **request["kwargs"])
-
-
-def _answer(work: Callable[[], object]) -> Json:
-    try:
-        return {"result": work()}
-    except OSError as error:
-        return {"error": f"on {os.uname().nodename}, {explain(error)}"}
-    except Exception as error:
-        return {"error": explain_any(error)}
-
-
-def install_runner(root: str) -> str:
-    from ..system import files
-
+@wire.endpoint
+def install_runner(bundle: str, root: str) -> str:
+    """Copy the bundle under the root, unless it is there, and return its path."""
     path = f"{root}/runners/{os.path.basename(bundle)}"
     if not os.path.exists(path) or os.path.getsize(path) != os.path.getsize(bundle):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         files.write_atomically(path, files.read_bytes(bundle))
     return path
+
+
+def _run(call: wire.Call, *streams: IO[bytes]) -> object:
+    heartbeat.renew()
+    return wire.find_endpoint(call.function)(*streams, *call.args, **call.kwargs)
+
+
+def _result_of(function: Callable[[], Value]) -> Union[Value, wire.Failure]:
+    try:
+        return function()
+    except OSError as error:
+        return wire.Failure(f"on {os.uname().nodename}, {explain(error)}")
+    except GpuhopError as error:
+        return wire.Failure(str(error), wire.name_of(type(error)))
+    except Exception as error:
+        return wire.Failure(explain_any(error))

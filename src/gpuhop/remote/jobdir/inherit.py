@@ -5,13 +5,13 @@ import shutil
 import stat
 from typing import Dict, Optional
 
-from ..system import files
+from ..system import files, wire
 from . import paths
 from .outputs import written
-from .shard_state import read_job
-from .spec import Job
+from .spec import Job, read_job
 
 
+@wire.endpoint
 def copy_outputs(source: str, folder: str) -> None:
     """Copy each task's files to the task that matches it. The new job will put its own code on top."""
     job = read_job(folder)

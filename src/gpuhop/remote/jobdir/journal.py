@@ -3,7 +3,8 @@
 from array import array
 from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional
 
-from ..system.files import FORMAT, Json, NewerFormat, loads
+from ..system import formatting
+from ..system.files import FORMAT, Json, loads, newer_format
 from .spec import Job
 
 TASK_STATES = ("pending", "running", "succeeded", "failed", "timeout", "interrupted", "oom")
@@ -29,8 +30,23 @@ class JournalParser:
             if isinstance(event, dict) and isinstance(event.get("event"), str):
                 version = event.get("format")
                 if isinstance(version, int) and version > FORMAT:
-                    raise NewerFormat("the job's journal", version)
+                    raise newer_format("the job's journal", version)
                 yield event
+
+
+class Counts(NamedTuple):
+    """Counts say how many tasks are in each state."""
+
+    total: int
+    succeeded: int
+    failed: int
+    running: int
+    pending: int
+
+    def shortfall(self) -> str:
+        """Say why a sweep that ran to its end did not succeed."""
+        text = f"{self.failed:,} of {formatting.count(self.total, 'task')} failed"
+        return f"{text}, and {self.pending:,} did not finish" if self.pending else text
 
 
 class TaskStatus(NamedTuple):
@@ -109,19 +125,13 @@ class Ledger:
                 self._seconds[task] = -1.0
                 self._set(task, INTERRUPTED)
 
-    def counts(self, shard: Optional[int] = None) -> Dict[str, int]:
+    def counts(self, shard: Optional[int] = None) -> Counts:
         """With `shard`, the ledger must have been fed that shard's journals alone."""
         total = self.total if shard is None else len(range(shard, self.total, self._shards))
         succeeded, running = self._tally[SUCCEEDED], self._tally[RUNNING]
         failed = sum(self._tally[state] for state in FAILURES)
         pending = total - succeeded - failed - running
-        return {
-            "total": total,
-            "succeeded": succeeded,
-            "failed": failed,
-            "running": running,
-            "pending": pending,
-        }
+        return Counts(total, succeeded, failed, running, pending)
 
     def tasks_in(self, state: int) -> Iterator[int]:
         task = self.states.find(state)

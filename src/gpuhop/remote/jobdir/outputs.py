@@ -4,19 +4,35 @@ import contextlib
 import glob
 import os
 import stat
-from typing import Any, Collection, Dict, Iterator, List, Optional, Sequence, Set, Tuple
+from typing import Any, Collection, Dict, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple
 
-from ..system import files
-from ..system.files import Json
+from ..system import files, wire
 from . import paths, workspace
-from .shard_state import read_job
-from .spec import Job
-
-Version = List[int]  # Size and modification time, in nanoseconds.
+from .spec import Job, read_job
 
 
-def find(folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirror: bool = False) -> Json:
-    """`files` maps a name on the client to [path, version, mode]. With no globs: what the job keeps.
+class Version(NamedTuple):
+    size: int
+    modified: int  # In nanoseconds.
+
+
+class Output(NamedTuple):
+    """An output is a file that a job wrote."""
+
+    path: str
+    version: Version
+    mode: int
+
+
+class Outputs(NamedTuple):
+    files: Dict[str, Output]  # By the name that each gets on the client.
+    unmatched: List[str]  # The patterns that matched nothing.
+    skipped: List[str]  # Links to folders, or out of the job.
+
+
+@wire.endpoint
+def find(folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirror: bool = False) -> Outputs:
+    """Find the files that match the globs or, with none, those that the job keeps.
 
     It covers the folders of tasks `first` to `stop`, and with task 0 those that all tasks share.
     """
@@ -48,17 +64,20 @@ def find(folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirr
         ]
         if not any(matches):
             unmatched.append(pattern)
-    return {"files": found.files, "unmatched": unmatched, "skipped": sorted(found.skipped)}
+    return Outputs(found.files, unmatched, sorted(found.skipped))
 
 
-def kept(folder: str, globs: Optional[List[str]] = None) -> Dict[str, List[Any]]:
+@wire.endpoint
+def kept(folder: str, globs: Optional[List[str]] = None) -> Dict[str, Output]:
     """What `find` finds, by its path in a mirror of the folder."""
     job = read_job(folder)
     workdir = workspace.workdir(folder, job)
     found = {}
-    for entry in find(folder, globs, 0, job.total)["files"].values():
-        is_inside = entry[0].startswith(f"{folder}/")
-        name = os.path.relpath(entry[0], folder) if is_inside else f"{paths.CODE}/{os.path.relpath(entry[0], workdir)}"
+    for entry in find(folder, globs, 0, job.total).files.values():
+        is_inside = entry.path.startswith(f"{folder}/")
+        name = (
+            os.path.relpath(entry.path, folder) if is_inside else f"{paths.CODE}/{os.path.relpath(entry.path, workdir)}"
+        )
         found[name] = entry
     return found
 
@@ -75,7 +94,7 @@ def _mirrored_workdir(folder: str, job: Job) -> str:
 class _Found:
     def __init__(self, bounds: List[str]) -> None:
         self._bounds = tuple(f"{bound}/" for bound in bounds)
-        self.files: Dict[str, List[Any]] = {}
+        self.files: Dict[str, Output] = {}
         self.skipped: Set[str] = set()
 
     def add(self, path: str, name: str) -> bool:
@@ -93,42 +112,32 @@ class _Found:
             return False
         if not stat.S_ISREG(info.st_mode):
             return False
-        if self.files.get(name, [path])[0] != path:  # The job has an out/ of its own, with the same names.
+        if name in self.files and self.files[name].path != path:  # The job has an out/ of its own, with the same names.
             name = f"{paths.CODE}/{name}"
-        self.files[name] = [path, _version(info), info.st_mode & 0o777]
+        self.files[name] = Output(path, version_of(info), info.st_mode & 0o777)
         return True
 
 
-def read(requests: List[Tuple[str, int, int]]) -> List[Optional[Tuple[bytes, Version]]]:
-    """For each path, offset and length: the bytes and the file's version after them. None if it has gone."""
-    answers: List[Optional[Tuple[bytes, Version]]] = []
-    for path, offset, length in requests:
-        try:
-            with open(path, "rb") as file:
-                file.seek(offset)
-                answers.append((file.read(length), _version(os.fstat(file.fileno()))))
-        except FileNotFoundError:
-            answers.append(None)
-    return answers
-
-
-def note_fetched(folder: str, fetched: List[Tuple[str, Version]]) -> None:
+@wire.endpoint
+def record_fetched(folder: str, fetched: List[Tuple[str, Version]]) -> None:
     with contextlib.suppress(OSError), open(f"{folder}/{paths.FETCHED}", "ab") as file:
         file.write(b"\n" + files.dumps(fetched))
 
 
+@wire.endpoint
 def has_unfetched(folder: str) -> bool:
     fetched = _fetched(folder)
-    present = ((f"{folder}/{path}", *_version(info)) for path, info in written(folder) if stat.S_ISREG(info.st_mode))
+    present = ((f"{folder}/{path}", *version_of(info)) for path, info in written(folder) if stat.S_ISREG(info.st_mode))
     return any(entry not in fetched for entry in present)
 
 
+@wire.endpoint
 def fetched_versions(folder: str, wanted: List[str]) -> Dict[str, List[Version]]:
     """Return the versions in which each of these files has been fetched."""
     versions: Dict[str, List[Version]] = {path: [] for path in wanted}
     for path, *version in _fetched(folder):
         if path in versions:
-            versions[path].append(version)
+            versions[path].append(Version(*version))
     return versions
 
 
@@ -185,5 +194,5 @@ def _numbered(folder: str) -> Sequence[str]:
     return sorted((name for name in files.list_folder(folder) if name.isdigit()), key=int)
 
 
-def _version(info: os.stat_result) -> Version:
-    return [info.st_size, info.st_mtime_ns]
+def version_of(info: os.stat_result) -> Version:
+    return Version(info.st_size, info.st_mtime_ns)

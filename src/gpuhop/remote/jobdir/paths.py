@@ -40,8 +40,8 @@ def native_id(number: int, shard: int) -> str:
     return f"{SUBMISSIONS}/{number}.{shard}.id"
 
 
-def script(number: int, shard: int) -> str:
-    return f"{SUBMISSIONS}/{number}.{shard}.sbatch"
+def script(number: int, shard: int, suffix: str) -> str:
+    return f"{SUBMISSIONS}/{number}.{shard}.{suffix}"
 
 
 def scheduler_log(number: int, shard: int) -> str:

@@ -1,7 +1,6 @@
 """How the job's own Python is made to run a module of `payloads/`, straight out of `runner.pyz`."""
 
 PACKAGE = "_gpuhop"
-MARK = b"@gpuhop "  # Before each message on a pipe.
 FOLDER_COMMENT = "# imports from "  # In the code of a `map`, before a JSON string: a folder of the user's own modules.
 
 

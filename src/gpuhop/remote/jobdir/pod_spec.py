@@ -1,6 +1,6 @@
 """What a pod is told: which submission to run, where its results go, and when it must be gone."""
 
-from typing import NamedTuple, Optional, Sequence
+from typing import Mapping, NamedTuple, Optional, Sequence
 
 SPEC_VARIABLE = "GPUHOP_ORDER"
 RESTARTS_VARIABLE = "GPUHOP_POD_RESTARTS"
@@ -35,6 +35,17 @@ class PodSpec(NamedTuple):
     is_requeued: bool = False  # Whether the service makes the pod again when it asks.
     peers: Sequence[str] = ()  # The host names of a task that runs on several nodes.
     attempt: int = 0  # Of such a task.
+    attach_by_port: bool = False  # Whether the service forwards ports, and cannot pipe input to a command.
+
+
+class ExitManifest(NamedTuple):
+    """A pod writes this last of all, to say what it leaves behind."""
+
+    kept: Mapping[str, Sequence[int]]  # The size and the modification time of each kept file.
+    has_more: bool  # Whether the job wrote other files too.
+    lingers: bool  # Whether the pod now waits for a client to collect the files.
+    time: float
+    is_private: bool = True  # Whether only its owner could write to the job folder.
 
 
 def control_folder(name: str) -> str:

@@ -8,7 +8,8 @@ from typing import Dict, List
 
 from ..checks import data, findings
 from ..system import files
-from ..system.errors import GpuhopError
+from ..system.causes import Cause
+from ..system.errors import JobError
 from . import paths, starts, workspace
 from .spec import Job, Settings
 
@@ -49,7 +50,7 @@ def seal(folder: str, job: Job, command: str) -> None:
         found = [f"{top}/{name}" for top, _, names in os.walk(path) for name in names] or [path]
         filled = {each: os.path.getsize(each) for each in found if os.path.isfile(each)}
         if not any(filled.values()):
-            raise GpuhopError(f"the command exited 0, but left nothing in --data {path}")
+            raise JobError(f"the command exited 0, but left nothing in --data {path}", Cause.MISSING_DATA)
         sizes.update(filled)
     stamp = _stamp(folder, list(job.inputs))
     os.makedirs(os.path.dirname(stamp), exist_ok=True)

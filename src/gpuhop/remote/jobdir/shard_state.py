@@ -1,136 +1,195 @@
-"""The facts from which the state of many jobs is told, gathered in one call."""
+"""These functions read what job folders say about the state of their shards, for many jobs in one call."""
 
 import os
 import time
-from typing import Dict, List, Optional
+from enum import Enum
+from typing import List, NamedTuple, Optional, Sequence
 
-from ..system import files, processes
+from ..system import files, processes, wire
 from ..system.errors import GpuhopError, explain
-from ..system.files import Json
 from . import paths, starts
-from .spec import Job
+from .journal import Counts
+from .result import Summary, parse_summary
+from .spec import Job, read_job
 
 _HEARTBEAT_LIFE_SECONDS = 120.0
-_LISTED_WITHIN_SECONDS = 15.0
 
 
-def survey(folders: List[str]) -> List[Json]:
-    """For each job `{"submission", "shards"}`, or `{"error"}`."""
+class Liveness(Enum):
+    ALIVE = "alive"
+    DEAD = "dead"
+    OTHER_HOST = "other-host"  # Its process cannot be looked up from here.
+
+
+_LIVENESS = {True: Liveness.ALIVE, False: Liveness.DEAD, None: Liveness.OTHER_HOST}
+
+
+class ShardState(NamedTuple):
+    """This is what a job folder says about the newest submission of one shard."""
+
+    folder: str
+    shard: int
+    submission: int
+    starts: List[str]  # Of every submission, oldest first.
+    tasks: Counts
+    is_cancelled: bool
+    has_started: bool
+    runner: Liveness  # Until the shard has started, this is about the command that submits it.
+    summary: Optional[Summary]
+    is_damaged: bool = False  # Whether the journal has changed since the summary ended it.
+    pid: Optional[int] = None
+    host: Optional[str] = None
+    has_heartbeat: bool = False  # Whether a runner on another host has written its summary lately.
+    log_tail: Optional[str] = None  # The last line of a runner that died.
+
+    @property
+    def name(self) -> str:
+        """A scheduler or a service knows the submission by this name."""
+        return paths.unique_name(os.path.basename(self.folder), self.submission, self.shard)
+
+    @property
+    def result(self) -> Optional[Summary]:
+        """This is the summary, once the start has ended."""
+        return self.summary if self.summary and self.summary.ended else None
+
+    @property
+    def asks_for_requeue(self) -> bool:
+        return bool(self.summary and self.summary.requeue)
+
+
+class JobState(NamedTuple):
+    """This is the state of each shard of a job, or why its folder could not be read."""
+
+    submission: int = 0  # The newest.
+    shards: Sequence[ShardState] = ()
+    error: Optional[str] = None
+    is_gone: bool = False
+
+
+@wire.endpoint
+def job_states(folders: List[str]) -> List[JobState]:
+    return [job_state(folder) for folder in folders]
+
+
+def job_state(folder: str) -> JobState:
+    try:
+        return _read_job_state(folder)
+    except GpuhopError as error:
+        return JobState(error=str(error))
+    except OSError as error:
+        if os.path.exists(folder):
+            return JobState(error=explain(error))
+        return JobState(error=f"its folder is gone: {folder}", is_gone=True)
+
+
+@wire.endpoint
+def list_jobs(root: str, known: List[str]) -> List[Job]:
+    """Return this user's submitted jobs under a root, without their tasks, apart from the ids in `known`."""
     found = []
-    for folder in folders:
-        try:
-            found.append(_survey_job(folder))
-        except GpuhopError as error:
-            found.append({"error": str(error)})
-        except OSError as error:
-            gone = not os.path.exists(folder)
-            found.append({"error": f"its folder is gone: {folder}" if gone else explain(error), "gone": gone})
-    return found
-
-
-def with_verdicts(folders: List[str]) -> List[Json]:
-    """A survey in which each shard has the scheduler's saved verdict, and says if it was only just submitted."""
-    found = survey(folders)
-    for folder, facts in zip(folders, found):
-        for number, shard in enumerate(facts.get("shards", [])):
-            shard["saved"] = starts.read_optional(f"{folder}/{paths.native_state(shard['submission'], number)}")
-            is_recent = time.time() - submitted_at(folder, shard["submission"], number) < _LISTED_WITHIN_SECONDS
-            is_taken = os.path.exists(f"{folder}/{paths.native_id(shard['submission'], number)}")
-            shard["is_new"] = is_recent if is_taken else shard["alive"]
-    return found
-
-
-def list_jobs(root: str, known: List[str]) -> List[Json]:
-    """The jobs under a root that the client has no record of, and that were submitted."""
-    found: List[Json] = []
     for job_id in {name for name in files.list_folder(f"{root}/jobs") if not name.startswith(".")}.difference(known):
         folder = f"{root}/jobs/{job_id}"
         try:
             if os.path.exists(f"{folder}/{paths.submission(1)}") and os.stat(folder).st_uid == os.getuid():
-                found.append(dict(read_job(folder)._asdict(), tasks={}, done=[], matched=None, folder=folder))
+                found.append(read_job(folder)._replace(id=job_id, tasks={}, done=[], matched=None))
         except (GpuhopError, OSError):
             continue
     return found
 
 
-def read_job(folder: str) -> Job:
-    return files.known_fields(Job, files.read_json(f"{folder}/{paths.JOB}"))
-
-
-def count_tasks(folder: str, shard: int, names: List[str]) -> Dict[str, int]:
+def count_tasks(folder: str, shard: int, names: List[str]) -> Counts:
+    """Count a shard's tasks from the journals of those starts."""
     return starts.replay(folder, read_job(folder), shard, names).counts(shard)
 
 
 def next_attempt(folder: str) -> int:
-    """Of the first task."""
+    """Return the number of the first task's next attempt."""
     return starts.replay(folder, read_job(folder), 0, starts.list_starts(folder, 0)).attempts[0]
 
 
-def submitted_at(folder: str, number: int, shard: int) -> float:
-    written = (f"{folder}/{name}" for name in (paths.submission(number), paths.native_id(number, shard)))
+def submitted_at(state: ShardState) -> float:
+    names = (paths.submission(state.submission), paths.native_id(state.submission, state.shard))
+    written = (f"{state.folder}/{name}" for name in names)
     return max((os.path.getmtime(path) for path in written if os.path.exists(path)), default=0.0)
 
 
-def last_words(folder: str, name: str) -> Optional[str]:
+def runner_log_tail(folder: str, start: str) -> Optional[str]:
+    """Return the last line that a runner wrote, or why it could not write one."""
     usage = os.statvfs(folder)
     if usage.f_blocks and not usage.f_bavail:
         return "the disk is full"
-    return starts.last_words(f"{folder}/{paths.runner_log(name)}")
+    return starts.log_tail(f"{folder}/{paths.runner_log(start)}")
 
 
-def _survey_job(folder: str) -> Json:
+def _read_job_state(folder: str) -> JobState:
     job = read_job(folder)
     names = os.listdir(f"{folder}/{paths.SUBMISSIONS}")
     numbers = sorted(int(name[:-5]) for name in names if name.endswith(".json") and name[:-5].isdigit()) or [0]
-    # A resume submits only the shards that have work left.
     newest = dict.fromkeys(range(job.shards), numbers[-1])
-    for number in numbers if job.shards > 1 else []:
-        included = files.read_json(f"{folder}/{paths.submission(number)}").get("shards")
-        newest.update(dict.fromkeys(included or range(job.shards), number))
-    shards = [
-        dict(_survey_shard(folder, shard, number), submission=number, cancelled=f"{number}.cancel" in names)
-        for shard, number in newest.items()
-    ]
-    return {"submission": numbers[-1], "shards": shards}
+    if job.shards > 1:  # A resume submits only the shards that have work left.
+        for number in numbers:
+            included = files.read_json(f"{folder}/{paths.submission(number)}").get("shards")
+            newest.update(dict.fromkeys(included or range(job.shards), number))
+    shards = [_read_shard(folder, shard, number, f"{number}.cancel" in names) for shard, number in newest.items()]
+    return JobState(numbers[-1], shards)
 
 
-def _survey_shard(folder: str, shard: int, submission: int) -> Json:
-    """`alive` is about the runner or, until there is one for this submission, the process that starts it."""
+def _read_shard(folder: str, shard: int, submission: int, is_cancelled: bool) -> ShardState:
     names = starts.list_starts(folder, shard)
-    summary = _sound_summary(folder, names[-1]) if names else None
-    if summary and summary["ended"] and summary["submission"] == submission:
-        return {"starts": names, "started": True, "alive": False, "summary": summary, "tasks": summary["tasks"]}
+    summary = _read_summary(folder, names[-1]) if names else None
+    if summary and summary.ended and summary.submission == submission and not _is_damaged(folder, names[-1], summary):
+        return ShardState(folder, shard, submission, names, summary.tasks, is_cancelled, True, Liveness.DEAD, summary)
+
     owner = starts.read_optional(f"{folder}/{paths.owner(names[-1])}") if names else None
-    started = bool(names) and (owner is None or owner["submission"] >= submission)
-    if started:
-        alive = starts.runner_is_alive(folder, names[-1])
-        summary = _sound_summary(folder, names[-1])  # Again: it may have ended in between.
-    else:
-        owner = (starts.read_optional(f"{folder}/{paths.submission(submission)}") or {}).get("submitter")
-        # After Ctrl-C, the command that was submitting the job cancels it, and must not wait for itself.
-        is_cancelled = os.path.exists(f"{folder}/{paths.cancellation(submission)}")
-        is_withdrawn = is_cancelled and (submission == 0 or owner == processes.identity())
-        alive = bool(owner and not is_withdrawn and processes.is_alive(owner))
-        summary = None
+    if not names or (owner and owner["submission"] < submission):
+        submitter = (starts.read_optional(f"{folder}/{paths.submission(submission)}") or {}).get("submitter")
+        is_submitting = _is_submitting(folder, submission, submitter)
         if starts.list_starts(folder, shard) != names:
-            return _survey_shard(folder, shard, submission)
-    facts = {"starts": names, "started": started, "alive": alive, "summary": summary, "owner": owner}
-    if alive is None and summary:
-        facts["has_heartbeat"] = time.time() - summary["updated"] < _HEARTBEAT_LIFE_SECONDS
-    if summary and (alive is not False or summary["ended"]):
-        return dict(facts, tasks=summary["tasks"])
-    if started and alive is False:
-        facts["last_words"] = last_words(folder, names[-1])
-    return dict(facts, tasks=count_tasks(folder, shard, names))
+            return _read_shard(folder, shard, submission, is_cancelled)
+        tasks = count_tasks(folder, shard, names)
+        return ShardState(folder, shard, submission, names, tasks, is_cancelled, False, _LIVENESS[is_submitting], None)
+
+    runner = _LIVENESS[starts.runner_is_alive(folder, names[-1])]
+    summary = _read_summary(folder, names[-1])  # Again: it may have ended in between.
+    is_damaged = bool(summary and summary.ended and _is_damaged(folder, names[-1], summary))
+    if summary and is_damaged:
+        summary = summary._replace(ended=None)
+    is_current = summary and (runner is not Liveness.DEAD or summary.ended)
+    is_recent = summary is not None and time.time() - summary.updated < _HEARTBEAT_LIFE_SECONDS
+    return ShardState(
+        folder=folder,
+        shard=shard,
+        submission=submission,
+        starts=names,
+        tasks=summary.tasks if summary and is_current else count_tasks(folder, shard, names),
+        is_cancelled=is_cancelled,
+        has_started=True,
+        runner=runner,
+        summary=summary,
+        is_damaged=is_damaged,
+        pid=owner["pid"] if owner else None,
+        host=owner["host"] if owner else None,
+        has_heartbeat=runner is Liveness.OTHER_HOST and is_recent,
+        log_tail=runner_log_tail(folder, names[-1]) if runner is Liveness.DEAD and not is_current else None,
+    )
 
 
-def _sound_summary(folder: str, name: str) -> Optional[Json]:
-    """A result counts only while its journal is as long as it was."""
-    summary = starts.read_optional(f"{folder}/{paths.summary(name)}")
-    if summary and summary["ended"]:
-        try:
-            if os.stat(f"{folder}/{paths.journal(name)}").st_size != summary["journal_bytes"]:
-                return dict(summary, ended=None, damaged=True)
-        except FileNotFoundError:
-            return dict(summary, ended=None, damaged=True)
-    return summary
+def _is_submitting(folder: str, submission: int, submitter: Optional[files.Json]) -> bool:
+    """Tell whether the command that claimed a submission is still at work on this host."""
+    # After Ctrl-C, the command that was submitting the job cancels it, and must not wait for itself.
+    is_cancelled = os.path.exists(f"{folder}/{paths.cancellation(submission)}")
+    if is_cancelled and (submission == 0 or submitter == processes.identity()):
+        return False
+    return bool(submitter and processes.is_alive(submitter))
+
+
+def _read_summary(folder: str, start: str) -> Optional[Summary]:
+    document = starts.read_optional(f"{folder}/{paths.summary(start)}")
+    return parse_summary(document) if document else None
+
+
+def _is_damaged(folder: str, start: str, summary: Summary) -> bool:
+    """A result counts only while its journal is as long as it was when the start ended."""
+    try:
+        return os.stat(f"{folder}/{paths.journal(start)}").st_size != summary.journal_bytes
+    except FileNotFoundError:
+        return True

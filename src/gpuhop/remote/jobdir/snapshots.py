@@ -3,13 +3,14 @@
 import contextlib
 import fcntl
 import os
-from typing import Iterable, Iterator, List, Tuple
+from typing import Iterable, Iterator, List
 
-from ..system import files
+from ..system import files, wire
 from ..system.errors import GpuhopError
 from . import blobs, paths
 
 
+@wire.endpoint
 def missing(folder: str, hashes: List[str]) -> List[str]:
     """Return those that the store lacks, or holds damaged. The job's manifest must name them already."""
     os.makedirs(blobs.folder(folder), 0o700, exist_ok=True)
@@ -17,17 +18,7 @@ def missing(folder: str, hashes: List[str]) -> List[str]:
         return [digest for digest in sorted(set(hashes)) if not blobs.is_sound(folder, digest)]
 
 
-def put(folder: str, pieces: List[Tuple[str, int, bytes, bool]]) -> None:
-    """Each piece is a hash, an offset, the bytes from there, and whether they are the last."""
-    for digest, offset, data, is_last in pieces:
-        tmp = f"{blobs.folder(folder)}/.{digest}.{os.path.basename(folder)}"
-        with open(tmp, "r+b" if offset else "wb") as file:
-            file.seek(offset)
-            file.write(data)
-        if is_last:
-            os.replace(tmp, f"{blobs.folder(folder)}/{digest}")
-
-
+@wire.endpoint
 def prune(folder: str, needed: Iterable[str] = ()) -> None:
     """After the job in `folder` is removed, drop the contents that no other job names and that are not `needed`."""
     store, jobs = blobs.folder(folder), os.path.dirname(folder)

@@ -2,7 +2,8 @@
 
 from typing import Any, List, Mapping, NamedTuple, Optional, Sequence
 
-from ..system.files import Json, known_fields
+from ..system.files import Json, known_fields, read_json
+from . import paths
 
 
 class Job(NamedTuple):
@@ -121,3 +122,11 @@ class Submission(NamedTuple):
 
 def parse_submission(document: Json) -> Submission:
     return known_fields(Submission, dict(document, settings=known_fields(Settings, document["settings"])))
+
+
+def read_job(folder: str) -> Job:
+    return known_fields(Job, read_json(f"{folder}/{paths.JOB}"))
+
+
+def read_submission(folder: str, number: int) -> Submission:
+    return parse_submission(read_json(f"{folder}/{paths.submission(number)}"))

@@ -90,7 +90,7 @@ def recover_ledger(start: Start, job: Job) -> Ledger:
     return ledger
 
 
-def last_words(log: str, lines: int = 1) -> Optional[str]:
+def log_tail(log: str, lines: int = 1) -> Optional[str]:
     try:
         said = files.read_bytes(log).strip(b"\0\n").splitlines()
     except OSError:

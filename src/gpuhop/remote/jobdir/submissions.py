@@ -2,41 +2,44 @@
 
 import contextlib
 import os
-import time
 from typing import Optional
 
-from ..system import files, processes
+from ..system import files, processes, wire
+from ..system.backoff import wait_until
 from ..system.errors import GpuhopError
 from ..system.files import Json
 from . import paths, starts
+from .spec import Submission
+
+DROPPED = "the connection dropped while it was being submitted"
 
 _TIMEOUT_SECONDS = 20.0
 
 
-def claim(folder: str, submission: Json, token: str) -> bool:
-    """False if this very request, known by its token, was made before, and has had time to finish."""
-    path = f"{folder}/{paths.submission(submission['number'])}"
+def claim(folder: str, submission: Submission, token: str) -> bool:
+    """Create the submission's file, which only one command can.
+
+    Return False if this very request, known by its token, was made before and has had time to finish.
+    """
+    path, job_id = f"{folder}/{paths.submission(submission.number)}", os.path.basename(folder)
     try:
-        document = dict(submission, submitter=processes.identity(), token=token)
+        document = dict(submission.to_json(), submitter=processes.identity(), token=token)
         files.write_atomically(path, files.pack(document), exclusive=True)
     except FileExistsError:
         earlier = starts.read_optional(path) or {}
-        if earlier.get("token") == token:
-            deadline = time.monotonic() + _TIMEOUT_SECONDS
-            while processes.is_alive(earlier["submitter"]) and time.monotonic() < deadline:
-                time.sleep(0.1)
-            return False
-        job_id = os.path.basename(folder)
-        raise GpuhopError(
-            f"job {job_id} has just been resumed by another command. Try `gpuhop wait {job_id}`"
-        ) from None
+        if earlier.get("token") != token:
+            message = f"job {job_id} has just been resumed by another command. Try `gpuhop wait {job_id}`"
+            raise GpuhopError(message) from None
+        wait_until(lambda: not processes.is_alive(earlier["submitter"]), _TIMEOUT_SECONDS, 0.1)
+        return False
     # Whoever cancels marks the draft first, and then looks for this claim. So one of the two sees the other.
-    if submission["number"] == 1 and os.path.exists(f"{folder}/{paths.cancellation(0)}"):
+    if submission.number == 1 and os.path.exists(f"{folder}/{paths.cancellation(0)}"):
         withdraw(folder, 1)
-        raise GpuhopError(f"job {os.path.basename(folder)} was cancelled by another command before it was submitted")
+        raise GpuhopError(f"job {job_id} was cancelled by another command before it was submitted")
     return True
 
 
+@wire.endpoint
 def check_is_newest(folder: str, number: Optional[int]) -> None:
     if number is not None and os.path.exists(f"{folder}/{paths.submission(number + 1)}"):
         raise GpuhopError("it has just been resumed by another command")
@@ -49,14 +52,11 @@ def withdraw(folder: str, number: int) -> None:
         os.unlink(f"{folder}/{paths.SUBMISSIONS}/{name}")
 
 
+@wire.endpoint
 def mark_cancelled(folder: str, number: int) -> None:
     # An empty file fits on a full disk. If even that fails, a signal still stops the job.
     with contextlib.suppress(OSError):
         open(f"{folder}/{paths.cancellation(number)}", "a").close()
-
-
-def identity() -> Json:
-    return processes.identity()
 
 
 def may_be_alive(who: Optional[Json]) -> bool:
@@ -68,8 +68,11 @@ def is_being_made(folder: str, number: int) -> bool:
     return may_be_alive((starts.read_optional(f"{folder}/{paths.submission(number)}") or {}).get("submitter"))
 
 
-def rewrite_draft(folder: str, submission: Json) -> None:
+@wire.endpoint
+def rewrite_draft(folder: str, submission: Submission) -> None:
     """Submission 0 is never run. It holds the settings of a job or stage whose turn has not come."""
-    files.write_atomically(f"{folder}/{paths.submission(0)}", files.pack(dict(submission, number=0, after=None)))
+    files.write_atomically(
+        f"{folder}/{paths.submission(0)}", files.pack(submission._replace(number=0, after=None).to_json())
+    )
     with contextlib.suppress(FileNotFoundError):
         os.unlink(f"{folder}/{paths.cancellation(0)}")

@@ -2,11 +2,10 @@
 
 import contextlib
 import os
-from typing import List
+from typing import List, NamedTuple
 
 from ..system import files
 from ..system.errors import GpuhopError
-from ..system.files import Json
 from . import paths
 from .spec import Job
 
@@ -31,9 +30,9 @@ def in_own_copy(folder: str, job: Job, task: int, argv: List[str]) -> List[str]:
     return ["sh", "-c", _COPY_AND_RUN, "gpuhop", *places, *argv]
 
 
-def own_copy(folder: str, job: Job, task: int) -> Json:
-    """For a task that is not started by a command: the `argv` that makes the copy, and the `folder` to work in."""
-    return {"argv": in_own_copy(folder, job, task, ["true"]), "folder": f"{folder}/{paths.WORK}/{task}/{job.workdir}"}
+def own_copy(folder: str, job: Job, task: int) -> "OwnCopy":
+    """Return how a task that is forked, and not started by a command, gets its copy of the project."""
+    return OwnCopy(in_own_copy(folder, job, task, ["true"]), f"{folder}/{paths.WORK}/{task}/{job.workdir}")
 
 
 def prepare(folder: str, job: Job) -> None:
@@ -88,3 +87,10 @@ def _with_parent(path: str) -> str:
         os.unlink(path)
     os.makedirs(os.path.dirname(path), exist_ok=True)
     return path
+
+
+class OwnCopy(NamedTuple):
+    """This says how a task of --task-dirs gets its copy of the project."""
+
+    argv: List[str]  # The command that makes the copy.
+    folder: str  # The folder to work in.

@@ -6,7 +6,7 @@ import tarfile
 from typing import IO, Collection, Iterator, List, Tuple
 
 from ..jobdir import blobs, paths, snapshots, starts
-from ..system import files
+from ..system import files, wire
 
 
 def pack(folder: str, into: IO[bytes], with_outputs: bool, blobs_there: Collection[str] = (), level: int = 6) -> None:
@@ -23,6 +23,7 @@ def digests(folder: str) -> List[str]:
     return [entry[0] for entry in manifest["files"].values()] if manifest else []
 
 
+@wire.endpoint
 def held(folder: str, manifest: bytes) -> List[str]:
     """Return the contents that need not be sent. The manifest is left here, so that no `rm` prunes them meanwhile."""
     os.makedirs(folder, exist_ok=True)
@@ -30,17 +31,6 @@ def held(folder: str, manifest: bytes) -> List[str]:
         files.write_atomically(f"{folder}/{paths.MANIFEST}", manifest)
     wanted = [entry[0] for entry in files.unpack(manifest, paths.MANIFEST)["files"].values()]
     return sorted(set(wanted).difference(snapshots.missing(folder, wanted)))
-
-
-def receive(path: str, data: bytes, is_first: bool, is_last: bool) -> None:
-    """The file has its name only once it is whole."""
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    with open(
-        os.open(path + ".part", os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC * is_first, 0o600), "wb"
-    ) as f:
-        f.write(data)
-    if is_last:
-        os.replace(path + ".part", path)
 
 
 def unpack(path: str, folder: str) -> None:

@@ -13,12 +13,12 @@ import threading
 import time
 from typing import Callable, Dict, Iterable, Optional
 
-from ..host import file_access
-from ..jobdir import inherit, outputs, paths, shard_state, starts, submissions
-from ..jobdir.pod_spec import SPEC_VARIABLE, PodSpec, control_folder
+from ..jobdir import file_access, inherit, outputs, paths, starts, submissions
+from ..jobdir.pod_spec import SPEC_VARIABLE, ExitManifest, PodSpec, control_folder
+from ..jobdir.spec import read_job
 from ..system import files
 from ..system.errors import GpuhopError, explain
-from . import allocation, archive, heartbeat
+from . import archive, heartbeat, pod_start
 from .log_stream import WHOLE, Chunk, LogStreamWriter, sizes, to_line
 
 _TURN_SECONDS = 0.1
@@ -30,11 +30,11 @@ _EVICTED_SECONDS = 15.0
 _DRAIN_SECONDS = 30.0  # For a client that is following, where the storage lasts.
 
 
-def main() -> None:
-    document = files.read_json(sys.argv[2])
+def main(spec_file: str) -> None:
+    document = files.read_json(spec_file)
     os.environ.update(document.get("secrets", {}))
-    if sys.argv[2].startswith(control_folder("")):
-        os.unlink(sys.argv[2])
+    if spec_file.startswith(control_folder("")):
+        os.unlink(spec_file)
     spec = files.known_fields(PodSpec, document)
     if spec.paid_seconds:
         spec = spec._replace(deadline=time.time() + spec.paid_seconds)
@@ -50,7 +50,7 @@ class _Pod:
     def __init__(self, spec: PodSpec) -> None:
         self._spec = spec
         self._folder = spec.folder
-        self._node = allocation.node(spec)
+        self._node = pod_start.node(spec)
         self._runner: Optional[subprocess.Popen[bytes]] = None
         self._is_evicted = False
         self._lines = 0
@@ -97,7 +97,7 @@ class _Pod:
             raise GpuhopError("no client came to bring the job's code")
         archive.unpack(path, self._folder)
         files.write_atomically(f"{self._folder}/{paths.RUNNER}", files.read_bytes(sys.argv[0]))
-        parent = shard_state.read_job(self._folder).parent
+        parent = read_job(self._folder).parent
         if parent and spec.is_durable and not starts.list_starts(self._folder):
             inherit.copy_outputs(f"{os.path.dirname(self._folder)}/{parent}", self._folder)
         files.write_atomically(mark, b"")
@@ -138,26 +138,26 @@ class _Pod:
     def _close(self, writer: LogStreamWriter) -> None:
         spec = self._spec
         kept = outputs.kept(self._folder)
-        size = sum(version[0] for _, version, _ in kept.values())
+        size = sum(version.size for _, version, _ in kept.values())
         is_printed = spec.feeds and size <= _MOST_KEPT_BYTES and self._printed + 2 * size < _SAFE_FROM_ROTATION_BYTES
         if is_printed:
             for name, (path, version, mode) in kept.items():
-                self._print([Chunk(name, WHOLE, files.read_bytes(path), [version[1], mode])], compress=True)
+                self._print([Chunk(name, WHOLE, files.read_bytes(path), [version.modified, mode])], compress=True)
         if not spec.is_durable:
             seconds = 0.0 if is_printed else spec.linger
         else:
             seconds = _DRAIN_SECONDS if spec.linger and not spec.feeds and heartbeat.has_client(spec.name) else 0.0
         was_evicted = self._is_evicted
         seconds = min(seconds, _EVICTED_SECONDS) if was_evicted else seconds
-        exit_manifest = {
-            "kept": {name: version for name, (_, version, _) in kept.items()},
-            "has_more": outputs.has_others(self._folder, kept),
-            "is_private": not spec.is_durable or file_access.is_private(self._folder),
-            "lingers": bool(seconds),
-            "time": time.time(),
-        }
+        exit_manifest = ExitManifest(
+            kept={name: output.version for name, output in kept.items()},
+            has_more=outputs.has_others(self._folder, kept),
+            lingers=bool(seconds),
+            time=time.time(),
+            is_private=not spec.is_durable or file_access.is_private(self._folder),
+        )
         path = paths.exit_manifest(spec.submission, spec.shard)
-        files.write_atomically(f"{self._folder}/{path}", files.pack(exit_manifest))
+        files.write_atomically(f"{self._folder}/{path}", files.pack(exit_manifest._asdict()))
         if spec.feeds:
             self._recap()
             self._print(writer.document(path), compress=True)
@@ -186,7 +186,7 @@ class _Pod:
             owner = starts.read_optional(f"{self._folder}/{paths.owner(name)}") or {}
             summary = starts.read_optional(f"{self._folder}/{paths.summary(name)}")
             if summary and owner.get("host") == os.uname().nodename:
-                setup = starts.last_words(f"{self._folder}/{paths.setup_log(name, 0)}", 3)
+                setup = starts.log_tail(f"{self._folder}/{paths.setup_log(name, 0)}", 3)
                 said[summary["updated"]] = summary["reason"] + (
                     f": {setup}" if setup and not summary["exit_code"] else ""
                 )

@@ -1,39 +1,54 @@
-"""Word between a pod and a client that has entered it."""
+"""Heartbeat files in a pod's control folder tell the pod whether a client is still connected."""
 
 import contextlib
 import os
 import time
+from typing import Optional
 
-from ..host import server
-from ..jobdir import pod_spec
+from ..jobdir.pod_spec import control_folder
+from ..system import wire
 
 _LIFE_SECONDS = 15.0
 
+_heartbeat_file: Optional[str] = None  # Set once this process serves a client inside a pod.
 
+
+@wire.endpoint
 def beat(name: str) -> str:
-    """Have every call of this session show the pod that a client is at work. Returns what the pod is doing."""
-    control_folder = pod_spec.control_folder(name)
-    os.makedirs(control_folder, exist_ok=True)
+    """Have this and every later call of the connection count as a heartbeat.
 
-    def touch() -> None:
-        with contextlib.suppress(OSError), open(f"{control_folder}/attended", "w"):
+    Return what the pod is doing: waiting, running or ending.
+    """
+    global _heartbeat_file
+    folder = control_folder(name)
+    os.makedirs(folder, exist_ok=True)
+    _heartbeat_file = f"{folder}/attended"
+    renew()
+    for phase in ("ending", "running"):
+        if os.path.exists(f"{folder}/{phase}"):
+            return phase
+    return "waiting"
+
+
+def renew() -> None:
+    """Touch the heartbeat file, if this process is in a pod."""
+    if _heartbeat_file:
+        with contextlib.suppress(OSError), open(_heartbeat_file, "w"):
             pass
-
-    server.before_each_call = touch
-    touch()
-    return next((phase for phase in ("ending", "running") if os.path.exists(f"{control_folder}/{phase}")), "waiting")
 
 
 def has_client(name: str) -> bool:
     try:
-        return time.time() - os.path.getmtime(f"{pod_spec.control_folder(name)}/attended") < _LIFE_SECONDS
+        return time.time() - os.path.getmtime(f"{control_folder(name)}/attended") < _LIFE_SECONDS
     except OSError:
         return False
 
 
+@wire.endpoint
 def release(name: str) -> None:
-    open(f"{pod_spec.control_folder(name)}/released", "w").close()
+    """Tell the pod that its files have been collected, so that it need not wait any longer."""
+    open(f"{control_folder(name)}/released", "w").close()
 
 
 def is_released(name: str) -> bool:
-    return os.path.exists(f"{pod_spec.control_folder(name)}/released")
+    return os.path.exists(f"{control_folder(name)}/released")

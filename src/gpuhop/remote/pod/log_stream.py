@@ -5,10 +5,9 @@ import os
 import zlib
 from typing import Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
 
-from ..host import file_access
-from ..jobdir import paths, starts
+from ..jobdir import file_access, paths, starts
 from ..jobdir.journal import JournalParser
-from ..system import files
+from ..system import files, wire
 
 MARK = b"@gpuhop "
 WHOLE = -1
@@ -22,6 +21,11 @@ class Chunk(NamedTuple):
     at: int  # An offset, or WHOLE.
     data: bytes
     stamp: Optional[List[int]] = None  # The modification time and mode of a kept file.
+
+
+class Changes(NamedTuple):
+    chunks: List[Chunk]
+    has_more: bool  # Whether more are ready.
 
 
 def to_line(number: int, chunk: Chunk, compress: bool = False) -> bytes:
@@ -119,9 +123,8 @@ class LogStreamWriter:
 _writers: Dict[Tuple[str, int, int], Tuple[LogStreamWriter, Iterator[Chunk]]] = {}
 
 
-def changes(
-    folder: str, number: int, shard: int, known: Optional[Dict[str, int]]
-) -> Optional[Tuple[List[Chunk], bool]]:
+@wire.endpoint
+def changes(folder: str, number: int, shard: int, known: Optional[Dict[str, int]]) -> Optional[Changes]:
     """The next pieces, and whether more are ready. Without `known` it goes on, or returns None if it cannot."""
     key = folder, number, shard
     if known is not None:
@@ -137,9 +140,9 @@ def changes(
             size += len(chunk.data)
             if size > _BATCH_BYTES:
                 _writers[key] = writer, source
-                return batch, True
+                return Changes(batch, has_more=True)
     _writers[key] = writer, iter(())
-    return batch, False
+    return Changes(batch, has_more=False)
 
 
 def _with_exit_manifest(writer: LogStreamWriter, path: str) -> Iterator[Chunk]:

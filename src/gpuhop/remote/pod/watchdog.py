@@ -1,23 +1,23 @@
-"""A RunPod pod's first process. Whatever happens, it ends the pod.
+"""The watchdog is a rented instance's first process. Whatever happens, it ends the instance.
 
-It travels in the request that creates the pod, so it imports nothing of gpuhop's. Its terms are in GPUHOP_TERMS.
+It travels in the request that creates the instance, so it imports nothing of gpuhop's.
 """
 
 import contextlib
 import glob
 import json
 import os
-import shutil
 import ssl
+import string
 import subprocess
 import sys
 import threading
 import time
 import urllib.request
-from typing import Any, Callable, Dict, List, Optional
+from typing import List, Mapping, NamedTuple, Sequence
 
-Terms = Dict[str, Any]
-
+CODE_VARIABLE = "GPUHOP_WATCHDOG"
+CONFIG_VARIABLE = "GPUHOP_WATCHDOG_CONFIG"
 CANNOT_END = "gpuhop: this pod cannot end itself. The next gpuhop command will end it"
 
 _SSHD = """
@@ -31,16 +31,40 @@ exec "$(command -v sshd)" -D -e -f /dev/null -h "$1/host" -o AuthorizedKeysFile=
 _CERTIFICATES = ("/usr/lib", "/usr/local/lib", "/opt/*/lib", sys.prefix + "/lib")
 
 
+class Step(NamedTuple):
+    """A step is one way for an instance to end itself: a command, or else an HTTP request.
+
+    ${NAME} in any of its strings stands for that variable of the instance.
+    """
+
+    argv: Sequence[str] = ()
+    method: str = ""
+    url: str = ""
+    headers: Mapping[str, str] = {}
+    body: str = ""
+
+
+class Config(NamedTuple):
+    """The client passes this as JSON. Times are seconds since the epoch, by the provider's clock."""
+
+    control_folder: str
+    markers: List[str]  # Files whose presence says that the instance has had its job.
+    deadline: float  # When the money is spent.
+    give_up: float  # When to stop waiting for a client.
+    seconds_to_get_a_job: float  # The same, counted from the container's start.
+    steps: Sequence[Step]
+
+
 def main() -> None:
-    terms = json.loads(os.environ.pop("GPUHOP_TERMS"))
-    os.environ.pop("GPUHOP_WARDEN", None)
+    config = Config(**json.loads(os.environ.pop(CONFIG_VARIABLE)))
+    os.environ.pop(CODE_VARIABLE, None)
     try:
-        os.makedirs(terms["desk"], 0o700, exist_ok=True)
-        threading.Thread(target=_open_ssh, args=[terms["desk"]], daemon=True).start()
-        _serve(terms)
-        _touch(terms["desk"] + "/ending")
+        os.makedirs(config.control_folder, 0o700, exist_ok=True)
+        threading.Thread(target=_open_ssh, args=[config.control_folder], daemon=True).start()
+        _serve(config)
+        _touch(config.control_folder + "/ending")
     finally:
-        _end_pod(terms["api"])
+        _end_instance([Step(*step) for step in config.steps])
 
 
 def _open_ssh(control_folder: str) -> None:
@@ -51,22 +75,22 @@ def _open_ssh(control_folder: str) -> None:
     subprocess.call(["sh", "-c", _SSHD, "sh", control_folder], stdin=subprocess.DEVNULL)
 
 
-def _serve(terms: Terms) -> None:
+def _serve(config: Config) -> None:
     """A job comes only from the client, and once. So a container that is restarted cannot run it again."""
-    control_folder, marks = terms["desk"], [terms["desk"] + "/running", *terms["marks"]]
+    control_folder, marks = config.control_folder, [config.control_folder + "/running", *config.markers]
     if any(map(os.path.exists, marks)):
         return
-    give_up = min(terms["give_up"], time.time() + terms["patience"])
+    give_up = min(config.give_up, time.time() + config.seconds_to_get_a_job)
     while not os.path.exists(control_folder + "/order"):
         with contextlib.suppress(OSError):
-            give_up = os.path.getmtime(control_folder + "/attended") + min(terms["patience"], 90)
-        if time.time() > min(give_up, terms["deadline"]):
+            give_up = os.path.getmtime(control_folder + "/attended") + min(config.seconds_to_get_a_job, 90)
+        if time.time() > min(give_up, config.deadline):
             return
         time.sleep(0.1)
     for mark in marks:
         _touch(mark)
     with open(control_folder + "/order", "rb") as order:
-        deadline = min(terms["deadline"], json.loads(order.read().decode("latin-1"))["deadline"])
+        deadline = min(config.deadline, json.loads(order.read().decode("latin-1"))["deadline"])
     with open(control_folder + "/log", "wb") as log:
         argv = [sys.executable, "-I", "-S", control_folder + "/runner.pyz", "pod", control_folder + "/order"]
         job = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
@@ -76,44 +100,40 @@ def _serve(terms: Terms) -> None:
             time.sleep(3)  # For a client to read why.
 
 
-def _end_pod(api: str) -> None:
-    """The pod's own key is refused in some ways and not in others. A stopped pod at least frees its GPUs."""
-    pod = os.environ.get("RUNPOD_POD_ID", "")
-    url = f"{api}/v2/pods/{pod}"
-
-    def graphql(mutation: str, fields: str) -> bool:
-        query = f'mutation {{ {mutation}(input: {{podId: "{pod}"}}) {fields} }}'
-        return _request("POST", api + "/graphql", {"query": query})
-
-    ways: List[Callable[[], bool]] = [
-        lambda: _request("DELETE", url),
-        lambda: _request("POST", url + "/action", {"action": "terminate"}),
-        lambda: graphql("podTerminate", ""),
-        lambda: _runpodctl("pod", "delete", pod) or _runpodctl("remove", "pod", pod),
-        lambda: _request("POST", url + "/action", {"action": "stop"}),
-        lambda: graphql("podStop", "{ id }"),
-        lambda: _runpodctl("pod", "stop", pod) or _runpodctl("stop", "pod", pod),
-    ]
+def _end_instance(steps: List[Step]) -> None:
+    """Try the steps in order, again and again, until the provider ends this process."""
     flush = threading.Thread(target=os.sync, daemon=True)
     flush.start()
     flush.join(20)
     pause = 1.0
     while True:
-        if not any(way() for way in ways):
+        if not any(_run(step) if step.argv else _request(step) for step in steps):
             print(CANNOT_END, flush=True)
         time.sleep(pause)
         pause = min(pause * 2, 60)
 
 
-def _request(method: str, url: str, body: Optional[Dict[str, str]] = None) -> bool:
-    key = os.environ.get("RUNPOD_API_KEY", "")
-    headers = {"Authorization": f"Bearer {key}", "User-Agent": "gpuhop", "Content-Type": "application/json"}
-    request = urllib.request.Request(url, json.dumps(body).encode() if body else None, headers, method=method)
+def _run(step: Step) -> bool:
     try:
+        return not subprocess.call([_expand(argument) for argument in step.argv], timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+
+
+def _request(step: Step) -> bool:
+    headers = {"User-Agent": "gpuhop", **{name: _expand(value) for name, value in step.headers.items()}}
+    try:
+        request = urllib.request.Request(
+            _expand(step.url), _expand(step.body).encode() or None, headers, method=step.method
+        )
         with urllib.request.urlopen(request, timeout=15, context=_trust()) as answer:
-            return b'"errors"' not in answer.read()
+            return b'"errors"' not in answer.read()  # GraphQL reports a failure with status 200.
     except Exception:
         return False
+
+
+def _expand(text: str) -> str:
+    return string.Template(text).safe_substitute(os.environ)
 
 
 def _trust() -> ssl.SSLContext:
@@ -123,13 +143,6 @@ def _trust() -> ssl.SSLContext:
         for bundle in glob.glob(top + "/python3*/*-packages/pip/_vendor/certifi/cacert.pem"):
             context.load_verify_locations(bundle)
     return context
-
-
-def _runpodctl(*arguments: str) -> bool:
-    try:
-        return bool(shutil.which("runpodctl")) and not subprocess.call(["runpodctl", *arguments], timeout=30)
-    except (OSError, subprocess.TimeoutExpired):
-        return False
 
 
 def _touch(path: str) -> None:

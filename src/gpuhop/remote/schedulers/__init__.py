@@ -1,1 +1,23 @@
-"""Each batch scheduler has two sides here: the login node's and the allocation's."""
+"""Each batch scheduler has two sides here: the login node's `Scheduler`, and the `Allocation` inside a job.
+
+The scheduler NAME is the module or package `NAME` of this package, which defines `SCHEDULER`.
+"""
+
+import importlib
+from typing import Iterable, Mapping, Optional
+
+from .base import Allocation, Scheduler
+
+
+def load(name: str) -> Scheduler:
+    scheduler: Scheduler = importlib.import_module(f".{name}", __name__).SCHEDULER
+    return scheduler
+
+
+def find_allocation(names: Iterable[str], environ: Mapping[str, str]) -> Optional[Allocation]:
+    """Return the allocation of one of those schedulers that a process with this environment is in."""
+    for name in names:
+        allocation = load(name).allocation(environ)
+        if allocation:
+            return allocation
+    return None

@@ -1,53 +1,190 @@
-"""What the runner does differently when a scheduler has started it."""
+"""A batch scheduler is supported by a subclass of `Scheduler` and one of `Allocation`."""
 
-from typing import Callable, NamedTuple, Optional
+from enum import Enum
+from typing import TYPE_CHECKING, Any, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
-from ..jobdir.journal import Ledger
-from ..jobdir.spec import Settings
-from ..jobdir.starts import Start
-from ..runner.coordinator.recorder import Result
-from ..system import formatting
-from ..system.loop import Loop
+from ..jobdir.result import Outcome
+from ..jobdir.spec import Job, Settings
+from ..system.causes import Cause
+from ..system.errors import GpuhopError
 
+if TYPE_CHECKING:
+    from ..gpus.capacity import Capacity
+    from .site import Site
 
-class Limit(NamedTuple):
-    seconds: float
-    reason: str
-
-
-def time_limit(settings: Settings, seconds: Optional[float]) -> Optional[Limit]:
-    of = f" of {formatting.duration(settings.time)}" if settings.time else ""
-    return Limit(seconds, f"reached its time limit{of}") if seconds else None
+Config = Mapping[str, Any]  # A target's settings.
 
 
-class Batch:
-    service = ""
+class Phase(Enum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    ENDING = "ending"  # The scheduler is cleaning up after the job's processes.
+    OTHER = "other"  # It is neither queued nor over, and does not run: suspended, for example.
+    ENDED = "ended"
 
-    def __init__(self, start: Start, settings: Settings) -> None:
-        self._start = start
-        self._settings = settings
+
+class NativeState(NamedTuple):
+    """This is what a scheduler says about one of its jobs."""
+
+    id: str
+    phase: Phase
+    state: str  # The scheduler's own word for it, such as TIMEOUT.
+    reason: Optional[str] = None  # Why it waits, for the user.
+    cause: Optional[Cause] = None
+
+
+class ScriptHeader(NamedTuple):
+    """This is what every batch script must say, whatever resources it asks for."""
+
+    name: str  # `Scheduler.query` must report the job under this name.
+    folder: str  # The working folder.
+    log: str  # Where standard output and error are appended.
+    command: str  # The last line, quoted for sh. It must replace the shell, so that signals reach the runner.
+
+
+class Allocation:
+    """An allocation is the nodes that a scheduler has given to a job, as a process inside the job sees them."""
+
+    scheduler = ""  # The `Scheduler.name`.
+    id = ""  # The scheduler's id of the job. GPU locks are separate for each.
+    node = ""  # The scheduler's name for this node.
+
+    def nodes(self) -> List[str]:
+        """Return the names of the nodes."""
+        raise NotImplementedError
+
+    def launch_prefix(self, node: str) -> List[str]:
+        """Return what goes before a command to run it on a node, with its standard input and output joined to ours."""
+        raise NotImplementedError
+
+    # The rest have defaults.
+
+    def size(self) -> int:
+        """Return how many nodes a job that is started here may spread over."""
+        return len(self.nodes())
+
+    def launch_environment(self, environ: Mapping[str, str]) -> Dict[str, str]:
+        """Return the environment for a command that begins with `launch_prefix` or `rank_prefix`."""
+        return dict(environ)
+
+    def rank_prefix(self, nodes: List[str], per_node: int) -> List[str]:
+        """Return what goes before a command to run it as the ranks of `--ranks-per-gpu`."""
+        raise GpuhopError(f"--ranks-per-gpu is not supported on {self.scheduler}")
+
+    def member_variables(self, number: int, count: int) -> Dict[str, str]:
+        """Return the variables by which scripts for this scheduler learn that they are on node `number` of `count`."""
+        return {}
+
+    def seconds_left(self) -> Optional[float]:
+        """Return the time until the scheduler ends the job, if that is known."""
+        return None
+
+    def announces_preemption_to_steps(self) -> bool:
+        """Tell whether the scheduler may signal only what `launch_prefix` started, when it preempts the job."""
+        return False
+
+    def is_preempted(self) -> bool:
+        return False
+
+    def stop_outcome(self, log: str) -> Optional[Outcome]:
+        """Return why the scheduler has signalled the job, if that is known. `log` is the job's log for this run."""
+        return None
+
+    def requeue(self) -> None:
+        """Put the job back in the queue. A scheduler that can has `Can.REQUEUE` in its kind."""
+        raise GpuhopError(f"{self.scheduler} cannot requeue a job")
+
+    def cancel(self) -> None:
+        """Have the scheduler record the job as cancelled."""
+
+
+class Scheduler:
+    """A scheduler writes batch scripts, and runs the commands of a login node."""
+
+    name = ""  # That of its module.
+    title = ""  # As messages spell it.
+    submit_command = ""  # `target add` knows the scheduler by this program.
+    script_suffix = "sh"
+    settings_to_check = "the target's settings"  # `target check` advises this, when a request is refused.
+    success_state = ""  # The `NativeState.state` of a job whose script exited with 0.
+    failures: Mapping[str, Outcome] = {}  # The endings that outrank a task's exit code, by `NativeState.state`.
+
+    def script(self, job: Job, settings: Settings, config: Config, header: ScriptHeader) -> str:
+        """Return the batch script of one shard. This runs on the client, and must run no command."""
+        raise NotImplementedError
+
+    def submit(self, script: str, after: Optional[str]) -> str:
+        """Submit a script, to start once the job `after` has succeeded, and return its id.
+
+        Raise Unconfirmed if the scheduler may have taken it, and any other GpuhopError if it certainly has not.
+        """
+        raise NotImplementedError
+
+    def query(self) -> Dict[str, NativeState]:
+        """Return this user's jobs by name, from one command. Raise GpuhopError if the scheduler does not answer."""
+        raise NotImplementedError
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        """End those jobs. One that has ended already is no error."""
+        raise NotImplementedError
+
+    def allocation(self, environ: Mapping[str, str]) -> Optional[Allocation]:
+        """Return the allocation that a process with this environment is in, if any."""
+        raise NotImplementedError
+
+    # The rest have defaults.
 
     @property
-    def is_over_its_requeues(self) -> bool:
-        return self._start.restarts > self._settings.max_requeues
+    def runner_flag(self) -> str:
+        return f"--scheduler={self.name}"
 
-    def begin(self, ledger: Ledger) -> None:
-        """Before any task is chosen."""
+    def fit(self, job: Job, settings: Settings, config: Config) -> Settings:
+        """Return the settings with the number of nodes and of GPUs filled in."""
+        gpus = settings.gpus
+        if gpus is None:
+            gpus = 0 if settings.slots else settings.gpus_per_task or 1
+        return settings._replace(gpus=gpus, nodes=settings.nodes or 1)
 
-    def limit(self) -> Optional[Limit]:
-        return time_limit(self._settings, self._settings.time)
+    def request_stop(self, ids: Sequence[str]) -> None:
+        """Send SIGUSR2 to the runner of each job. Without that, it sees the cancel when the file system shows it."""
 
-    def watch_for_preemption(self, loop: Loop, preempted: Callable[[], None]) -> None:
-        """For a scheduler that does not simply send TERM."""
+    def history(self, ids: Sequence[str]) -> Dict[str, NativeState]:
+        """Return, by name, how those jobs ended that `query` no longer lists."""
+        return {}
 
-    def conclude(self, result: Result, was_interrupted: bool) -> Result:
-        """Decide on the requeue."""
-        if not (self._settings.requeue and result.state in ("timeout", "preempted")):
-            return result
-        if self._start.restarts < self._settings.max_requeues:
-            return result._replace(requeue=True)
-        return result._replace(reason=f"{result.reason}, and it has used up --max-requeues")
+    def state_in_log(self, log: str) -> Optional[str]:
+        """Return the `NativeState.state` that the scheduler's own lines in a job's log show."""
+        return None
 
-    def leave(self, result: Result) -> int:
-        """Have the scheduler's record agree with ours. Returns the exit code."""
-        return 0 if result.state == "succeeded" else result.exit_code or 1
+    def may_requeue(self, state: str, script: str) -> bool:
+        """Tell whether a job that is listed as ended in this state may yet go back into the queue."""
+        return False
+
+    def exec_command(self, job_id: str, node: Optional[str]) -> Tuple[List[str], Dict[str, str]]:
+        """Return the prefix and the environment with which a login node runs a command inside a job."""
+        raise GpuhopError(f"a job on {self.title} can be entered only from the node that it runs on")
+
+    def is_login_node(self) -> bool:
+        """Tell whether this machine is set up to submit jobs, and is in none."""
+        return False
+
+    def describe_site(self) -> "Site":
+        """Return what `target add` shows, and the settings that it chooses."""
+        from .site import Site
+
+        return Site()
+
+    def check_request(self, job: Job, config: Config, header: ScriptHeader) -> str:
+        """Check for `target check` that the scheduler would take a job, and say what was found."""
+        self.query()
+        return "it answers"
+
+    def capacity(self) -> "Capacity":
+        """Return the GPUs and the queue, for `gpus`."""
+        from ..gpus.capacity import UNKNOWN, Capacity
+
+        return Capacity(UNKNOWN, notes=[f"gpuhop cannot list the GPUs of {self.title}"])
+
+    def architectures(self, config: Config) -> List[str]:
+        """Return the nodes' processor types as `uname -m` prints them, or none if they are the login node's."""
+        return []

@@ -5,6 +5,8 @@ from typing import Mapping, NamedTuple, Optional, Sequence
 
 from .errors import GpuhopError
 
+NOT_FOUND = 127  # The exit code that a shell gives for a missing program.
+
 
 class NoAnswer(GpuhopError):
     pass
@@ -30,12 +32,20 @@ def which(name: str, path: Optional[str] = None) -> Optional[str]:
 
 
 def run_command(
-    argv: Sequence[str], timeout: float, text: str = "", env: Optional[Mapping[str, str]] = None
+    argv: Sequence[str],
+    timeout: Optional[float],
+    text: str = "",
+    env: Optional[Mapping[str, str]] = None,
+    own_session: bool = False,
 ) -> Completed:
+    """Run a short command with `text` as its input. Raise NoAnswer if it takes over `timeout` seconds.
+
+    With `own_session`, a Ctrl-C on the terminal does not reach it.
+    """
     import subprocess
 
     pipe = subprocess.PIPE
-    process = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env)
+    process = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=own_session)
     try:
         out, err = process.communicate(os.fsencode(text), timeout)
     except subprocess.TimeoutExpired:

@@ -1,12 +1,36 @@
 """The error whose text is meant for the user."""
 
 import errno
+from typing import Optional, Union
+
+from .causes import Cause
 
 OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 
 class GpuhopError(Exception):
     """Says what failed, where, and what to type next. Shown without a traceback."""
+
+
+class JobError(GpuhopError):
+    """This error ends a job, and gives the `Cause` that is stored with its result."""
+
+    def __init__(self, message: str, cause: Optional[Cause] = None) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+class Unconfirmed(GpuhopError):
+    """A scheduler or a service was asked to take a job, and it is unknown whether it did."""
+
+
+def as_job_error(error: Union[GpuhopError, OSError], where: str = "") -> JobError:
+    """Return the error with its sentence and, where one is known, its cause."""
+    if isinstance(error, JobError):
+        return error
+    if isinstance(error, OSError):
+        return JobError(explain(error, where), Cause.DISK_FULL if error.errno in OUT_OF_SPACE else None)
+    return JobError(str(error))
 
 
 def explain(error: OSError, where: str = "") -> str:

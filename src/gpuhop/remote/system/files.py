@@ -18,8 +18,11 @@ _decode = json.JSONDecoder().decode
 
 
 class NewerFormat(GpuhopError):
-    def __init__(self, where: str, version: object) -> None:
-        super().__init__(f"{where} has format {version}, and this gpuhop reads up to {FORMAT}. Upgrade gpuhop")
+    """A file was written by a later release, in a format that this one cannot read."""
+
+
+def newer_format(where: str, version: object) -> NewerFormat:
+    return NewerFormat(f"{where} has format {version}, and this gpuhop reads up to {FORMAT}. Upgrade gpuhop")
 
 
 def dumps(value: object) -> bytes:
@@ -46,7 +49,7 @@ def unpack(data: bytes, where: str) -> Json:
     except (ValueError, KeyError, TypeError):
         raise GpuhopError(f"{where} is damaged") from None
     if newer:
-        raise NewerFormat(where, document["format"])
+        raise newer_format(where, document["format"])
     return document
 
 

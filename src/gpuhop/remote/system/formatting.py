@@ -1,7 +1,6 @@
 """Phrases that the runner and the client both use."""
 
 import signal
-from typing import Mapping
 
 OUT_OF_MEMORY = "it ran out of memory. Ask for more with --mem"
 
@@ -27,12 +26,6 @@ def exit_code(code: int) -> str:
         return f"exit code {code} ({signal.Signals(code - 128).name})"
     except ValueError:
         return f"exit code {code}"
-
-
-def shortfall(counts: Mapping[str, int]) -> str:
-    """Why a sweep that ran to its end did not succeed."""
-    text = f"{counts['failed']:,} of {count(counts['total'], 'task')} failed"
-    return text + (f", and {counts['pending']:,} did not finish" if counts["pending"] else "")
 
 
 def setup_failure(code: int) -> str:

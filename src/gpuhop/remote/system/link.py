@@ -4,16 +4,15 @@
 """
 
 import os
-from typing import Callable
+from typing import Any, Callable
 
-from ..jobdir.payloads import MARK
-from .files import Json, dumps, loads
+from . import wire
 from .loop import Loop
 
 
 class Link:
     def __init__(
-        self, loop: Loop, reader: int, writer: int, receive: Callable[[Json], None], closed: Callable[[], None]
+        self, loop: Loop, reader: int, writer: int, receive: Callable[[Any], None], closed: Callable[[], None]
     ) -> None:
         self._loop = loop
         self._reader = reader
@@ -28,9 +27,9 @@ class Link:
         os.set_blocking(writer, False)
         loop.on_readable(reader, self._read)
 
-    def send(self, message: Json) -> None:
+    def send(self, message: object) -> None:
         if self.is_open:
-            self._outgoing += MARK + dumps(message)
+            self._outgoing += wire.to_line(message)
             self._loop.after(0, self._write)  # With the rest of this turn's, so that srun wakes once.
 
     def close(self) -> None:
@@ -60,11 +59,11 @@ class Link:
             return False
         *lines, self._incoming = (self._incoming + data).split(b"\n")
         for line in lines:
-            stray, mark, message = line.partition(MARK)
+            stray, mark, message = line.partition(wire.MARK)
             if stray:
                 os.write(2, stray + b"\n")
             if mark:
-                self._receive(loads(message))
+                self._receive(wire.from_line(message))
         return True
 
     def _write(self) -> None:

@@ -3,9 +3,9 @@
 import functools
 import os
 import re
-from typing import Dict, List, Tuple
+from typing import Dict, Optional, Sequence
 
-from .commands import NoAnswer, run_command, which
+from .commands import NOT_FOUND, Completed, NoAnswer, run_command, which
 from .errors import GpuhopError
 
 is_remote = False  # Set by the server. Otherwise this process is the client, and has the user's own variables.
@@ -35,23 +35,36 @@ def environment() -> Dict[str, str]:
     return found
 
 
+def user() -> str:
+    import pwd
+
+    return pwd.getpwuid(os.getuid()).pw_name
+
+
 def adopt() -> None:
     """Over SSH, take it on. A client on this machine keeps its own."""
     if is_remote:
         os.environ.update(environment())
 
 
-def run(argv: List[str], timeout: float) -> Tuple[int, str]:
-    """A program's exit code and all that it said. A login shell is consulted only if it is not on PATH."""
-    env = dict(os.environ) if which(argv[0]) else environment()
+def environment_for(program: str) -> Dict[str, str]:
+    """Return this process's environment if it has the program, and else the login shell's, which is slow to get."""
+    return dict(os.environ) if which(program) else environment()
+
+
+def run(argv: Sequence[str], timeout: float, text: str = "", env: Optional[Dict[str, str]] = None) -> Completed:
+    """Run a short command that a site may provide only in a login shell.
+
+    A program that is missing gives exit code 127, and one that takes too long gives 1.
+    """
+    env = environment_for(argv[0]) if env is None else env
     program = which(argv[0], env.get("PATH", ""))
     if program is None:
-        raise GpuhopError(f"{argv[0]} was not found on {os.uname().nodename}, even in a login shell")
+        return Completed(NOT_FOUND, "", f"{argv[0]} was not found on {os.uname().nodename}, even in a login shell")
     try:
-        answer = run_command([program, *argv[1:]], timeout, env=env)
+        return run_command([program, *argv[1:]], timeout, text, env)
     except NoAnswer as error:
-        return 1, str(error)
-    return answer.code, answer.output
+        return Completed(1, "", str(error))
 
 
 def expand(path: str) -> str:

@@ -1,17 +1,18 @@
-"""What the two ends of a copy share.
+"""The two ends of a `cp` exchange these messages. The client stands between them, and passes the messages on.
 
-The client stands between `sending.send` and `receiving.receive`, and passes their messages on:
-
-    {"offer": [Entry]}                   a batch of the source, depth first. The one round trip
-    {"wants": [Want]}                    the answer: the files of that batch that are not known to be there
-    {"pieces": [Piece], "data": bytes}   their contents, in order; many small files to a message
-    {"end": true}                        answered with the counts
+sender                 receiver
+Source
+                       Destination, then Ready after the client's Landing
+Total (after Ready)
+Listing         ->     Wanted         A batch of the source, depth first. This is the one round trip
+Contents        ->                    The wanted files, in order; many small ones to a message
+End             ->     Copied
 """
 
 import hashlib
 import os
 import re
-from typing import Any, List, Optional, Tuple
+from typing import Any, List, NamedTuple, Optional, Tuple
 
 FILE, LINK, FOLDER, END_OF_FOLDER = "f", "l", "d", "e"
 SAME, DROPPED = "same", "dropped"
@@ -24,6 +25,66 @@ Entry = Tuple[str, str, Any, int, int]
 Want = Tuple[int, Optional[str], int, Optional[str]]
 # Index, offset, length, and on a file's last piece its ending: checksum (or SAME or DROPPED), time, mode.
 Piece = Tuple[int, int, int, Optional[Tuple[str, int, int]]]
+
+
+class Source(NamedTuple):
+    path: str
+    real: str  # With links followed.
+    is_folder: bool
+    identity: List[int]
+
+
+class Destination(NamedTuple):
+    path: str
+    is_folder: bool
+    is_marked: Optional[bool]  # Whether a copy made this very folder. None where the file system cannot tell.
+
+
+class Landing(NamedTuple):
+    """The client tells the receiver where the source lands."""
+
+    name: str  # Its name within the destination, or "" if it becomes the destination.
+    merges: bool  # Whether the contents of a folder go into the destination.
+    marks: bool  # Whether to mark a new folder as made by a copy.
+
+
+class Ready(NamedTuple):
+    """The other end may go on, or after the last message, exit."""
+
+
+class Total(NamedTuple):
+    size: int
+
+
+class Listing(NamedTuple):
+    entries: List[Entry]
+
+
+class Wanted(NamedTuple):
+    """These are the files of a listing that are not known to be at the destination."""
+
+    wants: List[Want]
+    missed: List[Tuple[str, str]]  # Each is a name, and why it is left out.
+
+
+class Contents(NamedTuple):
+    pieces: List[Piece]
+    data: bytes
+    done: int  # The bytes that have been sent so far, or need not be.
+
+
+class Missed(NamedTuple):
+    missed: List[Tuple[str, str]]
+
+
+class End(NamedTuple):
+    """The sender has nothing more."""
+
+
+class Copied(NamedTuple):
+    copied: int
+    skipped: int
+    missed: List[Tuple[str, str]]
 
 
 def checksum(fd: int, length: int) -> "hashlib._Hash":

@@ -8,7 +8,6 @@ from typing import IO, Dict, List, NamedTuple, Optional, Tuple
 
 from ..system import login, wire
 from ..system.errors import OUT_OF_SPACE, GpuhopError
-from ..system.files import Json
 from . import partial_file, protocol
 from .partial_file import Part
 from .protocol import DROPPED, END_OF_FOLDER, FILE, FOLDER, LINK, SAME, Entry, Piece, Want
@@ -19,30 +18,33 @@ _FILE_MODE, _FOLDER_MODE = 0o777, 0o1777  # No set-id bits, since the owner chan
 _MARK = "user.gpuhop.copy"
 
 
-def receive(reader: IO[bytes], writer: IO[bytes], path: str, expands: bool, source: Json, compares: bool) -> None:
+@wire.endpoint
+def receive(
+    reader: IO[bytes], writer: IO[bytes], path: str, expands: bool, source: protocol.Source, compares: bool
+) -> None:
     """Says what the destination is, and is told where the source lands. `compares` trusts no size and time."""
     path = login.expand(path) if expands else path
-    wire.write(writer, {"path": path, "is_folder": os.path.isdir(path), "is_marked": _is_marked(path)})
-    order = wire.read(reader)
-    top = _make_room(path, order["name"], order["merges"], source)
+    wire.write(writer, protocol.Destination(path, os.path.isdir(path), _is_marked(path)))
+    landing = wire.read(reader)
+    top = _make_room(path, landing.name, landing.merges, source)
     # A folder that is there already, and was named as the destination, keeps its own mode.
-    keeps_top = order["merges"] or (not order["name"] and os.path.isdir(top) and not _is_marked(top))
-    if order.get("marks") and not os.path.lexists(top):
+    keeps_top = landing.merges or (not landing.name and os.path.isdir(top) and not _is_marked(top))
+    if landing.marks and not os.path.lexists(top):
         os.mkdir(top, 0o700)
         with contextlib.suppress(OSError, AttributeError):
             os.setxattr(top, _MARK, b"1")
         keeps_top = False
     receiver = _Receiver(top, keeps_top, compares)
-    wire.write(writer, {})
+    wire.write(writer, protocol.Ready())
     message = wire.read(reader)
-    while "end" not in message:
-        if "offer" in message:
-            wire.write(writer, {"wants": receiver.consider(message["offer"]), "missed": receiver.take_missed()})
+    while not isinstance(message, protocol.End):
+        if isinstance(message, protocol.Listing):
+            wire.write(writer, protocol.Wanted(receiver.consider(message.entries), receiver.take_missed()))
         else:
-            receiver.store(message["pieces"], memoryview(message["data"]))
+            receiver.store(message.pieces, memoryview(message.data))
         message = wire.read(reader)
     receiver.close_folders()
-    wire.write(writer, {"copied": receiver.copied, "skipped": receiver.skipped, "missed": receiver.take_missed()})
+    wire.write(writer, protocol.Copied(receiver.copied, receiver.skipped, receiver.take_missed()))
     wire.read(reader)  # Some carriers drop the last output of a program that has ended.
 
 
@@ -54,17 +56,17 @@ def _is_marked(path: str) -> Optional[bool]:
         return False if getattr(error, "errno", None) == errno.ENODATA else None
 
 
-def _make_room(path: str, name: str, merges: bool, source: Json) -> str:
+def _make_room(path: str, name: str, merges: bool, source: protocol.Source) -> str:
     """Returns where the source lands. Links are followed as far as the user typed the path, and no further."""
     if name or merges or os.path.isdir(path):
         folder = os.path.realpath(path)
     else:
         folder, name = os.path.realpath(os.path.dirname(path)), os.path.basename(path)
-    top, real = os.path.join(folder, name) if name else folder, source["real"]
+    top, real = os.path.join(folder, name) if name else folder, source.real
     is_same = os.path.realpath(top) == real
     is_within = is_same or top.startswith(os.path.join(real, ""))
-    if is_within and os.path.exists(real) and protocol.identity(real) == source["identity"]:
-        raise GpuhopError(f"{source['path']} cannot be copied {'onto' if is_same else 'into'} itself")
+    if is_within and os.path.exists(real) and protocol.identity(real) == source.identity:
+        raise GpuhopError(f"{source.path} cannot be copied {'onto' if is_same else 'into'} itself")
     try:
         os.makedirs(folder, exist_ok=True)
     except FileExistsError:

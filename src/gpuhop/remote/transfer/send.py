@@ -16,6 +16,7 @@ _BATCH_ENTRIES = 2000
 Miss = Callable[[str, str], None]  # Takes a name, and why it is left out.
 
 
+@wire.endpoint
 def send(reader: IO[bytes], writer: IO[bytes], path: str, expands: bool, measures: bool) -> None:
     """Says what the source is, and goes on once the client has answered. `measures` adds it up first."""
     path = login.expand(path) if expands else path
@@ -25,20 +26,20 @@ def send(reader: IO[bytes], writer: IO[bytes], path: str, expands: bool, measure
     is_folder = os.path.isdir(top)
     if not is_folder and not os.path.isfile(top):
         raise GpuhopError(f"{path} is neither a file nor a folder")
-    wire.write(writer, {"path": path, "real": top, "is_folder": is_folder, "identity": protocol.identity(top)})
+    wire.write(writer, protocol.Source(path, top, is_folder, protocol.identity(top)))
     wire.read(reader)
     if measures:
-        wire.write(writer, {"total": _size(_walk(top, lambda name, why: None))})
+        wire.write(writer, protocol.Total(_size(_walk(top, lambda name, why: None))))
     outbox = _Outbox(writer)
     entries = _walk(top, outbox.miss)
     for offer in iter(lambda: list(itertools.islice(entries, _BATCH_ENTRIES)), []):
-        wire.write(writer, {"offer": offer})
-        wants = wire.read(reader)["wants"]
+        wire.write(writer, protocol.Listing(offer))
+        wants = wire.read(reader).wants
         outbox.done += _size(iter(offer)) - _size(offer[want[0]] for want in wants)
         for want in wants:
             _send_or_drop(outbox, top, offer[want[0]], want)
         outbox.flush()
-    wire.write(writer, {"end": True})
+    wire.write(writer, protocol.End())
     wire.read(reader)  # Some carriers drop the last output of a program that has ended.
 
 
@@ -94,11 +95,11 @@ class _Outbox:
             self.flush()
 
     def flush(self) -> None:
-        wire.write(self._writer, {"pieces": self._pieces, "data": b"".join(self._chunks), "done": self.done})
+        wire.write(self._writer, protocol.Contents(self._pieces, b"".join(self._chunks), self.done))
         self._pieces, self._chunks, self._size = [], [], 0
 
     def miss(self, name: str, why: str) -> None:
-        wire.write(self._writer, {"missed": [(name, why)]})
+        wire.write(self._writer, protocol.Missed([(name, why)]))
 
 
 def _send_or_drop(outbox: _Outbox, top: str, entry: Entry, want: Want) -> None:

@@ -11,9 +11,11 @@ from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any
 
 from .... import __version__
+from ....remote.system.backoff import Backoff
 from ....remote.system.errors import GpuhopError
 from ....remote.system.files import Json
-from ....transport import LoginFailed, Unreachable
+from ....transport import LoginFailed
+from ..provider import Unanswered
 
 if TYPE_CHECKING:
     import httpx
@@ -32,8 +34,8 @@ class Refused(GpuhopError):
         self.status = status
 
 
-class NoAnswer(Unreachable):
-    """It may have."""
+class NoAnswer(Unanswered):
+    """RunPod may or may not have carried out the request."""
 
     def __init__(self, text: str) -> None:
         super().__init__(f"RunPod does not answer: {text}")
@@ -109,10 +111,10 @@ class Api:
         import httpx
 
         fault: GpuhopError | None = None
-        pause = 0.0
-        for attempt in range(2 if self.is_brief else _TRIES):
+        pause, backoff = 0.0, Backoff(0.5, 8.0, factor=2)
+        for _ in range(2 if self.is_brief else _TRIES):
             time.sleep(pause)
-            pause, timeout = 0.5 * 2**attempt, min(self.timeout, 5.0) if self.is_brief else self.timeout
+            pause, timeout = backoff.next_pause(), min(self.timeout, 5.0) if self.is_brief else self.timeout
             try:
                 answer = self._client.request(method, path, params=query, json=body, timeout=timeout)
                 self._set_clock(answer.headers.get("Date"))

@@ -1,17 +1,13 @@
 """What RunPod has for rent, in the target's cloud and datacenters."""
 
-from ....model.capacity import Capacity, Gpus, Node
-from ....model.target import Target
+from ....remote.gpus.capacity import Capacity, Gpus, Node
 from . import catalog
 from .api import Api
 
 
-def ask(target: Target) -> Capacity:
-    config = target.settings
+def for_rent(api: Api, config: catalog.Config) -> Capacity:
     tier, wanted = catalog.cloud(config), config.get("datacenters")
-    listed = Api(config).list(
-        "catalog/gpus", "gpus", include="AVAILABILITY", product="POD", count=1, cloud=tier.upper()
-    )
+    listed = api.list("catalog/gpus", "gpus", include="AVAILABILITY", product="POD", count=1, cloud=tier.upper())
     rows, places = [], dict[str, list[Gpus]]()
     for gpu in sorted((each for each in listed if each[tier] and each["price"][tier]), key=lambda g: g["price"][tier]):
         row = Gpus(gpu["name"], price=gpu["price"][tier])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from ....remote.gpus import gpu_names
 from ....remote.jobdir.spec import Settings
@@ -10,9 +10,8 @@ from ....remote.system import formatting
 from ....remote.system.errors import GpuhopError
 from ....remote.system.files import Json
 from ...pods import request
+from ..provider import Offer, Offers, Volume
 from .api import Api
-
-STORAGE_POD_IMAGE = "runpod/base:1.0.2-ubuntu2404"
 
 _LEVELS = ("HIGH", "MEDIUM", "LOW")
 # The image, and the CUDA that its host must have.
@@ -25,64 +24,21 @@ _GB = 1 << 30
 Config = Mapping[str, Any]
 
 
-class Volume(NamedTuple):
-    id: str | None  # None for one that is yet to be created.
-    name: str
-    size: int
-    datacenter: str
-
-    def describe(self) -> str:
-        monthly = 0.07 * min(self.size, 1000) + 0.05 * max(self.size - 1000, 0)
-        return f"{self.name}, {self.size} GB in {self.datacenter}, {formatting.money(monthly)} a month"
-
-
-class Offer(NamedTuple):
-    """A machine that may be had. `datacenter` is None where RunPod is left to choose."""
-
-    hardware: Json  # As a create takes it.
-    label: str
-    rate: float
-    datacenter: str | None
-    stock: str
-
-
-class Offers(NamedTuple):
-    """Of one kind of machine."""
-
-    offers: list[Offer]  # In stock, the best first.
-    sample: Offer  # Whether or not it is in stock.
-    image: str
-    gpu_id: str | None = None
-
-    def within(self, datacenters: list[str]) -> list[Offer]:
-        if not datacenters:
-            return self.offers
-        anywhere = [
-            offer._replace(datacenter=each) for offer in self.offers if not offer.datacenter for each in datacenters
-        ]
-        return [offer for offer in self.offers if offer.datacenter in datacenters] + anywhere
-
-
 def cloud(config: Config) -> str:
     return str(config.get("cloud", "secure"))
 
 
-def shelf(api: Api, config: Config, settings: Settings, datacenters: list[str]) -> Offers:
+def offers(api: Api, config: Config, settings: Settings, datacenters: list[str]) -> Offers:
     """`datacenters` matter only to the choice of a GPU whose type was left out."""
     return _gpus(api, config, settings, datacenters) if settings.gpus else _cpus(api, config, settings)
 
 
 def volumes(api: Api) -> list[Volume]:
     found = api.list("network-volumes", "networkVolumes")
-    return [Volume(each["id"], each["name"], each["size"], each["dataCenter"]) for each in found]
+    return [_volume(each["id"], each["name"], each["size"], each["dataCenter"]) for each in found]
 
 
-def volume_name(target: str, config: Config) -> str:
-    return str(config.get("volume", f"gpuhop-{target}"))
-
-
-def find_volume(api: Api, target: str, config: Config) -> Volume | None:
-    wanted = volume_name(target, config)
+def find_volume(api: Api, wanted: str, config: Config) -> Volume | None:
     if wanted == "none" or (cloud(config) == "community" and "volume" not in config):
         return None
     known = volumes(api)
@@ -99,24 +55,22 @@ def find_volume(api: Api, target: str, config: Config) -> Volume | None:
     return fits[0] if fits else None
 
 
-def propose_volume(api: Api, target: str, config: Config, found: Offers) -> Volume:
+def propose_volume(api: Api, name: str, config: Config, found: Offers) -> Volume:
     """In a datacenter that has the GPU, and CPU pods for the cheap work."""
-    if cloud(config) == "community" or config.get("volume") == "none":
-        raise GpuhopError("--prepare and a relative --data need a network volume, which this target rules out")
     holders = {each["id"] for each in api.list("catalog/datacenters", "dataCenters") if each["networkVolumeTypes"]}
-    with_cpus = {offer.datacenter for offer in _cpus(api, config, Settings()).offers}
+    with_cpus = {offer.datacenter for offer in _cpus(api, config, Settings()).in_stock}
     fits = [
         o.datacenter for o in found.within(config.get("datacenters", []) or sorted(holders)) if o.datacenter in holders
     ]
     if not fits:
-        raise GpuhopError(f"no datacenter with volumes has {found.sample.label} in stock{elsewhere(found)}")
+        raise GpuhopError(f"no datacenter with volumes has {found.sample.label} in stock{found.describe_stock()}")
     size = max(math.ceil(config["volume_size"] / _GB), 10) if "volume_size" in config else _DEFAULT_VOLUME_GB
-    return Volume(None, volume_name(target, config), size, str(max(fits, key=lambda each: each in with_cpus)))
+    return _volume(None, name, size, str(max(fits, key=lambda each: each in with_cpus)))
 
 
-def elsewhere(found: Offers) -> str:
-    places = dict.fromkeys(offer.datacenter for offer in found.offers if offer.datacenter)
-    return f". It is in stock in {', '.join(map(str, places))}" if places else ""
+def _volume(volume_id: str | None, name: str, size: int, datacenter: str) -> Volume:
+    monthly_price = 0.07 * min(size, 1000) + 0.05 * max(size - 1000, 0)
+    return Volume(volume_id, name, size, datacenter, monthly_price)
 
 
 def _gpus(api: Api, config: Config, settings: Settings, datacenters: list[str]) -> Offers:
@@ -134,7 +88,7 @@ def _gpus(api: Api, config: Config, settings: Settings, datacenters: list[str]) 
     }
     hardware = {"gpu": {"id": gpu["id"], "count": count, **{key: value for key, value in wishes.items() if value}}}
     sample = Offer(hardware, f"{count} x {gpu['name']} ({gpu['memory']} GB)", gpu["price"][tier] * count, None, "none")
-    return Offers(_in_stock(gpu, sample), sample, image, gpu["id"])
+    return Offers(_in_stock(gpu, sample), sample, image, gpu["id"], reports_gpu_use="AMD" not in gpu["id"])
 
 
 def _choose(gpus: list[Json], settings: Settings, tier: str, datacenters: list[str]) -> Json:

@@ -1,101 +1,186 @@
-"""What a job would rent and what that costs, before anything is spent."""
+"""This is RunPod as a `Provider`."""
 
-from typing import NamedTuple
+import contextlib
+import json
+import shlex
+from collections.abc import Iterator, Sequence
 
 from ....model.target import Target
-from ....remote.jobdir.spec import Job, Settings, Submission
+from ....remote.gpus.capacity import Capacity
+from ....remote.jobdir.spec import Settings
+from ....remote.pod.watchdog import Step
 from ....remote.system import formatting
 from ....remote.system.errors import GpuhopError
-from ...base import HealthCheck, Plan, sharing_advice
-from ...pods import request
-from ..rentals import MOUNT
-from . import catalog
-from .api import Api
-from .catalog import Offer, Volume
+from ....remote.system.files import Json
+from ..provider import (
+    Boot,
+    Instance,
+    InstanceRequest,
+    Offer,
+    OfferRefused,
+    Offers,
+    Provider,
+    SoldOut,
+    SshAddress,
+    Volume,
+)
+from . import capacity, catalog
+from .api import Api, Refused
+
+_NO_STOCK = "There are no longer any instances available"
+_DISK_RATE_PER_GB = 0.10 / 730
+_POD = "${RUNPOD_POD_ID}"
+_SELF_TERMINATE = """
+url={api}/v2/pods/$RUNPOD_POD_ID key="Authorization: Bearer $RUNPOD_API_KEY"
+while sleep 3; do
+  curl -fsS -X DELETE -H "$key" "$url" || wget -qO- --method=DELETE --header="$key" "$url" ||
+    runpodctl pod delete "$RUNPOD_POD_ID" || runpodctl remove pod "$RUNPOD_POD_ID" || sleep 30
+done >/dev/null 2>&1
+"""
 
 
-class Placement(NamedTuple):
-    offers: list[Offer]
-    datacenters: list[str]
-    volume: Volume | None
+class Runpod(Provider):
+    title = "RunPod"
+    storage_pod_image = "runpod/base:1.0.2-ubuntu2404"
+    key_name = "RUNPOD_API_KEY"
 
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._config = target.settings
+        self._api = Api(target.settings)
+        self.timeout = self._api.timeout
 
-def plan(api: Api, target: Target, job: Job, submission: Submission, proposed: Volume | None) -> Plan:
-    """`proposed` is the new volume that another stage of the job has chosen."""
-    settings, config = request.with_gpu_count(submission.settings), target.settings
-    volume = catalog.find_volume(api, target.name, config) or proposed
-    datacenters = [volume.datacenter] if volume else config.get("datacenters", [])
-    shelf = catalog.shelf(api, config, settings, datacenters)
-    request.check_prepared_lasts(job, settings, [MOUNT])
-    if not volume and ("volume_size" in config or request.needs_storage(job, settings, MOUNT)):
-        if request.needs_storage(job, settings, MOUNT) and not settings.prepare:
-            raise GpuhopError(
-                "--data names a path on the volume, and there is none yet. Fill it with --prepare or `gpuhop cp`"
+    def offers(self, settings: Settings, datacenters: Sequence[str]) -> Offers:
+        return catalog.offers(self._api, self._config, settings, list(datacenters))
+
+    def create(self, request: InstanceRequest, offer: Offer, boot: Boot) -> Instance:
+        body = {
+            "name": request.name,
+            "image": request.image,
+            "cloud": catalog.cloud(self._config).upper() if "gpu" in offer.hardware else "SECURE",
+            "disk": self.disk_gb(offer),
+            "ports": ["22/tcp"],
+            "env": boot.env,
+            "entrypoint": ["sh", "-c"],
+            "cmd": [boot.script],
+            **offer.hardware,
+        }
+        if offer.datacenter:
+            body["dataCenterIds"] = [offer.datacenter]
+        if request.volume:
+            body["mounts"] = {"network": [{"volumeId": request.volume, "path": self.mount}]}
+        if self._config.get("registry"):
+            body["registry"] = self._config["registry"]
+        try:
+            return _instance(self._api.create("pods", body))
+        except Refused as error:
+            if error.status in (400, 403):
+                error_class = SoldOut if _NO_STOCK in str(error) else OfferRefused
+                raise error_class(str(error)) from None
+            if error.status == 402:
+                raise GpuhopError(f"{error}. It wants an hour's credit for a pod") from None
+            raise
+
+    def instances(self) -> list[Instance]:
+        return [_instance(pod) for pod in self._api.list("pods", "pods")]
+
+    def instance(self, instance_id: str) -> Instance | None:
+        pod = self._api.pod(instance_id)
+        return _instance(pod) if pod else None
+
+    def terminate(self, instance_id: str) -> None:
+        self._api.terminate(instance_id)
+
+    def self_terminate_steps(self) -> list[Step]:
+        # The pod's own key is refused in some ways and not in others. A stopped pod at least frees its GPUs.
+        url = f"{self._api.url}/v2/pods/{_POD}"
+        headers = {"Authorization": "Bearer ${RUNPOD_API_KEY}", "Content-Type": "application/json"}
+
+        def action(name: str) -> Step:
+            return Step(method="POST", url=f"{url}/action", headers=headers, body=json.dumps({"action": name}))
+
+        def graphql(mutation: str, fields: str) -> Step:
+            query = f'mutation {{ {mutation}(input: {{podId: "{_POD}"}}) {fields} }}'
+            return Step(
+                method="POST", url=f"{self._api.url}/graphql", headers=headers, body=json.dumps({"query": query})
             )
-        volume = catalog.propose_volume(api, target.name, config, shelf)
-        datacenters = [volume.datacenter]
-    if settings.smoke and not settings.smoke_until and "AMD" in (shelf.gpu_id or ""):
-        raise GpuhopError("gpuhop cannot see whether an AMD GPU is used, so --smoke needs --smoke-until here")
-    offers = shelf.within(datacenters)
-    if not offers and not settings.wait_for_stock:
-        where = f" in {', '.join(datacenters)}" if datacenters else ""
-        why = f", where the volume {volume.name} is" if volume else ""
-        raise GpuhopError(
-            f"{shelf.sample.label} is not in stock{where}{why}{catalog.elsewhere(shelf)}. "
-            "Choose another GPU or target, or add --wait-for-stock 2h"
-        )
-    best = offers[0] if offers else shelf.sample
-    place = best.datacenter or " or ".join(datacenters) or "any datacenter"
-    pods = len(submission.shards or range(job.shards))
-    terms = [
-        ("stock", best.stock if offers else "none, so it will be waited for"),
-        ("credit", f"RunPod wants {formatting.money(best.rate * pods)}, an hour of the largest stage"),
-        ("storage", _describe_storage(target, volume)),
-    ]
-    return Plan(
-        submission._replace(settings=settings._replace(gpu_type=shelf.gpu_id)),
-        f"{pods} pods, each " * (pods > 1) + f"{best.label} in {place}, {catalog.cloud(config)} cloud",
-        sharing_advice(settings.per_gpu or 1, settings.mps),
-        container=shelf.image,
-        rate=best.rate,
-        terms=terms,
-        placement=Placement(offers, datacenters, volume),
+
+        return [
+            Step(method="DELETE", url=url, headers=headers),
+            action("terminate"),
+            graphql("podTerminate", ""),
+            Step(argv=["runpodctl", "pod", "delete", _POD]),
+            Step(argv=["runpodctl", "remove", "pod", _POD]),
+            action("stop"),
+            graphql("podStop", "{ id }"),
+            Step(argv=["runpodctl", "pod", "stop", _POD]),
+            Step(argv=["runpodctl", "stop", "pod", _POD]),
+        ]
+
+    def self_terminate_script(self) -> str:
+        return _SELF_TERMINATE.format(api=shlex.quote(self._api.url))
+
+    def log_tail(self, instance_id: str, lines: int) -> Sequence[str]:
+        return self._api.log_tail(instance_id, lines)
+
+    def account(self) -> str:
+        return self._api.account
+
+    def clock_skew(self) -> float:
+        return self._api.skew
+
+    @contextlib.contextmanager
+    def short_timeouts(self) -> Iterator[None]:
+        self._api.is_brief = True
+        try:
+            yield
+        finally:
+            self._api.is_brief = False
+
+    def disk_gb(self, offer: Offer) -> int:
+        asked = super().disk_gb(offer)
+        # A CPU pod's disk is limited by its CPUs.
+        return min(asked, 10 * int(offer.hardware["cpu"]["vcpuCount"])) if "cpu" in offer.hardware else asked
+
+    def disk_rate(self, disk_gb: int) -> float:
+        return disk_gb * _DISK_RATE_PER_GB
+
+    def describe_place(self, datacenter: str) -> str:
+        return f"{datacenter}, {catalog.cloud(self._config)} cloud"
+
+    def price_notes(self, rate: float) -> list[tuple[str, str]]:
+        return [("credit", f"RunPod wants {formatting.money(rate)}, an hour of the largest stage")]
+
+    def capacity(self) -> Capacity:
+        return capacity.for_rent(self._api, self._config)
+
+    def allows_volumes(self) -> bool:
+        return catalog.cloud(self._config) != "community" and self._config.get("volume") != "none"
+
+    def volumes(self) -> list[Volume]:
+        return catalog.volumes(self._api)
+
+    def find_volume(self) -> Volume | None:
+        return catalog.find_volume(self._api, self.volume_name(), self._config)
+
+    def propose_volume(self, offers: Offers) -> Volume:
+        return catalog.propose_volume(self._api, self.volume_name(), self._config, offers)
+
+    def create_volume(self, volume: Volume) -> str:
+        body = {"name": volume.name, "size": volume.size, "dataCenter": volume.datacenter}
+        return str(self._api.create("network-volumes", body)["id"])
+
+
+def _instance(pod: Json) -> Instance:
+    direct = (pod.get("ssh") or {}).get("direct")
+    return Instance(
+        id=pod["id"],
+        name=pod["name"],
+        state=pod["status"],
+        rate=pod.get("cost") or 0.0,
+        address=SshAddress(direct["host"], direct["port"], direct["username"]) if direct else None,
+        is_stopped=pod["status"] in ("EXITED", "ERROR", "TERMINATED"),
+        is_terminated=pod["status"] == "TERMINATED",
+        datacenter=pod.get("dataCenterId"),
+        disk_gb=pod.get("disk") or 0,
     )
-
-
-def _describe_storage(target: Target, volume: Volume | None) -> str:
-    if volume is None:
-        return (
-            "no volume. Only logs, $GPUHOP_OUT and --keep files leave the pod, and only to a client. "
-            f"With none there, it waits {formatting.duration(request.linger(target.settings))} at its price, "
-            "and then they are lost. To be offered a volume, set the target's `volume_size`"
-        )
-    new = "a new volume will be created: " * (volume.id is None)
-    return f"{new}{volume.describe()} until you delete it. A CPU pod reads it when need be, for a cent or so"
-
-
-def health_checks(api: Api, target: Target) -> list[HealthCheck]:
-    def account() -> str:
-        pods = [pod for pod in api.list("pods", "pods") if pod["cost"]]
-        return (
-            f"{formatting.count(len(pods), 'pod')} billing, at {formatting.money(sum(p['cost'] for p in pods))} an hour"
-        )
-
-    def volumes() -> str:
-        used = catalog.find_volume(api, target.name, target.settings)
-        rows = [each.describe() + " (this target's)" * (each == used) for each in catalog.volumes(api)]
-        return "\n".join(rows + ["this target has none, so results need a client to collect them"] * (not used))
-
-    def stock() -> str:
-        volume = catalog.find_volume(api, target.name, target.settings)
-        places = [volume.datacenter] if volume else target.settings.get("datacenters", [])
-        offers = catalog.shelf(api, target.settings, Settings(gpus=1), places).within(places)
-        if not offers:
-            raise GpuhopError("no GPU is in stock")
-        return f"the cheapest is {offers[0].label}, at {formatting.money(offers[0].rate)} an hour"
-
-    return [
-        HealthCheck("account", account, None, is_vital=True),
-        HealthCheck("volumes", volumes, "Check `volume`", is_vital=True),
-        HealthCheck("stock", stock, "Check `datacenters` and `volume`, or try later"),
-    ]

@@ -16,6 +16,7 @@ from ...system.files import Json
 from . import imports
 from .learning import Learner
 from .modules import file_of, is_library
+from .protocol import ForkRequest
 
 _OPEN = {"<": os.O_RDONLY, ">": os.O_WRONLY | os.O_CREAT | os.O_TRUNC, ">>": os.O_WRONLY | os.O_CREAT | os.O_APPEND}
 _THREAD_SETTERS = [
@@ -31,48 +32,51 @@ def first_folder(mode: str, target: str, cwd: str) -> str:
     )
 
 
-def run(order: Json, fds: List[int], adds_folder: bool, learner: Learner, report: Callable[[Set[str]], None]) -> None:
+def run(
+    request: ForkRequest, fds: List[int], adds_folder: bool, learner: Learner, report: Callable[[Set[str]], None]
+) -> None:
     """It never returns. `fds` are the log, and what the task is to inherit."""
     code = 1
     try:
         inherited = set(sys.modules)
         try:
-            _move_in(order, fds)
+            _move_in(request, fds)
         except OSError as error:
             sys.stderr.write(f"gpuhop: {error.filename}: {error.strerror}\n")
             return
         if adds_folder:
-            sys.path.insert(0, first_folder(order["mode"], order["arguments"][0], os.getcwd()))
+            sys.path.insert(0, first_folder(request.mode, request.arguments[0], os.getcwd()))
         with imports.noting_writes() as written, learner.watching():
-            code = _run_main(order)
+            code = _run_main(request)
         report(written)
         code = _shut_down(inherited, code)
     finally:
         os._exit(code & 0xFF)
 
 
-def _move_in(order: Json, fds: List[int]) -> None:
+def _move_in(request: ForkRequest, fds: List[int]) -> None:
     os.dup2(fds[0], 1)
     os.dup2(fds[0], 2)
     os.close(fds[0])
-    for name, value in order["env"].items():
+    for name, value in request.env.items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    if order["cpus"]:
-        os.sched_setaffinity(0, order["cpus"])
-    if order["copy"] and os.spawnvp(os.P_WAIT, "sh", order["copy"]["argv"]):
+    if request.cpus:
+        os.sched_setaffinity(0, request.cpus)
+    if request.copy and os.spawnvp(os.P_WAIT, "sh", request.copy.argv):
         os._exit(1)
-    os.chdir(os.path.join(order["copy"]["folder"], order["folder"]) if order["copy"] else order["cwd"])
-    if order["copy"] or order["folder"] != ".":
+    os.chdir(os.path.join(request.copy.folder, request.folder) if request.copy else request.cwd)
+    if request.copy or request.folder != ".":
         os.environ.update(OLDPWD=os.environ["PWD"], PWD=os.getcwd())
-    for fd, how, path in order["redirects"]:
+    for fd, how, path in request.redirects:
         opened = os.dup(int(path)) if how == "&" else os.open(path, _OPEN[how], 0o666)
         os.dup2(opened, fd)
         os.close(opened)
-    if order["env"].get("OMP_NUM_THREADS"):
-        _set_threads(int(order["env"]["OMP_NUM_THREADS"]))
+    threads = request.env.get("OMP_NUM_THREADS")
+    if threads:
+        _set_threads(int(threads))
     _be_a_new_process()
 
 
@@ -98,11 +102,11 @@ def _be_a_new_process() -> None:
             info.atexit = False
 
 
-def _run_main(order: Json) -> int:
-    mode, (target, *rest), main = order["mode"], order["arguments"], _new_main()
+def _run_main(request: ForkRequest) -> int:
+    mode, (target, *rest), main = request.mode, request.arguments, _new_main()
     sys.argv[:] = [target if mode == "script" else mode, *rest]
     if hasattr(sys, "orig_argv"):
-        sys.orig_argv[-2:] = [mode] * (mode != "script") + order["arguments"]
+        sys.orig_argv[-2:] = [mode] * (mode != "script") + request.arguments
     try:
         if mode == "-m":
             runpy._run_module_as_main(target)  # type: ignore[attr-defined]

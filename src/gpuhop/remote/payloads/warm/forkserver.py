@@ -12,11 +12,11 @@ import socket
 import sys
 from typing import Dict, List, Optional, Set, Tuple
 
-from ...jobdir.payloads import MARK
-from ...system.files import Json, dumps, loads
+from ...system import wire
 from . import forked, imports, modules
 from .imports import NotShareable, Unfit
 from .learning import Learner
+from .protocol import Forked, ForkRequest, Learned, OtherLibraries, Refused
 from .scripts import ANY_VARIABLE, Script
 
 _MOST_FDS = 64
@@ -45,90 +45,87 @@ class _Server:
                     pass
             line = socket.socket(fileno=fds[0], family=socket.AF_UNIX)
             with line.makefile("rb") as reader:
-                request = reader.readline()
-            order = loads(request[len(MARK) :]) if request.endswith(b"\n") else None
-            script = self._make_ready(order, line) if order else None
-            if order and script and not os.fork():
+                received = reader.readline()
+            request = wire.from_line(received[len(wire.MARK) :]) if received.endswith(b"\n") else None
+            script = self._make_ready(request, line) if request else None
+            if request and script and not os.fork():
                 control.close()
                 if os.fork():  # The task is now an orphan, whom the agent adopts. So it outlives this server.
                     os._exit(0)
-                self._become_task(order, script, line)
+                self._become_task(request, script, line)
             line.close()
         atexit._run_exitfuncs()
         os._exit(0)
 
-    def _become_task(self, order: Json, script: Script, line: socket.socket) -> None:
+    def _become_task(self, request: ForkRequest, script: Script, line: socket.socket) -> None:
         os.setpgid(0, 0)
         pid = os.getpid()
-        _tell(line, {"pid": pid})
+        _tell(line, Forked(pid))
         fds = _receive_fds(line)
         if not fds:
             os._exit(0)
 
         count = len(self._loaded)
-        learner = Learner(self._loaded, () if order["left_to_tasks"] else script.certain)
+        learner = Learner(self._loaded, () if request.left_to_tasks else script.certain)
 
         def report(written: Set[str]) -> None:
             if os.getpid() == pid and (written or len(sys.modules) > count):
                 large = learner.large_libraries(script.named.difference(script.certain))
-                _tell(line, {"learned": learner.lessons(), "sets": sorted(written), "large": large})
+                _tell(line, Learned(learner.lessons(), sorted(written), large))
 
         self._libraries.renew_generators()
-        forked.run(order, fds, self._adds_folder, learner, report)
+        forked.run(request, fds, self._adds_folder, learner, report)
 
-    def _make_ready(self, order: Json, line: socket.socket) -> Optional[Script]:
+    def _make_ready(self, request: ForkRequest, line: socket.socket) -> Optional[Script]:
         """Import what the task needs, and return its script. Or tell the agent why it cannot be forked here."""
         try:
-            folder = forked.first_folder(order["mode"], order["arguments"][0], order["cwd"]) or order["cwd"]
-            script = self._read(order, folder)
-            if script.libraries != order["libraries"]:  # This task must not feel another script's imports.
-                _tell(line, {"libraries": script.libraries})
+            folder = forked.first_folder(request.mode, request.arguments[0], request.cwd) or request.cwd
+            script = self._read(request, folder)
+            if script.libraries != request.libraries:  # This task must not feel another script's imports.
+                _tell(line, OtherLibraries(script.libraries))
                 return None
-            self._prepare(order, script, folder)
+            self._prepare(request, script, folder)
         except Unfit as unfit:
             top = unfit.module.partition(".")[0]
             library = top if unfit.module in self._learned else None
             is_left = isinstance(unfit, NotShareable) and not library and unfit.module in script.first
             if isinstance(unfit, NotShareable):
                 atexit._run_exitfuncs()
-            refusal = {"cold": str(unfit), "is_spoilt": unfit.is_spoilt, "learned_from": library}
-            _tell(line, dict(refusal, leave_to_tasks=top if is_left else None))
+            _tell(line, Refused(str(unfit), unfit.is_spoilt, library, top if is_left else None))
             if unfit.is_spoilt or library:
                 signal.pause()  # Until the agent, which has now been told why, ends this process.
             return None
         return script
 
-    def _prepare(self, order: Json, script: Script, folder: str) -> None:
+    def _prepare(self, request: ForkRequest, script: Script, folder: str) -> None:
         libraries = self._libraries
         gc.disable()  # It would go over the growing heap again and again.
         try:
-            self._import_first(order, script, folder)
-            self._import_lazy_parts(order, script)
+            self._import_first(request, script, folder)
+            self._import_lazy_parts(request, script)
         finally:
             gc.enable()
-        libraries.check_variables(order["env"])
-        script.sets.update(order["sets"])
+        libraries.check_variables(request.env)
+        script.sets.update(request.sets)
         libraries.check_script(script, self._learned)
         if self._adds_folder:
             libraries.check_folder(folder)
         sys.stdout.flush()
         sys.stderr.flush()
 
-    def _import_first(self, order: Json, script: Script, folder: str) -> None:
-        for name in itertools.takewhile(
-            lambda name: name.partition(".")[0] not in order["left_to_tasks"], script.first
-        ):
+    def _import_first(self, request: ForkRequest, script: Script, folder: str) -> None:
+        for name in itertools.takewhile(lambda name: name.partition(".")[0] not in request.left_to_tasks, script.first):
             self._libraries.load(name)
-        if order["preload"]:
+        if request.preload:
             sys.path.insert(0, folder)
-            for name in order["preload"]:
+            for name in request.preload:
                 self._libraries.load(name, is_asked_for=True)
             self._libraries.judge_generators()
             sys.path.remove(folder)
         self._finish_imports("")
 
-    def _import_lazy_parts(self, order: Json, script: Script) -> None:
-        lessons: List[Tuple[str, Optional[str]]] = order["learned"]
+    def _import_lazy_parts(self, request: ForkRequest, script: Script) -> None:
+        lessons = list(request.learned)
         # An optimiser imports this at its first use, and it takes as long as PyTorch itself.
         if (
             "torch" in sys.modules
@@ -138,7 +135,7 @@ class _Server:
         ):
             lessons = [("torch._dynamo", None), *lessons]
         for name, path in lessons:
-            if name not in sys.modules and name.partition(".")[0] not in order["banned"]:
+            if name not in sys.modules and name.partition(".")[0] not in request.banned:
                 self._learned.add(name)
                 self._libraries.load_lazy_part(name, path)
         self._finish_imports(lessons[-1][0] if lessons else "")
@@ -151,24 +148,24 @@ class _Server:
             if hasattr(gc, "freeze"):
                 gc.freeze()  # So that no task's collection goes over these, and copies their pages.
 
-    def _read(self, order: Json, folder: str) -> Script:
-        mode, target = order["mode"], order["arguments"][0]
-        path = os.path.join(order["cwd"], target)
+    def _read(self, request: ForkRequest, folder: str) -> Script:
+        mode, target = request.mode, request.arguments[0]
+        path = os.path.join(request.cwd, target)
         if mode == "script" and (not os.path.isfile(path) or path.endswith((".pyc", ".pyz", ".zip"))):
             raise Unfit("")
-        key = order["cwd"], target, os.path.getmtime(path) if mode == "script" else 0.0
+        key = request.cwd, target, os.path.getmtime(path) if mode == "script" else 0.0
         if key not in self._scripts:
             if len(self._scripts) > 100:
                 self._scripts.clear()
-            self._scripts[key] = Script(mode, target, order["cwd"], [folder, *self._own_folders])
-        if "run" in order["interpreter"] and "# /// script" in self._scripts[key].text:
+            self._scripts[key] = Script(mode, target, request.cwd, [folder, *self._own_folders])
+        if "run" in request.interpreter and "# /// script" in self._scripts[key].text:
             raise Unfit("a script asks uv for an environment of its own")
         return self._scripts[key]
 
 
-def _tell(line: socket.socket, message: Json) -> None:
+def _tell(line: socket.socket, message: object) -> None:
     with contextlib.suppress(OSError):
-        line.sendall(MARK + dumps(message))
+        line.sendall(wire.to_line(message))
 
 
 def _receive_fds(connection: socket.socket) -> List[int]:

@@ -1,21 +1,22 @@
 """The agent owns one node's GPUs and processes. It knows nothing of the queue or the journal.
 
-It takes and sends plain JSON messages, which `docs/architecture.md` lists.
+`runner/messages.py` has all that it takes and sends.
 """
 
 import os
 import signal
-from typing import Callable, List, Optional, Set, Tuple
+from typing import Any, Callable, Dict, List, Optional, Set, Tuple
 
 from ...gpus import layout, pool
 from ...jobdir import paths
-from ...jobdir.spec import Job, Settings
 from ...system import formatting
+from ...system.causes import Cause
 from ...system.commands import NoAnswer
-from ...system.errors import GpuhopError, explain
-from ...system.files import Json, known_fields
+from ...system.errors import GpuhopError, as_job_error, explain
 from ...system.loop import Loop
 from ...system.spawn import Environment, Launch
+from .. import messages
+from ..messages import AgentConfig
 from ..orphans import START_VARIABLE, owner_name
 from . import sampler
 from .attach import AttachListener
@@ -29,61 +30,58 @@ _AFTER_A_HANG_SECONDS = 600.0
 
 
 class Agent:
-    def __init__(self, loop: Loop, send: Callable[[Json], None], opening: Json) -> None:
+    def __init__(self, loop: Loop, send: Callable[[object], None], config: AgentConfig) -> None:
         self._loop = loop
         self._send = send
-        self._opening = opening
-        self._job = known_fields(Job, opening["job"])
-        self._settings = known_fields(Settings, opening["settings"])
-        self._tasks = NodeTasks(loop, self._relay, opening, self._job, self._settings)
+        self._config = config
+        self._job = config.job
+        self._settings = config.settings
+        self._tasks = NodeTasks(loop, self._relay, config)
         self._devices: Optional[Devices] = None
         self._preflight = Preflight(loop, self._settings, send, self._passed)
-        self._listener = AttachListener(
-            loop, opening, self._get_launch, lambda code: send({"is": "left", "code": code})
-        )
+        self._listener = AttachListener(loop, config, self._get_launch, lambda code: send(messages.ShellEnded(code)))
         self._sampler = sampler.Sampler(loop, self._settings, self._gpus_and_tasks, send)
         self._busy_slots: Set[int] = set()
         self._last_obstacles: List[str] = []
         self._is_closing = False
-        self._handlers = {
-            "run": self._run,
-            "ranks": self._prepare_ranks,
-            "stop": lambda message: self._tasks.stop(message["slot"], message.get("code")),
-            "release": self._release,
-            "look": self._look,
-            "close": self._close,
+        self._handlers: Dict[type, Callable[[Any], None]] = {
+            messages.RunTask: self._run,
+            messages.PrepareRanks: self._prepare_ranks,
+            messages.StopTask: lambda message: self._tasks.stop(message.slot, message.code),
+            messages.ReleaseDevices: self._release,
+            messages.Inspect: self._inspect,
+            messages.Close: self._close,
         }
         loop.after(0, lambda: self._guarded(self._open))
 
-    def receive(self, message: Json) -> None:
+    def receive(self, message: object) -> None:
         if not self._is_closing:
-            self._guarded(lambda: self._handlers[message["do"]](message))
+            self._guarded(lambda: self._handlers[type(message)](message))
 
     def _guarded(self, action: Callable[[], None]) -> None:
         try:
             action()
-        except GpuhopError as error:
-            self._send({"is": "failed", "reason": str(error)})
-        except OSError as error:
-            self._send({"is": "failed", "reason": explain(error)})
+        except (GpuhopError, OSError) as error:
+            self._send(messages.failed(error))
 
-    def _relay(self, message: Json) -> None:
-        if message["is"] == "ended":
-            self._busy_slots.discard(message["slot"])
+    def _relay(self, message: object) -> None:
+        if isinstance(message, messages.TaskEnded):
+            self._busy_slots.discard(message.slot)
         self._send(message)
 
     def _note(self, text: str) -> None:
-        self._send({"is": "note", "text": text})
+        self._send(messages.Notice(text))
 
     def _open(self) -> None:
         if self._is_closing:
             return
         self._tasks.check_workdir()
-        given = pool.from_json(self._opening["pool"]) if self._opening["pool"] else None
-        self._layout = layout.plan(self._settings, self._job.kind == "sweep", os.environ, given)
-        owner = owner_name(self._job.id, self._opening["start"])
-        tasks = self._layout.slots if self._settings.ranks_per_gpu else self._opening["tasks"]
-        self._devices = Devices(self._loop, owner, self._settings, self._layout, tasks, self._note)
+        self._layout = layout.plan(self._settings, self._job.kind == "sweep", os.environ, self._config.pool)
+        owner = owner_name(self._job.id, self._config.start)
+        tasks = self._layout.slots if self._settings.ranks_per_gpu else self._config.tasks
+        self._devices = Devices(
+            self._loop, owner, self._settings, self._layout, tasks, self._note, self._config.allocation_id
+        )
         self._acquire()
 
     def _poll(self) -> None:
@@ -95,7 +93,7 @@ class Agent:
         try:
             slots = self._devices.acquire()
         except NoAnswer as error:  # Tasks that are running must not suffer for it.
-            self._send({"is": "waiting", "reason": str(error)} if is_first else {"is": "note", "text": str(error)})
+            self._send(messages.Waiting(str(error)) if is_first else messages.Notice(str(error)))
             self._loop.after(_QUEUE_POLL_SECONDS if is_first else _AFTER_A_HANG_SECONDS, self._poll)
             return
         obstacles = self._devices.obstacles
@@ -106,12 +104,12 @@ class Agent:
         elif slots:
             if obstacles:
                 self._note("passed over: " + "; ".join(obstacles))
-            self._send({"is": "granted", "slots": self._layout.slots, "cores": self._layout.slot_is_core})
+            self._send(messages.Granted(self._layout.slots, self._layout.slot_is_core))
             self._sampler.start(lambda: None if self._is_closing else self._guarded(self._run_setup))
         else:
             if obstacles and obstacles != self._last_obstacles:
                 self._last_obstacles = obstacles
-                self._send({"is": "waiting", "reason": "waiting for GPUs: " + "; ".join(obstacles)})
+                self._send(messages.Waiting("waiting for GPUs: " + "; ".join(obstacles)))
             self._loop.after(_QUEUE_POLL_SECONDS, self._poll)
 
     def _gpus_and_tasks(self) -> List[Tuple[pool.Gpu, int]]:
@@ -128,15 +126,15 @@ class Agent:
     def _offer(self, slots: List[Slot]) -> None:
         assert self._devices
         if slots:
-            rows = [[s.number, s.device.number, s.device.label, bool(s.device.gpus)] for s in slots]
-            self._send({"is": "slots", "slots": rows, "port": slots[0].port.free_number()})
+            rows = [messages.SlotInfo(s.number, s.device.number, s.device.label, bool(s.device.gpus)) for s in slots]
+            self._send(messages.SlotsReady(rows, slots[0].port.free_number()))
         if self._devices.can_grow:
             self._loop.after(_GROW_POLL_SECONDS, self._poll)
 
-    def _release(self, message: Json) -> None:
+    def _release(self, message: messages.ReleaseDevices) -> None:
         assert self._devices
         self._loop.cancel(self._poll)
-        for number in message["devices"]:
+        for number in message.devices:
             self._devices.release(number)
 
     def _run_setup(self) -> None:
@@ -144,7 +142,7 @@ class Agent:
         # With an image, the target's setup has already run, outside it.
         commands = [*([] if self._settings.image else self._settings.target_setup), *self._settings.setup]
         if commands:
-            log = paths.setup_log(self._opening["start"], self._opening["node"])
+            log = paths.setup_log(self._config.start, self._config.node)
             self._tasks.set_up(commands, log, self._devices, self._setup_ended)
         else:
             self._run_preflight()
@@ -152,18 +150,16 @@ class Agent:
     def _setup_ended(self, code: int, env: Optional[Environment]) -> None:
         assert self._devices
         if env is None and not self._is_closing:
-            self._send({"is": "failed", "reason": formatting.setup_failure(code)})
+            self._send(messages.Failed(formatting.setup_failure(code), Cause.SETUP_FAILED))
         elif not self._is_closing:
             self._guarded(self._run_preflight)
 
     def _run_preflight(self) -> None:
         assert self._devices
-        if self._opening["node"] or "wrap" in self._opening:
+        if self._config.node or self._config.task_container:
             self._passed()
         else:
-            self._preflight.start(
-                self._tasks.launch_for_helper(self._devices), self._devices.gpus, self._opening["folder"]
-            )
+            self._preflight.start(self._tasks.launch_for_helper(self._devices), self._devices.gpus, self._config.folder)
 
     def _passed(self) -> None:
         assert self._devices
@@ -173,7 +169,9 @@ class Agent:
             self._listener.close()
             reason = f"the job cannot be entered: {explain(error, '/tmp')}"
             self._send(
-                {"is": "failed", "reason": reason} if self._settings.is_shell else {"is": "note", "text": reason}
+                messages.Failed(reason, as_job_error(error).cause)
+                if self._settings.is_shell
+                else messages.Notice(reason)
             )
         self._offer(self._devices.slots)
 
@@ -181,35 +179,35 @@ class Agent:
         assert self._devices
         return self._tasks.launch_for_attach(self._devices)
 
-    def _look(self, message: Json) -> None:
-        from .inspection import look
+    def _inspect(self, message: messages.Inspect) -> None:
+        from .inspection import inspect_node
 
         assert self._devices
-        marks = {START_VARIABLE: owner_name(self._job.id, self._opening["start"])}
+        marks = {START_VARIABLE: owner_name(self._job.id, self._config.start)}
         path = self._tasks.launch_for_helper(self._devices).env.get("PATH")
-        self._send({"is": "looked", **look(self._devices.gpus, marks, path)})
+        self._send(messages.Inspected(inspect_node(self._config.node_name, self._devices.gpus, marks, path)))
 
-    def _run(self, message: Json) -> None:
+    def _run(self, message: messages.RunTask) -> None:
         assert self._devices
-        self._busy_slots.add(message["slot"])
-        self._tasks.run(self._devices.slots[message["slot"]], message)
+        self._busy_slots.add(message.slot)
+        self._tasks.run(self._devices.slots[message.slot], message)
 
-    def _prepare_ranks(self, message: Json) -> None:
+    def _prepare_ranks(self, message: messages.PrepareRanks) -> None:
         assert self._devices
         self._busy_slots.update(slot.number for slot in self._devices.slots)
         self._tasks.prepare_ranks(self._devices.slots, message)
-        self._send({"is": "ranked"})
+        self._send(messages.RanksReady())
 
-    def _close(self, message: Json) -> None:
+    def _close(self, message: messages.Close) -> None:
         self._is_closing = True
         self._loop.cancel(self._poll)
         self._sampler.stop()
         self._listener.close()
-        is_early, was_signalled = message["early"], message.get("signalled", False)
-        number = signal.Signals[message.get("signal", self._settings.save_signal if was_signalled else "SIGTERM")]
+        is_early, was_signalled = message.is_early, message.was_signalled
+        number = signal.Signals[message.signal or (self._settings.save_signal if was_signalled else "SIGTERM")]
         self._tasks.close(number, is_early, was_signalled, lambda: self._preflight.finish(is_early, self._finish))
 
     def _finish(self) -> None:
         if self._devices:
             self._guarded(self._devices.release_all)
-        self._send({"is": "closed"})
+        self._send(messages.Closed())

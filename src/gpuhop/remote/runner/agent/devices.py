@@ -44,6 +44,7 @@ class Devices:
         layout: Layout,
         tasks: int,
         note: Callable[[str], None],
+        allocation_id: str,
     ) -> None:
         self._loop = loop
         self._owner = owner
@@ -52,7 +53,7 @@ class Devices:
         self._note = note
         self._tasks = tasks
         self._most = min(layout.most_devices, tasks)
-        self._locks = GpuLocks(owner.partition("-")[0], os.environ) if layout.gpus_per_device else None
+        self._locks = GpuLocks(owner.partition("-")[0], os.environ, allocation_id) if layout.gpus_per_device else None
         binds = self._locks and settings.bind and hasattr(os, "sched_setaffinity")
         self._cores = cores.by_gpu(layout.pool.gpus, cores.allowed()) if binds else {}
         open_files.make_room(settings, layout, tasks)

@@ -6,22 +6,21 @@ from typing import List, Mapping, Optional
 
 from ...gpus import nvidia
 from ...gpus.pool import Gpu
+from ...jobdir.inspection import NodeInspection
 from ...system import processes
 from ...system.commands import NoAnswer, run_command, which
-from ...system.files import Json
 
 _MOST_PROCESSES = 8
 _TIMEOUT_SECONDS = 3.0
 
 
-def look(gpus: List[Gpu], marks: Mapping[str, str], path: Optional[str]) -> Json:
-    """`stacks` is None where there is no py-spy."""
+def inspect_node(name: str, gpus: List[Gpu], marks: Mapping[str, str], path: Optional[str]) -> NodeInspection:
     loads = {}
     with contextlib.suppress(NoAnswer):
         loads = nvidia.loads() if gpus else {}
     rows = [[gpu.label, *loads.get(gpu.key, (None, None))] for gpu in gpus]
     spy = which("py-spy", path)
-    return {"gpus": rows, "stacks": _stacks(spy, marks) if spy else None}
+    return NodeInspection(name, rows, _stacks(spy, marks) if spy else None)
 
 
 def _stacks(spy: str, marks: Mapping[str, str]) -> List[str]:

@@ -8,10 +8,12 @@ import io
 import os
 from typing import Callable, Optional
 
+from ...system.causes import Cause
 from ...system.commands import which
-from ...system.errors import explain
 from ...system.loop import Loop
 from ...system.spawn import Launch, Spawner
+from .. import messages
+from ..messages import Failed
 
 _HAND_OVER_SECONDS = 1.0
 _DRAIN_SECONDS = 2.0
@@ -20,7 +22,7 @@ _CAT = ["sh", "-c", "trap '' TERM INT HUP USR1 USR2; exec cat 2>/dev/null"]
 
 
 class Output:
-    def __init__(self, loop: Loop, path: str, failed: Callable[[str], None]) -> None:
+    def __init__(self, loop: Loop, path: str, failed: Callable[[Failed], None]) -> None:
         self._loop = loop
         self._failed = failed
         self._log = io.FileIO(path, "a")
@@ -62,7 +64,7 @@ class Output:
             while data:
                 data = data[self._log.write(data) :]
         except OSError as error:
-            self._failed(explain(error, str(self._log.name)))
+            self._failed(messages.failed(error, str(self._log.name)))
         return True
 
     def _hand_over(self) -> None:
@@ -82,7 +84,8 @@ class Output:
     def _cat_exited(self, code: int) -> None:
         self._has_cat = False
         if 0 < code < 128:
-            self._failed(f"cannot write to {self._log.name}: the disk is full, or the quota is used up")
+            reason = f"cannot write to {self._log.name}: the disk is full, or the quota is used up"
+            self._failed(Failed(reason, Cause.DISK_FULL))
         self._report()
 
     def _let_go(self) -> None:

@@ -9,9 +9,9 @@ from ...checks.findings import Finding
 from ...gpus.pool import Gpu
 from ...jobdir.spec import Settings
 from ...system.capture import Capture
-from ...system.files import Json
 from ...system.loop import Loop
 from ...system.spawn import Launch, Spawner
+from .. import messages
 from . import environment_probe
 
 _TIMEOUT_SECONDS = 120.0  # It may import PyTorch from a slow disk.
@@ -20,7 +20,7 @@ _AFTER_THE_TASKS_SECONDS = 10.0
 
 class Preflight:
     def __init__(
-        self, loop: Loop, settings: Settings, send: Callable[[Json], None], passed: Callable[[], None]
+        self, loop: Loop, settings: Settings, send: Callable[[object], None], passed: Callable[[], None]
     ) -> None:
         self._loop = loop
         self._settings = settings
@@ -65,7 +65,7 @@ class Preflight:
         self._probe = None
         facts, settings, found = environment_probe.parse(output), self._settings, []
         if facts:
-            self._send({"is": "environment", "facts": facts})
+            self._send(messages.EnvironmentProbed(facts))
             wants_gpus = bool(self._gpus) or settings.is_for_gpus
             found = (
                 environment_probe.judge(facts, wants_gpus, bool(settings.budget), bool(settings.gpus))
@@ -79,7 +79,7 @@ class Preflight:
     def _report(self, found: List[Finding]) -> bool:
         """Whether the job may go on."""
         if found:
-            self._send({"is": "findings", "findings": found})
+            self._send(messages.Checked(found))
         return not findings.errors(found, self._settings.allow)
 
     def _pass(self) -> None:

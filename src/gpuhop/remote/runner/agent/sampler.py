@@ -7,8 +7,8 @@ from ...gpus import nvidia
 from ...gpus.pool import Gpu
 from ...jobdir.spec import Settings
 from ...system.background import BackgroundCommand
-from ...system.files import Json
 from ...system.loop import Loop
+from .. import messages
 
 _SMALLEST_CONTEXT_MB = 100
 _QUICKEST_SECONDS, _SLOWEST_SECONDS = 1.0, 10.0
@@ -25,7 +25,7 @@ class Sampler:
     """The loop never waits for nvidia-smi, and a job that ends within a second never starts it."""
 
     def __init__(
-        self, loop: Loop, settings: Settings, gpus: Callable[[], List[Tuple[Gpu, int]]], send: Callable[[Json], None]
+        self, loop: Loop, settings: Settings, gpus: Callable[[], List[Tuple[Gpu, int]]], send: Callable[[object], None]
     ) -> None:
         """`gpus` gives each of the job's GPUs, with the number of tasks on it."""
         self._loop = loop
@@ -69,7 +69,7 @@ class Sampler:
             self._report(loads, "")
 
     def _report(self, loads: str, computations: str) -> None:
-        """`busy` is None where the driver will not tell. `held` is true of a GPU that a program has open."""
+        """Send a sample, made from the output of two nvidia-smi queries."""
         gpus, readings = self._gpus(), nvidia.parse_readings(loads)
         computing = {work.uuid for work in nvidia.parse_computations(computations)}
         held, cards, known = False, [], []
@@ -80,12 +80,12 @@ class Sampler:
                 self._least_memory[gpu.key] = min(self._least_memory.get(gpu.key, megabytes), megabytes)
                 held = held or megabytes - self._least_memory[gpu.key] > _SMALLEST_CONTEXT_MB
             known += [] if percent is None else [percent]
-            cards.append([gpu.label, percent, megabytes, capacity, tasks])
+            cards.append(messages.GpuSample(gpu.label, percent, megabytes, capacity, tasks))
         busy = any(known) or (None if len(known) < len(gpus) else False)
         former, self._sampled_at = self._sampled_at, time.monotonic()
         seconds = self._sampled_at - former
         self._wait()  # First, since the sample may stop the job, and us with it.
-        self._send({"is": "usage", "gpus": len(gpus), "busy": busy, "held": held, "cards": cards, "seconds": seconds})
+        self._send(messages.UsageSample(cards, busy, held, seconds))
         then, self._after_first = self._after_first, None
         if then:
             then()

@@ -2,6 +2,7 @@
 
 from typing import Mapping, Optional, Sequence
 
+from ...system.rendezvous import rendezvous
 from ...system.spawn import Environment
 from .devices import Slot
 
@@ -17,24 +18,6 @@ def for_slot(slot: Slot, env: Mapping[str, str], cores: Optional[int] = None) ->
     if threads and not env.get("OMP_NUM_THREADS"):
         variables["OMP_NUM_THREADS"] = str(threads)
     return variables
-
-
-def rendezvous(address: str, port: str, nodes: int, node: int) -> Environment:
-    """torchrun reads PET_* as defaults for its options."""
-    return {
-        "MASTER_ADDR": address,
-        "MASTER_PORT": port,
-        "PET_MASTER_ADDR": address,
-        "PET_MASTER_PORT": port,
-        "PET_NNODES": str(nodes),
-        "PET_NODE_RANK": str(node),
-    }
-
-
-def chosen_by_user(env: Mapping[str, str]) -> Environment:
-    """Those of the variables above that `-e` sets. The user's values win."""
-    chosen = {name: value for name, value in env.items() if name.startswith(("MASTER_", "PET_"))}
-    return {**{f"PET_{name}": value for name, value in chosen.items() if name.startswith("MASTER_")}, **chosen}
 
 
 def for_debugging(libraries: Sequence[str], folder: str) -> Environment:

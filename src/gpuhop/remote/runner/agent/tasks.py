@@ -6,18 +6,17 @@ import os
 import signal
 from typing import TYPE_CHECKING, Callable, Dict, List, Optional, Sequence, Set
 
-from ...containers.runtime_commands import Container
 from ...gpus.mps import Daemon
 from ...jobdir import paths, workspace
-from ...jobdir.spec import Job, Settings
 from ...stopping import shutdown
 from ...stopping.sentinel import Sentinel
 from ...system import processes
-from ...system.errors import GpuhopError, explain
-from ...system.files import Json, known_fields
+from ...system.errors import GpuhopError
 from ...system.loop import Loop
+from ...system.rendezvous import chosen_by_user
 from ...system.spawn import Environment, Launch, Spawner
-from .. import ranks, setup
+from .. import messages, ranks, setup
+from ..messages import AgentConfig
 from ..orphans import START_VARIABLE, open_marker_file, owner_name
 from . import task_env
 from .devices import Devices, Slot
@@ -33,19 +32,20 @@ _TASK_FAULTS = (errno.ENOENT, errno.EACCES, errno.ENOTDIR, errno.E2BIG, errno.EL
 
 
 class NodeTasks:
-    def __init__(self, loop: Loop, send: Callable[[Json], None], opening: Json, job: Job, settings: Settings) -> None:
+    def __init__(self, loop: Loop, send: Callable[[object], None], config: AgentConfig) -> None:
+        job, settings = config.job, config.settings
         self._loop = loop
         self._send = send
-        self._opening = opening
+        self._config = config
         self._job = job
         self._settings = settings
-        self._folder: str = opening["folder"]
-        self._owner = owner_name(job.id, opening["start"])
+        self._folder = config.folder
+        self._owner = owner_name(job.id, config.start)
         self._workdir = workspace.workdir(self._folder, job)
-        self._is_wrapped = "wrap" in opening
+        self._is_wrapped = config.task_container is not None
         self._spawner = self._choose_spawner()
         self._env = self._base_environment()
-        self._chosen = task_env.chosen_by_user(settings.env)
+        self._chosen = chosen_by_user(settings.env)
         self._oom = OomCounter()
         self._untraced_kills = -self._oom.kills()
         self._running: Dict[int, ProcessGroup] = {}
@@ -58,7 +58,7 @@ class NodeTasks:
         self._may_have_orphans = False
         self._rank_folder: Optional[str] = None
         self._rank_daemons: List[Daemon] = []
-        self._sentinel = Sentinel(loop) if "SLURM_JOB_ID" in os.environ else None
+        self._sentinel = Sentinel(loop) if config.scheduler else None
         self._when_idle: Optional[Callable[[], None]] = None
 
     def check_workdir(self) -> None:
@@ -74,7 +74,7 @@ class NodeTasks:
         def ended(code: int, env: Optional[Environment]) -> None:
             if env is not None:
                 changed = {name: value for name, value in env.items() if self._env.get(name) != value}
-                self._chosen.update(task_env.chosen_by_user(changed))
+                self._chosen.update(chosen_by_user(changed))
                 self._env = {**env, **self._fixed_variables()}
             output.finish(lambda: done(code, env))
 
@@ -93,15 +93,15 @@ class NodeTasks:
         """For someone who enters: what a run's task sees, or all of a sweep's GPUs."""
         self._may_have_orphans = True
         if self._job.kind == "run" and len(devices.slots) == 1:
-            env = self._task_environment(devices.slots[0], 0, {"env": {}})
+            env = self._task_environment(devices.slots[0], 0, {})
         else:
             env = {**self._env, **devices.variables_for_all()}
         return Launch([], env, self._workdir, 2)
 
-    def run(self, slot: Slot, message: Json) -> None:
-        task: int = message["task"]
-        env = self._profiled(self._task_environment(slot, task, message), message["argv"])
-        argv = message["argv"]
+    def run(self, slot: Slot, message: messages.RunTask) -> None:
+        task = message.task
+        env = self._profiled(self._task_environment(slot, task, message.env, message.cores), message.argv)
+        argv = message.argv
         if self._job.task_dirs:
             argv = workspace.in_own_copy(self._folder, self._job, task, argv)
         launch = Launch(argv, env, self._workdir, -1, [*slot.device.keep_fds, *self._marker_fds], slot.cpus)
@@ -114,15 +114,17 @@ class NodeTasks:
                 try:
                     self._start(slot, message, launch, start)
                 except OSError as error:
-                    self._send({"is": "failed", "reason": explain(error)})
+                    self._send(messages.failed(error))
 
         copy = workspace.own_copy(self._folder, self._job, task) if self._job.task_dirs else None
         self._unborn[slot.number] = slot
-        self._forks.obtain(launch._replace(argv=message["argv"]), copy, forked)
+        self._forks.obtain(launch._replace(argv=message.argv), copy, forked)
 
-    def _start(self, slot: Slot, message: Json, launch: Launch, warmly: Optional[Callable[[Launch], int]]) -> None:
-        task, argv = message["task"], launch.argv
-        with self._output(message["log"]) as output:
+    def _start(
+        self, slot: Slot, message: messages.RunTask, launch: Launch, warmly: Optional[Callable[[Launch], int]]
+    ) -> None:
+        task, argv = message.task, launch.argv
+        with self._output(message.log) as output:
             kills, launch = self._oom.kills(), launch._replace(log_fd=output.fd)
             try:
                 pid = 0
@@ -138,21 +140,21 @@ class NodeTasks:
             else:
                 self._watch(slot, task, pid, kills, output)
 
-    def prepare_ranks(self, slots: List[Slot], message: Json) -> None:
+    def prepare_ranks(self, slots: List[Slot], message: messages.PrepareRanks) -> None:
         self._may_have_orphans = True
         self._rank_daemons = list({slot.device.mps for slot in slots if slot.device.mps})
-        folder = ranks.folder(self._owner, self._opening["name"])
+        folder = ranks.folder(self._owner, self._config.node_name)
         os.mkdir(folder, 0o700)
         self._rank_folder = folder
         for local, slot in enumerate(sorted(slots, key=lambda slot: slot.device.number)):
-            rank = self._opening["node"] * len(slots) + local
-            env = self._profiled(self._task_environment(slot, 0, message), message["argv"])
+            rank = self._config.node * len(slots) + local
+            env = self._profiled(self._task_environment(slot, 0, message.env), message.argv)
             # A rank has its own step's variables, and needs only what was added for it.
             added = {n: v for n, v in env.items() if os.environ.get(n) != v and not n.startswith(("SLURM", "PMI"))}
             added.update(slot.device.variables, RANK=str(rank), GPUHOP_SLOT=str(rank))
-            log = f"{self._folder}/{paths.task_log(0, message['attempt'], rank)}"
+            log = f"{self._folder}/{paths.task_log(0, message.attempt, rank)}"
             with open(f"{folder}/{local}", "wb") as file:
-                file.write(ranks.script(message["argv"], added, self._workdir, log, slot.cpus))
+                file.write(ranks.script(message.argv, added, self._workdir, log, slot.cpus))
 
     def stop(self, slot: int, code: Optional[int]) -> None:
         """With `code`, the task has only held the slot for a shell, and ends as that did."""
@@ -195,23 +197,23 @@ class NodeTasks:
         return ranks.running(self._rank_folder) if self._rank_folder else set()
 
     def _choose_spawner(self) -> Spawner:
-        if not self._is_wrapped:
+        if self._config.task_container is None:
             return Spawner()
         from ...containers.per_task import WrappingSpawner
 
-        return WrappingSpawner(known_fields(Container, self._opening["wrap"]), self._opening["step"])
+        return WrappingSpawner(self._config.task_container, list(self._config.launch_prefix))
 
     def _choose_forks(self) -> Optional["Forks"]:
         if self._is_wrapped:
             self._note("--warm: tasks run cold, since the image has no Python that the runner could use")
             return None
         if self._is_profiled:
-            if not self._opening["node"]:
+            if not self._config.node:
                 self._note("--warm: tasks run cold, since --profile must be there when Python starts")
             return None
         from .warm import Forks
 
-        log = paths.warm_log(self._opening["start"])
+        log = paths.warm_log(self._config.start)
         return Forks(self._loop, self._folder, self._settings.preload, lambda: self._output(log), self._note)
 
     def _base_environment(self) -> Environment:
@@ -220,24 +222,24 @@ class NodeTasks:
             env.update(os.environ)
         if self._settings.image:
             # Hides the host's ~/.local, and gives pip a place to write in an image that is read-only.
-            env["PYTHONUSERBASE"] = f"{self._folder}/python-user/{self._opening['node']}"
+            env["PYTHONUSERBASE"] = f"{self._folder}/python-user/{self._config.node}"
             if "PATH" in env:
                 env["PATH"] = f"{env['PYTHONUSERBASE']}/bin:{env['PATH']}"
         env.pop("GPUHOP_TASK", None)
-        return {**env, **self._opening["env"], **self._settings.env, **self._fixed_variables()}
+        return {**env, **self._config.env, **self._settings.env, **self._fixed_variables()}
 
     def _fixed_variables(self) -> Environment:
         # With no SHLVL, a bash that descends from sshd reads ~/.bashrc.
         return {"SHLVL": "1", "PWD": self._workdir, "GPUHOP_JOB": self._job.id, START_VARIABLE: self._owner}
 
-    def _task_environment(self, slot: Slot, task: int, message: Json) -> Environment:
+    def _task_environment(self, slot: Slot, task: int, given: Environment, cores: Optional[int] = None) -> Environment:
         out = f"{self._folder}/{paths.OUT}/{task}"
         with contextlib.suppress(FileExistsError):
             os.mkdir(out)
-        own = task_env.for_slot(slot, self._env, message.get("cores"))
+        own = task_env.for_slot(slot, self._env, cores)
         if self._settings.debug:
             own.update(task_env.for_debugging(self._settings.debug, out))
-        return {**self._env, **own, **message["env"], **self._chosen, "GPUHOP_OUT": out}
+        return {**self._env, **own, **given, **self._chosen, "GPUHOP_OUT": out}
 
     def _profiled(self, env: Environment, argv: Sequence[str]) -> Environment:
         if not self._is_profiled:
@@ -284,7 +286,7 @@ class NodeTasks:
         was_running = self._running.pop(slot.number, None)
         outcome = result.stopped or ("oom" if ran_out_of_memory else "failed" if result.code else "succeeded")
         code = result.code if self._shell_code is None else self._shell_code
-        self._send({"is": "ended", "slot": slot.number, "outcome": outcome, "code": code, "seconds": result.seconds})
+        self._send(messages.TaskEnded(slot.number, outcome, code, result.seconds))
         if self._when_idle and was_running and not self._running:
             self._loop.after(0, self._when_idle)
 
@@ -315,12 +317,10 @@ class NodeTasks:
         advance()
 
     def _output(self, log: str) -> Output:
-        return Output(
-            self._loop, f"{self._folder}/{log}", lambda reason: self._send({"is": "failed", "reason": reason})
-        )
+        return Output(self._loop, f"{self._folder}/{log}", self._send)
 
     def _note(self, text: str) -> None:
-        self._send({"is": "note", "text": text})
+        self._send(messages.Notice(text))
 
 
 def _why_not(program: str, error: OSError) -> str:

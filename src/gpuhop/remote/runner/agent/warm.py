@@ -6,14 +6,16 @@ once it is sent its descriptors. So whenever a server dies, a task has either st
 
 import array
 import contextlib
+import functools
 import os
 import signal
 import socket
-from typing import Callable, Dict, List, Optional, Sequence, Set, Tuple
+from typing import Callable, Dict, List, Optional, Sequence, Set, Tuple, Union
 
 from ...jobdir import paths, payloads
+from ...jobdir.workspace import OwnCopy
+from ...payloads.warm.protocol import Forked, ForkRequest, Learned, OtherLibraries, Refused
 from ...system import processes
-from ...system.files import Json
 from ...system.link import Link
 from ...system.loop import Loop
 from ...system.spawn import Launch, Spawner
@@ -64,7 +66,7 @@ class Forks:
         self._said: Set[str] = set()
         self._is_closed = False
 
-    def obtain(self, launch: Launch, copy: Optional[Json], done: Callable[[Optional[Start]], None]) -> None:
+    def obtain(self, launch: Launch, copy: Optional[OwnCopy], done: Callable[[Optional[Start]], None]) -> None:
         """`done` gets what starts the task warm, or None. `copy` says how to make the task's own folder."""
         if self._is_closed:
             return
@@ -89,7 +91,7 @@ class Forks:
         else:
             task = launch._replace(env={**launch.env, **command.env}, cwd=cwd)
             try:
-                self._order(server, task, command, copy, done, lambda: self.obtain(launch, copy, done))
+                self._request_fork(server, task, command, copy, done, lambda: self.obtain(launch, copy, done))
             except OSError:  # Such as a Python that is missing, which a cold start explains.
                 server.end()
                 done(None)
@@ -130,12 +132,12 @@ class Forks:
         server.control = ours
         return ours
 
-    def _order(
+    def _request_fork(
         self,
         server: _Server,
         task: Launch,
         command: warm_commands.Command,
-        copy: Optional[Json],
+        copy: Optional[OwnCopy],
         done: Callable[[Optional[Start]], None],
         again: Callable[[], None],
     ) -> None:
@@ -149,31 +151,31 @@ class Forks:
             _send_fds(ours, [launch.log_fd, *launch.keep_fds])
             return pid
 
-        def hear(message: Json) -> None:
+        def hear(message: Union[Learned, OtherLibraries, Forked, Refused]) -> None:
             nonlocal is_answered
             is_answered = True
             self._loop.cancel(give_up)
-            if "learned" in message:
-                fresh = (pair for pair in message["learned"] if pair[0].partition(".")[0] not in server.banned)
+            if isinstance(message, Learned):
+                fresh = (pair for pair in message.modules if pair[0].partition(".")[0] not in server.banned)
                 server.learned.update(fresh)
-                server.sets.setdefault(script, set()).update(message["sets"])
-                for name in message["large"]:
+                server.sets.setdefault(script, set()).update(message.sets)
+                for name in message.large_libraries:
                     self._say(
                         f"each task imports {name} itself, since the script does not begin by importing it. "
                         f"If every task needs it, add --preload {name}"
                     )
             elif self._is_closed:
                 link.close()
-            elif "libraries" in message:
+            elif isinstance(message, OtherLibraries):
                 server.taught = 0  # It has not read the lessons that came with this order.
                 if server.libraries is None:
-                    server.libraries = message["libraries"]
-                elif server.libraries != message["libraries"]:
-                    server.other_scripts[script] = message["libraries"]
+                    server.libraries = message.libraries
+                elif server.libraries != message.libraries:
+                    server.other_scripts[script] = message.libraries
                 again()
-            elif "pid" in message:
+            elif isinstance(message, Forked):
                 server.deaths = 0
-                done(lambda launch: release(message["pid"], launch))
+                done(functools.partial(release, message.pid))
             else:
                 self._refused(server, control, message, script, done, again)
 
@@ -195,37 +197,51 @@ class Forks:
         env = {name: task.env.get(name) for name in names if task.env.get(name) != server.env.get(name)}
         lessons = list(server.learned.items())[server.taught :] if len(server.learned) > server.taught else []
         server.taught = len(server.learned)
-        order = dict(command._asdict(), env=env, cwd=task.cwd, cpus=task.cpus, copy=copy)
-        order.update(libraries=server.libraries, left_to_tasks=server.left_to_tasks)
-        order["sets"] = sorted(server.sets.get(script, ()))
-        link.send(dict(order, preload=self._preload, learned=lessons, banned=server.banned))
+        request = ForkRequest(
+            interpreter=command.interpreter,
+            mode=command.mode,
+            arguments=command.arguments,
+            folder=command.folder,
+            redirects=command.redirects,
+            env=env,
+            cwd=task.cwd,
+            cpus=task.cpus,
+            copy=copy,
+            libraries=server.libraries,
+            left_to_tasks=server.left_to_tasks,
+            sets=sorted(server.sets.get(script, ())),
+            preload=self._preload,
+            learned=lessons,
+            banned=server.banned,
+        )
+        link.send(request)
 
     def _refused(
         self,
         server: _Server,
         control: socket.socket,
-        message: Json,
+        message: Refused,
         script: Tuple[str, str],
         done: Callable[[Optional[Start]], None],
         again: Callable[[], None],
     ) -> None:
-        library = message.get("learned_from")
-        if (library or message.get("is_spoilt")) and server.control is control:
+        library = message.learned_from
+        if (library or message.must_restart) and server.control is control:
             server.end()
         if library:  # The rest is still worth having.
             server.banned.append(library)
             server.learned = {name: path for name, path in server.learned.items() if name.partition(".")[0] != library}
-            self._say(f"tasks import that part of {library} cold, since {message['cold']}")
+            self._say(f"tasks import that part of {library} cold, since {message.reason}")
             again()
             return
-        if message.get("leave_to_tasks"):
-            server.left_to_tasks.append(message["leave_to_tasks"])
-            self._say(f"tasks import {message['leave_to_tasks']}, and what follows it, cold, since {message['cold']}")
+        if message.leave_to_tasks:
+            server.left_to_tasks.append(message.leave_to_tasks)
+            self._say(f"tasks import {message.leave_to_tasks}, and what follows it, cold, since {message.reason}")
             again()
             return
-        if message.get("is_spoilt"):
+        if message.must_restart:
             server.spoilers.add(script)
-        self._cold(message["cold"], done)
+        self._cold(message.reason, done)
 
     def _mourn(self, server: _Server) -> None:
         server.end()

@@ -1,4 +1,4 @@
-"""The coordinator's end of an agent, which runs in this process where it can."""
+"""An `AgentHandle` is the coordinator's end of one agent, which runs in the same process where it can."""
 
 import os
 import signal
@@ -9,16 +9,14 @@ from typing import Callable, Dict, List, Optional
 from ...containers import runtime_commands
 from ...jobdir import paths
 from ...jobdir.pod_spec import FIND_PYTHON, NO_PYTHON_EXIT
-from ...schedulers.slurm import allocation
 from ...system import formatting, processes
-from ...system.files import Json
 from ...system.link import Link
 from ...system.loop import Loop
 from ...system.spawn import Launch, Spawner
+from .. import messages
 from ..agent.agent import Agent
+from ..messages import HEARTBEAT_SECONDS, AgentConfig
 from .placement import Placement
-
-HEARTBEAT_SECONDS = 2.0
 
 _EXIT_TIMEOUT_SECONDS = 20.0
 _LONGEST_SILENCE_SECONDS = 120.0  # An agent may wait a minute for nvidia-smi.
@@ -27,9 +25,9 @@ _OVERDUE_SILENCE_SECONDS = 10.0
 
 class AgentHandle:
     def __init__(
-        self, loop: Loop, placement: Placement, opening: Json, receive: Callable[["AgentHandle", Json], None]
+        self, loop: Loop, placement: Placement, config: AgentConfig, receive: Callable[["AgentHandle", object], None]
     ) -> None:
-        self.number: int = opening["node"]
+        self.number = config.node
         self.name = placement.nodes[self.number] if placement.nodes else ""
         self.capacity = 0
         self.slot_is_core = False
@@ -38,49 +36,52 @@ class AgentHandle:
         self.is_closed = False
         self._loop = loop
         self._placement = placement
-        self._opening: Json = dict(opening, name=self.name)
+        self._config = config._replace(node_name=self.name)
         self._receive = receive
         self._pid: Optional[int] = None
         self._has_spoken = False
         self._was_told_to_close = False
         self._silent_seconds = 0.0
         self._deadlines: Dict[Optional[int], float] = {}  # By when each slot's task, or with None all, must be gone.
-        self._deliver: Callable[[Json], None] = lambda message: None
+        self._deliver: Callable[[object], None] = lambda message: None
 
     def start(self, wraps_each_task: bool = False) -> None:
+        """Start the agent in the container, on another node, or else in this process."""
         container = self._placement.container
-        runner = [f"{self._opening['folder']}/{paths.RUNNER}", "agent"]
-        step = self._placement.step(self.number)
+        runner = [f"{self._config.folder}/{paths.RUNNER}", "agent"]
+        prefix = self._placement.launch_prefix(self.number)
         if container and not wraps_each_task:
-            self._start_process([*container.command(step), "sh", "-c", FIND_PYTHON, "gpuhop", *runner])
+            self._start_process([*container.command(prefix), "sh", "-c", FIND_PYTHON, "gpuhop", *runner])
             return
         if container:
             is_plugin = container.runtime in runtime_commands.SRUN_PLUGINS
-            self._opening.update(wrap=container._asdict(), step=step if is_plugin else [])
-        if step:
-            self._start_process([*step, sys.executable, "-I", "-S", *runner])
+            self._config = self._config._replace(task_container=container, launch_prefix=prefix if is_plugin else [])
+        if prefix:
+            self._start_process([*prefix, sys.executable, "-I", "-S", *runner])
         else:
-            self._deliver = Agent(self._loop, self._heard, self._opening).receive
+            self._deliver = Agent(self._loop, self._on_message, self._config).receive
 
-    def send(self, message: Json) -> None:
-        self._was_told_to_close = self._was_told_to_close or message["do"] == "close"
+    def send(self, message: object) -> None:
+        if isinstance(message, messages.Close):
+            self._was_told_to_close = True
         if self._pid:
-            self._note_deadline(message)
+            self._set_deadline(message)
         if not self.is_closed:
             self._deliver(message)
 
-    def _note_deadline(self, message: Json) -> None:
-        settings = self._opening["settings"]
-        if message["do"] == "run" and settings["task_time"]:
-            self._deadlines[message["slot"]] = time.monotonic() + settings["task_time"] + settings["grace"]
-        elif message["do"] == "run":  # A stop may have crossed the end of the slot's last task.
-            self._deadlines.pop(message["slot"], None)
-        elif message["do"] in ("stop", "close"):
-            self._deadlines[message.get("slot")] = time.monotonic() + settings["grace"]
+    def _set_deadline(self, message: object) -> None:
+        settings = self._config.settings
+        if isinstance(message, messages.RunTask) and settings.task_time:
+            self._deadlines[message.slot] = time.monotonic() + settings.task_time + settings.grace
+        elif isinstance(message, messages.RunTask):  # A stop may have crossed the end of the slot's last task.
+            self._deadlines.pop(message.slot, None)
+        elif isinstance(message, (messages.StopTask, messages.Close)):
+            slot = message.slot if isinstance(message, messages.StopTask) else None
+            self._deadlines[slot] = time.monotonic() + settings.grace
             self._loop.after(HEARTBEAT_SECONDS, self._check_heartbeat)
 
     def _check_heartbeat(self) -> None:
-        """Silence is counted in checks, so that time in which the whole job was suspended does not count."""
+        # Silence is counted in checks, so that time in which the whole job was suspended does not count.
         self._silent_seconds += HEARTBEAT_SECONDS
         is_overdue = any(deadline < time.monotonic() for deadline in self._deadlines.values())
         if self._silent_seconds <= (_OVERDUE_SILENCE_SECONDS if is_overdue else _LONGEST_SILENCE_SECONDS):
@@ -89,16 +90,14 @@ class AgentHandle:
             self._give_up(self._pid)
 
     def _give_up(self, pid: int) -> None:
-        """On TERM, srun has Slurm kill the step. It is not waited for, since that needs the node's answer."""
         reason = f"its agent has not answered for {formatting.duration(self._silent_seconds)}"
-        self._receive(self, {"is": "closed", "reason": reason})
+        self._receive(self, messages.Closed(reason=reason))
+        # On TERM, srun has Slurm kill the step. It is not waited for, since that needs the node's answer.
         processes.signal_all([pid], signal.SIGTERM)
         self._await_exit()
 
     def _start_process(self, argv: List[str]) -> None:
-        env = allocation.step_environment(os.environ)
-        if self._placement.container:
-            env = self._placement.container.host_environment(env)
+        env = self._placement.launch_environment()
         their_input, our_output = os.pipe()
         our_input, their_output = os.pipe()
         try:
@@ -106,24 +105,24 @@ class AgentHandle:
         finally:
             os.close(their_input)
             os.close(their_output)
-        self._link = Link(self._loop, our_input, our_output, self._heard, self._await_exit)
+        self._link = Link(self._loop, our_input, our_output, self._on_message, self._await_exit)
         self._loop.on_exit(self._pid, self._exited)
         self._deliver = self._link.send
-        self._link.send(self._opening)
+        self._link.send(self._config)
 
-    def _heard(self, message: Json) -> None:
+    def _on_message(self, message: object) -> None:
         if self.is_closed:  # It has been given up, and its tasks may have run elsewhere.
             return
         if self._pid and not self._has_spoken:  # Until then, its image may be on its way.
             self._loop.after(HEARTBEAT_SECONDS, self._check_heartbeat)
         self._has_spoken, self._silent_seconds = True, 0.0
-        if message["is"] == "ended":
-            self._deadlines.pop(message["slot"], None)
-        if message["is"] == "closed" and self._pid:
+        if isinstance(message, messages.TaskEnded):
+            self._deadlines.pop(message.slot, None)
+        if isinstance(message, messages.Closed) and self._pid:
             self._loop.cancel(self._check_heartbeat)
-            self._link.send({"do": "exit"})
+            self._link.send(messages.Exit())
             self._await_exit()
-        elif message["is"] != "alive":
+        elif not isinstance(message, messages.Alive):
             self._receive(self, message)
 
     def _await_exit(self) -> None:
@@ -141,7 +140,7 @@ class AgentHandle:
         self._loop.cancel(self._check_heartbeat)
         if self.is_closed:
             return
-        if code == NO_PYTHON_EXIT and not (self._has_spoken or self._was_told_to_close or "wrap" in self._opening):
+        if code == NO_PYTHON_EXIT and not (self._has_spoken or self._was_told_to_close or self._config.task_container):
             self.start(wraps_each_task=True)
         else:
-            self._receive(self, {"is": "closed", "code": code})
+            self._receive(self, messages.Closed(code))

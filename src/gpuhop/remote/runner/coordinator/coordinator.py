@@ -3,27 +3,29 @@
 import os
 import signal
 import time
-from typing import TYPE_CHECKING, Callable, List, Mapping, NamedTuple, Optional, Union
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Union
 
-from ...checks.findings import Finding
 from ...containers import runtime_commands
 from ...jobdir import paths, starts, workspace
+from ...jobdir.result import Result
 from ...jobdir.spec import Job, Submission
-from ...schedulers.base import Batch, time_limit
+from ...schedulers.base import Allocation
+from ...schedulers.managed_start import Limit, ManagedStart, time_limit
 from ...stopping import shutdown
 from ...system import formatting, processes
-from ...system.errors import GpuhopError, explain
-from ...system.files import FORMAT, Json
+from ...system.causes import Cause, cause_in_output
+from ...system.errors import GpuhopError, JobError
+from ...system.files import FORMAT
 from ...system.loop import Loop
 from ...system.spawn import Environment, Launch, Spawner
-from .. import setup
+from .. import messages, setup
 from ..orphans import START_VARIABLE, end_orphans, owner_name
 from . import diagnostics, placement
 from .agent_handle import AgentHandle
 from .backlog import reopen
 from .dispatcher import Dispatcher
 from .gang import Gang
-from .recorder import Recorder, Result
+from .recorder import Recorder
 from .usage_log import UsageLog
 
 if TYPE_CHECKING:
@@ -36,20 +38,28 @@ _STAGE_POLL_SECONDS = 0.2
 class _Stop(NamedTuple):
     state: str
     reason: str
+    cause: Optional[Cause]
     signal: str = "SIGTERM"
 
 
 class Coordinator:
     def __init__(
-        self, loop: Loop, start: starts.Start, job: Job, submission: Submission, batch: Optional[Batch]
+        self,
+        loop: Loop,
+        start: starts.Start,
+        job: Job,
+        submission: Submission,
+        managed: Optional[ManagedStart],
+        allocation: Optional[Allocation],
     ) -> None:
-        """`batch` is there when the runner was started by a scheduler."""
+        """`managed` is there when a scheduler or a service has started the runner."""
         self._loop = loop
         self._start = start
         self._job = job
         self._submission = submission
         self._settings = submission.settings
-        self._batch = batch
+        self._managed = managed
+        self._allocation = allocation
         self._marks = {START_VARIABLE: owner_name(job.id, start.name)}
         self._nodes: List[AgentHandle] = []
         self._inspections = diagnostics.Inspections(start, self._nodes)
@@ -69,7 +79,23 @@ class Coordinator:
         loop.on_signal(signal.SIGUSR2, self._cancel)  # Through Slurm, since NFS may show the file late.
         loop.on_signal(signal.SIGHUP, lambda: None)
         self._ledger = starts.recover_ledger(start, job)
-        self._recorder = Recorder(loop, start, self._ledger, lambda reason: self.stop("failed", reason))
+        self._recorder = Recorder(loop, start, self._ledger, self._fail)
+        self._handlers: Dict[type, Callable[[AgentHandle, Any], None]] = {
+            messages.TaskEnded: self._on_task_ended,
+            messages.SlotsReady: self._on_slots_ready,
+            messages.Granted: self._on_granted,
+            messages.Waiting: self._on_waiting,
+            messages.RanksReady: self._on_ranks_ready,
+            messages.Checked: self._on_checked,
+            messages.EnvironmentProbed: self._on_environment_probed,
+            messages.Inspected: self._on_inspected,
+            messages.UsageSample: self._on_usage_sample,
+            messages.ShellEnded: self._on_shell_ended,
+            messages.Signalled: lambda node, message: self._signalled(),
+            messages.Notice: self._on_notice,
+            messages.Failed: self._on_failed,
+            messages.Closed: self._on_closed,
+        }
 
     def run(self, settled: Callable[[], None]) -> Result:
         """`settled` is called once the job runs, or it is known why it does not."""
@@ -98,17 +124,18 @@ class Coordinator:
             for monitor in self._monitors:
                 result = monitor.conclude(result)
         except (GpuhopError, OSError) as error:
-            result = Result("failed", explain(error) if isinstance(error, OSError) else str(error), 1)
-        if self._batch:
-            result = self._batch.conclude(
+            failure = messages.failed(error)
+            result = Result("failed", failure.reason, 1, failure.cause)
+        if self._managed:
+            result = self._managed.conclude(
                 result, was_interrupted=result.exit_code is None and self._failed_node is None
             )
         self._recorder.finish(result)
         return result
 
-    def stop(self, state: str, reason: str, first_signal: str = "SIGTERM") -> None:
+    def stop(self, state: str, reason: str, cause: Optional[Cause] = None, first_signal: str = "SIGTERM") -> None:
         if self._stop is None:
-            self._stop = _Stop(state, reason, first_signal)
+            self._stop = _Stop(state, reason, cause, first_signal)
             self._loop.after(0, lambda: None)  # So that the loop does not sleep on it.
         if self._nodes:
             self._close()
@@ -116,10 +143,12 @@ class Coordinator:
     def _guarded(self, action: Callable[[], None]) -> None:
         try:
             action()
-        except GpuhopError as error:
-            self.stop("failed", str(error))
-        except OSError as error:
-            self.stop("failed", explain(error, self._start.folder))
+        except (GpuhopError, OSError) as error:
+            self._fail(error)
+
+    def _fail(self, error: Union[GpuhopError, OSError]) -> None:
+        failure = messages.failed(error, self._start.folder)
+        self.stop("failed", failure.reason, failure.cause)
 
     def _is_over(self) -> bool:
         has_ranks = isinstance(self._placer, Gang) and self._placer.has_processes
@@ -132,10 +161,10 @@ class Coordinator:
         self._backlog, self._task_count = reopen(start, self._job, self._submission, self._ledger, self._recorder)
         self._recorder.flush()
         self._poll_for_cancel()
-        if self._batch:
-            self._batch.begin(self._ledger)
-            if self._batch.is_over_its_requeues:
-                self.stop("preempted", f"{self._batch.service} started it again")
+        if self._managed:
+            self._managed.begin(self._ledger)
+            if self._managed.is_over_its_requeues:
+                self.stop("preempted", f"{self._managed.service} started it again")
             self._set_state("running", None)
         else:
             end_orphans(start.folder, start.former, self._settings)
@@ -143,7 +172,7 @@ class Coordinator:
 
     def _await_stage(self) -> None:
         """Where there is a scheduler, it has done the waiting."""
-        after = None if self._batch else self._submission.after
+        after = None if self._managed else self._submission.after
         outcome = starts.outcome(after) if after else "succeeded"
         if outcome == "succeeded":
             self._guarded(self._set_out)
@@ -177,7 +206,7 @@ class Coordinator:
     def _check_data(self) -> None:
         for path in self._job.inputs:
             if not os.path.exists(path):
-                raise GpuhopError(f"--data: {path} does not exist. Fill it with --prepare")
+                raise JobError(f"--data: {path} does not exist. Fill it with --prepare", Cause.MISSING_DATA)
         if self._settings.check and self._settings.checks_data:
             from ...checks import data
 
@@ -188,7 +217,7 @@ class Coordinator:
 
         def ended(code: int, env: Optional[Environment]) -> None:
             if env is None:
-                self.stop("failed", formatting.setup_failure(code))
+                self.stop("failed", formatting.setup_failure(code), Cause.SETUP_FAILED)
             elif self._stop is None:
                 exported = {n: value for n, value in env.items() if os.environ.get(n) != value and n != START_VARIABLE}
                 os.environ.update(exported)
@@ -199,10 +228,10 @@ class Coordinator:
             setup.run(self._loop, Spawner(), self._settings.target_setup, launch, ended)
 
     def _start_nodes(self, exported: Mapping[str, str]) -> None:
-        where = placement.describe(self._start, self._job, self._settings, exported)
+        where = placement.describe(self._start, self._job, self._settings, self._allocation, exported)
         count = len(where.nodes) or 1
-        if self._batch and self._settings.requeue and not where.nodes:
-            self._batch.watch_for_preemption(self._loop, self._signalled)
+        if self._managed and self._settings.requeue and not where.nodes:
+            self._managed.watch_for_preemption(self._loop, self._signalled)
         if self._job.kind == "run" and (count > 1 or self._settings.ranks_per_gpu):
             as_ranks = bool(self._settings.ranks_per_gpu)
             self._placer = Gang(self._loop, self._start, self._job, where, as_ranks, self._ledger, self._recorder)
@@ -210,80 +239,96 @@ class Coordinator:
             self._placer = Dispatcher(
                 self._loop, self._start, self._job, self._settings, self._nodes, self._backlog, self._recorder
             )
-        opening = {
-            "folder": self._start.folder,
-            "start": self._start.name,
-            "tasks": self._task_count,
-            "job": self._job._replace(tasks={}, done=[], matched=None)._asdict(),
-            "settings": self._settings._asdict(),
-            "env": where.variables,
-            "pool": where.pool,
-        }
+        config = messages.AgentConfig(
+            folder=self._start.folder,
+            start=self._start.name,
+            tasks=self._task_count,
+            job=self._job._replace(tasks={}, done=[], matched=None),
+            settings=self._settings,
+            env=where.variables,
+            pool=where.pool,
+            scheduler=self._allocation.scheduler if self._allocation else None,
+            allocation_id=self._allocation.id if self._allocation else "",
+            attach_by_port=bool(self._managed and self._managed.attach_by_port),
+        )
         for number in range(count):
-            node = AgentHandle(self._loop, where, dict(opening, node=number), self._receive)
+            node = AgentHandle(self._loop, where, config._replace(node=number), self._receive)
             node.start()
             self._nodes.append(node)
 
-    def _receive(self, node: AgentHandle, message: Json) -> None:
-        assert self._placer
-        kind = message["is"]
-        where = f"{node.name}: " if len(self._nodes) > 1 else ""
-        if kind == "ended":
-            self._placer.ended(node, message)
-        elif kind == "slots":
-            node.is_ready, node.port = True, message["port"]
-            self._placer.add_slots(node, message["slots"])
-        elif kind == "granted":
-            node.capacity, node.slot_is_core = message["slots"], message["cores"]
-            self._set_state("running", None)
-        elif kind == "waiting":
-            node.is_ready = True  # The others need not wait for it.
-            self._set_state("queued", where + message["reason"])
-        elif kind == "ranked" and isinstance(self._placer, Gang):
-            gang = self._placer
-            self._guarded(lambda: gang.ranks_are_ready(node))
-        elif kind == "findings":
-            found = [Finding(*each) for each in message["findings"]]
-            self._guarded(lambda: diagnostics.record_findings(self._recorder, found, self._settings.allow))
-        elif kind == "environment":
-            diagnostics.write_environment(self._start, message["facts"])
-        elif kind == "looked":
-            self._inspections.answered(node, message)
-        elif kind == "usage":
-            self._usage.add(node.name if len(self._nodes) > 1 else "", message)
-            for monitor in self._monitors:
-                monitor.usage(message)
-        elif kind == "left":
-            for each in self._nodes:
-                each.send({"do": "stop", "slot": 0, "code": message["code"]})
-        elif kind == "signalled":
-            self._signalled()
-        elif kind == "note":
-            self._recorder.note(where + message["text"])
-        elif kind == "failed":
-            self._failed_node = self._failed_node if self._stop else node.number
-            self.stop("failed", where + message["reason"])
-        elif kind == "closed":
-            self._node_closed(node, message.get("code", 0), message.get("reason"))
+    def _receive(self, node: AgentHandle, message: object) -> None:
+        self._handlers[type(message)](node, message)
 
-    def _node_closed(self, node: AgentHandle, code: int, reason: Optional[str]) -> None:
-        """`reason` is there if the node was given up."""
+    def _with_node_name(self, node: AgentHandle, text: str) -> str:
+        return f"{node.name}: {text}" if len(self._nodes) > 1 else text
+
+    def _on_task_ended(self, node: AgentHandle, message: messages.TaskEnded) -> None:
+        assert self._placer
+        self._placer.ended(node, message)
+
+    def _on_slots_ready(self, node: AgentHandle, message: messages.SlotsReady) -> None:
+        assert self._placer
+        node.is_ready, node.port = True, message.port
+        self._placer.add_slots(node, message.slots)
+
+    def _on_granted(self, node: AgentHandle, message: messages.Granted) -> None:
+        node.capacity, node.slot_is_core = message.slots, message.slot_is_core
+        self._set_state("running", None)
+
+    def _on_waiting(self, node: AgentHandle, message: messages.Waiting) -> None:
+        node.is_ready = True  # The others need not wait for it.
+        self._set_state("queued", self._with_node_name(node, message.reason))
+
+    def _on_ranks_ready(self, node: AgentHandle, message: messages.RanksReady) -> None:
+        gang = self._placer
+        assert isinstance(gang, Gang)
+        self._guarded(lambda: gang.ranks_are_ready(node))
+
+    def _on_checked(self, node: AgentHandle, message: messages.Checked) -> None:
+        self._guarded(lambda: diagnostics.record_findings(self._recorder, message.findings, self._settings.allow))
+
+    def _on_environment_probed(self, node: AgentHandle, message: messages.EnvironmentProbed) -> None:
+        diagnostics.write_environment(self._start, message.document)
+
+    def _on_inspected(self, node: AgentHandle, message: messages.Inspected) -> None:
+        self._inspections.answered(node, message.inspection)
+
+    def _on_usage_sample(self, node: AgentHandle, message: messages.UsageSample) -> None:
+        self._usage.add(node.name if len(self._nodes) > 1 else "", message)
+        for monitor in self._monitors:
+            monitor.usage(message)
+
+    def _on_shell_ended(self, node: AgentHandle, message: messages.ShellEnded) -> None:
+        for each in self._nodes:
+            each.send(messages.StopTask(0, message.code))
+
+    def _on_notice(self, node: AgentHandle, message: messages.Notice) -> None:
+        self._recorder.note(self._with_node_name(node, message.text))
+
+    def _on_failed(self, node: AgentHandle, message: messages.Failed) -> None:
+        if not self._stop:
+            self._failed_node = node.number
+        self.stop("failed", self._with_node_name(node, message.reason), message.cause)
+
+    def _on_closed(self, node: AgentHandle, message: messages.Closed) -> None:
         assert self._placer
         node.is_closed = True
         others_can_go_on = self._placer.lose(node) and not all(each.is_closed for each in self._nodes)
         where = f"on {node.name}" if node.name else "in the container"
-        if reason:
-            self._recorder.note(f"the processes {where} are given up: {reason}")
+        if message.reason:
+            self._recorder.note(f"the processes {where} are given up: {message.reason}")
         if self._is_closing:
             return
-        said = starts.last_words(f"{self._start.folder}/{paths.runner_log(self._start.name)}", lines=3)
-        detail = reason or said or formatting.exit_code(code)
+        output = starts.log_tail(f"{self._start.folder}/{paths.runner_log(self._start.name)}", lines=3)
+        detail = message.reason or output or formatting.exit_code(message.code)
+        cause = cause_in_output(detail)
         if not node.is_ready:
-            self.stop("failed", f"nothing could be started {where}: {detail}")
+            self.stop("failed", f"nothing could be started {where}: {detail}", cause)
         elif others_can_go_on:
             self._recorder.note(f"node {node.name} is lost, and its tasks will run elsewhere")
         else:
-            self.stop("failed", f"the job's processes {where} were lost: {detail}")
+            cause = cause or (Cause.NODE_FAILURE if node.name else None)
+            self.stop("failed", f"the job's processes {where} were lost: {detail}", cause)
 
     def _set_state(self, state: str, reason: Optional[str]) -> None:
         if self._state == "running":
@@ -292,7 +337,7 @@ class Coordinator:
         self._recorder.set_state(state, reason)
         self._has_settled = True
         if state == "running":
-            self._limit = self._batch.limit() if self._batch else self._limit
+            self._limit = self._managed.limit() if self._managed else self._limit
             if self._limit:
                 self._loop.after(self._limit.seconds, self._time_is_up)
 
@@ -304,12 +349,11 @@ class Coordinator:
             self._placer.close(self._settings.grace)
         number = self._stop.signal if self._stop else "SIGTERM"
         for node in self._nodes:
-            node.send({"do": "close", "early": bool(self._stop), "signal": number, "signalled": self._was_signalled})
+            node.send(messages.Close(bool(self._stop), self._was_signalled, number))
 
     def _time_is_up(self) -> None:
-        self.stop(
-            "timeout", self._limit.reason if self._limit else "reached its time limit", self._settings.save_signal
-        )
+        limit = self._limit or Limit(0.0, "reached its time limit")
+        self.stop("timeout", limit.reason, limit.cause, self._settings.save_signal)
 
     def _terminated(self) -> None:
         self._was_signalled = True
@@ -317,13 +361,13 @@ class Coordinator:
 
     def _signalled(self) -> None:
         self._poll_for_cancel()
-        if self._batch:
-            self.stop("preempted", f"{self._batch.service} stopped it", self._settings.save_signal)
+        if self._managed:
+            self.stop("preempted", f"{self._managed.service} stopped it", first_signal=self._settings.save_signal)
         else:
             self.stop("cancelled", "its runner was stopped by a signal from outside gpuhop")
 
     def _cancel(self) -> None:
-        self.stop("cancelled", "cancelled by the user")
+        self.stop("cancelled", "cancelled by the user", Cause.CANCELLED_BY_USER)
 
     def _poll_for_cancel(self) -> None:
         """The file reaches us from hosts that a signal cannot."""
@@ -335,12 +379,14 @@ class Coordinator:
 
     def _result(self) -> Result:
         counts = self._ledger.counts(self._start.shard)
-        if counts["succeeded"] == counts["total"]:
+        if counts.succeeded == counts.total:
             return Result("succeeded", None, 0)
         if self._stop:
-            return Result(self._stop.state, self._stop.reason, None, failed_node=self._failed_node or 0)
+            return Result(
+                self._stop.state, self._stop.reason, None, self._stop.cause, failed_node=self._failed_node or 0
+            )
         if self._job.kind == "sweep" and not self._settings.stage:
-            return Result("failed", formatting.shortfall(counts), 1)
+            return Result("failed", counts.shortfall(), 1)
         task = self._ledger.status(0, 0.0)
         if task.state == "oom":
             return Result("oom", formatting.OUT_OF_MEMORY, task.exit_code or None)

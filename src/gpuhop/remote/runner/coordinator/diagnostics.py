@@ -2,16 +2,18 @@
 
 import contextlib
 import os
-import time
 from typing import Dict, Iterable, List, Optional
 
 from ...checks import findings
 from ...checks.findings import Finding
-from ...jobdir import paths
+from ...jobdir import inspection, paths
+from ...jobdir.inspection import NodeInspection
 from ...jobdir.starts import Start
 from ...system import files
-from ...system.errors import GpuhopError
+from ...system.causes import Cause
+from ...system.errors import JobError
 from ...system.files import Json
+from .. import messages
 from .agent_handle import AgentHandle
 from .recorder import Recorder
 
@@ -25,7 +27,7 @@ def record_findings(recorder: Recorder, found: Iterable[Finding], allowed: Itera
     for finding in standing[:_MOST_FINDINGS]:
         recorder.record({"event": "finding", **finding._asdict()})
     if findings.errors(standing):
-        raise GpuhopError(findings.refusal(findings.errors(standing)))
+        raise JobError(findings.refusal(findings.errors(standing)), Cause.CHECK_FAILED)
 
 
 def write_environment(start: Start, facts: Json) -> None:
@@ -40,7 +42,7 @@ class Inspections:
         self._start = start
         self._nodes = nodes
         self._token: Optional[bytes] = None
-        self._answers: Dict[int, Json] = {}
+        self._answers: Dict[int, NodeInspection] = {}
 
     def poll(self) -> None:
         path = f"{self._start.folder}/{paths.inspection_request(self._start.submission)}"
@@ -49,16 +51,12 @@ class Inspections:
             if token != self._token and self._asked():
                 self._token, self._answers = token, {}
                 for node in self._asked() if token else []:
-                    node.send({"do": "look"})
+                    node.send(messages.Inspect())
 
-    def answered(self, node: AgentHandle, answer: Json) -> None:
-        self._answers[node.number] = dict(answer, node=node.name)
+    def answered(self, node: AgentHandle, answer: NodeInspection) -> None:
+        self._answers[node.number] = answer
         if self._token and len(self._answers) >= len(self._asked()):
-            document = {"token": self._token.decode(), "time": time.time(), "nodes": list(self._answers.values())}
-            with contextlib.suppress(OSError):
-                files.write_atomically(
-                    f"{self._start.folder}/{paths.inspection(self._start.name)}", files.pack(document)
-                )
+            inspection.answer(self._start.folder, self._start.name, self._token.decode(), list(self._answers.values()))
 
     def _asked(self) -> List[AgentHandle]:
         return [node for node in self._nodes if node.capacity and not node.is_closed]

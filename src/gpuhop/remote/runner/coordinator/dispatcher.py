@@ -8,8 +8,9 @@ from ...jobdir.journal import FAILED, PENDING
 from ...jobdir.spec import Job, Settings
 from ...jobdir.starts import Start
 from ...jobdir.tasks import Task, TaskList
-from ...system.files import Json
 from ...system.loop import Loop
+from .. import messages
+from ..messages import SlotInfo
 from .agent_handle import AgentHandle
 from .backlog import Backlog
 from .health import Health, HealthDecision
@@ -67,7 +68,7 @@ class Dispatcher:
     def is_done(self) -> bool:
         return not self._backlog and not self._running
 
-    def add_slots(self, node: AgentHandle, rows: List[Tuple[int, int, str, bool]]) -> None:
+    def add_slots(self, node: AgentHandle, rows: List[SlotInfo]) -> None:
         for slot, number, label, has_gpu in rows:
             place = f"{node.name} {label}" if len(self._nodes) > 1 else label
             device = self._devices.setdefault((node.number, number), _Device(node, number, place, has_gpu))
@@ -86,17 +87,17 @@ class Dispatcher:
             self._is_winding_down = True
             self._loop.after(_KEEP_IDLE_SECONDS, self._release_idle)
 
-    def ended(self, node: AgentHandle, message: Json) -> None:
-        task, attempt, slots = self._running.pop((node.number, message["slot"]))
+    def ended(self, node: AgentHandle, message: messages.TaskEnded) -> None:
+        task, attempt, slots = self._running.pop((node.number, message.slot))
         for device, slot in slots:
             device.busy -= 1
             if not device.is_retired:
                 device.idle_slots.append(slot)
         device = slots[0][0]
-        if message["outcome"] == "interrupted":
+        if message.outcome == "interrupted":
             device.idle_slots.clear()
             device.is_retired = True
-        outcome = message["outcome"]
+        outcome = message.outcome
         if outcome == "interrupted":
             retry = not self._is_closed  # Its node is going away.
         else:
@@ -105,17 +106,17 @@ class Dispatcher:
             # The last retry is not spent on a GPU that may be the cause.
             is_last = self._retries_used.get(task) == self._settings.retries and len(self._devices) > 1
             self._backlog.put_back(task, (lambda on: not self._health.is_blamed_for(on, task)) if is_last else None)
-        self._recorder.task_ended(task, attempt, outcome, message["code"], message["seconds"], retry)
+        self._recorder.task_ended(task, attempt, outcome, message.code, message.seconds, retry)
         if outcome in ("succeeded", "failed") and not self._is_closed:
             now = time.monotonic()
-            for decision in self._health.record(device, task, outcome == "succeeded", message["seconds"], now):
+            for decision in self._health.record(device, task, outcome == "succeeded", message.seconds, now):
                 self._carry_out(decision)
 
     def lose(self, node: AgentHandle) -> bool:
         """Take back the tasks of a node that has gone. Returns whether the others can go on."""
         for number, slot in list(self._running):
             if number == node.number:
-                self.ended(node, {"slot": slot, "outcome": "interrupted", "code": None, "seconds": -1})
+                self.ended(node, messages.TaskEnded(slot, "interrupted", None, -1))
         for key in [key for key in self._devices if key[0] == node.number]:
             self._health.remove(self._devices.pop(key))
         if not self._is_closed:
@@ -180,17 +181,8 @@ class Dispatcher:
         event = {"event": "started", "task": number, "attempt": attempt, "place": device.label, "time": now}
         self._recorder.record(dict(event, members=self._start.members) if self._start.members > 1 else event)
         log = paths.task_log(number, attempt, self._start.member)
-        node.send(
-            {
-                "do": "run",
-                "slot": slot,
-                "task": number,
-                "argv": [*task.argv[:-1], task.script] if task.script else task.argv,
-                "env": env,
-                "log": log,
-                "cores": task.cores,
-            }
-        )
+        argv = [*task.argv[:-1], task.script] if task.script else task.argv
+        node.send(messages.RunTask(slot, number, argv, env, log, task.cores))
 
     def _use_retry(self, task: int) -> bool:
         used = self._retries_used.pop(task, 0)
@@ -230,7 +222,7 @@ class Dispatcher:
             idle = [key for key, d in self._devices.items() if d.has_gpu and not d.busy and len(self._nodes) == 1]
             for key in idle:
                 self._health.remove(self._devices.pop(key))
-            node.send({"do": "release", "devices": [number for _, number in idle]})
+            node.send(messages.ReleaseDevices([number for _, number in idle]))
         self._record_devices()
 
     def _record_devices(self) -> None:

@@ -10,13 +10,13 @@ from ...jobdir import paths
 from ...jobdir.journal import Ledger
 from ...jobdir.spec import Job
 from ...jobdir.starts import Start
-from ...schedulers.slurm import allocation
 from ...system import processes
-from ...system.files import Json, read_bytes
+from ...system.files import read_bytes
 from ...system.loop import Loop
+from ...system.rendezvous import rendezvous
 from ...system.spawn import Launch, Spawner
-from .. import ranks
-from ..agent import task_env
+from .. import messages, ranks
+from ..messages import SlotInfo
 from ..orphans import owner_name
 from .agent_handle import AgentHandle
 from .placement import Placement
@@ -54,7 +54,7 @@ class Gang:
         self._is_closed = False
         self.is_done = False
 
-    def add_slots(self, node: AgentHandle, rows: List[Tuple[int, int, str, bool]]) -> None:
+    def add_slots(self, node: AgentHandle, rows: List[SlotInfo]) -> None:
         self._nodes[node.number] = node
         self._gpus[node.number] = list(dict.fromkeys(label[4:] for _, _, label, has_gpu in rows if has_gpu))
 
@@ -74,11 +74,11 @@ class Gang:
             return
         for node in nodes:
             env = {"GPUHOP_TASK": "0", "GPUHOP_ATTEMPT": str(self._attempt)}
-            env.update(task_env.rendezvous(nodes[0].name, str(nodes[0].port), len(nodes), node.number))
+            env.update(rendezvous(nodes[0].name, str(nodes[0].port), len(nodes), node.number))
             if self._as_ranks:
                 self._awaited.add(node.number)
                 env["WORLD_SIZE"] = str(members)
-                node.send({"do": "ranks", "argv": self._job.tasks["argv"], "env": env, "attempt": self._attempt})
+                node.send(messages.PrepareRanks(self._job.tasks["argv"], env, self._attempt))
             else:
                 self._start_member(node, env)
 
@@ -86,17 +86,17 @@ class Gang:
         self._awaited.discard(node.number)
         if self._awaited or self._is_closed:
             return
-        step = allocation.step(self._placement.nodes, node.capacity) + ["--kill-on-bad-exit=1", "--distribution=block"]
-        env = allocation.step_environment(os.environ)
+        assert self._placement.allocation
+        step = self._placement.allocation.rank_prefix(self._placement.nodes, node.capacity)
         if self._placement.container:
-            step, env = self._placement.container.command(step), self._placement.container.host_environment(env)
+            step = self._placement.container.command(step)
         argv = [*step, *ranks.shim(owner_name(self._job.id, self._start.name))]
-        self._srun = Spawner().start(Launch(argv, env, "/", 2))
+        self._srun = Spawner().start(Launch(argv, self._placement.launch_environment(), "/", 2))
         self._running.add(_SRUN)
         self._loop.on_exit(self._srun, self._srun_exited)
 
-    def ended(self, node: AgentHandle, message: Json) -> None:
-        self._member_ended(node.number, message["outcome"], message["code"])
+    def ended(self, node: AgentHandle, message: messages.TaskEnded) -> None:
+        self._member_ended(node.number, message.outcome, message.code)
 
     def lose(self, node: AgentHandle) -> bool:
         """Whether the others can go on."""
@@ -119,12 +119,12 @@ class Gang:
         return _SRUN in self._running
 
     def _start_member(self, node: AgentHandle, env: Dict[str, str]) -> None:
-        # Each agent is a step of its own, but scripts expect to be task N of one step.
-        number, count = str(node.number), str(len(self._nodes))
-        env.update(GPUHOP_SLOT=number, SLURM_NODEID=number, SLURM_PROCID=number, SLURM_NNODES=count, SLURM_NTASKS=count)
+        assert self._placement.allocation
+        env["GPUHOP_SLOT"] = str(node.number)
+        env.update(self._placement.allocation.member_variables(node.number, len(self._nodes)))
         self._running.add(node.number)
         log = paths.task_log(0, self._attempt, node.number)
-        node.send({"do": "run", "slot": 0, "task": 0, "argv": self._job.tasks["argv"], "env": env, "log": log})
+        node.send(messages.RunTask(0, 0, self._job.tasks["argv"], env, log))
 
     def _abort_srun(self) -> None:
         if self._srun and _SRUN in self._running:
@@ -147,7 +147,7 @@ class Gang:
             if self._running and not self._is_closed:
                 self._recorder.note(f"the task ended badly on {self._nodes[member].name}, so it stops on every node")
                 for number in self._running:
-                    self._nodes[number].send({"do": "stop", "slot": 0})
+                    self._nodes[number].send(messages.StopTask(0))
         if not self._running:
             self._finish(*(self._ending or ("succeeded", 0)))
 

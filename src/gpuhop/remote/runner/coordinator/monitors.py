@@ -8,13 +8,14 @@ import time
 from typing import Callable, List, NamedTuple, Optional
 
 from ...jobdir import paths, prepared
+from ...jobdir.result import Result
 from ...jobdir.spec import Job, Settings
 from ...jobdir.starts import Start
 from ...system import formatting
-from ...system.files import Json
 from ...system.loop import Loop
+from ..messages import UsageSample
 from . import diagnostics
-from .recorder import Recorder, Result
+from .recorder import Recorder
 
 _SMOKE_POLL_SECONDS = 0.1
 _LONGEST_LINE = 1 << 16
@@ -37,8 +38,8 @@ class Monitor:
     def begin(self) -> None:
         """Once the snapshot is unpacked."""
 
-    def usage(self, sample: Json) -> None:
-        """See `gpus/usage.py`."""
+    def usage(self, sample: UsageSample) -> None:
+        """Take a sample of a node's GPUs into account."""
 
     def conclude(self, result: Result) -> Result:
         return result
@@ -56,15 +57,15 @@ class Idle(Monitor):
     _signs: object = None
     _has_warned = False
 
-    def usage(self, sample: Json) -> None:
+    def usage(self, sample: UsageSample) -> None:
         now, signs, limit = time.monotonic(), self._signs_of_life(), self._context.settings.idle_stop or 0.0
-        if sample["busy"] is None and not self._has_warned:
+        if sample.is_busy is None and not self._has_warned:
             self._has_warned = True
             self._context.recorder.note("nvidia-smi does not say how busy the GPUs are, so --idle-stop cannot act")
-        if self._active_at is None or sample["busy"] is not False or signs != self._signs:
+        if self._active_at is None or sample.is_busy is not False or signs != self._signs:
             self._active_at, self._signs = now, signs
         elif now - self._active_at >= limit:
-            what = "its GPUs did nothing and it printed" if sample["gpus"] else "it printed"
+            what = "its GPUs did nothing and it printed" if sample.gpus else "it printed"
             self._context.stop("failed", f"it was idle: {what} nothing for {formatting.duration(limit)} (--idle-stop)")
 
     def _signs_of_life(self) -> object:
@@ -95,15 +96,15 @@ class Smoke(Monitor):
         self._needs_gpu: Optional[bool] = None  # None until there has been a sample of the running command.
         self._look()
 
-    def usage(self, sample: Json) -> None:
+    def usage(self, sample: UsageSample) -> None:
         if 0 not in self._ledger.running:
             return
-        self._needs_gpu = bool(sample["gpus"])
-        if sample["held"] or sample["busy"] is not None:
-            self._has_used_gpu = bool(self._has_used_gpu or sample["held"] or sample["busy"])
+        self._needs_gpu = bool(sample.gpus)
+        if sample.is_held or sample.is_busy is not None:
+            self._has_used_gpu = bool(self._has_used_gpu or sample.is_held or sample.is_busy)
 
     def conclude(self, result: Result) -> Result:
-        if self._ledger.counts()["succeeded"]:
+        if self._ledger.counts().succeeded:
             if self._pattern and not self._matches():
                 return Result("failed", f"the command exited 0, and its log never matched {self._pattern.pattern}", 1)
             return result._replace(reason="the command exited 0")
@@ -150,7 +151,7 @@ class Prepare(Monitor):
             prepared.open_up(folder, job)
 
     def conclude(self, result: Result) -> Result:
-        if self._ledger.counts()["succeeded"]:
+        if self._ledger.counts().succeeded:
             prepared.seal(self._context.start.folder, self._context.job, self._context.settings.prepare or "")
             found = prepared.faults(list(self._context.job.inputs), self._context.settings)
             diagnostics.record_findings(self._context.recorder, found, self._context.settings.allow)

@@ -4,14 +4,13 @@ import os
 from typing import Dict, List, Mapping, NamedTuple, Optional
 
 from ...containers import runtime_commands
+from ...containers.mounts import container_for
 from ...containers.runtime_commands import Container
 from ...gpus import pool
-from ...jobdir import paths, workspace
+from ...jobdir import workspace
 from ...jobdir.spec import Job, Settings
 from ...jobdir.starts import Start
-from ...schedulers.slurm import allocation
-from ...system import files
-from ...system.errors import GpuhopError
+from ...schedulers.base import Allocation
 from ..orphans import owner_name
 
 _CACHES = {
@@ -29,30 +28,33 @@ _FOLLOW_XDG = ("UV_CACHE_DIR", "PIP_CACHE_DIR", "HF_HOME", "TORCH_HOME", "TORCH_
 
 
 class Placement(NamedTuple):
-    nodes: List[str]  # Empty: this host alone, reached without srun.
+    allocation: Optional[Allocation]
+    nodes: List[str]  # Empty for this host alone, which needs no launcher.
     container: Optional[Container]
     variables: Dict[str, str]
     pool: Optional[pool.Pool]  # The host's GPUs, for an agent in a container.
 
-    def step(self, node: int) -> List[str]:
-        return allocation.step([self.nodes[node]]) + ["--mpi=none"] if self.nodes else []
+    def launch_prefix(self, node: int) -> List[str]:
+        """Return what goes before a command to run it on that node."""
+        return self.allocation.launch_prefix(self.nodes[node]) if self.allocation and self.nodes else []
+
+    def launch_environment(self) -> Dict[str, str]:
+        """Return the environment for the launcher or the container runtime."""
+        env = self.allocation.launch_environment(os.environ) if self.allocation else dict(os.environ)
+        return self.container.host_environment(env) if self.container else env
 
 
-def node_count(job: Job, settings: Settings) -> int:
-    if settings.nodes:
-        return settings.nodes
-    return max(allocation.size(os.environ), 1) if job.kind == "sweep" else 1
-
-
-def describe(start: Start, job: Job, settings: Settings, exported: Mapping[str, str]) -> Placement:
+def describe(
+    start: Start, job: Job, settings: Settings, allocation: Optional[Allocation], exported: Mapping[str, str]
+) -> Placement:
     """`exported` is what the target's setup changed on the host."""
-    count = node_count(job, settings)
-    needs_srun = count > 1 or settings.ranks_per_gpu or settings.container in runtime_commands.SRUN_PLUGINS
-    nodes = allocation.node_names()[:count] if needs_srun else []
+    count = settings.nodes or (max(allocation.size(), 1) if allocation and job.kind == "sweep" else 1)
+    needs_launcher = count > 1 or settings.ranks_per_gpu or settings.container in runtime_commands.SRUN_PLUGINS
+    nodes = allocation.nodes()[:count] if allocation and needs_launcher else []
     caches = _caches(start.folder) if settings.caches or settings.image else {}
     variables = {**caches, **{name: os.environ[name] for name in settings.secrets if name in os.environ}}
     if not settings.image:
-        return Placement(nodes, None, variables, None)
+        return Placement(allocation, nodes, None, variables, None)
     for name, value in exported.items():
         if not runtime_commands.HOST_ONLY.match(name) and not name.endswith("PATH"):
             variables.setdefault(name, value)
@@ -60,54 +62,7 @@ def describe(start: Start, job: Job, settings: Settings, exported: Mapping[str, 
     own_folders = [path for path in caches.values() if os.path.exists(path)]
     container = container_for(start.folder, job, settings, _gpu_kind(found, settings), own_folders)
     container = container._replace(label=runtime_commands.start_label(owner_name(job.id, start.name)))
-    return Placement(nodes, container, variables, None if count > 1 else found)
-
-
-def container_for(folder: str, job: Job, settings: Settings, gpus: str, more: List[str]) -> Container:
-    assert settings.container and settings.image
-    # /tmp holds the GPU claims and the MPS pipes.
-    shared = ["/tmp", os.path.expanduser("~"), workspace.root(folder), *more]
-    shared += [path for path in [os.environ.get("GPUHOP_LOCK_DIR")] if path and os.path.isdir(path)]
-    shared += list(job.inputs) + ([] if job.snapshot or not os.path.isdir(job.workdir) else [job.workdir])
-    taken = [mount.split(":")[1] for mount in settings.mounts]
-    mounts: List[str] = []
-    for path in sorted(set(shared) - {"/"}):
-        if not any(f"{path}/".startswith(f"{outer}/") for outer in taken):
-            taken.append(path)
-            mounts.append(f"{path}:{path}")
-    mounts += settings.mounts
-    root = workspace.root(folder)
-    for source, destination, *_ in (mount.split(":") for mount in settings.mounts):
-        if f"{root}/".startswith(destination.rstrip("/") + "/"):
-            if source != destination.rstrip("/"):
-                raise GpuhopError(
-                    f"--mount at {destination} would hide the job's own folder, in {root}. Mount it elsewhere"
-                )
-            # The job must be able to write there, even within a folder that is mounted read-only.
-            mounts = [mount for mount in mounts if mount.split(":")[1] != root] + [f"{root}:{root}"]
-    image = image_file(folder, settings.image) if settings.container == "apptainer" else settings.image
-    return Container(settings.container, image, mounts, gpus)
-
-
-def image_file(folder: str, image: str) -> str:
-    """What Apptainer runs: the image itself, or the file that a registry image is pulled into."""
-    if image.startswith("/"):
-        return image
-    import hashlib
-
-    name = runtime_commands.without_scheme(image)
-    readable = "".join(char if char.isalnum() else "-" for char in name.rpartition("/")[2])[:60]
-    return f"{workspace.root(folder)}/images/{readable}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}.sif"
-
-
-def load_secrets(start: Start, settings: Settings) -> None:
-    if settings.secrets:
-        try:
-            os.environ.update(
-                files.read_json(f"{start.folder}/{paths.secrets(start.submission, start.shard)}")["secrets"]
-            )
-        except FileNotFoundError:
-            raise GpuhopError("its secrets are gone. `gpuhop resume` sends them again") from None
+    return Placement(allocation, nodes, container, variables, None if count > 1 else found)
 
 
 def _gpu_kind(found: Optional[pool.Pool], settings: Settings) -> str:

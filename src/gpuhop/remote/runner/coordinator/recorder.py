@@ -3,13 +3,14 @@
 import contextlib
 import os
 import time
-from typing import Callable, List, NamedTuple, Optional
+from typing import Callable, List, Optional
 
 from ...jobdir import paths
 from ...jobdir.journal import Ledger
+from ...jobdir.result import Result, Summary
 from ...jobdir.starts import Start
 from ...system import files
-from ...system.errors import OUT_OF_SPACE, explain
+from ...system.errors import OUT_OF_SPACE
 from ...system.files import Json
 from ...system.loop import Loop
 
@@ -19,16 +20,8 @@ _HEARTBEAT_SECONDS = 30.0
 _RESERVE_BYTES = 32 * 1024
 
 
-class Result(NamedTuple):
-    state: str
-    reason: Optional[str]
-    exit_code: Optional[int]
-    requeue: bool = False
-    failed_node: int = 0  # Whose setup log tells why.
-
-
 class Recorder:
-    def __init__(self, loop: Loop, start: Start, ledger: Ledger, on_failure: Callable[[str], None]) -> None:
+    def __init__(self, loop: Loop, start: Start, ledger: Ledger, on_failure: Callable[[OSError], None]) -> None:
         self._loop = loop
         self._start = start
         self.ledger = ledger
@@ -37,15 +30,7 @@ class Recorder:
         self._size = 0
         self._synced_at = time.monotonic()
         self._summary_is_due = False
-        self._summary: Json = {
-            "submission": start.submission,
-            "pid": os.getpid(),
-            "state": "queued",
-            "reason": "starting",
-            "exit_code": None,
-            "began": None,
-            "ended": None,
-        }
+        self._summary = Summary(start.submission, ledger.counts(start.shard), time.time(), os.getpid())
         # Space that is given up at the end, so that a full disk can still be reported.
         self._reserve = f"{start.folder}/{paths.STARTS}/{start.name}/reserve"
         self._attempt(lambda: files.write_atomically(self._reserve, os.urandom(_RESERVE_BYTES), sync=False))
@@ -68,9 +53,9 @@ class Recorder:
         self.record(dict(event, seconds=round(seconds, 3)))
 
     def set_state(self, state: str, reason: Optional[str]) -> None:
-        self._summary.update(state=state, reason=reason)
+        self._summary = self._summary._replace(state=state, reason=reason, cause=None)
         if state == "running":
-            self._summary["began"] = time.time()
+            self._summary = self._summary._replace(began=time.time())
         self.record({"event": "state", "state": state, "reason": reason})
 
     def flush(self) -> None:
@@ -100,7 +85,7 @@ class Recorder:
             os.unlink(probe)
         except OSError as error:
             if error.errno in OUT_OF_SPACE:
-                self._on_failure(explain(OSError(error.errno, error.strerror), self._start.folder))
+                self._on_failure(OSError(error.errno, error.strerror))
                 return False
         return True
 
@@ -110,7 +95,7 @@ class Recorder:
         self.record({"event": "end", "shard": self._start.shard, **result._asdict()})
         self._append()
         os.fsync(self._start.journal_fd)
-        self._summary.update(result._asdict(), ended=time.time(), journal_bytes=self._size)
+        self._summary = self._summary._replace(**result._asdict(), ended=time.time(), journal_bytes=self._size)
         self._write_summary(sync=True)
 
     def _append(self) -> None:
@@ -127,12 +112,12 @@ class Recorder:
         self._attempt(lambda: os.fsync(self._start.journal_fd))
 
     def _write_summary(self, sync: bool = False) -> None:
-        summary = dict(self._summary, tasks=self.ledger.counts(self._start.shard), updated=time.time())
+        summary = self._summary._replace(tasks=self.ledger.counts(self._start.shard), updated=time.time())
         path = f"{self._start.folder}/{paths.summary(self._start.name)}"
-        files.write_atomically(path, files.pack(summary), sync=sync)
+        files.write_atomically(path, files.pack(summary.to_json()), sync=sync)
 
     def _attempt(self, write: Callable[[], None]) -> None:
         try:
             write()
         except OSError as error:
-            self._on_failure(explain(error, self._start.folder))
+            self._on_failure(error)

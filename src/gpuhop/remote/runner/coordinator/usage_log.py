@@ -6,6 +6,7 @@ from typing import Dict, List, Sequence
 
 from ...system import files
 from ...system.files import Json
+from ..messages import UsageSample
 
 _ROWS_PER_AGE = 100
 
@@ -14,17 +15,19 @@ class UsageLog:
     def __init__(self, path: str) -> None:
         self._path = path
         self._ages: Dict[str, float] = {}
-        self._waiting: Dict[str, List[Json]] = {}  # The samples of each node's next row.
+        self._waiting: Dict[str, List[UsageSample]] = {}  # The samples of each node's next row.
+        self._sampled_at: Dict[str, float] = {}
         self._is_first = True
 
-    def add(self, node: str, sample: Json) -> None:
-        """See `gpus/usage.py`. A sample stands for the `seconds` before it."""
+    def add(self, node: str, sample: UsageSample) -> None:
+        """Add a sample, which stands for the `seconds` before it."""
         if self._waiting.get(node) and _labels(self._waiting[node][0]) != _labels(sample):
             self._write(node)
-        self._ages[node] = self._ages.get(node, 0.0) + sample["seconds"]
+        self._ages[node] = self._ages.get(node, 0.0) + sample.seconds
         waiting = self._waiting.setdefault(node, [])
-        waiting.append(dict(sample, time=time.time()))
-        if sum(each["seconds"] for each in waiting) >= self._ages[node] / _ROWS_PER_AGE:
+        waiting.append(sample)
+        self._sampled_at[node] = time.time()
+        if sum(each.seconds for each in waiting) >= self._ages[node] / _ROWS_PER_AGE:
             self._write(node)
 
     def close(self) -> None:
@@ -36,9 +39,9 @@ class UsageLog:
         row = {
             "event": "usage",
             "node": node,
-            "time": round(samples[-1]["time"], 2),
-            "seconds": round(sum(sample["seconds"] for sample in samples), 2),
-            "gpus": [_sum_up(samples, at) for at in range(len(samples[0]["cards"]))],
+            "time": round(self._sampled_at[node], 2),
+            "seconds": round(sum(sample.seconds for sample in samples), 2),
+            "gpus": [_sum_up(samples, at) for at in range(len(samples[0].gpus))],
         }
         if row["gpus"]:
             with contextlib.suppress(OSError), open(self._path, "ab") as file:  # No job fails for want of it.
@@ -46,13 +49,13 @@ class UsageLog:
                 self._is_first = False
 
 
-def _labels(sample: Json) -> List[str]:
-    return [card[0] for card in sample["cards"]]
+def _labels(sample: UsageSample) -> List[str]:
+    return [gpu.label for gpu in sample.gpus]
 
 
-def _sum_up(samples: List[Json], at: int) -> Json:
-    known = [(sample["seconds"], *sample["cards"][at][1:]) for sample in samples if sample["cards"][at][1] is not None]
-    label = samples[0]["cards"][at][0]
+def _sum_up(samples: List[UsageSample], at: int) -> Json:
+    known = [(sample.seconds, *sample.gpus[at][1:]) for sample in samples if sample.gpus[at].percent is not None]
+    label = samples[0].gpus[at].label
     if not known:
         return {"gpu": label, "samples": 0}
     seconds, percents, megabytes, capacities, tasks = zip(*known)

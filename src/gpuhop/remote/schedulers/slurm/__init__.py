@@ -1,1 +1,3 @@
 """This package supports Slurm."""
+
+from .scheduler import SCHEDULER as SCHEDULER

@@ -1,15 +1,17 @@
-"""The Slurm allocation that the runner is in: its nodes, its steps, its time."""
+"""This is the Slurm allocation that a runner is in: its nodes, its steps and its time."""
 
 import os
 import re
 from typing import Dict, List, Mapping, Optional
 
+from ...jobdir.result import Outcome
 from ...system.commands import run_command, which
 from ...system.errors import GpuhopError
+from ..base import Allocation
+from . import states
 
 _TIMEOUT_SECONDS = 60.0
 _QUERY_SECONDS = 10.0
-
 # What would make a step smaller than the job, or lay it out for another.
 _STEP_SHAPING = re.compile(
     r"SLURM_(NTASKS|NPROCS|NNODES|CPUS_PER_TASK|TRES_(PER_TASK|BIND)|GPUS_PER_TASK|GPUS$|[CG]PU_BIND|MEM_BIND"
@@ -17,24 +19,80 @@ _STEP_SHAPING = re.compile(
 )
 
 
-def size(environ: Mapping[str, str]) -> int:
-    """The nodes that a job started here may spread over. 0 outside an allocation, or within a share of one."""
-    is_share = "GPUHOP_JOB" in environ or environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
-    if is_share or not environ.get("SLURM_JOB_ID") or not which("srun"):
-        return 0
-    nodes = environ.get("SLURM_JOB_NUM_NODES", "")
-    return int(nodes) if nodes.isdigit() else 0
+class SlurmAllocation(Allocation):
+    scheduler = "slurm"
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self.id = environ["SLURM_JOB_ID"]
+        self.node = environ.get("SLURMD_NODENAME", "")
+
+    def nodes(self) -> List[str]:
+        done = run_command(["scontrol", "show", "hostnames", self._environ["SLURM_JOB_NODELIST"]], _TIMEOUT_SECONDS)
+        if done.code or not done.out.split():
+            raise GpuhopError(f"cannot list the job's nodes. scontrol says: {done.output}")
+        return done.out.split()
+
+    def size(self) -> int:
+        """Return the number of nodes, or 0 in a gpuhop task or in one of a step's tasks, which has only a share."""
+        is_share = "GPUHOP_JOB" in self._environ or self._environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+        nodes = self._environ.get("SLURM_JOB_NUM_NODES", "")
+        return int(nodes) if nodes.isdigit() and not is_share and which("srun") else 0
+
+    def launch_prefix(self, node: str) -> List[str]:
+        return [*_step([node], 1), "--mpi=none"]
+
+    def rank_prefix(self, nodes: List[str], per_node: int) -> List[str]:
+        return [*_step(nodes, per_node), "--kill-on-bad-exit=1", "--distribution=block"]
+
+    def launch_environment(self, environ: Mapping[str, str]) -> Dict[str, str]:
+        return {name: value for name, value in environ.items() if not _STEP_SHAPING.match(name)}
+
+    def member_variables(self, number: int, count: int) -> Dict[str, str]:
+        # Each agent is a step of its own, but scripts expect to be task N of one step.
+        place, size = str(number), str(count)
+        return {"SLURM_NODEID": place, "SLURM_PROCID": place, "SLURM_NNODES": size, "SLURM_NTASKS": size}
+
+    def seconds_left(self) -> Optional[float]:
+        left = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", self._own_field("TimeLeft"))
+        if not left:
+            return None
+        return sum(int(part or 0) * unit for part, unit in zip(left.groups(), (86400, 3600, 60, 1)))
+
+    def announces_preemption_to_steps(self) -> bool:
+        return True
+
+    def is_preempted(self) -> bool:
+        # Within a site's grace time, Slurm signals a job's steps and logs nothing of why.
+        return self._own_field("PreemptTime")[:1].isdigit()
+
+    def stop_outcome(self, log: str) -> Optional[Outcome]:
+        state = "PREEMPTED" if self.is_preempted() else states.state_in_log(log)
+        return states.FAILURES[state] if state in ("TIMEOUT", "PREEMPTED", "CANCELLED") else None
+
+    def requeue(self) -> None:
+        self._act_on_own_job("scontrol", "requeue")
+
+    def cancel(self) -> None:
+        self._act_on_own_job("scancel")
+
+    def _own_field(self, name: str) -> str:
+        """Return a field of squeue's row for this job, or "" if squeue gives none."""
+        env = {key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SLURM_TIME_FORMAT"))}
+        try:
+            return run_command(["squeue", "-h", "-j", self.id, "-O", name], _QUERY_SECONDS, env=env).out.strip()
+        except (GpuhopError, OSError):
+            return ""
+
+    def _act_on_own_job(self, *command: str) -> None:
+        """Run a command that ends this process if it works."""
+        done = run_command([*command, self.id], _TIMEOUT_SECONDS)
+        if done.code:
+            raise GpuhopError(f"{' '.join(command)} failed: {done.output}")
 
 
-def node_names() -> List[str]:
-    answer = run_command(["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]], _TIMEOUT_SECONDS)
-    if answer.code or not answer.out.split():
-        raise GpuhopError(f"cannot list the job's nodes. scontrol says: {answer.output}")
-    return answer.out.split()
-
-
-def step(nodes: List[str], tasks_per_node: int = 1) -> List[str]:
-    """The start of an `srun` whose tasks have all of the job's CPUs and GPUs on these nodes."""
+def _step(nodes: List[str], tasks_per_node: int) -> List[str]:
+    """Return the start of an `srun` whose tasks have all of the job's CPUs and GPUs on these nodes."""
     return [
         "srun",
         "--overlap",
@@ -45,35 +103,3 @@ def step(nodes: List[str], tasks_per_node: int = 1) -> List[str]:
         f"--ntasks={len(nodes) * tasks_per_node}",
         f"--ntasks-per-node={tasks_per_node}",
     ]
-
-
-def step_environment(environ: Mapping[str, str]) -> Dict[str, str]:
-    return {name: value for name, value in environ.items() if not _STEP_SHAPING.match(name)}
-
-
-def seconds_left() -> Optional[int]:
-    """None where there is no limit, or Slurm will not say."""
-    left = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", _own_field("TimeLeft"))
-    return sum(int(part or 0) * unit for part, unit in zip(left.groups(), (86400, 3600, 60, 1))) if left else None
-
-
-def is_preempted() -> bool:
-    """Within a site's grace time, Slurm signals a job's steps and logs nothing of why."""
-    return _own_field("PreemptTime")[:1].isdigit()
-
-
-def _own_field(name: str) -> str:
-    env = {key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SLURM_TIME_FORMAT"))}
-    try:
-        return run_command(
-            ["squeue", "-h", "-j", os.environ["SLURM_JOB_ID"], "-O", name], _QUERY_SECONDS, env=env
-        ).out.strip()
-    except (GpuhopError, OSError):
-        return ""
-
-
-def act_on_own_job(*command: str) -> None:
-    """`scontrol requeue` or `scancel`. Either ends this process if it works."""
-    answer = run_command([*command, os.environ["SLURM_JOB_ID"]], _TIMEOUT_SECONDS)
-    if answer.code:
-        raise GpuhopError(f"{' '.join(command)} failed: {answer.output}")

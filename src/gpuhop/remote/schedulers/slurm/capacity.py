@@ -3,8 +3,8 @@
 import re
 from typing import Dict, List, Optional, Sequence
 
+from ...gpus.capacity import UNKNOWN, Capacity, Gpus, Holder, Node, by_type, of_nodes
 from ...system.errors import GpuhopError
-from ...system.files import Json
 from . import commands
 
 _NODE_FIELDS = ("NodeList", "Partition", "Available", "CPUsState", "Gres", "GresUsed")
@@ -15,7 +15,7 @@ _TAKES_JOBS = re.compile(
 )
 
 
-def survey() -> Json:
+def cluster_capacity() -> Capacity:
     try:
         rows = _rows(["sinfo", "-N"], (*_NODE_FIELDS, "StateComplete"))
     except GpuhopError as error:
@@ -25,7 +25,7 @@ def survey() -> Json:
     if not rows or not rows[0][-1]:  # Slurm 20.11 lacks that field.
         rows = _rows(["sinfo", "-N"], (*_NODE_FIELDS, "StateLong"))
     nodes = parse_nodes(rows)
-    counts_gpus = any(node["gpus"] for node in nodes.values())
+    counts_gpus = any(node.gpus for node in nodes.values())
     waiting, notes = None, []
     try:
         waiting = _read_queue(nodes, counts_gpus)
@@ -35,9 +35,11 @@ def survey() -> Json:
     except GpuhopError as error:
         notes.append(str(error))
     if not counts_gpus:
-        idle = sum(node["state"] == "idle" for node in nodes.values())
+        idle = sum(node.state == "idle" for node in nodes.values())
         notes.append(f"Slurm counts no GPUs here. Of the {len(nodes)} nodes that it shows, {idle} are idle")
-    return {"nodes": [n for n in nodes.values() if n["gpus"] or not counts_gpus], "waiting": waiting, "notes": notes}
+    shown = [node for node in nodes.values() if node.gpus or not counts_gpus]
+    found = of_nodes([node._replace(gpus=by_type(node.gpus) or UNKNOWN) for node in shown], waiting, notes)
+    return found._replace(gpus=found.gpus or UNKNOWN)
 
 
 def _rows(command: List[str], fields: Sequence[str]) -> List[List[str]]:
@@ -48,25 +50,25 @@ def _rows(command: List[str], fields: Sequence[str]) -> List[List[str]]:
     return [row for row in rows if len(row) == len(fields)]
 
 
-def parse_nodes(rows: List[List[str]]) -> Dict[str, Json]:
+def parse_nodes(rows: List[List[str]]) -> Dict[str, Node]:
     """A node has a row for each of its partitions."""
     served = {row[0] for row in rows if row[2] == "up"}
-    nodes: Dict[str, Json] = {}
+    nodes: Dict[str, Node] = {}
     for name, partition, _, cpus, gres, used, state in rows:
         if name not in nodes:
             is_open = bool(_TAKES_JOBS.fullmatch(state.lower()))
             if is_open and name not in served:
                 is_open, state = False, f"{state}, but no partition is up"
             gpus = _gpus(gres, used)
-            if is_open and cpus.split("/")[1:2] == ["0"] and any(each["free"] for each in gpus):
+            if is_open and cpus.split("/")[1:2] == ["0"] and any(each.free for each in gpus):
                 is_open, state = False, f"{state}, no CPU is free"
-            gpus = gpus if is_open else [dict(each, free=0) for each in gpus]
-            nodes[name] = {"name": name, "state": state, "gpus": gpus, "groups": [], "holders": []}
-        nodes[name]["groups"].append(partition.rstrip("*"))
+            gpus = gpus if is_open else [each._replace(free=0) for each in gpus]
+            nodes[name] = Node(name, state, gpus, [], [])
+        nodes[name] = nodes[name]._replace(groups=[*nodes[name].groups, partition.rstrip("*")])
     return nodes
 
 
-def _gpus(gres: str, used: str) -> List[Json]:
+def _gpus(gres: str, used: str) -> List[Gpus]:
     totals, taken = _counts(gres, "gpu"), _counts(used, "gpu")
     if len(totals) == 1 and taken:
         taken = dict.fromkeys(totals, sum(taken.values()))
@@ -74,7 +76,7 @@ def _gpus(gres: str, used: str) -> List[Json]:
     is_shared = any(any(_counts(used, name).values()) for name in ("shard", "mps"))
     is_clear = taken and not is_shared and all(kind in totals for kind in taken if taken[kind])
     return [
-        {"type": kind or None, "free": max(total - taken.get(kind, 0), 0) if is_clear else None, "total": total}
+        Gpus(kind or None, max(total - taken.get(kind, 0), 0) if is_clear else None, total)
         for kind, total in totals.items()
     ]
 
@@ -90,7 +92,7 @@ def _counts(text: str, name: str) -> Dict[str, int]:
     return counts
 
 
-def _read_queue(nodes: Dict[str, Json], counts_gpus: bool) -> int:
+def _read_queue(nodes: Dict[str, Node], counts_gpus: bool) -> int:
     """Adds each node's holders. Returns how many jobs wait."""
     waiting = 0
     fields = ("JobArrayID", "UserName", "StateCompact", "NodeList", *_TRES_FIELDS)
@@ -101,7 +103,7 @@ def _read_queue(nodes: Dict[str, Json], counts_gpus: bool) -> int:
         names = expand(hosts)
         each = (_asked(tres[0]) or _asked(tres[2]) if len(names) == 1 else None) or _asked(tres[1])
         for name in (name for name in names if name in nodes):
-            nodes[name]["holders"].append({"who": user, "what": f"job {job}", "gpus": each})
+            nodes[name] = nodes[name]._replace(holders=[*nodes[name].holders, Holder(user, f"job {job}", each)])
     return waiting
 
 

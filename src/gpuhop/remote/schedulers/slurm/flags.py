@@ -2,11 +2,11 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from typing import Dict, List, Optional, Sequence, Tuple
 
 from ...system.errors import GpuhopError
 
-Directives = dict[str, str | None]
+Directives = Dict[str, Optional[str]]
 
 _SHORT = {
     "A": "account", "a": "array", "C": "constraint", "c": "cpus-per-task", "D": "chdir", "d": "dependency",
@@ -66,7 +66,7 @@ def asks_for_gpus(directives: Directives) -> bool:
     return any(name in directives for name in _GPU_FLAGS) or any(map(_is_gpu, gres))
 
 
-def gpus_per_node(directives: Directives, nodes: int) -> int | None:
+def gpus_per_node(directives: Directives, nodes: int) -> Optional[int]:
     """None where the flags do not tell."""
     asked = [item for item in (directives.get("gres") or "").split(",") if _is_gpu(item)]
     asked += (directives.get("gpus-per-node") or (nodes == 1 and directives.get("gpus")) or "").split(",")
@@ -86,7 +86,7 @@ def for_stage(directives: Directives, stage: str) -> Directives:
 
 
 def _is_gpu(gres: str) -> bool:
-    return gres.removeprefix("gres/").split(":")[0] == "gpu"
+    return gres.split(":")[0] in ("gpu", "gres/gpu")
 
 
 def merge(ours: Directives, theirs: Directives) -> Directives:
@@ -102,13 +102,13 @@ def merge(ours: Directives, theirs: Directives) -> Directives:
     return merged
 
 
-def _join(name: str, first: str | None, second: str | None) -> str:
+def _join(name: str, first: Optional[str], second: Optional[str]) -> str:
     parts = [part or "" for part in (first, second)]
     return _JOINERS[name].join(f"({part})" if "|" in part and part[0] not in "[(" else part for part in parts)
 
 
-def _pairs(arguments: Sequence[str]) -> list[tuple[str, str | None]]:
-    pairs: list[tuple[str, str | None]] = []
+def _pairs(arguments: Sequence[str]) -> List[Tuple[str, Optional[str]]]:
+    pairs: List[Tuple[str, Optional[str]]] = []
     for word in (word for argument in arguments for word in _words(argument)):
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
@@ -122,7 +122,7 @@ def _pairs(arguments: Sequence[str]) -> list[tuple[str, str | None]]:
     return pairs
 
 
-def _words(argument: str) -> list[str]:
+def _words(argument: str) -> List[str]:
     """`--comment=two words` is one flag, and `-C h100 --exclusive` is two."""
     if not argument.isprintable():
         raise GpuhopError(f"an sbatch flag cannot hold a line break or a control character: {argument!r}")

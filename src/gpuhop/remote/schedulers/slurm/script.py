@@ -2,18 +2,16 @@
 
 import math
 import re
-import shlex
-from collections.abc import Mapping
-from typing import Any
+from typing import Optional, Tuple
 
-from ...jobdir import paths
 from ...jobdir.spec import Job, Settings
 from ...system.errors import GpuhopError
+from ..base import Config, ScriptHeader
 from . import flags
 from .flags import Directives
 
 
-def request(job: Job, settings: Settings, config: Mapping[str, Any]) -> tuple[Directives, Settings]:
+def request(job: Job, settings: Settings, config: Config) -> Tuple[Directives, Settings]:
     """The directives for resources, and the settings as the runner is to see them."""
     theirs = flags.parse([*config.get("sbatch_args", []), *settings.sbatch])
     theirs = flags.for_stage(theirs, settings.stage) if settings.stage else theirs
@@ -49,20 +47,19 @@ def request(job: Job, settings: Settings, config: Mapping[str, Any]) -> tuple[Di
     return flags.merge(ours, theirs), settings._replace(gpus=gpus, nodes=nodes)
 
 
-def render(directives: Directives, name: str, folder: str, number: int, shard: int, python: str) -> str:
-    if re.search(r"[\\\n\r]", folder):
-        raise GpuhopError(f"Slurm cannot write a log under {folder!r}. Choose a `root` without backslashes")
-    log = f"{folder}/{paths.scheduler_log(number, shard)}".replace("%", "%%")
-    everything = {"job-name": name, "output": log, "open-mode": "append", "chdir": folder, **directives}
+def render(directives: Directives, header: ScriptHeader) -> str:
+    if re.search(r"[\\\n\r]", header.folder):
+        raise GpuhopError(f"Slurm cannot write a log under {header.folder!r}. Choose a `root` without backslashes")
+    log = header.log.replace("%", "%%")
+    everything = {"job-name": header.name, "output": log, "open-mode": "append", "chdir": header.folder, **directives}
     lines = ["#!/bin/sh"]
     for key, value in everything.items():
-        flag = f"--{key}" if len(key) > 1 else f"-{key}"
-        lines.append(f"#SBATCH {flag}" + ("" if value is None else ("=" if len(key) > 1 else " ") + _quote(value)))
-    runner = [python, "-I", "-S", f"{folder}/{paths.RUNNER}", folder, str(number), str(shard), "--slurm"]
-    return "\n".join([*lines, f"exec {shlex.join(runner)}", ""])
+        flag, separator = (f"--{key}", "=") if len(key) > 1 else (f"-{key}", " ")
+        lines.append(f"#SBATCH {flag}" if value is None else f"#SBATCH {flag}{separator}{_quote(value)}")
+    return "\n".join([*lines, header.command, ""])
 
 
-def _gpu_count(job: Job, settings: Settings, config: Mapping[str, Any], theirs: Directives) -> int | None:
+def _gpu_count(job: Job, settings: Settings, config: Config, theirs: Directives) -> Optional[int]:
     """None leaves it to the partition, or to a raw flag, and then a sweep takes what it is given."""
     if flags.asks_for_gpus(theirs):
         count = flags.gpus_per_node(theirs, settings.nodes or 1)
@@ -78,7 +75,7 @@ def _gpu_count(job: Job, settings: Settings, config: Mapping[str, Any], theirs: 
     return settings.gpus
 
 
-def _gpus(count: int | None, settings: Settings, style: str) -> Directives:
+def _gpus(count: Optional[int], settings: Settings, style: str) -> Directives:
     if style == "none" and settings.gpu_type:
         raise GpuhopError("on this target the partition chooses the type of GPU. Use --partition, and -g with a number")
     if not count or style == "none":
@@ -90,7 +87,7 @@ def _gpus(count: int | None, settings: Settings, style: str) -> Directives:
     return {"gpus" if style == "gpus" and (settings.nodes or 1) == 1 else "gpus-per-node": typed}
 
 
-def _memory(size: int, cpus: int, gpus: int | None, style: str) -> Directives:
+def _memory(size: int, cpus: int, gpus: Optional[int], style: str) -> Directives:
     among = {"mem": 1, "mem-per-cpu": cpus, "mem-per-gpu": gpus}.get(style)
     if not among:
         why = "hands out whole nodes" if style == "none" else "asks for memory by the GPU, and the job has no -g"

@@ -1,12 +1,25 @@
-"""From what Slurm and the job folder say to the state of a shard."""
+"""These functions translate what Slurm says about a job, in `squeue`, `sacct` and the job's log."""
 
 import re
+from typing import Dict, Optional
 
-from ....backends.state import NOT_SEEN_YET, Outcome, weigh
-from ...system.files import Json
-from . import job_log
-from .commands import ENDED
+from ...jobdir.result import Outcome
+from ...system.causes import Cause
+from ...system.formatting import OUT_OF_MEMORY
+from ..base import NativeState, Phase
 
+FAILURES = {
+    "CANCELLED": Outcome("cancelled", "cancelled in Slurm, not through gpuhop"),
+    "TIMEOUT": Outcome("timeout", "reached its time limit"),
+    "DEADLINE": Outcome("timeout", "reached its deadline"),
+    "OUT_OF_MEMORY": Outcome("oom", OUT_OF_MEMORY),
+    "PREEMPTED": Outcome("preempted", "a job of higher priority took its place"),
+    "NODE_FAIL": Outcome("lost", "a node failed", Cause.NODE_FAILURE),
+    "BOOT_FAIL": Outcome("lost", "a node failed to boot", Cause.NODE_FAILURE),
+}
+
+_ENDED = ("COMPLETED", "FAILED", *FAILURES)
+_LOGGED = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL", "JOB REQUEUE": "REQUEUED"}
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "EXPEDITING")
 _HELD = ("REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 _NEVER = "it can never start as submitted: {}. Cancel it, and resume it with another request"
@@ -33,50 +46,42 @@ _REASONS = (
 )
 
 
+def parse_rows(text: str) -> Dict[str, NativeState]:
+    """Return gpuhop's jobs among rows of `id|state|reason|name`, by name."""
+    found = {}
+    for row in (line.strip().split("|", 3) for line in text.splitlines()):
+        if len(row) == 4 and row[3].startswith("gpuhop-"):
+            job_id, state, reason, name = row
+            found[name] = _native_state(job_id, state.split(" ")[0].rstrip("+"), reason)
+    return found
+
+
 def explain_wait(reason: str) -> str:
-    plain = next(
-        (words for pattern, words in _REASONS if re.fullmatch(pattern, reason.strip("()"))), "waiting in Slurm"
-    )
+    """Put Slurm's reason for a pending job into plain words."""
+    matches = (plain for pattern, plain in _REASONS if re.fullmatch(pattern, reason.strip("()")))
+    plain = next(matches, "waiting in Slurm")
     return plain if reason == "None" else f"{plain} ({reason})"
 
 
-def judge(shard: Json, is_run: bool, outage: str | None) -> Outcome:
-    """`outage` is squeue's error, if it gave no answer."""
-    row = shard["slurm"] or {}
-    outcome = _judge(shard, row, is_run, outage)
-    return outcome._replace(native_id=row.get("id") or shard.get("id"))
+def state_in_log(log: str) -> Optional[str]:
+    """Return the last ending that Slurm's lines in a job's log tell of. They outlast its memory of the job."""
+    found = None
+    for line in log.splitlines():
+        cancelled = re.search(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ (.*)\*\*\*", line)
+        if cancelled:
+            found = next((state for text, state in _LOGGED.items() if text in cancelled.group(1)), "CANCELLED")
+        elif re.search(r"Detected \d+ oom.kill event", line):
+            found = "OUT_OF_MEMORY"
+    return found
 
 
-def _judge(shard: Json, row: Json, is_run: bool, outage: str | None) -> Outcome:
-    state, summary = row.get("state"), shard["summary"] or {}
-    if state in _WAITING or state in _HELD:
-        again = "requeued; " if shard["started"] else ""
-        return Outcome("queued", again + explain_wait("JobHeldAdmin" if state in _HELD else row["reason"]))
-    if state and state not in ENDED:  # A state that we do not know is no ending.
-        if summary.get("requeue") or (state == "COMPLETING" and summary.get("state") == "preempted"):
-            return Outcome("queued", "Slurm is ending this run of it")
-        if summary.get("state") == "queued" and not summary.get("ended"):
-            return Outcome("queued", summary["reason"])
-        return Outcome("running", None if state in ("RUNNING", "COMPLETING") else f"Slurm says {state}")
-    if state is None and outage and not (summary.get("ended") and summary["state"] in ("succeeded", "failed")):
-        return Outcome("unknown", f"Slurm does not answer: {outage}")
-    if state is None and (shard["is_new"] or ("id" not in shard and shard["alive"] and not shard["started"])):
-        return Outcome("running", None) if shard["started"] else Outcome("queued", "starting")
-    return _ending(shard, state or shard.get("logged"), is_run)
-
-
-def _ending(shard: Json, state: str | None, is_run: bool) -> Outcome:
-    theirs = Outcome(*job_log.MEANINGS[state]) if state in job_log.MEANINGS else None
-    settled = weigh(shard, theirs, is_run, f"Slurm ended the job as {state}")
-    if settled:
-        return settled
-    if state == "COMPLETED":
-        return Outcome("lost", NOT_SEEN_YET)
-    said = f": {shard['last_words']}" if shard.get("last_words") else ""
-    if shard["started"]:
-        return Outcome("lost", f"its runner died and left no result{said}")
-    if state:
-        return Outcome("failed", f"the runner did not start{said or '. Can the nodes see the root of the target?'}")
-    return Outcome(
-        "lost", "Slurm does not know it" + (", and it never started" if "id" in shard else ": it was never submitted")
-    )
+def _native_state(job_id: str, state: str, reason: str) -> NativeState:
+    if state in _HELD:
+        return NativeState(job_id, Phase.QUEUED, state, explain_wait("JobHeldAdmin"))
+    if state in _WAITING:
+        cause = Cause.STARTING if reason == "None" else None
+        return NativeState(job_id, Phase.QUEUED, state, explain_wait(reason), cause)
+    if state in _ENDED:
+        return NativeState(job_id, Phase.ENDED, state)
+    # A state that we do not know is no ending.
+    return NativeState(job_id, {"RUNNING": Phase.RUNNING, "COMPLETING": Phase.ENDING}.get(state, Phase.OTHER), state)

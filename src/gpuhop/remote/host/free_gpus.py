@@ -7,20 +7,21 @@ import re
 from typing import Optional
 
 from ..gpus import locks, nvidia, pool
-from ..system import login
+from ..gpus.capacity import Capacity, Gpus, Holder, Node, by_type, of_nodes
+from ..system import login, wire
 from ..system.commands import run_command
-from ..system.files import Json
 
 _QUOTA_SECONDS = 120.0
 _BUSY_PERCENT = 50
 
 
-def box() -> Json:
+@wire.endpoint
+def machine_capacity() -> Capacity:
     """As a job that came now would find it."""
     login.adopt()
     gpus = pool.discover(os.environ).gpus
     if not gpus:
-        return {"nodes": [], "waiting": 0, "notes": []}
+        return of_nodes([], 0, [])
     onlooker, loads = locks.GpuLocks("onlooker", os.environ), nvidia.loads()
     obstacles = onlooker.take(gpus, least=0, most=0, step=1, share=False).obstacles
     parts, holders, notes = [], [], []
@@ -28,7 +29,7 @@ def box() -> Json:
         obstacle = next((text for text in obstacles if text.startswith(f"GPU {gpu.label} ")), None)
         free: Optional[int] = 0
         if obstacle:
-            holders.append({"who": _owner(obstacle), "what": obstacle, "gpus": 1})
+            holders.append(Holder(_owner(obstacle), obstacle, 1))
         elif gpu.card and gpu.card.mode == "prohibited":
             notes.append(f"GPU {gpu.label} is set to allow no computing")
         elif not gpu.is_whole_card:
@@ -39,9 +40,9 @@ def box() -> Json:
             notes.append(f"GPU {gpu.label} is busy, and the driver does not say with what")
         else:
             free = 1
-        parts.append({"type": gpu.name or None, "free": free, "total": 1})
-    node = {"name": os.uname().nodename, "state": "up", "gpus": parts, "holders": holders}
-    return {"nodes": [node], "waiting": len(onlooker.queue_entries()), "notes": sorted(set(notes))}
+        parts.append(Gpus(gpu.name or None, free, 1))
+    node = Node(os.uname().nodename, "up", by_type(parts), holders=holders)
+    return of_nodes([node], len(onlooker.queue_entries()), sorted(set(notes)))
 
 
 def _owner(obstacle: str) -> Optional[str]:
@@ -51,6 +52,7 @@ def _owner(obstacle: str) -> Optional[str]:
     return None
 
 
+@wire.endpoint
 def quota(command: str) -> str:
     answer = run_command(["bash", "-c", command], _QUOTA_SECONDS, env=login.environment() if login.is_remote else None)
     said = "\n".join(filter(None, (answer.out.rstrip(), answer.err.rstrip())))[-4000:]

@@ -1,19 +1,17 @@
 """Show a job's stages as they run."""
 
-from collections.abc import Callable
-
-from ..jobs.handle import JobHandle
-from ..jobs.logs import LogCopier, LogStream, Write
+from ..model.log import log
 from ..model.status import Status
 from ..remote.jobdir import paths
+from .handle import JobHandle
+from .logs import LogCopier, LogStream, Write
 
 
 class StageLogs:
-    def __init__(self, handle: JobHandle, write: Write | None, say: Callable[[str], None]) -> None:
+    def __init__(self, handle: JobHandle, write: Write | None) -> None:
         """Without `write`, only how each stage ends is told."""
         self._handle = handle
         self._write = write
-        self._say = say
         self._streams: dict[str, LogStream] = {}
         self._setups: dict[tuple[str, str], LogCopier] = {}
         self._passed: set[str] | None = None
@@ -29,11 +27,11 @@ class StageLogs:
                 self._copy(self._handle.stages[name], stage, self._write)
             if stage.state == "succeeded":
                 self._passed.add(name)
-                self._say(f"the {name} stage has passed" + f": {stage.reason}" * bool(stage.reason))
+                log.info(f"the {name} stage has passed" + f": {stage.reason}" * bool(stage.reason))
 
     def _copy(self, handle: JobHandle, stage: Status, write: Write) -> None:
         name, start = stage.record.name, stage.starts[-1]
-        self._setups.setdefault((name, start), LogCopier(handle.folder, paths.setup_log(start, 0), write)).copy()
-        stream = self._streams.setdefault(name, LogStream(handle.folder, write, prefixed=False))
+        self._setups.setdefault((name, start), LogCopier(handle.store, paths.setup_log(start, 0), write)).copy()
+        stream = self._streams.setdefault(name, LogStream(handle.store, write, prefixed=False))
         handle.progress.catch_up(stage, stream.on_event)
         stream.copy()

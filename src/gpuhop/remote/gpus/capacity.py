@@ -1,24 +1,21 @@
 """What a target has, and who holds it. None is unknown."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-from ..remote.system.files import Json
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 
 class Gpus(NamedTuple):
-    type: str | None
-    free: int | None = None
-    total: int | None = None
+    type: Optional[str]
+    free: Optional[int] = None
+    total: Optional[int] = None
     least_free: int = 0  # Of a sum in which some nodes are unknown.
-    price: float | None = None  # Dollars an hour, for one.
-    stock: str | None = None
+    price: Optional[float] = None  # Dollars an hour, for one.
+    stock: Optional[str] = None
 
 
 class Holder(NamedTuple):
-    who: str | None  # A user, a namespace or a project.
+    who: Optional[str]  # A user, a namespace or a project.
     what: str
-    gpus: float | None
+    gpus: Optional[float]
 
 
 class Node(NamedTuple):
@@ -32,23 +29,23 @@ class Node(NamedTuple):
 class Capacity(NamedTuple):
     gpus: Sequence[Gpus] = ()
     nodes: Sequence[Node] = ()
-    waiting: int | None = None
+    waiting: Optional[int] = None
     holders: Sequence[Holder] = ()  # Those whose node is not told.
     is_rented: bool = False
-    quota: str | None = None
+    quota: Optional[str] = None
     notes: Sequence[str] = ()
-    error: str | None = None
+    error: Optional[str] = None
 
 
 UNKNOWN = (Gpus(None),)
 
 
-def of_nodes(nodes: Sequence[Node], waiting: int | None, notes: Sequence[str] = ()) -> Capacity:
+def of_nodes(nodes: Sequence[Node], waiting: Optional[int], notes: Sequence[str] = ()) -> Capacity:
     return Capacity(by_type([each for node in nodes for each in node.gpus]), nodes, waiting, notes=notes)
 
 
-def by_type(parts: Sequence[Gpus]) -> list[Gpus]:
-    kinds: dict[str | None, list[Gpus]] = {}
+def by_type(parts: Sequence[Gpus]) -> List[Gpus]:
+    kinds: Dict[Optional[str], List[Gpus]] = {}
     for part in parts:
         kinds.setdefault(part.type, []).append(part)
     return [
@@ -57,7 +54,7 @@ def by_type(parts: Sequence[Gpus]) -> list[Gpus]:
     ]
 
 
-def _sum(counts: list[int | None]) -> int | None:
+def _sum(counts: List[Optional[int]]) -> Optional[int]:
     return None if None in counts else sum(filter(None, counts))
 
 
@@ -65,16 +62,4 @@ def to_json(value: Any) -> Any:
     if hasattr(value, "_asdict"):
         found = {key: to_json(each) for key, each in value._asdict().items()}
         return {**found, "least_free": value.free or value.least_free} if isinstance(value, Gpus) else found
-    return [to_json(each) for each in value] if isinstance(value, list | tuple) else value
-
-
-def from_json(value: Json) -> Capacity:
-    return Capacity(**{**value, **_parts(value), "nodes": [node_from_json(each) for each in value["nodes"]]})
-
-
-def node_from_json(value: Json) -> Node:
-    return Node(**{**value, **_parts(value)})
-
-
-def _parts(value: Json) -> Json:
-    return {"gpus": [Gpus(**each) for each in value["gpus"]], "holders": [Holder(**each) for each in value["holders"]]}
+    return [to_json(each) for each in value] if isinstance(value, (list, tuple)) else value

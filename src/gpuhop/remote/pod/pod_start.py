@@ -6,17 +6,17 @@ from array import array
 from typing import Optional
 
 from ..gpus import pool
-from ..jobdir import paths, starts
+from ..jobdir import secrets, starts
 from ..jobdir.journal import Ledger
 from ..jobdir.pod_spec import NODE_VARIABLE, REQUEUE_EXIT, RESTARTS_VARIABLE, SPEC_VARIABLE, PodSpec
+from ..jobdir.result import Result
 from ..jobdir.spec import Job, Settings
 from ..jobdir.starts import Start
-from ..runner.agent import task_env
-from ..runner.coordinator import placement
-from ..runner.coordinator.recorder import Result
-from ..schedulers.base import Batch, Limit
+from ..schedulers.managed_start import Limit, ManagedStart
 from ..system import formatting
+from ..system.causes import Cause
 from ..system.files import known_fields, loads
+from ..system.rendezvous import chosen_by_user, rendezvous
 
 _MASTER_PORT = "29500"
 _SECONDS_TO_HAND_OVER = {True: 30.0, False: 300.0}  # With storage that lasts, and without.
@@ -49,21 +49,21 @@ def fit(spec: PodSpec, job: Job, settings: Settings) -> Settings:
         os.environ[pool.CUDA] = ",".join(map(str, range(settings.gpus)))
     env = dict(settings.env)
     if spec.peers:
-        meeting = task_env.rendezvous(spec.peers[0], _MASTER_PORT, len(spec.peers), node(spec))
-        env = {**meeting, **env, **task_env.chosen_by_user(env)}
+        meeting = rendezvous(spec.peers[0], _MASTER_PORT, len(spec.peers), node(spec))
+        env = {**meeting, **env, **chosen_by_user(env)}
     # A container sees all of its host's cores.
     slots = settings.slots or (settings.cpus if job.kind == "sweep" and not settings.gpus else None)
     return settings._replace(image=None, mounts=[], nodes=None, share=True, env=env, slots=slots)
 
 
-class PodBatch(Batch):
+class PodStart(ManagedStart):
     def __init__(self, start: Start, settings: Settings, spec: PodSpec) -> None:
-        super().__init__(start, settings)
+        super().__init__(start, settings, spec.service)
         self._spec = spec
         self._cost_reason = f"reached its cost limit of {formatting.money(settings.cost_limit or 0)}"
         if settings.stage:
             self._cost_reason = f"used up its share, {formatting.money(settings.budget or 0)}, of the job's cost limit"
-        self.service = spec.service
+        self.attach_by_port = spec.attach_by_port
 
     @property
     def is_over_its_requeues(self) -> bool:
@@ -75,8 +75,9 @@ class PodBatch(Batch):
         elif self._start.unseen:  # The client may hold those pods' logs, whose names must not be used again.
             used = self._start.unseen * (self._settings.retries + 1)
             ledger.attempts = array("I", (attempts + used for attempts in ledger.attempts))
-        if self._settings.secrets and os.path.exists(self._secrets()):
-            placement.load_secrets(self._start, self._settings)
+        start = self._start
+        if self._settings.secrets and secrets.are_stored(start.folder, start.submission, start.shard):
+            secrets.load(start.folder, start.submission, start.shard)
 
     def limit(self) -> Optional[Limit]:
         own = super().limit()
@@ -84,21 +85,21 @@ class PodBatch(Batch):
             return own
         left = self._spec.deadline - time.time()
         reserve = self._settings.grace + min(_SECONDS_TO_HAND_OVER[self._spec.is_durable], left / 10)
-        reason = self._cost_reason if self._spec.is_paid_out else f"reached the longest time that {self.service} allows"
-        paid = Limit(max(left - reserve, left / 2, 0.001), reason)
-        return min(own, paid) if own else paid
+        seconds = max(left - reserve, left / 2, 0.001)
+        if own and own.seconds <= seconds:
+            return own
+        if self._spec.is_paid_out:
+            return Limit(seconds, self._cost_reason, Cause.COST_LIMIT)
+        return Limit(seconds, f"reached the longest time that {self.service} allows")
 
     def conclude(self, result: Result, was_interrupted: bool) -> Result:
         starts_afresh = result.state == "timeout" and self._spec.is_requeued and not self._spec.is_durable
-        if result.reason != self._cost_reason and not starts_afresh:
+        if result.cause is not Cause.COST_LIMIT and not starts_afresh:
             result = super().conclude(result, was_interrupted)
-        if not result.requeue and os.path.exists(self._secrets()):
-            os.unlink(self._secrets())
+        if not result.requeue:
+            secrets.remove(self._start.folder, self._start.submission, self._start.shard)
         return result
 
     def leave(self, result: Result) -> int:
         code = super().leave(result)
         return REQUEUE_EXIT if result.requeue and self._spec.is_requeued else 1 if code == REQUEUE_EXIT else code
-
-    def _secrets(self) -> str:
-        return f"{self._start.folder}/{paths.secrets(self._start.submission, self._start.shard)}"

@@ -1,18 +1,18 @@
 """Read, write and remove files."""
 
-import contextlib
 import os
 import stat
 from typing import Dict, List, Optional, Tuple
 
-from ..jobdir import paths, submissions
-from ..system import files, login
+from ..system import files, login, processes, wire
 from ..system.errors import GpuhopError
-from ..system.files import Json
+from . import paths, submissions
+from .spec import Submission
 
 _NOBODY = 65534
 
 
+@wire.endpoint
 def read(path: str, offset: int = 0, limit: int = 1 << 20) -> Optional[bytes]:
     """None if there is no such file. A negative offset counts from the end."""
     try:
@@ -23,12 +23,14 @@ def read(path: str, offset: int = 0, limit: int = 1 << 20) -> Optional[bytes]:
         return None
 
 
+@wire.endpoint
 def locate(typed: List[str], base: Optional[str]) -> List[Tuple[str, bool]]:
     """Each path made absolute, and whether it exists."""
     found = (login.expand(path if base is None or path[:1] in "~$" else os.path.join(base, path)) for path in typed)
     return [(path, os.path.exists(path)) for path in found]
 
 
+@wire.endpoint
 def is_private(folder: str) -> bool:
     """Whether it is this user's, and nobody else can write in it."""
     info = os.stat(folder)
@@ -36,6 +38,7 @@ def is_private(folder: str) -> bool:
     return info.st_uid in owners and not info.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
+@wire.endpoint
 def count_lines(path: str, but_last: int) -> Tuple[int, int]:
     """The offset of a file's last bytes, and the lines before it."""
     offset = max(os.path.getsize(path) - but_last, 0) if os.path.exists(path) else 0
@@ -47,24 +50,13 @@ def count_lines(path: str, but_last: int) -> Tuple[int, int]:
     return offset, lines
 
 
+@wire.endpoint
 def put(path: str, data: bytes, mode: int = 0o666) -> None:
     files.write_atomically(path, data, mode=mode)
 
 
-def discard(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
-
-
-def append(path: str, data: bytes, sync: bool) -> None:
-    with open(path, "ab") as file:
-        file.write(data)
-        file.flush()
-        if sync:
-            os.fsync(file.fileno())
-
-
-def create_job(folder: str, runner: str, contents: Dict[str, bytes], draft: Json) -> None:
+@wire.endpoint
+def create_job(folder: str, runner: str, contents: Dict[str, bytes], draft: Submission) -> None:
     os.makedirs(os.path.dirname(folder), exist_ok=True)
     os.mkdir(folder, 0o700)
     for name in (paths.SUBMISSIONS, paths.STARTS):
@@ -76,9 +68,12 @@ def create_job(folder: str, runner: str, contents: Dict[str, bytes], draft: Json
     for name, data in contents.items():
         files.write_atomically(f"{folder}/{name}", data)
     # For as long as this process lives, others see a job that is being submitted, and not one that is lost.
-    files.write_atomically(f"{folder}/{paths.submission(0)}", files.pack(dict(draft, submitter=submissions.identity())))
+    files.write_atomically(
+        f"{folder}/{paths.submission(0)}", files.pack(dict(draft.to_json(), submitter=processes.identity()))
+    )
 
 
+@wire.endpoint
 def remove_job(folder: str, job_id: str, newest: Optional[int] = None) -> None:
     """With `newest`, refuse a job that has had a later submission than that."""
     if os.path.basename(folder) != job_id:

@@ -1,0 +1,31 @@
+"""This follows a `map`, and yields its results."""
+
+import contextlib
+from collections.abc import Generator
+from typing import Any
+
+from ..features.map.results import Collector
+from ..ui.progress_line import ProgressLine
+from .context import as_a_command, opened
+from .status import failure
+
+
+def follow_results(job_id: str, ordered: bool, return_exceptions: bool, progress: bool) -> Generator[Any, None, None]:
+    with opened(job_id) as handle:
+        view = ProgressLine(handle, progress)
+        collector = Collector(handle, ordered, view)
+    outcomes, ending = collector.collect(), None
+    with contextlib.closing(view):
+        while True:
+            with as_a_command():
+                outcome = next(outcomes, None)
+            if outcome is None:
+                return
+            error = outcome.error
+            if outcome.is_unfinished:
+                error = ending = ending or failure(handle, view.status)
+            # A job that ran no call has no results to stand among.
+            is_yielded = return_exceptions and (error is not ending or any(handle.progress.ledger.attempts))
+            if error is not None and not is_yielded:
+                raise error
+            yield outcome.value if error is None else error

@@ -1,0 +1,67 @@
+"""These are the public types that say how a job is going, and that it has failed."""
+
+import dataclasses
+from typing import Any
+
+from ..jobs import stages
+from ..jobs.handle import Finished, JobHandle
+from ..jobs.logs import last_lines
+from ..model.status import Status as _Status
+from ..remote.jobdir import paths
+from ..remote.system.errors import GpuhopError
+
+
+@dataclasses.dataclass(frozen=True)
+class Status:
+    """What `gpuhop status --json` prints."""
+
+    id: str
+    name: str
+    target: str
+    state: str
+    reason: str | None
+    exit_code: int | None
+    native_id: str | None
+    tasks: dict[str, int]
+    seconds: float | None
+    cost: float | None
+
+    @classmethod
+    def _of(cls, status: _Status) -> "Status":
+        known = status.to_json()
+        return cls(**{field.name: known[field.name] for field in dataclasses.fields(cls)})
+
+
+class JobFailed(GpuhopError):
+    """A job has ended without success. `status` says how."""
+
+    def __init__(self, message: str, status: Status) -> None:
+        super().__init__(message)
+        self.status = status
+
+    def __reduce__(self) -> Any:
+        return JobFailed, (str(self), self.status)
+
+
+def failure(handle: JobHandle, status: _Status) -> JobFailed:
+    from ..ui import summary
+
+    if status.stage == stages.PYTHON and status.exit_code:  # Resuming would not help.
+        stage = handle.stages[status.stage]
+        said = last_lines(stage.store, paths.task_log(0, 0), 3)
+        return JobFailed(
+            "\n".join([f"job {handle.record.id} was refused before it took a GPU:", *said]), Status._of(status)
+        )
+    return JobFailed(summary.ending(handle, status, with_stage_log=True), Status._of(status))
+
+
+def error_of(handle: JobHandle, finished: Finished) -> JobFailed | None:
+    """Return the error for a job on which the command would exit with another code than 0."""
+    status = finished.status
+    if not finished.exit_code:
+        return None
+    if status.state != "succeeded":
+        return failure(handle, status)
+    job_id = status.record.id
+    message = f"job {job_id} succeeded, but its kept files were not all fetched. To try again: gpuhop fetch {job_id}"
+    return JobFailed(message, Status._of(status))

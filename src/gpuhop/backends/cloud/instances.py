@@ -1,0 +1,128 @@
+"""These functions create an instance or a volume at most once, whatever becomes of the request."""
+
+import base64
+import contextlib
+import json
+import time
+import zlib
+from collections.abc import Callable
+from typing import TypeVar
+
+from ...model.log import log
+from ...remote.jobdir.pod_spec import FIND_PYTHON, NO_PYTHON_EXIT, control_folder
+from ...remote.pod import watchdog
+from ...remote.system import files
+from ...remote.system.backoff import wait_until
+from ...remote.system.errors import GpuhopError
+from . import rentals, ssh
+from .provider import Boot, Instance, InstanceRequest, Offer, OfferRefused, Provider, SoldOut, Unanswered, Volume
+
+Found = TypeVar("Found")
+
+_SECONDS_TO_GET_A_JOB = 300.0  # From the container's start.
+_BOOT = f"""
+watchdog() {{ ({FIND_PYTHON}); }}
+set -- -c 'import base64, os, zlib; exec(zlib.decompress(base64.b64decode(os.environ["{watchdog.CODE_VARIABLE}"])))'
+watchdog "$@"
+[ $? = {NO_PYTHON_EXIT} ] && timeout 120 sh -c 'apt-get update && apt-get install -y python3' >/dev/null 2>&1 &&
+  watchdog "$@"
+echo 'gpuhop: this image has no Python 3.6 or later'
+"""
+
+
+def rent(provider: Provider, request: InstanceRequest, offers: list[Offer]) -> Instance:
+    """Create an instance from the first offer that can be had. Its rental must be open."""
+    refusal: OfferRefused = SoldOut("it is sold out")
+    may_yet_come = False
+    try:
+        for offer in offers:
+            try:
+                return provider.create(request, offer, _boot(provider, request, offer))
+            except OfferRefused as error:
+                refusal = error
+            except Unanswered:  # Never repeated: an instance that is not listed may yet be.
+                may_yet_come = True
+                if found := _find_soon(provider, lambda: named(provider, request.name)):
+                    return found
+                raise
+        raise refusal
+    except KeyboardInterrupt:
+        may_yet_come = True  # Should a second Ctrl-C end the search.
+        may_yet_come = not _end_if_it_comes(provider, request.name)
+        raise
+    finally:
+        if not may_yet_come:
+            rentals.mark_answered(request.name)
+
+
+def named(provider: Provider, name: str) -> list[Instance]:
+    return [instance for instance in provider.instances() if instance.name == name]
+
+
+def paid_seconds(provider: Provider, budget: float, rate: float, disk_gb: int) -> float:
+    """Return how long a budget lasts, less the time that it takes to end the instance."""
+    seconds = 3600 * budget / (rate + provider.disk_rate(disk_gb))
+    return seconds - min(10.0, seconds / 10)
+
+
+def ensure_volume(provider: Provider, volume: Volume) -> Volume:
+    """Return the volume with its id, and create it first if it does not exist."""
+
+    def find() -> list[Volume]:
+        return [each for each in provider.volumes() if each.name == volume.name]
+
+    if volume.id:
+        return volume
+    if found := find():
+        return found[0]
+    try:
+        volume = volume._replace(id=provider.create_volume(volume))
+    except Unanswered as error:
+        made = _find_soon(provider, find)
+        if made is None:
+            raise GpuhopError(f"the volume could not be created, and nothing was rented. {error}") from None
+        volume = made
+    log.info(f"created the volume {volume.describe()}. gpuhop never deletes it")
+    return volume
+
+
+def _find_soon(provider: Provider, find: Callable[[], list[Found]]) -> Found | None:
+    """Look for what an unanswered request may have made, which can take a while to be listed."""
+    found = wait_until(find, provider.timeout / 2, 0.5, longest=provider.timeout)
+    return found[0] if found else None
+
+
+def _end_if_it_comes(provider: Provider, name: str) -> bool:
+    """Wait for the instance of a request that was interrupted. Tell whether it came, and has been ended."""
+    log.info(f"{provider.title} has been asked for a pod already; waiting for it, in order to end it")
+    is_ended = False
+    try:
+        with contextlib.suppress(GpuhopError):
+            if instance := _find_soon(provider, lambda: named(provider, name)):
+                provider.terminate(instance.id)
+                is_ended = True
+    finally:
+        if not is_ended:
+            log.warning(
+                f"the pod {name} may yet start, and bill. It ends itself when it is given no job, and the "
+                "next gpuhop command ends it too: gpuhop ls"
+            )
+    return is_ended
+
+
+def _boot(provider: Provider, request: InstanceRequest, offer: Offer) -> Boot:
+    now, boot_time = time.time() + provider.clock_skew(), ssh.boot_time(provider.target)
+    config = watchdog.Config(
+        control_folder=control_folder(request.name),
+        markers=request.markers,
+        deadline=now + paid_seconds(provider, request.budget, offer.rate, provider.disk_gb(offer)),
+        give_up=now + boot_time,
+        seconds_to_get_a_job=min(boot_time, _SECONDS_TO_GET_A_JOB),
+        steps=provider.self_terminate_steps(),
+    )
+    env = {
+        "PUBLIC_KEY": ssh.public_key(),
+        watchdog.CONFIG_VARIABLE: json.dumps(config._asdict()),
+        watchdog.CODE_VARIABLE: base64.b64encode(zlib.compress(files.read_bytes(watchdog.__file__))).decode(),
+    }
+    return Boot(_BOOT + provider.self_terminate_script(), env)

@@ -1,0 +1,68 @@
+"""Pass a copy's messages from one machine to another, holding one at a time. `host/copying.py` has the messages."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from ...remote.system import wire
+from ...remote.system.errors import GpuhopError
+from ...remote.transfer import protocol
+from ...transport import Stream, Unreachable
+
+
+class Line:
+    """A stream whose faults name the place that it leads to."""
+
+    def __init__(self, place: str, stream: Stream) -> None:
+        self._place = place
+        self._stream = stream
+
+    def read(self) -> Any:
+        try:
+            message = wire.read(self._stream.reader)
+        except (EOFError, OSError, ValueError):
+            raise self._cut() from None
+        if isinstance(message, wire.Failure):
+            raise GpuhopError(f"{self._place}: {message.message}" if self._place else message.message)
+        return message
+
+    def write(self, message: object) -> None:
+        try:
+            wire.write(self._stream.writer, message)
+        except OSError:
+            self.read()  # It may have said why it stopped listening.
+            raise self._cut() from None
+
+    def close(self) -> None:
+        self._stream.close()
+        for half in (self._stream.writer, self._stream.reader):
+            with contextlib.suppress(OSError):
+                half.close()
+
+    def part(self) -> None:
+        """Let the other end go, after its last message."""
+        with contextlib.suppress(OSError):
+            wire.write(self._stream.writer, protocol.Ready())
+
+    def _cut(self) -> Unreachable:
+        said = self._stream.close()
+        return Unreachable(f"the connection to {self._place or 'this machine'} ended{': ' * bool(said)}{said}")
+
+
+def relay(sender: Line, receiver: Line, observe: Callable[[object], None]) -> None:
+    """Pass messages between the two ends until the copy is done. `observe` sees those of both."""
+    sender.write(protocol.Ready())
+    while True:
+        message = sender.read()
+        if isinstance(message, protocol.Listing | protocol.Contents | protocol.End):
+            receiver.write(message)
+        observe(message)
+        if isinstance(message, protocol.Listing):
+            wanted = receiver.read()
+            observe(wanted)
+            sender.write(wanted)
+        elif isinstance(message, protocol.End):
+            sender.part()
+            observe(receiver.read())
+            receiver.part()
+            return

@@ -1,0 +1,94 @@
+"""These functions plan and submit the tasks of a job that did not succeed."""
+
+from collections.abc import Sequence
+
+from ...model.options import OPTIONS, Options, check_capabilities, to_settings
+from ...model.status import Status, unknown
+from ...remote.jobdir import paths, submissions
+from ...remote.jobdir.journal import SUCCEEDED
+from ...remote.jobdir.spec import Submission, unknown_to_runner
+from ...remote.system.errors import GpuhopError
+from .. import launch, records, stages
+from ..handle import JobHandle
+from ..plan import PlannedStage, Warn, plan_stages, read_secrets
+
+_NOT_SETTINGS = {"detach", "yes", "json"}
+
+
+def plan_resume(
+    handle: JobHandle, flags: Options, only: Sequence[int], force: bool, warn: Warn
+) -> list[PlannedStage] | None:
+    """Check and plan a resume, with the flags as changes to the job's settings. Return None if nothing is left."""
+    record = handle.record
+    for task in only:
+        handle.check_task(task)
+    if misfits := [name for name in flags if record.kind not in OPTIONS[name].commands]:
+        raise GpuhopError(f"--{misfits[0]} is not an option of `{record.kind}`, which started job {record.id}")
+    check_capabilities(flags, handle.backend.kind.capabilities, record.target.name)
+    status = handle.status()
+    if status.needs_submit and not flags.keys() - _NOT_SETTINGS and not only:
+        return handle.plan_next(status, warn)
+    _check_is_over(status, force)
+    if status.state == "succeeded" and not only:
+        return None
+    if record.kind == "run" and not _has_lost_only_its_result(handle, status):
+        only = [0]  # Even if it exited 0, which the scheduler may have overruled.
+    settings = to_settings(flags, handle.settings(status))._replace(cost_limit=None)
+    if lacking := unknown_to_runner(handle.job, settings):
+        raise GpuhopError(
+            f"job {record.id} keeps the runner of an earlier gpuhop, which lacks --{lacking[0].replace('_', '-')}. "
+            f"Leave that out, or start a new job: gpuhop {record.kind} --from {record.id}"
+        )
+    read_secrets(settings)
+    if settings.check:
+        from . import preflight
+
+        will_prepare = any(each.record.name == stages.PREPARE and each.state != "succeeded" for each in status.stages)
+        preflight.enforce(preflight.of_target(handle.backend, handle.job, will_prepare), settings, warn)
+    submission = Submission(status.submission + 1, settings, sorted(set(only)) or None, _shards(handle, status, only))
+    return plan_stages(record, handle.job, submission, status, warn)
+
+
+def submit_resume(handle: JobHandle, planned: Sequence[PlannedStage], force: bool) -> None:
+    launch.pull_image(planned)
+    handle.record = records.remember(unknown(handle.record, "resumed"))
+    if handle.backend.transport.is_local:
+        from ...remote.jobdir import outputs
+
+        outputs.unlink_fetched(handle.record.folder)
+    for stage in planned:
+        if stage.plan.submission.number == 1:  # This undoes a cancel of the draft.
+            stage.store.call(submissions.rewrite_draft, stage.plan.submission)
+    launch.launch(planned, force)
+
+
+def _shards(handle: JobHandle, status: Status, only: Sequence[int]) -> list[int] | None:
+    """Return the shards that have work left, or None for all."""
+    count = handle.job.shards
+    if count == 1:
+        return None
+    if only:
+        return sorted({task % count for task in only})
+    unfinished = {task % count for task, state in enumerate(handle.progress.ledger.states) if state != SUCCEEDED}
+    lost = {shard for shard, state in enumerate(status.shards) if state == "lost"}
+    return sorted(unfinished | lost) or None
+
+
+def _has_lost_only_its_result(handle: JobHandle, status: Status) -> bool:
+    """Tell whether a run's success is in the journal, and no submission since has asked to run it again."""
+    if status.state != "lost" or not status.counted.succeeded:
+        return False
+    later = range(handle.progress.newest_submission + 1, status.submission + 1)
+    return not any(handle.store.document(paths.submission(number)).get("only") for number in later)
+
+
+def _check_is_over(status: Status, force: bool) -> None:
+    job_id = status.record.id
+    if status.is_unreadable or (status.state == "lost" and not status.shards):
+        raise GpuhopError(f"job {job_id} cannot be resumed: {status.reason}")
+    if status.has_ended or (status.needs_submit and not status.rate) or (force and status.is_elsewhere):
+        return
+    if status.state != "unknown":
+        raise GpuhopError(f"job {job_id} is already {status.state}. Try `gpuhop wait {job_id}`, or cancel it first")
+    advice = "If you are sure that it is not, add --force" if status.is_elsewhere else "Try again later"
+    raise GpuhopError(f"job {job_id} may still be running: {status.reason}. {advice}")

@@ -1,0 +1,68 @@
+"""This claims a start of a shard, and runs its coordinator. `remote/main.py` has the arguments."""
+
+import os
+import sys
+from typing import List, Optional
+
+from ... import schedulers
+from ...jobdir import paths, starts
+from ...jobdir.spec import read_job, read_submission
+from ...schedulers.managed_start import BatchStart, ManagedStart
+from ...system.errors import GpuhopError, explain
+from ...system.loop import Loop
+from .coordinator import Coordinator
+
+
+def main(folder: str, number: str, shard: str, *flags: str) -> None:
+    if "--detach" in flags:
+        if os.fork():
+            os._exit(0)
+        os.setsid()
+    try:
+        sys.exit(_run(folder, int(number), int(shard), list(flags)))
+    except GpuhopError as error:
+        sys.exit(str(error))
+    except OSError as error:
+        sys.exit(explain(error, folder))
+
+
+def _run(folder: str, number: int, shard: int, flags: List[str]) -> int:
+    """Run the shard to its end, and return the exit code."""
+    job, submission = read_job(folder), read_submission(folder, number)
+    started_by = "slurm" if "--slurm" in flags else _flag_value(flags, "--scheduler")
+    inside = started_by or _flag_value(flags, "--inside")
+    allocation = schedulers.load(inside).allocation(os.environ) if inside else None
+    managed: Optional[ManagedStart] = None
+    if "--pod" in flags:
+        from ...pod import pod_start
+
+        spec = pod_start.take_spec()
+        submission = submission._replace(settings=pod_start.fit(spec, job, submission.settings))
+        start = pod_start.claim(spec)
+        managed = pod_start.PodStart(start, submission.settings, spec)
+    elif started_by:
+        title = schedulers.load(started_by).title
+        if allocation is None:
+            raise GpuhopError(f"this script must be started by {title}. To submit it again: gpuhop resume {job.id}")
+        # A scheduler starts a job again only once it has ended, and the client resumes one only after that.
+        start = starts.claim(folder, shard, number, former_is_dead=True)
+        managed = BatchStart(start, submission.settings, title, allocation)
+    else:
+        start = starts.claim(folder, shard, number, former_is_dead="--former-is-dead" in flags)
+
+    # Whoever started us reads errors from our output, until it is closed to say that the job has settled.
+    starter = [os.dup(1)]
+    log = os.open(f"{folder}/{paths.runner_log(start.name)}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+
+    def settled() -> None:
+        while starter:
+            os.close(starter.pop())
+
+    result = Coordinator(Loop(), start, job, submission, managed, allocation).run(settled)
+    return managed.leave(result) if managed else 0
+
+
+def _flag_value(flags: List[str], name: str) -> Optional[str]:
+    return next((flag.partition("=")[2] for flag in flags if flag.startswith(f"{name}=")), None)

@@ -1,0 +1,205 @@
+"""A coordinator and its agents share no state, and exchange only these messages.
+
+Both always come from one `runner.pyz`, so the messages may change freely between releases.
+"""
+
+from typing import Dict, List, NamedTuple, Optional, Sequence, Union
+
+from ..checks.findings import Finding
+from ..containers.runtime_commands import Container
+from ..gpus.pool import Pool
+from ..jobdir.inspection import NodeInspection
+from ..jobdir.spec import Job, Settings
+from ..system.causes import Cause
+from ..system.errors import GpuhopError, as_job_error
+from ..system.files import Json
+
+HEARTBEAT_SECONDS = 2.0
+
+# From the coordinator to an agent.
+
+
+class AgentConfig(NamedTuple):
+    """This is the first message. It gives the agent its job and its node."""
+
+    folder: str
+    start: str
+    tasks: int  # How many the start has to run.
+    job: Job  # Without its tasks.
+    settings: Settings
+    env: Dict[str, str]
+    pool: Optional[Pool]  # The host's GPUs, for an agent in a container.
+    scheduler: Optional[str]  # That of the allocation, if the job is in one.
+    allocation_id: str
+    attach_by_port: bool
+    node: int = 0
+    node_name: str = ""
+    task_container: Optional[Container] = None  # In an image with no Python, each task gets a container of its own.
+    launch_prefix: Sequence[str] = ()  # What starts such a container, where the scheduler must.
+
+
+class RunTask(NamedTuple):
+    """Start this command on this slot."""
+
+    slot: int
+    task: int
+    argv: List[str]
+    env: Dict[str, str]
+    log: str
+    cores: Optional[int] = None
+
+
+class PrepareRanks(NamedTuple):
+    """Leave each rank's variables and cores for the shim that `srun` will start."""
+
+    argv: List[str]
+    env: Dict[str, str]
+    attempt: int
+
+
+class StopTask(NamedTuple):
+    """Stop the task on this slot. With `code`, it has only held the slot for a shell, and ends as that did."""
+
+    slot: int
+    code: Optional[int] = None
+
+
+class Inspect(NamedTuple):
+    """Say what the GPUs and the Python processes are doing."""
+
+
+class ReleaseDevices(NamedTuple):
+    """Give up these idle devices, and look for no more."""
+
+    devices: List[int]
+
+
+class Close(NamedTuple):
+    """Stop all that runs, and clean up."""
+
+    is_early: bool  # Whether tasks are left.
+    was_signalled: bool  # Whether a scheduler has sent TERM.
+    signal: Optional[str] = None  # What tasks get first. By default that is TERM, or after a signal --save-signal.
+
+
+class Exit(NamedTuple):
+    """The coordinator has heard `Closed`, so the agent's process may end."""
+
+
+# From an agent to the coordinator.
+
+
+class Waiting(NamedTuple):
+    """The agent has no GPUs yet."""
+
+    reason: str
+
+
+class Granted(NamedTuple):
+    """The agent has its GPUs, and goes on to --setup."""
+
+    slots: int
+    slot_is_core: bool
+
+
+class SlotInfo(NamedTuple):
+    slot: int
+    device: int
+    label: str
+    has_gpu: bool
+
+
+class SlotsReady(NamedTuple):
+    """These slots can take tasks."""
+
+    slots: List[SlotInfo]
+    port: int  # A free one, for a task that runs on several nodes.
+
+
+class EnvironmentProbed(NamedTuple):
+    """This is what `payloads/probe.py` saw in the job's own Python, to be stored as it is."""
+
+    document: Json
+
+
+class Checked(NamedTuple):
+    """The checks on the node have found these."""
+
+    findings: List[Finding]
+
+
+class Inspected(NamedTuple):
+    """This is the answer to `Inspect`."""
+
+    inspection: NodeInspection
+
+
+class GpuSample(NamedTuple):
+    """This is one GPU's use. None stands for what the driver does not tell."""
+
+    label: str
+    percent: Optional[int]
+    megabytes: Optional[int]
+    capacity: Optional[int]
+    tasks: int
+
+
+class UsageSample(NamedTuple):
+    """This is the use of a node's GPUs, for `usage.jsonl`, --smoke and --idle-stop."""
+
+    gpus: List[GpuSample]
+    is_busy: Optional[bool]  # None where the driver will not tell.
+    is_held: bool  # Whether a program has a GPU open.
+    seconds: float  # Since the last sample.
+
+
+class ShellEnded(NamedTuple):
+    """The shell that started the job has ended."""
+
+    code: int
+
+
+class Alive(NamedTuple):
+    """This is a heartbeat. Without it, the node is given up."""
+
+
+class Signalled(NamedTuple):
+    """The scheduler has signalled the agent."""
+
+
+class RanksReady(NamedTuple):
+    """This is the answer to `PrepareRanks`."""
+
+
+class TaskEnded(NamedTuple):
+    """A task's whole process group is gone."""
+
+    slot: int
+    outcome: str
+    code: Optional[int]
+    seconds: float
+
+
+class Notice(NamedTuple):
+    """This text is for the user."""
+
+    text: str
+
+
+class Failed(NamedTuple):
+    """A fault on the node ends the job."""
+
+    reason: str
+    cause: Optional[Cause] = None
+
+
+class Closed(NamedTuple):
+    """The agent has ended. The coordinator makes this itself for one that has died, or has been given up."""
+
+    code: int = 0
+    reason: Optional[str] = None  # Why it was given up.
+
+
+def failed(error: Union[GpuhopError, OSError], where: str = "") -> Failed:
+    found = as_job_error(error, where)
+    return Failed(str(found), found.cause)

@@ -1,0 +1,16 @@
+"""These records say what `target add` has found out about a scheduler."""
+
+from typing import Mapping, NamedTuple, Sequence
+
+
+class Partition(NamedTuple):
+    name: str
+    default: bool
+    time: str  # The longest that a job may ask for, in the scheduler's own format.
+    gpus: Sequence[str]
+
+
+class Site(NamedTuple):
+    partitions: Sequence[Partition] = ()
+    accounts: Sequence[str] = ()
+    settings: Mapping[str, str] = {}  # The settings of a target that suit the site.

@@ -1,0 +1,23 @@
+"""These variables tell torchrun, and scripts that read them, where a task's ranks meet."""
+
+from typing import Mapping
+
+from .spawn import Environment
+
+
+def rendezvous(address: str, port: str, nodes: int, node: int) -> Environment:
+    """torchrun reads PET_* as defaults for its options."""
+    return {
+        "MASTER_ADDR": address,
+        "MASTER_PORT": port,
+        "PET_MASTER_ADDR": address,
+        "PET_MASTER_PORT": port,
+        "PET_NNODES": str(nodes),
+        "PET_NODE_RANK": str(node),
+    }
+
+
+def chosen_by_user(env: Mapping[str, str]) -> Environment:
+    """Those of the variables above that `-e` sets. The user's values win."""
+    chosen = {name: value for name, value in env.items() if name.startswith(("MASTER_", "PET_"))}
+    return {**{f"PET_{name}": value for name, value in chosen.items() if name.startswith("MASTER_")}, **chosen}

@@ -1,0 +1,30 @@
+"""This puts a diagnosis into lines, for `why` and for the summary at a job's end."""
+
+from ..features.why import cudnn, root_cause
+from ..remote.system import formatting
+from ..remote.system.files import Json
+from . import output
+
+_GROUPS_SHOWN = 10
+
+
+def describe(found: Json, with_evidence: bool = True) -> list[str]:
+    rows = []
+    for group in found.get("groups", [found])[:_GROUPS_SHOWN]:
+        tasks = group.get("tasks")
+        which = f"{formatting.count(len(tasks), 'task')} ({root_cause.spans(tasks)}): " if tasks else ""
+        rows.append(f"{which}{group['summary']} [{group['cause']}]")
+        rows += [f"  {each['line'] or '':>6} | {each['text']}" for each in group["evidence"] if with_evidence]
+        rows += [f"  Fix: {group['fix']}"] * (
+            group["cause"] != "none" or group["fix"] != root_cause.of_cause("none").fix
+        )
+    if len(found.get("groups", [])) > _GROUPS_SHOWN:
+        rows.append(f"and {len(found['groups']) - _GROUPS_SHOWN} more causes, which --json lists")
+    read = sum(len(group["tasks"]) for group in found.get("groups", []))
+    if read < found.get("failed", 0):
+        rows.append(f"That is a sample of {read:,} of the {found['failed']:,} tasks that failed")
+    for gpu in found.get("gpus", []):
+        use = "nvidia-smi does not say" if gpu["percent"] is None else f"{gpu['percent']}% busy, {gpu['megabytes']} MB"
+        rows.append(f"{gpu['node']} GPU {gpu['gpu']}: {use}".strip())
+    rows += found.get("stacks", []) + (cudnn.describe(found["cudnn"]) if "cudnn" in found else [])
+    return [output.plain(row) for row in rows]

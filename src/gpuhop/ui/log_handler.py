@@ -1,0 +1,24 @@
+"""This handler prints what the layers below log, as gpuhop's other messages are printed."""
+
+import logging
+
+from ..model.log import log
+from . import output
+
+_PREFIXES = {logging.WARNING: "warning: ", logging.ERROR: "error: ", logging.CRITICAL: "WARNING: "}
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        output.say(_PREFIXES.get(record.levelno, "") + record.getMessage())
+
+
+_HANDLER = _Handler()
+
+
+def install() -> None:
+    """Have messages printed once, whatever the user's program has done to the logging config."""
+    log.addHandler(_HANDLER)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    log.disabled = False
