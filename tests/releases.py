@@ -16,7 +16,7 @@ def install(commit, folder):
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     command = folder / "gpuhop"
     command.write_text(
-        f"#!{sys.executable}\nimport sys\nsys.path[0] = {str(folder / 'src')!r}\nfrom gpuhop.cli import main\nmain()\n"
+        f"#!{sys.executable}\nimport os, sys\nsys.path[0] = os.environ['PYTHONPATH'] = {str(folder / 'src')!r}\nfrom gpuhop.cli import main\nmain()\n"
     )
     command.chmod(0o755)
     return folder

@@ -92,7 +92,7 @@ def test_watching_through_a_pipe_and_mistakes(hop):
 )
 def test_slurms_nodes(gres, used, state, expected):
     (node,) = slurm_capacity.parse_nodes([["n", "p*", "up", "1/7/0/8", gres, used, state]]).values()
-    assert counts(node["gpus"]) == expected
+    assert counts(each._asdict() for each in node.gpus) == expected
 
 
 def test_slurms_host_lists():

@@ -9,7 +9,7 @@ import pytest
 
 from gpuhop.features.copy.relay import Line
 from gpuhop.remote.system.errors import GpuhopError
-from gpuhop.remote.transfer import receive, send
+from gpuhop.remote.transfer import protocol, receive, send
 from gpuhop.remote.transfer.protocol import CHUNK_BYTES, DROPPED
 from gpuhop.transport.local import LocalTransport
 from harness import Terminal, until
@@ -65,7 +65,7 @@ def test_where_it_lands_both_times(hop, source, destination, landed):
 def test_a_cut_copy_goes_on_unless_the_source_is_another(hop, is_rewritten):
     data, out = os.urandom(1_000_000), hop.cwd / "out"
     cut = offered(out, ("f", "/big", len(data), 0, 0o644))
-    cut.write({"pieces": [(1, 0, 300_000, None)], "data": data[:300_000]})
+    cut.write(protocol.Contents([(1, 0, 300_000, None)], data[:300_000], 0))
     until(lambda: [part.stat().st_size for part in parts_in(out)] == [300_000])
     cut.close()
     source = hop.write("big", data[::-1] if is_rewritten else data)
@@ -77,9 +77,9 @@ def test_a_file_that_changes_while_it_is_read_is_left_out(tmp_path):
     (tmp_path / "log").write_bytes(bytes(8 << 20))
     line = Line("", LocalTransport("/", None).stream(send.send, str(tmp_path / "log"), False, False))
     line.read()
-    line.write({})
+    line.write(protocol.Ready())
     line.read()
-    line.write({"wants": [(0, None, 0, None)]})
+    line.write(protocol.Wanted([(0, None, 0, None)], []))
     messages = [line.read()]
     with (tmp_path / "log").open("ab") as file:
         file.write(b"more")
@@ -142,21 +142,21 @@ def test_a_terminal_gets_a_bar(hop):
 
 def offered(folder, *entries):
     """A receiver that has been offered these."""
-    source = {"path": "/nowhere", "real": "/nowhere", "identity": []}
+    source = protocol.Source("/nowhere", "/nowhere", True, [])
     line = Line("", LocalTransport("/", None).stream(receive.receive, str(folder), False, source, False))
     line.read()
-    line.write({"name": "", "merges": True})
+    line.write(protocol.Landing("", merges=True, marks=False))
     line.read()
-    line.write({"offer": [("d", "", 0, 0, 0o755), *entries]})
+    line.write(protocol.Listing([("d", "", 0, 0, 0o755), *entries]))
     line.read()
     return line
 
 
 def test_damage_on_the_way_is_caught(tmp_path):
     line = offered(tmp_path, ("f", "/f", 4, 0, 0o644))
-    line.write({"pieces": [(1, 0, 4, (hashlib.sha256(b"good").hexdigest(), 0, 0o644))], "data": b"g00d"})
-    line.write({"end": True})
-    assert "checksum" in line.read()["missed"][0][1]
+    line.write(protocol.Contents([(1, 0, 4, (hashlib.sha256(b"good").hexdigest(), 0, 0o644))], b"g00d", 0))
+    line.write(protocol.End())
+    assert "checksum" in line.read().missed[0][1]
     assert os.listdir(tmp_path) == []
 
 
@@ -164,13 +164,13 @@ def test_a_later_copy_takes_a_part_from_one_that_hangs(tmp_path):
     data = os.urandom(2 * CHUNK_BYTES)
     entry, ending = ("f", "/f", len(data), 0, 0o644), (hashlib.sha256(data).hexdigest(), 0, 0o644)
     hanging = offered(tmp_path, entry)
-    hanging.write({"pieces": [(1, 0, CHUNK_BYTES, None)], "data": data[:CHUNK_BYTES]})
+    hanging.write(protocol.Contents([(1, 0, CHUNK_BYTES, None)], data[:CHUNK_BYTES], 0))
     until(lambda: [part.stat().st_size for part in parts_in(tmp_path)] == [CHUNK_BYTES])
     later = offered(tmp_path, entry)
     for line, rest, copied in [(later, data[CHUNK_BYTES:], 1), (hanging, bytes(CHUNK_BYTES), 0)]:
-        line.write({"pieces": [(1, CHUNK_BYTES, CHUNK_BYTES, ending)], "data": rest})
-        line.write({"end": True})
-        assert line.read()["copied"] == copied
+        line.write(protocol.Contents([(1, CHUNK_BYTES, CHUNK_BYTES, ending)], rest, 0))
+        line.write(protocol.End())
+        assert line.read().copied == copied
     assert (tmp_path / "f").read_bytes() == data
 
 

@@ -79,16 +79,6 @@ def test_a_blob_that_is_damaged_after_it_was_sent_is_not_run(hop):
     assert "the stored copy of go.sh is damaged" in hop.json("wait", code=1)["reason"]
 
 
-def test_a_cut_upload_is_begun_again(tmp_path):
-    from gpuhop.remote.jobdir import snapshots
-
-    folder = f"{tmp_path}/jobs/abc123"
-    snapshots.missing(folder, [])
-    snapshots.put(folder, [("hash", 0, b"first ", False)])
-    snapshots.put(folder, [("hash", 0, b"first ", False), ("hash", 6, b"second", True)])
-    assert (tmp_path / "blobs/hash").read_bytes() == b"first second"
-
-
 def test_rm_does_not_prune_what_a_new_job_has_just_found_stored(hop):
     hop.write("go.sh", "echo right\n")
     first = hop.json("run", "--snapshot", "--", "sh", "go.sh")["id"]

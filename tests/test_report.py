@@ -22,6 +22,7 @@ from gpuhop.remote.jobdir.journal import TaskStatus
 from gpuhop.remote.jobdir.spec import Job, Settings
 from gpuhop.remote.pod import log_stream
 from gpuhop.remote.runner.coordinator.usage_log import UsageLog
+from gpuhop.remote.runner.messages import GpuSample, UsageSample
 from harness import STANDINS, card, is_alive, until
 
 HOSTILE = ["</script><img src=x onerror=alert(1)>", '"><svg onload=alert(2)>', "<!--<script>", "=1+1", "&amp;"]
@@ -96,13 +97,13 @@ def test_a_huge_log_is_read_in_part_and_says_so(tmp_path):
         log.truncate(20 << 30)  # A hole, which takes no room.
         log.write(b"\rloss=2\rloss=3")
     (found,) = metrics.last_values(str(tmp_path), [(0, 0)], 1 << 20)
-    assert (found["metrics"], found["is_partial"]) == ({"first": 1, "loss": 3}, True)
+    assert (found.metrics, found.is_partial) == ({"first": 1, "loss": 3}, True)
 
 
 def test_a_line_that_is_cut_gives_no_metric_and_curves_are_thinned(tmp_path):
     write_task(tmp_path, b"".join(b"step=%d val_loss=12345\n" % n for n in range(5000)))
     for most in range(400, 430):
-        assert metrics.last_values(str(tmp_path), [(0, 0)], most)[0]["metrics"] == {"step": 4999, "val_loss": 12345}
+        assert metrics.last_values(str(tmp_path), [(0, 0)], most)[0].metrics == {"step": 4999, "val_loss": 12345}
     points = metrics.histories(str(tmp_path), 0, 0, ["val_loss"], None)["val_loss"]
     assert (100 < len(points) <= 201, points[0][2], points[-1][2]) == (True, ("step", 0), ("step", 4999))
 
@@ -120,7 +121,7 @@ def test_a_line_that_is_cut_gives_no_metric_and_curves_are_thinned(tmp_path):
 def test_metrics_json_has_the_last_word(tmp_path, content, expected, is_faulty):
     write_task(tmp_path, b"loss=1\n", content)
     (found,) = metrics.last_values(str(tmp_path), [(0, 0)], None)
-    assert (found["metrics"], bool(found["fault"])) == (expected, is_faulty)
+    assert (found.metrics, bool(found.fault)) == (expected, is_faulty)
 
 
 def test_a_sweeps_table_and_page_show_its_best_parameters(hop):
@@ -199,9 +200,9 @@ def test_a_timeline_of_many_tasks_is_small_and_keeps_a_failure():
 def assess(tmp_path, cards, samples=5, cost=None, kind="sweep", **options):
     """Each card is its percent, megabytes and tasks."""
     log = UsageLog(str(tmp_path / "usage.jsonl"))
-    rows = [[str(n), percent, megabytes, 80_000, tasks] for n, (percent, megabytes, tasks) in enumerate(cards)]
+    rows = [GpuSample(str(n), percent, megabytes, 80_000, tasks) for n, (percent, megabytes, tasks) in enumerate(cards)]
     for _ in range(samples):
-        log.add("", {"seconds": 10.0, "cards": rows})
+        log.add("", UsageSample(rows, is_busy=None, is_held=False, seconds=10.0))
     log.close()
     readings = usage.parse(map(json.loads, (tmp_path / "usage.jsonl").read_text().splitlines()), "0.1", "")
     return usage.assess(readings, ["0.1"], Job("id", "n", kind, 0, 100, {}, "."), Settings(**options), cost)
@@ -248,13 +249,13 @@ def test_a_job_says_which_gpus_did_nothing(hop):
     wait_for_samples(hop, 3)
     folder = str(hop.job_folders()[0])
     writer = log_stream.LogStreamWriter(folder, 0, {})
-    assert "starts/0.1/usage.jsonl" in [piece.path for piece in writer.pieces()]
+    assert "starts/0.1/usage.jsonl" in [piece.path for piece in writer.chunks()]
     hop.write("go", "")
     said = hop("wait").stderr
     assert re.search(r"Its 4 GPUs were \d\d?% busy, with at most 3.9 of 80 GB in use\n", said)
     assert "3 of 4 GPUs did nothing (GPU 1, GPU 2, GPU 3). Ask for -g 1" in said
     assert re.search(r"gpus: +\d+% busy", hop("status").stdout)
-    (again,) = (piece for piece in writer.pieces() if "usage" in piece.path)  # In case the pod's log was rotated.
+    (again,) = (piece for piece in writer.chunks() if "usage" in piece.path)  # In case the pod's log was rotated.
     assert (again.at, again.data) == (0, Path(folder, again.path).read_bytes())
 
 

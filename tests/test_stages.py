@@ -143,7 +143,7 @@ def test_idle_stop_ends_a_job_that_does_neither(hop):
     ("options", "words"),
     [
         (["--max-cost", "5"], "charges nothing"),
-        (["-g", "0.5"], "cannot honour -g 0.5"),
+        (["-g", "0.5"], "does not support -g 0.5"),
         (["--smoke-env", "A=1"], "needs --smoke"),
         (["--prepare-again"], "needs --prepare"),
         (["--smoke", "1m", "--smoke-until", "("], "not a regular expression"),

@@ -213,7 +213,7 @@ def test_refusals_and_target_check(pods):
     assert "need storage that lasts" in hop.refused("run", "--prepare", "x", "--data", "d", "--", "true")
     assert "needs KAI or Run:ai" in hop.refused("run", "-g", "0.5", "--", "true")
     assert "NVIDIA-H100-80GB-HBM3" in hop.refused("run", "-g", "a100:1", "--", "true")
-    assert "cannot honour --partition" in hop.refused("run", "--partition", "gpu", "--", "true")
+    assert "does not support --partition" in hop.refused("run", "--partition", "gpu", "--", "true")
     assert "is invalid" in hop.refused("run", "--patch", '{"spec": {"parallelism": -1}}', "--", "true")
     assert pods.get("jobs,secrets") == []
     hop("target", "add", "k", "--kind", "kubernetes", "--namespace", pods.name, "--node-selector", "a=b")

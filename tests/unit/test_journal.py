@@ -41,9 +41,9 @@ def test_nonsense_never_breaks_the_counts(chunks):
     ledger = Ledger(3)
     ledger.replay(chunks)
     counts = ledger.counts()
-    assert counts["succeeded"] == len(list(ledger.tasks_in(SUCCEEDED)))
-    assert counts["running"] == len(ledger.running)
-    assert min(counts.values()) >= 0
+    assert counts.succeeded == len(list(ledger.tasks_in(SUCCEEDED)))
+    assert counts.running == len(ledger.running)
+    assert min(counts) >= 0
 
 
 def test_a_newer_journal_is_refused():

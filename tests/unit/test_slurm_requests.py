@@ -78,7 +78,7 @@ def test_requests(site, settings, expected):
         ({}, {"sbatch": ["--comment=a\n#SBATCH -N9"]}, "line break"),
         ({}, {"sbatch": ["exclusive"]}, "not an sbatch flag"),
         ({"sbatch_args": ["--reservation=a"]}, {"sbatch": ["--reservation=b"]}, "twice"),
-        ({"mem_request": "none"}, {"mem": GIGABYTE}, "cannot be honoured"),
+        ({"mem_request": "none"}, {"mem": GIGABYTE}, "is not supported"),
         ({"gpu_request": "none"}, {"gpus": 1, "gpu_type": "h100"}, "partition chooses"),
     ],
 )

@@ -23,7 +23,7 @@ _COMMANDS = {
     "wait": ("logs", "Wait for a job to end, and exit with its code."),
     "cancel": ("cancel", "Stop jobs."),
     "resume": ("run", "Run the tasks of a job that did not succeed."),
-    "fetch": ("fetch", "Bring a job's files home."),
+    "fetch": ("fetch", "Download a job's files."),
     "rm": ("cancel", "Delete jobs that have ended, with their logs and outputs."),
     "check": ("check", "Look for faults in data, code and environment."),
     "why": ("why", "Say why a job failed, waits or has gone quiet."),
@@ -33,10 +33,10 @@ _COMMANDS = {
     "report": ("report", "Table a sweep's parameters and metrics, or make a page of them."),
     "target": ("target", "Add, list, check and remove the places where jobs run."),
     "gpus": ("gpus", "Show free GPUs, queues and prices on every target."),
-    "forward": ("forward", "Bring a job's ports to this machine."),
+    "forward": ("forward", "Forward a job's ports to this machine."),
     "cp": ("cp", "Copy files to, from or between targets."),
     "image": ("image", "Build a container image for a target."),
-    "repo": ("repo", "Check, mend and update the git repository."),
+    "repo": ("repo", "Check, fix and update the git repository."),
     "completion": ("completion", "Print the script that sets up shell completion."),
 }
 

@@ -2,6 +2,7 @@
 
 import codecs
 import itertools
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -10,12 +11,6 @@ from typing import IO
 from ..remote.system.errors import GpuhopError
 
 _CHUNK_BYTES = 1 << 18
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def label(path: str) -> str:
@@ -57,41 +52,31 @@ def _clean(file: IO[bytes], path: str) -> Iterator[bytes]:
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise GpuhopError(f"{label(path)} is a workbook or an archive. Save it as CSV or plain text")
     chunks: Iterator[bytes] = itertools.chain([head], iter(lambda: file.read(_CHUNK_BYTES), b""))
-    if encoding := _wide_encoding(head):
+    encoding = json.detect_encoding(head)  # It tells UTF-8 from UTF-16 and UTF-32 in any text, by the first bytes.
+    if not encoding.startswith("utf-8"):
         chunks = (text.encode() for text in codecs.iterdecode(chunks, encoding))
     held = b""
     old_mac = None
     for chunk in chunks:
         if b"\0" in chunk:
-            raise GpuhopError(f"{label(path)} is not a text file: it holds NUL bytes")
+            raise GpuhopError(f"{label(path)} is not a text file: it holds NUL bytes. Save it as UTF-8")
         if old_mac is None:
             old_mac = b"\n" not in chunk.rstrip(b"\n") and b"\r" in chunk.rstrip(b"\r\n")
         # Only whole lines go on, so that no line end or BOM is split between two chunks.
         lines, end, held = (held + chunk).rpartition(b"\r" if old_mac else b"\n")
         if len(held) > 64 * _CHUNK_BYTES:
             raise GpuhopError(f"{label(path)} has a line that is too long for the system to run")
-        yield _mend(lines + end, old_mac)
+        yield _normalise(lines + end, old_mac)
     if held.strip(b"\x1a"):
-        yield _mend(held.rstrip(b"\x1a") + b"\n", bool(old_mac))
+        yield _normalise(held.rstrip(b"\x1a") + b"\n", bool(old_mac))
 
 
-def _mend(lines: bytes, old_mac: bool) -> bytes:
+def _normalise(lines: bytes, old_mac: bool) -> bytes:
     while b"\r\n" in lines:
         lines = lines.replace(b"\r\n", b"\n")
     if old_mac:
         lines = lines.replace(b"\r", b"\n")
     return lines.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0:512:2], head[1:512:2]
-    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if zeros.count(0) > len(zeros) / 2 and letters.count(0) < len(letters) / 10:
-            return encoding
-    return None
 
 
 def _similar_file(path: str) -> str:

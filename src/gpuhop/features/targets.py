@@ -128,7 +128,7 @@ def _of_host(backend: Backend) -> list[HealthCheck]:
     ]
     if setup and not backend.kind.runs_pods:
         health_checks.append(
-            HealthCheck("setup", lambda: call(discovery.check_setup, setup), "Mend the target's `setup`")
+            HealthCheck("setup", lambda: call(discovery.check_setup, setup), "Fix the target's `setup`")
         )
     if runtime := settings.get("container"):
         fix = "Set `container` to a runtime that is there, or load it in `setup`"

@@ -1,4 +1,4 @@
-"""Bring a job's files home."""
+"""Download a job's files."""
 
 import itertools
 import os

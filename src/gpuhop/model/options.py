@@ -102,7 +102,7 @@ OPTIONS = {option.name: option for option in (
     Option("in-place", START, "Run in --workdir on the target, and send no snapshot."),
     Option("task-dirs", SWEEP, "Give each task its own copy of the project."),
     Option("data", START, "An input that a snapshot links to instead of copying.", "PATH", repeats=True),
-    Option("keep", START, "What to bring home, into gpuhop-out/JOB.", "GLOB", parsers.pattern, repeats=True),
+    Option("keep", START, "What to download, into gpuhop-out/JOB.", "GLOB", parsers.pattern, repeats=True),
     Option("from", START, "Start from a copy of this job's outputs.", "JOB"),
     Option("unfinished", SWEEP, "With --from, run just the tasks that did not succeed there."),
     Option("allow", ALWAYS, "Go ahead in spite of a check's findings of this code.", "CODE", parsers.one_of(*CODES),
@@ -114,7 +114,7 @@ OPTIONS = {option.name: option for option in (
     Option("profile-window", BATCH_LIMIT, "What to record: steps, as 100..104, or time, as 30s..35s. The default is "
            "5..9.", "FROM..TO", parsers.window),
     Option("profile-stacks", BATCH_LIMIT, "Record Python's calls too, which slows the recorded steps."),
-    Option("port", SERVING, "Bring this port of the job to this machine.", "[LOCAL:]PORT", parsers.port, repeats=True),
+    Option("port", SERVING, "Forward this port of the job to this machine.", "[LOCAL:]PORT", parsers.port, repeats=True),
     Option("tensorboard", SERVING, "Start TensorBoard on this folder of the job, and print its URL.", "DIR"),
     Option("jupyter", SHELL, "Start JupyterLab beside the GPUs, and print its URL."),
     Option("ssh", SHELL, "Make a host name by which ssh, rsync and VS Code reach the job."),
@@ -227,7 +227,7 @@ def check_capabilities(options: Options, capabilities: Collection[Can], target: 
         why = "has no scheduler, so it " if Can.RESOURCES not in capabilities else ""
         why = "charges nothing, so it " if Can.PAID in refused.values() else why
         raise GpuhopError(
-            f"the target {target} {why}cannot honour {', '.join(refused)}. "
+            f"the target {target} {why}does not support {', '.join(refused)}. "
             "Choose another with --on; in gpuhop.toml, such options go under [on.TARGET]"
         )
 

@@ -65,7 +65,7 @@ class Connection:
         self._config = dict(line.partition(" ")[::2] for line in done.out.splitlines())
         # A connection that the user shares already is used as it is: it may be past a second factor.
         if self._config.get("controlpath", "none") == "none":
-            name = hashlib.sha256(done.stdout).hexdigest()[:16]
+            name = hashlib.sha256(os.fsencode(done.out)).hexdigest()[:16]
             self._path_option = [f"ControlPath={_socket_folder()}/{name}"]
 
     def _log_in(self, may_prompt: bool) -> None:

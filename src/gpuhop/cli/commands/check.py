@@ -65,7 +65,7 @@ def _on(target: Target, typed: list[str], deep: bool, yes: bool) -> list[Finding
         from ...jobs.create import probe_job
 
         if deep and typed:
-            raise GpuhopError(f"--deep cannot be honoured on {target.name}, whose files only a pod can see")
+            raise GpuhopError(f"--deep is not supported on {target.name}, whose files only a pod can see")
         with probe_job.run(target, {"data": typed}, yes, confirm_plan) as (handle, status):
             return handle.findings(status)
     call = backend.transport.call

@@ -17,7 +17,7 @@ from ..arguments import Parsed, job_argument, json_option
 @click.option("--to", metavar="DIR", type=click.Path(file_okay=False), help="The default is gpuhop-out/JOB.")
 @json_option
 def fetch(job: str | None, globs: tuple[str, ...], to: str | None, as_json: bool) -> None:
-    """Bring home the files of JOB that match, also while it runs. With no GLOB, those that it keeps.
+    """Download the files of JOB that match, also while it runs. With no GLOB, those that it keeps.
 
     Exits 1 if a GLOB matches nothing, or a file could not be had whole.
 

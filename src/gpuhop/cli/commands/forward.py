@@ -30,7 +30,7 @@ def node_option(function: Function) -> Function:
 @click.option("--sshd", is_flag=True, hidden=True, help="Be the ProxyCommand of a job's host name.")
 @json_option
 def forward(job: str, ports: tuple[list[int], ...], node: int, sshd: bool, as_json: bool) -> None:
-    """Bring each PORT of JOB to this machine, until the job ends or Ctrl-C. A port that is taken gets a free one.
+    """Forward each PORT of JOB to this machine, until the job ends or Ctrl-C. A port that is taken gets a free one.
 
     With no PORT: the job's own --jupyter, --tensorboard and --port.
 

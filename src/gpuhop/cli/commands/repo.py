@@ -85,7 +85,7 @@ def drop(paths: tuple[str, ...], as_json: bool) -> None:
         output.warn(f"{count(done.lost_signatures, 'commit')} lost a signature, which cannot outlast a change")
 
 
-@repo.command(short_help="Bring a fork up to date.")
+@repo.command(short_help="Update a fork.")
 @click.argument("upstream", default="upstream")
 @click.option("--rebase", is_flag=True, help="Put your commits on top of upstream's, in place of a merge.")
 @json_option

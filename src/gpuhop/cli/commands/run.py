@@ -69,7 +69,7 @@ def sweep(named: str | None, command: tuple[str, ...], **flags: Any) -> None:
     multiple=True,
     help="Run only this task; repeatable.",
 )
-@click.option("--force", is_flag=True, help="Vouch that a former start, on a host that cannot be asked, is dead.")
+@click.option("--force", is_flag=True, help="Confirm that a former start, on a host that cannot be asked, is dead.")
 @job_options("resume")
 def resume(job: str, tasks: tuple[int, ...], force: bool, **flags: Any) -> None:
     """Run the tasks of JOB that did not succeed, with the same id, folder and code.

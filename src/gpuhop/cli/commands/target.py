@@ -45,7 +45,7 @@ def _setting_options(function: Function) -> Function:
     return function
 
 
-@target.command(short_help="Look a machine over, and add it to your config.")
+@target.command(short_help="Inspect a machine, and add it to your config.")
 @click.argument("name")
 @click.argument("address", metavar="[[USER@]HOST]", required=False)
 @click.option(
@@ -57,7 +57,7 @@ def _setting_options(function: Function) -> Function:
 @click.option("-y", "--yes", is_flag=True, help="Replace a target of the same name.")
 @json_option
 def add(name: str, address: str | None, yes: bool, as_json: bool, **flags: Any) -> None:
-    """Look HOST over, show what it offers, and add it to your config. Leave HOST out on a login node itself.
+    """Inspect HOST, show what it offers, and add it to your config. Leave HOST out on a login node itself.
 
     \b
     Examples:
@@ -168,11 +168,11 @@ def list_targets(as_json: bool) -> None:
     output.show(output.table([("NAME", "KIND", "HOST", "ROOT"), *rows]))
 
 
-@target.command(short_help="Prove that jobs can run on a target.")
+@target.command(short_help="Check that jobs can run on a target.")
 @click.argument("names", metavar="[NAME]...", nargs=-1, shell_complete=_complete_name)
 @json_option
 def check(names: tuple[str, ...], as_json: bool) -> None:
-    """Prove each step from login to a writable root, by default for every target. Exits 1 if one fails.
+    """Check each step from login to a writable root, by default for every target. Exits 1 if one fails.
 
     \b
     Example:

@@ -39,7 +39,7 @@ def why(subject: str | None, task: int | None, as_json: bool) -> None:
 def _of_file(path: str) -> Json:
     with open(sys.stdin.fileno() if path == "-" else path, "rb") as file:
         found = root_cause.diagnose(lines.blocks(file))
-    without_job = {"unknown": "Read the log around those lines.", "python-exception": "Mend the code."}
+    without_job = {"unknown": "Read the log around those lines.", "python-exception": "Fix the code."}
     is_usual = found.fix == root_cause.of_cause(found.cause).fix
     return found._replace(fix=without_job.get(found.cause, found.fix) if is_usual else found.fix).to_json("JOB")
 

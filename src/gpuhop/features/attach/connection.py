@@ -40,7 +40,9 @@ class AttachConnection:
         if not (live and point):
             self._expected_since = self._expected_since or time.monotonic()
             if time.monotonic() - self._expected_since > _LATE_FILE_SECONDS:
-                raise GpuhopError(f"job {record.id} runs, but has no way in. An older gpuhop may have submitted it")
+                raise GpuhopError(
+                    f"job {record.id} runs, but cannot be attached to. An older gpuhop may have submitted it"
+                )
             return False
         stream = live.transport.stream(connect.connect, live.path, point.address, live.port_forwarder(point.start))
         try:

@@ -41,7 +41,7 @@ class _Conflict(Exception):
 def sync(git: Git, typed: str, rebase: bool) -> Synced:
     head, branch = git.settled_head(), git.branch()
     if branch is None:
-        raise GpuhopError("HEAD is detached, so there is no branch to bring up to date. Run: git switch BRANCH")
+        raise GpuhopError("HEAD is detached, so there is no branch to update. Run: git switch BRANCH")
     source = upstream.fetch(git, typed)
     count = int(git("rev-list", "--count", f"{head}..{source.commit}"))
     result = Synced(True, branch, source.name, head, head, count, [])

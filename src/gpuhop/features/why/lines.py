@@ -6,6 +6,7 @@ The start and the end are read whole. Of the middle, only the surroundings of er
 import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections import deque
@@ -43,7 +44,7 @@ def blocks(file: IO[bytes]) -> Iterator[bytes]:
             return
         if not block:
             return
-        if is_first and block[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        if is_first and json.detect_encoding(block) == "utf-16":
             decoder = codecs.getincrementaldecoder("utf-16")("replace")
         is_first = False
         yield decoder.decode(block).encode() if decoder else block

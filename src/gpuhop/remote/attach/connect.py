@@ -70,7 +70,7 @@ def connect(
         while greeting.count(b"\n") < 2:
             data = line.read()
             if not data:
-                raise GpuhopError(f"the job cannot be entered: {_said(errors) or 'its door does not answer'}")
+                raise GpuhopError(f"the job cannot be entered: {_said(errors) or 'its attach server does not answer'}")
             greeting += data
         if not greeting.startswith(mux.HELLO):
             raise GpuhopError("the job was submitted by a newer gpuhop. Upgrade this one")

@@ -61,7 +61,7 @@ def check_source(path: str, source: bytes, language: Optional[str], shares_gpus:
                     path,
                     ERROR,
                     "syntax-error",
-                    f"line {fault[0]}: {fault[1].partition('. Did you')[0]}. No Python 3 accepts this, so mend it",
+                    f"line {fault[0]}: {fault[1].partition('. Did you')[0]}. No Python 3 accepts this, so fix it",
                 )
             )
     fixed = _FIXED_GPU.search(source) if language and b"CUDA_VISIBLE_DEVICES" in source else None

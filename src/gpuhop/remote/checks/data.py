@@ -125,7 +125,7 @@ def _file(path: str, name: str, deep: bool, on_other: Optional[OnFile], is_named
                     path,
                     ERROR,
                     "dangling-link",
-                    f"it links to {os.readlink(path)}, which is not there. Mend or delete the link",
+                    f"it links to {os.readlink(path)}, which is not there. Fix or delete the link",
                 )
             ]
         is_gone = isinstance(error, FileNotFoundError)

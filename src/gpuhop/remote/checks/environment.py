@@ -28,7 +28,7 @@ def judge(facts: Json, wants_gpus: bool, must_have_gpus: bool) -> List[Finding]:
     python = f"Python {facts.get('python')} ({facts.get('executable')})"
     found = []
     for path, line, complaint, is_certain in facts.get("syntax", []):
-        what = f"line {line}: {complaint}, for the job's {python}. Mend it, or use another Python"
+        what = f"line {line}: {complaint}, for the job's {python}. Fix it, or use another Python"
         found.append(Finding(path, ERROR if is_certain else WARNING, "syntax-error", what))
     for path, line, module, is_certain in facts.get("missing", []):
         advice = f"Add --setup 'pip install {package_for(module)}', or activate the right environment there"

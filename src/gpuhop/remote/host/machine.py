@@ -36,7 +36,7 @@ def fit(settings: Settings, is_sweep: bool, tasks: int, scheduler_names: Sequenc
     if (settings.nodes or 1) > max(allocated, 1) or (settings.ranks_per_gpu and not allocated):
         have = f"this allocation has {count(allocated, 'node')}" if allocated else "this is no Slurm allocation"
         option = "--ranks-per-gpu" if settings.ranks_per_gpu and not allocated else f"--nodes {settings.nodes}"
-        raise GpuhopError(f"{option} cannot be honoured: {have}. Use --on with a slurm target")
+        raise GpuhopError(f"{option} is not supported: {have}. Use --on with a slurm target")
     nodes = settings.nodes or (allocated if is_sweep else 1)
     if nodes > 1:  # This may be a login node, whose GPUs say nothing of the others'.
         return Fit(f"on {nodes} nodes of this allocation", settings.per_gpu or 1)

@@ -94,7 +94,7 @@ class _Pod:
         if os.path.exists(mark):
             return
         if not os.path.exists(path):
-            raise GpuhopError("no client came to bring the job's code")
+            raise GpuhopError("no client came to upload the job's code")
         archive.unpack(path, self._folder)
         files.write_atomically(f"{self._folder}/{paths.RUNNER}", files.read_bytes(sys.argv[0]))
         parent = read_job(self._folder).parent

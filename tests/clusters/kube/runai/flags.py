@@ -51,7 +51,7 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def not_modelled(text: str) -> None:
-    raise ValueError("the real CLI has this flag, but the stand-in cannot honour it")
+    raise ValueError("the real CLI has this flag, but the stand-in does not support it")
 
 
 # A table maps "long-name" or "long-name s" to what converts the value; `list` is for repeatable strings.

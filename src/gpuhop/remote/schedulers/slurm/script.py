@@ -91,7 +91,7 @@ def _memory(size: int, cpus: int, gpus: Optional[int], style: str) -> Directives
     among = {"mem": 1, "mem-per-cpu": cpus, "mem-per-gpu": gpus}.get(style)
     if not among:
         why = "hands out whole nodes" if style == "none" else "asks for memory by the GPU, and the job has no -g"
-        raise GpuhopError(f"--mem cannot be honoured: this target {why}")
+        raise GpuhopError(f"--mem is not supported: this target {why}")
     megabytes = math.ceil(size / among / (1 << 20))
     return {style: f"{megabytes // 1024}G" if megabytes % 1024 == 0 else f"{megabytes}M"}
 
