@@ -83,11 +83,12 @@ def test_a_file_that_changes_while_it_is_read_is_left_out(tmp_path):
     messages = [line.read()]
     with (tmp_path / "log").open("ab") as file:
         file.write(b"more")
-    while "end" not in messages[-1]:
+    while not isinstance(messages[-1], protocol.End):
         messages.append(line.read())
     line.close()
-    assert {"missed": [["", "it changed while it was read"]]} in messages
-    assert [piece[3][0] for message in messages for piece in message.get("pieces", []) if piece[3]] == [DROPPED]
+    assert protocol.Missed([("", "it changed while it was read")]) in messages
+    pieces = [piece for message in messages if isinstance(message, protocol.Contents) for piece in message.pieces]
+    assert [piece[3][0] for piece in pieces if piece[3]] == [DROPPED]
 
 
 def test_what_is_in_the_way_is_reported_and_no_link_is_written_through(hop):
