@@ -25,7 +25,7 @@ test-py36: $(BIN)/gpuhop .tools/py36/bin/python
 ISOLATED := unshare --net sh -c 'ip link set lo up && ip addr add 127.0.0.2/8 dev lo && exec "$$@"' isolated
 
 test-clusters: $(BIN)/gpuhop $(BIN)/torchrun
-	bash tests/clusters/install.sh
+	bash tests/support/clusters/install.sh
 	$(ISOLATED) $(BIN)/pytest -q -n 4 -m cluster $(ARGS)
 
 test-frameworks: $(BIN)/gpuhop $(BIN)/torchrun
@@ -55,7 +55,7 @@ bench: $(BIN)/gpuhop $(BIN)/torchrun
 	$(BIN)/python benchmarks/traces.py $(if $(TRACE),--trace $(TRACE))
 
 bench-clusters: $(BIN)/gpuhop
-	bash tests/clusters/install.sh
+	bash tests/support/clusters/install.sh
 	$(BIN)/pip install -q --upgrade --target .tools/submitit submitit
 	$(ISOLATED) $(BIN)/python benchmarks/cluster.py $(ARGS)
 	$(ISOLATED) $(BIN)/python benchmarks/copying.py

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from measuring import race, report, seconds
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/clusters"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support/clusters"))
 import servers
 
 GPUHOP = str(Path(sys.executable).parent / "gpuhop")

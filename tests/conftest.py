@@ -65,10 +65,10 @@ def pods(hop, kubernetes):
 
 @pytest.fixture
 def runpod(hop, tmp_path):
-    """The stand-in. A test fails if it breaks the spec, touches the account's keys or leaves a pod billing."""
-    import runpod_standin
+    """The fake. A test fails if it breaks the spec, touches the account's keys or leaves a pod billing."""
+    import fake_runpod
 
-    with runpod_standin.start(tmp_path) as service:
+    with fake_runpod.start(tmp_path) as service:
         hop.env["RUNPOD_API_KEY"] = service.key
         service.target = lambda **settings: hop.target("there", kind="runpod", api_url=service.url, **settings)
         yield service
@@ -77,10 +77,10 @@ def runpod(hop, tmp_path):
 
 @pytest.fixture
 def modal(hop, tmp_path):
-    """The real SDK's stand-in server."""
-    import modal_standin
+    """The real SDK's fake server."""
+    import fake_modal
 
-    with modal_standin.start(tmp_path) as service:
+    with fake_modal.start(tmp_path) as service:
         hop.env.update(service.env)
         hop.target("there", kind="modal")
         yield service

@@ -1,0 +1,132 @@
+"""Targets on the test cluster."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+SRUN = Path(__file__).parent / "fakes/srun"  # With the flags of Pyxis and EDFs.
+
+
+class Site:
+    def __init__(self, hop, cluster):
+        self.hop = hop
+        self.cluster = cluster
+        self.shared = cluster.shared / os.urandom(4).hex()
+        self.shared.mkdir()
+        self.shared.chmod(0o777)
+        self._dropped = []
+        self._sockets = self.shared / "sockets"
+        self._sockets.mkdir()
+        self.ssh_args = ["-F", str(cluster.ssh_config), "-o", f"ControlPath={self._sockets}/%n"]
+        hop.config.write_text("")
+
+    def add(self, name, host, default=True, **settings):
+        kind = "slurm" if host.startswith("login") else "ssh"
+        table = {"kind": kind, "host": host, "ssh_args": self.ssh_args, "root": self.root(name), **settings}
+        lines = [f"[targets.{name}]", *(f"{key} = {json.dumps(value)}" for key, value in table.items())]
+        lines += ["[defaults]", f'on = "{name}"'] * default
+        with self.hop.config.open("a") as file:
+            file.write("\n".join(lines) + "\n")
+        return self.hop
+
+    def root(self, name):
+        return f"{self.shared}/{name}"
+
+    def drop_in(self, host, name, script):
+        """Put a program first on a host's PATH, for this test."""
+        path = self.cluster.bin(host) / name
+        path.write_text(script)
+        path.chmod(0o755)
+        self._dropped.append(path)
+
+    def slurm_jobs(self, job="", states="all"):
+        rows = self.cluster.slurm("squeue", "-h", "-t", states, "-o", "%i %j %T").stdout.splitlines()
+        return [row.split() for row in rows if f"gpuhop-{job}" in row]
+
+    def drop_connections(self):
+        """End this test's shared connections, and with them their sessions."""
+        for socket in self.sockets():
+            subprocess.run(["ssh", "-S", socket, "-O", "exit", "any"], capture_output=True)
+
+    def sockets(self):
+        return list(self._sockets.iterdir())
+
+    def pid_on(self, host):
+        """A process of that host, as this machine numbers it."""
+        from servers import daemons
+
+        (child,) = Path(f"/proc/{(pid := daemons.pid(self.cluster, host))}/task/{pid}/children").read_text().split()
+        return child
+
+    def readable(self, folder):
+        """A copy that the cluster's users can reach, made of hard links where it can be."""
+        copy = self.shared / "copy"
+        if subprocess.run(["cp", "-al", folder, copy], capture_output=True).returncode:
+            subprocess.run(["cp", "-aT", "--remove-destination", folder, copy], check=True)
+        return copy
+
+    def clean_up(self):
+        self.drop_connections()
+        for path in self._dropped:
+            path.unlink(missing_ok=True)
+        for row in self.slurm_jobs(states="PENDING,RUNNING"):
+            self.cluster.slurm("scancel", row[0])
+        for path in Path("/proc").glob("[0-9]*/cmdline"):
+            with contextlib.suppress(OSError):
+                if f"{self.shared}/".encode() in path.read_bytes() and b"runner.pyz" in path.read_bytes():
+                    os.kill(int(path.parent.name), signal.SIGTERM)
+
+
+class Namespace:
+    """Targets on the test Kubernetes."""
+
+    def __init__(self, hop, kubernetes, name):
+        self.hop = hop
+        self.cluster = kubernetes
+        self.name = name
+        (hop.folder / "bin/kubectl").symlink_to(kubernetes.bin / "kubectl")
+
+    def target(self, **settings):
+        defaults = {"kind": "kubernetes", "namespace": self.name, "image": self.cluster.image}
+        return self.hop.target("there", **defaults | settings)
+
+    def with_claim(self, **settings):
+        """Returns the claim's folder."""
+        folder = self.cluster.claim(self.name, "work")
+        self.target(volume="work", **settings)
+        return folder
+
+    def runai(self, generation, **settings):
+        fake = self.cluster.runai(generation, self.hop.folder / "bin", "lab", namespace=self.name)
+        root = f"{self.cluster.shared}/{self.name}"
+        self.hop.target("there", kind="runai", project="lab", root=root, image=self.cluster.image, **settings)
+        return fake
+
+    def get(self, *what):
+        return json.loads(self.cluster.kubectl("-n", self.name, "get", *what, "-o", "json").stdout)["items"]
+
+    def running_pods(self):
+        return [pod["metadata"]["name"] for pod in self.get("pods") if pod["status"]["phase"] == "Running"]
+
+    def evict(self):
+        (pod,) = self.running_pods()
+        self.cluster.evict(self.name, pod)
+
+
+def use_runtime(site, runtime, has_python=True):
+    """A target whose setup leaks the host's Python, and the options that choose an image for it."""
+    cluster = site.cluster
+    host = "gpubox" if runtime in ("docker", "podman") else "login"
+    site.add("t", host, container=runtime, setup=["export PYTHONPATH=/host/lib SITE=set", "test -d /etc/ssh"])
+    image = cluster.sif if has_python else cluster.sif_without_python
+    if host == "gpubox":
+        image = cluster.docker_image if has_python else cluster.docker_image_without_python
+    elif runtime != "apptainer":
+        site.drop_in("login", "srun", SRUN.read_text())
+        path = site.shared / ("image.sqsh" if runtime == "pyxis" else "image.toml")
+        path.symlink_to(image) if runtime == "pyxis" else path.write_text(f'image = "{image}"\n')
+        image = path
+    return host, ["--image", image]
