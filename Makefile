@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 4
 
-.PHONY: demo test test-py36 test-clusters test-frameworks lint acceptance bench bench-clusters
+.PHONY: demo test test-slow test-py36 test-clusters test-frameworks lint acceptance bench bench-clusters
 
 $(BIN)/gpuhop: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -18,8 +18,11 @@ demo: $(BIN)/gpuhop
 test: $(BIN)/gpuhop
 	$(PYTEST)
 
+test-slow: $(BIN)/gpuhop
+	$(PYTEST) -m 'slow and not cluster and not frameworks'
+
 test-py36: $(BIN)/gpuhop .tools/py36/bin/python
-	RUNNER_PYTHON=$(CURDIR)/.tools/py36/bin/python $(PYTEST) -m runner
+	RUNNER_PYTHON=$(CURDIR)/.tools/py36/bin/python $(PYTEST) -m 'runner and not cluster and not frameworks'
 
 # In a network namespace of their own, since torchrun listens on every interface.
 ISOLATED := unshare --net sh -c 'ip link set lo up && ip addr add 127.0.0.2/8 dev lo && exec "$$@"' isolated

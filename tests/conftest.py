@@ -1,11 +1,12 @@
+import functools
 import os
-import zlib
 
 import pytest
 from hypothesis import settings
 
+import extensions
 import releases
-from harness import Hop
+from harness import FAKES, Hop
 from sites import Namespace, Site
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -87,7 +88,29 @@ def modal(hop, tmp_path):
         assert (service.violations, service.running()) == ([], [])
 
 
-def pytest_collection_modifyitems(items):
-    """On another Python, a fixed fifth of the tests meets most of the runner's code. ALL=1 runs every one."""
-    if os.environ.get("RUNNER_PYTHON") and not os.environ.get("ALL"):
-        items[:] = [item for item in items if zlib.crc32(item.name.encode()) % 5 == 0]
+@pytest.fixture(scope="session")
+def extended(tmp_path_factory):
+    """Return the folder of a copy of gpuhop that has the named extension."""
+    return functools.cache(lambda name: extensions.install(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def toyq(hop, extended):
+    """Switch `hop` to a gpuhop that knows toyq, and return a function that makes the target."""
+    releases.switch(hop, extended("toyq"))
+    (hop.folder / "bin/toyq").symlink_to(FAKES.parent / "toyq.py")
+    hop.gpus(2)
+    python = {"python": os.environ["RUNNER_PYTHON"]} if "RUNNER_PYTHON" in os.environ else {}
+    return lambda **settings: hop.target("there", kind="toyq", root=str(hop.folder / "root"), **python, **settings)
+
+
+@pytest.fixture
+def toycloud(hop, extended, tmp_path):
+    """Switch `hop` to a gpuhop that knows toycloud. A test fails if it leaves a machine billing."""
+    import fake_toycloud
+
+    releases.switch(hop, extended("toycloud"))
+    with fake_toycloud.start(tmp_path) as service:
+        hop.target("there", kind="toycloud", api_url=service.url)
+        yield service
+        assert service.machines == {}

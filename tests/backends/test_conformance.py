@@ -27,10 +27,18 @@ SERVICES = {
     "runpod": ("runpod", lambda runpod: runpod.target()),
     "runpod-volume": ("runpod", lambda runpod: runpod.target(volume_size="10G")),
     "modal": ("modal", lambda modal: None),
+    "toycloud": ("toycloud", lambda toycloud: None),
+    "toyq": ("toyq", lambda make_target: make_target()),
 }
 
 
-@pytest.fixture(params=["local", *(pytest.param(name, marks=pytest.mark.cluster) for name in [*PLACES, *SERVICES])])
+def targets(names):
+    """Return the names as parameters. All but two need the real servers."""
+    without_servers = {"local": pytest.mark.runner, "toyq": [pytest.mark.runner, pytest.mark.slow]}
+    return [pytest.param(name, marks=without_servers.get(name, pytest.mark.cluster)) for name in names]
+
+
+@pytest.fixture(params=targets(["local", *PLACES, *SERVICES]))
 def on(request, hop):
     if request.param in SERVICES:
         fixture, configure = SERVICES[request.param]
@@ -74,11 +82,10 @@ def test_a_sweep_keeps_files_and_resumes(on):
     assert on.json("ls") == []
 
 
-MAPPED = [name for name in [*PLACES, *SERVICES] if "no-python" not in name]
+MAPPED = [name for name in ["local", *PLACES, *SERVICES] if "no-python" not in name]
 
 
-@pytest.mark.cluster
-@pytest.mark.parametrize("on", MAPPED, indirect=True)
+@pytest.mark.parametrize("on", targets(MAPPED), indirect=True)
 def test_map(on):
     on.write("work.py", "import gpuhop\ndef call(n):\n    return bytes(100_000 // n)")
     on.python("""

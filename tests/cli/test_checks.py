@@ -7,7 +7,7 @@ import pytest
 
 from harness import card, until
 
-pytestmark = pytest.mark.runner
+pytestmark = [pytest.mark.runner, pytest.mark.slow]
 
 TOKEN = "hf_" + "AbCdEfGhIjKlMnOpQ" * 2
 

@@ -13,7 +13,7 @@ import pytest
 
 from harness import BIN, is_alive, until, uuid
 
-pytestmark = pytest.mark.runner
+pytestmark = [pytest.mark.runner, pytest.mark.slow]
 
 
 def start_folder(hop):
@@ -204,7 +204,7 @@ def test_a_damaged_journal_is_lost_and_resumes(hop, damage):
     assert hop("logs", "--task", "5", "--attempt", "0").stdout == "attempt 0\n"
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(6))
 def test_killing_at_random_moments_loses_and_repeats_nothing(hop, seed):
     chance = random.Random(seed)
     hop.gpus(2)

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.runner
+pytestmark = [pytest.mark.runner, pytest.mark.slow]
 
 TRAIN = "echo $1 $2 >> ran; echo loss=$1; echo $1 >> $GPUHOP_OUT/checkpoint; [ ! -e fail$1 ]"
 COMMAND = ["--", "sh", "train.sh", "{lr}"]

@@ -9,7 +9,7 @@ import pytest
 
 from harness import until, uuid
 
-pytestmark = pytest.mark.runner
+pytestmark = [pytest.mark.runner, pytest.mark.slow]
 
 
 @pytest.fixture

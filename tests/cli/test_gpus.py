@@ -5,7 +5,7 @@ import pytest
 
 from harness import card, until, uuid
 
-pytestmark = pytest.mark.runner
+pytestmark = [pytest.mark.runner, pytest.mark.slow]
 
 SHOW = "echo $CUDA_VISIBLE_DEVICES\n"
 HOLD = "echo $CUDA_VISIBLE_DEVICES; until [ -e go ]; do sleep 0.02; done"

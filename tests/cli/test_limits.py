@@ -5,6 +5,8 @@ import resource
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 # Raises KeyboardInterrupt at the Nth import, as a Ctrl-C at that moment would.
 INTERRUPTS = """
 import os, sys

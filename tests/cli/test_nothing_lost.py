@@ -9,7 +9,7 @@ import pytest
 
 from harness import until
 
-pytestmark = pytest.mark.runner
+pytestmark = [pytest.mark.runner, pytest.mark.slow]
 
 # Holds the command until the file `go` appears: before it first calls the function that PAUSE_AT names, or removes a blob.
 PAUSES = """

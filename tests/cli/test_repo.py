@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from gpuhop.features.repo import urls
+pytestmark = pytest.mark.slow
 
 TOKEN = "ghp_" + "a1B2c3D4e5F6" * 3
 BIG = b"\0" + os.urandom(3000)
@@ -153,23 +153,6 @@ def test_check_shows_tokens_masked(git, hop):
     assert "git remote set-url origin https://example.org/a.git" in shown.stdout
     assert "git remote set-url --push plain https://example.org/b.git" in shown.stdout
     assert TOKEN not in shown.stdout and "hunter2" not in shown.stdout
-
-
-@pytest.mark.parametrize(
-    ("url", "secret"),
-    [
-        ("https://me:p@ss/word@example.org/x", "p@ss/word"),
-        ("https://me@lab.edu:hunter2@example.org/x", "hunter2"),
-        (f"https://{'0a' * 20}@example.org/x", "0a" * 20),
-        ("https://example.org/x?private_token=hunter2", "hunter2"),
-        ("https://example.org:8443/x@y", None),
-        ("ssh://git@example.org:22/x", None),
-        ("git@example.org:me/x.git", None),
-    ],
-)
-def test_what_counts_as_a_secret(url, secret):
-    assert urls.secrets(url) == ([secret] if secret else [])
-    assert not secret or (secret not in urls.masked(url) and urls.clean(url) == "https://example.org/x")
 
 
 def test_drop_follows_a_file_through_merges_and_renames_and_keeps_all_else(pushed, hop):

@@ -9,7 +9,7 @@ import pytest
 from attaching import SERVER, Shell, forwarding, get
 from harness import Terminal, is_alive, until
 
-pytestmark = pytest.mark.runner
+pytestmark = [pytest.mark.runner, pytest.mark.slow]
 
 
 def test_a_real_terminal_whose_leaving_ends_the_job(hop):

@@ -4,7 +4,7 @@ import pytest
 
 from harness import until
 
-pytestmark = pytest.mark.runner
+pytestmark = [pytest.mark.runner, pytest.mark.slow]
 
 FILL = "echo ran >> $COUNT; mkdir -p data/deep; echo tokens > data/deep/a.bin"
 

@@ -10,7 +10,7 @@ import pytest
 from harness import Terminal, is_alive, until
 from stopping import add_programs, await_programs, cancel_when_up, events
 
-pytestmark = pytest.mark.runner
+pytestmark = [pytest.mark.runner, pytest.mark.slow]
 
 SAVED = ["SIGTERM", "saved"]
 NEXT = "; echo 'script went-on' >> events"

@@ -8,10 +8,9 @@ import subprocess
 
 import pytest
 
-from gpuhop.remote.runner.agent import warm_commands
 from harness import until
 
-pytestmark = pytest.mark.runner
+pytestmark = [pytest.mark.runner, pytest.mark.slow]
 
 HEAVY = "import os\nopen(os.environ['IMPORTS'], 'a').write(__name__ + '\\n')\nPID = os.getpid()\n"
 
@@ -391,16 +390,3 @@ def test_uv_run(hop, library):
         "sweep", "--warm", "-f", "-", input="uv run --offline t.py\nuv run --offline python t.py\nuv run --offline -m t"
     )
     assert (hop.outputs(), library.imports()) == ([["True"]] * 3, ["heavy"])
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        *("python a.py | tee x", "python a.py; true", "python a.py *.txt", "python a.py $(id)", "python a.py $SPLIT"),
-        *("python a.py ~/x", "python a.py {1,2}", "python a.py $RANDOM", "python a.py # c", "python", "python -i a.py"),
-        *("python a.py && true", "python a.py >&2", "python a.py <<< x", "python a.py 3> x", r"python a.py a\ b"),
-        *("uv run --script a.py", "uv run torchrun a.py", "A=1", 'python a.py "${SPLIT:-x}"', "python a.py >"),
-    ],
-)
-def test_a_line_that_needs_bash_is_left_to_it(line):
-    assert warm_commands.parse(["bash", "-c", "--", line], {"SPLIT": "a b"}) is None

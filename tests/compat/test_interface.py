@@ -2,6 +2,10 @@
 
 import json
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 FLAGS = """
     import click, json
     from gpuhop.cli.group import gpuhop as top

@@ -7,6 +7,8 @@ import pytest
 
 from harness import until
 
+pytestmark = pytest.mark.slow
+
 SAVES = (
     "trap 'echo saved > $GPUHOP_OUT/checkpoint; exit 0' TERM; echo attempt $GPUHOP_ATTEMPT;"
     "[ $GPUHOP_ATTEMPT = 0 ] || exec cat $GPUHOP_OUT/checkpoint; sleep 300 & wait"

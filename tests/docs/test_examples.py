@@ -12,6 +12,8 @@ import pytest
 from gpuhop.cli.group import gpuhop
 from harness import until
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need a target, PyTorch, a terminal, a repository or a file of the reader's. Their own tests run them.

@@ -14,6 +14,11 @@ def install(commit, folder):
     archive = subprocess.run(["git", "-C", REPOSITORY, "archive", commit, "src"], capture_output=True)
     assert archive.returncode == 0, f"the upgrade tests need commit {commit}. In a shallow clone: git fetch --unshallow"
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return add_command(folder)
+
+
+def add_command(folder):
+    """Write a `gpuhop` command that runs `folder/src`, as do the Pythons that it starts. Return the folder."""
     command = folder / "gpuhop"
     command.write_text(
         f"#!{sys.executable}\nimport os, sys\nsys.path[0] = os.environ['PYTHONPATH'] = {str(folder / 'src')!r}\nfrom gpuhop.cli import main\nmain()\n"
@@ -24,7 +29,11 @@ def install(commit, folder):
 
 def client(hop, release):
     """Return a harness that runs the release, with the same home, config and project as `hop`."""
-    released = copy.copy(hop)
-    released.command = release / "gpuhop"
-    released.python_path = release / "src"
-    return released
+    return switch(copy.copy(hop), release)
+
+
+def switch(hop, folder):
+    """Make the harness run the gpuhop of a folder that `add_command` has prepared."""
+    hop.command = folder / "gpuhop"
+    hop.python_path = folder / "src"
+    return hop

@@ -182,3 +182,13 @@ def test_no_text_crashes_a_unit(text):
         except ValueError as error:
             assert "invalid literal" not in str(error)
             assert "could not convert" not in str(error)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("value", ["5µs", "é", "°C", "€", "±5½", "Müller", "“x”"])
+def test_a_short_table_is_not_misread(value, encoding):
+    assert read_table(f"a\n{value}\n".encode(encoding), "a") == [{"a": value}]
+
+
+def test_a_table_may_have_rows_of_windows_1252_and_of_utf_8():
+    assert read_table("a\n5µs\n".encode("cp1252") + "6µs\n".encode(), "a") == [{"a": "5µs"}, {"a": "6µs"}]

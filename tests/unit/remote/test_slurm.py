@@ -1,9 +1,7 @@
 import pytest
 
+import shards
 from gpuhop.backends import batch
-from gpuhop.remote.jobdir.journal import Counts
-from gpuhop.remote.jobdir.result import Summary
-from gpuhop.remote.jobdir.shard_state import Liveness, ShardState
 from gpuhop.remote.jobdir.spec import Job, Settings
 from gpuhop.remote.schedulers.base import NativeState, Phase, ScriptHeader
 from gpuhop.remote.schedulers.login_node import SchedulerView
@@ -88,11 +86,7 @@ def test_refusals(site, settings, words):
 
 
 def judge(state, own=None, is_run=True, reason="None"):
-    counts = Counts(1, 0, 0, 0, 1)
-    summary = own and Summary(
-        1, counts, 1.0, state=own, reason=None, cause=None, exit_code=int(own == "failed"), ended=1.0
-    )
-    shard = ShardState("/jobs/abc", 0, 1, ["0.1"], counts, False, True, Liveness.DEAD, summary)
+    shard = shards.shard(own)
     native = state and states.parse_rows(f"7|{state}|{reason}|{shard.name}")[shard.name]
     return batch.outcome_of(SCHEDULER, shard, SchedulerView(native, "7"), is_run, outage=None)
 
