@@ -1,4 +1,4 @@
-"""Add, remove and check targets."""
+"""These functions add, remove and check targets."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -21,6 +21,8 @@ from ..remote.system.files import write_atomically
 
 
 class Step(NamedTuple):
+    """A `Step` is the result of one health check of a target."""
+
     name: str
     ok: bool
     detail: str
@@ -28,7 +30,10 @@ class Step(NamedTuple):
 
 
 def discover(name: str, typed: dict[str, Any]) -> tuple[dict[str, Any], discovery.Machine | None]:
-    """Return a new target's section of the config, in which what was typed wins, and what was found on its machine."""
+    """Return the config section for a new target, and what was found on its machine.
+
+    The settings in `typed` override the discovered ones.
+    """
     typed_kind = kinds.KINDS.get(typed.get("kind", ""))
     if typed_kind and typed_kind.runs_pods:
         table: dict[str, Any] = {"kind": typed["kind"], **typed}
@@ -60,6 +65,7 @@ def discover(name: str, typed: dict[str, Any]) -> tuple[dict[str, Any], discover
 
 
 def validate(name: str, table: dict[str, Any]) -> Target:
+    """Parse a target's config section, or raise with all of its problems."""
     problems: list[str] = []
     target = load.parse_target(name, table, kinds.KINDS, problems.append)
     if problems:
@@ -68,7 +74,7 @@ def validate(name: str, table: dict[str, Any]) -> Target:
 
 
 def write(name: str, table: dict[str, Any] | None) -> None:
-    """Set a target in the user's config, or with None remove it. Comments and order stay."""
+    """Set a target in the user's config, or remove it if `table` is None. Comments and order are kept."""
     path = os.path.realpath(paths.user_config())
     exists = os.path.exists(path)
     source = text_files.decode(b"".join(text_files.clean_chunks(path))) if exists else ""
@@ -78,7 +84,7 @@ def write(name: str, table: dict[str, Any] | None) -> None:
         raise GpuhopError(f"{path}: {error}") from None
     document = tomlkit.parse(source)
     if name in document.get("targets", {}):
-        # What follows a table's last key is part of it to the parser, but is usually about the next one.
+        # The parser counts comments after a table's last key as part of it, but they are usually about the next table.
         section: Any = document["targets"]
         trailing = _trailing_comments(section[name])
         del section[name]
@@ -92,6 +98,7 @@ def write(name: str, table: dict[str, Any] | None) -> None:
 
 
 def _trailing_comments(table: Any) -> str:
+    """Return the comments that follow a TOML table's last key."""
     lines = table.as_string().splitlines(keepends=True)
     last_key = max(
         (n for n, line in enumerate(lines) if line.strip() and not line.lstrip().startswith("#")), default=-1
@@ -100,12 +107,16 @@ def _trailing_comments(table: Any) -> str:
 
 
 def _restore(before: str, after: str, comments: str) -> str:
+    """Put back into `after` the comments that were deleted from `before` along with a table."""
     rest = before.rpartition(comments)[2] if comments else ""
     return after.removesuffix(rest) + comments + rest if after.endswith(rest) else after + comments
 
 
 def check(target: Target) -> Iterator[Step]:
-    """Each step from login to an accepted request. It stops at one that the others depend on."""
+    """Run the target's health checks, from login to an accepted request, and yield each result.
+
+    It stops after a failed check that the others depend on.
+    """
     backend = backends.connect(target)
     for proof in ([] if backend.kind.is_mirrored else _of_host(backend)) + backend.health_checks():
         step = _step(proof.name, proof.run, proof.fix)
@@ -115,6 +126,7 @@ def check(target: Target) -> Iterator[Step]:
 
 
 def _of_host(backend: Backend) -> list[HealthCheck]:
+    """Return the health checks of a target's machine: login, root folder, setup and container runtime."""
     call, settings = backend.transport.call, backend.target.settings
     setup = settings.get("setup", [])
 
@@ -137,6 +149,7 @@ def _of_host(backend: Backend) -> list[HealthCheck]:
 
 
 def _step(name: str, prove: Callable[[], str], fix: str | None) -> Step:
+    """Run one health check, and turn its error into a failed step."""
     try:
         return Step(name, True, prove())
     except GpuhopError as error:

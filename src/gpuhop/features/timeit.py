@@ -1,4 +1,4 @@
-"""The command that times statements beside the GPUs, and the figures made from its samples."""
+"""These functions build the command that times statements on a target, and compute statistics from its samples."""
 
 import json
 import statistics
@@ -16,7 +16,7 @@ from ..remote.system.files import Json
 
 
 class Timing(NamedTuple):
-    """Times are seconds for one call."""
+    """A `Timing` holds the statistics of one statement. Times are in seconds for one call."""
 
     statement: str
     first: float
@@ -25,14 +25,15 @@ class Timing(NamedTuple):
     q3: float
     min: float
     max: float
-    ratio: float  # Of its median to the first statement's.
-    calls: int  # In each repeat.
+    ratio: float  # Its median, divided by the first statement's.
+    calls: int  # The number of calls in each repeat.
     samples: list[float]
 
 
 def command(
     python: Sequence[str], setup: str, statements: Sequence[str], repeat: int | None, number: int | None
 ) -> list[str]:
+    """Check the syntax of the setup and the statements, and return the argv that times them in a job."""
     _check_syntax("-s", setup)
     for position, statement in enumerate(statements, 1):
         if not statement.strip():
@@ -44,7 +45,7 @@ def command(
 
 
 def collect(handle: JobHandle, statements: Sequence[str]) -> tuple[list[str], list[Timing]]:
-    """The names of the GPUs that were used, and each statement's figures."""
+    """Download a job's timings, and return the names of the GPUs that it used and each statement's statistics."""
     with tempfile.TemporaryDirectory() as folder:
         fetch.fetch(handle.store, handle.record, None, folder, is_unasked=True)
         try:

@@ -1,1 +1,1 @@
-"""`image` builds a container image for a target, and pushes it, through this package."""
+"""This package builds a container image for a target, and pushes it, for `gpuhop image`."""

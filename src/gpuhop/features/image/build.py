@@ -1,4 +1,4 @@
-"""From a Dockerfile to the `--image` that runs it on a target."""
+"""These functions turn a Dockerfile into an image that `--image` can run on a target."""
 
 import os
 from typing import NamedTuple
@@ -17,6 +17,8 @@ _USUAL_ARCHITECTURE = "amd64"
 
 
 class Recipe(NamedTuple):
+    """A `Recipe` is what the user asked to build. Without an `architecture`, the target's is used."""
+
     name: str
     file: str
     context: str
@@ -25,6 +27,8 @@ class Recipe(NamedTuple):
 
 
 class Built(NamedTuple):
+    """This is the result of `build`."""
+
     image: str  # For --image.
     tag: str
     digest: str
@@ -35,6 +39,7 @@ class Built(NamedTuple):
 
 
 def write_starter(path: str) -> None:
+    """Write the starter Dockerfile to a new file."""
     starter = read_bytes(os.path.join(os.path.dirname(__file__), "starter.Dockerfile"))
     try:
         with open(path, "xb") as file:
@@ -51,7 +56,11 @@ def find_dockerfile(context: str) -> str:
 
 
 def build(engine: Engine, recipe: Recipe, target: Target, is_chosen: bool) -> Built:
-    """A target that nobody chose only has its old copy of the image replaced, if it has one."""
+    """Build an image for the target's architecture, UID and GID, push it, and make it ready on the target.
+
+    `is_chosen` tells whether the user chose the target. If not, the image is made ready there only to replace an old
+    copy.
+    """
     backend = backends.connect(target)
     there = backend.platform()
     architecture = recipe.architecture or _only_architecture(target, set(map(parse_architecture, there.architectures)))
@@ -84,6 +93,7 @@ def build(engine: Engine, recipe: Recipe, target: Target, is_chosen: bool) -> Bu
 
 
 def _only_architecture(target: Target, found: set[str]) -> str:
+    """Return the one architecture of the target's nodes, or amd64 if it is unknown. Raise if there are several."""
     if len(found) > 1:
         raise GpuhopError(f"{target.name} has nodes of {' and '.join(sorted(found))}. Choose one with --platform")
     if not found:

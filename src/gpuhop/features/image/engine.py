@@ -1,4 +1,4 @@
-"""Docker or Podman, on this machine. All that it says while it works is progress."""
+"""An `Engine` runs Docker or Podman on this machine."""
 
 import os
 import re
@@ -15,13 +15,18 @@ _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 class Engine:
+    """An `Engine` builds and pushes images. All that it prints meanwhile is progress, which is passed to `show`."""
+
     def __init__(self, name: str, show: Callable[[bytes], None]) -> None:
         self.name = name
         self._show = show
 
     @classmethod
     def find(cls, wanted: str | None, show: Callable[[bytes], None]) -> "Engine":
-        """The first that works: Docker is often installed with its daemon down, or closed to the user."""
+        """Return the wanted engine, or else the first that works.
+
+        Docker is often installed with its daemon down, or without permission for the user.
+        """
         complaints = []
         for name in [wanted] if wanted else NAMES:
             try:
@@ -34,7 +39,7 @@ class Engine:
         raise GpuhopError("building an image needs Docker or Podman on this machine:\n" + "\n".join(complaints))
 
     def build(self, name: str, file: str, context: str, architecture: str, arguments: Mapping[str, str]) -> str:
-        """Returns the image's id."""
+        """Build an image, check its architecture, and return its id."""
         options = [f"--platform=linux/{architecture}", f"--tag={name}", f"--file={file}"]
         options += [f"--build-arg={key}={value}" for key, value in arguments.items()]
         options += ["--format=docker"] * (self.name == "podman")  # Older Enroot reads no OCI manifest.
@@ -49,7 +54,7 @@ class Engine:
         return image_id.removeprefix("sha256:")
 
     def push(self, name: str) -> str:
-        """Returns the digest that the registry knows it by."""
+        """Push an image, and return its digest in the registry."""
         options = ["--digestfile=/dev/stdout"] * (self.name == "podman")
         advice = f"Its words are above. If it was denied, run: {self.name} login {name.partition('/')[0]}"
         if digests := re.findall(r"sha256:[0-9a-f]{64}", self._work(["push", *options, name], advice)):
@@ -57,6 +62,7 @@ class Engine:
         raise GpuhopError(f"{self.name} pushed {name}, but named no digest")
 
     def _work(self, arguments: list[str], advice: str) -> str:
+        """Run a long command, show its output as it comes, and return the end of it. `advice` is added to an error."""
         # An attestation makes the image an OCI index, which older Enroot and Singularity cannot read.
         env = {"BUILDX_NO_DEFAULT_ATTESTATIONS": "1", **os.environ}
         last = b""
@@ -71,6 +77,7 @@ class Engine:
         return last.decode(errors="replace")
 
     def _ask(self, *arguments: str) -> str:
+        """Run a short command, and return its output."""
         done = run_command([self.name, *arguments], _TIMEOUT_SECONDS)
         if done.code:
             raise GpuhopError(f"{self.name} says: {done.err.strip()[-1500:]}")
@@ -78,7 +85,7 @@ class Engine:
 
 
 def parse_architecture(text: str) -> str:
-    """In Docker's words, from those or `uname -m`'s."""
+    """Return Docker's name for an architecture, given a Docker platform or the output of `uname -m`."""
     name = text.removeprefix("linux/").removesuffix("/v8")
     if not name.replace("_", "").isalnum():
         raise ValueError(f"'{text}' is not a platform. Write, for example, linux/amd64 or linux/arm64")

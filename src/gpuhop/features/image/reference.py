@@ -1,4 +1,4 @@
-"""An image's name in a registry."""
+"""These functions parse and complete the name of an image in a registry."""
 
 import re
 
@@ -8,6 +8,7 @@ _REFERENCE = re.compile(rf"(?:({_REGISTRY})/)?({_PART}(?:/{_PART})*)(:\w[\w.-]{{
 
 
 def parse(text: str) -> str:
+    """Return an image's name without `docker://`, or raise ValueError if it is not valid."""
     name = text.removeprefix("docker://")
     if not _REFERENCE.fullmatch(name):
         raise ValueError("that is not an image's name. Write REGISTRY/YOU/NAME:TAG, with the name in lower case")
@@ -15,16 +16,18 @@ def parse(text: str) -> str:
 
 
 def in_full(name: str) -> str:
-    """As Docker reads it. Podman would take a name without a registry for a local one."""
+    """Add the registry and tag that Docker assumes. Podman would take a name without a registry for a local one."""
     registry, path, tag = _parts(name)
     return f"{registry or 'docker.io'}/{path}{tag or ':latest'}"
 
 
 def pinned(name: str, digest: str) -> str:
+    """Return the name with a digest in place of its tag."""
     return f"{name.removesuffix(_parts(name)[2] or '')}@{digest}"
 
 
 def _parts(name: str) -> tuple[str | None, ...]:
+    """Split a valid name into its registry, its path, and its tag with the colon."""
     match = _REFERENCE.fullmatch(name)
     assert match
     return match.groups()

@@ -1,1 +1,1 @@
-"""`repo` checks and updates the project's git repository, through the user's own `git`."""
+"""This package checks and updates the project's git repository for `gpuhop repo`, using the user's own `git`."""

@@ -1,4 +1,7 @@
-"""Find what would fail a push, leak a token, or break a script on Linux. Changes nothing, and asks no remote."""
+"""These functions find what would fail a push, leak a token, or break a script on Linux.
+
+They change nothing, and contact no remote.
+"""
 
 import contextlib
 import os
@@ -18,6 +21,7 @@ _SNIFF_BYTES = 1 << 16
 
 
 def check(git: Git, max_size: int) -> list[Finding]:
+    """Return the findings on large files, tokens and Windows line endings."""
     head, tips = git.head(), history.published_tips(git)
     changes = history.changes(git, history.unpushed(git, head, tips)) if head else []
     sizes = history.sizes(git, history.objects_to_push(git, head, tips)) if head else {}
@@ -30,17 +34,19 @@ def check(git: Git, max_size: int) -> list[Finding]:
 
 
 def _as_typed(git: Git, path: str) -> str:
+    """Convert a path that is relative to the repository's root to one that is relative to the current folder."""
     return path if os.path.isabs(path) else os.path.relpath(os.path.join(git.root, path))
 
 
 def _large(path: str, size: int, max_size: int, where: str, advice: str) -> Finding:
+    """Return the finding for a large file: an error above `max_size`, and otherwise a warning."""
     severity, relation = (ERROR, "over") if size > max_size else (WARNING, "near")
     message = f"{show_size(size)} {where}, {relation} the limit of {show_size(max_size)} for a push. {advice}"
     return Finding(path, severity, "large-file", message)
 
 
 def _large_in_commits(git: Git, changes: list[history.Change], sizes: dict[str, int], limit: int) -> Iterator[Finding]:
-    """The smallest first."""
+    """Yield a finding for each file over half the limit in the unpushed commits, the smallest first."""
     brought = [(sizes.get(after.blob, 0), after.path, commit) for commit, _, after in changes if after]
     for size, path, commit in sorted(each for each in brought if each[0] > limit / 2):
         typed = _as_typed(git, path)
@@ -49,6 +55,7 @@ def _large_in_commits(git: Git, changes: list[history.Change], sizes: dict[str, 
 
 
 def _large_in_tree(git: Git, limit: int) -> Iterator[Finding]:
+    """Yield a finding for each uncommitted file over half the limit, whether it is on disk or staged."""
     status = git.status(untracked=True)
     on_disk = {path: _size(f"{git.root}/{path}") for path in status}
     on_disk = {path: size for path, size in on_disk.items() if size > limit / 2}
@@ -68,6 +75,7 @@ def _large_in_tree(git: Git, limit: int) -> Iterator[Finding]:
 
 
 def _size(path: str) -> int:
+    """Return the size of a regular file, or 0 for anything else."""
     with contextlib.suppress(OSError):
         facts = os.lstat(path)
         return facts.st_size if stat.S_ISREG(facts.st_mode) else 0
@@ -75,7 +83,7 @@ def _size(path: str) -> int:
 
 
 def _attributes(git: Git, paths: list[str], *names: str) -> dict[str, list[str]]:
-    """For each path, the values that a rule gives it."""
+    """Return, for each path, the values of those of the named git attributes that a rule specifies."""
     fields = git.fields("check-attr", "-z", "--stdin", *names, feed=ended(paths))
     found: dict[str, list[str]] = {path: [] for path in paths}
     for path, value in zip(fields[::3], fields[2::3], strict=True):
@@ -84,6 +92,7 @@ def _attributes(git: Git, paths: list[str], *names: str) -> dict[str, list[str]]
 
 
 def _tokens(git: Git, changes: list[history.Change]) -> Iterator[Finding]:
+    """Yield a finding for each token in a URL of git's config files, including those in unpushed commits."""
     submodules = git.maybe("submodule", "--quiet", "foreach", "--recursive", "git rev-parse --absolute-git-dir") or ""
     others = [*_SHARED_CONFIGS, *(os.path.relpath(f"{each}/config", git.root) for each in submodules.splitlines())]
     entries = git.config() + [entry for path in others for entry in git.config("--file", path)]
@@ -106,6 +115,7 @@ def _token(path: str, key: str, value: str, mend: str) -> Finding:
 
 
 def _mend(file: str, key: str, value: str, is_own_config: bool) -> str:
+    """Return the advice on how to remove a token from a config file."""
     if urls.secrets(key):
         return f"Take that section out with `{shlex.join(['git', 'config', '--file', file, '--edit'])}`"
     clean = urls.clean(value)
@@ -116,7 +126,8 @@ def _mend(file: str, key: str, value: str, is_own_config: bool) -> str:
 
 
 def _crlf(git: Git) -> Iterator[Finding]:
-    """Not `ls-files --eol`, which would read a checkpoint whole."""
+    """Yield a finding for each text file that has Windows line endings and no rule in .gitattributes."""
+    # `ls-files --eol` is not used, because it would read a checkpoint whole.
     paths = git.fields("ls-files", "-z", "--cached", "--others", "--exclude-standard")
     for path, rules in _attributes(git, paths, "text", "eol", "crlf").items():
         start = b""

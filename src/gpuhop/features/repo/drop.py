@@ -1,4 +1,4 @@
-"""Take files out of the commits that were never pushed."""
+"""These functions remove files from the commits that were never pushed."""
 
 import os
 import shlex
@@ -15,7 +15,9 @@ _BACKUPS = "gpuhop-backup"
 
 
 class Dropped(NamedTuple):
-    paths: list[str]  # From the repository's top, with the other names that the files have had.
+    """This is the result of `drop`. `before` and `after` are the commits of HEAD."""
+
+    paths: list[str]  # Relative to the repository's root, with the other names that the files have had.
     branch: str | None
     before: str
     after: str
@@ -24,15 +26,19 @@ class Dropped(NamedTuple):
     emptied: int
     lost_signatures: int
     copies: list[str]  # Other files of the branch with the same content.
-    still_in: list[str]  # Other branches and tags.
+    still_in: list[str]  # Other branches and tags that still contain the files.
 
 
 def drop(git: Git, typed: Iterable[str]) -> Dropped:
+    """Rewrite the unpushed commits without these files or folders, and keep the old commits on a backup branch.
+
+    The files stay on disk.
+    """
     wanted = [_from_top(git, path) for path in typed]
     head = git.settled_head()
     tips = history.published_tips(git) + history.ask_remotes(git)
     commits = history.unpushed(git, head, tips)
-    # Where the unpushed commits rest on published ones.
+    # These are the published parents of the unpushed commits.
     bases = sorted({parent for parents in commits.values() for parent in parents} - commits.keys())
     bases = bases if commits else [head]
     _refuse_published(git, bases, wanted)
@@ -80,7 +86,10 @@ def drop(git: Git, typed: Iterable[str]) -> Dropped:
 
 
 def _from_top(git: Git, typed: str) -> str:
-    """A link is a file to git, so only the folders above it are resolved."""
+    """Convert a path that the user typed to one that is relative to the repository's root.
+
+    git treats a symbolic link as a file, so only the folders above it are resolved.
+    """
     folder, name = os.path.split(os.path.abspath(typed))
     path = os.path.relpath(os.path.join(os.path.realpath(folder), name), os.path.realpath(git.root))
     if path.split("/")[0] in (".", "..") or not typed:
@@ -89,12 +98,14 @@ def _from_top(git: Git, typed: str) -> str:
 
 
 def _refuse_published(git: Git, bases: list[str], wanted: list[str]) -> None:
+    """Raise if the history of the published commits `bases` contains one of the paths."""
     for path in wanted if bases else []:
         if commit := git.line("rev-list", "-1", "--full-history", *bases, "--", *literal([path])):
             raise _published(path, commit)
 
 
 def _published(path: str, commit: str, aside: str = "") -> GpuhopError:
+    """Return the error for a path that is in a published commit."""
     return GpuhopError(
         f"{path}{aside} is in the published commit {commit[:10]}, and published history is never rewritten. "
         f"Nothing was changed. Of a folder, name the new files only. To stop tracking it from now on: "
@@ -103,7 +114,10 @@ def _published(path: str, commit: str, aside: str = "") -> GpuhopError:
 
 
 def _every_version(changes: list[Change], sizes: dict[str, int], wanted: list[str]) -> set[Version]:
-    """Of the files in `wanted`, through edits and renames. A copy that is too large to push counts too."""
+    """Return every version of the files in `wanted`, following edits and renames.
+
+    A copy that is large enough for `check` to report counts too.
+    """
     linked: defaultdict[Version, set[Version]] = defaultdict(set)
     first_of_large: dict[str, Version] = {}
     for _, before, after in changes:
@@ -127,6 +141,7 @@ def _every_version(changes: list[Change], sizes: dict[str, int], wanted: list[st
 
 
 def _move(git: Git, head: str, after: str, backup: str, tracked: list[str]) -> None:
+    """Create the backup branch, move HEAD and remove the files from the index. Undo that if the last step fails."""
     git("update-ref", f"refs/heads/{backup}", head)
     git("update-ref", "-m", "gpuhop repo drop", "HEAD", after, head)
     try:  # Left in the index, the files would be in the next commit again.
@@ -138,6 +153,7 @@ def _move(git: Git, head: str, after: str, backup: str, tracked: list[str]) -> N
 
 
 def _holders(git: Git, commits: set[str]) -> list[str]:
+    """Return the branches and tags, other than backups, that contain any of these commits."""
     filters = [f"--contains={commit}" for commit in commits]
     names = git("for-each-ref", "--format=%(refname:lstrip=2)", *filters, "refs/heads", "refs/tags").split()
     return [name for name in names if not name.startswith(f"{_BACKUPS}/")]

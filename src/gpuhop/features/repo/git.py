@@ -1,4 +1,4 @@
-"""Run `git`. No error that passes through here holds a token."""
+"""A `Git` runs `git`, and masks any token in the errors that it raises."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from ...remote.system.errors import GpuhopError
 from . import urls
 
-# Each marks an operation that is half done, and gives the command that abandons it.
+# Each of these files marks an unfinished operation. The value is its name, and the command that aborts it.
 _UNDER_WAY = {
     "rebase-apply/applying": ("`git am`", "git am --abort"),
     "rebase-merge": ("a rebase", "git rebase --abort"),
@@ -29,14 +29,17 @@ _SCRATCH = (
 
 
 class Git:
+    """A `Git` runs commands in one checkout, with extra environment variables and `-c` settings."""
+
     def __init__(self, root: str, env: Mapping[str, str] | None = None, settings: Iterable[str] = ()) -> None:
         self.root = root
-        self.secrets: list[str] = []  # Beside those in the config.
+        self.secrets: list[str] = []  # To be masked, in addition to those in the config.
         self._env = dict(env or {})
         self._settings = list(settings)
 
     @classmethod
     def around(cls, folder: str) -> "Git":
+        """Return a `Git` for the checkout that contains this folder."""
         if not shutil.which("git"):
             raise GpuhopError("git is not installed here, or not on PATH")
         try:
@@ -45,6 +48,7 @@ class Git:
             raise GpuhopError(f"run this inside a git checkout. {error}") from None
 
     def __call__(self, *arguments: str, feed: str = "", timeout: float | None = None) -> str:
+        """Run a git command with this standard input, and return its output. Raise GpuhopError if it fails."""
         done = self._run(arguments, feed, timeout)
         if done.returncode:
             said = os.fsdecode(done.stderr or done.stdout).strip()[-20_000:] or f"exit code {done.returncode}"
@@ -52,53 +56,59 @@ class Git:
         return os.fsdecode(done.stdout)
 
     def line(self, *arguments: str, feed: str = "") -> str:
+        """Run a command, and return its output without the final newline."""
         return self(*arguments, feed=feed).removesuffix("\n")
 
     def fields(self, *arguments: str, feed: str = "") -> list[str]:
-        """Of a command that was given -z."""
+        """Run a command that is given -z, and return the NUL-terminated fields of its output."""
         return self(*arguments, feed=feed).split("\0")[:-1]
 
     def maybe(self, *arguments: str) -> str | None:
-        """The answer to a question that git denies by failing."""
+        """Run a command, and return its output, or None if it fails, which is how git answers "no" to a query."""
         done = self._run(arguments)
         return None if done.returncode else os.fsdecode(done.stdout).removesuffix("\n")
 
     def scratch(self, root: str | None = None, *settings: str, **env: str) -> "Git":
+        """Return a `Git` for scratch work, which runs no hooks, with more settings and environment variables."""
         return Git(root or self.root, {**self._env, **env}, [*self._settings, *_SCRATCH, *settings])
 
     @contextlib.contextmanager
     def scratch_folder(self) -> Iterator[str]:
-        """On the repository's own disk, since /tmp is often small."""
+        """Yield a temporary folder. It is on the repository's own disk, since /tmp is often small."""
         with tempfile.TemporaryDirectory(prefix="gpuhop-", dir=self.line("rev-parse", "--absolute-git-dir")) as folder:
             yield folder
 
     def own_file(self, name: str) -> str:
+        """Return the path of a file in the git directory."""
         return os.path.join(self.root, self.line("rev-parse", "--git-path", name))
 
     def config(self, *source: str) -> list[tuple[str, str, str]]:
-        """Each entry's origin, key and value."""
+        """Return the origin, key and value of each config entry. `source` may select a `--file` or a `--blob`."""
         parts = (self.maybe("config", *source, "--list", "--show-origin", "-z") or "").split("\0")[:-1]
         entries = zip(parts[::2], (part.partition("\n") for part in parts[1::2]), strict=True)
         return [(origin.partition(":")[2] or origin, key, value) for origin, (key, _, value) in entries]
 
     def masked(self, text: str) -> str:
+        """Return the text with the secrets of the config, and any other known ones, masked."""
         known = [secret for _, key, value in self.config() for secret in urls.secrets(f"{key} {value}")]
         return urls.masked(text, known + self.secrets)
 
     def head(self) -> str | None:
+        """Return HEAD's commit, or None if there are no commits yet."""
         return self.maybe("rev-parse", "--verify", "--quiet", "HEAD")
 
     def branch(self) -> str | None:
+        """Return the current branch, or None if HEAD is detached."""
         name = self.maybe("symbolic-ref", "--quiet", "HEAD")
         return name and name.removeprefix("refs/heads/")
 
     def status(self, untracked: bool = False) -> dict[str, str]:
-        """For each path with uncommitted work, git's two letters: the index's, then the disk's."""
+        """Return git's two status letters, for the index and the disk, for each path with uncommitted work."""
         options = ["--porcelain", "-z", "--no-renames", "--ignore-submodules", "-uall" if untracked else "-uno"]
         return {entry[3:]: entry[:2] for entry in self.fields("status", *options)}
 
     def settled_head(self) -> str:
-        """HEAD, provided that it may be moved."""
+        """Return HEAD's commit, or raise if an unfinished operation or a conflict makes it unsafe to move."""
         for marker, (operation, way_out) in _UNDER_WAY.items():
             if os.path.exists(self.own_file(marker)):
                 raise GpuhopError(f"{operation} is in progress. Finish it, or run `{way_out}`")
@@ -121,16 +131,17 @@ class Git:
                 input=os.fsencode(feed),
                 capture_output=True,
                 timeout=timeout,
-                start_new_session=timeout is not None,  # What cannot wait for an answer gets no terminal to ask on.
+                start_new_session=timeout is not None,  # A command with a timeout gets no terminal to prompt on.
             )
         except subprocess.TimeoutExpired:
             raise GpuhopError(f"git got no answer in {timeout:g} s") from None
 
 
 def ended(items: Iterable[str], end: str = "\0") -> str:
-    """A list, for git's standard input."""
+    """Join items for git's standard input, with a terminator after each."""
     return "".join(item + end for item in items)
 
 
 def literal(paths: Iterable[str]) -> list[str]:
+    """Return pathspecs that match exactly these paths, with no globbing."""
     return [f":(literal){path}" for path in paths]

@@ -1,4 +1,4 @@
-"""The commits that no remote has, and the files that they bring."""
+"""These functions list the commits that no remote has, and the files that those commits change."""
 
 import os
 from collections.abc import Iterable
@@ -8,33 +8,40 @@ from ...model.log import log
 from ...remote.system.errors import GpuhopError
 from .git import Git, ended
 
-FETCHED = "refs/gpuhop/upstream"  # What `sync` took from an address, which has no remote's name.
+FETCHED = "refs/gpuhop/upstream"  # Where `sync` stores what it fetched from a URL that is no named remote.
 MAX_SIZE = 100 << 20  # GitHub refuses a larger file, and warns above half of it.
 _TIMEOUT_SECONDS = 15.0
 
 
 class Version(NamedTuple):
+    """A `Version` is a file's path with one particular content."""
+
     path: str
     blob: str
 
 
 class Change(NamedTuple):
+    """A `Change` is what one commit did to one file. `before` is None if it was added, and `after` if deleted."""
+
     commit: str
     before: Version | None
     after: Version | None
 
 
 def published_tips(git: Git) -> list[str]:
-    """As of the last fetch or push."""
+    """Return the tips of published history, as of the last fetch or push."""
     tips = git("for-each-ref", "--format=%(objectname)", "refs/remotes", FETCHED).split()
-    if os.path.exists(shallow := git.own_file("shallow")):  # Where a clone was cut off, it came from elsewhere.
+    if os.path.exists(shallow := git.own_file("shallow")):  # A shallow clone's oldest commits came from a remote.
         with open(shallow) as file:
             tips += file.read().split()
     return tips
 
 
 def ask_remotes(git: Git) -> list[str]:
-    """Their tips now. A push by address, or from a clone of one branch, leaves no trace here."""
+    """Ask each remote for its current tips, and return those that exist locally.
+
+    A push to a URL, or from a clone of one branch, updates no remote-tracking ref.
+    """
     tips = []
     unattended = git.scratch(GIT_TERMINAL_PROMPT="0")
     for remote in git("remote").split():
@@ -46,17 +53,18 @@ def ask_remotes(git: Git) -> list[str]:
 
 
 def unpushed(git: Git, head: str, tips: Iterable[str]) -> dict[str, list[str]]:
-    """Each commit's parents, oldest commit first."""
+    """Map each commit that `head` has and the tips lack to its parents, oldest commit first."""
     lines = git("rev-list", "--topo-order", "--reverse", "--parents", "--stdin", feed=_range(head, tips)).splitlines()
     return {commit: parents for commit, *parents in map(str.split, lines)}
 
 
 def objects_to_push(git: Git, head: str, tips: Iterable[str]) -> list[str]:
+    """Return the ids of the objects that `head` has and the tips lack."""
     return git("rev-list", "--objects", "--no-object-names", "--stdin", feed=_range(head, tips)).split()
 
 
 def changes(git: Git, commits: Iterable[str], renames: bool = False) -> list[Change]:
-    """A merge is compared with each of its parents."""
+    """Return the changes that these commits make. A merge is compared with each of its parents."""
     options = ["--stdin", "-r", "-m", "--root", "-z", "--no-abbrev", "-M" if renames else "--no-renames"]
     fields = iter(git.fields("diff-tree", *options, feed=ended(commits, "\n")))
     found, commit = [], ""
@@ -72,16 +80,18 @@ def changes(git: Git, commits: Iterable[str], renames: bool = False) -> list[Cha
 
 
 def files(git: Git, commit: str) -> set[Version]:
+    """Return every file of a commit."""
     entries = (entry.partition("\t") for entry in git.fields("ls-tree", "-r", "-z", commit))
     return {Version(path, facts.split()[2]) for facts, _, path in entries}
 
 
 def sizes(git: Git, objects: Iterable[str]) -> dict[str, int]:
-    """Of those that are here."""
+    """Return the size of each of these objects that exists locally."""
     offline = git.scratch(GIT_NO_LAZY_FETCH="1")
     lines = offline("cat-file", "--batch-check=%(objectname) %(objectsize)", feed=ended(set(objects), "\n"))
     return {name: int(size) for name, size in map(str.split, lines.splitlines()) if size.isdigit()}
 
 
 def _range(head: str, tips: Iterable[str]) -> str:
+    """Return the input with which `rev-list --stdin` selects what `head` has and the tips lack."""
     return ended([head, *(f"^{tip}" for tip in tips)], "\n")

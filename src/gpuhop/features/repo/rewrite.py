@@ -1,4 +1,4 @@
-"""Make copies of commits without some files. Only objects are written: no ref, index or file of the user's changes."""
+"""`without` copies commits without some files. It writes only objects, and changes no ref, index or user's file."""
 
 import re
 from typing import NamedTuple
@@ -11,13 +11,18 @@ _STALE_HEADER = re.compile(r"(tree|parent|gpgsig(-sha256)?|mergetag) ")
 
 
 class Rewritten(NamedTuple):
-    commits: dict[str, str]  # What became of each that changed.
+    """This is the result of `without`."""
+
+    commits: dict[str, str]  # The new id of each commit that changed.
     emptied: list[str]  # Those that are left out, because they did nothing else.
     were_signed: int
 
 
 def without(git: Git, commits: dict[str, list[str]], unwanted: set[Version]) -> Rewritten:
-    """Authors, dates, messages and merges are kept, and so is the hash of a commit from before the files."""
+    """Rewrite commits, given oldest first with their parents, so that they lack the unwanted files.
+
+    Authors, dates, messages and merges are kept, and so is the hash of a commit from before the files were added.
+    """
     became: dict[str, str] = {}
     emptied, were_signed = [], 0
     with git.scratch_folder() as folder:

@@ -1,4 +1,7 @@
-"""Bring a branch up to date. All is rehearsed in a scratch checkout, so a conflict has nothing to undo."""
+"""These functions update a branch from its upstream.
+
+The update is made in a scratch checkout first, so that a conflict leaves nothing to undo.
+"""
 
 import contextlib
 import os
@@ -15,30 +18,38 @@ _NOBODY = {f"GIT_{role}_{field}": "gpuhop" for role in ("AUTHOR", "COMMITTER") f
 
 
 class Synced(NamedTuple):
+    """This is the result of `sync`. `before` and `after` are the commits of HEAD."""
+
     ok: bool
     branch: str
     upstream: str
     before: str
     after: str
-    commits: int  # Those that upstream had, and the branch lacked.
+    commits: int  # How many upstream had that the branch lacked.
     conflicts: list[str]
     conflicts_with: str | None = None  # "commits" or "uncommitted work"
     needs_force: bool = False  # The rebase replaced commits that were pushed.
 
 
 class _Trees(NamedTuple):
-    """Uncommitted work. `disk` has the edits to only those files that are about to change."""
+    """These two git trees record uncommitted work. `disk` has the edits of only the files that are about to change."""
 
     staged: str
     disk: str
 
 
 class _Conflict(Exception):
+    """These paths conflict with upstream. `side` says whether in commits or in uncommitted work."""
+
     def __init__(self, paths: list[str], side: str) -> None:
         self.paths, self.side = paths, side
 
 
 def sync(git: Git, typed: str, rebase: bool) -> Synced:
+    """Merge upstream into the current branch, or rebase onto it, and keep uncommitted work.
+
+    `typed` names the upstream, as for `upstream.fetch`. A conflict is reported in the result, and changes nothing.
+    """
     head, branch = git.settled_head(), git.branch()
     if branch is None:
         raise GpuhopError("HEAD is detached, so there is no branch to update. Run: git switch BRANCH")
@@ -62,7 +73,7 @@ def sync(git: Git, typed: str, rebase: bool) -> Synced:
                     scratch("merge", "--ff", "--no-edit", "-m", f"Merge {source.name} into {branch}", source.commit)
             after = scratch.line("rev-parse", "HEAD")
             disk = git.scratch(GIT_INDEX_FILE=f"{folder}/index")
-            shutil.copy2(git.own_file("index"), f"{folder}/index")  # With its time, by which git tells recent edits.
+            shutil.copy2(git.own_file("index"), f"{folder}/index")  # git needs its mtime to detect recent edits.
             old = _record_work(git, disk, list(_differences(git, head, after)))
             _move(git, disk, head, after, old, _replay_work(scratch, head, old))
     except _Conflict as conflict:
@@ -73,7 +84,10 @@ def sync(git: Git, typed: str, rebase: bool) -> Synced:
 
 
 def _merge_with_own_changes(git: Git, base: str, head: str) -> str | None:
-    """One that adds or deletes a file which none of its parents did. A rebase drops merges."""
+    """Return a merge that adds or deletes a file which none of its parents did, or None.
+
+    A rebase drops merges, and so would lose that change.
+    """
     for merge in git("rev-list", "--merges", "--abbrev-commit", f"{base}..{head}").split():
         fields = git.fields("diff-tree", "-r", "-c", "-z", "--name-status", "--no-commit-id", merge)
         if any(set(letters) in ({"A"}, {"D"}) for letters in fields[::2]):
@@ -83,6 +97,7 @@ def _merge_with_own_changes(git: Git, base: str, head: str) -> str | None:
 
 @contextlib.contextmanager
 def _checkout(git: Git, folder: str, commit: str) -> Iterator[Git]:
+    """Check out a commit in a temporary worktree, and yield a `Git` for it."""
     quiet = git.scratch(GIT_LFS_SKIP_SMUDGE="1")
     try:
         quiet("worktree", "add", "--detach", folder, commit)
@@ -93,6 +108,7 @@ def _checkout(git: Git, folder: str, commit: str) -> Iterator[Git]:
 
 @contextlib.contextmanager
 def _conflicts(scratch: Git, side: str) -> Iterator[None]:
+    """Turn an error of git into a `_Conflict` if it left unmerged paths."""
     try:
         yield
     except GpuhopError as error:
@@ -102,12 +118,16 @@ def _conflicts(scratch: Git, side: str) -> Iterator[None]:
 
 
 def _differences(git: Git, old: str, new: str) -> dict[str, str]:
+    """Return git's status letter for each path that differs between two trees."""
     fields = git.fields("diff-tree", "-r", "-z", "--name-status", "--no-renames", old, new)
     return dict(zip(fields[1::2], fields[::2], strict=True))
 
 
 def _record_work(git: Git, disk: Git, changing: list[str]) -> _Trees:
-    """Untracked and ignored files count as edits, where upstream has a file of the same name."""
+    """Record the index and the edits on disk as trees. `disk` uses a copy of the index.
+
+    An untracked or ignored file counts as an edit if upstream has a file of the same name.
+    """
     index = disk.line("write-tree")
     edited, tracked = git.status(), set(git.fields("ls-files", "-z"))
     paths = [
@@ -121,6 +141,7 @@ def _record_work(git: Git, disk: Git, changing: list[str]) -> _Trees:
 
 
 def _replay_work(scratch: Git, head: str, old: _Trees) -> _Trees:
+    """Apply the uncommitted work to the updated scratch checkout, and return the resulting trees."""
     nobody, parent, trees = scratch.scratch(None, **_NOBODY), head, []
     for tree in old:
         parent = nobody.line("commit-tree", "--no-gpg-sign", "-p", parent, "-m", "Uncommitted work", tree)
@@ -131,6 +152,7 @@ def _replay_work(scratch: Git, head: str, old: _Trees) -> _Trees:
 
 
 def _move(git: Git, disk: Git, head: str, after: str, old: _Trees, new: _Trees) -> None:
+    """Update the user's index, files and HEAD, and undo that if any step fails."""
     changing = _differences(git, old.disk, new.disk)
     if blocked := [path for path, letter in changing.items() if letter == "A" and _is_blocked(disk, path, changing)]:
         raise _Conflict(blocked, "uncommitted work")
@@ -151,19 +173,22 @@ def _is_file(git: Git, path: str) -> bool:
 
 
 def _files_above(git: Git, path: str) -> list[str]:
-    """Files and links that stand where `path` needs a folder."""
+    """Return the files and links that are where `path` needs a folder."""
     return [str(folder) for folder in PurePosixPath(path).parents[:-1] if _is_file(git, str(folder))]
 
 
 def _is_blocked(disk: Git, path: str, changing: dict[str, str]) -> bool:
-    """By something untracked. git would look too, but it overwrites what is ignored."""
+    """Tell whether something untracked is in the way of a new file. git checks too, but overwrites ignored files."""
     if any(changing.get(above) != "D" for above in _files_above(disk, path)):
         return True
     return os.path.lexists(f"{disk.root}/{path}") and bool(disk("ls-files", "--others", "--", *literal([path])))
 
 
 def _restore(disk: Git, tree: str, changing: dict[str, str]) -> None:
-    """After a checkout that stopped half way, as on a full disk or for a file that Git LFS cannot get."""
+    """Restore the files of `tree` after a checkout that stopped half way.
+
+    That happens on a full disk, or when Git LFS cannot get a file.
+    """
     for path in (path for path, letter in changing.items() if letter == "A" and not _files_above(disk, path)):
         with contextlib.suppress(OSError):
             os.unlink(f"{disk.root}/{path}")

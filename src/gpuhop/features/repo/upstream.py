@@ -1,4 +1,4 @@
-"""Find and fetch the branch that a fork follows."""
+"""These functions find and fetch the branch that a fork follows."""
 
 import os
 import re
@@ -10,12 +10,14 @@ from .git import Git
 
 
 class Upstream(NamedTuple):
+    """An `Upstream` is a branch that has been fetched."""
+
     name: str  # Safe to show, and to put in a commit's message.
     commit: str
 
 
 def fetch(git: Git, typed: str) -> Upstream:
-    """`typed` is a remote, REMOTE/BRANCH, or an address."""
+    """Fetch the upstream branch. `typed` is a remote, REMOTE/BRANCH, or a URL or path."""
     git.secrets += urls.secrets(typed)
     remotes = git("remote").split()
     remote = max((each for each in remotes if f"{typed}/".startswith(f"{each}/")), key=len, default=None)
@@ -35,7 +37,10 @@ def fetch(git: Git, typed: str) -> Upstream:
 
 
 def _default_branch(git: Git, source: str) -> str:
-    """Asked afresh: a remote that was added by hand has no HEAD here, and a clone's is never updated."""
+    """Ask a remote for its default branch.
+
+    The local copy of its HEAD is of no use: a remote that was added by hand has none, and a clone's is never updated.
+    """
     if found := re.search(r"^ref: refs/heads/(\S+)\tHEAD$", git("ls-remote", "--symref", "--", source, "HEAD"), re.M):
         return found[1]
     raise GpuhopError(f"{git.masked(source)} has no default branch. Name one: gpuhop repo sync REMOTE/BRANCH")

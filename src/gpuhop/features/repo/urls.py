@@ -1,4 +1,4 @@
-"""Tell a secret in an address from a user's name, and hide it."""
+"""These functions find and mask the secrets in URLs, and tell a token from a user name."""
 
 import re
 from collections.abc import Iterable
@@ -13,6 +13,7 @@ _TOO_LONG_FOR_A_NAME = re.compile(r"(?=.*\d)[\w=+-]{20,}")
 
 
 def secrets(text: str) -> list[str]:
+    """Return the passwords and tokens in the URLs of a text."""
     found = _QUERY.findall(text)
     for login in _LOGIN.findall(text):
         name, _, password = login.partition(":")
@@ -22,7 +23,7 @@ def secrets(text: str) -> list[str]:
 
 
 def masked(text: str, known: Iterable[str] = ()) -> str:
-    """`known` secrets are also hidden outside an address, as in a server's reply."""
+    """Mask logins in URLs, and tokens. The `known` secrets are also masked elsewhere, as in a server's reply."""
     text = _LOGIN.sub("***@", text)
     for secret in sorted({form for each in known for form in (each, unquote(each))}, key=len, reverse=True):
         if len(secret) > 3:  # Hiding a shorter one would garble the text, and so give it away.
@@ -31,4 +32,5 @@ def masked(text: str, known: Iterable[str] = ()) -> str:
 
 
 def clean(url: str) -> str:
+    """Return a URL without its login and its secret query parameters."""
     return _QUERY.sub("", _LOGIN.sub("", url))

@@ -1,1 +1,1 @@
-"""`report` turns a job's files into a table, a CSV file or a page through this package."""
+"""This package turns a job's files into a table, a CSV file or an HTML page for `gpuhop report`."""

@@ -1,4 +1,4 @@
-"""Bars, timelines and curves for a page. Their size is bounded by what can be seen, not by the data."""
+"""These functions draw bars, timelines and curves. Their size is bounded by what can be seen, not by the data."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .html import Html, join, tag
 
-_WIDTH, _HEIGHT = 1000, 100  # Of every drawing, which is stretched to fit.
+_WIDTH, _HEIGHT = 1000, 100  # The coordinates of every drawing, which is stretched to fit.
 _NARROWEST_SPAN = 2.0
 _MOST_TICKS = 6
 _ROUND_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
@@ -16,26 +16,33 @@ Format = Callable[[float], str]
 
 
 class Bar(NamedTuple):
+    """A `Bar` is one row of a bar chart."""
+
     label: str
     value: float
-    text: str  # The value in words.
+    text: str  # The formatted value.
     tone: str = "c0"
 
 
 class Span(NamedTuple):
+    """A `Span` is one period on a timeline."""
+
     start: float
     end: float
-    label: str  # Shown under the pointer.
+    label: str  # The tooltip.
     tone: str = "c0"
 
 
 class Curve(NamedTuple):
+    """A `Curve` is one line of a line chart."""
+
     label: str
     points: Sequence[tuple[float, float]]  # A value that is not finite leaves a gap.
     tone: str = "c0"
 
 
 def bars(rows: Sequence[Bar]) -> Html:
+    """Return a horizontal bar chart."""
     longest = max((abs(row.value) for row in rows), default=0) or 1
     cells = (
         join(
@@ -51,12 +58,12 @@ def bars(rows: Sequence[Bar]) -> Html:
 
 
 def legend(tones: Mapping[str, str]) -> Html:
-    """From each label to its tone."""
+    """Return a legend. `tones` maps each label to its tone."""
     return tag("p", *(tag("span", tag("i", class_=tone), label) for label, tone in tones.items()), class_="legend")
 
 
 def timeline(lanes: Mapping[str, Iterable[Span]], length: float, unit: Format) -> Html:
-    """Times are in seconds, from 0 to `length`. Spans that overlap are stacked within their lane."""
+    """Return a timeline from 0 to `length` seconds. Spans that overlap are stacked within their lane."""
     if not lanes or length <= 0:
         return Html()
     parts: list[str] = []
@@ -71,7 +78,10 @@ def timeline(lanes: Mapping[str, Iterable[Span]], length: float, unit: Format) -
 def curves(
     title: str, lines: Sequence[Curve], x_unit: Format, y_unit: Format, top: float | None = None, timed: bool = False
 ) -> Html:
-    """With `top`, values run from 0 to that. With `timed`, x is in seconds. Later lines are drawn over earlier ones."""
+    """Return a line chart, in which later lines are drawn over earlier ones.
+
+    With `top`, the y axis runs from 0 to that value. With `timed`, x is in seconds.
+    """
     finite = [(x, y) for line in lines for x, y in line.points if abs(y) < 1e300]
     if not finite:
         return Html()
@@ -113,6 +123,7 @@ def _svg(shapes: Iterable[Html], height: int, style: str = "") -> Html:
 
 
 def _stack(spans: Iterable[Span]) -> list[list[Span]]:
+    """Arrange spans in rows, so that no two in a row overlap."""
     rows: list[list[Span]] = []
     for span in sorted(spans):
         row = next((row for row in rows if row[-1].end <= span.start), None)
@@ -124,7 +135,10 @@ def _stack(spans: Iterable[Span]) -> list[list[Span]]:
 
 
 def _merge(row: list[Span], length: float) -> Iterator[Span]:
-    """Spans too narrow to tell apart become one of each tone. The rarest is drawn last, so that it shows."""
+    """Yield a row's spans, merging those of one tone that are too narrow to tell apart.
+
+    The rarest tone is drawn last, so that it stays visible.
+    """
     grain = length * _NARROWEST_SPAN / _WIDTH
     groups: dict[tuple[str, int], list[Span]] = {}
     counts: dict[str, int] = {}
@@ -146,11 +160,13 @@ def _box(span: Span, row: int, length: float) -> Html:
 
 
 def _range(low: float, high: float) -> tuple[float, float]:
+    """Return the limits of an axis, widened if they are equal or nearly so."""
     margin = 0 if high - low > max(abs(high) * 1e-9, 1e-300) else max(abs(high) / 10, 1e-9) if high else 1
     return low - margin, high + margin
 
 
 def _ticks(low: float, high: float, step: float = 0) -> list[float]:
+    """Return the multiples of `step` between the limits. By default, a round step is chosen."""
     least = (high - low) / _MOST_TICKS
     power = 10.0 ** math.floor(math.log10(least))
     step = step or next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= least)
@@ -158,6 +174,7 @@ def _ticks(low: float, high: float, step: float = 0) -> list[float]:
 
 
 def _time_ticks(length: float) -> list[float]:
+    """Return ticks at round durations, from 0 to `length` seconds."""
     if length < _MOST_TICKS:
         return _ticks(0, length)
     least = length / _MOST_TICKS

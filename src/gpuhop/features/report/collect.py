@@ -1,4 +1,4 @@
-"""Gather what `report` shows of a job."""
+"""These functions collect the data that `report` shows about a job."""
 
 import contextlib
 import shlex
@@ -19,14 +19,14 @@ from .sweep import Row, Sweep
 
 _TASKS_PER_CALL = 500
 _BYTES_IN_ALL = 64 << 20
-_FEWEST_BYTES, _MOST_BYTES = 16 << 10, 8 << 20  # Of one log.
+_FEWEST_BYTES, _MOST_BYTES = 16 << 10, 8 << 20  # The bounds on how much of one log is read.
 _BYTES_OF_A_CURVE = 1 << 20
 _FAULTS_SHOWN = 3
 _ROUNDING_SECONDS = 0.002  # Without it, a task could seem to overlap the next.
 
 
 def rows(handle: JobHandle, status: Status, whole_logs: bool, warn: Callable[[str], None]) -> list[Row]:
-    """`status` must be the handle's latest."""
+    """Return a row for each task, with the last values of its metrics. `status` must be the handle's latest."""
     ledger, now = handle.progress.ledger, time.time()
     found = []
     for number in range(ledger.total):
@@ -60,6 +60,7 @@ def rows(handle: JobHandle, status: Status, whole_logs: bool, warn: Callable[[st
 
 
 def for_page(handle: JobHandle, status: Status, sweep: Sweep, whole_logs: bool, warnings: list[str]) -> job_page.Facts:
+    """Collect what the HTML page needs beyond the table: metric histories, GPU use, attempts and failures."""
     names, most = job_page.drawn_metrics(sweep, metrics.COUNTERS), None if whole_logs else _BYTES_OF_A_CURVE
     histories = {
         task: handle.store.call(metrics.histories, task, attempts - 1, names, most)
@@ -77,7 +78,7 @@ def for_page(handle: JobHandle, status: Status, sweep: Sweep, whole_logs: bool, 
 
 
 def _bring_files(handle: JobHandle, status: Status, warn: Callable[[str], None]) -> None:
-    """A mirror has a pod's logs as they grow, and its outputs only when asked."""
+    """Download the tasks' metrics files to the mirror, which gets a pod's logs as they grow but outputs on request."""
     try:
         handle.store.gather(None if status.has_ended else [f"{paths.OUT}/*/{metrics.FILE}"])
     except GpuhopError as error:
@@ -85,7 +86,10 @@ def _bring_files(handle: JobHandle, status: Status, warn: Callable[[str], None])
 
 
 def _attempts(handle: JobHandle, status: Status, start: str, latest: float) -> Iterator[job_page.Attempt]:
-    """`latest` is a time at which the start was alive. What it left running is drawn up to its last sign of life."""
+    """Yield the attempts in the journal of one start.
+
+    `latest` is a time at which the start was alive. If it has died, its unfinished attempts end at the last such time.
+    """
     parser, prefix = JournalParser(), samples.shard_prefix(handle, start)
     running: dict[int, job_page.Attempt] = {}
     for event in (event for chunk in handle.store.chunks(paths.journal(start)) for event in parser.feed(chunk)):

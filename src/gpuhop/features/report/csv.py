@@ -1,4 +1,4 @@
-"""A sweep as CSV that is safe to open in a spreadsheet."""
+"""These functions write a sweep as CSV that is safe to open in a spreadsheet."""
 
 import csv
 import io
@@ -23,5 +23,6 @@ def _line(values: list[Value]) -> str:
 
 
 def _cell(value: Value) -> str:
+    """Return a value as text, with an apostrophe before anything that a spreadsheet would run as a formula."""
     text = "" if value is None else value if isinstance(value, str) else str(exact(value))
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -1,4 +1,4 @@
-"""One self-contained HTML page. Any `str` is escaped; only what is built here, as `Html`, is markup.
+"""These functions build a self-contained HTML page. Any `str` is escaped, and only an `Html` is markup.
 
     write(path, page("Title", paragraph("..."), section("Kernels", table(["Name", "Time"], rows))))
 
@@ -24,10 +24,12 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 
 
 class Html(str):
-    """Markup, which is not escaped again."""
+    """An `Html` string is markup, which is not escaped again."""
 
 
 class Cell(NamedTuple):
+    """A `Cell` is the text of a table's cell, with an optional sort key and colour."""
+
     text: str
     key: float | None = None  # What it sorts by, where that is not its text.
     tone: str = ""  # "good", "bad", "warn", "quiet", or "c0" to "c7".
@@ -37,17 +39,19 @@ Value = Cell | str | float | None
 
 
 def tag(name: str, *children: str, **attributes: object) -> Html:
-    """`class_` is `class`, and `data_x` is `data-x`. An empty attribute is left out."""
+    """Return an element. `class_` becomes `class`, `data_x` becomes `data-x`, and an empty attribute is left out."""
     pairs = ((key.rstrip("_").replace("_", "-"), str(value)) for key, value in attributes.items())
     opening = name + "".join(f' {key}="{_escape(value)}"' for key, value in pairs if value)
     return Html(f"<{opening}>{join(children)}</{name}>")
 
 
 def join(parts: Iterable[str]) -> Html:
+    """Concatenate the parts, escaping those that are not `Html`."""
     return Html("".join(part if isinstance(part, Html) else _escape(part) for part in parts))
 
 
 def page(title: str, *parts: str) -> Html:
+    """Return a whole document, with its style sheet and script inline."""
     style, script = (resources.files(__package__).joinpath(name).read_text() for name in ("page.css", "page.js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src 'sha256-{digest}'"
@@ -61,22 +65,25 @@ def page(title: str, *parts: str) -> Html:
 
 
 def section(title: str, *parts: str) -> Html:
-    """Nothing, if it has no content."""
+    """Return a section under a heading, or nothing if it has no content."""
     return tag("section", tag("h2", title), *parts) if any(parts) else Html()
 
 
 def paragraph(text: str, tone: str = "") -> Html:
-    """The tone "lead" sets it off, as for a verdict."""
+    """Return a paragraph, or nothing if the text is empty. The tone "lead" highlights it, as for a conclusion."""
     return tag("p", text, class_=tone) if text else Html()
 
 
 def figures(pairs: Iterable[tuple[str, str]]) -> Html:
-    """A row of headline figures, each a label and a value."""
+    """Return a row of headline figures, each a label and a value."""
     return tag("dl", *(tag("div", tag("dt", label), tag("dd", value)) for label, value in pairs), class_="figures")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Value]]) -> Html:
-    """Sorts by any column, and filters. The rows are data, of which only a screenful is laid out."""
+    """Return a table that can be filtered, and sorted by any column.
+
+    All rows are embedded as JSON, and only the first screenful is laid out.
+    """
     cells = [[_cell(value) for value in row] for row in rows]
     if not cells:
         return Html()
@@ -98,11 +105,12 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Value]]) -> Html:
 
 
 def number(value: float) -> str:
-    """Short enough for a table. A whole number keeps all its digits."""
+    """Format a number briefly for a table. A whole number keeps all its digits."""
     return str(int(value)) if abs(value) < 1e15 and value == int(value) else f"{value:.6g}"
 
 
 def write(path: str, content: Html) -> None:
+    """Write a page to a file, pipe or device. Refuse to replace a file that has content and is not named as HTML."""
     try:
         if path == "-":
             raise GpuhopError("--html takes the name of a file. For standard output, give /dev/stdout")
@@ -119,6 +127,7 @@ def write(path: str, content: Html) -> None:
 
 
 def _cell(value: Value) -> Cell:
+    """Convert any value to a `Cell` whose sort key, if it has one, is finite."""
     if isinstance(value, Cell):
         return value if value.key is None or math.isfinite(value.key) else value._replace(key=None)
     if value is None or isinstance(value, str):
@@ -127,6 +136,7 @@ def _cell(value: Value) -> Cell:
 
 
 def _packed(cell: Cell) -> object:
+    """Return a cell as `page.js` reads it: its text alone, or a list of its text, sort key and tone."""
     return _printable(cell.text) if cell.key is None and not cell.tone else [_printable(cell.text), *cell[1:]]
 
 

@@ -1,4 +1,4 @@
-"""The page of a job."""
+"""These functions render the HTML page of a job."""
 
 import itertools
 import math
@@ -28,6 +28,8 @@ _TONES = {"succeeded": "good", "running": "c0", "pending": "quiet", "interrupted
 
 
 class Attempt(NamedTuple):
+    """An `Attempt` is one run of a task, as the timeline shows it."""
+
     task: int
     start: str
     place: str
@@ -37,22 +39,25 @@ class Attempt(NamedTuple):
 
 
 class Facts(NamedTuple):
+    """This is all the data that a job's page shows."""
+
     status: Status
     sweep: Sweep
     usage: Usage | None
     readings: Sequence[Reading]
     attempts: Sequence[Attempt]
-    histories: Mapping[int, Json]  # By task: see `host/metrics.py`.
+    histories: Mapping[int, Json]  # By task: see `remote/host/metrics.py`.
     causes: Sequence[Json]  # As `why` gives them.
     warnings: Sequence[str]
 
 
 def drawn_metrics(sweep: Sweep, counters: Sequence[str]) -> list[str]:
+    """Return the metrics that get a chart: the most interesting ones that are not step counters."""
     return [name for name in sweep.by_interest() if name.lower() not in counters][:_MOST_CHARTS]
 
 
 def drawn_rows(sweep: Sweep) -> list[Row]:
-    """The best, and an even sample of the rest."""
+    """Return the tasks that get a curve: the best ones, and an even sample of the rest."""
     rows = [row for row in _in_order(sweep) if row.metrics]
     rest = rows[_COLOURED_CURVES:]
     return rows[:_COLOURED_CURVES] + rest[:: math.ceil(len(rest) / (_MOST_CURVES - _COLOURED_CURVES)) or 1]
@@ -89,6 +94,7 @@ def _label(row: Row) -> str:
 
 
 def _in_order(sweep: Sweep) -> list[Row]:
+    """Return the ranked rows, best first, followed by the others."""
     if not sweep.best:
         return sweep.rows
     ranked = {row.status.task for row in sweep.best.rows}
@@ -96,6 +102,7 @@ def _in_order(sweep: Sweep) -> list[Row]:
 
 
 def _figures(facts: Facts) -> list[tuple[str, str]]:
+    """Return the label and the value of each headline figure."""
     status, usage = facts.status, facts.usage
     pairs = [("State", status.state), ("Succeeded", f"{status.tasks.succeeded:,} of {status.tasks.total:,}")]
     others = {"Failed": status.tasks.failed, "Running": status.tasks.running, "Pending": status.tasks.pending}
@@ -123,6 +130,7 @@ def _cell(column: Column, row: Row) -> html.Value:
 
 
 def _parameters(best: Best) -> Html:
+    """Return a table of the best, median and worst result for each value of each parameter."""
     rows: list[list[html.Value]] = []
     for name in best.rows[0].parameters:
         groups: dict[str, list[float]] = {}
@@ -136,6 +144,7 @@ def _parameters(best: Best) -> Html:
 
 
 def _curves(facts: Facts) -> list[Html]:
+    """Return a chart for each metric that was reported more than once, and their legend."""
     rows = [row for row in drawn_rows(facts.sweep) if row.status.task in facts.histories]
     tones = [f"c{at}" if at < _COLOURED_CURVES else "quiet" for at in range(len(rows))]
     drawn = []
@@ -157,7 +166,7 @@ def _curves(facts: Facts) -> list[Html]:
 
 
 def _shared_counter(histories: list[list[Any]]) -> str | None:
-    """A counter that is on the line of every point, and runs forward."""
+    """Return the name of a counter, such as `step`, that every point has and that never decreases, or None."""
     names = {step and step[0] for points in histories for _, _, step in points}
     if len(names) != 1 or None in names:
         return None
@@ -167,6 +176,7 @@ def _shared_counter(histories: list[list[Any]]) -> str | None:
 
 
 def _short(value: float) -> str:
+    """Format a number for an axis, as in 1.5k."""
     for size, suffix in ((1e12, None), (1e9, "G"), (1e6, "M"), (1e3, "k")):
         if abs(value) >= size:
             return f"{value / size:.5g}{suffix}" if suffix else f"{value:.3g}"
@@ -174,7 +184,10 @@ def _short(value: float) -> str:
 
 
 def _clock(facts: Facts) -> tuple[Callable[[str, float], float], float]:
-    """From a start and a time to seconds of running, which leave out the wait for a resume. And their number."""
+    """Return a function that maps a start and a timestamp to seconds of running, and the total of those seconds.
+
+    The waits between a start and its resume are left out.
+    """
     spans: dict[str, tuple[float, float]] = {}
     for start, began, ended in itertools.chain(
         ((each.start, each.began, each.ended) for each in facts.attempts),
@@ -190,6 +203,7 @@ def _clock(facts: Facts) -> tuple[Callable[[str, float], float], float]:
 
 
 def _timeline(facts: Facts, clock: Callable[[str, float], float], length: float) -> list[Html]:
+    """Return a timeline of the attempts, with a lane for each place in which tasks ran."""
     labels = {row.status.task: _label(row) for row in facts.sweep.rows}
     lanes: dict[str, list[charts.Span]] = {}
     tones: dict[str, str] = {}
@@ -209,6 +223,7 @@ def _timeline(facts: Facts, clock: Callable[[str, float], float], length: float)
 
 
 def _use(facts: Facts, clock: Callable[[str, float], float]) -> list[Html]:
+    """Return charts and a table of GPU utilisation and memory, if there are enough samples."""
     by_gpu: dict[str, list[Reading]] = {}
     for each in facts.readings:
         by_gpu.setdefault(each.gpu, []).append(each)
@@ -240,6 +255,7 @@ def _use(facts: Facts, clock: Callable[[str, float], float]) -> list[Html]:
 
 
 def _failures(facts: Facts) -> list[Html]:
+    """Return a chart of the causes of failure, and the diagnosis for each cause."""
     counts = [len(cause.get("tasks", [0])) for cause in facts.causes]
     pairs = list(zip(facts.causes, counts, strict=True))
     parts = [

@@ -1,4 +1,4 @@
-"""What a job's runners saw of its GPUs."""
+"""These functions read the samples of GPU use that a job's runners recorded."""
 
 from ...jobs.handle import JobHandle
 from ...model.status import Status
@@ -8,11 +8,12 @@ from . import usage
 
 
 def shard_prefix(handle: JobHandle, start: str) -> str:
-    """Each shard has a GPU 0 of its own."""
+    """Return "shard N " for a job with several shards, or else "". Each shard has a GPU 0 of its own."""
     return f"shard {paths.parse_start(start)[0]} " if handle.job.shards > 1 else ""
 
 
 def readings(handle: JobHandle, status: Status) -> list[usage.Reading]:
+    """Return the readings of all of a job's starts, or none while the job is in a stage."""
     found = []
     for start in () if status.stage else status.starts:
         rows = JournalParser().feed(b"".join(handle.store.chunks(paths.usage(start))))
@@ -21,6 +22,7 @@ def readings(handle: JobHandle, status: Status) -> list[usage.Reading]:
 
 
 def assess(handle: JobHandle, status: Status, found: list[usage.Reading] | None = None) -> usage.Usage | None:
+    """Summarise a job's GPU use, from `found` if its readings have been read already."""
     found = readings(handle, status) if found is None else found
     if not found:
         return None

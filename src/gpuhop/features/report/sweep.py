@@ -1,4 +1,4 @@
-"""A sweep as a table: its columns, their order, and its best task."""
+"""A `Sweep` is a sweep's results as a table: its columns, its order, and its best task."""
 
 import fnmatch
 import math
@@ -38,13 +38,15 @@ _NAMES_LISTED = 30
 
 
 class Row(NamedTuple):
+    """A `Row` is one task, with the last value of each of its metrics."""
+
     status: TaskStatus
     parameters: dict[str, str]
     command: str
     metrics: dict[str, float]
 
     def to_json(self) -> Json:
-        """JSON has no NaN or infinity, so those are strings."""
+        """Return the row as JSON. NaN and infinity become strings, since JSON has neither."""
         fields = {name: value for name, value in self.status._asdict().items() if name != "place"}
         metrics = {name: exact(value) for name, value in self.metrics.items()}
         return {
@@ -57,13 +59,17 @@ class Row(NamedTuple):
 
 
 class Column(NamedTuple):
-    name: str  # No two are alike.
+    """A `Column` is a heading, and a function that gets the column's value from a row."""
+
+    name: str  # Unique among the columns.
     kind: str  # "own", "parameter" or "metric".
     key: str
     value: Callable[[Row], Value]
 
 
 class Best(NamedTuple):
+    """`Best` ranks a sweep's tasks by one metric."""
+
     metric: str
     is_highest: bool
     rows: list[Row]  # Those that succeeded with a finite value, best first.
@@ -84,8 +90,13 @@ class Best(NamedTuple):
 
 
 class Sweep:
+    """A `Sweep` holds the sorted rows of a job, the metrics to show, and the ranking of its tasks."""
+
     def __init__(self, rows: list[Row], sort: Sequence[str] = (), patterns: Sequence[str] = ()) -> None:
-        """A name in `sort` may have `-` before it. `patterns` choose among the metrics."""
+        """Sort the rows by the columns in `sort`, and select the metrics that match the globs in `patterns`.
+
+        A `-` before a name in `sort` reverses the order.
+        """
         self.rows = rows
         self._counts = Counter(name for row in rows for name in row.metrics)
         some = {name: value for row in rows for name, value in row.metrics.items()}
@@ -101,11 +112,15 @@ class Sweep:
         self._foremost = [*sorted_by, *([self.best.metric] if self.best else [])]
 
     def columns(self, most_metrics: int) -> list[Column]:
+        """Return the columns to show, with only the `most_metrics` most interesting metrics."""
         shown = set(self.by_interest()[:most_metrics])
         return [column for column in self._columns if column.kind != "metric" or column.key in shown]
 
     def by_interest(self) -> list[str]:
-        """Settings are printed before results, so of metrics that are otherwise alike the later come first."""
+        """Return the metrics, the most interesting first.
+
+        Programs print settings before results, so among metrics that are otherwise alike the later ones come first.
+        """
         latest_first = self.metrics[::-1]
         return sorted(
             latest_first,
@@ -138,10 +153,11 @@ class Sweep:
         ]
 
     def _is_echo(self, name: str) -> bool:
-        """Whether tasks only print a parameter back."""
+        """Tell whether the metric of this name only repeats the parameter of the same name."""
         return all(row.metrics[name] == number(row.parameters[name]) for row in self.rows if name in row.metrics)
 
     def _find(self, word: str) -> tuple[Column, bool]:
+        """Return the column that a `--sort` key names, and whether its order is reversed."""
         named = {column.name: column for column in self._columns}
         named.setdefault("time", named["seconds"])
         is_reversed = word.startswith("-") and word not in named
@@ -152,6 +168,7 @@ class Sweep:
         return named[alike[0]], is_reversed
 
     def _choose(self, patterns: Sequence[str], needed: list[str]) -> list[str]:
+        """Return the metrics that match a pattern or are `needed`, or all of them if there are no patterns."""
         names = [column.key for column in self._columns if column.kind == "metric"]
         chosen = set(needed if patterns else names)
         for pattern in patterns:
@@ -161,7 +178,7 @@ class Sweep:
         return [name for name in names if name in chosen]
 
     def _find_best(self, sorted_by: dict[str, bool]) -> Best | None:
-        """By the metric that the user sorts by, or else by one whose name tells which way is better."""
+        """Rank the tasks by the metric that the user sorts by, or else by one whose name tells which way is better."""
         telling = (name for name in self.metrics if _is_highest(name) is not None)
         likeliest = sorted(telling, key=lambda name: (name in self._constants, _split(name), -self._counts[name]))
         for metric in list(sorted_by)[:1] or likeliest:
@@ -178,6 +195,7 @@ class Sweep:
 
 
 def number(value: Value) -> float | None:
+    """Return the value as a float, or None if it is not a number."""
     try:
         return None if value is None else float(value)
     except ValueError:
@@ -185,13 +203,14 @@ def number(value: Value) -> float | None:
 
 
 def exact(value: float) -> float | str:
+    """Prepare a number for JSON or CSV: a whole one becomes an integer, and NaN or infinity a string."""
     if not math.isfinite(value):
         return str(value)
     return int(value) if abs(value) < 2**53 and value == int(value) else value
 
 
 def _sorted(rows: list[Row], column: Column, is_reversed: bool) -> list[Row]:
-    """Numbers, then words, then NaN, then blanks, whichever way it runs."""
+    """Sort rows by a column. Numbers come first, then text, NaN and blanks, in either direction."""
     groups: list[list[tuple[object, Row]]] = [[], [], [], []]
     for row in rows:
         value = column.value(row)
@@ -204,10 +223,12 @@ def _sorted(rows: list[Row], column: Column, is_reversed: bool) -> list[Row]:
 
 
 def _words(name: str) -> list[str]:
+    """Split a metric's name, in snake case or camel case, into lower-case words."""
     return re.findall(r"f1|r2|[a-z]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).lower())
 
 
 def _is_highest(name: str) -> bool | None:
+    """Guess from a metric's name whether higher is better, or return None if the name does not tell."""
     words = set(_words(name))
     if words & _NO_RESULT:
         return None
@@ -215,11 +236,12 @@ def _is_highest(name: str) -> bool | None:
 
 
 def _split(name: str) -> int:
-    """Parameters are chosen by validation, where there is one."""
+    """Return the sort order of a metric's data split. Validation is first, since parameters are chosen by it."""
     return min((_HELD_OUT[word] for word in _words(name) if word in _HELD_OUT), default=2)
 
 
 def _listed(names: Iterable[str]) -> str:
+    """Return a sentence that lists the valid names, for an error message."""
     shown = [repr(name)[1:-1] for name in names]
     more = ", ..." * (len(shown) > _NAMES_LISTED)
     return f"There are: {', '.join(shown[:_NAMES_LISTED])}{more}" if shown else "No task has reported a metric"

@@ -1,4 +1,4 @@
-"""The pages of `trace` and `trace diff`."""
+"""These functions render the HTML pages of `trace` and `trace diff`."""
 
 from ..trace import summary
 from ..trace import tables as words
@@ -56,7 +56,7 @@ def _page(
 
 
 def _table(table: words.Table) -> html.Html:
-    """A page has room for whole names."""
+    """Render a table with its names in full, since a page is wide enough for them."""
     header = [column.capitalize().replace("Gpu", "GPU").replace("cpu", "CPU") for column in table.columns]
     rows = ([value if isinstance(value, str) else html.Cell(text, value) for text, value in row] for row in table.rows)
     return html.table(header, rows)

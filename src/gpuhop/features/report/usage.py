@@ -1,4 +1,4 @@
-"""How busy a job's GPUs were, and what to try."""
+"""These functions work out how busy a job's GPUs were, and advise on how to use them better."""
 
 import contextlib
 from collections.abc import Iterable, Sequence
@@ -19,13 +19,13 @@ _GPUS_NAMED = 8
 
 
 class Reading(NamedTuple):
-    """One GPU in one row of `usage.jsonl`."""
+    """A `Reading` is the use of one GPU during one row of `usage.jsonl`."""
 
     gpu: str
     start: str
-    time: float  # Of its end.
+    time: float  # When the period ended.
     seconds: float
-    samples: int  # 0 where the driver did not tell.
+    samples: int  # 0 if the driver reported no utilisation.
     percent: float
     tasks: float
     megabytes: float
@@ -34,6 +34,8 @@ class Reading(NamedTuple):
 
 
 class GpuUse(NamedTuple):
+    """A `GpuUse` summarises all readings of one GPU."""
+
     gpu: str
     percent: float
     peak_megabytes: float | None
@@ -42,17 +44,21 @@ class GpuUse(NamedTuple):
 
 
 class Usage(NamedTuple):
+    """A `Usage` summarises the GPU use of a job."""
+
     percent: float  # Over all starts.
-    gpus: list[GpuUse]  # Those of the newest.
+    gpus: list[GpuUse]  # Only those of the newest starts.
     idle_cost: float | None
     is_shared: bool
     advice: list[str]
 
     def describe(self) -> str:
+        """Return a sentence such as "Its GPU was 40% busy", without a full stop."""
         subject = "GPU was" if len(self.gpus) == 1 else f"{len(self.gpus)} GPUs were"
         return f"Its {subject} {self.in_brief()}"
 
     def in_brief(self) -> str:
+        """Return text such as "40% busy", followed by the peak memory and the cost of idle time if known."""
         text = f"{self.percent:.0f}% busy" + " (counting others' work)" * self.is_shared
         fullest = max(self.gpus, key=lambda gpu: gpu.peak_megabytes or 0)
         if fullest.peak_megabytes and fullest.total_megabytes:
@@ -73,7 +79,10 @@ class Usage(NamedTuple):
 
 
 def parse(rows: Iterable[Json], start: str, prefix: str) -> list[Reading]:
-    """A damaged row is skipped."""
+    """Return the readings in the rows of one start's `usage.jsonl`, skipping damaged rows.
+
+    `prefix` is put before the name of each GPU.
+    """
     found: list[Reading] = []
     for row in rows:
         with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
@@ -94,7 +103,10 @@ def parse(rows: Iterable[Json], start: str, prefix: str) -> list[Reading]:
 def assess(
     readings: Sequence[Reading], newest: Sequence[str], job: Job, settings: Settings, cost: float | None
 ) -> Usage | None:
-    """None unless the newest starts have enough samples, which cover most of their time."""
+    """Summarise a job's readings, or return None if there are too few.
+
+    The `newest` starts must have enough samples, and samples must cover at least half of the time.
+    """
     known = [each for each in readings if each.samples and each.seconds > 0]
     latest = [each for each in known if each.start in newest]
     by_gpu: dict[str, list[Reading]] = {}
@@ -125,6 +137,7 @@ def assess(
 
 
 def _of_idle_gpus(idle: list[str], count: int, job: Job, settings: Settings, readings: list[Reading]) -> str:
+    """Return advice for a job in which some or all of the `count` GPUs did nothing."""
     if len(idle) == count:
         subject = "Its GPU" if count == 1 else f"All {count} GPUs"
         return f"{subject} did nothing in any sample. If the code needs no GPU, use -g 0"
@@ -142,7 +155,10 @@ def _of_idle_gpus(idle: list[str], count: int, job: Job, settings: Settings, rea
 
 
 def _of_light_tasks(readings: list[Reading], job: Job, settings: Settings) -> list[str]:
-    """By the time in which tasks ran, so that neither setup nor the tail of a sweep counts."""
+    """Return advice if tasks use only a small part of their GPUs.
+
+    Only the time in which tasks ran counts, so that neither setup nor the tail of a sweep does.
+    """
     task_seconds = sum(each.tasks * each.seconds for each in readings)
     if not task_seconds:
         return []
@@ -165,4 +181,5 @@ def _seconds(readings: Iterable[Reading]) -> float:
 
 
 def _percent(readings: Sequence[Reading]) -> float:
+    """Return the mean utilisation, weighted by time."""
     return sum(each.percent * each.seconds for each in readings) / _seconds(readings)

@@ -1,1 +1,1 @@
-"""`trace` reads, sums up and compares profiler traces through this package."""
+"""This package reads, summarises and compares profiler traces for `gpuhop trace`."""

@@ -1,4 +1,4 @@
-"""Where the time went, in plain words."""
+"""These functions find a profile's bottleneck, and describe it."""
 
 from ...remote.system.formatting import count
 from .measures import BETWEEN_OPERATORS
@@ -11,12 +11,13 @@ _LOAD_FASTER = "Give the DataLoader more workers (num_workers), or prepare the d
 
 
 def judge(profile: Profile) -> tuple[str, list[str]]:
-    """An id for scripts, and sentences."""
+    """Return an id of the profile's bottleneck, for scripts, and the sentences that describe it."""
     cause, sentences = _of_gpu(profile) if profile.devices else _of_cpu(profile)
     return cause, sentences + _of_ranks(profile)
 
 
 def _of_gpu(profile: Profile) -> tuple[str, list[str]]:
+    """Return the bottleneck of a profile that has GPU work."""
     gpu = profile.gpu
     subject = "the GPU is" if len(profile.devices) == 1 else f"the {len(profile.devices)} GPUs are"
     idle = f"{subject} idle {share(gpu.idle, gpu.span).text} of the time"
@@ -64,6 +65,7 @@ def _of_gpu(profile: Profile) -> tuple[str, list[str]]:
 
 
 def _of_cpu(profile: Profile) -> tuple[str, list[str]]:
+    """Return the bottleneck of a profile that has no GPU work."""
     rank = profile.slowest
     if rank.loading > 2 * _WORTH_NAMING * rank.whole:
         loading = share(min(rank.loading, rank.whole), rank.whole).text
@@ -78,6 +80,7 @@ def _of_cpu(profile: Profile) -> tuple[str, list[str]]:
 
 
 def _of_ranks(profile: Profile) -> list[str]:
+    """Return a sentence on the slowest rank, if there are several ranks."""
     if len(profile.ranks) < 2:
         return []
     own = sorted((rank.whole - rank.waiting) / (len(rank.steps) or 1) for rank in profile.ranks)

@@ -1,4 +1,4 @@
-"""What changed between two profiles."""
+"""A `Difference` is what changed between two profiles."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from .measures import Measures, Tally
 from .profile import Profile
 from .tables import Cell, Table, microseconds, name, number, share, time
 
-_SAME = 0.02
+_SAME = 0.02  # A relative change up to this counts as none.
 _PARTS: dict[str, Callable[[Measures], Tally]] = {
     "kernel": lambda rank: rank.kernels,
     "copy": lambda rank: rank.copies,
@@ -29,6 +29,8 @@ _FIGURES = {
 
 
 class Change(NamedTuple):
+    """A `Change` is the time and the calls of one kernel, copy or operator in profiles A and B."""
+
     kind: str
     name: str
     a: float
@@ -48,7 +50,7 @@ class Change(NamedTuple):
 
 
 class _Side:
-    """Figures for one GPU or rank, and perhaps for one step, so that unlike runs compare."""
+    """A `_Side` is a profile's figures per GPU or rank, and perhaps per step, so that runs of unlike size compare."""
 
     def __init__(self, profile: Profile, per_step: bool) -> None:
         steps = len(profile.steps) if per_step else 1
@@ -66,6 +68,8 @@ class _Side:
 
 
 class Difference:
+    """A `Difference` compares profile B with profile A, per step if they have different numbers of steps."""
+
     def __init__(self, a: Profile, b: Profile) -> None:
         self.steps = len(a.steps), len(b.steps)
         self.per_step = all(self.steps) and self.steps[0] != self.steps[1]
@@ -87,6 +91,7 @@ class Difference:
         self.changes = sorted(changes, key=lambda change: -abs(change.delta))
 
     def headline(self) -> list[str]:
+        """Return the few sentences that summarise the comparison."""
         a, b = self.figures["whole"]
         how = f"{share(abs(b - a), a or 1).text} {'slower' if b > a else 'faster'} than"
         per = f" a step ({formatting.count(self.steps[1], 'step')} against {self.steps[0]})" if self.per_step else ""
@@ -108,6 +113,7 @@ class Difference:
         return lines
 
     def _moved(self, key: str) -> str:
+        """Describe how a figure changed, as in "halved (2.00 s to 1.00 s)"."""
         a, b = self.figures[key]
         if abs(b - a) <= _SAME * a:
             verb = "stayed the same"

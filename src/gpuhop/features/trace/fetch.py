@@ -1,4 +1,4 @@
-"""Bring home the traces that `--profile` recorded."""
+"""`of_job` downloads the traces that `--profile` recorded."""
 
 import os
 from collections.abc import Callable
@@ -10,14 +10,14 @@ from ...remote.system.errors import GpuhopError
 
 
 def of_job(handle: JobHandle, task: int | None, warn: Callable[[str], None]) -> str:
-    """The folder on this machine that then holds them."""
+    """Download the traces of one task, and return the local folder that holds them."""
     record = handle.record
     if task is None and record.total > 1:
         raise GpuhopError(f"job {record.id} is a sweep. Choose a task with --task N, from 0 to {record.total - 1}")
     handle.check_task(task or 0)
     status = handle.status_or_unknown()
     inside = f"{paths.OUT}/{task or 0}/{profiles.FOLDER}"
-    # Traces are kept files. To look for a glob on a volume would rent a pod.
+    # Traces are among the files that a job keeps, so they need no glob. Matching one on a volume would rent a pod.
     globs = None if handle.store.is_mirror and status.has_ended else [f"{inside}/*.json*"]
     fetched = fetch.fetch(handle.store, record, globs, None, status.has_ended)
     for name in fetched.missed:

@@ -1,4 +1,4 @@
-"""Arithmetic on spans."""
+"""These functions do arithmetic on time intervals."""
 
 from array import array
 from collections import Counter
@@ -12,7 +12,7 @@ _MASK = (1 << _BITS) - 1
 
 
 def union(series: Iterable[Series]) -> list[Interval]:
-    """The time that at least one span covers, in order."""
+    """Return the sorted, disjoint intervals that at least one span covers."""
     packed = [start << _BITS | dur for each in series for start, dur in zip(each.starts, each.durations, strict=True)]
     if not packed:
         return []
@@ -34,11 +34,12 @@ def length(intervals: Iterable[Interval]) -> int:
 
 
 def between(intervals: Sequence[Interval]) -> Iterator[Interval]:
+    """Yield the gaps between sorted, disjoint intervals."""
     return ((intervals[at - 1][1], intervals[at][0]) for at in range(1, len(intervals)))
 
 
 def overlap(some: Iterable[Interval], others: Sequence[Interval]) -> int:
-    """Each is in order, and does not overlap itself."""
+    """Return the time that two lists of intervals share. Each list must be sorted and disjoint."""
     total = at = 0
     for start, end in some if others else ():
         while at < len(others) and others[at][0] < end:
@@ -50,7 +51,7 @@ def overlap(some: Iterable[Interval], others: Sequence[Interval]) -> int:
 
 
 def self_times(lane: Sequence[Series]) -> Counter[str]:
-    """By name, the time of one thread's spans less that of the spans inside them."""
+    """Return, for each name, the time of one thread's spans less that of the spans nested in them."""
     starts, durations, numbers = array("q"), array("q"), array("i")
     for number, each in enumerate(lane):
         starts += each.starts
@@ -60,7 +61,7 @@ def self_times(lane: Sequence[Series]) -> Counter[str]:
     order.sort(key=starts.__getitem__)
     own = [*(sum(each.durations) for each in lane), 0]
     stack: list[tuple[int, int]] = []
-    outer_end, outer = 1 << _BITS, len(lane)  # A span that holds all the others.
+    outer_end, outer = 1 << _BITS, len(lane)  # A sentinel span that contains all the others.
     for at in order:
         start = starts[at]
         end = start + durations[at]

@@ -1,4 +1,4 @@
-"""The figures of one trace, in nanoseconds. docs/traces.md defines them."""
+"""These functions compute the figures of one trace, in nanoseconds. docs/reference/traces.md defines them."""
 
 import heapq
 import re
@@ -22,7 +22,7 @@ _LAUNCHES = ("cuda_runtime", "cuda_driver", "runtime")
 
 @dataclass
 class Tally:
-    """By name."""
+    """A `Tally` holds the total time and the number of spans for each name."""
 
     total: Counter[str] = field(default_factory=Counter)
     count: Counter[str] = field(default_factory=Counter)
@@ -32,10 +32,13 @@ class Tally:
         self.count.update(other.count)
 
     def top(self, limit: int) -> list[tuple[str, int]]:
+        """Return the names with the most time, each with its total."""
         return heapq.nsmallest(limit, self.total.items(), key=lambda item: (-item[1], item[0]))
 
 
 class Device(NamedTuple):
+    """A `Device` holds the times of one GPU."""
+
     name: str
     span: int
     busy: int
@@ -51,8 +54,10 @@ class Device(NamedTuple):
 
 
 class Gap(NamedTuple):
+    """A `Gap` is a period in which a GPU was idle, with the CPU span that best explains it."""
+
     duration: int
-    at: int  # From the device's first event.
+    at: int  # Its start, counted from the device's first event.
     device: str
     cpu: str | None
     cpu_time: int
@@ -60,6 +65,8 @@ class Gap(NamedTuple):
 
 @dataclass
 class Measures:
+    """`Measures` holds the figures of one trace file, which is usually one rank."""
+
     file: str
     rank: int | None
     events: int
@@ -68,7 +75,7 @@ class Measures:
     gaps: list[Gap]
     kernels: Tally
     copies: Tally
-    spans: Tally  # All that is not the GPU's, nested spans included.
+    spans: Tally  # All CPU spans, nested ones included.
     operators: Tally  # Self time.
     lanes: int
     cpu_span: int
@@ -78,16 +85,17 @@ class Measures:
 
     @property
     def whole(self) -> int:
-        """How long the work took. Steps alone would miss a GPU that lags behind the CPU."""
+        """Return how long the work took. The steps alone would miss a GPU that lags behind the CPU."""
         return max([sum(self.steps.values()), *(device.span for device in self.devices)]) or self.cpu_span
 
     @property
     def waiting(self) -> int:
-        """For other ranks."""
+        """Return the time spent waiting for other ranks."""
         return max((device.exposed_comm for device in self.devices), default=self.cpu_comm)
 
 
 def measure(file: str, rank: int | None, events: int, series: list[Series]) -> Measures:
+    """Compute the figures of a trace from its spans."""
     cpu = [each for each in series if each.device is None]
     loading = intervals.union(each for each in cpu if each.kind == CPU and _LOADS_DATA.search(each.name))
     awaiting = intervals.union(each for each in cpu if _WAITS_FOR_GPU.match(each.name))
@@ -135,7 +143,7 @@ def _tally(series: Iterable[Series]) -> Tally:
 
 
 def _steps(steps: list[Series]) -> dict[str, int]:
-    """A step that several threads or processes mark took as long as the longest."""
+    """Return each step's duration. Where several threads or processes mark a step, the longest counts."""
     found: dict[str, int] = {}
     for each in steps:
         found[each.name] = max(found.get(each.name, 0), *each.durations)
@@ -145,6 +153,8 @@ def _steps(steps: list[Series]) -> dict[str, int]:
 def _device(
     name: str, series: list[Series], busy: list[Interval], loading: list[Interval], awaiting: list[Interval]
 ) -> Device:
+    """Compute one GPU's times from its spans, and from when the CPU was loading data or waiting for a GPU."""
+
     def covered(some: Iterable[Series]) -> int:
         return intervals.length(intervals.union(some))
 
@@ -169,7 +179,10 @@ def _device(
 
 
 def _operators(cpu: list[Series]) -> Tally:
-    """Python's functions count only where there is nothing else, so that capturing stacks changes no figure."""
+    """Return the self time and the number of calls of each CPU operator.
+
+    Python functions count only where there is nothing else, so that capturing stacks changes no figure.
+    """
     kinds = (CPU, STEP) if any(each.kind == CPU for each in cpu) else (PYTHON, STEP)
     series = [
         each._replace(name=BETWEEN_OPERATORS) if each.kind == STEP else each for each in cpu if each.kind in kinds
@@ -181,7 +194,10 @@ def _operators(cpu: list[Series]) -> Tally:
 
 
 def _explain(gaps: list[tuple[int, int, str, int]], cpu: list[Series]) -> list[Gap]:
-    """Only a thread that launches kernels can keep the GPU waiting, and short spans explain no gap."""
+    """Find what the CPU was doing in each gap, which is given as (duration, start, device, the device's first time).
+
+    Only a thread that launches kernels can keep the GPU waiting, and short spans explain no gap.
+    """
     if not gaps:
         return []
     launchers = {each.lane for each in cpu if each.category in _LAUNCHES or each.kind == STEP}
@@ -197,7 +213,10 @@ def _explain(gaps: list[tuple[int, int, str, int]], cpu: list[Series]) -> list[G
 
 
 def _doing(first: int, last: int, spans: list[tuple[Series, int, int]]) -> tuple[str | None, int]:
-    """The innermost span that fills half of the gap, or else the operator that fills most."""
+    """Return the name of the span that explains a gap, and its time within the gap.
+
+    That is the innermost span that fills half of the gap, or else the operator that fills most of it.
+    """
     inside = [(min(end, last) - max(start, first), end - start, each) for each, start, end in spans]
     inside = [span for span in inside if span[0] > 0]
     if large := [span for span in inside if span[0] * 2 >= last - first]:

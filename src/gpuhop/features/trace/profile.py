@@ -1,4 +1,4 @@
-"""A trace, or a folder of them with one for each rank."""
+"""These functions load a profile from a trace file, or from a folder with a trace for each rank."""
 
 import os
 import re
@@ -20,6 +20,8 @@ _JAX_COPY = "perfetto_trace.json.gz"
 
 @dataclass
 class Profile:
+    """A `Profile` holds the figures of each rank. Its `steps` and `whole` are those of the slowest rank."""
+
     ranks: list[Measures]
     warnings: list[str]
     damaged: list[str]  # The files that could be read only in part.
@@ -30,12 +32,12 @@ class Profile:
 
     @cached_property
     def gpu(self) -> Device:
-        """The sum of the devices."""
+        """Return the times of all devices, summed."""
         return Device("all", *(sum(getattr(each, key) for each in self.devices) for key in Device._fields[1:]))
 
     @cached_property
     def slowest(self) -> Measures:
-        """Ranks end each step together, so the slowest is the one that takes longest apart from waiting."""
+        """Return the rank that takes longest apart from waiting, since all ranks end each step together."""
         return max(self.ranks, key=lambda rank: (rank.whole - rank.waiting) / (len(rank.steps) or 1))
 
     @property
@@ -47,18 +49,20 @@ class Profile:
         return self.slowest.whole
 
     def tally(self, part: Callable[[Measures], Tally]) -> Tally:
+        """Sum one of the ranks' tallies over all ranks."""
         total = Tally()
         for rank in self.ranks:
             total.add(part(rank))
         return total
 
     def label(self, rank: Measures) -> str:
+        """Return "rank N", or the file's name if the rank is unknown or not unique."""
         is_unique = rank.rank is not None and [each.rank for each in self.ranks].count(rank.rank) == 1
         return f"rank {rank.rank}" if is_unique else os.path.basename(rank.file)
 
 
 def load(path: str) -> Profile:
-    """`-` is standard input."""
+    """Read a trace file or a folder of them. The path `-` means standard input."""
     warnings: list[str] = []
     damaged: list[str] = []
     if not os.path.isdir(path):
@@ -75,7 +79,10 @@ def load(path: str) -> Profile:
 
 
 def _newest_recordings(files: list[str], warnings: list[str]) -> list[str]:
-    """TensorBoard's handler writes WORKER.TIME.pt.trace.json for each window, and those are no ranks."""
+    """Keep only the newest file of each worker.
+
+    TensorBoard's handler writes a WORKER.TIME.pt.trace.json for each profiling window, and those are not ranks.
+    """
     newest = {_TIME_IN_NAME.sub("", file): file for file in files}
     if older := len(files) - len(newest):
         warnings.append(f"left out {formatting.count(older, 'earlier recording')} of the same workers")
@@ -83,7 +90,7 @@ def _newest_recordings(files: list[str], warnings: list[str]) -> list[str]:
 
 
 def _traces_in(top: str) -> list[str]:
-    """Its own files, and those below that are named as traces, since JAX and TensorBoard nest them."""
+    """Return a folder's JSON files, and those below it that are named as traces, as JAX and TensorBoard nest them."""
     found = []
     for folder, folders, names in os.walk(top):
         folders[:] = [name for name in folders if not name.startswith(".")]
@@ -95,6 +102,7 @@ def _traces_in(top: str) -> list[str]:
 
 
 def _read(path: str, warnings: list[str], damaged: list[str]) -> Measures:
+    """Read and measure one trace, and add any problems with it to `warnings` and `damaged`."""
     collector = Collector()
     with open(sys.stdin.fileno() if path == "-" else path, "rb") as file:
         reader = Reader(file, path)

@@ -1,4 +1,4 @@
-"""Read a Chrome trace a piece at a time, so that its size costs no memory."""
+"""A `Reader` parses a Chrome trace in chunks, so that its memory does not grow with the size of the file."""
 
 import gzip
 import json
@@ -31,16 +31,22 @@ _METADATA_BYTES = 1 << 24
 
 
 class NotATrace(GpuhopError):
+    """The file is not a usable Chrome trace."""
+
     pass
 
 
 class Args(msgspec.Struct, gc=False):
+    """`Args` holds the few of an event's arguments that are used."""
+
     device: Any = None
     name: Any = None
     step_num: Any = None
 
 
 class Event(msgspec.Struct, Generic[_Time], gc=False):
+    """An `Event` is one entry of `traceEvents`, with Chrome's field names. Times are in microseconds."""
+
     ph: str = ""
     cat: str | None = None
     name: str | int | None = None
@@ -57,7 +63,7 @@ _EXACT = msgspec.json.Decoder(list[Event[Decimal]], strict=False)
 
 
 class Reader:
-    """Yields lists of events. `rank` and `warnings` are known once it has ended."""
+    """Iterating over a `Reader` yields lists of events. `rank` and `warnings` are known once it has ended."""
 
     def __init__(self, file: BufferedReader, name: str) -> None:
         self.rank: int | None = None
@@ -88,6 +94,7 @@ class Reader:
             self.warnings.append(f"{self._name}: left out {formatting.count(self._damaged, 'damaged event')}")
 
     def _read(self, size: int) -> bytes:
+        """Read up to `size` bytes. A truncated or damaged gzip stream counts as the end of the file."""
         parts = []
         try:
             while size > 0 and not self._is_broken and (part := self._file.read1(size)):
@@ -101,6 +108,7 @@ class Reader:
         return b"".join(parts)
 
     def _skip_to_events(self) -> bytes:
+        """Read past the opening bracket of the list of events, and return the bytes that were read beyond it."""
         head = self._read(max(PIECE_BYTES, 1024))
         if not _START.match(head):
             what = f"it begins {head[:30]!r}" if head.strip() else "it is empty"
@@ -120,7 +128,10 @@ class Reader:
             self.rank = int(found[1])
 
     def _decode_whole_events(self, data: bytes) -> tuple[list[Event[Any]], bytes] | None:
-        """Cut after the last event. A cut inside a string or a nested value cannot decode, so none is mistaken."""
+        """Decode `data` up to its last whole event, and return the events and the rest, or None on failure.
+
+        A cut inside a string or a nested value cannot decode, so it is never mistaken for the end of an event.
+        """
         end = len(data)
         for _ in range(_CUTS_TRIED):
             while (end := data.rfind(b"}", 0, end)) >= 0 and not (between := _BETWEEN.match(data, end)):
@@ -142,7 +153,10 @@ class Reader:
         return events
 
     def _decode_one_by_one(self, data: bytes) -> tuple[list[Event[Any]], bytes]:
-        """For the end of the events, and for what is not quite JSON."""
+        """Decode events slowly and leniently, and return them and the undecoded rest.
+
+        This handles the end of the list of events, and text that is not quite JSON.
+        """
         text = _BARE_NA.sub("null", data.decode(errors="surrogateescape"))
         events, at = [], 0
         while (at := _FILLER.match(text, at).end()) < len(text):  # type: ignore[union-attr]
@@ -164,6 +178,7 @@ class Reader:
 
 
 def _convert(value: Any) -> Event[Any]:
+    """Convert leniently parsed JSON to an event, or raise ValueError."""
     if not isinstance(value, dict):
         raise ValueError("not an event")
     if not isinstance(value.get("args"), dict):

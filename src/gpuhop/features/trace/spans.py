@@ -1,4 +1,4 @@
-"""A trace's events as spans of whole nanoseconds, sorted into the GPU's and the CPU's."""
+"""A `Collector` turns a trace's events into spans of whole nanoseconds, and classifies them as GPU or CPU work."""
 
 import re
 from array import array
@@ -31,7 +31,7 @@ Interval = tuple[int, int]
 
 
 class Series(NamedTuple):
-    """Every span of one name on one thread or stream."""
+    """A `Series` is every span of one name on one lane, which is a thread or a stream."""
 
     kind: str
     name: str
@@ -54,11 +54,13 @@ class Series(NamedTuple):
 
 
 class Collector:
+    """A `Collector` is fed a trace's events in batches, and groups them into series."""
+
     def __init__(self) -> None:
         self.events = 0
         self._times: dict[tuple[Any, ...], array[int]] = defaultdict(lambda: array("q"))
         self._edges: dict[tuple[str, str], list[Event[Any]]] = defaultdict(list)
-        self._labels: dict[tuple[str, ...], str] = {}  # Of processes and threads.
+        self._labels: dict[tuple[str, ...], str] = {}  # The names of processes and threads.
         self._at_zero: list[Event[Any]] = []
         self._untimed = self._unpaired = 0
         self._origin: int | None = None  # Times count from it, so that scaling a float loses no nanosecond.
@@ -73,7 +75,7 @@ class Collector:
                 self._labels[lane if event.name == "thread_name" else lane[:1]] = str(event.args.name)
 
     def finish(self) -> tuple[list[Series], list[str]]:
-        """The spans, and what was left out."""
+        """Return all series, and a description of each kind of event that was left out."""
         while self._edges:
             self._add_complete(self._pair(self._edges.popitem()[1]))
         self._add_complete(self._truly_at_zero(), sets_zero_aside=False)
@@ -82,7 +84,7 @@ class Collector:
         return _name_devices(series), [f"{formatting.count(n, 'event')} {why}" for why, n in counts.items() if n]
 
     def _add_complete(self, events: Iterable[Any], sets_zero_aside: bool = True) -> list[Event[Any]]:
-        """The hot loop. Returns the other events that matter."""
+        """Store the complete ("X") events, and return the begin, end and metadata events. This is the hot loop."""
         others = []
         times, origin = self._times, self._origin
         for event in events:
@@ -112,19 +114,23 @@ class Collector:
         return others
 
     def _truly_at_zero(self) -> list[Event[Any]]:
-        """Kineto gives a kernel whose time it has lost the time 0. In some traces, time really begins there."""
+        """Return those of the events at or before time 0 whose time is plausible.
+
+        Kineto gives the time 0 to a kernel whose time it has lost, but in some traces time really begins there.
+        """
         spans = [times for times in self._times.values() if times]
         if not (self._at_zero and spans) or self._origin is None:
             return self._at_zero
         first = min(min(times[::2]) for times in spans) / 1000 + self._origin
         last = max(max(map(add, times[::2], times[1::2])) for times in spans) / 1000 + self._origin
         earliest = first - max(last - first, _LONGEST_SILENCE_AT_START)
-        # Where only its start is lost, it seems to have run ever since.
+        # An event that has lost only its start seems to have run since time 0, so a huge duration is ignored.
         kept = [each for each in self._at_zero if earliest <= float(each.ts or 0) + _plausible(each.dur)]
         self._untimed += len(self._at_zero) - len(kept)
         return kept
 
     def _pair(self, edges: list[Event[Any]]) -> Iterator[Event[Any]]:
+        """Yield a complete event for each pair of a begin ("B") and an end ("E") event of one lane."""
         timed = [edge for edge in edges if edge.ts is not None and edge.ts == edge.ts]
         self._untimed += len(edges) - len(timed)
         opened: list[Any] = []
@@ -141,6 +147,7 @@ class Collector:
         self._unpaired += len(opened)
 
     def _classify(self, key: tuple[Any, ...], times: "array[int]") -> Series | None:
+        """Return the series for a group of spans, or None if they only repeat or cover other events."""
         category, name = (key[0] or "").lower(), "" if key[1] is None else str(key[1])
         lane, device = (str(key[2]), str(key[3])), None if key[4] is None else str(key[4])
         kind = _KINDS.get(category, CPU)
@@ -158,10 +165,12 @@ class Collector:
 
 
 def _plausible(duration: float | None) -> float:
+    """Return the duration, or 0 if it is missing or too long to be real."""
     return duration if duration and duration < _LONGEST_EVENT else 0
 
 
 def _elapsed(start: Any, end: Any) -> float | None:
+    """Return `end - start`, computed in decimal so that large timestamps lose no precision, or None if that fails."""
     try:
         return float(Decimal(str(end)) - Decimal(str(start)))
     except ArithmeticError:
@@ -169,7 +178,7 @@ def _elapsed(start: Any, end: Any) -> float | None:
 
 
 def _name_devices(series: list[Series]) -> list[Series]:
-    """By number, and by process too where a merged trace repeats a number."""
+    """Name the device of each GPU series by its number, and by its process too if a merged trace repeats a number."""
     numbers = {each.lane[0]: each.device for each in series if each.device is not None}
 
     def number(each: Series) -> str:

@@ -1,4 +1,4 @@
-"""A profile as JSON, as a few lines, and as tables."""
+"""These functions present a profile as JSON, as a few sentences, and as tables."""
 
 import statistics
 
@@ -66,15 +66,18 @@ def _times(device: Device) -> Json:
 
 
 def _entries(tally: Tally, top: int, key: str) -> list[Json]:
+    """Return the largest entries of a tally as JSON, with their times under `key`."""
     return [{"name": each, key: microseconds(total), "count": tally.count[each]} for each, total in tally.top(top)]
 
 
 def _gaps(profile: Profile) -> list[tuple[Gap, Measures]]:
+    """Return the longest gaps of all ranks, each with its rank."""
     gaps = [(gap, rank) for rank in profile.ranks for gap in rank.gaps]
     return sorted(gaps, key=lambda pair: -pair[0].duration)[:LONGEST_GAPS]
 
 
 def headline(profile: Profile) -> list[str]:
+    """Return the few sentences that summarise a profile: its bottleneck and its step times."""
     lines = judge(profile)[1]
     if steps := list(profile.steps.values()):
         median, low, high = (time(pick(steps)).text for pick in (statistics.median, min, max))
@@ -83,6 +86,7 @@ def headline(profile: Profile) -> list[str]:
 
 
 def tables(profile: Profile, top: int, most_steps: int = _MOST_STEPS_LISTED) -> list[Table]:
+    """Return the tables that have rows. The table of steps is left out if there are more than `most_steps`."""
     steps = [[name(step), time(duration)] for step, duration in profile.steps.items()]
     found = [
         Table("Steps", ["STEP", "TIME"], steps if len(steps) <= most_steps else []),

@@ -1,4 +1,4 @@
-"""Figures as people read them, and the tables that a terminal and a page both show."""
+"""These functions format figures as the cells of tables, which both the terminal and the HTML page show."""
 
 import re
 from typing import NamedTuple
@@ -8,22 +8,28 @@ _NOISE = re.compile(r"^void |\(anonymous namespace\)::|at::native::")
 
 
 class Cell(NamedTuple):
+    """A `Cell` is a value and its text for display."""
+
     text: str
-    value: float | str  # To sort by; for a shortened name, the whole one.
+    value: float | str  # The sort key. For a shortened name, it is the whole name.
 
 
 class Table(NamedTuple):
+    """A `Table` is rows of cells under a title and column headings."""
+
     title: str
     columns: list[str]
     rows: list[list[Cell]]
 
 
 def microseconds(nanoseconds: float) -> int | float:
+    """Convert nanoseconds to microseconds for JSON, as an integer where that is exact."""
     whole = round(nanoseconds)
     return whole / 1000 if whole % 1000 else whole // 1000
 
 
 def time(nanoseconds: float, sign: str = "") -> Cell:
+    """Format a duration with about three digits, in a suitable unit. `sign` is a format sign, such as "+"."""
     size, unit = next(
         (pair for pair in _UNITS if abs(nanoseconds) >= pair[0]), (1, "ns") if nanoseconds else (1e3, "us")
     )
@@ -33,6 +39,7 @@ def time(nanoseconds: float, sign: str = "") -> Cell:
 
 
 def share(part: float, whole: float, sign: str = "") -> Cell:
+    """Format `part` as a percentage of `whole`."""
     percent = 100 * part / whole if whole else 0
     return Cell(f"{percent:{sign}.{1 if 0 < abs(percent) < 9.95 else 0}f}%", percent)
 
@@ -42,7 +49,7 @@ def number(value: float) -> Cell:
 
 
 def name(text: str, width: int = 80) -> Cell:
-    """A path differs at its end, and a kernel's signature at its start."""
+    """Shorten a name to `width`. A path keeps its end and a kernel's signature its start, since they differ there."""
     short = _NOISE.sub("", text) or "(no name)"
     if len(short) > width:
         short = "..." + short[3 - width :] if "/" in short and "<" not in short else short[: width - 3] + "..."

@@ -1,1 +1,1 @@
-"""`why` explains a failure, and `env` compares environments, through this package."""
+"""This package explains failures for `gpuhop why`, and compares environments for `gpuhop env`."""

@@ -1,4 +1,4 @@
-"""Summarise a cuDNN debug log."""
+"""A `Summary` collects the calls and errors in a cuDNN debug log."""
 
 import re
 from collections import Counter
@@ -17,6 +17,8 @@ _MOST_KINDS = 1000
 
 
 class Summary:
+    """A `Summary` is fed a log in blocks, and counts cuDNN's calls and errors. `version` is None until it sees one."""
+
     def __init__(self) -> None:
         self.version: str | None = None
         self._calls: Counter[str] = Counter()
@@ -27,7 +29,7 @@ class Summary:
         self._fault: Json | None = None
 
     def read(self, block: bytes, first_line: int) -> bytes:
-        """Returns the block with cuDNN's lines emptied."""
+        """Record the cuDNN records of a block, and return the block with cuDNN's lines blanked."""
         line, at = first_line, 0
         for found in _RECORD.finditer(block):
             level, version, function, process, thread, status, reason = found.groups()
@@ -45,7 +47,7 @@ class Summary:
 
     @property
     def last_fault(self) -> Json | None:
-        """An error after which its thread did no more work."""
+        """Return an error after which its thread did no more work, if there is one."""
         pending = [*self._unresolved.values(), *filter(None, [self._fault])]
         return next((fault for fault in pending if "NOT_SUPPORTED" not in fault["status"]), None)
 
@@ -60,6 +62,7 @@ class Summary:
         }
 
     def _note(self, status: str, reason: str, line: int, text: bytes) -> None:
+        """Count an error or a warning of the current record."""
         severity = "error" if self._level == "E" else "warning"
         fault: Json = {"function": self._function, "severity": severity, "status": status, "reason": reason, "count": 0}
         fault = self._faults.setdefault((self._function, status, reason), fault)
@@ -67,6 +70,7 @@ class Summary:
         self._fault = self._fault or (fault if severity == "error" else None)
 
     def _end_record(self, thread: tuple[int, int]) -> None:
+        """Assign the current record to a thread. Any call but a clean-up resolves that thread's earlier error."""
         self._threads[thread] = self._function
         if self._fault:
             self._unresolved[thread], self._fault = self._fault, None
@@ -75,6 +79,7 @@ class Summary:
 
 
 def describe(summary: Json) -> list[str]:
+    """Return the lines to print for the result of `Summary.to_json`."""
     calls, faults, threads = summary["calls"], summary["errors"], summary["threads"]
     rows = [f"cuDNN {summary['version']}: {sum(calls.values()):,} calls"]
     rows += [f"  {count:>9,}  {name}" for name, count in list(calls.items())[:15]]
@@ -87,6 +92,6 @@ def describe(summary: Json) -> list[str]:
 
 
 def _version(number: int) -> str:
-    """From 9 on, the minor version has two digits."""
+    """Format cuDNN's version number, such as 90100, as 9.1.0. From version 9 on, the minor version has two digits."""
     major, rest = divmod(number, 10000 if number >= 90000 else 1000)
     return f"{major}.{rest // 100}.{rest % 100}"

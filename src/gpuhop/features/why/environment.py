@@ -1,4 +1,4 @@
-"""The environment of a job, of a target, or in a saved report."""
+"""These functions get the environment of a job, of a target, or from a saved report."""
 
 import os
 
@@ -17,6 +17,7 @@ _LARGEST_REPORT = 4 << 20
 
 
 def of_job(handle: JobHandle) -> Environment:
+    """Return the environment that the job recorded last or, failing that, one that a stage of it recorded."""
     status = handle.status()
     legs = [(handle, status), *((handle.stages[stage.record.name], stage) for stage in reversed(status.stages))]
     for leg, leg_status in legs:
@@ -34,13 +35,14 @@ def of_job(handle: JobHandle) -> Environment:
 
 
 def of_machine(target: Target) -> Environment:
-    """As a job without an image or a --setup of its own would find it."""
+    """Return the target's environment, as a job without an image or a --setup of its own would find it."""
     find_commit = commit.ask(os.getcwd())
     facts = backends.connect(target).transport.call(preflight.describe, target.settings.get("setup", []))
     return environment_diff.from_facts(facts or {}, None, find_commit())
 
 
 def of_file(path: str) -> Environment:
+    """Parse a saved report. The path `-` means standard input."""
     if path != "-" and os.path.getsize(path) > _LARGEST_REPORT:
         raise GpuhopError(f"{path} is too large to be a report of an environment")
     found = environment_diff.parse(b"".join(text_files.clean_chunks(path)).decode(errors="replace"))

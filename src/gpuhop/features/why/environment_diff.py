@@ -1,4 +1,4 @@
-"""An environment as named values, in the words of `torch.utils.collect_env`, and the differences of two."""
+"""These functions parse, print and compare environments, using the field names of `torch.utils.collect_env`."""
 
 import re
 from typing import NamedTuple
@@ -35,14 +35,17 @@ _LISTS = ("GPU models and configuration", "cuDNN version")
 
 
 class Environment(NamedTuple):
+    """An `Environment` is the software and hardware of a machine, as four sections of named values."""
+
     fields: dict[str, str | None]
     packages: dict[str, str | None]
     variables: dict[str, str | None]
     cpu: dict[str, str | None]
-    is_whole: bool = True  # A report of PyTorch's lists only some packages.
+    is_whole: bool = True  # False for PyTorch's report, which lists only some packages.
 
 
 def from_facts(facts: Json, image: str | None = None, source: Json | None = None) -> Environment:
+    """Build an environment from the JSON of an environment probe, the image's name and the code's git commit."""
     torch = facts.get("torch") or {}
     fields: Json = {
         "PyTorch version": torch.get("version"),
@@ -63,7 +66,7 @@ def from_facts(facts: Json, image: str | None = None, source: Json | None = None
 
 
 def render(environment: Environment) -> list[str]:
-    """`parse` reads this back."""
+    """Return the lines of a report, which `parse` can read back."""
     lines = [f"{name}: {value or 'N/A'}" for name, value in environment.fields.items()]
     lines += ["", "CPU:", *(f"{name}: {value or 'N/A'}" for name, value in environment.cpu.items())]
     lines += ["", "Variables:", *(f"{name}={value}" for name, value in environment.variables.items())]
@@ -71,7 +74,10 @@ def render(environment: Environment) -> list[str]:
 
 
 def parse(text: str) -> Environment | None:
-    """None if it is no report. It may have been quoted, indented, cut, or pasted among other text."""
+    """Parse a report of `gpuhop env` or `torch.utils.collect_env`, or return None if the text holds none.
+
+    The report may have been quoted, indented, truncated, or pasted among other text.
+    """
     lines = [re.sub(r"^[>\s]+", "", line).strip() for line in without_escapes(text).replace("\xa0", " ").splitlines()]
     found = Environment({}, {}, {}, {}, is_whole="Packages:" in lines)
     section, listed = "fields", None
@@ -101,7 +107,10 @@ def parse(text: str) -> Environment | None:
 
 
 def differences(a: Environment, b: Environment, with_cpu: bool) -> list[Json]:
-    """What only one of two kinds of report tells is no difference."""
+    """Return a row for each value that differs between two environments, the most important first.
+
+    A value that only one of the two kinds of report includes does not count as a difference.
+    """
     are_alike = a.is_whole == b.is_whole
     fields = _differing(a.fields, b.fields, only_shared=True)
     packages = _differing(a.packages, b.packages, only_shared=not (a.packages and b.packages))
@@ -126,15 +135,17 @@ def _differing(a: dict[str, str | None], b: dict[str, str | None], only_shared: 
 
 
 def _is_same_release(a: str, b: str) -> bool:
-    """pip may leave out a suffix such as +cu128."""
+    """Tell whether two versions differ only by a suffix such as +cu128, which pip may leave out."""
     return a == b.partition("+")[0] or b == a.partition("+")[0]
 
 
 def _value(text: str) -> str | None:
+    """Normalise a value of a report: placeholders become None, and Yes and No become True and False."""
     return None if text in _NO_VALUE else {"Yes": "True", "No": "False"}.get(text, text)
 
 
 def _tidy(name: str, value: str | None) -> str | None:
+    """Reduce a field's value to a form that both kinds of report share."""
     if value and name == "Python version":
         return value.split()[0]
     if value and name == _LISTS[0]:
@@ -145,6 +156,7 @@ def _tidy(name: str, value: str | None) -> str | None:
 
 
 def _count_gpus(names: list[str]) -> str | None:
+    """Return text such as "2 x H100, A100", or None if there are no GPUs."""
     return (
         ", ".join(f"{names.count(name)} x " * (names.count(name) > 1) + name for name in dict.fromkeys(names)) or None
     )

@@ -1,4 +1,4 @@
-"""What a job that runs is doing."""
+"""`describe` reports what a running job is doing."""
 
 from ...jobs.handle import JobHandle
 from ...model.status import Status
@@ -10,6 +10,7 @@ _QUIET_SECONDS = 60.0
 
 
 def describe(handle: JobHandle, status: Status) -> Diagnosis:
+    """Inspect a running job, and report its GPU use, its Python stacks and how long it has printed nothing."""
     if status.stage:
         handle = handle.stages[status.stage]
         status = handle.status()

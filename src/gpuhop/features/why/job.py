@@ -1,4 +1,4 @@
-"""Why a job failed, waits, or has gone quiet: from its logs, its checks and its scheduler."""
+"""These functions explain why a job failed, is queued or is silent, from its logs, its checks and its scheduler."""
 
 import itertools
 import json
@@ -18,7 +18,7 @@ from . import root_cause
 from .root_cause import Diagnosis, of_cause
 from .tracebacks import Line
 
-_LOG_BYTES = {"run": 8 << 20, "sweep": 256 << 10}  # Of each log's end.
+_LOG_BYTES = {"run": 8 << 20, "sweep": 256 << 10}  # How much of the end of each log is read.
 _SHORTEST_SECRET = 8
 _MOST_MEMBERS = 64
 _BY_STATE = {"oom": "host-oom", "timeout": "time-limit", "preempted": "preempted", "cancelled": "cancelled"}
@@ -33,7 +33,7 @@ _BY_CAUSE = {
 
 
 def as_json(handle: JobHandle, status: Status, task: int | None = None, most_tasks: int = 200) -> Json:
-    """Without the values of the job's secrets, as far as this command has them."""
+    """Return a job's diagnosis as JSON, masking those of the job's secrets that are in this process's environment."""
     text = json.dumps(explain(handle, status, task, most_tasks).to_json(handle.record.id))
     for name in handle.settings(status).secrets if status.shards else []:
         if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
@@ -43,7 +43,10 @@ def as_json(handle: JobHandle, status: Status, task: int | None = None, most_tas
 
 
 def explain(handle: JobHandle, status: Status, task: int | None = None, most_tasks: int = 200) -> Diagnosis:
-    """`status` must be the handle's latest."""
+    """Diagnose a job, or one task of a sweep. `status` must be the handle's latest.
+
+    Of a sweep's failed tasks, at most `most_tasks` are diagnosed.
+    """
     if status.stage and status.has_ended and status.state != "cancelled":
         stage = handle.stages[status.stage]
         found = explain(stage, stage.status())
@@ -73,6 +76,7 @@ def explain(handle: JobHandle, status: Status, task: int | None = None, most_tas
 
 
 def _of_findings(stoppers: list[findings.Finding]) -> Diagnosis:
+    """Diagnose a job that its preflight checks stopped."""
     path, _, code, message = stoppers[0]
     fault, _, advice = message.rpartition(". ")
     fix = f"{advice}. To go ahead anyway: gpuhop resume {{job}} --allow {code}"
@@ -81,7 +85,7 @@ def _of_findings(stoppers: list[findings.Finding]) -> Diagnosis:
 
 
 def _of_whole(handle: JobHandle, status: Status) -> Diagnosis:
-    """The scheduler's verdict, unless the log shows what led to it."""
+    """Diagnose a job that ended as a whole, by the scheduler's reason unless the log shows what led to it."""
     reason, one = status.reason or "", handle.progress.ledger.status(0, 0.0)
     if status.starts and status.cause is Cause.SETUP_FAILED:
         setups = (
@@ -121,6 +125,7 @@ def _of_whole(handle: JobHandle, status: Status) -> Diagnosis:
 
 
 def _of_task(handle: JobHandle, task: TaskStatus) -> Diagnosis:
+    """Diagnose a failed task from its state, its logs and its exit code."""
     if task.state == "timeout":
         return of_cause("time-limit", "The task reached its --task-time.")._replace(
             fix="gpuhop resume {job} --task-time DURATION"
@@ -143,7 +148,7 @@ def _of_task(handle: JobHandle, task: TaskStatus) -> Diagnosis:
 
 
 def _of_members(handle: JobHandle, task: TaskStatus, has_failed: bool) -> Diagnosis:
-    """Of the nodes or ranks, the one whose log tells most."""
+    """Diagnose the log of each node or rank of a task's last attempt, and return the strongest diagnosis."""
     attempt = task.attempts - 1
     members = range(min(handle.progress.ledger.members.get(attempt, 1), _MOST_MEMBERS))
     found = [_of_log(handle, paths.task_log(task.task, attempt, member), has_failed) for member in members]
@@ -160,17 +165,19 @@ def _of_members(handle: JobHandle, task: TaskStatus, has_failed: bool) -> Diagno
 
 
 def _of_log(handle: JobHandle, name: str, has_failed: bool) -> Diagnosis:
+    """Diagnose the end of one log in the job folder."""
     most = _LOG_BYTES[handle.record.kind]
     offset, lines = handle.store.transport.call(file_access.count_lines, f"{handle.record.folder}/{name}", most)
     return root_cause.diagnose(handle.store.chunks(name, offset), has_failed, lines + 1)
 
 
 def _last_lines(handle: JobHandle, task: TaskStatus) -> list[Line]:
+    """Return the evidence in the log of a task's last attempt. With no sign of a failure, that is its last lines."""
     return list(_of_log(handle, paths.task_log(task.task, task.attempts - 1), True).evidence)
 
 
 def _of_sweep(handle: JobHandle, most_tasks: int, running: Diagnosis | None) -> Diagnosis:
-    """The commonest cause, with all of them as `groups`."""
+    """Return the most common diagnosis of a sweep's failed tasks, with all of the diagnoses under `groups`."""
     ledger = handle.progress.ledger
     failed = sorted(itertools.chain(*map(ledger.tasks_in, FAILURES)))
     groups: dict[tuple[str, str], tuple[Diagnosis, list[int]]] = {}

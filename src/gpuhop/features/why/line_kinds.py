@@ -1,4 +1,4 @@
-"""The shapes of a log's lines, whatever they mean: prefixes, tracebacks, source code, warnings, progress."""
+"""These patterns classify log lines by their form: prefixes, tracebacks, source code, warnings and progress."""
 
 import re
 
@@ -36,14 +36,15 @@ _KINDS = "Error|Exception|ExceptionGroup|Failed|StopIteration|NotFound"
 EXCEPTION = re.compile(
     rf"{_MODULES}(?:_?[A-Z]\w{{0,60}}(?:{_KINDS})|Exception|StopIteration)(?:\(\w+\))?(?::(?: |$)|$)"
 )
-ANY_EXCEPTION = re.compile(rf"{_MODULES}(?:_?[A-Z]\w*|(?<=\.)\w*error)(?:: |:?$)")  # Enough at the end of a traceback.
+# A looser pattern, which is enough at the end of a traceback.
+ANY_EXCEPTION = re.compile(rf"{_MODULES}(?:_?[A-Z]\w*|(?<=\.)\w*error)(?:: |:?$)")
 PREFACE = _any(
     r"(?P<ignored>Exception ignored|Error in atexit|--- Logging error|Error in sitecustomize|Error processing line \d)",
     "(?P<chained>During handling of the above|was the direct cause of|Original Traceback|with the following error:$)",
     "(?P<fatal>Error executing job with overrides)",  # Hydra cuts off the outer frames.
     "(?P<thread>Exception in thread)",
 )
-# A metric or a counter, whatever its name.
+# A metric or a counter, even one that is named like an exception.
 FIGURE = re.compile(r"^[\w ./:-]{1,60}: +(?:[\d.e-]{1,20} ?%?|N/A|No|None)$")
 EXIT_CODE = re.compile(r"code|Killed|signal|status", re.IGNORECASE)
 

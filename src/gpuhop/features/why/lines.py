@@ -1,6 +1,6 @@
-"""From the bytes of a log to the lines that are worth reading, in flat memory.
+"""These functions turn the bytes of a log into the lines that are worth scanning, in constant memory.
 
-The start and the end are read whole. Of the middle, only the surroundings of errors and a sample of the rest are.
+The start and the end are read whole. Of the middle, only the lines around errors and a sample of the rest are read.
 """
 
 import codecs
@@ -27,13 +27,15 @@ _STRAY_RETURN = re.compile(r"(?<=\S)\r(?=['\u2019]?: |['\u2019]$)|(?<=: )\r(?=: 
 
 
 class Stretch(NamedTuple):
+    """A `Stretch` is a run of consecutive lines of a log."""
+
     first_line: int
     text: str
-    stands_for: int = 1  # How many lines each of a sample's stands for.
+    stands_for: int = 1  # In a sample, how many lines of the log each of these lines represents.
 
 
 def blocks(file: IO[bytes]) -> Iterator[bytes]:
-    """As UTF-8, whether it was compressed or UTF-16. A cut archive is read as far as it goes."""
+    """Yield a file's content as UTF-8, even if it is gzipped or UTF-16. A truncated gzip is read as far as it goes."""
     reader = file if isinstance(file, io.BufferedReader) else io.BufferedReader(file)  # type: ignore[type-var]
     stream = gzip.GzipFile(fileobj=reader) if reader.peek(2)[:2] == b"\x1f\x8b" else reader
     decoder, is_first = None, True
@@ -51,7 +53,10 @@ def blocks(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """In blocks of about a megabyte. A longer line is cut, and the parts overlap."""
+    """Regroup chunks into blocks of about a megabyte that end with a whole line.
+
+    A longer line is split, and its parts overlap.
+    """
     held: list[bytes] = []
     size = 0
     for chunk in chunks:
@@ -68,6 +73,7 @@ def whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def stretches(chunks: Iterable[bytes], first_line: int = 1) -> Iterator[Stretch]:
+    """Yield the stretches to scan: all of the first and the last blocks, and excerpts of the others."""
     latest: deque[bytes] = deque()
     line, allowance = first_line, _MOST_BYTES_AROUND_MARKS
     is_first = True
@@ -88,7 +94,7 @@ def stretches(chunks: Iterable[bytes], first_line: int = 1) -> Iterator[Stretch]
 
 
 def parts(line: str) -> list[str]:
-    """A progress bar's frames, and the pieces of a very long line."""
+    """Split a line into a progress bar's frames, and split very long frames into overlapping parts."""
     frames = line.split("\r") if "\r" in line else [line]
     if len(line) <= _LONGEST_PART:
         return frames
@@ -97,6 +103,10 @@ def parts(line: str) -> list[str]:
 
 
 def _windows(block: bytes, may_search: bool) -> list[tuple[int, int, int]]:
+    """Return the byte ranges of a block to scan, each with the number of lines that one of its lines stands for.
+
+    These are the ranges around errors, if `may_search` is set, and a sample from the end of the block.
+    """
     spans = []
     for mark in _MARKS if may_search else ():
         at = -_AFTER_BYTES
@@ -116,15 +126,17 @@ def _windows(block: bytes, may_search: bool) -> list[tuple[int, int, int]]:
 
 
 def _line_start(block: bytes, at: int) -> int:
-    """Of the line there, if that is near."""
+    """Return the offset at which the line around `at` starts, or `at` itself if that start is far away."""
     at = min(max(at, 0), len(block))
     return block.rfind(b"\n", max(at - _AFTER_BYTES, 0), at) + 1 or at
 
 
 def without_escapes(text: str) -> str:
+    """Return the text without terminal escape sequences, NULs and byte order marks."""
     return _ESCAPE.sub("", text)
 
 
 def _clean(data: bytes) -> str:
+    """Decode part of a log without its escapes, and write as ^M the carriage returns that a CRLF script causes."""
     text = without_escapes(data.decode(errors="replace"))
     return _STRAY_RETURN.sub("^M", text) if "\r" in text else text

@@ -1,4 +1,4 @@
-"""From the signs in a log to its first cause."""
+"""These functions choose the root cause of a failure from the signs that `scan.py` found in a log."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +11,7 @@ from . import cudnn, lines, rules
 from .scan import CERTAIN, EXCEPTION, Scanner, Sign
 from .tracebacks import Line
 
-# How much a diagnosis is to be believed over that of another rank's log.
+# The strength of a diagnosis. Among the logs of several ranks, the strongest diagnosis wins.
 NOTHING, ENDING, SYMPTOM, CAUSE, DECISIVE = range(5)
 
 _LIBRARY = re.compile(r"-packages|[/\\]lib(64)?[/\\](python|runpy)|^<|/bin/\w+$|[/\\]torch[/\\]", re.I)
@@ -20,26 +20,30 @@ _NEAR_THE_END_LINES = 40
 
 
 class Diagnosis(NamedTuple):
+    """A `Diagnosis` is the cause of a failure, with advice and the log lines that show it."""
+
     cause: str
     summary: str
-    fix: str  # It may hold {job}.
+    fix: str  # It may contain the placeholder {job}.
     evidence: Sequence[Line] = ()
     strength: int = CAUSE
     more: Json = {}  # noqa: RUF012
 
     def to_json(self, job: str) -> Json:
+        """Return the diagnosis as JSON, with tokens masked and the job's id filled in."""
         evidence = [{"line": line.number, "text": masked(line.text)} for line in self.evidence]
         fix = self.fix.replace("{job}", job)
         return {"cause": self.cause, "summary": masked(self.summary), "fix": fix, "evidence": evidence, **self.more}
 
 
 def of_cause(cause: str, summary: str | None = None, evidence: Sequence[Line] = ()) -> Diagnosis:
+    """Return a diagnosis with the cause's default fix and, unless one is given, its default summary."""
     usual, fix = rules.wording(cause)
     return Diagnosis(cause, summary or usual, fix, evidence, {"none": NOTHING, "unknown": ENDING}.get(cause, CAUSE))
 
 
 def diagnose(chunks: Iterable[bytes], has_failed: bool = False, first_line: int = 1) -> Diagnosis:
-    """With `has_failed`, that much is known from elsewhere."""
+    """Scan a log and return its diagnosis. Set `has_failed` if the process is already known to have failed."""
     scanner, library = Scanner(), cudnn.Summary()
     for stretch in lines.stretches(_without_cudnn(lines.whole_lines(chunks), library, first_line), first_line):
         scanner.read(stretch)
@@ -53,7 +57,10 @@ def diagnose(chunks: Iterable[bytes], has_failed: bool = False, first_line: int 
 
 
 def _without_cudnn(blocks: Iterator[bytes], library: cudnn.Summary, line: int) -> Iterator[bytes]:
-    """cuDNN starts logging early, so only the first megabytes are searched for it."""
+    """Yield the blocks with cuDNN's debug lines blanked, and record those lines in the summary.
+
+    cuDNN starts logging early, so only the first megabytes are searched for a sign of it.
+    """
     for count, block in enumerate(blocks):
         if library.version or count < 8:
             first, line = line, line + block.count(b"\n")
@@ -62,6 +69,7 @@ def _without_cudnn(blocks: Iterator[bytes], library: cudnn.Summary, line: int) -
 
 
 def _choose(scanner: Scanner, has_failed: bool) -> Diagnosis:
+    """Return the diagnosis for a log that has been scanned to its end."""
     signs = scanner.standing()
     if (has_failed or any(sign.certainty == CERTAIN for sign in signs)) and all(map(_is_secondary, signs)):
         # The other ranks went on for a while, or the log goes on with something else.
@@ -96,16 +104,18 @@ def _choose(scanner: Scanner, has_failed: bool) -> Diagnosis:
 
 
 def _is_secondary(sign: Sign) -> bool:
+    """Tell whether a sign shows a failure without naming its cause."""
     return sign.rule.weight in ("symptom", "ending") or sign.rule.cause == "unknown"
 
 
 def _root(signs: list[Sign]) -> Sign:
-    # What a thread raised comes after what ended the main one.
+    """Return the sign that best explains the others."""
+    # An exception in another thread counts only if there is no other sign.
     signs = [sign for sign in signs if not sign.is_of_thread or sign.rule is not EXCEPTION] or signs
     primary = [sign for sign in signs if not _is_secondary(sign)]
     if not primary:
         symptoms = [sign for sign in signs if sign.rule.weight == "symptom"]
-        # A process that was killed explains those that missed it, unless a launcher killed it for missing one.
+        # A process that was killed explains the others' timeouts, unless a launcher killed it after a timeout.
         timeouts = [sign for sign in symptoms if sign.rule.cause == "nccl-timeout"]
         killed = [sign for sign in symptoms if sign.rule.cause == "host-oom"]
         named = [sign for sign in symptoms if sign.rule.cause != "python-exception"]
@@ -115,7 +125,7 @@ def _root(signs: list[Sign]) -> Sign:
         return _first_of(killed, timeouts, cancelled, named, told, symptoms, signs)
     decisive = [sign for sign in primary if sign.rule.weight == "decisive"]
     certain = [sign for sign in primary if sign.certainty == CERTAIN]
-    # What was caught, or only mentioned, yields to what ended a process, unless it names a cause of its own.
+    # An error that was caught or only mentioned ranks below one that ended a process, unless it names a specific cause.
     strong = [
         sign for sign in primary if sign in certain or (sign.rule is not EXCEPTION and sign.rule.weight != "weak")
     ]
@@ -147,10 +157,12 @@ def _root(signs: list[Sign]) -> Sign:
 
 
 def _first_of(*groups: list[Sign]) -> Sign:
+    """Return the first sign of the first group that is not empty."""
     return next(group[0] for group in groups if group)
 
 
 def _explains(hint: Sign, root: Sign) -> bool:
+    """Tell whether a hint, such as an earlier warning, accounts for the failure."""
     if root.rule is EXCEPTION and not re.search(r"cuda|gpu|device|nccl", root.line.text, re.I):
         return False
     return root.rule.cause in hint.rule.explains and (
@@ -159,7 +171,7 @@ def _explains(hint: Sign, root: Sign) -> bool:
 
 
 def _trimmed(sign: Sign) -> list[Line]:
-    """The user's own innermost frames, and the last one."""
+    """Return the traceback lines of the innermost frames in the user's own code, and of the last frame."""
     own = [frame for frame in sign.frames if not _LIBRARY.search(frame[0])][-_OWN_FRAMES:]
     return [line._replace(text=line.text[:400]) for _, quoted in [*own, *sign.frames[-1:]] for line in quoted]
 
@@ -169,6 +181,7 @@ def _last(scanner: Scanner) -> list[Line]:
 
 
 def _word(sign: Sign, evidence: list[Line], strength: int) -> Diagnosis:
+    """Build the diagnosis for a sign, filling in the placeholders of its summary and fix."""
     usual, usual_fix = rules.wording(sign.rule.cause)
     summary = f"The program raised {sign.subject[:300]}" if sign.rule is EXCEPTION else sign.rule.summary or usual
     fix = (sign.rule.fix or usual_fix).replace("{package}", package_for(sign.subject))
@@ -177,11 +190,12 @@ def _word(sign: Sign, evidence: list[Line], strength: int) -> Diagnosis:
 
 
 def on_ranks(summary: str, ranks: Sequence[int], noun: str = "rank") -> str:
+    """Return the summary with a suffix such as "(ranks 0-3)", if there are any ranks."""
     return f"{summary.rstrip('.')} ({noun}{'s' * (len(ranks) > 1)} {spans(ranks)})." if ranks else summary
 
 
 def spans(numbers: Sequence[int]) -> str:
-    """Such as 0-3, 7."""
+    """Format sorted numbers as ranges, such as "0-3, 7"."""
     runs: list[list[int]] = []
     for number in numbers:
         if runs and number == runs[-1][1] + 1:

@@ -1,4 +1,4 @@
-"""The rules of `rules.toml`."""
+"""These functions load the rules of `rules.toml`, and match log lines against them."""
 
 import functools
 import os
@@ -12,6 +12,8 @@ _TOKEN = re.compile(r"\[(?:\\.|[^\]])+\]|\(\?(?:=|-i:)[\w ]+\)|\{[\d,]+\}|\\.|."
 
 
 class Rule(NamedTuple):
+    """A `Rule` says what a matching log line means. The top of `rules.toml` explains its fields."""
+
     cause: str
     weight: str
     example: str = ""
@@ -22,9 +24,11 @@ class Rule(NamedTuple):
 
 
 class Pattern(NamedTuple):
+    """A `Pattern` is one of a rule's regular expressions, not yet compiled."""
+
     rule: Rule
     source: str
-    key: str  # Text that every match holds, in lower case. Looking for it is far quicker.
+    key: str  # Text that every match contains, in lower case. A substring test is far quicker than the regex.
 
 
 @functools.cache
@@ -34,13 +38,14 @@ def _document() -> dict[str, Any]:
 
 
 def wording(cause: str) -> tuple[str, str]:
-    """A cause's summary and fix."""
+    """Return the default summary and fix of a cause."""
     summary, fix = _document()["causes"][cause]
     return summary, fix
 
 
 @functools.cache
 def patterns() -> list[Pattern]:
+    """Return the patterns of all rules, in the order of the file."""
     found = []
     for table in _document()["rule"]:
         rule = Rule(**{name: value for name, value in table.items() if name != "match"})
@@ -49,6 +54,7 @@ def patterns() -> list[Pattern]:
 
 
 def match(line: str, among: list[Pattern]) -> tuple[Rule, re.Match[str]] | None:
+    """Return the first rule whose pattern matches the line, with the match, or None."""
     lowered = line.lower()
     for pattern in among:
         if pattern.key in lowered and (found := _compiled(pattern.source).search(line)):
@@ -62,7 +68,7 @@ def _compiled(source: str) -> re.Pattern[str]:
 
 
 def _key(source: str) -> str:
-    """The longest run of plain characters outside any group."""
+    """Return the longest run of literal characters outside any group of a regular expression, in lower case."""
     text, depth = "", 0
     for token in _TOKEN.findall(source):
         depth += token == "("

@@ -1,4 +1,4 @@
-"""Read a log's lines, and keep the signs of failure that it did not recover from."""
+"""A `Scanner` reads a log's lines, and keeps the signs of failure that the job did not recover from."""
 
 import dataclasses
 import re
@@ -21,34 +21,39 @@ _TROUBLED = Rule("unknown", "weak")
 
 
 class Count(NamedTuple):
-    """Of what a log has printed that is no failure."""
+    """A `Count` measures the ordinary output of a log so far: progress lines, their size, and other lines."""
 
     progress: int = 0
     progress_bytes: int = 0
     others: int = 0
 
 
-# What shows that the job went on: that much progress, or that many other lines. By certainty.
+# For each certainty, the output that shows that the job went on: that much progress, or that many other lines.
 # A crash's traceback can come before the 8 KB of output that were still in a buffer.
 _TO_RECOVER = (Count(1, 0, 8), Count(3, 0, 80), Count(150, 10_000, 10**12))
+# Likewise, the output that must lie between a sign and a message of success for that message to clear the sign.
 _BEFORE_A_GOOD_END = (Count(), Count(1, 0, 6), Count(3, 0, 10**12))
 
 
 @dataclasses.dataclass
 class Sign:
+    """A `Sign` is a log line that suggests a failure, merged with its repeats."""
+
     rule: Rule
     line: Line
     subject: str  # The first group of the rule's match, or the exception.
     certainty: int
     chain: int
     frames: Frames
-    seen_at: Count  # When it was last seen.
+    seen_at: Count  # The log's count when the sign was last seen.
     ranks: set[str]
     is_of_thread: bool
-    is_cleared: bool = False  # By a good end.
+    is_cleared: bool = False  # A later line reported success.
 
 
 class Scanner:
+    """A `Scanner` is fed the stretches of one log in order, and collects its signs of failure and its hints."""
+
     def __init__(self) -> None:
         self.hints: dict[str, Sign] = {}
         self.last_lines: deque[Line] = deque(maxlen=10)
@@ -66,16 +71,18 @@ class Scanner:
                     self._read_line(Line(number, text), patterns, stretch.stands_for)
 
     def standing(self) -> list[Sign]:
-        """In order of first appearance."""
+        """Return the signs that the job did not recover from, in order of first appearance."""
         return [sign for sign in self._signs.values() if not self._is_outlived(sign)]
 
     def outlived(self) -> list[Sign]:
+        """Return the signs after which the job went on, except those that a successful end has cleared."""
         return [sign for sign in self._signs.values() if self._is_outlived(sign) and not sign.is_cleared]
 
     def _is_outlived(self, sign: Sign) -> bool:
         return sign.is_cleared or self._has_gone_on(sign, _TO_RECOVER[sign.certainty])
 
     def _has_gone_on(self, sign: Sign, enough: Count) -> bool:
+        """Tell whether the log has printed `enough` ordinary output since the sign was last seen."""
         since = Count(*(now - then for now, then in zip(self._count, sign.seen_at, strict=True)))
         has_progressed = since.progress >= enough.progress and since.progress_bytes >= enough.progress_bytes
         return has_progressed or since.others >= enough.others
@@ -95,14 +102,15 @@ class Scanner:
             self._count_line(line, body, tracer, stands_for)
 
     def _count_line(self, line: Line, body: str, tracer: Tracer, stands_for: int) -> None:
+        """Count a line that is no sign of failure, and clear or weaken the signs that it shows to be harmless."""
         tracer.message_lines = max(tracer.message_lines - 1, 0)
         progress, size, others = self._count
-        if body.startswith("wandb:"):  # Its last words list the metrics, also after a crash.
+        if body.startswith("wandb:"):  # wandb lists the metrics on exit, even after a crash.
             return
         if end := line_kinds.COMPLETION.search(body):
             self._progress_at_end = progress
             for sign in self._signs.values():
-                # A script says that the job has finished whatever has happened.
+                # A shell script prints that the job has finished whether or not it failed.
                 may_clear = sign.certainty != CERTAIN or not end["script"]
                 sign.is_cleared |= may_clear and self._has_gone_on(sign, _BEFORE_A_GOOD_END[sign.certainty])
         elif line_kinds.PROGRESS.search(body):
@@ -116,6 +124,7 @@ class Scanner:
                 last.certainty = DOUBTFUL
 
     def _is_sign(self, line: Line, body: str, rank: str | None, tracer: Tracer, patterns: list[rules.Pattern]) -> bool:
+        """Record a line if it is a sign of failure or a hint, and tell whether it is other than ordinary output."""
         is_in_message = tracer.message_lines > 0
         frames = tracer.exception(line, body)
         if frames is None and line_kinds.FIGURE.search(body) and not line_kinds.EXIT_CODE.search(body):
@@ -147,7 +156,7 @@ class Scanner:
         return True
 
     def _is_excused(self, sign: Sign, body: str) -> bool:
-        """It says that it is handled, or it is such as a logger that stumbles on its way out."""
+        """Tell whether an error says that it was handled, or is a minor one, such as a logger's, after the end."""
         if sign.certainty == CERTAIN:
             return False
         is_after_the_end = self._progress_at_end == self._count.progress
@@ -157,7 +166,7 @@ class Scanner:
         return (is_after_the_end and is_minor) or (not sign.frames and bool(line_kinds.RECOVERY.search(body)))
 
     def _keep(self, sign: Sign) -> None:
-        """The same thing from another rank, or again, is folded into the first."""
+        """Store a sign. A repeat of it, from any rank, is merged into the first."""
         key = (id(sign.rule), re.sub(r"\d+", "", sign.subject)[:100])
         if key in self._signs and self._is_outlived(self._signs[key]):
             del self._signs[key]
@@ -173,6 +182,10 @@ class Scanner:
 
 
 def _rule_of(matched: tuple[Rule, re.Match[str]] | None, frames: Frames | None, body: str) -> Rule | None:
+    """Return the rule that applies to a line, or None if the line is harmless.
+
+    `frames` is None unless the line names an exception.
+    """
     rule = matched[0] if matched else None
     if frames and (rule is None or rule.weight in ("harmless", "hint")):
         return _IN_COMPILER if line_kinds.COMPILER.search(frames[-1][0]) else EXCEPTION
@@ -184,7 +197,7 @@ def _rule_of(matched: tuple[Rule, re.Match[str]] | None, frames: Frames | None, 
 
 
 def _certainty(rule: Rule, line: Line, tracer: Tracer | None) -> int:
-    """`tracer` is given for a line of an exception."""
+    """Return how sure it is that this line ended its process. `tracer` is given only for a line of an exception."""
     if tracer and tracer.is_uncaught:
         return CERTAIN
     if rule.cause == "crlf" or (tracer and rule.weight == "ending"):  # A script goes on after either.
@@ -195,5 +208,6 @@ def _certainty(rule: Rule, line: Line, tracer: Tracer | None) -> int:
 
 
 def _excerpt(line: Line, matched: str) -> Line:
+    """Shorten a long line to the 400 characters around the matched text."""
     start = max(line.text.find(matched) - 150, 0) if len(line.text) > 400 else 0
     return line._replace(text=line.text[start : start + 400])

@@ -1,4 +1,4 @@
-"""Follow the tracebacks of one rank, whose lines may lie among those of others."""
+"""A `Tracer` parses the Python tracebacks of one rank, whose lines may be interleaved with those of other ranks."""
 
 import re
 from typing import NamedTuple
@@ -11,6 +11,8 @@ _MOST_STRAY_LINES = 6
 
 
 class Line(NamedTuple):
+    """A `Line` is one line of a log, with its line number."""
+
     number: int
     text: str
 
@@ -19,19 +21,24 @@ Frames = list[tuple[str, list[Line]]]  # Each file, with its lines of the traceb
 
 
 class Tracer:
+    """A `Tracer` is fed one rank's lines in order, and tracks the traceback or exception that they are part of.
+
+    In its methods, `body` is the text of the line without prefixes such as the rank or the time.
+    """
+
     def __init__(self) -> None:
-        self.chain = 0  # The same for the exceptions of one crash.
+        self.chain = 0  # The line number at which a crash began. Chained exceptions share it.
         self.is_uncaught = False
         self.is_ignored = False
         self.is_of_thread = False
-        self.message_lines = 0  # How many more may belong to the last exception.
-        self._frames: Frames | None = None  # Of an open traceback.
-        self._preface = (0, "")  # The number and the kind of a line that announces the next.
+        self.message_lines = 0  # How many more lines may belong to the last exception's message.
+        self._frames: Frames | None = None  # None unless a traceback is open.
+        self._preface = (0, "")  # The number and the kind of a line that announces a traceback.
         self._follows_frame = False
         self._strays = 0
 
     def takes(self, line: Line, body: str) -> bool:
-        """Whether this is a traceback's preface or heading, a frame, or the source that one quotes."""
+        """Record a line, and tell whether it is a traceback's preface, heading, frame or quoted source."""
         follows_frame, self._follows_frame = self._follows_frame, False
         if preface := line_kinds.PREFACE.search(body):
             self._preface = (line.number, preface.lastgroup or "")
@@ -54,7 +61,10 @@ class Tracer:
         return is_indented or bool(line_kinds.SOURCE.match(body))
 
     def exception(self, line: Line, body: str) -> Frames | None:
-        """The frames, if this line names an exception. They are empty where it came without a traceback."""
+        """Close the open traceback and return its frames if this line names an exception, or else return None.
+
+        The list is empty for an exception that came without a traceback.
+        """
         frames, is_named = self._frames, bool(line_kinds.EXCEPTION.match(body.strip()))
         if frames and not is_named and not line_kinds.PROGRESS.search(body):
             is_named = bool(line_kinds.ANY_EXCEPTION.match(body) or line_kinds.EXCEPTION.search(body, 0, 300))
@@ -68,6 +78,7 @@ class Tracer:
         return frames or []
 
     def _begin(self, line: Line, body: str, goes_on: bool) -> None:
+        """Start a new exception chain at this line, unless it continues the previous one."""
         number, preface = self._preface
         self._preface = (0, "")
         if goes_on or preface == "chained":
