@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """Imported at first use, which keeps the command quick to start."""
+        """Import the Python interface at first use, which keeps the command quick to start."""
         if name not in __all__:
             raise AttributeError(f"module 'gpuhop' has no attribute '{name}'")
         from . import api

@@ -1,4 +1,4 @@
-"""The Python interface. It takes the same path as the command."""
+"""This package is the Python interface. It submits and follows jobs with the same code as the command."""
 
 from ..features.map.results import CallFailed as CallFailed
 from ..remote.system.errors import GpuhopError as GpuhopError

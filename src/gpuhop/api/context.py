@@ -1,4 +1,4 @@
-"""These contexts give a call from Python what a command has: printed messages, and errors as sentences."""
+"""These contexts make a call from Python behave like a command: messages are printed, and errors are readable."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,12 +13,14 @@ from ..ui import log_handler
 
 @contextlib.contextmanager
 def opened(job: str) -> Iterator[JobHandle]:
+    """Yield the handle of a job, given its id or name, with messages and errors treated as in a command."""
     with as_a_command():
         yield JobHandle(records.find(job))
 
 
 @contextlib.contextmanager
 def as_a_command() -> Iterator[None]:
+    """Print log messages, turn an OSError into a GpuhopError, and drop all connections after a failed login."""
     log_handler.install()
     try:
         yield

@@ -1,4 +1,4 @@
-"""Start jobs, and follow them."""
+"""`run`, `sweep` and `get` return a `Job`, through which Python follows and controls it."""
 
 import os
 import pathlib
@@ -23,7 +23,7 @@ from .status import Status, error_of
 
 
 class Job:
-    """A job that has been submitted. It goes on without this object, and without this process."""
+    """A `Job` refers to a submitted job, which keeps running without this object and without this process."""
 
     def __init__(self, id: str) -> None:
         self.id = id
@@ -32,12 +32,12 @@ class Job:
         return f"gpuhop.get({self.id!r})"
 
     def status(self) -> Status:
-        """Its state is `unknown` while the target cannot be reached."""
+        """Return the job's status. Its state is `unknown` while the target cannot be reached."""
         with opened(self.id) as handle:
             return Status._of(handle.status_or_unknown())
 
     def logs(self, task: int | None = None) -> str:
-        """The output so far. In a sweep each line begins with its task's number, unless `task` picks one."""
+        """Return the output so far. In a sweep each line begins with its task's number, unless `task` picks one."""
         with opened(self.id) as handle:
             from ..jobs.job_logs import copy_logs
 
@@ -46,9 +46,9 @@ class Job:
             return b"".join(pieces).decode(errors="replace")
 
     def wait(self, timeout: float | None = None, check: bool = False) -> Status:
-        """Until it ends, and its kept files are home.
+        """Wait until the job has ended and its kept files are downloaded, and return its status.
 
-        Raises TimeoutError after `timeout` seconds, and with `check`, JobFailed where `gpuhop wait` would fail.
+        Raise TimeoutError after `timeout` seconds. With `check`, raise JobFailed where `gpuhop wait` would fail.
         """
         until = time.monotonic() + (float("inf") if timeout is None else timeout)
         with opened(self.id) as handle:
@@ -63,7 +63,7 @@ class Job:
         raise TimeoutError(f"job {self.id} is still {status.state}")
 
     def fetch(self, *globs: str, to: Path | None = None) -> pathlib.Path:
-        """Bring home the files that match, or with no glob those that it keeps. Returns their folder."""
+        """Download the files that match, or with no glob the job's kept files, and return their folder."""
         with opened(self.id) as handle:
             try:
                 patterns = list(map(parsers.pattern, globs)) or None
@@ -76,7 +76,7 @@ class Job:
             return pathlib.Path(done.folder)
 
     def cancel(self) -> Status:
-        """Stop it, and wait until its processes are gone."""
+        """Stop the job, wait until its processes are gone, and return its status."""
         with opened(self.id) as handle:
             return Status._of(handle.cancel())
 
@@ -90,7 +90,7 @@ class Job:
         return self
 
     def results(self, *, ordered: bool = True, return_exceptions: bool = False) -> Iterator[Any]:
-        """The results of a `map`, as `map` yields them. Leaving this loop early cancels nothing."""
+        """Yield the results of a `map` job, as `map` does. Leaving this loop early cancels nothing."""
         from .results import follow_results
 
         return follow_results(self.id, ordered, return_exceptions, progress=True)
@@ -107,12 +107,13 @@ def sweep(command: Sequence[Path] | None = None, /, **options: Unpack[SweepOptio
 
 
 def get(job: str, /) -> Job:
-    """A job by its id, a unique start of that, or its name."""
+    """Return the job with this id, unique id prefix or name."""
     with opened(job) as handle:
         return Job(handle.record.id)
 
 
 def start_job(kind: str, keywords: Any, flags: Options, make: sources.Maker | None = None) -> Job:
+    """Submit a job. `keywords` are the caller's own, and `flags` are those parsed. `make` supplies a map's tasks."""
     if calls.LOADING_VARIABLE in os.environ:
         raise GpuhopError('importing the function would start another job. Put that under `if __name__ == "__main__":`')
     with as_a_command():
@@ -121,7 +122,7 @@ def start_job(kind: str, keywords: Any, flags: Options, make: sources.Maker | No
         handle = draft.handle
         try:
             submit(draft, confirm_plan)
-            if "check" in draft.job.stages:  # As with -d: a check that only a pod can make still comes first.
+            if "check" in draft.job.stages:  # As with -d: wait for a check that only a pod can run.
                 for status in handle.follow():
                     if status.has_passed_first_stage:
                         break
@@ -133,6 +134,7 @@ def start_job(kind: str, keywords: Any, flags: Options, make: sources.Maker | No
 
 
 def _command(command: Sequence[Path] | None) -> dict[str, list[str]]:
+    """Return the command as a flag, or no flags if it is empty."""
     if isinstance(command, str | bytes):
         raise TypeError('the command is a list of words. For a shell, write ["bash", "-c", "..."]')
     words = [os.fsdecode(word) if isinstance(word, os.PathLike | bytes) else str(word) for word in command or ()]

@@ -1,4 +1,4 @@
-"""The options of the command, as keywords."""
+"""These types declare the command's options as Python keywords, and `to_flags` parses their values."""
 
 import datetime
 import os
@@ -17,7 +17,10 @@ NOT_KEYWORDS = ("detach", "dry-run", "json")
 
 
 class ResumeOptions(TypedDict, total=False):
-    """Each is the option of that name, with `_` for `-`. None is the same as leaving it out."""
+    """These are the keywords that `run`, `sweep`, `map` and `Job.resume` all take.
+
+    Each is the command's option of that name, with `_` for `-`. None is the same as leaving it out.
+    """
 
     gpus: int | float | str | None
     mps: bool
@@ -52,6 +55,8 @@ class ResumeOptions(TypedDict, total=False):
 
 
 class _StartOptions(ResumeOptions, total=False):
+    """These are the keywords that any new job takes."""
+
     job: str | None
     on: str | None
     name: str | None
@@ -72,12 +77,16 @@ class _StartOptions(ResumeOptions, total=False):
 
 
 class RunOptions(_StartOptions, total=False):
+    """These are the keywords of `run`."""
+
     ranks_per_gpu: int | None
     port: int | Several | Sequence[int] | None
     tensorboard: Path | None
 
 
 class _SweepLimits(TypedDict, total=False):
+    """These are the keywords that say how a sweep runs its tasks. `Job.resume` may change them."""
+
     per_gpu: int | None
     gpus_per_task: int | None
     slots: int | None
@@ -88,15 +97,21 @@ class _SweepLimits(TypedDict, total=False):
 
 
 class AnyResumeOptions(ResumeOptions, _SweepLimits, total=False):
+    """These are the keywords of `Job.resume`, for a run or a sweep."""
+
     ranks_per_gpu: int | None
 
 
 class MapOptions(_StartOptions, _SweepLimits, total=False):
+    """These are the keywords of `map`."""
+
     jobs: int | None
     task_dirs: bool
 
 
 class SweepOptions(MapOptions, total=False):
+    """These are the keywords of `sweep`."""
+
     file: Path | None
     format: str | None
     param: Mapping[str, object] | None
@@ -105,7 +120,7 @@ class SweepOptions(MapOptions, total=False):
 
 
 def to_flags(function: str, known: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """As the command line would have parsed them. `known` is one of the classes above."""
+    """Return the keywords as the command line would have parsed them. `known` is one of the classes above."""
     flags = {}
     for keyword, value in keywords.items():
         name = keyword.rstrip("_").replace("_", "-")
@@ -121,7 +136,7 @@ def to_flags(function: str, known: Any, keywords: Mapping[str, Any]) -> dict[str
 
 
 def _plain(value: Any) -> Any:
-    """What a config file could have held."""
+    """Convert a Python value to one that a config file could have held."""
     if isinstance(value, datetime.timedelta):
         return f"{value.total_seconds():f}s"
     if isinstance(value, os.PathLike | bytes):

@@ -1,4 +1,4 @@
-"""`map`."""
+"""`gpuhop.map` calls a function on many items in one job, and iterates over the results."""
 
 import atexit
 import functools
@@ -19,7 +19,7 @@ Value = TypeVar("Value")
 
 
 class Results(Generic[Value]):
-    """An iterator over what the calls return. `job` is None if there were no calls."""
+    """`Results` is an iterator over what the calls return. Its `job` is None if there were no calls."""
 
     def __init__(self, job: jobs.Job | None, total: int, values: Generator[Value, None, None]) -> None:
         self.job = job
@@ -48,7 +48,7 @@ class Results(Generic[Value]):
         return value
 
     def __iter__(self) -> Iterator[Value]:
-        """Leaving the loop drops this generator, which closes it."""
+        """Yield the remaining results. Leaving the loop drops this generator, and closing it cancels the job."""
         try:
             yield from (next(self) for _ in range(self._delivered, self._total))
             self._finish()
@@ -56,17 +56,19 @@ class Results(Generic[Value]):
             self._leave()
 
     def _at_exit(self) -> None:
+        """Cancel the job if its results were being read, or after a Ctrl-C. Otherwise leave it running."""
         if self._delivered or getattr(sys, "last_type", None) is KeyboardInterrupt:
             self._leave()
         else:
             output.say(f"the job goes on. For its results: {self.job}.results()")
 
     def _finish(self) -> None:
-        """A loop that runs to its end fails, as the command does, if the job's kept files could not be fetched."""
+        """End a loop that ran to its end. Like the command, fail if the job's kept files could not be fetched."""
         if failure := self._leave():
             raise failure
 
     def _leave(self) -> JobFailed | None:
+        """End the job, only once. Return an error if it succeeded but its kept files could not be fetched."""
         if self._is_left or self.job is None:
             return None
         self._is_left = True
@@ -105,7 +107,11 @@ def map(
 
 
 def _finish_job(job: jobs.Job, has_all: bool) -> JobFailed | None:
-    """With all its results delivered, a job is about to end by itself."""
+    """Cancel the job if results are outstanding, wait for its end, and download its kept files.
+
+    With all its results delivered, a job is about to end by itself. Return an error only if it succeeded and the
+    download failed.
+    """
     with opened(job.id) as handle:
         if not has_all and not handle.status().has_ended:
             output.say(f"cancelling job {job.id}")

@@ -1,4 +1,4 @@
-"""This follows a `map`, and yields its results."""
+"""This module follows a `map` job, and yields its results."""
 
 import contextlib
 from collections.abc import Generator
@@ -11,6 +11,7 @@ from .status import failure
 
 
 def follow_results(job_id: str, ordered: bool, return_exceptions: bool, progress: bool) -> Generator[Any, None, None]:
+    """Yield each call's result. A call's exception is raised, or with `return_exceptions` yielded."""
     with opened(job_id) as handle:
         view = ProgressLine(handle, progress)
         collector = Collector(handle, ordered, view)
@@ -24,7 +25,7 @@ def follow_results(job_id: str, ordered: bool, return_exceptions: bool, progress
             error = outcome.error
             if outcome.is_unfinished:
                 error = ending = ending or failure(handle, view.status)
-            # A job that ran no call has no results to stand among.
+            # If the job failed before it ran any call, raise that even with `return_exceptions`.
             is_yielded = return_exceptions and (error is not ending or any(handle.progress.ledger.attempts))
             if error is not None and not is_yielded:
                 raise error

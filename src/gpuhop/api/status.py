@@ -13,7 +13,7 @@ from ..remote.system.errors import GpuhopError
 
 @dataclasses.dataclass(frozen=True)
 class Status:
-    """What `gpuhop status --json` prints."""
+    """A `Status` is a job's state at one moment, with the main fields that `gpuhop status --json` prints."""
 
     id: str
     name: str
@@ -44,6 +44,7 @@ class JobFailed(GpuhopError):
 
 
 def failure(handle: JobHandle, status: _Status) -> JobFailed:
+    """Return the error that describes a job which ended without success."""
     from ..ui import summary
 
     if status.stage == stages.PYTHON and status.exit_code:  # Resuming would not help.

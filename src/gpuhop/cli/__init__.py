@@ -1,4 +1,4 @@
-"""Parse the command line, and print."""
+"""This package parses the command line, handles Ctrl-C and chooses the exit code."""
 
 import gc
 import os
@@ -6,6 +6,7 @@ import sys
 
 
 def main() -> None:
+    """Run the `gpuhop` command, and exit."""
     try:
         _main()
     except KeyboardInterrupt:
@@ -35,6 +36,7 @@ def _main() -> None:
 
 
 def _exit_after(error: Exception) -> None:
+    """Print an error without a traceback and exit with 2, or exit with 130 if it stands for a Ctrl-C."""
     # Python 3.11 wraps a Ctrl-C that comes while a class is being defined.
     if isinstance(error.__cause__, KeyboardInterrupt):
         sys.exit(130)

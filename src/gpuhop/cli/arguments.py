@@ -1,4 +1,4 @@
-"""Click's parameters, made from the table of options."""
+"""These functions declare click's parameters, most of them from the table in `model/options.py`."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,6 +17,8 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg]
+    """This parameter type converts text with a parser that raises ValueError, as those of `model/parsers.py` do."""
+
     name = "value"
 
     def __init__(self, parse: Callable[[str], Any]) -> None:
@@ -30,12 +32,15 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]
 
 
 def job_argument(many: bool = False, required: bool = False) -> Callable[[Function], Function]:
+    """Return a decorator that adds the argument JOB, passed as `job`, or with `many` as `jobs`."""
     name, count = ("jobs", -1) if many else ("job", 1)
     metavar = ("JOB" if required else "[JOB]") + ("..." if many else "")
     return click.argument(name, nargs=count, required=required, metavar=metavar, shell_complete=_complete_jobs)
 
 
 def job_options(command: str) -> Callable[[Function], Function]:
+    """Return a decorator that adds every option of the table that this command takes."""
+
     def decorate(function: Function) -> Function:
         for option in reversed(OPTIONS.values()):
             if command in option.commands:
@@ -46,7 +51,7 @@ def job_options(command: str) -> Callable[[Function], Function]:
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:
-    """The options that were typed, by long name."""
+    """Return the options that were typed, by long name."""
     typed = {name.replace("_", "-"): value for name, value in values.items() if value is not None and value != ()}
     for name in _ONLY_ONCE:
         if len(typed.get(name, ())) > 1:
@@ -57,6 +62,8 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def complete_from_config(section: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    """Return a shell completer for the names in a section of the config: "targets" or "jobs"."""
+
     def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
 
         try:
@@ -68,10 +75,11 @@ def complete_from_config(section: str) -> Callable[[click.Context, click.Paramet
 
 
 def _declare(option: Option) -> Callable[[Function], Function]:
+    """Return the click decorator for one option of the table."""
     names = [*([option.short] if option.short else []), f"--{option.name}"]
     key = option.name.replace("-", "_")
     if option.metavar is None:
-        # Each flag has an opposite, so that it can outrank a config file. Help lists only the first.
+        # Each flag has an opposite, so that it can override a config file. Help lists only the first.
         opposite = f"--{option.name[3:]}" if option.name.startswith("no-") else f"--no-{option.name}"
         flag = click.option(*names, key, flag_value=True, default=None, help=option.help)
         negation = click.option(opposite, key, flag_value=False, default=None, hidden=True)

@@ -1,4 +1,4 @@
-"""These functions stay with a job until it ends, handle Ctrl-C meanwhile, and choose the exit code."""
+"""These functions follow a job until it ends, handle Ctrl-C meanwhile, and choose the exit code."""
 
 import contextlib
 import signal
@@ -46,7 +46,7 @@ def follow_until(handle: JobHandle, as_json: bool, is_ready: Callable[[Status], 
 
 
 def follow_to_end(handle: JobHandle, view: views.View, as_json: bool) -> Status:
-    """Follow a job as its owner, and return its last status, for a command that itself says what came of it."""
+    """Follow a job as its owner, and return its last status, for a command that reports the outcome itself."""
     status = _follow(handle, view, as_json, True, lambda status: False)
     assert status
     return status
@@ -98,7 +98,7 @@ def cancel_on_ctrl_c(handle: JobHandle, as_json: bool) -> Iterator[None]:
 
 
 class _Foreground(Observer):
-    """This passes a job's progress to its view and its stages' logs, and notes a Ctrl-C for the owner."""
+    """This observer passes a job's progress to its view and its stages' logs, and records the owner's Ctrl-C."""
 
     def __init__(self, handle: JobHandle, view: views.View, is_owner: bool, shows_stages: bool) -> None:
         self.was_interrupted = False
@@ -134,7 +134,7 @@ class _Foreground(Observer):
 
     @contextlib.contextmanager
     def deferring_ctrl_c(self) -> Iterator[None]:
-        """Only note the owner's first Ctrl-C, so that it cannot cut a journal's reading in two. A second interrupts."""
+        """Only record the owner's first Ctrl-C, so that it cannot interrupt a journal read. A second one raises."""
 
         def on_ctrl_c(number: int, frame: object) -> None:
             self.was_interrupted = True
@@ -160,7 +160,7 @@ def _choose_view(handle: JobHandle, show_output: bool) -> views.View:
 def _follow(
     handle: JobHandle, view: views.View, as_json: bool, is_owner: bool, is_enough: Callable[[Status], bool]
 ) -> Status | None:
-    """Return the job's last status, or None as soon as a status is enough."""
+    """Follow a job and return its last status, or None as soon as the callback accepts a status."""
     observer = _Foreground(handle, view, is_owner, shows_stages=is_owner and not as_json)
     try:
         with observer.deferring_ctrl_c():

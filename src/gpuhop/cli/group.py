@@ -1,4 +1,4 @@
-"""The `gpuhop` command. A sub-command's module is imported only when it is needed."""
+"""This module defines the `gpuhop` command. A sub-command's module is imported only when it is needed."""
 
 import importlib
 import os
@@ -12,7 +12,7 @@ from .. import __version__
 from ..config.paths import rentals_folder
 from ..remote.system.files import list_folder
 
-# The module of each, and its line in --help.
+# Each command's module, and its line in --help.
 _COMMANDS = {
     "run": ("run", "Run one command on a free GPU."),
     "sweep": ("run", "Run many tasks, one on each GPU at a time."),
@@ -42,6 +42,8 @@ _COMMANDS = {
 
 
 class _Commands(click.Group):
+    """This group imports each command on demand, and lists them in --help without importing any."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -66,7 +68,7 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
-        except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        except BrokenPipeError:  # The reader, such as `head`, has closed the pipe.
             os._exit(128 + signal.SIGPIPE)
 
 

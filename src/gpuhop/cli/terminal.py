@@ -1,4 +1,4 @@
-"""Join this command's standard streams to a program in a job."""
+"""These functions connect this command's standard streams to a program in a job."""
 
 import contextlib
 import os
@@ -18,11 +18,12 @@ from ..ui import output
 
 
 def is_present() -> bool:
+    """Tell whether both stdin and stdout are a terminal."""
     return os.isatty(0) and os.isatty(1)
 
 
 def attend(connection: AttachConnection, request: Json, on_terminal: bool) -> int | None:
-    """Returns the program's exit code, or None if the connection ended first."""
+    """Run a program in the job on our standard streams. Return its exit code, or None if the connection ends first."""
     if on_terminal:
         request = {**request, "size": _size(), "term": os.environ.get("TERM", "")}
     channel, code = connection.open(request), None
@@ -51,7 +52,7 @@ _PLAIN_SCREEN = b"\x1b[0m\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1006l\x1b[?2004l\n
 
 
 def _send_input(channel: mux.Channel) -> None:
-    """It stops with the channel, so that it takes no key that is meant for what comes after."""
+    """Send stdin to the channel. Stop when that closes, so as to take no key that is meant for the next program."""
 
     def read(most: int) -> bytes:
         while not channel.is_closed:
@@ -65,6 +66,8 @@ def _send_input(channel: mux.Channel) -> None:
 
 @contextlib.contextmanager
 def _raw(channel: mux.Channel) -> Iterator[None]:
+    """Put the terminal in raw mode and report its resizes to the job. Restore it afterwards, also on SIGTERM."""
+
     def resized(number: int, frame: object) -> None:
         mux.in_background(lambda: channel.tell({"size": _size()}))
 

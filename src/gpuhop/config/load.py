@@ -1,4 +1,4 @@
-"""The user's config and a project's `gpuhop.toml`. All their mistakes are reported together."""
+"""This module reads the user's config and a project's `gpuhop.toml`, and reports all their mistakes together."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -19,6 +19,8 @@ Table = dict[str, Any]
 
 
 class Config(NamedTuple):
+    """A `Config` is the user's config merged with the project's, with one field for each section."""
+
     targets: dict[str, Target]
     defaults: Options
     on: dict[str, Options]
@@ -31,7 +33,10 @@ class Config(NamedTuple):
         return self.targets[name]
 
     def resolve(self, kind: str, job: str | None, flags: Options) -> tuple[Target, Options]:
-        """A flag outranks [jobs.NAME], then [on.TARGET], then [defaults]."""
+        """Return the target and the options for a job of this kind.
+
+        A flag overrides [jobs.NAME], which overrides [on.TARGET], which overrides [defaults].
+        """
         if job is not None and job not in self.jobs:
             raise GpuhopError(f"{PROJECT_FILE} has no [jobs.{job}].{suggestion(job, self.jobs)}")
         named = {} if job is None else {"name": job, **self.jobs[job]}
@@ -46,10 +51,12 @@ class Config(NamedTuple):
 
 
 def _fits(name: str, kind: str) -> bool:
+    """Tell whether the command `kind` takes this option."""
     return name == "command" or kind in OPTIONS[name].commands
 
 
 def load(folder: str, kinds: Mapping[str, Kind], warn: Callable[[str], None] = lambda problem: None) -> Config:
+    """Read the user's config, and that of the project around `folder`. Raise one error that lists every mistake."""
     problems: list[str] = []
     user = _File(paths.user_config(), problems, is_project=False)
     targets = {"local": Target("local", "local", {}), **user.targets(kinds)}
@@ -100,7 +107,7 @@ def parse_target(name: str, table: Table, kinds: Mapping[str, Kind], complain: C
 
 
 def _as_text(key: str, value: Any) -> Any:
-    """The settings that read better as a table, or as true or false."""
+    """Convert a setting that may be written as a table, or as true or false, to the text that its parser takes."""
     if key == "patch" and isinstance(value, dict):
         import json
 
@@ -111,6 +118,8 @@ def _as_text(key: str, value: Any) -> Any:
 
 
 class _File:
+    """A `_File` parses one config file, and appends its mistakes to `problems` instead of raising them."""
+
     def __init__(self, path: str, problems: list[str], is_project: bool) -> None:
         self._path = path
         self._problems = problems
@@ -132,6 +141,7 @@ class _File:
         return self._table(name, self._document.get(name, {}))
 
     def groups(self, name: str) -> dict[str, Options]:
+        """Return the options of each section [name.KEY], by KEY."""
         tables = self.section(name).items()
         return {key: self.options(f"{name}.{key}", self._table(f"{name}.{key}", table)) for key, table in tables}
 
@@ -139,6 +149,7 @@ class _File:
         return {name: self._target(name, table, kinds) for name, table in self.section("targets").items()}
 
     def options(self, section: str, table: Table) -> Options:
+        """Parse the options of one section, and leave out those with a mistake."""
         known = [*OPTIONS, "command"] if section.startswith("jobs.") else list(OPTIONS)
         options = {}
         for key, value in table.items():
@@ -161,6 +172,7 @@ class _File:
         return parse_target(name, self._table(section, table), kinds, lambda problem: self._complain(section, problem))
 
     def _option(self, key: str, value: Any) -> Any:
+        """Parse one option. A relative `file`, `table` or `workdir` is taken from the config file's folder."""
         if key == "command":
             return _parse_command(value)
         parsed = parse_option(key, value)
@@ -188,7 +200,7 @@ class _File:
 
 
 def parse_option(key: str, value: Any) -> Any:
-    """From a value that is not only text, as in a config file or a keyword. Raises ValueError."""
+    """Parse an option's value that need not be text, as in a config file or a keyword, or raise ValueError."""
     option = OPTIONS[key]
     if option.metavar is None:
         if not isinstance(value, bool):
@@ -202,6 +214,7 @@ def parse_option(key: str, value: Any) -> Any:
 
 
 def _scalar(value: object) -> str:
+    """Return a single value as the text that would be typed for it, or raise ValueError."""
     if isinstance(value, list | dict):
         raise ValueError("it takes one value, not a list or a table")
     if "\0" in str(value):

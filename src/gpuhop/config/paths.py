@@ -1,4 +1,4 @@
-"""Where gpuhop keeps things on the client."""
+"""These functions say where gpuhop keeps things on the client."""
 
 import os
 from collections.abc import Callable
@@ -9,6 +9,7 @@ PROJECT_FILE = "gpuhop.toml"
 
 
 def user_config() -> str:
+    """Return the path of the user's config file."""
     if chosen := os.environ.get("GPUHOP_CONFIG"):
         return os.path.expanduser(chosen)
     import platformdirs
@@ -17,11 +18,12 @@ def user_config() -> str:
 
 
 def project_root(folder: str) -> str:
+    """Return the closest folder upwards with a .git, or else with a trusted gpuhop.toml, or else `folder`."""
     return nearest(folder, ".git") or project_folder(folder, lambda warning: None) or folder
 
 
 def project_folder(start: str, warn: Callable[[str], None]) -> str | None:
-    """Return the closest folder whose gpuhop.toml may be obeyed, since it can run commands as this user."""
+    """Return the closest folder whose gpuhop.toml can be trusted. That file can run commands as this user."""
     folder = nearest(start, PROJECT_FILE)
     while folder and (owner := ownership.stranger(os.path.join(folder, PROJECT_FILE), start)):
         warn(f"{os.path.join(folder, PROJECT_FILE)} is ignored, since it belongs to another user ({owner})")
@@ -30,7 +32,7 @@ def project_folder(start: str, warn: Callable[[str], None]) -> str | None:
 
 
 def nearest(start: str, *names: str) -> str | None:
-    """The closest folder, from `start` upwards, that holds one of `names`."""
+    """Return the closest folder, from `start` upwards, that holds one of `names`."""
     folder = start
     while not any(os.path.exists(os.path.join(folder, name)) for name in names):
         if folder == os.path.dirname(folder):
@@ -40,6 +42,7 @@ def nearest(start: str, *names: str) -> str | None:
 
 
 def home() -> str:
+    """Return the folder of the client's own data, such as its job records."""
     if chosen := os.environ.get("GPUHOP_HOME"):
         return os.path.abspath(os.path.expanduser(chosen))
     import platformdirs
@@ -48,7 +51,7 @@ def home() -> str:
 
 
 def rentals_folder() -> str:
-    """Holds a file for each rented machine that may still exist."""
+    """Return the folder that holds a file for each rented machine that may still exist."""
     return f"{home()}/rentals"
 
 

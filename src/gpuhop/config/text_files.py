@@ -1,4 +1,4 @@
-"""Read a file as people really save it."""
+"""These functions read a user's text file, whatever its encoding, line ends and byte order mark (BOM)."""
 
 import codecs
 import itertools
@@ -14,11 +14,12 @@ _CHUNK_BYTES = 1 << 18
 
 
 def label(path: str) -> str:
+    """Return what a message calls this file."""
     return "standard input" if path == "-" else path
 
 
 def clean_chunks(path: str) -> Iterator[bytes]:
-    """The file (`-` is standard input) with LF line ends and no BOM, and UTF-16 turned into UTF-8.
+    """Yield the file (`-` is standard input) with LF line ends and no BOM, and UTF-16 turned into UTF-8.
 
     Other bytes stay as they are.
     """
@@ -35,7 +36,7 @@ def clean_chunks(path: str) -> Iterator[bytes]:
 
 
 def decode(data: bytes) -> str:
-    """UTF-8, or else the Windows code page that Excel and Notepad fall back on."""
+    """Decode UTF-8, or else the Windows code page that Excel and Notepad fall back on."""
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -43,7 +44,7 @@ def decode(data: bytes) -> str:
 
 
 def to_native(text: str) -> str:
-    """So that it reaches a program as UTF-8 whatever the client's locale."""
+    """Return the text in the form that reaches a program as UTF-8, whatever the client's locale."""
     return os.fsdecode(text.encode("utf-8", "surrogateescape"))
 
 
@@ -62,7 +63,7 @@ def _clean(file: IO[bytes], path: str) -> Iterator[bytes]:
             raise GpuhopError(f"{label(path)} is not a text file: it holds NUL bytes. Save it as UTF-8")
         if old_mac is None:
             old_mac = b"\n" not in chunk.rstrip(b"\n") and b"\r" in chunk.rstrip(b"\r\n")
-        # Only whole lines go on, so that no line end or BOM is split between two chunks.
+        # Only whole lines are yielded, so that no line end or BOM is split between two chunks.
         lines, end, held = (held + chunk).rpartition(b"\r" if old_mac else b"\n")
         if len(held) > 64 * _CHUNK_BYTES:
             raise GpuhopError(f"{label(path)} has a line that is too long for the system to run")
@@ -72,6 +73,7 @@ def _clean(file: IO[bytes], path: str) -> Iterator[bytes]:
 
 
 def _normalise(lines: bytes, old_mac: bool) -> bytes:
+    """Return the lines with LF ends, and without a BOM at the start of any."""
     while b"\r\n" in lines:
         lines = lines.replace(b"\r\n", b"\n")
     if old_mac:
@@ -80,6 +82,7 @@ def _normalise(lines: bytes, old_mac: bool) -> bytes:
 
 
 def _similar_file(path: str) -> str:
+    """Return a sentence that suggests a file with a name like that of a missing one, or ""."""
     from ..model.spelling import suggestion
 
     folder = os.path.dirname(path)

@@ -1,1 +1,1 @@
-"""Jobs, targets, options and units: data, and no I/O."""
+"""This package defines jobs, targets, options and units as data. It does no I/O."""

@@ -1,10 +1,10 @@
-"""What a backend may be able to do. Refusals and the manual's table both derive from these."""
+"""Capabilities say what a backend can do. Refusals of options and the manual's table both derive from them."""
 
 from enum import Enum
 
 
 class Can(Enum):
-    """Each value is the row of the manual's table."""
+    """Each member is a capability, and its value is the label of its row in the manual's table."""
 
     SHARDS = "`--jobs`"
     RESOURCES = "`--cpus`, `--mem`"

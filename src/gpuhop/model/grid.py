@@ -1,4 +1,4 @@
-"""Parameters, and the command that they fill in."""
+"""These functions parse a sweep's parameters, and check them against the command that they fill in."""
 
 import math
 import os
@@ -15,6 +15,8 @@ LONGEST_ARGUMENT = 128 * 1024 - 1  # Linux's MAX_ARG_STRLEN, less the closing NU
 
 
 class Axis(NamedTuple):
+    """An `Axis` is one parameter of a grid, with all its values."""
+
     name: str
     values: list[Any]  # Strings, and [first, last, width] ranges.
 
@@ -48,6 +50,7 @@ def _split(listed: str) -> list[str]:
 
 
 def _parse_item(item: str) -> str | list[int]:
+    """Return a range such as `0..3` as [first, last, zero-padded width], and any other value as it is."""
     ends = re.fullmatch(r"(-?[0-9]{1,18})\.\.(-?[0-9]{1,18})", item)
     if ends:
         is_padded = any(re.match(r"-?0[0-9]", end) for end in ends.groups())
@@ -58,16 +61,20 @@ def _parse_item(item: str) -> str | list[int]:
 
 
 def placeholders(argv: Sequence[str]) -> list[str]:
+    """Return the NAME of each `{NAME}` in a command."""
     return [name for word in argv for name in re.findall(r"\{([^{}]+)\}", word)]
 
 
 def placeholders_without_dollar(argv: Sequence[str]) -> list[str]:
-    """Leave out `${NAME}`, which is probably a variable of the shell's."""
+    """Return the placeholders, but leave out `${NAME}`, which is probably a shell variable."""
     return [name for word in argv for name in re.findall(r"(?<!\$)\{([^{}]+)\}", word)]
 
 
 def check_grid(argv: Sequence[str], axes: Sequence[Axis], columns: Mapping[str, str], rows: int) -> int:
-    """The number of tasks. `columns` has the longest value of each column of the table."""
+    """Check a sweep's parameters against its command, and return the number of tasks.
+
+    `columns` has the longest value of each column of the table.
+    """
     names = [*columns, *(axis.name for axis in axes)]
     used = placeholders(argv)
     problems = [f"the parameter '{name}' is given twice" for name in sorted(set(names)) if names.count(name) > 1]
@@ -97,6 +104,7 @@ def check_total(total: int) -> None:
 
 
 def check_length(argv: Sequence[str], where: str = "the command") -> None:
+    """Refuse a command that the system could not run, because of its length or a NUL byte."""
     if any("\0" in word for word in argv):
         raise GpuhopError(f"{where} holds a NUL byte, which no program can be given")
     sizes = [len(os.fsencode(word)) for word in argv]
@@ -105,7 +113,7 @@ def check_length(argv: Sequence[str], where: str = "the command") -> None:
 
 
 def oddities(argv: Sequence[str], axes: Sequence[Axis], names: Sequence[str]) -> list[str]:
-    """What is allowed, but is more often a slip."""
+    """Return warnings about what is allowed, but is more often a mistake."""
     lone = [m[1] for m in (re.fullmatch(r"(?:[\w.-]+=)?\{([A-Za-z_]\w*)\}", word) for word in argv) if m]
     found = [f"{{{name}}} is not a parameter, so it stays as it is" for name in lone if name not in names]
     for axis in axes:
@@ -115,6 +123,7 @@ def oddities(argv: Sequence[str], axes: Sequence[Axis], names: Sequence[str]) ->
 
 
 def never_used(name: str, used: list[str], names: list[str]) -> str:
+    """Return the message for a parameter that the command does not use, with the nearest placeholder."""
     import difflib
 
     spare = {each.lower(): each for each in [each for each in used if each not in names] or used}
@@ -124,5 +133,6 @@ def never_used(name: str, used: list[str], names: list[str]) -> str:
 
 
 def _longest(axis: Axis) -> str:
+    """Return the longest value of an axis, without expanding its ranges."""
     ends = (axis_value([item], end) for item in axis.values for end in (0, axis_size([item]) - 1))
     return max(ends, key=lambda value: len(os.fsencode(value)))

@@ -1,4 +1,4 @@
-"""Code below `ui/` tells the user things through this logger, and `ui/output.py` prints them."""
+"""Code below `ui/` tells the user things through this logger, and `ui/log_handler.py` prints them."""
 
 import logging
 

@@ -13,7 +13,7 @@ _LONG_KEY = re.compile(
 
 
 def parse_toml(source: str) -> dict[str, Any]:
-    """Parse it with its numbers as they were typed, such as 1e-4 and 0.10. Raises ValueError."""
+    """Parse TOML, or raise ValueError. Floats stay as the text that was typed, such as 1e-4 and 0.10."""
     import tomllib
 
     if _LONG_KEY.search(source):
@@ -27,6 +27,7 @@ def parse_toml(source: str) -> dict[str, Any]:
 
 
 def check(value: object) -> None:
+    """Raise ValueError if the lists and dicts of a parsed value are nested too deeply."""
     level = [value]
     for _ in range(DEEPEST + 1):
         containers = (

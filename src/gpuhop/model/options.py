@@ -1,4 +1,4 @@
-"""Every option of `run`, `sweep`, `shell` and `resume`, declared once for the command line and for config files."""
+"""This module declares each option of `run`, `sweep`, `shell` and `resume` once, for flags and for config files."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from .capabilities import Can
 
 Options = Mapping[str, Any]  # Parsed values by long name. What was not given is absent.
 
+# The sets of commands that take an option.
 START = ("run", "sweep", "shell")
 ALWAYS = ("run", "sweep", "shell", "resume")
 BATCH = ("run", "sweep")
@@ -25,6 +26,8 @@ _GRACE_TO_SAVE_SECONDS = 60.0
 
 
 class Option(NamedTuple):
+    """An `Option` is one flag and config key. `commands` take it, and a target must have the capability `needs`."""
+
     name: str
     commands: tuple[str, ...]
     help: str
@@ -52,7 +55,8 @@ OPTIONS = {option.name: option for option in (
     Option("gpus-per-task", SWEEP_LIMIT, "GPUs for each task.", "K", parsers.positive),
     Option("slots", SWEEP_LIMIT, "Tasks at once, without GPUs.", "N", parsers.positive),
     Option("warm", SWEEP_LIMIT, "Import PyTorch and the like once on each node, and fork each Python task."),
-    Option("preload", SWEEP_LIMIT, "With --warm, also import this module ahead.", "MODULE", parsers.module, repeats=True),
+    Option("preload", SWEEP_LIMIT, "With --warm, also import this module ahead.", "MODULE", parsers.module,
+           repeats=True),
     Option("mps", ALWAYS, "Share each GPU through a private MPS daemon."),
     Option("share", ALWAYS, "Take GPUs even if they are busy."),
     Option("no-bind", ALWAYS, "Do not bind tasks to the cores nearest their GPU."),
@@ -114,7 +118,8 @@ OPTIONS = {option.name: option for option in (
     Option("profile-window", BATCH_LIMIT, "What to record: steps, as 100..104, or time, as 30s..35s. The default is "
            "5..9.", "FROM..TO", parsers.window),
     Option("profile-stacks", BATCH_LIMIT, "Record Python's calls too, which slows the recorded steps."),
-    Option("port", SERVING, "Forward this port of the job to this machine.", "[LOCAL:]PORT", parsers.port, repeats=True),
+    Option("port", SERVING, "Forward this port of the job to this machine.", "[LOCAL:]PORT", parsers.port,
+           repeats=True),
     Option("tensorboard", SERVING, "Start TensorBoard on this folder of the job, and print its URL.", "DIR"),
     Option("jupyter", SHELL, "Start JupyterLab beside the GPUs, and print its URL."),
     Option("ssh", SHELL, "Make a host name by which ssh, rsync and VS Code reach the job."),
@@ -141,7 +146,10 @@ _NEEDS_OPTION = {
 
 
 def overlay(lower: Options, upper: Options) -> dict[str, Any]:
-    """`upper` wins, and also displaces what cannot go with it. Variables and parameters merge by name."""
+    """Merge two layers of options.
+
+    `upper` wins, and also displaces what cannot go with it. Variables and parameters merge by name.
+    """
     displaced: set[str] = set()
     if _asks_for_no_gpus(upper):
         displaced.update(_GPU_OPTIONS, ["gpus"])
@@ -167,7 +175,7 @@ def overlay(lower: Options, upper: Options) -> dict[str, Any]:
 
 
 def to_settings(options: Options, base: Settings) -> Settings:
-    """`base` with the options applied. Refuses those that contradict each other."""
+    """Return `base` with the options applied. Refuse options that contradict each other."""
     for_gpus = _gpu_options(options)
     if for_gpus and _asks_for_no_gpus(options):
         other = "--slots" if "slots" in options else "-g 0"
@@ -216,6 +224,7 @@ def without_gpus(settings: Settings) -> Settings:
 
 
 def check_capabilities(options: Options, capabilities: Collection[Can], target: str) -> None:
+    """Refuse the options that need a capability which the target lacks."""
     asked = {
         f"--{name}": OPTIONS[name].needs for name, value in options.items() if name in OPTIONS and value is not False
     }
@@ -237,5 +246,6 @@ def _asks_for_no_gpus(options: Options) -> bool:
 
 
 def _gpu_options(options: Options) -> list[str]:
+    """Return the names of the given options that need GPUs."""
     asked = ["gpus"] if "gpus" in options and options["gpus"].number else []
     return asked + [name for name in _GPU_OPTIONS if options.get(name)]

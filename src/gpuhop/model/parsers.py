@@ -1,4 +1,4 @@
-"""Parsers for the values that people type. Each raises ValueError with a sentence for the user."""
+"""These functions parse the values that people type. Each raises ValueError with a sentence for the user."""
 
 import re
 from collections.abc import Callable
@@ -17,13 +17,15 @@ _SET_BY_GPUHOP = r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|GPUHOP_(JOB|TASK|SLOT|ATTEMPT
 
 
 class GpuRequest(NamedTuple):
+    """A `GpuRequest` is the parsed value of -g."""
+
     type: str | None
     number: int
     fraction: float | None = None  # Of that one GPU.
 
 
 def duration(text: str) -> float:
-    """Seconds, from `3h30m`, `1.5h`, `3:30:00` or Slurm's `2-12:00:00`."""
+    """Return the seconds in `3h30m`, `1.5h`, `3:30:00` or Slurm's `2-12:00:00`."""
     typed = text.strip().lower()
     part = rf"({_NUMBER})\s*({_UNIT_NAMES})\s*"
     if re.fullmatch(f"(?:{part})+", typed):
@@ -43,6 +45,7 @@ def duration(text: str) -> float:
 
 
 def time_limit(text: str) -> float:
+    """Return the seconds in a duration that must not be zero."""
     seconds = duration(text)
     if not seconds:
         raise ValueError("a time limit must be more than zero")
@@ -50,12 +53,12 @@ def time_limit(text: str) -> float:
 
 
 def pause(text: str) -> float:
-    """A short duration, where a bare number can only mean seconds."""
+    """Return the seconds in a short duration, where a bare number can only mean seconds."""
     return float(text) if re.fullmatch(_NUMBER, text.strip()) else duration(text)
 
 
 def window(text: str) -> list[str | float]:
-    """A unit and two ends, from `100..104`, which includes both steps, or from `30s..35s`."""
+    """Return a unit and two ends, from `100..104`, which includes both steps, or from `30s..35s`."""
     ends = [end.strip() for end in text.split("..")]
     if len(ends) != 2 or not all(ends):
         raise ValueError(f"'{text}' is not FROM..TO. Write steps, as 100..104, or time, as 30s..35s")
@@ -71,7 +74,7 @@ def window(text: str) -> list[str | float]:
 
 
 def size(text: str) -> int:
-    """Bytes, from `200M`, `1.5GB` or `32GiB`. Units are powers of 1024, as in Slurm."""
+    """Return the bytes in `200M`, `1.5GB` or `32GiB`. Units are powers of 1024, as in Slurm."""
     match = re.fullmatch(rf"({_NUMBER})\s*([kmgt])(?:i?b?)", text.strip().lower())
     if not match or not float(match[1]):
         raise ValueError(f"'{text}' is not a size. Write, for example, 500M or 32G")
@@ -79,6 +82,7 @@ def size(text: str) -> int:
 
 
 def show_size(number: float) -> str:
+    """Format a number of bytes, as in `1.5 GB`."""
     if number < 1024:
         return count(int(number), "byte")
     for unit in ("KB", "MB", "GB"):
@@ -109,6 +113,7 @@ def tasks_per_gpu(text: str) -> int:
 
 
 def gpus(text: str) -> GpuRequest:
+    """Parse `[TYPE:]N`, where N is a count or a fraction of one GPU."""
     match = re.fullmatch(r"(?:([A-Za-z0-9][\w .+!-]*):)?(?:([0-9]{1,6})|(0?\.[0-9]*[1-9][0-9]*))", text.strip())
     if not match:
         hint = " It is a count; to choose cards, set CUDA_VISIBLE_DEVICES" if "," in text else ""
@@ -124,6 +129,7 @@ def dollars(text: str) -> float:
 
 
 def regex(text: str) -> str:
+    """Accept a regular expression, unless it matches empty text."""
     try:
         matches_anything = re.search(text, "")
     except re.error as error:
@@ -138,18 +144,21 @@ def boolean(text: str) -> bool:
 
 
 def label(text: str) -> str:
+    """Accept `KEY=VALUE`, and return it unchanged."""
     if not re.fullmatch(r"[\w./!+-]+=\S*", text):
         raise ValueError(f"'{text}' is not KEY=VALUE")
     return text
 
 
 def toleration(text: str) -> str:
+    """Accept a Kubernetes toleration, `KEY[=VALUE][:EFFECT]`, and return it unchanged."""
     if not re.fullmatch(r"[\w./-]+(=[\w.-]*)?(:(NoSchedule|PreferNoSchedule|NoExecute))?", text):
         raise ValueError(f"'{text}' is not KEY[=VALUE][:EFFECT], such as nvidia.com/gpu:NoSchedule")
     return text
 
 
 def price(text: str) -> str:
+    """Accept `KEY=DOLLARS`, and return it unchanged."""
     dollars(label(text).partition("=")[2])
     return text
 
@@ -161,8 +170,9 @@ def url(text: str) -> str:
 
 
 def variable_name(text: str) -> str:
+    """Accept the name of an environment variable, unless gpuhop sets it for each task."""
     if not re.fullmatch(_VARIABLE, text):
-        # The text is not repeated: after a slip of the hand it may be the secret itself.
+        # The text is not repeated: if typed by mistake, it may be the secret itself.
         raise ValueError("it takes only the name of an environment variable, such as HF_TOKEN")
     if re.fullmatch(_SET_BY_GPUHOP, text):
         raise ValueError(f"gpuhop sets {text} for each task. To choose GPUs, export CUDA_VISIBLE_DEVICES first")
@@ -170,6 +180,7 @@ def variable_name(text: str) -> str:
 
 
 def assignment(text: str) -> tuple[str, str]:
+    """Split `NAME=VALUE` into a variable's name and its value."""
     name, equals, value = text.partition("=")
     if not equals or not re.fullmatch(_VARIABLE, name):
         raise ValueError(f"'{name}' is not NAME=VALUE. To pass a variable on without storing it, use --secret")
@@ -183,6 +194,8 @@ def job_name(text: str) -> str:
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
+    """Return a parser that accepts one of these choices."""
+
     def parse(text: str) -> str:
         if text not in choices:
             raise ValueError(f"'{text}' is not one of {', '.join(choices)}.{suggestion(text, choices)}")
@@ -192,6 +205,7 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def some_of(*choices: str) -> Callable[[str], list[str]]:
+    """Return a parser for a comma-separated list of these choices, in either case."""
     return lambda text: [one_of(*choices)(each.strip().lower()) for each in text.split(",")]
 
 
@@ -206,7 +220,7 @@ def signal_name(text: str) -> str:
 
 
 def mount(text: str) -> str:
-    """As SRC:DST or SRC:DST:ro, where an empty DST stands for SRC."""
+    """Return a mount as SRC:DST or SRC:DST:ro, where an empty DST stands for SRC."""
     match = re.fullmatch(r"([^:,]+)(?::(/[^:,]*)?)??(?::(ro|rw))?", text)
     if not match:
         raise ValueError(f"'{text}' is not SRC[:DST[:ro]], with an absolute DST and no commas")
@@ -220,7 +234,7 @@ def module(text: str) -> str:
 
 
 def port(text: str) -> list[int]:
-    """The port on this machine, and the job's."""
+    """Return the port on this machine and the job's port, from `[LOCAL:]PORT`."""
     match = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", text.strip())
     numbers = [int(match[1] or match[2]), int(match[2])] if match else [0]
     if not all(0 < number < 65536 for number in numbers):
@@ -229,6 +243,7 @@ def port(text: str) -> list[int]:
 
 
 def pattern(text: str) -> str:
+    """Accept a glob that stays within the job's working folder, and return it without a leading `./`."""
     if not text or text.startswith(("/", "~")) or ".." in text.split("/"):
         raise ValueError(f"'{text}' must lie within the job's working folder")
     return text.removeprefix("./") or "."

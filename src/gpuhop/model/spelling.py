@@ -1,10 +1,10 @@
-"""Help with a mistyped name."""
+"""This module suggests the name that a mistyped one was meant to be."""
 
 from collections.abc import Iterable
 
 
 def suggestion(typed: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest, with a space before it; or nothing."""
+    """Return a sentence that names the nearest known name, with a space before it, or "" if none is near."""
     import difflib
 
     by_lower_case = {name.lower(): name for name in known}

@@ -1,4 +1,4 @@
-"""The client's note of a job, and what is known of its state."""
+"""These types hold the client's record of a job, and what is known of its state."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +11,8 @@ ACTIVE_STATES = ("queued", "running", "unknown")
 
 
 class Record(NamedTuple):
+    """A `Record` is what the client stores about a job, so that it can find it again."""
+
     id: str
     name: str
     kind: str
@@ -25,10 +27,12 @@ class Record(NamedTuple):
 
 
 class Status(NamedTuple):
+    """A `Status` is a job's state as it was read at one moment."""
+
     record: Record
     state: str
     reason: str | None
-    counted: Counts  # By the journals.
+    counted: Counts  # As the journals count the tasks.
     cause: Cause | None = None
     exit_code: int | None = None
     native_id: str | None = None
@@ -37,7 +41,7 @@ class Status(NamedTuple):
     shards: tuple[str, ...] = ()  # The state of each. Empty if the job folder could not be read.
     seconds: float | None = None
     updated: float = 0.0
-    is_elsewhere: bool = False  # On a host that cannot be asked, so that only its heartbeat tells.
+    is_elsewhere: bool = False  # On a host that cannot be asked, so only its heartbeat shows that it is alive.
     is_unreadable: bool = False
     is_final: bool = False
     cost: float | None = None  # In dollars so far, where the target charges.
@@ -49,6 +53,7 @@ class Status(NamedTuple):
 
     @property
     def tasks(self) -> Counts:
+        """Return the task counts to show. A run's task counts as failed if it succeeded but its job did not."""
         if (
             self.record.kind == "run"
             and self.counted.succeeded
@@ -68,10 +73,12 @@ class Status(NamedTuple):
 
     @property
     def last_active(self) -> float:
+        """Return when the job was last updated, or else created."""
         return max(self.updated, self.record.created)
 
     @property
     def command_exit_code(self) -> int:
+        """Return the code that a command which followed the job exits with."""
         return 0 if self.state == "succeeded" else self.exit_code or 1
 
     def to_json(self) -> dict[str, Any]:
@@ -95,5 +102,6 @@ class Status(NamedTuple):
 
 
 def unknown(record: Record, reason: str) -> Status:
+    """Return the status of a job whose state cannot be read, with every task pending."""
     counts = Counts(record.total, succeeded=0, failed=0, running=0, pending=record.total)
     return Status(record, "unknown", reason, counts)

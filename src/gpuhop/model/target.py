@@ -9,6 +9,8 @@ DEFAULT_ROOT = "~/.gpuhop"
 
 
 class Target(NamedTuple):
+    """A `Target` is one section [targets.NAME] of the config, or the built-in `local`."""
+
     name: str
     kind: str  # A key of `backends.kinds.KINDS`. Outside `backends/`, ask `kinds.of(target)` what you need to know.
     settings: dict[str, Any]
@@ -41,7 +43,7 @@ class Kind(NamedTuple):
 
     @property
     def has_queue(self) -> bool:
-        """Whether a job asks for its resources, and does not take what a machine has free."""
+        """Tell whether a job requests its resources, instead of taking what a machine has free."""
         return Can.RESOURCES in self.capabilities
 
     @property

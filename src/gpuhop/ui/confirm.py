@@ -14,6 +14,7 @@ _TOO_SHORT_SECONDS = 300.0
 
 
 def rows(planned: Sequence[PlannedStage]) -> list[tuple[str, str]]:
+    """Return the labelled rows that say what a paid job rents, its price and its spending limit."""
     from ..jobs.budget import seconds_bought
 
     *stages, own = (stage.plan for stage in planned)
@@ -46,6 +47,7 @@ def confirm_plan(planned: Sequence[PlannedStage], yes: bool) -> None:
 
 
 def agree(heading: str, terms: Sequence[tuple[str, str]], yes: bool) -> None:
+    """Print a heading and labelled rows, and raise unless the user agrees to spend the money, or `yes` is set."""
     output.say("\n".join([heading, *(f"  {name + ':':<11}{value}" for name, value in terms)]))
     if yes:
         return

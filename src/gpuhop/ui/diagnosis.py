@@ -1,4 +1,4 @@
-"""This puts a diagnosis into lines, for `why` and for the summary at a job's end."""
+"""This module formats a diagnosis, for `why` and for the summary at a job's end."""
 
 from ..features.why import cudnn, root_cause
 from ..remote.system import formatting
@@ -9,6 +9,7 @@ _GROUPS_SHOWN = 10
 
 
 def describe(found: Json, with_evidence: bool = True) -> list[str]:
+    """Return the lines of a diagnosis, given as the JSON of `why`. They are safe to print."""
     rows = []
     for group in found.get("groups", [found])[:_GROUPS_SHOWN]:
         tasks = group.get("tasks")

@@ -1,4 +1,4 @@
-"""What `--dry-run` prints."""
+"""This module prints the output of `--dry-run`."""
 
 from ..jobs.create.draft import Draft
 from ..jobs.create.sources import first_tasks
@@ -10,7 +10,7 @@ _TASKS_SHOWN = 20
 
 
 def show(draft: Draft) -> None:
-    """Where there is a batch script, stdout is that script, with the rest as comments below it."""
+    """Print what a draft would run. If it has a batch script, stdout is that script with the rest as comments."""
     job, plan = draft.job, draft.plan
     tasks = first_tasks(draft.source, _TASKS_SHOWN)
     facts = {
@@ -43,6 +43,7 @@ def show(draft: Draft) -> None:
 
 
 def _terms(draft: Draft) -> list[tuple[str, str]]:
+    """Return the rows about a paid job's price, or for a free job, one row for each stage."""
     return (
         confirm.rows(draft.planned)
         if draft.plan.rate
@@ -51,6 +52,7 @@ def _terms(draft: Draft) -> list[tuple[str, str]]:
 
 
 def _details(draft: Draft) -> list[tuple[str, str]]:
+    """Return the rows about the job's snapshot, limits, setup, variables, files and tasks."""
     settings, rows = draft.plan.submission.settings, []
     if snapshot := draft.workspace.snapshot:
         files = formatting.count(len(snapshot.manifest["files"]), "file")

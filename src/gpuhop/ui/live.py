@@ -1,4 +1,4 @@
-"""The live view of a sweep on a terminal."""
+"""This module draws the live view of a sweep on a terminal."""
 
 import time
 
@@ -23,6 +23,8 @@ _LINES_AROUND_TASKS = 8
 
 
 class LiveView(View):
+    """A `LiveView` redraws a progress bar, the tasks that run on each device, and the latest failure."""
+
     def __init__(self, handle: JobHandle) -> None:
         super().__init__(handle)
         self._console = Console(stderr=True, highlight=False)
@@ -49,7 +51,7 @@ class LiveView(View):
 
     def update(self, status: Status) -> None:
         super().update(status)
-        # Until there are devices, the terminal belongs to the output of --setup.
+        # Until there are devices, the terminal is left to the output of --setup.
         if any(self._places.values()) and time.monotonic() - self._drawn_at > _FRAME_SECONDS and not status.has_ended:
             self._drawn_at = time.monotonic()
             self._live.start()
@@ -71,6 +73,7 @@ class LiveView(View):
         return Group(*parts)
 
     def _render_places(self) -> RenderableType:
+        """Return a line for each running task and each idle device, cut to the terminal's height."""
         ledger, now = self.handle.progress.ledger, time.time()
         self._labels = {
             task: self._labels.get(task) or output.task_label(self.handle.tasks[task])
@@ -91,6 +94,7 @@ class LiveView(View):
         return Group(*map(_line, lines))
 
     def _time_left(self, status: Status) -> str:
+        """Return a clause that estimates the time left from the mean task time, or "" if there is no estimate."""
         running = self.handle.progress.ledger.running
         if not self._finished or not running:
             return ""

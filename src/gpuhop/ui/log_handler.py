@@ -9,6 +9,8 @@ _PREFIXES = {logging.WARNING: "warning: ", logging.ERROR: "error: ", logging.CRI
 
 
 class _Handler(logging.Handler):
+    """This handler prints a log record to stderr, with a prefix for its level."""
+
     def emit(self, record: logging.LogRecord) -> None:
         output.say(_PREFIXES.get(record.levelno, "") + record.getMessage())
 

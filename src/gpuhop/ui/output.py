@@ -1,4 +1,4 @@
-"""What was asked for goes to stdout, and messages go to stderr."""
+"""These functions print. What was asked for goes to stdout, and messages go to stderr."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from ..remote.jobdir.tasks import Task
 
 
 def say(message: str) -> None:
+    """Print a message to stderr, after `gpuhop: `."""
     write_error(_encode(f"gpuhop: {message}\n"))
 
 
@@ -18,11 +19,13 @@ def warn(message: str) -> None:
 
 
 def write(data: bytes) -> None:
+    """Write bytes to stdout, and flush."""
     sys.stdout.buffer.write(data)
     sys.stdout.flush()
 
 
 def write_error(data: bytes) -> None:
+    """Write bytes to stderr, and flush. In a notebook, or where stderr takes only text, decode them first."""
     if hasattr(sys.stderr, "buffer") and not is_in_notebook():
         sys.stderr.buffer.write(data)
     else:
@@ -35,6 +38,7 @@ def is_in_notebook() -> bool:
 
 
 def show(lines: Iterable[str]) -> None:
+    """Print lines to stdout."""
     for line in lines:
         sys.stdout.buffer.write(_encode(line + "\n"))
     sys.stdout.flush()
@@ -45,7 +49,7 @@ def show_json(value: object) -> None:
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Aligned columns. On a terminal, lines are cut to its width."""
+    """Return the rows as lines with aligned columns. On a terminal, lines are cut to its width."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     layout = "".join(f"{{:<{width + 2}}}" for width in widths[:-1]) + "{}"
     lines = [layout.format(*row).rstrip() for row in rows]
@@ -58,7 +62,7 @@ def shorten(text: str, width: int) -> str:
 
 
 def one_line(text: str) -> str:
-    """Safe to put in a table: no line breaks, and nothing that a terminal would obey."""
+    """Return text that is safe to put in a table: it has no line breaks and no terminal control characters."""
     if text.isprintable():
         return text
     text = _encode(text).decode(errors="replace")
@@ -66,7 +70,7 @@ def one_line(text: str) -> str:
 
 
 def plain(text: str) -> str:
-    """As `one_line`, but line breaks stay."""
+    """Return text without terminal control characters, as `one_line` does, but keep its line breaks."""
     return "\n".join(map(one_line, text.split("\n")))
 
 
@@ -75,6 +79,7 @@ def command_line(task: Task) -> str:
 
 
 def task_label(task: Task) -> str:
+    """Return a task's parameters, or if it has none, its command, on one line."""
     if task.parameters:
         return one_line(" ".join(f"{name}={value}" for name, value in task.parameters.items()))
     return command_line(task)

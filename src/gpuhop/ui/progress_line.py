@@ -14,7 +14,7 @@ _FRAME_SECONDS = 0.2
 
 
 class ProgressLine(views.View):
-    """One line that is written over, which a notebook can show too."""
+    """A `ProgressLine` redraws one line in place, and keeps the latest `status` for its caller."""
 
     status: Status
 

@@ -1,4 +1,4 @@
-"""Sentences about tasks, and about how a job ended."""
+"""These functions return sentences about tasks, and about how a job ended."""
 
 import itertools
 from typing import TYPE_CHECKING
@@ -38,6 +38,7 @@ def describe_counts(tasks: Counts) -> str:
 
 
 def describe_ending(handle: JobHandle, event: Json) -> str:
+    """Return a sentence about the task attempt of an "ended" event."""
     task = handle.progress.ledger.status(event["task"], 0.0)._replace(state=event["outcome"])
     return _describe_task(handle, task, ", and runs again" if event.get("retry") else "")
 
@@ -54,6 +55,7 @@ def _describe_task(handle: JobHandle, task: TaskStatus, remark: str = "") -> str
 
 
 def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
+    """Return the closing summary of a job: its outcome, its GPU use, its failures, and what to do next."""
     lines = [headline(status)]
     if use := gpu_use(handle, status):
         # A crash explains idle GPUs better than any advice.
@@ -72,17 +74,19 @@ def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
 
 
 def gpu_use(handle: JobHandle, status: Status) -> "Usage | None":
+    """Return how busy the job's GPUs were, or None if it ran too briefly or its samples cannot be read."""
     if not status.starts or (status.seconds or 0) < _TOO_SHORT_FOR_SAMPLES:
         return None
     from ..features.report import samples
 
     try:
         return samples.assess(handle, status)
-    except (GpuhopError, OSError):  # How the job ended must still be said.
+    except (GpuhopError, OSError):  # The rest of the summary must still be printed.
         return None
 
 
 def headline(status: Status) -> str:
+    """Return one sentence with the job's state, time, reason and cost."""
     text = f"job {status.record.id} {_VERBS.get(status.state, status.state)}"
     if status.seconds is not None and status.state != "lost":
         text += f" after {formatting.duration(status.seconds)}"
@@ -96,6 +100,7 @@ def headline(status: Status) -> str:
 
 
 def _diagnosis(handle: JobHandle, status: Status) -> list[str]:
+    """Return the lines that say why the job failed, or none if the cause is unknown."""
     from ..features.why.job import as_json
     from .diagnosis import describe
 
@@ -107,6 +112,7 @@ def _diagnosis(handle: JobHandle, status: Status) -> list[str]:
 
 
 def _stage_log(handle: JobHandle, status: Status) -> list[str]:
+    """Return the log tail of the stage that the job ended in: its task's, or if that never ran, its setup's."""
     stage = handle.stages[status.stage or ""]
     starts, attempts = stage.status().starts, stage.progress.ledger.attempts[0]
     log = paths.task_log(0, attempts - 1) if attempts else paths.setup_log(starts[-1], 0) if starts else None
@@ -115,6 +121,7 @@ def _stage_log(handle: JobHandle, status: Status) -> list[str]:
 
 
 def _failures(handle: JobHandle, status: Status) -> list[str]:
+    """Return the lines about a sweep's first failed tasks, each with its log tail."""
     ledger = handle.progress.ledger
     first = (itertools.islice(ledger.tasks_in(state), _FAILURES_IN_REPORT) for state in FAILURES)
     lines = []

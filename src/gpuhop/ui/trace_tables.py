@@ -1,4 +1,4 @@
-"""This puts a trace's summary into lines, for `trace` and for the end of a profiled job."""
+"""This module formats a trace's summary, for `trace` and for the end of a profiled job."""
 
 from ..features.trace import summary
 from ..features.trace.profile import load
@@ -7,7 +7,7 @@ from . import output
 
 
 def summary_lines(folder_or_file: str) -> list[str]:
-    """The verdict and a short summary, safe to print. Raises GpuhopError if there is no trace to read."""
+    """Return the bottleneck and a short summary, safe to print. Raise GpuhopError if there is no trace to read."""
     profile = load(folder_or_file)
     tables = [table for table in summary.tables(profile, 3) if table.title in ("GPUs", "Kernels", "Operators")]
     warnings = [f"warning: {warning}" for warning in profile.warnings]

@@ -1,4 +1,4 @@
-"""What is said of a job's traces when it has ended."""
+"""This module prints a summary of a profiled job's traces when the job has ended."""
 
 import glob
 import os
@@ -13,7 +13,10 @@ from . import output
 
 
 def summarise(handle: JobHandle, status: Status, as_json: bool) -> None:
-    """Of a sweep, the first task that has a trace. Nothing here changes how the job ended."""
+    """Summarise the traces of a job run with --profile; for a sweep, those of the first task that has any.
+
+    An error is only a warning, since nothing here may change how the job ended.
+    """
     try:
         if handle.settings(status).profile:
             _summarise(handle, status, as_json)

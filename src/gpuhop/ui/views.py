@@ -1,4 +1,4 @@
-"""What is shown of a job while it is followed."""
+"""A view shows a job's progress while it is followed."""
 
 import time
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _PROGRESS_SECONDS = 10.0
 
 
 class View(Observer):
-    """Says what the runner has to say. Subclasses show tasks as well."""
+    """A `View` prints the runner's messages and the output of --setup. Subclasses show tasks as well."""
 
     def __init__(self, handle: JobHandle, write_setup: Write = output.write_error) -> None:
         self.handle = handle
@@ -46,11 +46,12 @@ class View(Observer):
             LogCopier(self.handle.store, name, self._write_setup).finish()
 
     def update(self, status: Status) -> None:
-        """May read the job folder."""
+        """Copy any new output of --setup. This may read the job folder."""
         for copier in self._setup_logs.values():
             copier.copy()
 
     def tell(self, status: Status) -> None:
+        """Print the job's state and reason if they have changed, unless it is starting or has ended."""
         now = (status.state, status.reason)
         if now == self._last_told or status.has_ended or status.cause is Cause.STARTING:
             return
@@ -71,6 +72,8 @@ class View(Observer):
 
 
 class OutputView(View):
+    """An `OutputView` also copies the job's output to stdout."""
+
     def __init__(self, handle: JobHandle) -> None:
         super().__init__(handle)
         self._logs = LogStream(handle.store, output.write, prefixed=False)
@@ -87,7 +90,7 @@ class OutputView(View):
 
 
 class PlainView(View):
-    """A line for each task of a small sweep; for a large one, failures and a count now and then."""
+    """A `PlainView` prints a line for each task of a small sweep; for a large one, failures and periodic counts."""
 
     def __init__(self, handle: JobHandle) -> None:
         super().__init__(handle)

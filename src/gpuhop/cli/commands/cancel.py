@@ -1,4 +1,4 @@
-"""`cancel` and `rm`."""
+"""This module defines the commands `cancel` and `rm`."""
 
 import sys
 import time
@@ -36,7 +36,7 @@ def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
 
 
 def _find_each(jobs: tuple[str, ...]) -> tuple[list[Record], bool]:
-    """Return the records of those that exist, and whether all do."""
+    """Return the records of the jobs that exist, and whether all do. If only one is named and is missing, raise."""
     found = []
     for job in jobs:
         try:

@@ -1,4 +1,4 @@
-"""`check`."""
+"""This module defines the command `check`."""
 
 import os
 import sys
@@ -50,6 +50,7 @@ def check(paths: tuple[str, ...], on: str | None, deep: bool, allow: tuple[str, 
 
 
 def conclude(found: list[Finding], as_json: bool) -> NoReturn:
+    """Print the findings, and exit with 1 if any is an error."""
     errors = findings.errors(found)
     if as_json:
         output.show_json({"ok": not errors, "findings": [each._asdict() for each in found]})
@@ -60,6 +61,7 @@ def conclude(found: list[Finding], as_json: bool) -> NoReturn:
 
 
 def _on(target: Target, typed: list[str], deep: bool, yes: bool) -> list[Finding]:
+    """Check the typed paths on a target, or with none, its environment. Use a probe job where only a pod can."""
     backend = backends.connect(target)
     if backend.kind.is_mirrored or (backend.kind.runs_pods and not typed):
         from ...jobs.create import probe_job

@@ -1,4 +1,4 @@
-"""`completion`."""
+"""This module defines the command `completion`."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`cp`."""
+"""This module defines the command `cp`."""
 
 import contextlib
 import dataclasses
@@ -54,6 +54,7 @@ def cp(source: str, destination: str, checksum: bool, yes: bool, as_json: bool) 
 
 
 def _confirm(end: endpoints.End, yes: bool) -> None:
+    """Ask for the user's agreement if reaching this end's files costs money."""
     if end.access.terms:
         from ...ui import confirm
 
@@ -62,7 +63,10 @@ def _confirm(end: endpoints.End, yes: bool) -> None:
 
 @contextlib.contextmanager
 def _bar() -> Iterator[Callable[[int, int], None]]:
-    """It appears with the first bytes, since until then the terminal may be needed for a question."""
+    """Yield a function that updates a progress bar, given the bytes done and the total.
+
+    The bar appears with the first bytes, since until then the terminal may be needed for a question.
+    """
     from rich import progress
     from rich.console import Console
 

@@ -1,4 +1,4 @@
-"""`env` and `env diff`."""
+"""This module defines the commands `env` and `env diff`."""
 
 import os
 
@@ -60,6 +60,7 @@ def _show_differences(a: str, b: str, with_cpu: bool, yes: bool, as_json: bool) 
 
 
 def _find(word: str, yes: bool) -> Environment:
+    """Return the environment of a saved report, a target or a job, tried in that order."""
     if word == "-" or (os.path.exists(word) and not os.path.isdir(word)):
         return environment.of_file(word)
     targets = backends.load_config().targets
@@ -73,6 +74,7 @@ def _find(word: str, yes: bool) -> Environment:
 
 
 def _of_target(target: Target, yes: bool) -> Environment:
+    """Return a target's environment. Where jobs run in pods, this takes a probe job."""
     if not backends.connect(target).kind.runs_pods:
         return environment.of_machine(target)
     from ...jobs.create import probe_job

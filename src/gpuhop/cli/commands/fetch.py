@@ -1,4 +1,4 @@
-"""`fetch`."""
+"""This module defines the command `fetch`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""`forward`."""
+"""This module defines the command `forward`, and the parts of it that `run` and `shell` share."""
 
 import sys
 
@@ -61,7 +61,7 @@ def forward(job: str, ports: tuple[list[int], ...], node: int, sshd: bool, as_js
 
 
 def asked_for(connection: AttachConnection, options: Options, owns_stdout: bool) -> Tunnels:
-    """The tunnels that the options of `run` or `shell` ask for."""
+    """Return the tunnels that the options of `run` or `shell` ask for. With `owns_stdout`, URLs go to stdout."""
     settings = Settings(**{name: options[name] for name in ("port", "tensorboard", "jupyter") if name in options})
     wanted = wanted_by(settings, connection.handle.record.origin)
     return Tunnels(connection, wanted, _show_url if owns_stdout else _say_url, output.say)
@@ -81,7 +81,7 @@ def _title(tunnel: Tunnel) -> str:
 
 
 def await_entry(connection: AttachConnection) -> None:
-    """For a job that this command did not start."""
+    """Wait until a job that this command did not start can be attached to, and connect. Raise if it ends first."""
     handle = connection.handle
     view = views.View(handle, write_setup=lambda data: None)
     for status in handle.watch():

@@ -1,4 +1,4 @@
-"""`gpus`."""
+"""This module defines the command `gpus`."""
 
 import contextlib
 import functools
@@ -88,7 +88,7 @@ def gpus(on: str | None, watch: bool, every: float | None, timeout: float, as_js
 
 
 class _Screen:
-    """The table while it is still changing."""
+    """A `_Screen` redraws the table in place on a terminal, while it is still changing."""
 
     def __init__(self) -> None:
         from rich.console import Console
@@ -118,6 +118,7 @@ class _Screen:
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
+        """Take the table off the terminal for a prompt or a message, and draw it again afterwards."""
         self.clear()
         yield
         self.draw(self._lines)
@@ -128,6 +129,7 @@ def _to_json(target: Target, found: Capacity | None) -> object:
 
 
 def _describe(answers: Answers, with_nodes: bool) -> list[str]:
+    """Return the lines to print: the table of targets, their nodes if wanted, and errors, notes and quotas."""
     is_priced = any(found and found.is_rented for found in answers.values())
     rows = [["TARGET", "GPU", "FREE", "TOTAL", "WAITING", "PRICE/H", "STOCK"]]
     rows += [row for name, found in answers.items() for row in _rows(name, found)]
@@ -145,6 +147,7 @@ def _describe(answers: Answers, with_nodes: bool) -> list[str]:
 
 
 def _rows(name: str, found: Capacity | None) -> list[list[str]]:
+    """Return a target's rows of the main table, one for each type of GPU."""
     if found is None or found.error:
         return [[name, "unreachable" if found else "asking...", *[""] * 5]]
     if found.is_rented:
@@ -156,6 +159,7 @@ def _rows(name: str, found: Capacity | None) -> list[list[str]]:
 
 
 def _nodes(found: Capacity) -> list[str]:
+    """Return the lines of the table of a target's nodes, or for a cloud, of its datacenters."""
     if found.is_rented:
         rows = [["DATACENTER", "GPU", "PRICE/H", "STOCK"]]
         rows += [[node.name, each.type or "?", *_terms(each)] for node in found.nodes for each in node.gpus]
@@ -168,7 +172,7 @@ def _nodes(found: Capacity) -> list[str]:
 
 
 def _beside(start: list[str], kinds: Sequence[Gpus], holders: Sequence[Holder]) -> list[list[str]]:
-    """A node's rows: one for each type of GPU or holder, whichever are more."""
+    """Return a node's rows: one for each type of GPU or each holder, whichever are more."""
     return [
         [
             *([""] * 3 if number else start),
@@ -185,11 +189,13 @@ def _holder(holder: Holder) -> str:
 
 
 def _counts(each: Gpus) -> list[str]:
+    """Return the cells GPU, FREE and TOTAL."""
     free = f"{each.least_free}+" if each.free is None and each.least_free else _number(each.free)
     return [each.type or "?", free, _number(each.total)]
 
 
 def _terms(each: Gpus) -> list[str]:
+    """Return the cells PRICE/H and STOCK."""
     return [formatting.money(each.price) if each.price else "?", each.stock or "?"]
 
 

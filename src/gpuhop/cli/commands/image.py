@@ -1,4 +1,4 @@
-"""`image init` and `image build`."""
+"""This module defines the commands `image init` and `image build`."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""`logs` and `wait`."""
+"""This module defines the commands `logs` and `wait`."""
 
 import click
 

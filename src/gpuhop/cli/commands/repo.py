@@ -1,4 +1,4 @@
-"""`repo check`, `repo drop` and `repo sync`."""
+"""This module defines the commands `repo check`, `repo drop` and `repo sync`."""
 
 import os
 import sys
@@ -121,5 +121,6 @@ def sync(upstream: str, rebase: bool, as_json: bool) -> None:
 
 
 def _names(names: list[str]) -> str:
+    """Join the first few names with commas, and say how many more there are."""
     more = f" and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
     return output.one_line(", ".join(names[:_MOST_NAMES])) + more

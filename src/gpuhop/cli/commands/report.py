@@ -1,4 +1,4 @@
-"""`report`."""
+"""This module defines the command `report`."""
 
 from typing import TYPE_CHECKING
 
@@ -85,6 +85,7 @@ def report(
 
 
 def _columns(sweep: "Sweep", most: int) -> list["Column"]:
+    """Return the columns with at most `most` metrics, and tell the user if some are left out."""
     if len(sweep.metrics) > most:
         left_out = formatting.count(len(sweep.metrics) - most, "more metric")
         output.say(f"{left_out} not shown; --metric chooses, and --json has them all")

@@ -1,4 +1,4 @@
-"""`run`, `sweep` and `resume`."""
+"""This module defines the commands `run`, `sweep` and `resume`."""
 
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -116,6 +116,7 @@ def draft_or_dry_run(kind: str, named: str | None, flags: Options) -> "Draft":
 
 
 def submit_draft(draft: "Draft") -> JobHandle:
+    """Submit a draft, asking first if it costs money, and return the job's handle."""
     from ...jobs.submit import submit
 
     with foreground.cancel_on_ctrl_c(draft.handle, draft.options.get("json", False)):
@@ -124,6 +125,7 @@ def submit_draft(draft: "Draft") -> JobHandle:
 
 
 def follow_or_detach(handle: JobHandle, options: Options) -> NoReturn:
+    """Follow a submitted job and forward its ports, or with -d detach once its check stage has passed. Then exit."""
     as_json, detaches = options.get("json", False), options.get("detach", False)
     serves = any(map(options.get, ("port", "tensorboard", "jupyter")))
     if detaches and serves:

@@ -1,4 +1,4 @@
-"""`shell`."""
+"""This module defines the command `shell`."""
 
 import contextlib
 import sys
@@ -19,11 +19,11 @@ from ..arguments import given, job_argument, job_options
 from . import forward, run
 
 _FOR_ANY_JOB = {"port", "tensorboard", "jupyter", "ssh", "detach", "json", "yes"}
-_CUT_OFF_EXIT = 255  # As ssh's.
+_CUT_OFF_EXIT = 255  # What ssh exits with when its connection drops.
 
 
 class _WithCommand(click.Command):
-    """Only `--` tells a JOB from a COMMAND."""
+    """This command takes all that follows `--` as its COMMAND, since only that tells a JOB from a COMMAND."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         at = args.index("--") if "--" in args else len(args)
@@ -73,6 +73,7 @@ def shell(job: str | None, command: list[str], syncs: bool, node: int, named: st
 
 
 def _start(named: str | None, flags: dict[str, Any], command: list[str]) -> NoReturn:
+    """Submit a shell job, and attach to it unless the user only wants it started."""
     draft = run.draft_or_dry_run("shell", named, flags)
     handle, options = draft.handle, draft.options
     as_json, stays = options.get("json", False), options.get("detach", False)
@@ -91,6 +92,7 @@ def _start(named: str | None, flags: dict[str, Any], command: list[str]) -> NoRe
 def _visit(
     connection: AttachConnection, options: Options, command: list[str], enters: bool, ends_job: bool
 ) -> NoReturn:
+    """Run a session in the job. If the job is to end with the session, a Ctrl-C cancels it."""
     handle = connection.handle
     try:
         _serve(connection, options, command, enters, ends_job)
@@ -105,6 +107,7 @@ def _visit(
 def _serve(
     connection: AttachConnection, options: Options, command: list[str], enters: bool, ends_job: bool
 ) -> NoReturn:
+    """Set up the SSH host and the ports, then run the shell or the command, or only forward ports. Then exit."""
     handle = connection.handle
     if options.get("ssh"):
         with _only_warning() if enters else contextlib.nullcontext():
@@ -126,6 +129,7 @@ def _serve(
 
 
 def _leave(connection: AttachConnection, code: int | None, ends_job: bool, is_quiet: bool) -> NoReturn:
+    """Close the connection, say what becomes of the job, and exit. `code` is None if the connection ended first."""
     handle = connection.handle
     is_ending = ends_job if code is not None else bool(connection.multiplexer and connection.multiplexer.has_heard_bye)
     connection.close()
@@ -143,11 +147,13 @@ def _leave(connection: AttachConnection, code: int | None, ends_job: bool, is_qu
 
 
 def _goes_on(handle: JobHandle) -> str:
+    """Return the message that the job is still running, with the commands to attach to it and to end it."""
     job_id = handle.record.id
     return f"job {job_id} goes on. To enter it: gpuhop shell {job_id}. To end it: gpuhop cancel {job_id}"
 
 
 def _make_host(connection: AttachConnection) -> None:
+    """Give the job an SSH host name, and tell the user how to use it."""
     host = ssh_hosts.add(connection.handle.record, connection.ask({"wants": "user"})["user"])
     output.say(f"the job is now the host {host}, for ssh, rsync and VS Code")
     if not ssh_hosts.is_included():
@@ -156,7 +162,7 @@ def _make_host(connection: AttachConnection) -> None:
 
 @contextlib.contextmanager
 def _only_warning() -> Iterator[None]:
-    """The user has queued for these GPUs, and can mend it from the shell."""
+    """Turn an error into a warning, since the user has queued for these GPUs and can fix it from the shell."""
     try:
         yield
     except GpuhopError as error:

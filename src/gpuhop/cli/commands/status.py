@@ -1,4 +1,4 @@
-"""`ls` and `status`."""
+"""This module defines the commands `ls` and `status`."""
 
 import itertools
 import sys
@@ -71,7 +71,7 @@ def ls(everything: bool, on: str | None, as_json: bool) -> None:
 
 
 def _jobs_on(name: str) -> list[Status]:
-
+    """Return the statuses of a target's jobs, after adopting those that other clients submitted there."""
     known = records.newest_first(output.warn)
     targets = backends.load_config()
     if name in targets.targets or not any(record.target.name == name for record in known):
@@ -129,6 +129,7 @@ def status(job: str | None, everything: bool, state: str | None, as_json: bool) 
 
 
 def _heading(handle: "JobHandle", status: Status) -> list[str]:
+    """Return the lines that describe the job as a whole, above its tasks."""
     from ...ui.summary import describe_counts, gpu_use
 
     record = status.record
@@ -157,6 +158,7 @@ def _heading(handle: "JobHandle", status: Status) -> list[str]:
 
 
 def _choose(handle: "JobHandle", wants_all: bool, state: str | None) -> Iterable[int]:
+    """Return the numbers of the tasks to list: those in `state`, or all, or a sample that favours failures."""
     ledger = handle.progress.ledger
     if state:
         # As in the counts, a task that timed out or ran out of memory has failed.
@@ -171,6 +173,7 @@ def _choose(handle: "JobHandle", wants_all: bool, state: str | None) -> Iterable
 
 
 def _task_lines(handle: "JobHandle", numbers: Iterable[int]) -> Iterator[str]:
+    """Yield the table of these tasks page by page, each page with its own header."""
     header = (
         "TASK",
         "STATE",
@@ -202,7 +205,7 @@ def _task_lines(handle: "JobHandle", numbers: Iterable[int]) -> Iterator[str]:
 
 
 def _show_json_with_tasks(handle: "JobHandle", status: Status, numbers: Iterable[int]) -> None:
-    """Written piece by piece, since there may be millions."""
+    """Print the status as JSON with a `task_list`, one task at a time, since there may be millions."""
     import json
 
     sys.stdout.write(json.dumps(status.to_json())[:-1] + ', "task_list": [')

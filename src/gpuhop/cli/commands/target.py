@@ -1,4 +1,4 @@
-"""`target add`, `ls`, `check` and `rm`."""
+"""This module defines the commands `target add`, `target ls`, `target check` and `target rm`."""
 
 import re
 import sys
@@ -34,6 +34,7 @@ def target() -> None:
 
 
 def _setting_options(function: Function) -> Function:
+    """Add an option for each setting of any kind of target."""
     for setting in reversed(kinds.all_settings()):
         flag = "--" + setting.name.replace("_", "-")
         metavars = {parsers.duration: "DURATION", parsers.time_limit: "DURATION", parsers.size: "SIZE"}
@@ -137,6 +138,7 @@ def _describe_step(target: str, step: "Step") -> str:
 
 
 def _toml(value: object) -> str:
+    """Return a setting's value as TOML, which spells strings, numbers and lists as JSON does."""
     import json
 
     return json.dumps(value, ensure_ascii=False)

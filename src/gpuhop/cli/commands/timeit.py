@@ -1,4 +1,4 @@
-"""`timeit`."""
+"""This module defines the command `timeit`."""
 
 import shlex
 import sys
@@ -39,7 +39,7 @@ _NOT_OFFERED = {
 
 
 class _View(views.OutputView):
-    """What the statements print is not what was asked for, so it goes to stderr."""
+    """This view sends what the statements print to stderr, since stdout is for the timings."""
 
     def __init__(self, handle: JobHandle) -> None:
         super().__init__(handle)

@@ -1,4 +1,4 @@
-"""`trace` and `trace diff`."""
+"""This module defines the commands `trace` and `trace diff`."""
 
 import math
 import os
@@ -111,6 +111,7 @@ def _is_path(word: str | None) -> bool:
 
 
 def _find(word: str | None, task: int | None) -> str:
+    """Return the local path of the traces that an argument names. A job's traces are downloaded first."""
     if word is not None and _is_path(word):
         return word
     from ...features.trace import fetch

@@ -1,4 +1,4 @@
-"""`why`."""
+"""This module defines the command `why`."""
 
 import os
 import sys
@@ -37,6 +37,7 @@ def why(subject: str | None, task: int | None, as_json: bool) -> None:
 
 
 def _of_file(path: str) -> Json:
+    """Diagnose a log file. The fixes that assume a job are replaced with ones that do not."""
     with open(sys.stdin.fileno() if path == "-" else path, "rb") as file:
         found = root_cause.diagnose(lines.blocks(file))
     without_job = {"unknown": "Read the log around those lines.", "python-exception": "Fix the code."}
@@ -45,6 +46,7 @@ def _of_file(path: str) -> Json:
 
 
 def _of_job(wanted: str | None, task: int | None) -> Json:
+    """Diagnose a job, by default the latest, or one of its tasks."""
     from ...features.why import job
     from ...jobs import records
     from ...jobs.handle import JobHandle

@@ -1,4 +1,4 @@
-"""The client's way into a running job."""
+"""This module connects the client to the attach server of a running job."""
 
 import os
 import time
@@ -16,6 +16,8 @@ _LATE_FILE_SECONDS = 75.0
 
 
 class AttachConnection:
+    """An `AttachConnection` carries channels to one node of a job. It can be opened again after it drops."""
+
     def __init__(self, handle: JobHandle, node: int = 0) -> None:
         self.handle = handle
         self.multiplexer: Multiplexer | None = None
@@ -29,7 +31,7 @@ class AttachConnection:
         return self.multiplexer is not None and not self.multiplexer.is_down.is_set()
 
     def try_to_open(self, status: Status) -> bool:
-        """False while the job is not ready for visitors."""
+        """Connect if need be, and tell whether the connection is open. It is not while the job is not ready."""
         if self.is_open:
             return True
         if status.state != "running" or status.stage or not status.tasks.running:
@@ -62,10 +64,12 @@ class AttachConnection:
         return True
 
     def open(self, request: Json) -> mux.Channel:
+        """Open a channel for this request. The connection must have been opened."""
         assert self.multiplexer
         return self.multiplexer.open(request)
 
     def ask(self, request: Json) -> Json:
+        """Send a request, and return the one message that answers it. Raise if that is an error."""
         kind, data = self.open(request).receive()
         if kind != mux.MESSAGE:
             raise Unreachable(f"the connection to job {self.handle.record.id} ended")
@@ -79,6 +83,7 @@ class AttachConnection:
             self.multiplexer.close()
 
     def check_node(self, status: Status) -> None:
+        """Refuse a node number that the job does not have, or that cannot be attached to."""
         if self._node and self.handle.backend.kind.runs_pods:
             raise GpuhopError(f"on {status.record.target.name} only a job's first pod can be entered")
         is_of_allocation = status.record.kind == "sweep" and "SLURM_JOB_ID" in os.environ

@@ -1,4 +1,4 @@
-"""Ports of a job, on this machine's loopback address."""
+"""This module forwards a job's ports to this machine's loopback address."""
 
 import contextlib
 import os
@@ -18,16 +18,18 @@ from .connection import AttachConnection
 
 _USUAL_PORTS = {"jupyter": 8888, "tensorboard": 6006}
 _NEARBY_PORTS = 20
-_RECONNECT_SECONDS = 30.0  # For which a browser's request waits.
+_RECONNECT_SECONDS = 30.0  # How long a browser's request waits for a dropped connection to return.
 
 
 @dataclass
 class Tunnel:
+    """A `Tunnel` is one forwarded port: that of a service which gpuhop starts, or with no service, a plain one."""
+
     service: str | None
     argument: str = ""
-    wanted: int = 0
+    wanted: int = 0  # The local port to try first.
     port: int = 0  # The job's.
-    local: int = 0
+    local: int = 0  # This machine's, or 0 until it is chosen.
     path: str = ""
 
     @property
@@ -36,6 +38,7 @@ class Tunnel:
 
 
 def wanted_by(settings: Settings, origin: str | None) -> list[Tunnel]:
+    """Return the tunnels that the settings ask for. `origin` is the folder that the job was submitted from."""
     project = os.path.basename(paths.project_root(origin)) if origin else "project"
     services = {"jupyter": settings.jupyter and (project or "project"), "tensorboard": settings.tensorboard}
     found = [Tunnel(name, argument, _USUAL_PORTS[name]) for name, argument in services.items() if argument]
@@ -43,6 +46,8 @@ def wanted_by(settings: Settings, origin: str | None) -> list[Tunnel]:
 
 
 class Tunnels:
+    """`Tunnels` keeps a job's ports forwarded, and calls `announce` with each tunnel whose URL is new."""
+
     def __init__(
         self,
         connection: AttachConnection,
@@ -60,7 +65,7 @@ class Tunnels:
         self._retry_at = 0.0
 
     def tend(self, status: Status) -> None:
-        """Call this with every status. It connects once the job runs, and again after a break."""
+        """Connect once the job runs, and again after the connection drops. Call this with every status."""
         if self._served and not self._connection.is_open:
             self._served = None
             if not status.has_ended and not (
@@ -79,7 +84,10 @@ class Tunnels:
             self._complain(f"warning: the job's ports cannot be reached yet: {error}")
 
     def open(self) -> None:
-        """The entrance must be open. A service that cannot start is dropped, with a warning."""
+        """Start the services, and listen on the local ports. The connection must be open.
+
+        A service that cannot start is dropped, with a warning.
+        """
         for tunnel in list(self.tunnels):
             before = tunnel.url
             if tunnel.service and not self._start(tunnel):
@@ -95,9 +103,11 @@ class Tunnels:
 
     @property
     def _is_here(self) -> bool:
+        """Tell whether the job is local and shares this process's ports, so that they need no forwarding."""
         return self._connection.handle.backend.kind.is_local and self._connection.shares_our_ports
 
     def _start(self, tunnel: Tunnel) -> bool:
+        """Have the job start a tunnel's service, and tell whether it did."""
         if not tunnel.local:
             self._say(f"starting {tunnel.service}")
         try:
@@ -113,10 +123,11 @@ class Tunnels:
         return True
 
     def _listen(self, tunnel: Tunnel) -> None:
+        """Give a tunnel its local port: the wanted one, or one near it, or any that is free."""
         if self._is_here and (tunnel.service or tunnel.wanted == tunnel.port):
             tunnel.local = tunnel.port
             return
-        # On the job's own machine, its server would find the port taken.
+        # On the job's own machine, avoid its ports, or its server would find them taken.
         theirs = [each.port for each in self.tunnels] if self._connection.shares_our_ports else []
         nearby = range(tunnel.wanted, min(tunnel.wanted + _NEARBY_PORTS, 65536))
         listener = next(filter(None, map(_bind, [*(port for port in nearby if port not in theirs), 0])), None)
@@ -134,19 +145,24 @@ class Tunnels:
                 time.sleep(0.5)
 
     def _carry(self, connection: socket.socket, tunnel: Tunnel) -> None:
+        """Relay one local connection to the job's port. If the job is disconnected, wait a while for it first."""
         until = time.monotonic() + _RECONNECT_SECONDS
         while not self._connection.is_open and time.monotonic() < until:
             time.sleep(0.1)
         mux.splice(self._connection.open({"wants": "port", "port": tunnel.port}), connection)
 
     def _complain(self, trouble: str) -> None:
+        """Print a problem, unless it is the one that was printed last."""
         if trouble != self._trouble:
             self._say(trouble)
         self._trouble = trouble
 
 
 def _bind(port: int) -> socket.socket | None:
-    """`localhost` may also mean ::1, where another server would answer in our place."""
+    """Listen on a port of 127.0.0.1, or return None if it is taken.
+
+    It also counts as taken if a server has it on ::1, since `localhost` may mean that address.
+    """
     with contextlib.suppress(OSError), socket.create_connection(("::1", port), 1):
         return None
     listener = socket.socket()

@@ -1,4 +1,4 @@
-"""Host names for jobs, in an SSH config file of gpuhop's own. Each job has its own keys."""
+"""These functions give jobs host names, in an SSH config file of gpuhop's own. Each job has its own keys."""
 
 import contextlib
 import os
@@ -23,6 +23,7 @@ def include_line() -> str:
 
 
 def is_included() -> bool:
+    """Tell whether the user's ~/.ssh/config includes gpuhop's file."""
     with contextlib.suppress(OSError):
         lines = os.fsdecode(files.read_bytes(os.path.expanduser("~/.ssh/config"))).splitlines()
         return any(config_path() in line and line.strip().lower().startswith("include") for line in lines)
@@ -30,7 +31,7 @@ def is_included() -> bool:
 
 
 def add(record: Record, user: str) -> str:
-    """Returns the host name."""
+    """Make a job's keys and its entry in the config file, and return its host name."""
     folder, host = job_ssh_folder(record.id), f"gpuhop-{record.id}"
     os.makedirs(folder, 0o700, exist_ok=True)
     for key in (key for key in ("client", "host") if not os.path.exists(f"{folder}/{key}.pub")):
@@ -56,7 +57,7 @@ def add(record: Record, user: str) -> str:
 
 
 def keys(job_id: str) -> Json:
-    """What the job's sshd needs."""
+    """Return the keys that the job's sshd needs: its own private key, and the client's public key."""
     try:
         host, public = (
             files.read_bytes(f"{job_ssh_folder(job_id)}/{name}").decode() for name in ("host", "client.pub")
@@ -73,7 +74,7 @@ def drop_removed_jobs() -> None:
 
 
 def _write_config() -> None:
-    """Newest first, so that a job's name means its newest job."""
+    """Write the config file from every job's entry, newest first, so that a job's name means its newest job."""
     entries = filter(
         os.path.exists, (f"{job_ssh_folder(name)}/entry" for name in files.list_folder(job_ssh_folder("")))
     )

@@ -1,4 +1,4 @@
-"""`shell --sync`: send a shell job today's code."""
+"""These functions send the project's current code to a running shell job, for `shell --sync`."""
 
 import os
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from ...remote.system.errors import GpuhopError
 
 
 def check(handle: JobHandle) -> None:
+    """Refuse a job that --sync cannot update."""
     if not handle.job.keeps_edits:
         raise GpuhopError(
             f"--sync is for jobs of `gpuhop shell`. Job {handle.record.id} runs the code that it was submitted with"
@@ -23,6 +24,7 @@ def check(handle: JobHandle) -> None:
 
 
 def send(handle: JobHandle, say: Callable[[str], None]) -> None:
+    """Take a new snapshot of the project, and apply it to the running job and to its mirror, if it has one."""
     record, store = handle.record, handle.store
     if not handle.job.snapshot:
         say("the job works in the live folder, so there is nothing to send")

@@ -1,4 +1,4 @@
-"""The questions of several `ssh` commands that log in at once, put to the user one at a time."""
+"""This module shows the user the prompts of several `ssh` commands that log in at once, one at a time."""
 
 import contextlib
 import getpass
@@ -26,13 +26,15 @@ sys.exit(not answer)
 
 
 def has_terminal() -> bool:
-    """That this command may read: not in the background."""
+    """Tell whether there is a terminal that this command may read, which it may not in the background."""
     with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
         return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False
 
 
 class Askpass:
+    """An `Askpass` provides an SSH_ASKPASS program that passes each prompt to this process over a Unix socket."""
+
     def __init__(self) -> None:
         os.makedirs(home(), exist_ok=True)
         # A socket's path must be short, and /tmp may forbid programs.
@@ -46,10 +48,12 @@ class Askpass:
         os.chmod(self._program, 0o700)
 
     def variables(self, asker: str) -> dict[str, str]:
+        """Return the environment that makes ssh use this program. `asker` labels its prompts."""
         display = os.environ.get("DISPLAY") or "none"  # Before 8.4, ssh asks a program only where this is set.
         return {"SSH_ASKPASS": self._program, "SSH_ASKPASS_REQUIRE": "force", "DISPLAY": display, "GPUHOP_ASKER": asker}
 
     def answer_one(self) -> None:
+        """Accept one prompt, show it on the terminal, and send back the user's answer."""
         with (
             contextlib.suppress(OSError, EOFError, ValueError),
             self.listener.accept()[0] as line,
@@ -58,7 +62,7 @@ class Askpass:
         ):
             hint, asker, question = request.read().decode(errors="replace").split("\0")
             prompt = f"[{asker}] " + "".join(char for char in question if char.isprintable() or char == "\n")
-            if hint == "none":  # Only news, such as that a security key wants a touch.
+            if hint == "none":  # It needs no answer, as when a security key wants a touch.
                 terminal.write(f"{prompt}\n".encode())
             elif hint == "confirm" or "yes/no" in question or "type 'yes'" in question:
                 terminal.write(prompt.encode())

@@ -1,4 +1,4 @@
-"""Ask many targets what they have, at the same time."""
+"""This module asks many targets for their capacity at the same time, each in a worker process."""
 
 import contextlib
 import json
@@ -31,7 +31,10 @@ def poll(
     every: float | None,
     aside: Callable[[], AbstractContextManager[object]],
 ) -> Generator[Answers, None, None]:
-    """Yields all that is known, at first and after each answer. `aside` clears the terminal for a prompt."""
+    """Yield all the answers so far, at first and after each answer. With `every`, keep asking after that pause.
+
+    The last argument gives a context in which the terminal is clear for a prompt.
+    """
     answers: Answers = dict.fromkeys(target.name for target in targets)
     due = dict.fromkeys(answers, 0.0)
     asking: dict[str, _Question] = {}
@@ -69,6 +72,8 @@ def poll(
 
 
 class _Question:
+    """This is one running worker process, which asks one target. It can be passed to `select`."""
+
     def __init__(self, target: Target, timeout: float, variables: dict[str, str]) -> None:
         self.deadline = time.monotonic() + timeout
         self._timeout = timeout
@@ -92,6 +97,7 @@ class _Question:
         return self._process.stdout.fileno()
 
     def is_over(self, is_readable: bool) -> bool:
+        """Read the worker's output if there is any, and tell whether it has ended or run out of time."""
         if not is_readable:
             return time.monotonic() > self.deadline
         data = os.read(self.fileno(), 1 << 20)
@@ -99,12 +105,13 @@ class _Question:
         return self._has_ended
 
     def remarks(self) -> str:
+        """Return the printable text that the worker has written to stderr since the last call."""
         data = os.pread(self._errors.fileno(), 65536, self._relayed)
         self._relayed += len(data)
         return "".join(char for char in data.decode(errors="replace") if char.isprintable() or char == "\n").strip()
 
     def finish(self) -> tuple[Capacity, bool]:
-        """The answer, and whether the target may be asked again."""
+        """End the worker, and return its answer and whether the target may be asked again."""
         with self._process, self._errors:
             if not self._has_ended:
                 with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -1,6 +1,6 @@
-"""Ask one target in a process of its own, which can be ended whatever it hangs in.
+"""This program asks one target for its capacity, in a process of its own that can be killed wherever it hangs.
 
-Reads the target from standard input. Writes lines of JSON, of which the last counts.
+It reads the target from standard input, and writes lines of JSON, of which the last counts.
 """
 
 import json
@@ -35,7 +35,7 @@ def main() -> None:
 
 
 def _answers(target: Target) -> Iterator[capacity.Capacity]:
-    """Yield ever fuller answers, so that a quota command which hangs costs nothing else."""
+    """Yield the capacity, and then again with the quota, so that a quota command which hangs loses nothing else."""
     backend = backends.connect(target)
     found = backend.capacity()
     yield found
@@ -51,6 +51,7 @@ def _tell(found: capacity.Capacity, may_retry: bool = True) -> None:
 
 
 def _end_with_parent() -> None:
+    """Kill this process group once the parent closes standard input."""
     os.read(0, 1)
     os.killpg(os.getpid(), signal.SIGKILL)
 

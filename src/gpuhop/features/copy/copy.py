@@ -1,4 +1,4 @@
-"""Copy a file or a folder between any two places, and go on after a cut."""
+"""This module copies a file or a folder between any two places, and resumes after a lost connection."""
 
 import contextlib
 import dataclasses
@@ -17,13 +17,15 @@ from ...transport import LoginFailed, Transport, Unreachable
 from .endpoints import End
 from .relay import Line, relay
 
-_RETRIES = 5  # In a row, of those that move nothing.
+_RETRIES = 5  # The most in a row that make no progress.
 
 
 @dataclasses.dataclass
 class Tally:
+    """A `Tally` is the result of a copy, as `cp --json` prints it."""
+
     source: str = ""
-    destination: str = ""  # Where the source has landed.
+    destination: str = ""  # The path of the copy itself.
     copied: int = 0  # Files and links.
     skipped: int = 0
     sent: int = 0  # Bytes.
@@ -31,6 +33,8 @@ class Tally:
 
 
 class Copy:
+    """A `Copy` runs a sender at one end and a receiver at the other, and relays their messages."""
+
     def __init__(
         self,
         source: End,
@@ -39,7 +43,7 @@ class Copy:
         confirm: Callable[[End], None],
         show: Callable[[int, int], None] | None,
     ) -> None:
-        """`confirm` is called before anything is rented, and `show` with the bytes that are done, and all."""
+        """Prepare a copy. `confirm` is called before anything is rented, and `show` with the bytes done and total."""
         self._source = source
         self._destination = destination
         self._compares = compares
@@ -51,6 +55,7 @@ class Copy:
         self._transports: dict[str, Transport] = {}
 
     def run(self) -> Tally:
+        """Copy, and retry after a lost connection for as long as that makes progress."""
         with self._entered:
             backoff, retries = Backoff(0.5, 30.0, factor=3.2), 0
             while True:
@@ -71,6 +76,7 @@ class Copy:
                     backoff.sleep()
 
     def _try(self) -> None:
+        """Make one attempt: start both ends, decide where the source goes, and relay until it is done."""
         source, destination, tally = self._source, self._destination, self._tally
         with contextlib.ExitStack() as lines:
             # The source first, so that nothing is rented or made for one that is missing.
@@ -91,7 +97,10 @@ class Copy:
             relay(sender, receiver, self._watch)
 
     def _enter(self, end: End) -> Transport:
-        """One pod serves both ends, since its claim may be one that a single node can mount."""
+        """Return the transport to one end, and connect the first time.
+
+        If both ends are on one target, one pod serves both, since its volume may be one that only one node can mount.
+        """
         if end.place not in self._transports:
             is_shared = end.place == self._destination.place
             end = self._destination if is_shared else end
@@ -100,9 +109,9 @@ class Copy:
         return self._transports[end.place]
 
     def _name_within(self, found: protocol.Source, there: protocol.Destination) -> str:
-        """The source's name if it goes into the destination, and "" if it becomes the destination.
+        """Return the source's name if it goes into the destination, and "" if it becomes the destination.
 
-        That is cp's rule, but a folder that this very command has made stays the copy, and gets none inside it.
+        That is cp's rule, except that a folder which an earlier run of the same command made is itself the copy.
         """
         name: str = os.path.basename(found.path)
         if name in (".", ".."):
@@ -122,6 +131,7 @@ class Copy:
         return ""
 
     def _watch(self, message: object) -> None:
+        """Update the tally and the progress from one relayed message."""
         tally = self._tally
         if isinstance(message, protocol.Missed | protocol.Wanted | protocol.Copied):
             tally.missed += [{"path": tally.source + name, "reason": why} for name, why in message.missed]

@@ -1,4 +1,4 @@
-"""The two ends of a copy: what was typed, where that is, and the way there."""
+"""This module resolves the two ends of a copy, from what was typed to a machine, a path and a way to connect."""
 
 import os
 from collections.abc import Callable
@@ -12,22 +12,26 @@ from ...remote.system.errors import GpuhopError
 
 
 class End(NamedTuple):
+    """An `End` is the source or the destination of a copy."""
+
     target: Target | None  # None for a plain path of this machine.
     access: Access
     path: str  # Absolute, unless it `expands`.
-    expands: bool  # Its ~ and variables are for that machine to spell out.
-    last_word: str  # As typed: "" after a final slash.
+    expands: bool  # Its ~ and variables are for that machine to expand.
+    last_word: str  # The path's last component as typed: "" after a final slash.
 
     @property
     def place(self) -> str:
+        """Return the target's name, or "" for a plain path of this machine."""
         return self.target.name if self.target else ""
 
     def show(self, path: str) -> str:
+        """Return a path at this end as the user would type it."""
         return f"{self.place}:{path}" if self.target else path
 
 
 def find(typed: str, is_written: bool, warn: Callable[[str], None]) -> End:
-    """Refuses what can be refused before anything is rented."""
+    """Resolve PATH or TARGET:PATH. Refuse what can be refused before anything is rented."""
     if not typed:
         raise GpuhopError("a path is empty. The current folder is `.`")
     name, colon, path = typed.partition(":")

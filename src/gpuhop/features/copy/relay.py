@@ -1,4 +1,7 @@
-"""Pass a copy's messages from one machine to another, holding one at a time. `host/copying.py` has the messages."""
+"""This module passes a copy's messages from one machine to another, holding one at a time.
+
+The messages are in `remote/transfer/protocol.py`.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -11,7 +14,7 @@ from ...transport import Stream, Unreachable
 
 
 class Line:
-    """A stream whose faults name the place that it leads to."""
+    """This is the message stream to one end of a copy. Its errors name the target that it leads to."""
 
     def __init__(self, place: str, stream: Stream) -> None:
         self._place = place
@@ -30,7 +33,7 @@ class Line:
         try:
             wire.write(self._stream.writer, message)
         except OSError:
-            self.read()  # It may have said why it stopped listening.
+            self.read()  # The other end may have sent the reason why it stopped reading.
             raise self._cut() from None
 
     def close(self) -> None:
@@ -40,11 +43,12 @@ class Line:
                 half.close()
 
     def part(self) -> None:
-        """Let the other end go, after its last message."""
+        """Tell the other end that it may exit, after its last message."""
         with contextlib.suppress(OSError):
             wire.write(self._stream.writer, protocol.Ready())
 
     def _cut(self) -> Unreachable:
+        """Close the stream, and return the error that says that the connection ended."""
         said = self._stream.close()
         return Unreachable(f"the connection to {self._place or 'this machine'} ended{': ' * bool(said)}{said}")
 

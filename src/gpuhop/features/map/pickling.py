@@ -41,17 +41,17 @@ _IMPORT_STEPS = re.compile(
     r"RESUME|NOP|MAKE_CELL|COPY_FREE_VARS|LOAD_(CONST|SMALL_INT)|IMPORT_\w+|STORE_\w+|SWAP|POP_TOP"
 )
 
-sent_classes: "weakref.WeakSet[type]" = weakref.WeakSet()  # By value.
+sent_classes: "weakref.WeakSet[type]" = weakref.WeakSet()  # Those that were pickled by value.
 
 
 class Calls:
-    """They are pickled at once, one at a time, into a file."""
+    """`Calls` pickles a function and each call's arguments into a file, one at a time, as soon as it is made."""
 
     def __init__(self, function: Callable[..., object], arguments: Iterable[Sequence[object]]) -> None:
         self._file = sources.scratch()
         self._name = re.sub(r"[^\w.-]", "", getattr(getattr(function, "func", function), "__name__", ""))[:40] or "map"
         self._ends = array.array("Q")
-        self.by_value: str | None = None  # The first thing whose code travels with it.
+        self.by_value: str | None = None  # The name of the first function or class that is pickled with its code.
         sent = self._add(function, "the function")
         self._has_copied_a_generator = sent.has_copied_a_generator
         shared: dict[str, None] | None = None  # The modules that the arguments of every call need.
@@ -65,6 +65,7 @@ class Calls:
     def source(
         self, python: str | os.PathLike[str] | Sequence[str] | None, target: Target, options: Options
     ) -> sources.Source:
+        """Finish the file for this target, and return the tasks that run the calls with `python`."""
         if self._has_copied_a_generator:
             log.warning(
                 f"{self._name} uses a random generator that was made outside it, so every call gets a copy "
@@ -93,6 +94,7 @@ class Calls:
         return sources.Source(tasks, self.total, None, self._name, self._file)
 
     def _add(self, value: object, what: str) -> "_Pickler":
+        """Append one pickle to the file, and return the pickler, which knows what the value needs."""
         pickler = _Pickler(self._file)
         try:
             pickler.dump(value)
@@ -106,7 +108,10 @@ class Calls:
 
 
 class _Cache(NamedTuple):
-    """Unpickles as `lru_cache`'s decorator. What that makes is pickled by name, which a job could not look up."""
+    """A `_Cache` unpickles as `lru_cache`'s decorator.
+
+    A cached function is normally pickled by name, which a job could not look up.
+    """
 
     maxsize: int | None
     typed: bool
@@ -116,7 +121,7 @@ class _Cache(NamedTuple):
 
 
 class _Module(NamedTuple):
-    """Unpickles as the module of that name."""
+    """A `_Module` unpickles as the module of that name."""
 
     name: str
 
@@ -125,6 +130,8 @@ class _Module(NamedTuple):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """This pickler also records the modules that a value needs, and whether it holds code or a random generator."""
+
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, protocol=calls.PROTOCOL)
         self.by_value: str | None = None
@@ -138,7 +145,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(thing) is functools._lru_cache_wrapper and thing.__module__ == "__main__":
             return operator.call, (_Cache(**thing.cache_parameters()), thing.__wrapped__)
         if _is_generator(thing):
-            if home := _library_attribute(thing):  # The call is to draw from its own process's.
+            if home := _library_attribute(thing):  # The call must use that library's own, not a copy.
                 self.modules[home[0]] = None
                 return getattr, (_Module(home[0]), home[1])
             self.has_copied_a_generator = True
@@ -155,6 +162,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _is_generator(thing: object) -> bool:
+    """Tell whether this is a random generator of Python's or of NumPy's."""
     numpy_kinds = (getattr(sys.modules.get("numpy.random"), name, None) for name in ("RandomState", "Generator"))
     return issubclass(type(thing), (random.Random, *filter(None, numpy_kinds)))
 
@@ -168,7 +176,11 @@ def _library_attribute(generator: object) -> tuple[str, str] | None:
 
 @functools.lru_cache(maxsize=1)
 def _library_generators(module_count: int) -> list[tuple[str, str, object]]:
-    """List them once for as long as nothing is imported. A generator's own module comes before those that import it."""
+    """Return the module, name and value of each random generator that an imported library keeps.
+
+    `module_count` only keys the cache, so that the list is made again after an import. A generator's own module comes
+    before those that import it.
+    """
     libraries = [
         (name, each) for name, each in list(sys.modules.items()) if modules.is_library(name, modules.file_of(each))
     ]
@@ -197,7 +209,10 @@ def _leading_imports(function: object) -> list[str]:
 
 
 def _is_surely_alike(interpreter: list[str], target: Target, options: Options) -> bool:
-    """Where nothing of the job's own changes its Python, the host can be asked, which spares a stage and its queue."""
+    """Tell whether the job's Python is known to be of this one's version.
+
+    Where nothing of the job's own changes its Python, the host can be asked, which spares a stage and its queue.
+    """
     backend = backends.connect(target)
     if backend.kind.runs_pods or options.keys() & {"image", "setup"} or len(interpreter) > 1:
         return False
@@ -207,7 +222,7 @@ def _is_surely_alike(interpreter: list[str], target: Target, options: Options) -
 
 
 def _path(within: str | None) -> list[str]:
-    """The folders that this program imports from. With `within`, only the project's own."""
+    """Return the folders that this program imports from. With `within`, return only the project's own."""
     folders = list(dict.fromkeys(map(os.path.realpath, filter(None, sys.path))))
     if within is None:
         return folders

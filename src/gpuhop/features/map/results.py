@@ -1,4 +1,4 @@
-"""The results of a `map`, as its calls end."""
+"""This module reads and unpickles the results of a `map`, as its calls end."""
 
 import io
 import itertools
@@ -31,20 +31,24 @@ _ENDED = (SUCCEEDED, *FAILURES)
 
 
 class CallFailed(GpuhopError):
-    """A call crashed, ran out of time or memory, or gave something that could not be brought here."""
+    """A call crashed, ran out of time or memory, or gave something that could not be pickled or unpickled."""
 
 
 class RemoteTraceback(Exception):
-    """The cause of an exception that was raised in a job."""
+    """A `RemoteTraceback` holds the traceback of an exception raised in a job, as that exception's `__cause__`."""
 
 
 class CallOutcome(NamedTuple):
+    """A `CallOutcome` is a call's value or its error, or says that the job ended before the call did."""
+
     value: Any = None
     error: BaseException | None = None
     is_unfinished: bool = False
 
 
 class Collector(Observer):
+    """A `Collector` follows a `map` job and reads its results in batches. It passes progress on to `observer`."""
+
     def __init__(self, handle: JobHandle, ordered: bool, observer: Observer) -> None:
         if not handle.job.tasks.get("is_map"):
             raise GpuhopError(f"job {handle.record.id} is no `map`, so it has no results. Try its logs, or fetch")
@@ -63,7 +67,7 @@ class Collector(Observer):
         self._observer.on_event(event)
 
     def collect(self) -> Iterator[CallOutcome]:
-        """One outcome for each call, also for those that the job ended without."""
+        """Yield one outcome for each call, also for the calls that the job ended without."""
         for number, status in enumerate(self._handle.follow(self)):
             self._observer.update(status)
             if not self._ordered and (status.has_ended or not number):
@@ -88,10 +92,12 @@ class Collector(Observer):
             yield CallOutcome(is_unfinished=True)
 
     def _check_is_private(self) -> None:
+        """Refuse a job folder that is not this user's alone, since unpickling can run code."""
         if not self._handle.store.is_private():
             raise GpuhopError(f"{self._handle.store.real_path} is not yours alone, so nothing in it is unpickled")
 
     def _next_batch(self, status: Status) -> list[int]:
+        """Return the calls whose outcomes can be delivered next."""
         states = self._ledger.states
         if self._ordered:
             following = range(self.delivered, min(self.delivered + _BATCH, len(states)))
@@ -102,7 +108,7 @@ class Collector(Observer):
         return [task for task in waiting if states[task] in _ENDED and not self._is_delivered[task]]
 
     def _read(self, batch: list[int], status: Status) -> list[bytes | None]:
-        """As far as the results can be seen yet. None for a call that left none."""
+        """Return the batch's results, as far as they are visible yet, with None for a call that left none."""
         store = self._handle.store
         live = None if status.has_ended else store.live()
         contents = self._look(batch, live or store)
@@ -123,11 +129,13 @@ class Collector(Observer):
         return contents
 
     def _should_have_one(self, task: int) -> bool:
+        """Tell whether a call ended in a way that leaves a result file."""
         return (
             self._ledger.status(task, 0.0).exit_code in (0, calls.RAISED_EXIT) and self._ledger.states[task] in _ENDED
         )
 
     def _look(self, batch: list[int], store: JobStore) -> list[bytes | None]:
+        """Read the batch's result files once. A file that is missing, or is from an earlier attempt, gives None."""
         answers = store.transport.call(
             chunks.read, [chunks.Range(f"{store.path}/{calls.result(task)}", 0, _FIRST_BYTES) for task in batch]
         )
@@ -142,6 +150,7 @@ class Collector(Observer):
         return contents
 
     def _outcome(self, task: int, content: bytes | None) -> CallOutcome:
+        """Unpickle a call's result into its value or its error."""
         if self._ledger.states[task] not in _ENDED:
             return CallOutcome(is_unfinished=True)
         stream = io.BytesIO(content or b"")
@@ -160,6 +169,7 @@ class Collector(Observer):
         return CallOutcome(error=raised)
 
     def _crash(self, task: int) -> CallFailed:
+        """Return the error for a call that left no usable result, with the tail of its log."""
         status = self._ledger.status(task, 0.0)
         how = {"timeout": "reached its task_time", "oom": "ran out of memory", "succeeded": "left no result"}.get(
             status.state, f"crashed with {formatting.exit_code(status.exit_code or 0)}"
@@ -172,7 +182,7 @@ class Collector(Observer):
 
 
 def _with_source(traceback: str) -> str:
-    """The job cannot show the lines of a script or a cell that only this machine has."""
+    """Add source lines to a traceback, which the job cannot do for a script or a cell that only this machine has."""
 
     def add(frame: re.Match[str]) -> str:
         line = linecache.getline(frame[1], int(frame[2])).strip()
@@ -182,6 +192,8 @@ def _with_source(traceback: str) -> str:
 
 
 class _Unpickler(pickle.Unpickler):
+    """This unpickler maps the job's copy of cloudpickle to ours, and leaves this program's classes unchanged."""
+
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module.removeprefix(f"{PACKAGE}."), name)
         if name != "_class_setstate":
