@@ -1,4 +1,4 @@
-"""Look over scripts."""
+"""These checks find syntax errors, Windows line endings, tokens and fixed GPUs in scripts."""
 
 import os
 import re
@@ -22,7 +22,7 @@ _FIXED_GPU = re.compile(
 
 
 def check_file(path: str, suffix: str) -> List[Finding]:
-    """For `check PATH`, where nothing is known of what will run."""
+    """Check one file for `check PATH`, where nothing is known of what will run."""
     source = read(path) if suffix in _TEXT_SUFFIXES else None
     if not source:
         return []
@@ -37,6 +37,7 @@ def check_file(path: str, suffix: str) -> List[Finding]:
 
 
 def read(path: str) -> Optional[bytes]:
+    """Return a file's content, or None if it is unreadable or too large to be source code."""
     try:
         with open(path, "rb") as file:
             return file.read() if os.fstat(file.fileno()).st_size <= _LARGEST_SOURCE else None
@@ -45,7 +46,10 @@ def read(path: str) -> Optional[bytes]:
 
 
 def check_source(path: str, source: bytes, language: Optional[str], shares_gpus: bool = False) -> List[Finding]:
-    """`language` is python, shell or None. With `shares_gpus`, a fixed GPU would put every task on one."""
+    """Check the content of a file whose `language` is "python", "shell" or None.
+
+    With `shares_gpus`, a fixed GPU is an error, since it would put every task on the same one.
+    """
     found = tokens.find(path, source)
     if language == "shell" and re.search(rb"^(?![ \t]*#[^!])[^\n]*\r$", source, re.M):
         # A few among many may be data, as in a here-document.
@@ -74,7 +78,7 @@ def check_source(path: str, source: bytes, language: Optional[str], shares_gpus:
 
 
 def _has_bytecode(path: str, size: int) -> bool:
-    """Whether Python has compiled this very file, as in an installed package."""
+    """Tell whether Python has compiled this very file, as in an installed package."""
     folder, name = os.path.split(path)
     try:
         with open(os.path.join(folder, "__pycache__", f"{name[:-3]}.{sys.implementation.cache_tag}.pyc"), "rb") as file:
@@ -84,5 +88,6 @@ def _has_bytecode(path: str, size: int) -> bool:
 
 
 def crlf(path: str, severity: str = ERROR) -> Finding:
+    """Return the finding for a script with Windows line endings."""
     mend = f"perl -pi -e 's/\\r$//' {shlex.quote(path)}"
     return Finding(path, severity, "crlf", f"it has Windows line endings, which break it. Run: {mend}")

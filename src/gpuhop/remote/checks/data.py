@@ -1,4 +1,4 @@
-"""Look over data files, and the folders that hold them."""
+"""These checks find missing, unfinished and damaged data files."""
 
 import os
 import re
@@ -38,7 +38,7 @@ OnFile = Callable[[str, str], List[Finding]]
 
 
 def check(paths: Sequence[str], deep: bool = False, on_other_file: Optional[OnFile] = None) -> List[Finding]:
-    """`on_other_file` gets the path and the suffix of each file that is not data."""
+    """Check those files and folders. `on_other_file` gets the path and the suffix of each file that is not data."""
     findings: List[Finding] = []
     seen: Set[Tuple[int, int]] = set()
     for path in paths:
@@ -56,7 +56,7 @@ def check(paths: Sequence[str], deep: bool = False, on_other_file: Optional[OnFi
 def _walk(
     top: str, deep: bool, on_other: Optional[OnFile], seen: Set[Tuple[int, int]], findings: List[Finding]
 ) -> bool:
-    """Whether it holds anything. Links to folders are followed, each folder once."""
+    """Check a folder's files, and tell whether it holds any. Links to folders are followed, each folder once."""
     waiting, holds_any = [top], False
     while waiting:
         folder = waiting.pop()
@@ -94,6 +94,7 @@ def _is_folder(entry: "os.DirEntry[str]") -> bool:
 
 
 def _file(path: str, name: str, deep: bool, on_other: Optional[OnFile], is_named: bool = False) -> List[Finding]:
+    """Check one file. `is_named` says that the user named it, and not just its folder."""
     stem, _, suffix = name.rpartition(".")
     suffix = suffix.lower() if stem else ""
     if name.startswith(("._", ".#")):  # macOS's attributes, and an editor's lock.
@@ -138,6 +139,7 @@ def _file(path: str, name: str, deep: bool, on_other: Optional[OnFile], is_named
 
 
 def _look_inside(path: str, name: str, suffix: str, deep: bool, is_named: bool) -> Optional[Fault]:
+    """Return the fault in a file's content, if any. Only with `deep` is the whole file read."""
     if suffix not in _DATA and not stat.S_ISREG(os.stat(path).st_mode):  # Opening a device can have effects.
         return None
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -172,6 +174,7 @@ def _look_inside(path: str, name: str, suffix: str, deep: bool, is_named: bool) 
 
 
 def _gaps(folder: str, names: List[str]) -> Iterator[Finding]:
+    """Yield a warning for each series of numbered files, such as `train-00001-of-00008.parquet`, that has gaps."""
     series: Dict[Tuple[str, str, str], List[str]] = {}
     for match in filter(None, map(_SHARD.fullmatch, names)):
         prefix, number, of, _, suffix = match.groups("")

@@ -1,4 +1,4 @@
-"""`--deep`: decompress a file and read it through."""
+"""These checks of `--deep` decompress a file and read all of it."""
 
 import codecs
 import importlib
@@ -21,6 +21,7 @@ _SIGNATURES = {"h5": b"\x89HDF", "hdf5": b"\x89HDF", "gguf": b"GGUF", "zst": b"\
 
 
 def read_through(path: str, head: bytes) -> Optional[Fault]:
+    """Read a whole file and return its fault, if any. `head` is its first bytes."""
     codec = next((name for magic, name in _CODECS.items() if head.startswith(magic)), None)
     kinds = path.lower().rpartition("/")[2].split(".")[1:]
     try:
@@ -43,6 +44,7 @@ def read_through(path: str, head: bytes) -> Optional[Fault]:
 
 
 def _content(stream: IO[bytes], kind: str, start: bytes, path: str) -> Optional[Fault]:
+    """Check a decompressed stream as the type of file that the suffix `kind` names."""
     if kind == "bin" and _WEIGHTS.search(os.path.basename(path)):
         kind = "pt"
     if start and not any(start) and _is_all_zeros(stream):
@@ -86,7 +88,7 @@ def _pickle(stream: IO[bytes], start: bytes, is_checkpoint: bool) -> Optional[Fa
 
 
 def _json(stream: IO[bytes]) -> Optional[Fault]:
-    """Many a .json holds JSON Lines."""
+    """Check that a .json file holds JSON or, as many do, JSON Lines."""
     data = stream.read(_LARGEST_JSON + 1)
     if len(data) > _LARGEST_JSON:
         stream.seek(0)
@@ -97,6 +99,7 @@ def _json(stream: IO[bytes]) -> Optional[Fault]:
 
 
 def _text(stream: IO[bytes]) -> Optional[Fault]:
+    """Check that a stream is UTF-8."""
     try:
         for _ in codecs.iterdecode(iter(lambda: stream.read(_BLOCK_BYTES), b""), "utf-8"):
             pass
@@ -106,7 +109,7 @@ def _text(stream: IO[bytes]) -> Optional[Fault]:
 
 
 def _why_not_json(data: bytes) -> Optional[str]:
-    """Be as strict as Python's `json` on a file that was opened as UTF-8."""
+    """Return why the data is not JSON, or None. This is as strict as Python's `json` on a file opened as UTF-8."""
     try:
         json.loads(data.decode("utf-8-sig"), parse_int=len)
     except UnicodeDecodeError:
@@ -119,6 +122,7 @@ def _why_not_json(data: bytes) -> Optional[str]:
 
 
 def _drain(stream: IO[bytes]) -> Optional[Fault]:
+    """Read a stream to its end, so that its decompressor raises if it is damaged."""
     while stream.read(_BLOCK_BYTES):
         pass
     return None
@@ -134,6 +138,7 @@ def _zip(path: str) -> Optional[Fault]:
 
 
 def _rows(stream: IO[bytes]) -> Optional[Fault]:
+    """Check that each line is JSON."""
     for number, row in enumerate(iter(lambda: stream.readline(_LONGEST_ROW), b""), 1):
         if len(row) == _LONGEST_ROW:
             return _drain(stream)
@@ -144,6 +149,7 @@ def _rows(stream: IO[bytes]) -> Optional[Fault]:
 
 
 def _members(stream: IO[bytes]) -> Optional[Fault]:
+    """Check that a tar archive can be read up to its end marker."""
     with tarfile.open(fileobj=stream, mode="r:") as archive:
         while archive.next():
             archive.members = []  # type: ignore[attr-defined]

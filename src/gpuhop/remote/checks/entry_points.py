@@ -1,4 +1,4 @@
-"""What a command will run, and whether that can work."""
+"""These functions find the script or module that a command will run, and check that it can run."""
 
 import os
 import re
@@ -15,6 +15,8 @@ _PLAIN_LINE = re.compile(r"""[^\n;&|<>()$`*?~{}\[\]#\\]*((>|2>&1|&>)[^\n;&|()$`]
 
 
 class Entry(NamedTuple):
+    """An entry point is the script or the module that a command runs."""
+
     script: Optional[str] = None  # As typed.
     language: Optional[str] = None  # python or shell. None for a file that is executed itself.
     python: Optional[str] = None  # The program that runs it, where that is certain.
@@ -23,7 +25,7 @@ class Entry(NamedTuple):
 
 
 def of_command(argv: Sequence[str]) -> Optional[Entry]:
-    """None where that cannot be told."""
+    """Return the entry point of a command, or None if that cannot be told."""
     program, rest = os.path.basename(argv[0]), list(argv[1:])
     if program in _SHELLS:
         rest = rest[next((n for n, word in enumerate(rest) if not re.fullmatch(r"-[eux]+", word)), len(rest)) :]
@@ -46,6 +48,7 @@ def of_command(argv: Sequence[str]) -> Optional[Entry]:
 
 
 def _launched(words: Sequence[str], python: Optional[str]) -> Optional[Entry]:
+    """Return the script among the arguments of a launcher such as torchrun."""
     script = next((word for word in words if word.endswith(".py") and not word.startswith("-")), None)
     if script is None or {"-m", "--module", "--no-python", "--no_python"}.intersection(words):
         return None
@@ -53,7 +56,7 @@ def _launched(words: Sequence[str], python: Optional[str]) -> Optional[Entry]:
 
 
 def _of_line(line: str) -> Optional[Entry]:
-    """Only a line that is one plain command."""
+    """Return the entry point of a shell line, if the line is one plain command."""
     try:
         words = shlex.split(re.split(r"\d?>|&>", line)[0]) if _PLAIN_LINE.fullmatch(line) else []
     except ValueError:
@@ -62,7 +65,10 @@ def _of_line(line: str) -> Optional[Entry]:
 
 
 def of_job(commands: Sequence[Sequence[str]]) -> List[Entry]:
-    """One that only some tasks run is not certain: an earlier task may make it, and the others can succeed."""
+    """Return the distinct entry points of a job's commands.
+
+    One that only some tasks run is not certain: an earlier task may create it, and the others can succeed.
+    """
     found = [of_command(argv) for argv in commands]
     distinct = list(dict.fromkeys(found))
     return [entry._replace(is_certain=len(distinct) == 1) for entry in distinct if entry]
@@ -71,7 +77,10 @@ def of_job(commands: Sequence[Sequence[str]]) -> List[Entry]:
 def check(
     entry: Entry, workdir: str, shares_gpus: bool = False, is_sent: bool = False, parses: bool = True
 ) -> List[Finding]:
-    """With `is_sent` the script goes into a snapshot, and with it any token that it holds."""
+    """Check that an entry point exists and can run. Without `parses`, its Python syntax is not checked.
+
+    With `is_sent` the script goes into a snapshot, so a token in it is an error.
+    """
     from . import code
 
     if entry.script is None:
@@ -104,4 +113,5 @@ def check(
 
 
 def missing(name: str, workdir: str) -> Finding:
+    """Return the finding for a script that does not exist."""
     return Finding(name, ERROR, "missing-entry", f"the command runs it, but {workdir} has no such file. Check the name")

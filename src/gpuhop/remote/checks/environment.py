@@ -1,4 +1,4 @@
-"""Judge what `payloads/probe.py` has found out about a job's Python and its machine."""
+"""These checks find faults in the report of `payloads/probe.py` on a job's Python, and in the machine's disk space."""
 
 import os
 import re
@@ -20,11 +20,15 @@ _PACKAGES = {
 
 
 def package_for(module: str) -> str:
+    """Return the name of the pip package that probably provides a module."""
     return _PACKAGES.get(module.partition(".")[0], module.partition(".")[0])
 
 
 def judge(facts: Json, wants_gpus: bool, must_have_gpus: bool) -> List[Finding]:
-    """With `must_have_gpus` they are real and were asked for, so a PyTorch that cannot use them is an error."""
+    """Return the findings for a report of the probe.
+
+    With `must_have_gpus`, the GPUs are real and were asked for, so a PyTorch that cannot use them is an error.
+    """
     python = f"Python {facts.get('python')} ({facts.get('executable')})"
     found = []
     for path, line, complaint, is_certain in facts.get("syntax", []):
@@ -53,6 +57,7 @@ def judge(facts: Json, wants_gpus: bool, must_have_gpus: bool) -> List[Finding]:
 
 
 def free_space(folder: str) -> List[Finding]:
+    """Return a warning if the disk that holds the folder, or would hold it, is nearly full."""
     while not os.path.exists(folder):
         folder = os.path.dirname(folder)
     usage = os.statvfs(folder)
@@ -65,7 +70,7 @@ def free_space(folder: str) -> List[Finding]:
 
 
 def quota(command: str, code: int, said: str) -> List[Finding]:
-    """Sites' formats differ, but all mark an excess with a star or an exit code."""
+    """Return a warning if a quota command shows an excess. Formats differ, but all use a star or an exit code."""
     if code or re.search(r"\d[KMGTPkmgtp]?\*|\b(over|exceed\w*) (\w+ )?quota|quota exceeded", said, re.I):
         return [
             Finding(command, WARNING, "quota", f"you may be over your quota. Free some space. It says:\n{said[-2000:]}")
@@ -74,7 +79,10 @@ def quota(command: str, code: int, said: str) -> List[Finding]:
 
 
 def runs_on(capability: Tuple[int, ...], architectures: Sequence[str]) -> bool:
-    """Machine code serves later minor versions of its major one, and PTX serves all later ones."""
+    """Tell whether code built for those CUDA architectures runs on a GPU of that compute capability.
+
+    Machine code serves later minor versions of its major one, and PTX serves all later versions.
+    """
     for name in architectures:
         match = re.fullmatch(r"(sm|compute)_(\d+)(\d)([a-z]?)", name)
         if match:
@@ -89,6 +97,7 @@ def runs_on(capability: Tuple[int, ...], architectures: Sequence[str]) -> bool:
 
 
 def _torch(facts: Json) -> Iterator[Finding]:
+    """Yield the findings about a PyTorch build that does not suit the driver or the GPUs."""
     torch, cuda, driver = facts["torch"], _version(facts["torch"].get("cuda")), _version(facts.get("driver"))
     name = f"PyTorch {torch['version']}"
     if not cuda:

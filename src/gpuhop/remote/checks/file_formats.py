@@ -1,4 +1,4 @@
-"""Whether a data file is whole, from its header and its tail. Nothing is unpickled, and no length is trusted."""
+"""These checks read a data file's header and tail to see if it is whole. They unpickle nothing and trust no length."""
 
 import json
 import os
@@ -17,12 +17,16 @@ _DTYPE = re.compile(r"[<>|=]?([a-zA-Z])(\d{1,9})(\[\w+\])?")
 
 
 class Fault(NamedTuple):
+    """A fault is what is wrong with a file. One that is not certain gives only a warning."""
+
     code: str
     what: str
     is_certain: bool = True
 
 
 class File(NamedTuple):
+    """This is an open file, with its size and its first bytes."""
+
     fd: int
     size: int
     head: bytes
@@ -34,7 +38,7 @@ class File(NamedTuple):
         return self.read(max(self.size - length, 0), length)
 
     def begins(self, *magics: bytes) -> bool:
-        """Also if it was cut within the magic number."""
+        """Tell whether the file begins with one of the magic numbers, even if it was cut within the number."""
         return any(self.head.startswith(magic) or magic.startswith(self.head) for magic in magics)
 
 
@@ -51,7 +55,7 @@ def _not_a(what: str) -> Fault:
 
 
 def _binary(file: File) -> Optional[Fault]:
-    """A token shard or a PyTorch file. Any other is fine."""
+    """Check a .bin file that is a token shard or a PyTorch file. Any other passes."""
     width = _TOKEN_WIDTHS.get(file.head[:8])
     if width is None:
         return _checkpoint(file)
@@ -64,7 +68,7 @@ def _binary(file: File) -> Optional[Fault]:
 
 
 def _checkpoint(file: File) -> Optional[Fault]:
-    """Before PyTorch 1.6 it was a bare pickle, of which nothing can be told."""
+    """Check a PyTorch file that is a zip archive. Before PyTorch 1.6 it was a bare pickle, which passes."""
     return _zip(file) if file.head.startswith(b"PK\x03\x04") else None
 
 
@@ -98,7 +102,7 @@ def _npy(file: File) -> Optional[Fault]:
 
 
 def _item_size(descr: str) -> int:
-    """At least. 0 for objects, which are pickled."""
+    """Return a lower bound on the bytes of one item of a NumPy dtype. It is 0 for objects, which are pickled."""
     types = [descr.strip("'\"")] if descr[:1] != "[" else re.findall(r""", *['"]([<>|][^'"]+)['"]""", descr)
     found = [_DTYPE.fullmatch(name) for name in types]
     if not all(found) or re.search(r"\(0,|, 0\)", descr):
@@ -130,7 +134,10 @@ def _safetensors(file: File) -> Optional[Fault]:
 
 
 def _fits_its_bytes(tensor: Dict[str, Any]) -> bool:
-    """A type's name begins with its kind and its bits, as in BF16 and F8_E4M3. One that does not is let be."""
+    """Tell whether a tensor's shape and type agree with its range of bytes.
+
+    A type's name begins with its kind and its bits, as in BF16 and F8_E4M3. A type that is named otherwise passes.
+    """
     named = re.match(r"[A-Z]+([0-9]+)", tensor.get("dtype", ""))
     if not named or "shape" not in tensor:
         return True
@@ -194,6 +201,7 @@ def _sentencepiece(file: File) -> Optional[Fault]:
 
 
 def _varint(data: bytes, at: int) -> Tuple[int, int]:
+    """Return the protobuf varint at that offset, and the offset after it, which is past the end if it is cut."""
     value = 0
     for count, byte in enumerate(data[at : at + 10]):
         value |= (byte & 0x7F) << 7 * count
@@ -203,6 +211,7 @@ def _varint(data: bytes, at: int) -> Tuple[int, int]:
 
 
 def _json_lines(file: File) -> Optional[Fault]:
+    """Check the first and the last line of a JSON Lines file."""
     if file.begins(b"\xff\xfe", b"\xfe\xff"):
         return Fault("bad-format", "it is UTF-16, which few loaders read", is_certain=False)
     for length in (4096, _LONGEST_ROW):

@@ -1,4 +1,4 @@
-"""What a check finds. Scripts rely on the codes."""
+"""Every check reports what it finds as a `Finding`. Users' scripts rely on the codes."""
 
 from typing import Collection, Iterable, List, NamedTuple
 
@@ -36,6 +36,8 @@ CODES = {
 
 
 class Finding(NamedTuple):
+    """A finding is one error or warning about a file, or about a part of the environment."""
+
     path: str
     severity: str
     code: str
@@ -46,9 +48,11 @@ class Finding(NamedTuple):
 
 
 def errors(findings: Iterable[Finding], allowed: Collection[str] = ()) -> List[Finding]:
+    """Return the findings that stop a job: the errors whose codes are not `allowed`."""
     return [finding for finding in findings if finding.severity == ERROR and finding.code not in allowed]
 
 
 def refusal(stoppers: List[Finding]) -> str:
+    """Return the reason for a job that those errors have stopped."""
     more = f" (and {len(stoppers) - 1:,} more)" * (len(stoppers) > 1)
     return f"{_STOPPED}: {stoppers[0].describe()}{more}"

@@ -1,4 +1,4 @@
-"""Whether any Python 3 would accept a source, judged by the one at hand."""
+"""This check tells whether any Python 3 would accept a source file, using only the Python that runs it."""
 
 import re
 import symtable
@@ -20,7 +20,7 @@ _DIALECTS = (
 
 
 def fault(source: bytes) -> Optional[Tuple[int, str]]:
-    """The line and the complaint, if no Python 3 accepts it."""
+    """Return the line and the message of a syntax error, if no Python 3 accepts the source."""
     if sys.version_info < (3, 10):  # It knows too little of what came later.
         return None
     complaint = _complaint(source)
@@ -33,6 +33,7 @@ def fault(source: bytes) -> Optional[Tuple[int, str]]:
 
 
 def _complaint(source: bytes) -> Optional[Tuple[int, str]]:
+    """Return the line and the message of this Python's syntax error, if there is one."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -68,7 +69,7 @@ def _is_template(prefix: Optional[str]) -> bool:
 
 
 def _string_end(text: str, at: int, quote: str, is_template: bool, nesting: int) -> int:
-    """-1 if it never ends."""
+    """Return the offset just after the string literal whose content begins at `at`, or -1 if it never ends."""
     fields: List[Optional[bool]] = []  # For each open brace, whether its format has begun. None for another bracket.
     while at < len(text) and nesting < 20:
         char, in_code = text[at], bool(fields) and not fields[-1]
@@ -103,7 +104,7 @@ def _string_end(text: str, at: int, quote: str, is_template: bool, nesting: int)
 
 
 def _without_parameters(text: str) -> str:
-    """`def f[T](x)`, `class C[T]` and `type A[T] = ...`, from 3.12."""
+    """Remove the type parameters of Python 3.12, as in `def f[T](x)`, `class C[T]` and `type A[T] = ...`."""
     for found in reversed(list(_PARAMETERS.finditer(text))):
         depth = 1
         for bracket in re.compile(r"[][]").finditer(text, found.end()):

@@ -19,7 +19,7 @@ _KINDS = (
 
 
 def find(path: str, content: bytes) -> List[Finding]:
-    """The token itself is never repeated."""
+    """Return a warning about the first token found, if any. The warning never repeats the token itself."""
     for start, rest, owner in _KINDS:
         if start in content:
             for match in re.finditer(rb"(?<![A-Za-z0-9+/])" + start + rest + rb"(?![A-Za-z0-9+/])", content):
@@ -32,7 +32,7 @@ def find(path: str, content: bytes) -> List[Finding]:
 
 
 def masked(text: str) -> str:
-    """Without the tokens that can be told by their shape, or a password in an address."""
+    """Return the text with `***` for the tokens that can be told by their shape, and for credentials in URLs."""
     text = re.sub("|".join((start + rest).decode() for start, rest, _ in _KINDS), "***", text)
     text = re.sub(r"(?i)([?&][\w-]{0,30}(?:token|key|sig|signature|credential|password)=)[^&\s'\"]+", r"\1***", text)
     return re.sub(r"(://)[^/@\s]+@", r"\1***@", text)

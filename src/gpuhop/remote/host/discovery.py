@@ -1,4 +1,4 @@
-"""Find out what a machine offers, and prove that jobs can run on it."""
+"""Find out what a machine offers, and check that jobs can run on it."""
 
 import contextlib
 import os
@@ -74,7 +74,7 @@ def describe_gpus() -> str:
 
 @wire.endpoint
 def check_root(root: str) -> int:
-    """Returns the free bytes."""
+    """Check that files can be written under the root, and return its free bytes."""
     os.makedirs(root, exist_ok=True)
     probe = f"{root}/.probe-{os.getpid()}"
     files.write_atomically(probe, os.urandom(65536))
@@ -84,6 +84,7 @@ def check_root(root: str) -> int:
 
 @wire.endpoint
 def check_setup(setup: List[str]) -> str:
+    """Run a target's setup commands, and raise GpuhopError if they fail."""
     answer = images.after_setup(setup, "true", 300)
     if answer.code:
         raise GpuhopError(answer.output)
@@ -92,6 +93,7 @@ def check_setup(setup: List[str]) -> str:
 
 @wire.endpoint
 def check_runtime(setup: List[str], runtime: str) -> str:
+    """Raise GpuhopError unless the container runtime is available after the target's setup."""
     if runtime not in images.runtimes(setup):
         raise GpuhopError(f"{runtime} was not found")
     if runtime in ("docker", "podman"):
@@ -123,6 +125,7 @@ def _free_bytes(path: str) -> int:
 
 
 def _file_system(path: str) -> Optional[str]:
+    """Return the type of the file system that holds a path, if that is known."""
     with contextlib.suppress(OSError, ValueError):
         rows = [line.split() for line in os.fsdecode(files.read_bytes("/proc/self/mounts")).splitlines()]
         above = [row for row in reversed(rows) if f"{os.path.realpath(path)}/".startswith(row[1].rstrip("/") + "/")]

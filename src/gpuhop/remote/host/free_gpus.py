@@ -1,4 +1,4 @@
-"""Which of this machine's GPUs are free, and the user's quota."""
+"""These endpoints report which of this machine's GPUs are free, and the user's quota."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ _BUSY_PERCENT = 50
 
 @wire.endpoint
 def machine_capacity() -> Capacity:
-    """As a job that came now would find it."""
+    """Return this machine's GPUs and their holders, as a job that started now would find them."""
     login.adopt()
     gpus = pool.discover(os.environ).gpus
     if not gpus:
@@ -46,6 +46,7 @@ def machine_capacity() -> Capacity:
 
 
 def _owner(obstacle: str) -> Optional[str]:
+    """Return the user whose process a description of a busy GPU names, if any."""
     pid = re.search(r"\(pid (\d+)\)$", obstacle)
     with contextlib.suppress(OSError, KeyError):
         return pwd.getpwuid(os.stat(f"/proc/{pid.group(1)}").st_uid).pw_name if pid else None
@@ -54,6 +55,7 @@ def _owner(obstacle: str) -> Optional[str]:
 
 @wire.endpoint
 def quota(command: str) -> str:
+    """Run a quota command, and return the end of its output, with its exit code if it failed."""
     answer = run_command(["bash", "-c", command], _QUOTA_SECONDS, env=login.environment() if login.is_remote else None)
     said = "\n".join(filter(None, (answer.out.rstrip(), answer.err.rstrip())))[-4000:]
     return f"{said}\n(exit code {answer.code})".lstrip("\n") if answer.code else said

@@ -1,4 +1,4 @@
-"""The metrics in what a task prints: `name=value`, `name:value`, and lines of JSON."""
+"""This module parses the metrics in what a task prints: `name=value`, `name:value`, and lines of JSON."""
 
 import json
 import re
@@ -45,6 +45,8 @@ decode = json.JSONDecoder(parse_int=float).raw_decode
 
 
 class LineReader:
+    """A line reader finds the metrics in successive lines of a log, and skips tracebacks and error messages."""
+
     def __init__(self) -> None:
         self._is_in_traceback = False
 
@@ -72,7 +74,7 @@ class LineReader:
 
 
 def flatten(value: Any, lists: bool, name: str = "", depth: int = 0) -> Iterator[Pair]:
-    """`{"val": {"acc": 1}}` holds `val/acc`. With `lists`, a list is a history."""
+    """Yield the metrics in a JSON value: `{"val": {"acc": 1}}` holds `val/acc`. With `lists`, a list is a history."""
     if isinstance(value, float) and 0 < len(name) <= _LONGEST_NAME:
         yield name, value
     elif isinstance(value, dict) and depth < _DEEPEST:
@@ -87,12 +89,13 @@ def flatten(value: Any, lists: bool, name: str = "", depth: int = 0) -> Iterator
 
 
 def _spellings(text: str) -> Iterator[str]:
-    """As JSON, and as if it were the `repr` of a Python dict."""
+    """Yield the text as it is, and then turned from the `repr` of a Python dict into JSON."""
     yield text
     yield _PYTHON_WORD.sub(lambda word: _PYTHON_WORDS[word.group()], text)
 
 
 def _pairs(text: str) -> List[Pair]:
+    """Return the `name=value` and `name: value` metrics in a piece of text."""
     found = []
     tag = _TAG.search(text) if "[" in text else None  # As in `[val] loss: 0.9`.
     for quoted, name, sign, value in _PAIR.findall(_URL.sub("", text) if "://" in text else text):

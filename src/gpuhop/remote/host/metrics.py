@@ -55,7 +55,7 @@ def last_values(folder: str, attempts: Sequence[Sequence[int]], most_bytes: Opti
 def histories(
     folder: str, task: int, attempt: int, names: List[str], most_bytes: Optional[int]
 ) -> Dict[str, List[Tuple[int, float, Optional[Pair]]]]:
-    """For each metric, evenly thinned points: its position, its value, and the counter on its line, if any."""
+    """Return evenly thinned points of each metric: a position, a value, and the counter on its line, if any."""
     found = {name: _History() for name in names}
     source = _Source(folder, task, attempt, most_bytes)
     for pairs in source.lines(tail_share=1 / _WINDOWS):
@@ -68,6 +68,8 @@ def histories(
 
 
 class _History:
+    """A history keeps a bounded, evenly spaced sample of a metric's values, and always the last one."""
+
     def __init__(self) -> None:
         self._kept: List[Tuple[int, float, Optional[Pair]]] = []
         self._last: List[Tuple[int, float, Optional[Pair]]] = []
@@ -87,7 +89,7 @@ class _History:
 
 
 class _Source:
-    """The log of one attempt, and then the task's metrics.json, which so has the last word."""
+    """A source reads the log of one attempt and then the task's metrics.json, whose values therefore win."""
 
     def __init__(self, folder: str, task: int, attempt: int, most_bytes: Optional[int]) -> None:
         self._log = f"{folder}/{paths.task_log(task, attempt)}"
@@ -97,6 +99,11 @@ class _Source:
         self.fault: Optional[str] = None
 
     def lines(self, tail_share: float) -> Iterator[List[Pair]]:
+        """Yield the metrics of each line or entry that has any.
+
+        Of a log that is over the limit, only evenly spaced windows and the end are read. The end gets `tail_share` of
+        the limit.
+        """
         for path, pairs in ((self._log, self._of_log(tail_share)), (self._file, self._of_file())):
             try:
                 if os.path.isfile(path):
@@ -120,7 +127,7 @@ class _Source:
                 yield from map(metric_lines.LineReader().read, _whole_lines(file, start, end, size))
 
     def _of_file(self) -> Iterator[List[Pair]]:
-        """One JSON value, or several in a row, as appending leaves them."""
+        """Yield the metrics of metrics.json, which holds one JSON value, or several in a row if it was appended to."""
         if os.path.getsize(self._file) > _LARGEST_FILE:
             raise ValueError(f"it is over {_LARGEST_FILE >> 20} MB")
         data = files.read_bytes(self._file)
@@ -134,7 +141,7 @@ class _Source:
 
 
 def _whole_lines(file: IO[bytes], start: int, end: int, size: int) -> Iterator[str]:
-    """A line that the stretch cuts is left out, and so is one that is longer than a block."""
+    """Yield the lines between two offsets, except those that the range cuts or that are longer than a block."""
     file.seek(start)
     rest, is_cut = b"", start > 0
     for at in range(start, end, _BLOCK_BYTES):

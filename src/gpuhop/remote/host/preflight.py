@@ -1,4 +1,4 @@
-"""Run checks where the files are."""
+"""These endpoints run the preflight checks on the machine where the files are."""
 
 import os
 from typing import List, Optional, Sequence
@@ -15,12 +15,13 @@ _TIMEOUT_SECONDS = 120.0
 
 @wire.endpoint
 def inputs(found: List[str]) -> List[Finding]:
+    """Check a job's `--data` paths."""
     return data.check(found)
 
 
 @wire.endpoint
 def trees(found: List[str], deep: bool) -> List[Finding]:
-    """Data and code alike."""
+    """Check both the data and the code under those paths."""
     return data.check(found, deep, code.check_file)
 
 
@@ -33,6 +34,7 @@ def is_prepared(folder: str, found: List[str], settings: Settings) -> bool:
 
 @wire.endpoint
 def quota(command: str) -> List[Finding]:
+    """Run a quota command, and return a warning if it shows an excess."""
     answer = run_command(
         ["bash", "-c", command], _TIMEOUT_SECONDS, env=login.environment() if login.is_remote else None
     )
@@ -41,7 +43,7 @@ def quota(command: str) -> List[Finding]:
 
 @wire.endpoint
 def describe(setup: Sequence[str]) -> Optional[Json]:
-    """The facts of `payloads/probe.py`, after a target's setup. None if there is no Python."""
+    """Return the report of `payloads/probe.py` after a target's setup, or None if there is no Python."""
     from ..runner.agent import environment_probe
 
     login.adopt()
@@ -55,7 +57,7 @@ def describe(setup: Sequence[str]) -> Optional[Json]:
 
 @wire.endpoint
 def python_version(setup: List[str], python: str) -> str:
-    """Such as 3.11, after a target's setup. Anything else if it is not there."""
+    """Return that Python's version after a target's setup, such as "3.11". Any other text means that it is missing."""
     import shlex
 
     from ..containers import images
@@ -66,6 +68,7 @@ def python_version(setup: List[str], python: str) -> str:
 
 @wire.endpoint
 def machine(root: str, setup: Sequence[str]) -> List[Finding]:
+    """Check the free space under the root, and the Python and GPUs that a job would get after the setup."""
     facts = describe(setup) or {}
     has_gpus = bool(facts.get("gpus"))
     return environment.free_space(root) + environment.judge(dict(facts, uses_compile=True), has_gpus, has_gpus)

@@ -61,6 +61,7 @@ def _run(call: wire.Call, *streams: IO[bytes]) -> object:
 
 
 def _result_of(function: Callable[[], Value]) -> Union[Value, wire.Failure]:
+    """Return what the function returns, or a `wire.Failure` for what it raises."""
     try:
         return function()
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The contents of snapshots' files, stored by hash and shared by all jobs under one root."""
+"""A blob is the content of a snapshot's file. Blobs are stored by hash, and shared by all jobs under one root."""
 
 import contextlib
 import hashlib
@@ -9,6 +9,7 @@ from ..system.errors import GpuhopError
 
 
 def folder(job_folder: str) -> str:
+    """Return the folder of the blob store that a job uses."""
     return f"{os.path.dirname(os.path.dirname(job_folder))}/blobs"
 
 

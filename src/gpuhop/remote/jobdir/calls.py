@@ -1,4 +1,4 @@
-"""The calls of `gpuhop.map`, and their results.
+"""This module defines the files that hold the calls of `gpuhop.map` and their results.
 
 `calls.bin` is a row of entries, then the offset at which each ends, then their number. The first is the pickled
 function, the next are the pickled arguments of each call, and the last is JSON. A result is a line with its attempt,
@@ -21,14 +21,17 @@ _NUMBER = struct.Struct("!Q")
 
 
 def result(task: int) -> str:
+    """Return the path of a task's result file, relative to the job folder."""
     return f"{paths.OUT}/{task}/{RESULT}"
 
 
 def write_index(file: IO[bytes], ends: Sequence[int]) -> None:
+    """Write the end of `calls.bin`, given the offset at which each entry ends."""
     file.writelines(map(_NUMBER.pack, itertools.chain([0], ends, [len(ends)])))
 
 
 def read_entry(file: IO[bytes], number: int) -> bytes:
+    """Return one entry of `calls.bin`. A negative number counts from the end."""
     file.seek(-_NUMBER.size, os.SEEK_END)
     (count,) = _NUMBER.unpack(file.read(_NUMBER.size))
     file.seek(-_NUMBER.size * (count + 2 - number % count), os.SEEK_END)

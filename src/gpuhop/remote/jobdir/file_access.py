@@ -1,4 +1,4 @@
-"""Read, write and remove files."""
+"""These endpoints read and write files on a target, and create and remove job folders."""
 
 import os
 import stat
@@ -14,7 +14,7 @@ _NOBODY = 65534
 
 @wire.endpoint
 def read(path: str, offset: int = 0, limit: int = 1 << 20) -> Optional[bytes]:
-    """None if there is no such file. A negative offset counts from the end."""
+    """Return up to `limit` bytes of a file, or None if it does not exist. A negative offset counts from the end."""
     try:
         with open(path, "rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) + offset) if offset < 0 else offset)
@@ -25,22 +25,22 @@ def read(path: str, offset: int = 0, limit: int = 1 << 20) -> Optional[bytes]:
 
 @wire.endpoint
 def locate(typed: List[str], base: Optional[str]) -> List[Tuple[str, bool]]:
-    """Each path made absolute, and whether it exists."""
+    """Return each path made absolute, and whether it exists. Relative paths start from `base`, if it is given."""
     found = (login.expand(path if base is None or path[:1] in "~$" else os.path.join(base, path)) for path in typed)
     return [(path, os.path.exists(path)) for path in found]
 
 
 @wire.endpoint
 def is_private(folder: str) -> bool:
-    """Whether it is this user's, and nobody else can write in it."""
+    """Tell whether the folder is this user's, and nobody else can write in it."""
     info = os.stat(folder)
-    owners = (os.getuid(),) if os.getuid() else (0, _NOBODY)  # NFS takes a pod's root for nobody.
+    owners = (os.getuid(),) if os.getuid() else (0, _NOBODY)  # NFS maps a pod's root to the user nobody.
     return info.st_uid in owners and not info.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 @wire.endpoint
 def count_lines(path: str, but_last: int) -> Tuple[int, int]:
-    """The offset of a file's last bytes, and the lines before it."""
+    """Return the offset at which a file's last `but_last` bytes begin, and the number of lines before it."""
     offset = max(os.path.getsize(path) - but_last, 0) if os.path.exists(path) else 0
     lines = at = 0
     for chunk in files.read_chunks(path) if offset else ():
@@ -57,6 +57,7 @@ def put(path: str, data: bytes, mode: int = 0o666) -> None:
 
 @wire.endpoint
 def create_job(folder: str, runner: str, contents: Dict[str, bytes], draft: Submission) -> None:
+    """Create a job folder with the runner, the given files, and `draft` as submission 0."""
     os.makedirs(os.path.dirname(folder), exist_ok=True)
     os.mkdir(folder, 0o700)
     for name in (paths.SUBMISSIONS, paths.STARTS):
@@ -75,7 +76,7 @@ def create_job(folder: str, runner: str, contents: Dict[str, bytes], draft: Subm
 
 @wire.endpoint
 def remove_job(folder: str, job_id: str, newest: Optional[int] = None) -> None:
-    """With `newest`, refuse a job that has had a later submission than that."""
+    """Remove a job folder. With `newest`, refuse a job that has had a later submission than that."""
     if os.path.basename(folder) != job_id:
         raise GpuhopError(f"{folder} is not the folder of job {job_id}, so it was left alone")
     doomed = f"{os.path.dirname(folder)}/.{job_id}"
@@ -107,7 +108,7 @@ def _mounts_under(folder: str) -> List[str]:
 
 
 def _remove_tree(folder: str) -> None:
-    """Follows no link, and gets into folders that a task made read-only."""
+    """Remove a folder and its contents, even those that a task made read-only. No link is followed."""
     if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
         os.chmod(folder, stat.S_IRWXU)
     for entry in os.scandir(folder):

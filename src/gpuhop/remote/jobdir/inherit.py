@@ -40,12 +40,13 @@ def _renumbered(path: str, new_numbers: Optional[Dict[str, str]]) -> Optional[st
 
 
 def _moved(target: str, source: str, folder: str, new_numbers: Optional[Dict[str, str]]) -> str:
-    """A link into the old job's folder is to lead to the copy."""
+    """Return a link's new target: one that pointed into the old job's folder points to the copy."""
     name = target.startswith(source + "/") and _renumbered(target[len(source) + 1 :], new_numbers)
     return f"{folder}/{name}" if name else target
 
 
 def _carry_logs(source: str, folder: str, job: Job, new_numbers: Dict[str, str]) -> None:
+    """Copy the last log of each task that has succeeded in the old job, and so will not run again."""
     done = {str(task) for first, last in job.done for task in range(first, last + 1)}
     last_attempts: Dict[int, int] = {}
     for name in files.list_folder(f"{source}/{paths.LOGS}"):

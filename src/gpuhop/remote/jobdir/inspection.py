@@ -21,6 +21,8 @@ class NodeInspection(NamedTuple):
 
 
 class Inspection(NamedTuple):
+    """An inspection is what a running job has answered to `why`."""
+
     quiet_seconds: Optional[float]  # How long ago a log was last written.
     nodes: List[NodeInspection]
 
@@ -46,6 +48,7 @@ def request(folder: str, submission: int, names: List[str], logs: List[str]) -> 
 
 
 def answer(folder: str, start: str, token: str, nodes: List[NodeInspection]) -> None:
+    """Write a runner's answer to the request with that token. A failed write is ignored."""
     document = {"token": token, "time": time.time(), "nodes": [node._asdict() for node in nodes]}
     with contextlib.suppress(OSError):
         files.write_atomically(f"{folder}/{paths.inspection(start)}", files.pack(document))

@@ -1,4 +1,4 @@
-"""The journal of a start, one JSON event a line, and the ledger that folds journals into task states."""
+"""A start's journal has one JSON event on each line. A ledger folds journals into the state of each task."""
 
 from array import array
 from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional
@@ -15,7 +15,7 @@ _NO_CODE = -1
 
 
 class JournalParser:
-    """Turns bytes into events as they arrive. Torn and zero-filled stretches yield nothing."""
+    """This parser turns bytes into events as they arrive. Torn and zero-filled stretches yield nothing."""
 
     def __init__(self) -> None:
         self._partial = b""
@@ -50,6 +50,8 @@ class Counts(NamedTuple):
 
 
 class TaskStatus(NamedTuple):
+    """This is the state of one task, and the outcome of its last attempt."""
+
     task: int
     state: str
     attempts: int
@@ -63,7 +65,7 @@ class TaskStatus(NamedTuple):
 
 
 class Ledger:
-    """What became of each task, at 13 bytes a task."""
+    """A ledger holds the state of every task of a job, in 13 bytes a task."""
 
     def __init__(self, total: int, shards: int = 1) -> None:
         self.total = total
@@ -81,6 +83,7 @@ class Ledger:
 
     @classmethod
     def of(cls, job: Job, shard: Optional[int] = None) -> "Ledger":
+        """Return a job's ledger before any start, in which only the tasks inherited by `--from` have succeeded."""
         ledger = cls(job.total, job.shards)
         for first, last in job.done:
             for task in range(first, last + 1):
@@ -89,7 +92,7 @@ class Ledger:
         return ledger
 
     def apply(self, event: Json) -> bool:
-        """Fold one event in. False for a damaged one."""
+        """Apply one event. Return False if it is damaged."""
         try:
             kind = event["event"]
             if kind == "started":
@@ -113,20 +116,21 @@ class Ledger:
         return True
 
     def replay(self, chunks: Iterable[bytes]) -> None:
+        """Apply all the events of one journal, given as chunks of bytes."""
         parser = JournalParser()
         for chunk in chunks:
             for event in parser.feed(chunk):
                 self.apply(event)
 
     def interrupt(self, shard: Optional[int] = None) -> None:
-        """What was running is unfinished: its start is over."""
+        """Mark the running tasks, of one shard or of all, as interrupted, since their start is over."""
         for task in list(self.running):
             if shard is None or task % self._shards == shard:
                 self._seconds[task] = -1.0
                 self._set(task, INTERRUPTED)
 
     def counts(self, shard: Optional[int] = None) -> Counts:
-        """With `shard`, the ledger must have been fed that shard's journals alone."""
+        """Count the tasks in each state. With `shard`, the ledger must hold only that shard's journals."""
         total = self.total if shard is None else len(range(shard, self.total, self._shards))
         succeeded, running = self._tally[SUCCEEDED], self._tally[RUNNING]
         failed = sum(self._tally[state] for state in FAILURES)
@@ -152,6 +156,7 @@ class Ledger:
         )
 
     def _note_attempt(self, event: Json) -> int:
+        """Record the attempt and the place that an event names, and return its task."""
         task: int = event["task"]
         if task < 0:
             raise IndexError(task)
@@ -165,6 +170,7 @@ class Ledger:
         return task
 
     def _reopen(self, tasks: Optional[List[int]], shard: int) -> None:
+        """Make those tasks pending again or, with None, all the failed tasks of the shard."""
         if tasks is None:
             tasks = [t for state in FAILURES for t in self.tasks_in(state) if t % self._shards == shard]
         for task in tasks:

@@ -1,4 +1,4 @@
-"""The files that a job wrote: find them, read them out, and pass them on to another job."""
+"""These functions find the files that a job wrote, and track which of them have been fetched."""
 
 import contextlib
 import glob
@@ -12,6 +12,8 @@ from .spec import Job, read_job
 
 
 class Version(NamedTuple):
+    """A version tells one state of a file from another."""
+
     size: int
     modified: int  # In nanoseconds.
 
@@ -25,6 +27,8 @@ class Output(NamedTuple):
 
 
 class Outputs(NamedTuple):
+    """This is the result of a search for a job's outputs."""
+
     files: Dict[str, Output]  # By the name that each gets on the client.
     unmatched: List[str]  # The patterns that matched nothing.
     skipped: List[str]  # Links to folders, or out of the job.
@@ -69,7 +73,7 @@ def find(folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirr
 
 @wire.endpoint
 def kept(folder: str, globs: Optional[List[str]] = None) -> Dict[str, Output]:
-    """What `find` finds, by its path in a mirror of the folder."""
+    """Return the files that `find` finds for all tasks, keyed by their paths in a mirror of the job folder."""
     job = read_job(folder)
     workdir = workspace.workdir(folder, job)
     found = {}
@@ -83,22 +87,28 @@ def kept(folder: str, globs: Optional[List[str]] = None) -> Dict[str, Output]:
 
 
 def has_others(folder: str, names: Collection[str]) -> bool:
+    """Tell whether the job wrote any regular file besides those named."""
     return any(path not in names and stat.S_ISREG(info.st_mode) for path, info in written(folder))
 
 
 def _mirrored_workdir(folder: str, job: Job) -> str:
-    """A folder of the pod's that lies outside the job's is mirrored as the snapshot would be."""
+    """Return the working folder within a mirror. One outside the pod's job folder is mirrored as the snapshot."""
     return f"{folder}/{paths.CODE}" if os.path.isabs(job.workdir) else workspace.workdir(folder, job)
 
 
 class _Found:
+    """This collects output files, and skips whatever lies outside the folders in `bounds`."""
+
     def __init__(self, bounds: List[str]) -> None:
         self._bounds = tuple(f"{bound}/" for bound in bounds)
         self.files: Dict[str, Output] = {}
         self.skipped: Set[str] = set()
 
     def add(self, path: str, name: str) -> bool:
-        """A folder comes whole. A link is followed to a file of the job's, and to nothing else."""
+        """Add a file or a whole folder, and tell whether any file was added.
+
+        A link is followed to a file of the job's, and to nothing else.
+        """
         if not f"{os.path.realpath(path)}/".startswith(self._bounds):
             self.skipped.add(name)
             return False
@@ -120,12 +130,14 @@ class _Found:
 
 @wire.endpoint
 def record_fetched(folder: str, fetched: List[Tuple[str, Version]]) -> None:
+    """Append those versions of files to the job's record of what has been fetched."""
     with contextlib.suppress(OSError), open(f"{folder}/{paths.FETCHED}", "ab") as file:
         file.write(b"\n" + files.dumps(fetched))
 
 
 @wire.endpoint
 def has_unfetched(folder: str) -> bool:
+    """Tell whether the job wrote any file that has not been fetched in its present version."""
     fetched = _fetched(folder)
     present = ((f"{folder}/{path}", *version_of(info)) for path, info in written(folder) if stat.S_ISREG(info.st_mode))
     return any(entry not in fetched for entry in present)
@@ -151,6 +163,7 @@ def unlink_fetched(folder: str) -> None:
 
 
 def _fetched(folder: str) -> Set[Tuple[Any, ...]]:
+    """Return the path, size and modification time of every file that has been fetched."""
     fetched: Set[Tuple[Any, ...]] = set()
     with contextlib.suppress(FileNotFoundError):
         for line in files.read_bytes(f"{folder}/{paths.FETCHED}").splitlines():
@@ -160,7 +173,7 @@ def _fetched(folder: str) -> Set[Tuple[Any, ...]]:
 
 
 def written(folder: str) -> Iterator[Tuple[str, os.stat_result]]:
-    """What is in the job folder that was not submitted, by its path there."""
+    """Yield each file that the job created or changed, by its path in the job folder."""
     yield from ((f"{paths.OUT}/{path}", info) for path, info in _walk(f"{folder}/{paths.OUT}"))
     if not os.path.exists(f"{folder}/{paths.MANIFEST}"):
         return
@@ -173,7 +186,7 @@ def written(folder: str) -> Iterator[Tuple[str, os.stat_result]]:
 
 
 def _walk(top: str, inside: str = "") -> Iterator[Tuple[str, os.stat_result]]:
-    """Follows no link, and skips what can be made again: bytecode and virtual environments."""
+    """Yield the files and links under a folder. Skip what can be made again: bytecode and virtual environments."""
     with contextlib.suppress(FileNotFoundError, PermissionError):
         for entry in list(os.scandir(f"{top}/{inside}")):
             if not entry.is_dir(follow_symlinks=False):

@@ -1,4 +1,4 @@
-"""Where things lie in a job folder. `docs/job-folder.md` describes each."""
+"""These are the paths within a job folder. `docs/reference/job-folder.md` describes each."""
 
 from typing import Iterable, List, Tuple
 
@@ -19,12 +19,12 @@ CARRIED_OVER = -1  # The attempt before the first: that in which the task succee
 
 
 def stage(job: str, name: str) -> str:
-    """From a job's id or folder, that of one of its stages."""
+    """Return the id or the folder of a job's stage, given the job's own id or folder."""
     return f"{job}-{name}"
 
 
 def unique_name(job_id: str, number: int, shard: int) -> str:
-    """What a scheduler knows a shard's submission by, so that it can be found when its id never reached us."""
+    """Return a shard's name at the scheduler, by which it can be found even if its id never reached us."""
     return f"gpuhop-{job_id}-{number}" + (f"-{shard}" if shard else "")
 
 
@@ -73,7 +73,7 @@ def secrets(number: int, shard: int) -> str:
 
 
 def task_log(task: int, attempt: int, member: int = 0) -> str:
-    """A member is a node or a rank of a task that has several."""
+    """Return the log of one attempt. A member is a node or a rank of a task that has several."""
     if attempt == CARRIED_OVER:
         return f"{LOGS}/{task}.carried.log"
     return f"{LOGS}/{task}.{attempt}.{member}.log" if member else f"{LOGS}/{task}.{attempt}.log"
@@ -84,17 +84,18 @@ def start_name(shard: int, number: int) -> str:
 
 
 def parse_start(name: str) -> Tuple[int, int]:
+    """Return the shard and the number in a start's name."""
     shard, number = name.split(".")
     return int(shard), int(number)
 
 
 def starts_in_order(names: Iterable[str]) -> List[str]:
-    """The starts among the entries of `starts/`, by shard and then by age."""
+    """Return the starts among the entries of `starts/`, by shard and then oldest first."""
     return sorted((n for n in names if all(p.isdigit() for p in n.partition(".")[::2])), key=parse_start)
 
 
 def newest_starts(names: Iterable[str]) -> List[str]:
-    """Of starts that are in order, the last of each shard."""
+    """Return the last start of each shard, given starts that are in order."""
     return list({parse_start(name)[0]: name for name in names}.values())
 
 

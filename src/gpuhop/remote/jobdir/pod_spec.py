@@ -1,4 +1,4 @@
-"""What a pod is told: which submission to run, where its results go, and when it must be gone."""
+"""These records and constants pass between a client and a pod."""
 
 from typing import Mapping, NamedTuple, Optional, Sequence
 
@@ -20,15 +20,17 @@ exit {NO_PYTHON_EXIT}
 
 
 class PodSpec(NamedTuple):
+    """A pod's spec says which submission to run, where its results go, and when the pod must be gone."""
+
     name: str
     service: str
     folder: str  # As the pod sees it.
     submission: int
     shard: int
-    capsule: Optional[str] = None  # Where the job's files arrive, unless they are in the folder already.
+    capsule: Optional[str] = None  # Where the job archive arrives, unless the files are in the folder already.
     is_durable: bool = True  # Whether the folder outlives the pod.
-    feeds: bool = False  # Whether to mirror the folder to standard output.
-    linger: float = 0.0  # How long to wait for a client that has something to bring or to collect.
+    feeds: bool = False  # Whether to send the log stream, which mirrors the folder, to standard output.
+    linger: float = 0.0  # How long to wait for a client that has files to upload or to fetch.
     deadline: Optional[float] = None  # When the money is spent.
     paid_seconds: Optional[float] = None  # The same, counted from the pod's start.
     is_paid_out: bool = True  # False where that time is the service's longest, and money is left.
@@ -43,11 +45,11 @@ class ExitManifest(NamedTuple):
 
     kept: Mapping[str, Sequence[int]]  # The size and the modification time of each kept file.
     has_more: bool  # Whether the job wrote other files too.
-    lingers: bool  # Whether the pod now waits for a client to collect the files.
+    lingers: bool  # Whether the pod now waits for a client to fetch the files.
     time: float
     is_private: bool = True  # Whether only its owner could write to the job folder.
 
 
 def control_folder(name: str) -> str:
-    """The folder on a pod's own disk where it and the client leave word for each other."""
+    """Return the folder, on a pod's own disk, that holds the marker files by which it and the client communicate."""
     return f"/tmp/{name}"

@@ -1,4 +1,4 @@
-"""The data that `--prepare` fills, and the stamp that says which command filled it."""
+"""These functions manage the data that `--prepare` fills, and the stamp file that says which command filled it."""
 
 import contextlib
 import hashlib
@@ -15,7 +15,7 @@ from .spec import Job, Settings
 
 
 def is_current(folder: str, inputs: List[str], settings: Settings) -> bool:
-    """Whether this command filled these paths, each file that it left still has its size, and all are sound."""
+    """Tell whether this command filled these paths, its files still have their sizes, and they pass the checks."""
     stamp = starts.read_optional(_stamp(folder, inputs)) if inputs else None
     try:
         if stamp is None or stamp["command"] != settings.prepare:
@@ -27,11 +27,15 @@ def is_current(folder: str, inputs: List[str], settings: Settings) -> bool:
 
 
 def faults(inputs: List[str], settings: Settings) -> List[findings.Finding]:
+    """Return the findings of the data checks, or none if checks are off."""
     return data.check(inputs) if settings.check else []
 
 
 def open_up(folder: str, job: Job) -> None:
-    """A missing path with no suffix is made as a folder. Any other is left for the command to make."""
+    """Remove the stamp, and make the `--data` paths ready for the command to fill.
+
+    A missing path with no suffix is made as a folder. Any other is left for the command to make.
+    """
     with contextlib.suppress(FileNotFoundError):
         os.unlink(_stamp(folder, list(job.inputs)))
     for path in (path for path in job.inputs if not os.path.exists(path)):
@@ -42,6 +46,7 @@ def open_up(folder: str, job: Job) -> None:
 
 
 def seal(folder: str, job: Job, command: str) -> None:
+    """Check that the command has filled every `--data` path, and write the stamp."""
     for link, path in _links(folder, job).items():
         if os.path.lexists(link) and os.path.realpath(link) != os.path.realpath(path):
             _move(link, path)
@@ -58,12 +63,13 @@ def seal(folder: str, job: Job, command: str) -> None:
 
 
 def _links(folder: str, job: Job) -> Dict[str, str]:
+    """Return the snapshot's links to `--data` paths, each with its target."""
     links = files.read_json(f"{folder}/{paths.MANIFEST}")["links"] if job.snapshot else {}
     return {f"{folder}/{paths.CODE}/{name}": path for name, path in links.items() if path in job.inputs}
 
 
 def _move(source: str, destination: str) -> None:
-    """What the command made in place of the link joins what is there."""
+    """Move what the command made in place of a link to the link's target, and merge folders."""
     if os.path.isdir(source) and not os.path.islink(source) and os.path.isdir(destination):
         for name in os.listdir(source):
             _move(f"{source}/{name}", f"{destination}/{name}")

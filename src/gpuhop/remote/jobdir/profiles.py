@@ -1,4 +1,4 @@
-"""What the runner, the profiled Python and the client agree on for `--profile`."""
+"""The runner, the profiled Python and the client share these names for `--profile`."""
 
 VARIABLE = "GPUHOP_PROFILE"  # JSON: the `window`, and whether to record `stacks`.
 STARTUP = "gpuhop/payloads/startup"  # In runner.pyz.

@@ -16,6 +16,8 @@ _HEARTBEAT_LIFE_SECONDS = 120.0
 
 
 class Liveness(Enum):
+    """This says whether a process is still running."""
+
     ALIVE = "alive"
     DEAD = "dead"
     OTHER_HOST = "other-host"  # Its process cannot be looked up from here.
@@ -107,6 +109,7 @@ def next_attempt(folder: str) -> int:
 
 
 def submitted_at(state: ShardState) -> float:
+    """Return when the shard was submitted, by the times of its files, or 0 if there are none."""
     names = (paths.submission(state.submission), paths.native_id(state.submission, state.shard))
     written = (f"{state.folder}/{name}" for name in names)
     return max((os.path.getmtime(path) for path in written if os.path.exists(path)), default=0.0)
@@ -188,7 +191,7 @@ def _read_summary(folder: str, start: str) -> Optional[Summary]:
 
 
 def _is_damaged(folder: str, start: str, summary: Summary) -> bool:
-    """A result counts only while its journal is as long as it was when the start ended."""
+    """Tell whether a start's journal is missing, or has changed in size since it ended. Then its result is void."""
     try:
         return os.stat(f"{folder}/{paths.journal(start)}").st_size != summary.journal_bytes
     except FileNotFoundError:

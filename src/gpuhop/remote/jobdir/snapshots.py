@@ -12,7 +12,7 @@ from . import blobs, paths
 
 @wire.endpoint
 def missing(folder: str, hashes: List[str]) -> List[str]:
-    """Return those that the store lacks, or holds damaged. The job's manifest must name them already."""
+    """Return the hashes that the store lacks, or holds damaged. The job's manifest must name them already."""
     os.makedirs(blobs.folder(folder), 0o700, exist_ok=True)
     with _lock(folder, fcntl.LOCK_SH):  # A prune that began before the manifest was there must end first.
         return [digest for digest in sorted(set(hashes)) if not blobs.is_sound(folder, digest)]
@@ -35,7 +35,7 @@ def prune(folder: str, needed: Iterable[str] = ()) -> None:
                 return  # What that job needs is unknown.
             unused.difference_update(entry[0] for entry in manifest["files"].values())
         for name in unused:
-            # A draft is named for its job, and is in use for as long as that job exists.
+            # A temporary file is named for its job, and is in use for as long as that job exists.
             if not (name.startswith(".") and os.path.exists(f"{jobs}/{name.rpartition('.')[2]}")):
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(f"{store}/{name}")
@@ -43,7 +43,10 @@ def prune(folder: str, needed: Iterable[str] = ()) -> None:
 
 @contextlib.contextmanager
 def _lock(folder: str, kind: int) -> Iterator[None]:
-    """Go on without it where the disk is full or has no locks. The runner still checks each blob that it unpacks."""
+    """Lock the blob store for this block.
+
+    Go on without the lock where the disk is full or has no locks. The runner still checks each blob that it unpacks.
+    """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             fcntl.flock(stack.enter_context(open(f"{blobs.folder(folder)}.lock", "a+b")), kind)

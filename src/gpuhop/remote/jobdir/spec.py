@@ -1,4 +1,4 @@
-"""What the client asks for: a job, which never changes, and its submissions."""
+"""These records say what the client asks for: a job, its settings and its submissions."""
 
 from typing import Any, List, Mapping, NamedTuple, Optional, Sequence
 
@@ -7,6 +7,8 @@ from . import paths
 
 
 class Job(NamedTuple):
+    """A job is the content of `job.json`, which never changes."""
+
     id: str
     name: str
     kind: str  # "run" or "sweep"
@@ -24,14 +26,14 @@ class Job(NamedTuple):
     stages: Sequence[str] = ()  # Those that go before it. Each is a job of its own, in a folder beside this one.
     source: Optional[Json] = None  # The `commit` of the project, and whether it `has_edits`.
     parent: Optional[str] = None  # The job that it is --from.
-    keeps_edits: bool = False  # Whether all that changes in its snapshot comes home.
+    keeps_edits: bool = False  # Whether all that changes in its snapshot is fetched.
     # Which of the parent's tasks each task goes on from, as [first here, first there, count]. None: the same number.
     matched: Optional[Sequence[Sequence[int]]] = None
     runner_settings: Optional[Sequence[str]] = None  # Those that its runner knows. None: those of the first release.
 
 
 class Settings(NamedTuple):
-    """Resources and limits. `resume` may change them. Times are in seconds."""
+    """Settings are a job's resources and limits. `resume` may change them. Times are in seconds."""
 
     gpus: Optional[int] = None
     gpu_type: Optional[str] = None
@@ -69,8 +71,8 @@ class Settings(NamedTuple):
     smoke_until: Optional[str] = None
     check: bool = True
     allow: Sequence[str] = ()  # Codes of findings that do not stop the job.
-    entries: Sequence[Sequence[Any]] = ()  # What its tasks run; see `checks/entries.py`.
-    checks_data: bool = False  # Whether that is left to the runner.
+    entries: Sequence[Sequence[Any]] = ()  # What its tasks run; see `checks/entry_points.py`.
+    checks_data: bool = False  # Whether the runner checks the data, in place of the client.
     is_for_gpus: bool = False  # In a stage without GPUs: whether the job itself has some.
     debug: Sequence[str] = ()
     cpus: Optional[int] = None
@@ -109,6 +111,8 @@ def unknown_to_runner(job: Job, settings: Settings) -> List[str]:
 
 
 class Submission(NamedTuple):
+    """A submission is one request to run a job. The first has the number 1, and each resume adds another."""
+
     number: int
     settings: Settings
     only: Optional[List[int]] = None  # Left out: every task that has not succeeded.

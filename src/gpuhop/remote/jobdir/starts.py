@@ -15,6 +15,8 @@ from .spec import Job
 
 
 class Start(NamedTuple):
+    """A start is one run of a shard's runner, as the runner that has claimed it sees it."""
+
     folder: str
     shard: int
     name: str
@@ -33,12 +35,13 @@ def list_starts(folder: str, shard: Optional[int] = None) -> List[str]:
 
 
 def of_submission(folder: str, shard: int, number: int) -> List[str]:
+    """Return the shard's starts that belong to that submission."""
     owners = ((name, read_optional(f"{folder}/{paths.owner(name)}")) for name in list_starts(folder, shard))
     return [name for name, owner in owners if owner and owner.get("submission") == number]
 
 
 def read_optional(path: str) -> Optional[Json]:
-    """None for a file that is not there yet, or that a power cut left empty."""
+    """Read a JSON file. Return None if it is not there yet, or is damaged, as when a power cut left it empty."""
     try:
         return files.read_json(path)
     except files.NewerFormat:
@@ -52,7 +55,7 @@ def has_ended(folder: str, name: str) -> bool:
 
 
 def outcome(folder: str) -> Optional[str]:
-    """The state in which the newest start of a job ended. None while it goes on."""
+    """Return the state in which a job's newest start ended, None while it runs, or "lost" if it left no result."""
     names = list_starts(folder)
     is_alive = bool(names) and runner_is_alive(folder, names[-1]) is not False
     summary = (read_optional(f"{folder}/{paths.summary(names[-1])}") if names else None) or {}
@@ -60,7 +63,7 @@ def outcome(folder: str) -> Optional[str]:
 
 
 def runner_is_alive(folder: str, name: str) -> Optional[bool]:
-    """None if it is on another host."""
+    """Tell whether a start's runner is alive. Return None if it is on another host."""
     owner = read_optional(f"{folder}/{paths.owner(name)}")
     if owner is None:
         return False
@@ -71,6 +74,7 @@ def runner_is_alive(folder: str, name: str) -> Optional[bool]:
 
 
 def replay(folder: str, job: Job, shard: int, names: List[str]) -> Ledger:
+    """Return the ledger of those starts' journals. Tasks that were still running count as interrupted."""
     ledger = Ledger.of(job, shard)
     for name in names:
         with contextlib.suppress(FileNotFoundError):
@@ -80,6 +84,7 @@ def replay(folder: str, job: Job, shard: int, names: List[str]) -> Ledger:
 
 
 def recover_ledger(start: Start, job: Job) -> Ledger:
+    """Return the ledger that a new start begins with, from the journals and the logs of the former starts."""
     ledger = replay(start.folder, job, start.shard, start.former)
     # A log proves an attempt that a damaged journal has forgotten, and must not be written to again.
     if start.former and os.path.isdir(f"{start.folder}/{paths.LOGS}"):
@@ -91,6 +96,7 @@ def recover_ledger(start: Start, job: Job) -> Ledger:
 
 
 def log_tail(log: str, lines: int = 1) -> Optional[str]:
+    """Return the last lines of a log, shortened and joined into one, or None if there are none."""
     try:
         said = files.read_bytes(log).strip(b"\0\n").splitlines()
     except OSError:
@@ -99,7 +105,11 @@ def log_tail(log: str, lines: int = 1) -> Optional[str]:
 
 
 def claim(folder: str, shard: int, submission: int, former_is_dead: bool, unseen: int = 0) -> Start:
-    """`former_is_dead` is someone's word for a former start on another host."""
+    """Create the shard's next start for this process, or raise GpuhopError if another runner may have the shard.
+
+    `former_is_dead` confirms that a former start on another host has ended, which cannot be checked from here. `unseen`
+    counts the former starts that left nothing in this folder.
+    """
     former = list_starts(folder, shard)
     if former and not has_ended(folder, former[-1]):
         alive = runner_is_alive(folder, former[-1])
@@ -121,12 +131,13 @@ def claim(folder: str, shard: int, submission: int, former_is_dead: bool, unseen
 
 
 def claim_aside(folder: str, submission: int, member: int) -> Start:
-    """A start that no reader sees, for a task's second and later pods. The first keeps the journal."""
+    """Create a hidden start, which no reader sees, for a task's second and later pods. The first keeps the journal."""
     name, fd = _tmp_start(folder, submission)
     return Start(folder, 0, name, submission, [], fd, 0, member=member)
 
 
 def _tmp_start(folder: str, submission: int) -> Tuple[str, int]:
+    """Create a start under a hidden name, and return that name and the descriptor of its locked journal."""
     tmp = f".{os.urandom(4).hex()}"
     os.makedirs(f"{folder}/{paths.STARTS}/{tmp}")
     owner = dict(processes.identity(), submission=submission)
@@ -138,7 +149,7 @@ def _tmp_start(folder: str, submission: int) -> Tuple[str, int]:
 
 
 def _is_superseded(folder: str, shard: int, submission: int) -> bool:
-    """A scheduler may take a job long after it seemed to have dropped it."""
+    """Tell whether a later submission includes the shard. A scheduler may start a job long after it seemed lost."""
     later = read_optional(f"{folder}/{paths.submission(submission + 1)}")
     if later is None:
         return False

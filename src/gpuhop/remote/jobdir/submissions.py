@@ -32,7 +32,7 @@ def claim(folder: str, submission: Submission, token: str) -> bool:
             raise GpuhopError(message) from None
         wait_until(lambda: not processes.is_alive(earlier["submitter"]), _TIMEOUT_SECONDS, 0.1)
         return False
-    # Whoever cancels marks the draft first, and then looks for this claim. So one of the two sees the other.
+    # Whoever cancels marks submission 0 first, and then looks for this claim. So one of the two sees the other.
     if submission.number == 1 and os.path.exists(f"{folder}/{paths.cancellation(0)}"):
         withdraw(folder, 1)
         raise GpuhopError(f"job {job_id} was cancelled by another command before it was submitted")
@@ -41,12 +41,13 @@ def claim(folder: str, submission: Submission, token: str) -> bool:
 
 @wire.endpoint
 def check_is_newest(folder: str, number: Optional[int]) -> None:
+    """Raise GpuhopError if the job has a later submission than `number`, unless that is None."""
     if number is not None and os.path.exists(f"{folder}/{paths.submission(number + 1)}"):
         raise GpuhopError("it has just been resumed by another command")
 
 
 def withdraw(folder: str, number: int) -> None:
-    """For a submission that certainly started nothing."""
+    """Remove the files of a submission that has certainly started nothing."""
     names = [name for name in os.listdir(f"{folder}/{paths.SUBMISSIONS}") if name.startswith(f"{number}.")]
     for name in sorted(names, key=lambda name: name.endswith(".json")):
         os.unlink(f"{folder}/{paths.SUBMISSIONS}/{name}")
@@ -60,17 +61,18 @@ def mark_cancelled(folder: str, number: int) -> None:
 
 
 def may_be_alive(who: Optional[Json]) -> bool:
+    """Tell whether the process with that identity is alive, or is on another host."""
     return who is not None and processes.is_alive(who) is not False
 
 
 def is_being_made(folder: str, number: int) -> bool:
-    """Whether the command that claimed it may still be alive."""
+    """Tell whether the command that claimed a submission may still be alive."""
     return may_be_alive((starts.read_optional(f"{folder}/{paths.submission(number)}") or {}).get("submitter"))
 
 
 @wire.endpoint
 def rewrite_draft(folder: str, submission: Submission) -> None:
-    """Submission 0 is never run. It holds the settings of a job or stage whose turn has not come."""
+    """Replace submission 0, which is never run. It holds the settings of a job or stage that is yet to be submitted."""
     files.write_atomically(
         f"{folder}/{paths.submission(0)}", files.pack(submission._replace(number=0, after=None).to_json())
     )

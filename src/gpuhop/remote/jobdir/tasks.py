@@ -1,4 +1,4 @@
-"""A job's tasks by number, without holding them all in memory.
+"""This module looks up a job's tasks by number, without holding them all in memory.
 
 `Job.tasks` is `{"lines": N}`, for bash commands kept in `tasks.jsonl`, or `{"argv", "columns", "axes"}`,
 for a command whose placeholders are filled from a row of `tasks.jsonl` and one value of each axis.
@@ -15,6 +15,8 @@ _ROWS_PER_BOOKMARK = 256
 
 
 class Task(NamedTuple):
+    """A task is one command of a job, with its placeholders filled."""
+
     argv: List[str]
     parameters: Dict[str, str]
     launcher_id: int  # LAUNCHER_JID, which counts comment lines too.
@@ -24,11 +26,12 @@ class Task(NamedTuple):
 
 
 def axis_size(values: Sequence[Any]) -> int:
-    """`values` holds strings and `[first, last, width]` ranges."""
+    """Return the number of values of an axis. `values` holds strings and `[first, last, width]` ranges."""
     return sum(1 if isinstance(item, str) else abs(item[1] - item[0]) + 1 for item in values)
 
 
 def axis_value(values: Sequence[Any], position: int) -> str:
+    """Return the value at that position of an axis, without expanding its ranges."""
     for item in values:
         size = axis_size([item])
         if position >= size:
@@ -47,6 +50,8 @@ def fill(argv: Sequence[str], parameters: Dict[str, str]) -> List[str]:
 
 
 class TaskList:
+    """A task list builds each task on demand. It is quickest when tasks are asked for in order."""
+
     def __init__(self, description: Json, open_rows: Callable[[], IO[bytes]]) -> None:
         self._description = description
         self._open_rows = open_rows

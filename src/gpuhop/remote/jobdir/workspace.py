@@ -1,4 +1,4 @@
-"""The folders that tasks work in: the unpacked snapshot, and a task's own copy of it."""
+"""These functions make the folders that tasks work in: the unpacked snapshot, and a task's own copy of it."""
 
 import contextlib
 import os
@@ -17,6 +17,7 @@ cd "$2/$4"; shift 4; exec "$@"
 
 
 def root(job_folder: str) -> str:
+    """Return the target's root, given a job folder under it."""
     return os.path.dirname(os.path.dirname(job_folder))
 
 
@@ -25,6 +26,7 @@ def workdir(folder: str, job: Job) -> str:
 
 
 def in_own_copy(folder: str, job: Job, task: int, argv: List[str]) -> List[str]:
+    """Return a command that makes the task's own copy of the project, if it has none, and runs `argv` there."""
     copy = f"{paths.WORK}/{task}"
     places = [f"{folder}/{paths.CODE}", f"{folder}/{copy}", f"{folder}/{paths.SEED}/{copy}", job.workdir]
     return ["sh", "-c", _COPY_AND_RUN, "gpuhop", *places, *argv]
@@ -36,6 +38,7 @@ def own_copy(folder: str, job: Job, task: int) -> "OwnCopy":
 
 
 def prepare(folder: str, job: Job) -> None:
+    """Create the folders for logs and outputs, and unpack the snapshot unless that has been done."""
     for name in (paths.LOGS, paths.OUT) + ((paths.WORK,) if job.task_dirs else ()):
         os.makedirs(f"{folder}/{name}", exist_ok=True)
     if job.snapshot and not os.path.isdir(f"{folder}/{paths.CODE}"):
@@ -43,7 +46,7 @@ def prepare(folder: str, job: Job) -> None:
 
 
 def _unpack(folder: str, job: Job) -> None:
-    """Copies, never links: a job that overwrites a file must not change another job's."""
+    """Build the snapshot from copies of blobs, never links, so that a job cannot overwrite another job's file."""
     import shutil
 
     from . import blobs
@@ -69,7 +72,7 @@ def _unpack(folder: str, job: Job) -> None:
 
 
 def _begin_with_seed(seed: str, tmp: str) -> None:
-    """The seed is the outputs of the job that this one is --from. Today's code goes on top."""
+    """Create `tmp` with the seed in it: the outputs of the job that this one is --from. The snapshot goes on top."""
     import shutil
 
     if not os.path.isdir(seed):
@@ -83,6 +86,7 @@ def _begin_with_seed(seed: str, tmp: str) -> None:
 
 
 def _with_parent(path: str) -> str:
+    """Remove any file at the path, create its parent folder, and return the path."""
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
     os.makedirs(os.path.dirname(path), exist_ok=True)

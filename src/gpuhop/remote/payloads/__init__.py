@@ -1,1 +1,1 @@
-"""What the job's own Python runs. It is imported there as `_gpuhop`, which no module of the job's can shadow."""
+"""This package runs in the job's own Python. It is imported under `_gpuhop`, which no module of the job can shadow."""

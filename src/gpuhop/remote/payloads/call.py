@@ -24,6 +24,7 @@ _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 
 def main() -> NoReturn:
+    """Make this task's call. With the argument `check`, only check that this Python can load it."""
     out, task = os.environ["GPUHOP_OUT"], int(os.environ["GPUHOP_TASK"])
     folder = os.path.dirname(os.path.dirname(out))
     with open(f"{folder}/{paths.CALLS}", "rb") as file:
@@ -41,7 +42,7 @@ def main() -> NoReturn:
     copy = next(filter(os.path.isdir, (f"{folder}/{paths.WORK}/{task}", f"{folder}/{paths.CODE}")), None)
 
     def moved(path: str) -> str:
-        """Where a file or folder of the client's project is for this call."""
+        """Translate a path in the client's project to the same path in this task's copy of the project."""
         is_inside = f"{path}/".startswith(header["root"] + "/") and "-packages" not in path
         return copy + path[len(header["root"]) :] if copy and is_inside else path
 
@@ -62,7 +63,7 @@ def main() -> NoReturn:
 
 
 def _extend_path(folders: List[str]) -> None:
-    """The user's modules outrank those of the same name that a fork server has loaded."""
+    """Put the folders first on `sys.path`, and unload any module of the same name that a fork server has loaded."""
     sys.path[:0] = folders
     for folder in (folder for folder in folders if os.path.isdir(folder) and "-packages" not in folder):
         for entry in os.listdir(folder):
@@ -74,19 +75,24 @@ def _extend_path(folders: List[str]) -> None:
 
 
 class _Unpickler(pickle.Unpickler):
+    """This unpickler loads what the client pickled, with the cloudpickle that is bundled in `runner.pyz`."""
+
     def __init__(self, data: bytes, moved: Callable[[str], str]) -> None:
         super().__init__(io.BytesIO(data))
         self._moved = moved
 
     def find_class(self, module: str, name: str) -> Any:
-        """The job's environment may have another release of cloudpickle, or none."""
+        """Redirect cloudpickle's names to the bundled copy, since the job may have another release, or none."""
         if module.partition(".")[0] != "cloudpickle":
             return super().find_class(module, name)
         found = super().find_class(f"{PACKAGE}.{module}", name)
         return functools.partial(self._restore, found) if name.endswith("_setstate") else found
 
     def _restore(self, set_state: Any, thing: Any, state: object) -> None:
-        """What the script defined gets its name back, for `torch.save` and `multiprocessing` to find it by."""
+        """Restore a function or class that was pickled by value, and translate its `__file__`.
+
+        What the script defined is also put in `__main__`, where `torch.save` and `multiprocessing` look it up by name.
+        """
         set_state(thing, state)
         if thing.__module__ == "__main__" and thing.__qualname__.isidentifier():
             vars(sys.modules["__main__"]).setdefault(thing.__qualname__, thing)
@@ -95,7 +101,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Absent(types.ModuleType):
-    """So that a module which says `import gpuhop` can be imported where that is not installed."""
+    """This stub replaces `gpuhop` where it is not installed, so that a module with `import gpuhop` still loads."""
 
     def __getattr__(self, name: str) -> Any:
         def refuse(*args: object, **kwargs: object) -> NoReturn:
@@ -107,6 +113,7 @@ class _Absent(types.ModuleType):
 
 
 def _load(entries: Any, moved: Callable[[str], str]) -> Tuple[Callable[..., object], Any]:
+    """Unpickle the function and its arguments. Each entry is removed from the list, which frees its memory."""
     if "gpuhop" not in sys.modules and importlib.util.find_spec("gpuhop") is None:
         sys.modules["gpuhop"] = _Absent("gpuhop")
     os.environ[calls.LOADING_VARIABLE] = "1"
@@ -117,8 +124,10 @@ def _load(entries: Any, moved: Callable[[str], str]) -> Tuple[Callable[..., obje
 
 
 class _Result:
+    """A `_Result` writes the return value or the exception of a call to the task's result file."""
+
     def __init__(self, path: str, by_value: bool) -> None:
-        """Without `by_value` no code is pickled, since the client's Python could not read it."""
+        """Choose the pickler. Without `by_value` no code is pickled, since the client's Python could not read it."""
         self._path = path
         self._pid = os.getpid()
         self._attempt = int(os.environ["GPUHOP_ATTEMPT"])
@@ -140,6 +149,7 @@ class _Result:
                 os.unlink(tmp)
 
     def store_error(self, error: BaseException, meaning: Optional[str] = None) -> None:
+        """Print and store an error. With `meaning`, or if it cannot be pickled, only its text is stored."""
         text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
         sys.stderr.write(text)
         summary = traceback.format_exception_only(type(error), error)[-1].strip()
@@ -150,7 +160,10 @@ class _Result:
         self.store(header, next((form for form in forms if self._survives(form, error)), None))
 
     def _survives(self, form: object, error: Optional[BaseException]) -> bool:
-        """Unpickling calls an exception's class with its `args`, which many do not expect."""
+        """Tell whether `form` can be pickled and unpickled and, if it is `error` itself, keeps its message.
+
+        Unpickling calls an exception's class with its `args`, which many classes do not expect.
+        """
         try:
             copy = pickle.loads(self._pickler.dumps(form, protocol=calls.PROTOCOL))
             return form is not error or _ADDRESS.sub("", str(copy)) == _ADDRESS.sub("", str(error))
@@ -158,11 +171,12 @@ class _Result:
             return False
 
     def _plain(self, value: object) -> object:
+        """Return the value, or its `repr` if it cannot be pickled."""
         return value if self._survives(value, None) else repr(value)
 
 
 class _Rebuilt:
-    """Unpickles as the exception, without calling its `__init__`."""
+    """A `_Rebuilt` unpickles as the exception that it wraps, without calling the exception's `__init__`."""
 
     def __init__(self, error: BaseException, plain: Callable[[object], object]) -> None:
         self._error = error

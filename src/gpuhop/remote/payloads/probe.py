@@ -1,6 +1,6 @@
-"""Run by the job's own Python: describe it and its machine, and follow the imports of the job's scripts.
+"""This script describes the job's own Python and its machine, and follows the imports of the job's scripts.
 
-Its source is passed with -c, so it imports nothing of gpuhop's. It imports nothing of the job's either, but for
+Its source is passed with -c, so it imports nothing of gpuhop's. It imports nothing of the job's either, except
 PyTorch where that seems unfit for the GPU. The request is its argument, and the answer is a line of JSON.
 """
 
@@ -47,6 +47,7 @@ def main() -> None:
 
 
 def describe(request: "Json") -> "Json":
+    """Return a report on this Python, its packages and variables, the machine and the requested GPUs."""
     system = os.uname()
     release = re.search(r'PRETTY_NAME="?([^"\n]*)', _read("/etc/os-release"))
     cpu = re.search(r"model name\s*: (.*)", _read("/proc/cpuinfo", 4096))
@@ -82,7 +83,7 @@ def _read(path: str, most: int = 4 << 20) -> str:
 
 
 def _packages() -> "Dict[str, str]":
-    """From the names of folders, which is a hundred times quicker than asking pip."""
+    """Return the version of each installed package. Folder names give them a hundred times quicker than pip."""
     found: Dict[str, str] = {}
     for folder in filter(os.path.isdir, sys.path):
         for name in os.listdir(folder) if os.access(folder, os.R_OK) else []:
@@ -93,6 +94,7 @@ def _packages() -> "Dict[str, str]":
 
 
 def _torch_build() -> "Optional[Json]":
+    """Return the versions of PyTorch and of its GPU runtime without importing it, or None if it is not installed."""
     folder = next((top + "/torch" for top in sys.path if os.path.isfile(top + "/torch/__init__.py")), None)
     if folder is None:
         return None
@@ -101,9 +103,10 @@ def _torch_build() -> "Optional[Json]":
 
 
 def _gpus(uuids: "Optional[List[str]]") -> "Json":
-    """Of those cards, or of all. An old driver does not know compute_cap."""
+    """Return the driver's version, and the name and compute capability of those GPUs, or of all if `uuids` is None."""
     import subprocess
 
+    # An old driver does not know compute_cap, so there are simpler queries to fall back on.
     for fields in ("uuid,driver_version,compute_cap,name", "uuid,driver_version,index,name", "uuid,index,index,name"):
         argv = ["nvidia-smi", "--query-gpu=" + fields, "--format=csv,noheader,nounits"]
         try:
@@ -120,7 +123,10 @@ def _gpus(uuids: "Optional[List[str]]") -> "Json":
 
 
 def _confirm_torch(facts: "Json") -> None:
-    """Importing PyTorch takes seconds, so that is done only where its version leaves a doubt."""
+    """Import PyTorch and add its architectures to the report, if its version is unknown or may not suit the GPUs.
+
+    The import takes seconds, so it is skipped otherwise.
+    """
     build = facts["torch"]
     cuda = float(".".join((build["cuda"] or "0").split(".")[:2]))
     capabilities = [float(capability) for _, capability in facts.get("gpus", []) if capability]
@@ -140,7 +146,10 @@ def _confirm_torch(facts: "Json") -> None:
 
 
 class _Follower:
-    """Follows the imports that will certainly happen: those at the top level, before anything changes the path."""
+    """A `_Follower` follows a script's imports, and adds missing modules and syntax errors to the report.
+
+    It follows only those that will certainly happen: the imports at the top level, before anything changes the path.
+    """
 
     def __init__(self, facts: "Json") -> None:
         self._facts = facts
@@ -150,6 +159,7 @@ class _Follower:
         facts.update(missing=[], syntax=[])
 
     def enter(self, script: "Optional[str]", module: "Optional[str]", is_certain: bool) -> None:
+        """Follow the imports of one entry point, which is a script or a module."""
         first = os.path.dirname(os.path.realpath(script)) if script else os.getcwd()
         self._path = [first] * (not os.environ.get("PYTHONSAFEPATH")) + sys.path
         self._is_certain, self._is_open = is_certain, True
@@ -159,6 +169,7 @@ class _Follower:
             self._follow(script)
 
     def _follow(self, path: str) -> None:
+        """Parse one of the job's files, and check its top-level imports."""
         import ast
 
         if path in self._seen or len(self._seen) >= _MOST_FILES:
@@ -189,6 +200,7 @@ class _Follower:
                 self._is_open = False
 
     def _import(self, module: str, where: str, line: int) -> None:
+        """Record the module if it is missing, and follow it if it is the job's own."""
         import importlib.util
 
         top = module.partition(".")[0]
@@ -218,7 +230,10 @@ class _Follower:
 
 
 def _modules(node: "ast.stmt", package: str) -> "Iterator[str]":
-    """`package` is the folder of the file, within the job's own. What is imported from a module may be one too."""
+    """Yield the modules that a statement may import. A name that is imported from a module may be one too.
+
+    `package` is the folder of the file, relative to the first folder of the path.
+    """
     import ast
 
     if isinstance(node, ast.Import):

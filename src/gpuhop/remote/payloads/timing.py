@@ -1,4 +1,4 @@
-"""`gpuhop timeit`, in the job's own Python. The request is its argument, and the samples go to a file."""
+"""This module runs `gpuhop timeit` in the job's own Python. Its argument is the request, and it writes `RESULT`."""
 
 import ast
 import json
@@ -18,7 +18,7 @@ _SECONDS_FOR_EACH = 3.0
 
 
 class _KeepValues(ast.NodeTransformer):
-    """JAX can wait only for a result that something still refers to."""
+    """This transformer assigns each bare expression to a name, since JAX can wait only for a referenced result."""
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
         name = ast.Name(f"_gpuhop_value_{node.lineno}_{node.col_offset}", ast.Store())
@@ -29,6 +29,8 @@ class _KeepValues(ast.NodeTransformer):
 
 
 class _Statement:
+    """A `_Statement` is a piece of the user's code, compiled into a loop that can be timed."""
+
     def __init__(self, source: str, name: str, names: Dict[str, Any]) -> None:
         self._names = names
         _compile(source, name)
@@ -37,7 +39,7 @@ class _Statement:
         self._loop = compile(ast.fix_missing_locations(tree), name, "exec")
 
     def time(self, calls: int) -> float:
-        """Seconds for all the calls, from an idle device to an idle device."""
+        """Return the seconds that so many calls take in all, from an idle device to an idle device."""
         self._names["_gpuhop_calls"] = range(calls)
         _synchronise()
         began = time.perf_counter()
@@ -46,6 +48,7 @@ class _Statement:
         return time.perf_counter() - began
 
     def calls_to_fill_a_batch(self) -> int:
+        """Return the smallest power of two of calls that take at least `_BATCH_SECONDS`."""
         calls = 1
         # One slow batch may be a late compilation, so it takes two.
         while self.time(calls) < _BATCH_SECONDS or self.time(calls) < _BATCH_SECONDS:
@@ -68,6 +71,7 @@ def main() -> None:
 
 
 def _measure(setup: str, sources: List[str], repeat: Optional[int], number: Optional[int]) -> Dict[str, Any]:
+    """Run the setup and time the statements. `repeat` is the number of rounds, and `number` the calls in each."""
     names = vars(sys.modules["__main__"])
     statements = [_Statement(source, f"<statement {n}>", names) for n, source in enumerate(sources, 1)]
     exec(_compile(setup, "<setup>"), names)
@@ -87,12 +91,13 @@ def _measure(setup: str, sources: List[str], repeat: Optional[int], number: Opti
 
 
 def _compile(source: str, name: str) -> CodeType:
-    """Tracebacks, Triton and TorchScript all look for the source."""
+    """Compile the source and put it in `linecache`, where tracebacks, Triton and TorchScript look for it."""
     linecache.cache[name] = (len(source), None, (source + "\n").splitlines(True), name)
     return compile(source, name, "exec")
 
 
 def _synchronise() -> None:
+    """Wait until PyTorch and JAX have finished all queued work."""
     torch: Any = sys.modules.get("torch")
     if torch:
         for device in _cuda_devices():
@@ -108,7 +113,7 @@ def _synchronise() -> None:
 
 
 def _cuda_devices() -> List[int]:
-    """Those in use. To wait for another would make a context on it."""
+    """Return the CUDA devices that are in use. Waiting for any other would create a context on it."""
     torch: Any = sys.modules.get("torch")
     if not torch or not torch.cuda.is_initialized():
         return []
@@ -117,7 +122,7 @@ def _cuda_devices() -> List[int]:
 
 
 def _jax_platforms() -> List[Optional[str]]:
-    """Those in use. To ask JAX itself would start it, and it would take most of the GPU's memory."""
+    """Return the JAX platforms in use. Asking JAX itself would start it, and it would take most of the GPU's memory."""
     if "jax" not in sys.modules:
         return []
     return list(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", [None]))

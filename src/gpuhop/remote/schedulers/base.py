@@ -16,6 +16,8 @@ Config = Mapping[str, Any]  # A target's settings.
 
 
 class Phase(Enum):
+    """A phase is a job's state at the scheduler, in terms that all schedulers share."""
+
     QUEUED = "queued"
     RUNNING = "running"
     ENDING = "ending"  # The scheduler is cleaning up after the job's processes.

@@ -39,6 +39,8 @@ class SchedulerView(NamedTuple):
 
 
 class BatchJob(NamedTuple):
+    """This is a job's state by its folder, together with the scheduler's view of each shard."""
+
     state: JobState
     views: List[SchedulerView]  # One for each shard.
 

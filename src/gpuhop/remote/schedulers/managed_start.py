@@ -27,6 +27,7 @@ class Limit(NamedTuple):
 
 
 def time_limit(settings: Settings, seconds: Optional[float]) -> Optional[Limit]:
+    """Return a limit of that many seconds, whose reason names the job's time limit; or None without seconds."""
     if not seconds:
         return None
     if settings.time:

@@ -62,12 +62,16 @@ class WorkloadRequest(NamedTuple):
 
 
 class RunaiShard(NamedTuple):
+    """This is what the job folder says about one shard and its workload."""
+
     state: ShardState
     saved: Optional[Workload]  # How its workload ended, once a client has seen that.
     is_new: bool  # It was submitted so lately that Run:ai may not list it yet.
 
 
 class RunaiJob(NamedTuple):
+    """This is a job's state by its folder, together with what that says about each shard's workload."""
+
     state: JobState
     shards: List[RunaiShard]
 
@@ -103,6 +107,7 @@ def submit(
     token: str,
     host: Optional[str],
 ) -> None:
+    """Submit a workload for each shard, at most once."""
     by_shard = {request.spec.shard: request for request in requests}
 
     def find(shard: int) -> Optional[str]:
@@ -126,6 +131,7 @@ def save_ending(folder: str, submission: int, shard: int, workload: Workload) ->
 
 
 def _submit_one(request: WorkloadRequest, host: Optional[str]) -> str:
+    """Write the pod's spec and script, submit its workload, and return the workload's name."""
     spec = request.spec
     path = f"{spec.folder}/{paths.pod_spec(spec.submission, spec.shard)}"
     files.write_atomically(path, files.pack(spec._asdict()))

@@ -1,4 +1,4 @@
-"""Ask a helper program something, without waiting for its answer."""
+"""Run a short command in the background, and pass its output to a callback."""
 
 import contextlib
 import os
@@ -10,17 +10,17 @@ from .spawn import Launch, Spawner
 
 
 class BackgroundCommand:
-    """One process at a time, so that those which hang in a driver, and cannot be killed, do not pile up."""
+    """This runs one process at a time, so that those which hang in a driver, and cannot be killed, do not pile up."""
 
     def __init__(self, loop: Loop, timeout: float) -> None:
         self._loop = loop
         self._timeout = timeout
         self._process: Optional[Capture] = None
-        self._is_current = False  # Whether that process was started for the question now open.
+        self._is_current = False  # Whether that process was started for the current call of `ask`.
         self._answer: Optional[Callable[[str], None]] = None
 
     def ask(self, argv: List[str], answer: Callable[[str], None]) -> None:
-        """`answer` gets its output, which is empty if it could not be started or took too long."""
+        """Start a command. The callback gets its output, which is empty if it could not start or took too long."""
         self._answer, self._is_current = answer, self._process is None
         if self._is_current:
             with contextlib.suppress(OSError):

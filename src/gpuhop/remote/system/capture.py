@@ -12,6 +12,8 @@ _MOST_BYTES = 16 << 20
 
 
 class Capture:
+    """A capture is a running program whose output the event loop collects."""
+
     def __init__(
         self,
         loop: Loop,
@@ -20,7 +22,7 @@ class Capture:
         done: Callable[[int, bytes], None],
         with_errors: bool = False,
     ) -> None:
-        """`done` gets the exit code and the output. Raises OSError if the program cannot be started."""
+        """Start the program, or raise OSError. `done` gets the exit code and the output."""
         self._loop = loop
         self._done = done
         self._output = b""
@@ -43,6 +45,7 @@ class Capture:
             processes.signal_all([-self._pid], signal.SIGKILL)
 
     def _read(self) -> bool:
+        """Read some output, and tell whether more may be ready."""
         try:
             data = os.read(self._pipe, 1 << 16)
         except BlockingIOError:

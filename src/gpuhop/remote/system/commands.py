@@ -1,4 +1,4 @@
-"""Ask a helper program something, and wait for its answer."""
+"""Run a short command, and wait for its output."""
 
 import os
 from typing import Mapping, NamedTuple, Optional, Sequence
@@ -9,17 +9,21 @@ NOT_FOUND = 127  # The exit code that a shell gives for a missing program.
 
 
 class NoAnswer(GpuhopError):
+    """A command did not finish within its timeout."""
+
     pass
 
 
 class Completed(NamedTuple):
+    """This is the exit code and the output of a command that has finished."""
+
     code: int
     out: str
     err: str
 
     @property
     def output(self) -> str:
-        """Whatever it said, for an error message."""
+        """This is all that the command printed or else its exit code, for an error message."""
         return (self.out + "\n" + self.err).strip() or f"exit code {self.code}"
 
 

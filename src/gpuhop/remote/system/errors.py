@@ -1,4 +1,4 @@
-"""The error whose text is meant for the user."""
+"""This module defines the errors whose text is meant for the user, and words other errors likewise."""
 
 import errno
 from typing import Optional, Union
@@ -9,7 +9,7 @@ OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 
 class GpuhopError(Exception):
-    """Says what failed, where, and what to type next. Shown without a traceback."""
+    """This error says what failed, where, and what to type next. It is shown without a traceback."""
 
 
 class JobError(GpuhopError):
@@ -34,7 +34,7 @@ def as_job_error(error: Union[GpuhopError, OSError], where: str = "") -> JobErro
 
 
 def explain(error: OSError, where: str = "") -> str:
-    """An operating-system error as a sentence."""
+    """Return an operating-system error as a sentence. `where` is the path to name if the error has none."""
     place = error.filename or where
     text = f"{place}: {error.strerror or error}" if place else str(error.strerror or error)
     if error.errno in OUT_OF_SPACE:
@@ -43,7 +43,7 @@ def explain(error: OSError, where: str = "") -> str:
 
 
 def explain_any(error: Exception) -> str:
-    """Any error as a sentence. One that nobody foresaw is named with its place in the code."""
+    """Return any error as a sentence. An unexpected one is named with its place in the code."""
     if isinstance(error, GpuhopError):
         return str(error)
     if isinstance(error, OSError):

@@ -1,4 +1,4 @@
-"""Versioned JSON files that keep text byte for byte under any locale."""
+"""These functions read and write files, above all versioned JSON that keeps text byte for byte under any locale."""
 
 import contextlib
 import errno
@@ -26,7 +26,7 @@ def newer_format(where: str, version: object) -> NewerFormat:
 
 
 def dumps(value: object) -> bytes:
-    """One line of UTF-8. A byte that is not UTF-8 is written as the escape of a lone surrogate."""
+    """Return a value as one line of JSON in UTF-8. A byte that is not UTF-8 becomes the escape of a lone surrogate."""
     text = os.fsencode(_encode(value)).decode("utf-8", "surrogateescape")
     return text.encode("utf-8", "backslashreplace") + b"\n"
 
@@ -39,10 +39,12 @@ def loads(data: bytes) -> Any:
 
 
 def pack(document: Json) -> bytes:
+    """Return a document as JSON, with the format version added."""
     return dumps({"format": FORMAT, **document})
 
 
 def unpack(data: bytes, where: str) -> Json:
+    """Parse what `pack` wrote. Raise GpuhopError, naming `where`, if it is damaged or of a later format."""
     try:
         document: Json = loads(data)
         newer = document["format"] > FORMAT
@@ -80,6 +82,7 @@ def read_json(path: str) -> Json:
 
 
 def list_folder(path: str) -> List[str]:
+    """Return the names in a folder, or none if it does not exist."""
     try:
         return os.listdir(path)
     except FileNotFoundError:
@@ -87,7 +90,7 @@ def list_folder(path: str) -> List[str]:
 
 
 def write_atomically(path: str, data: bytes, exclusive: bool = False, sync: bool = True, mode: int = 0o666) -> None:
-    """Readers see the whole file or none. With `exclusive`, raise FileExistsError if it is there."""
+    """Write a file so that readers see all of it or none. With `exclusive`, raise FileExistsError if it is there."""
     folder, name = os.path.split(path)
     tmp = os.path.join(folder, f".{name}.{os.urandom(4).hex()}")
     try:

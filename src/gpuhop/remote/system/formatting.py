@@ -1,4 +1,4 @@
-"""Phrases that the runner and the client both use."""
+"""These functions format the numbers and phrases that the runner and the client both print."""
 
 import signal
 
@@ -6,11 +6,12 @@ OUT_OF_MEMORY = "it ran out of memory. Ask for more with --mem"
 
 
 def count(number: int, noun: str) -> str:
+    """Return a number with its noun, such as "1 task" or "1,200 tasks"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def duration(seconds: float) -> str:
-    """Short, and in the form that `--time` accepts: 0.25s, 42s, 3m07s, 2h05m, 3d04h."""
+    """Return a duration in the short form that `--time` accepts: 0.25s, 42s, 3m07s, 2h05m, 3d04h."""
     if seconds < 9.995:
         return f"{round(seconds, 2):g}s"
     whole = round(seconds)
@@ -22,6 +23,7 @@ def duration(seconds: float) -> str:
 
 
 def exit_code(code: int) -> str:
+    """Describe an exit code, with the name of the signal if it stands for one."""
     try:
         return f"exit code {code} ({signal.Signals(code - 128).name})"
     except ValueError:

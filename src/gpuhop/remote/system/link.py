@@ -1,4 +1,4 @@
-"""Messages between a coordinator and an agent in another process: marked JSON lines over two pipes.
+"""A coordinator and an agent in another process exchange messages as marked JSON lines over two pipes.
 
 `srun` and container runtimes write their own lines in between. Those go to standard error.
 """
@@ -11,6 +11,8 @@ from .loop import Loop
 
 
 class Link:
+    """A link is one end of such a pair of pipes. It calls `receive` for each message, and `closed` once at the end."""
+
     def __init__(
         self, loop: Loop, reader: int, writer: int, receive: Callable[[Any], None], closed: Callable[[], None]
     ) -> None:
@@ -33,7 +35,7 @@ class Link:
             self._loop.after(0, self._write)  # With the rest of this turn's, so that srun wakes once.
 
     def close(self) -> None:
-        """Handle what has arrived, and hang up."""
+        """Handle the messages that have arrived, and close the pipes."""
         while self.is_open and self._read():
             pass
         self._hang_up()
@@ -48,6 +50,7 @@ class Link:
             self._closed()
 
     def _read(self) -> bool:
+        """Read from the pipe and handle each whole line. Tell whether more may be ready."""
         try:
             data = os.read(self._reader, 1 << 16)
         except BlockingIOError:

@@ -1,4 +1,4 @@
-"""The environment that the user gets on logging in, which is where sites put Slurm and modules."""
+"""These functions provide the environment of the user's login shell, which is where sites put Slurm and modules."""
 
 import functools
 import os
@@ -18,8 +18,9 @@ _SESSION_STATE = ("_", "SHLVL", "PWD", "OLDPWD", "SSH_AUTH_SOCK")
 
 @functools.lru_cache(maxsize=1)
 def environment() -> Dict[str, str]:
+    """Return the variables of a login shell or, if it fails, those that it was started with."""
     seed = {name: value for name, value in os.environ.items() if is_remote or _FROM_CLIENT.match(name)}
-    # On standard input, in words that every shell reads alike: tcsh takes -l only by itself.
+    # On standard input, in syntax that every shell reads alike: tcsh takes -l only by itself.
     script = f"/bin/echo {_MARK}; /usr/bin/env -0; /bin/echo {_MARK}\n"
     try:
         parts = run_command([seed.get("SHELL") or "/bin/sh", "-l"], 60, script, seed).out.split(_MARK + "\n")
@@ -42,7 +43,7 @@ def user() -> str:
 
 
 def adopt() -> None:
-    """Over SSH, take it on. A client on this machine keeps its own."""
+    """Add the login shell's variables to this process, if it serves a remote client. A local client keeps its own."""
     if is_remote:
         os.environ.update(environment())
 
@@ -68,7 +69,7 @@ def run(argv: Sequence[str], timeout: float, text: str = "", env: Optional[Dict[
 
 
 def expand(path: str) -> str:
-    """An absolute path, from one that may hold ~ and variables such as $SCRATCH."""
+    """Return the absolute form of a path that may hold ~ and variables such as $SCRATCH."""
     if _VARIABLE.search(path) and not os.path.exists(path):
         adopt()
         path = os.path.expandvars(path)

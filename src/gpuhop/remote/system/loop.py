@@ -1,4 +1,4 @@
-"""One loop for exits, signals, timers and pipes."""
+"""This module holds the runner's event loop."""
 
 import contextlib
 import os
@@ -16,6 +16,8 @@ _LONGEST_SLEEP = 3600.0
 
 
 class Loop:
+    """A loop calls callbacks, on one thread, for child exits, signals, timers and pipes."""
+
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._timers: Dict[Callback, float] = {}
@@ -31,7 +33,7 @@ class Loop:
         self.adopts = _adopt_orphans()
 
     def after(self, seconds: float, callback: Callback) -> None:
-        """Call once. Setting the same callback again moves its timer."""
+        """Call the callback once, after that many seconds. Setting the same callback again moves its timer."""
         self._timers[callback] = time.monotonic() + seconds
 
     def cancel(self, callback: Callback) -> None:
@@ -44,11 +46,12 @@ class Loop:
         self._selector.register(fd, selectors.EVENT_WRITE, callback)
 
     def forget(self, fd: int) -> None:
+        """Stop watching a descriptor, if it is watched."""
         with contextlib.suppress(KeyError):
             self._selector.unregister(fd)
 
     def on_exit(self, pid: int, callback: Callable[[int], None]) -> None:
-        """The callback gets the exit code as a shell reports it: 128 + N after signal N."""
+        """Call the callback when a child exits, with the code as a shell reports it: 128 + N after signal N."""
         self._children[pid] = callback
 
     def on_signal(self, number: int, callback: Callback) -> None:
@@ -56,7 +59,7 @@ class Loop:
         signal.signal(number, lambda caught, _frame: self._caught.append(caught))
 
     def may_have_orphans(self) -> bool:
-        """A cheap look that usually spares a search of all processes."""
+        """Tell whether a task may have left orphans. This cheap test usually spares a search of all processes."""
         try:
             children = read_bytes(f"/proc/self/task/{os.getpid()}/children").split()
         except OSError:
@@ -100,7 +103,10 @@ class Loop:
 
 
 def _adopt_orphans() -> bool:
-    """Reap tasks' orphans here: in a container with no init their zombies would hold a slot for ever."""
+    """Become the parent of the tasks' orphans, and tell whether that worked.
+
+    In a container with no init, their zombies would otherwise hold a slot for ever.
+    """
     with contextlib.suppress(ImportError, OSError, AttributeError):
         import ctypes
 

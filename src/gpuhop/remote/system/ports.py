@@ -1,4 +1,4 @@
-"""A free MASTER_PORT for each slot."""
+"""This module finds a free MASTER_PORT for each slot."""
 
 import os
 import socket
@@ -12,12 +12,14 @@ _PORTS = range(20000, 29400)
 
 
 class Port:
+    """A `Port` holds one slot's TCP port number, and reserves it against other slots and jobs."""
+
     def __init__(self) -> None:
         self._number = 0
         self._reservation: Optional[socket.socket] = None
 
     def free_number(self) -> int:
-        """The same as last time, unless something has taken it since."""
+        """Return a free port. It is the same as last time, unless something has taken that since."""
         if self._number and _can_bind(self._number):
             return self._number
         first = int.from_bytes(os.urandom(2), "big")
@@ -29,7 +31,7 @@ class Port:
         raise GpuhopError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free for MASTER_PORT")
 
     def _reserve(self, number: int) -> bool:
-        """A name in Linux's abstract namespace tells other slots and jobs that the number is spoken for."""
+        """Reserve the number, and tell whether that worked. Other slots see it as a Linux abstract socket name."""
         if sys.platform != "linux":
             return True
         reservation = socket.socket(socket.AF_UNIX)

@@ -12,6 +12,8 @@ HAS_PROC = os.path.exists("/proc/self/stat")
 
 
 class Process(NamedTuple):
+    """This is one live process. `born` is its start time, which tells it from a later one with the same PID."""
+
     pid: int
     parent: int
     group: int
@@ -19,13 +21,13 @@ class Process(NamedTuple):
 
 
 def identity() -> Json:
-    """Names this process in a way that a reused PID or a reboot cannot imitate."""
+    """Return a record that names this process in a way that a reused PID or a reboot cannot imitate."""
     me = look_up(os.getpid())
     return {"host": os.uname().nodename, "boot": boot_id(), "pid": os.getpid(), "born": me.born if me else ""}
 
 
 def is_alive(who: Json) -> Optional[bool]:
-    """None for a process on another host."""
+    """Tell whether the process with that `identity` is alive. Return None if it is on another host."""
     if who["boot"] != boot_id():
         return False if who["host"] == os.uname().nodename else None
     process = look_up(who["pid"])
@@ -41,7 +43,7 @@ def boot_id() -> str:
 
 
 def look_up(pid: int) -> Optional[Process]:
-    """None if it is gone or a zombie."""
+    """Return the process with that PID, or None if it is gone or a zombie."""
     if not HAS_PROC:
         return _ps("-p", str(pid)).get(pid)
     try:
@@ -51,7 +53,7 @@ def look_up(pid: int) -> Optional[Process]:
 
 
 def parse_stat(line: bytes) -> Optional[Process]:
-    """Read the content of /proc/PID/stat. None for a zombie, or for a line that is cut short."""
+    """Parse the content of /proc/PID/stat. Return None for a zombie, or for a line that is cut short."""
     fields = line.rpartition(b")")[2].split()
     # A zombie with other threads is still on its way out, and holds its GPU.
     if len(fields) < 20 or (fields[0] in b"ZX" and int(fields[17]) <= 1):
@@ -67,7 +69,7 @@ def all_processes() -> Dict[int, Process]:
 
 
 def carrying(variables: Dict[str, str], among: Iterable[int], marker_file: Optional[str] = None) -> Set[int]:
-    """Those that were started with these variables, or that hold a file whose path begins with `marker_file`."""
+    """Return the PIDs that were started with these variables, or hold a file whose path begins with `marker_file`."""
     wanted = {os.fsencode(f"{name}={value}") for name, value in variables.items()}
     if HAS_PROC:
         return {pid for pid in among if _is_marked(pid, wanted, marker_file)}
@@ -78,7 +80,10 @@ def carrying(variables: Dict[str, str], among: Iterable[int], marker_file: Optio
 def marked(
     variables: Dict[str, str], marker_file: Optional[str] = None, group: Optional[int] = None, pids: Iterable[int] = ()
 ) -> Set[int]:
-    """The processes that carry these marks, are in `group` or among `pids`, with their descendants and their groups."""
+    """Return the processes that have these marker variables or the marker file, or are in `group` or among `pids`.
+
+    Their descendants and the rest of their process groups are included. This process's own group never is.
+    """
     table = all_processes()
     found = carrying(variables, table, marker_file).union(pid for pid in pids if pid in table)
     spared = {p.pid for p in table.values() if p.group == os.getpgrp()}
@@ -103,7 +108,7 @@ def with_descendants(pids: Set[int], among: Iterable[int]) -> Set[int]:
 
 
 def send(pids: Iterable[int], number: int) -> None:
-    """Signal those that are still there. A negative number names a process group."""
+    """Signal the processes that still exist. A negative PID names a process group."""
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)

@@ -6,7 +6,7 @@ from .spawn import Environment
 
 
 def rendezvous(address: str, port: str, nodes: int, node: int) -> Environment:
-    """torchrun reads PET_* as defaults for its options."""
+    """Return the rendezvous variables of one node. torchrun reads PET_* as defaults for its options."""
     return {
         "MASTER_ADDR": address,
         "MASTER_PORT": port,
@@ -18,6 +18,6 @@ def rendezvous(address: str, port: str, nodes: int, node: int) -> Environment:
 
 
 def chosen_by_user(env: Mapping[str, str]) -> Environment:
-    """Those of the variables above that `-e` sets. The user's values win."""
+    """Return the rendezvous variables that `-e` sets, with each MASTER_* also as PET_MASTER_*. These override ours."""
     chosen = {name: value for name, value in env.items() if name.startswith(("MASTER_", "PET_"))}
     return {**{f"PET_{name}": value for name, value in chosen.items() if name.startswith("MASTER_")}, **chosen}

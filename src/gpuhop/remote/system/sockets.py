@@ -1,4 +1,4 @@
-"""The TCP sockets of this network namespace, as Linux lists them."""
+"""These functions inspect the TCP sockets of this network namespace, as Linux lists them."""
 
 import contextlib
 import os
@@ -9,6 +9,8 @@ from .files import read_bytes
 
 
 class TcpSocket(NamedTuple):
+    """This is one row of /proc/net/tcp or /proc/net/tcp6."""
+
     port: int
     peer_port: int  # 0 for a socket that listens.
     unread: int  # Bytes or, for a socket that listens, connections.
@@ -17,7 +19,7 @@ class TcpSocket(NamedTuple):
 
 
 def tcp_sockets() -> Iterator[TcpSocket]:
-    """Yield nothing where there is no /proc."""
+    """Yield every TCP socket, or nothing where there is no /proc."""
     for table in ("tcp", "tcp6"):
         with contextlib.suppress(OSError):
             for line in read_bytes(f"/proc/net/{table}").splitlines()[1:]:

@@ -24,6 +24,8 @@ _BASH_WORDS = re.compile(
 
 
 class Launch(NamedTuple):
+    """A launch says what to run, and with which environment, folder, descriptors and cores."""
+
     argv: List[str]
     env: Environment
     cwd: str
@@ -35,15 +37,16 @@ class Launch(NamedTuple):
 
 
 class Spawner:
-    """The launcher for ordinary programs. The child's exit reaches the loop like any other."""
+    """A spawner starts ordinary programs. The child's exit reaches the event loop like any other."""
 
     def __init__(self) -> None:
         self._ignored = [n for n in range(1, 32) if signal.getsignal(n) == signal.SIG_IGN]
 
     def start(self, launch: Launch) -> int:
+        """Start the program and return its PID. Raise OSError if it cannot be started."""
         words = _plain_words(launch)
         if words:
-            with contextlib.suppress(OSError):  # Then bash tries, and says why in its own words.
+            with contextlib.suppress(OSError):  # Then bash tries, and prints its own error.
                 return self._start(launch._replace(argv=words))
         return self._start(launch)
 
@@ -112,7 +115,7 @@ def _null_input() -> int:
 
 
 def _plain_words(launch: Launch) -> Optional[List[str]]:
-    """The words of a line that bash would only split and run. Skipping bash halves the cost of a task."""
+    """Return the argv of a line that bash would only split and run, or None. Skipping bash halves a task's cost."""
     if launch.argv[:-1] != ["bash", "-c", "--"] or not _PLAIN_LINE.match(launch.argv[-1]):
         return None
     words = launch.argv[-1].split()

@@ -58,6 +58,7 @@ def endpoint_name(function: Callable[..., Any]) -> str:
 
 
 def find_endpoint(name: str) -> Callable[..., Any]:
+    """Return the endpoint of that name. Raise TypeError for a function that is not one."""
     function: Callable[..., Any] = _find(name)
     endpoint_name(function)
     return function
@@ -111,6 +112,7 @@ def from_line(line: bytes) -> Any:
 
 
 def write(stream: IO[bytes], value: object) -> None:
+    """Write one value to a stream, and flush it."""
     blobs: List[bytes] = []
 
     def set_aside(blob: bytes) -> Json:

@@ -8,6 +8,8 @@ from ..system import wire
 
 
 class Range(NamedTuple):
+    """A range is a part of a file that is to be read."""
+
     path: str
     offset: int
     length: int

@@ -1,7 +1,7 @@
-"""A file that is being received. It has a hidden name until it is whole.
+"""A part is a file that is being received. It has a hidden name until it is whole.
 
 That name holds a hash of the real one, by which a later copy finds it, and a token of the copy that writes it. A
-later copy takes a part by renaming it. A lock would not do: after a cut, its holder may wait for hours.
+later copy takes a part by renaming it. A lock would not do: after a disconnect, its holder may wait for hours.
 """
 
 import contextlib
@@ -18,16 +18,18 @@ _NOT_KEPT = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS)
 
 
 def key(name: str) -> str:
+    """Return the hash of a file name that goes into the names of its parts."""
     return hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
 
 
 def path_for(destination: str, token: str) -> str:
+    """Return the path of the part that the copy with this token writes for that destination."""
     folder, _, name = destination.rpartition("/")
     return f"{folder}/.gpuhop-{key(name)}-{token}.part"
 
 
 def left_in(folder: str) -> Dict[str, List[str]]:
-    """The parts that other copies have left, by key."""
+    """Return the parts that other copies have left in a folder, by key."""
     found: Dict[str, List[str]] = {}
     with contextlib.suppress(PermissionError):
         for entry in os.scandir(folder):
@@ -38,7 +40,7 @@ def left_in(folder: str) -> Dict[str, List[str]]:
 
 
 def stamp(file: Union[int, str], time: int, mode: int) -> None:
-    """Set its time and mode, where the file system has them and the file is the user's."""
+    """Set a file's time and mode, where the file system has them and the file is the user's."""
     try:
         os.utime(file, ns=(time, time))
         os.chmod(file, mode)
@@ -48,6 +50,8 @@ def stamp(file: Union[int, str], time: int, mode: int) -> None:
 
 
 class Part:
+    """A `Part` writes one incoming file, and keeps the checksum of what it holds so far."""
+
     def __init__(self, destination: str, token: str) -> None:
         self.digest = hashlib.sha256()
         self.size = 0
@@ -56,6 +60,7 @@ class Part:
         self._fd = -1
 
     def take_over(self, path: str) -> bool:
+        """Continue from the part that an earlier copy left at `path`, and tell whether that worked."""
         try:
             info = os.lstat(path)
             if not stat.S_ISREG(info.st_mode) or info.st_nlink > 1 or not os.access(path, os.R_OK | os.W_OK):
@@ -82,6 +87,7 @@ class Part:
             self.size, data = self.size + written, data[written:]
 
     def finish(self, checksum: str, time: int, mode: int) -> None:
+        """Verify the checksum, set the time and the mode, and give the file its real name."""
         if self.digest.hexdigest() != checksum:
             raise OSError(errno.EIO, "what arrived does not have the checksum of what was sent")
         if self.size >= _SYNCED_BYTES:  # Or after a crash it could have its name and time, and not its content.
@@ -91,6 +97,7 @@ class Part:
         os.rename(self._path, self._destination)
 
     def abandon(self) -> None:
+        """Close and remove the part."""
         with contextlib.suppress(OSError):
             self._close()
         with contextlib.suppress(OSError):

@@ -21,13 +21,15 @@ PART = re.compile(r"\.gpuhop-([0-9a-f]{16})-[0-9a-f]{8}\.part\Z")
 
 # Kind, name, size (of a link, where it leads), time in ns, mode. A name is "" for the top, and otherwise "/a/b".
 Entry = Tuple[str, str, Any, int, int]
-# Index in the offer, checksum of a file of that size which is there, size and checksum of a part which is there.
+# Index in the listing, checksum of a file of that size which is there, size and checksum of a part which is there.
 Want = Tuple[int, Optional[str], int, Optional[str]]
 # Index, offset, length, and on a file's last piece its ending: checksum (or SAME or DROPPED), time, mode.
 Piece = Tuple[int, int, int, Optional[Tuple[str, int, int]]]
 
 
 class Source(NamedTuple):
+    """The sender first says what the source is."""
+
     path: str
     real: str  # With links followed.
     is_folder: bool
@@ -35,6 +37,8 @@ class Source(NamedTuple):
 
 
 class Destination(NamedTuple):
+    """The receiver first says what the destination is."""
+
     path: str
     is_folder: bool
     is_marked: Optional[bool]  # Whether a copy made this very folder. None where the file system cannot tell.
@@ -53,10 +57,14 @@ class Ready(NamedTuple):
 
 
 class Total(NamedTuple):
+    """This is the size of all the source's files, in bytes."""
+
     size: int
 
 
 class Listing(NamedTuple):
+    """A listing is a batch of the source's entries, depth first."""
+
     entries: List[Entry]
 
 
@@ -68,12 +76,16 @@ class Wanted(NamedTuple):
 
 
 class Contents(NamedTuple):
+    """This message carries pieces of files. `data` is their bytes, one after another."""
+
     pieces: List[Piece]
     data: bytes
     done: int  # The bytes that have been sent so far, or need not be.
 
 
 class Missed(NamedTuple):
+    """The sender has left out these names, each for the reason beside it."""
+
     missed: List[Tuple[str, str]]
 
 
@@ -82,13 +94,15 @@ class End(NamedTuple):
 
 
 class Copied(NamedTuple):
+    """The receiver ends with the numbers of files that it copied and skipped, and those that it missed."""
+
     copied: int
     skipped: int
     missed: List[Tuple[str, str]]
 
 
 def checksum(fd: int, length: int) -> "hashlib._Hash":
-    """Of a file's first bytes."""
+    """Return the SHA-256 of a file's first `length` bytes."""
     digest, offset = hashlib.sha256(), 0
     while offset < length:
         chunk = os.pread(fd, min(CHUNK_BYTES, length - offset), offset)
@@ -100,6 +114,6 @@ def checksum(fd: int, length: int) -> "hashlib._Hash":
 
 
 def identity(path: str) -> List[int]:
-    """The same on two machines only if they share the file."""
+    """Return numbers for a file that are the same on two machines only if they share the file."""
     info = os.stat(path)
     return [info.st_ino, info.st_ctime_ns]

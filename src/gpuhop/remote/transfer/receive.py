@@ -1,4 +1,4 @@
-"""The destination's end of a copy. `copying.py` has the messages."""
+"""This is the destination's end of a copy. `protocol.py` has the messages."""
 
 import contextlib
 import errno
@@ -22,7 +22,10 @@ _MARK = "user.gpuhop.copy"
 def receive(
     reader: IO[bytes], writer: IO[bytes], path: str, expands: bool, source: protocol.Source, compares: bool
 ) -> None:
-    """Says what the destination is, and is told where the source lands. `compares` trusts no size and time."""
+    """Describe the destination to the client, and then receive the files where the client says.
+
+    With `compares`, files are compared by checksum even if their size and time agree.
+    """
     path = login.expand(path) if expands else path
     wire.write(writer, protocol.Destination(path, os.path.isdir(path), _is_marked(path)))
     landing = wire.read(reader)
@@ -45,11 +48,11 @@ def receive(
         message = wire.read(reader)
     receiver.close_folders()
     wire.write(writer, protocol.Copied(receiver.copied, receiver.skipped, receiver.take_missed()))
-    wire.read(reader)  # Some carriers drop the last output of a program that has ended.
+    wire.read(reader)  # Some transports drop the last output of a program that has ended.
 
 
 def _is_marked(path: str) -> Optional[bool]:
-    """Whether a copy made this very folder. None where the file system cannot tell."""
+    """Tell whether a copy made this very folder. Return None where the file system cannot tell."""
     try:
         return bool(os.getxattr(path, _MARK))
     except (OSError, AttributeError) as error:
@@ -57,7 +60,10 @@ def _is_marked(path: str) -> Optional[bool]:
 
 
 def _make_room(path: str, name: str, merges: bool, source: protocol.Source) -> str:
-    """Returns where the source lands. Links are followed as far as the user typed the path, and no further."""
+    """Create the folder that will hold the copy, and return the copy's path. Refuse to copy a source into itself.
+
+    Links are followed as far as the user typed the path, and no further.
+    """
     if name or merges or os.path.isdir(path):
         folder = os.path.realpath(path)
     else:
@@ -75,11 +81,15 @@ def _make_room(path: str, name: str, merges: bool, source: protocol.Source) -> s
 
 
 class _Folder(NamedTuple):
+    """This is a folder of the destination, with the partial files that earlier copies left in it."""
+
     is_new: bool
     parts: Dict[str, List[str]]
 
 
 class _Receiver:
+    """A receiver writes the entries and the contents that arrive under the path `top`."""
+
     def __init__(self, top: str, merges: bool, compares: bool) -> None:
         self.copied = self.skipped = 0
         self._top = top
@@ -94,7 +104,7 @@ class _Receiver:
         self._ended: List[Entry] = []
 
     def consider(self, offer: List[Entry]) -> List[Want]:
-        """Makes the folders and the links."""
+        """Create a listing's folders and links, and return the files whose contents are wanted."""
         self.close_folders()
         self._offer, wants = offer, []
         for index, entry in enumerate(offer):
@@ -116,6 +126,7 @@ class _Receiver:
         return wants
 
     def store(self, pieces: List[Piece], data: memoryview) -> None:
+        """Write the pieces of one message, and finish each file whose last piece is among them."""
         at = 0
         for index, offset, length, ending in pieces:
             at += length
@@ -141,7 +152,10 @@ class _Receiver:
             del self._wanted[index]
 
     def close_folders(self) -> None:
-        """Times and modes come last: filling a folder changes its time, and its mode may forbid that."""
+        """Set the times and modes of the folders that are complete.
+
+        These come last: filling a folder changes its time, and its mode may forbid filling it.
+        """
         for _, name, _, time, mode in self._ended:
             if name or not self._merges:
                 passes_group_on = os.lstat(self._top + name).st_mode & stat.S_ISGID
@@ -153,6 +167,7 @@ class _Receiver:
         return missed
 
     def _parent(self, name: str) -> Optional[_Folder]:
+        """Return the folder of an entry, or None if that was left out. Refuse a name outside the destination."""
         if not name:
             return _Folder(False, partial_file.left_in(os.path.dirname(self._top)))
         folder, slash, last = name.rpartition("/")
@@ -189,6 +204,7 @@ class _Receiver:
         self.copied += 1
 
     def _want(self, index: int, entry: Entry, parent: _Folder) -> Optional[Want]:
+        """Return the request for a file, or None if it is already there with the same size and time."""
         _, name, size, time, mode = entry
         path, whole = self._top + name, None
         there = None if parent.is_new else _replaceable(path)
@@ -205,6 +221,7 @@ class _Receiver:
         return (index, whole, part.size, part.digest.hexdigest()) if part else (index, whole, 0, None)
 
     def _miss(self, name: str, error: OSError) -> None:
+        """Record that a name could not be written. A full disk ends the whole copy."""
         if error.errno in OUT_OF_SPACE:
             raise GpuhopError(
                 f"{self._top}{name}: {error.strerror}. Free some space; the same command then goes on from here"
@@ -213,7 +230,7 @@ class _Receiver:
 
 
 def _sweep(folder: _Folder, path: str, heir: Optional[Part]) -> Optional[Part]:
-    """Remove the parts that earlier copies left of a file, but for one that `heir` can go on with."""
+    """Remove the parts that earlier copies left of a file. If the given part can take one over, return that part."""
     taken = None
     for left in folder.parts.pop(partial_file.key(os.path.basename(path)), []) if folder.parts else []:
         if heir and not taken and heir.take_over(left):
@@ -225,7 +242,7 @@ def _sweep(folder: _Folder, path: str, heir: Optional[Part]) -> Optional[Part]:
 
 
 def _replaceable(path: str) -> Optional[os.stat_result]:
-    """The file or the link that is there, if any."""
+    """Return the status of the file or link at the path, if any. Raise OSError if something else is there."""
     try:
         info = os.lstat(path)
     except FileNotFoundError:

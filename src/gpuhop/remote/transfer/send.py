@@ -1,4 +1,4 @@
-"""The source's end of a copy. `copying.py` has the messages."""
+"""This is the source's end of a copy. `protocol.py` has the messages."""
 
 import hashlib
 import itertools
@@ -18,7 +18,7 @@ Miss = Callable[[str, str], None]  # Takes a name, and why it is left out.
 
 @wire.endpoint
 def send(reader: IO[bytes], writer: IO[bytes], path: str, expands: bool, measures: bool) -> None:
-    """Says what the source is, and goes on once the client has answered. `measures` adds it up first."""
+    """Describe the source, and send it once the client has answered. With `measures`, send its total size first."""
     path = login.expand(path) if expands else path
     top = os.path.realpath(path)
     if not os.path.exists(top):
@@ -40,7 +40,7 @@ def send(reader: IO[bytes], writer: IO[bytes], path: str, expands: bool, measure
             _send_or_drop(outbox, top, offer[want[0]], want)
         outbox.flush()
     wire.write(writer, protocol.End())
-    wire.read(reader)  # Some carriers drop the last output of a program that has ended.
+    wire.read(reader)  # Some transports drop the last output of a program that has ended.
 
 
 def _size(entries: Iterator[Entry]) -> int:
@@ -48,7 +48,7 @@ def _size(entries: Iterator[Entry]) -> int:
 
 
 def _walk(top: str, miss: Miss) -> Iterator[Entry]:
-    """Holds no folder's whole list."""
+    """Yield the entries under `top`, depth first, without holding any folder's whole list in memory."""
     stack: List[Tuple[Optional[Entry], Iterator[str]]] = [(None, iter([""]))]
     while stack:
         end, names = stack[-1]
@@ -79,6 +79,8 @@ def _names(folder: str, listing: Iterator["os.DirEntry[str]"]) -> Iterator[str]:
 
 
 class _Outbox:
+    """An outbox gathers pieces of files into messages of about `CHUNK_BYTES`."""
+
     def __init__(self, writer: IO[bytes]) -> None:
         self.done = 0  # Bytes that were sent, or need not be.
         self._writer = writer
@@ -103,6 +105,7 @@ class _Outbox:
 
 
 def _send_or_drop(outbox: _Outbox, top: str, entry: Entry, want: Want) -> None:
+    """Send a file or, if it is unreadable or changes meanwhile, tell the receiver to drop it."""
     try:
         fd = os.open(top + entry[1], os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
@@ -118,7 +121,7 @@ def _send_or_drop(outbox: _Outbox, top: str, entry: Entry, want: Want) -> None:
 
 
 def _send_file(outbox: _Outbox, fd: int, want: Want) -> bool:
-    """False if it changed meanwhile."""
+    """Send what the receiver lacks of a file. Return False if the file changed meanwhile."""
     index, whole_checksum, offset, part_checksum = want
     before = os.fstat(fd)
     size, time = before.st_size, before.st_mtime_ns

@@ -1,1 +1,1 @@
-"""`--profile`, inside a Python that has imported PyTorch."""
+"""This package implements `--profile` inside a Python that has imported PyTorch."""

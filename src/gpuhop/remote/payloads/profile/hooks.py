@@ -1,4 +1,4 @@
-"""Tie the director into PyTorch, so that nothing that goes wrong reaches the script."""
+"""These hooks connect the profile schedule to PyTorch, and keep any error of the profiling away from the script."""
 
 import atexit
 import contextlib
@@ -23,12 +23,13 @@ _HEAD_START_SECONDS = 1.0
 
 
 def attach() -> None:
+    """Install the hooks, if this task is profiled."""
     if profiles.VARIABLE in os.environ:
         _Hooks().install()
 
 
 class _LastAct:
-    """Kept in a thread's own storage, it runs on that thread as it ends."""
+    """This object calls a function when it is freed. In thread-local storage, it does so as that thread ends."""
 
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
@@ -38,6 +39,8 @@ class _LastAct:
 
 
 class _Hooks:
+    """The hooks pass optimiser steps, timer ticks, forks and exits on to this process's `Schedule`."""
+
     def __init__(self) -> None:
         asked = json.loads(os.environ[profiles.VARIABLE])
         folder = f"{os.environ['GPUHOP_OUT']}/{profiles.FOLDER}"
@@ -62,6 +65,7 @@ class _Hooks:
             threading.Thread(target=self._keep_time, name="gpuhop-profile", daemon=True).start()
 
     def _safely(self, action: Callable[..., None], *args: Any) -> None:
+        """Run an action under the lock, and never reentrantly. If it raises, report that and stop profiling."""
         if os.getpid() != self._pid:  # Just forked, and the lock may belong to a thread that is gone.
             return
         with self._lock:
@@ -79,7 +83,11 @@ class _Hooks:
                 self._is_inside = False
 
     def _count_steps(self) -> None:
-        """PyTorch's own hooks run inside the range that it records for the optimiser, where no step can end."""
+        """Wrap the `step` of every optimiser and gradient scaler, so that steps are counted.
+
+        PyTorch's own hooks will not do: they run inside the range that it records for the optimiser, where no step can
+        end.
+        """
         optimizer = torch.optim.Optimizer
         add_range = optimizer.profile_hook_step
 
@@ -98,7 +106,7 @@ class _Hooks:
         scaler.step = self._counting(scaler.step, 1, breaks_graph=True)
 
     def _counting(self, step: Any, position: int, breaks_graph: bool) -> Any:
-        """`position` is the optimiser's among the arguments."""
+        """Return `step` wrapped to count its calls. `position` is the optimiser's index among the arguments."""
 
         @functools.wraps(step)
         def step_and_count(*args: Any, **named: Any) -> Any:
@@ -117,6 +125,7 @@ class _Hooks:
             self._safely(self._count, id(optimiser))
 
     def _count(self, optimiser: int) -> None:
+        """Report a step to the schedule, unless it is nested in another or the profiler is unsafe to use here."""
         frame = sys._getframe()
         depth = sum(each.f_code.co_name == "step_and_count" for each in process.stack(frame))
         if depth <= 1 and not process.is_delicate(frame):
@@ -124,10 +133,13 @@ class _Hooks:
             self._mind_thread()
 
     def _mind_thread(self) -> None:
+        """Have the schedule told when this thread ends, unless it is the main thread."""
         if threading.current_thread() is not threading.main_thread() and not vars(self._of_thread):
             self._of_thread.last_act = _LastAct(lambda: self._safely(self._schedule.thread_ends))
 
     def _give_way_to_other_profilers(self) -> None:
+        """Wrap the functions that start a PyTorch profiler, so that ours stops when the script starts its own."""
+
         def giving_way(start: Any) -> Any:
             def give_way_and_start(*args: Any, **named: Any) -> Any:
                 self._safely(self._schedule.give_way)
@@ -145,7 +157,10 @@ class _Hooks:
                 setattr(owner, name, giving_way(getattr(owner, name)))
 
     def _keep_time(self) -> None:
-        """A profiler sees the operators of the thread that started it, so this one only prompts others."""
+        """Run the timer thread, which prompts another thread whenever the schedule's alarm is due.
+
+        It cannot record by itself, since a profiler sees only the operators of the thread that started it.
+        """
         schedule, main, on_forward = self._schedule, threading.main_thread(), None
         with contextlib.suppress(Exception):
             while schedule.alarm_at and not schedule.is_done and signal.getsignal(_SIGNAL) == self._on_signal:
@@ -179,12 +194,16 @@ class _Hooks:
                 dynamo.set_eval_frame(former)
 
     def _ring(self, frame: Optional[FrameType]) -> None:
+        """Fire the schedule's alarm, if it is due and the interrupted frame is a safe place for that."""
         if self._is_due() and not process.is_delicate(frame) and not process.is_importing(frame):
             self._schedule.alarm()
             self._mind_thread()
 
     def _forked(self) -> None:
-        """A child may train, and is then recorded by its steps. It never carries on its parent's recording."""
+        """Give a forked child a schedule of its own.
+
+        A child may train, and is then recorded by its steps. It never continues its parent's recording.
+        """
         parent, self._schedule = self._schedule, self._direct()
         self._pid, self._lock, self._is_inside = os.getpid(), threading.RLock(), False
         self._schedule.alarm_at = None

@@ -1,4 +1,4 @@
-"""What this process is, and what it is in the middle of."""
+"""These functions tell what role this process has, and what it is doing at the moment."""
 
 import os
 import re
@@ -14,31 +14,32 @@ _DELICATE = re.compile(r"/torch/(autograd/|profiler/|jit/_trace|_dynamo/convert_
 
 
 def stack(frame: Optional[FrameType]) -> Iterator[FrameType]:
+    """Yield the frame and its callers, innermost first."""
     while frame:
         yield frame
         frame = frame.f_back
 
 
 def is_delicate(frame: Optional[FrameType]) -> bool:
-    """Whether starting or stopping a profiler here could do harm."""
+    """Tell whether starting or stopping a profiler in this frame could do harm."""
     if any(_DELICATE.search(each.f_code.co_filename) for each in stack(frame)):
         return True
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def is_importing(frame: Optional[FrameType]) -> bool:
-    """The profiler imports parts of PyTorch, and must not find them half made."""
+    """Tell whether an import is under way. The profiler imports parts of PyTorch, and must not find them half made."""
     return any("importlib._bootstrap" in each.f_code.co_filename for each in stack(frame))
 
 
 def compilations() -> int:
-    """A number that changes whenever torch.compile does some work."""
+    """Return a number that changes whenever torch.compile does some work."""
     timings = getattr(sys.modules.get("torch._dynamo.utils"), "compilation_time_metrics", {})
     return sum(map(len, list(timings.values())))
 
 
 def is_helper() -> bool:
-    """A launcher, a compiler's worker, or a child that is no rank, such as a data loader's."""
+    """Tell whether this is a launcher, a compiler's worker, or a child that is not a rank, such as a data loader."""
     processes = sys.modules.get("multiprocessing")
     is_child = processes is not None and processes.current_process()._parent_pid is not None
     is_child = is_child or "--multiprocessing-fork" in getattr(sys, "orig_argv", sys.argv)  # Even as it starts.
@@ -51,6 +52,7 @@ def script() -> str:
 
 
 def rank() -> int:
+    """Return this process's distributed rank, from PyTorch or else from the environment. The default is 0."""
     if _is_distributed():
         return int(torch.distributed.get_rank())
     typed = os.environ.get("RANK") or os.environ.get("PET_NODE_RANK", "")

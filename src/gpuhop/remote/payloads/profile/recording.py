@@ -1,4 +1,4 @@
-"""One session of PyTorch's profiler, and its file. It must begin and end on one thread."""
+"""This module runs PyTorch's profiler and writes its trace file."""
 
 import gzip
 import io
@@ -16,6 +16,8 @@ _WORK = (b'"cpu_op"', b'"kernel"')
 
 
 class Recording:
+    """A recording is one session of PyTorch's profiler. It must begin and end on the same thread."""
+
     def __init__(self, with_stacks: bool, is_by_steps: bool) -> None:
         self.is_by_steps = is_by_steps
         self.thread = threading.get_ident()
@@ -55,7 +57,10 @@ class Recording:
         self._profiler.stop_trace()
 
     def save(self, folder: str) -> Optional[str]:
-        """The file's name, or None if PyTorch did nothing. FileExistsError if one as good is there."""
+        """Write the trace and return its file name, or None if PyTorch did no work.
+
+        Raise FileExistsError if this attempt has already saved a trace that is as good.
+        """
         name = profiles.FILE.format(self.rank)
         # A task may run several scripts. The first trace stays, but one of steps replaces one of time.
         # The name inside the gzip header says which this is.
@@ -71,6 +76,7 @@ class Recording:
         return name
 
     def _export(self, inner_name: str) -> Optional[bytes]:
+        """Return the trace in gzip form, or None if it holds no operator or kernel."""
         packed, has_work = io.BytesIO(), False
         with tempfile.TemporaryDirectory(prefix="gpuhop-trace-") as scratch:
             self._profiler.export_chrome_trace(f"{scratch}/trace.json")

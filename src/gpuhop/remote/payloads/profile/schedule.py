@@ -20,6 +20,8 @@ _MOST_EMPTY_WINDOWS = 8
 
 
 class Schedule:
+    """A schedule starts, stops and saves the recording of one process, as the hooks report events to it."""
+
     def __init__(self, window: Sequence[Any], with_stacks: bool, folder: str) -> None:
         self._unit = window[0] if window else None
         steps: Sequence[int] = window[1:] if self._unit == "steps" else _STEPS
@@ -40,11 +42,12 @@ class Schedule:
         self.empty_windows = 0
 
     def expect_steps(self) -> None:
-        """There is an optimiser, so the clock is only for the case that its steps cannot be seen."""
+        """Postpone the alarm, since an optimiser exists. The clock now matters only if its steps cannot be seen."""
         if self._unit is None and self.alarm_at and not self.recording:
             self.alarm_at = time.monotonic() + _PATIENCE_WITH_AN_OPTIMISER
 
     def stepped(self, optimiser: int) -> None:
+        """Handle a step of the optimiser with that `id`."""
         if (self.recording and self.recording.thread != threading.get_ident()) or not self._ends_a_step(optimiser):
             return
         self._steps += 1
@@ -56,7 +59,7 @@ class Schedule:
             self.recording.begin_step(self._steps + 1)
 
     def alarm(self) -> None:
-        """At `alarm_at`, on a thread that may be doing the work."""
+        """Start or end a recording by the clock. This is called at `alarm_at`, on a thread that may do the work."""
         if self.recording and self.recording.thread != threading.get_ident():
             return
         length = self._to - self._from
@@ -79,15 +82,16 @@ class Schedule:
             self.alarm_at = time.monotonic() + length * 2**self.empty_windows if has_tries else None
 
     def give_way(self) -> None:
-        """PyTorch allows one profiler at a time."""
+        """Stop profiling, since the script is starting a profiler and PyTorch allows only one at a time."""
         self._cut_short("the script started a profiler of its own")
 
     def thread_ends(self) -> None:
-        """A profiler that outlives its thread crashes the process at exit."""
+        """Stop a recording of this thread. A profiler that outlives its thread crashes the process at exit."""
         if self.recording and self.recording.thread == threading.get_ident():
             self._cut_short("its thread ended")
 
     def exit(self) -> None:
+        """Save what has been recorded as the script exits, or say why nothing was."""
         script = os.path.basename(process.script())
         if self.recording or not (process.is_helper() or files.list_folder(self._folder)):
             self._cut_short(f"{script} ended", f"{script} {self._why_too_early()}")
@@ -98,7 +102,7 @@ class Schedule:
             recording.end()
 
     def _ends_a_step(self, optimiser: int) -> bool:
-        """Of several optimisers the first one counts, until another steps twice without it."""
+        """Tell whether this optimiser's step counts. Of several the first does, until another steps twice without it."""
         if self._leader not in (None, optimiser) and optimiser not in self._followers:
             self._followers.add(optimiser)
             return False
@@ -106,6 +110,7 @@ class Schedule:
         return True
 
     def _follow_steps(self) -> None:
+        """Prepare, begin or save the recording by the step count. Compilation postpones the window."""
         self.alarm_at = None
         if self._has_compiled() and self._delay < _MOST_STEPS_OF_DELAY and self._restarts < _MOST_RESTARTS:
             delay = self._steps + _STEPS_AFTER_COMPILING + 1 - self._first
@@ -130,7 +135,7 @@ class Schedule:
             self._save(self._recorded_steps() + remark * bool(self._delay and self._compilations))
 
     def _has_compiled(self) -> bool:
-        """Since it was last asked."""
+        """Tell whether torch.compile has done any work since the last call."""
         before, self._compilations = self._compilations, process.compilations()
         return before != self._compilations
 
@@ -140,6 +145,7 @@ class Schedule:
         return f"step {first}" if first == self._steps else f"steps {first} to {self._steps}"
 
     def _cut_short(self, event: str, why_nothing: Optional[str] = None) -> None:
+        """Stop profiling because of `event`, and save the recording if it holds anything useful."""
         self.is_done, recording = True, self.recording
         if recording and recording.thread != threading.get_ident():
             why_nothing = f"{event} while another thread was being recorded"
@@ -151,6 +157,7 @@ class Schedule:
         say(f"recorded nothing: {why_nothing or event}")
 
     def _why_too_early(self) -> str:
+        """Return why nothing was recorded and what to try, as a sentence that follows the script's name."""
         if self._steps and self._unit != "seconds":
             text = f"ended after {formatting.count(self._steps, 'step')}, and the window began at step "
             text += f"{self._first + self._delay}" + ", after compilation" * bool(self._delay and self._compilations)
@@ -168,7 +175,7 @@ class Schedule:
         return formatting.duration(time.monotonic() - self._began)
 
     def _save(self, what: str, remark: str = "") -> bool:
-        """Whether there was anything to save."""
+        """End and save the recording, and tell whether there was anything to save."""
         recording, self.recording = self.recording, None
         assert recording
         recording.end()
@@ -183,6 +190,6 @@ class Schedule:
 
 
 def say(text: str) -> None:
-    """Past `sys.stderr`, which the script may have replaced, or be writing to."""
+    """Print a message to descriptor 2. The script may have replaced `sys.stderr`, or be writing to it."""
     with contextlib.suppress(OSError):
         os.write(2, os.fsencode(f"gpuhop: --profile {text}\n"))

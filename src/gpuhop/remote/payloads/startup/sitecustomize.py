@@ -11,6 +11,8 @@ _FOLDER = os.path.dirname(__file__)
 
 
 class _TorchFinder:
+    """This import finder installs the profiling hooks as soon as `torch` has been imported."""
+
     def __init__(self) -> None:
         self._is_looking = False
 
@@ -40,7 +42,7 @@ class _TorchFinder:
 
 def _attach() -> None:
     try:
-        # As in formats/payloads.py, which cannot be imported before this is done.
+        # As in jobdir/payloads.py, which cannot be imported before this is done.
         package = sys.modules.setdefault("_gpuhop", type(sys)("_gpuhop"))
         package.__path__ = [os.path.dirname(os.path.dirname(_FOLDER))]
         __import__("_gpuhop.payloads.profile.hooks", fromlist=["attach"]).attach()
@@ -49,13 +51,13 @@ def _attach() -> None:
 
 
 def _step_aside() -> None:
-    """Leave the script the path, and the `sitecustomize`, that it would have had."""
+    """Restore the path, and import the `sitecustomize`, that the script would have had without this one."""
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != os.path.abspath(_FOLDER)]
     sys.path_importer_cache.pop(_FOLDER, None)
     own = sys.modules.pop(__name__)
     try:
         __import__(__name__)
-    finally:  # `site` takes it calmly if there is none.
+    finally:  # `site` ignores the ImportError if there is none.
         sys.modules.setdefault(__name__, own)
 
 

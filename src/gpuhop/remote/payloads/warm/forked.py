@@ -1,4 +1,4 @@
-"""Make a fork into what `python ...` would have been, from its start to its exit."""
+"""These functions make a forked process behave as `python ...` would have, from its start to its exit."""
 
 import atexit
 import contextlib
@@ -27,6 +27,7 @@ _THREAD_SETTERS = [
 
 
 def first_folder(mode: str, target: str, cwd: str) -> str:
+    """Return the folder that Python would put first on `sys.path` for this script, `-m` module or `-c` code."""
     return {"-c": "", "-m": os.path.realpath(cwd)}.get(
         mode, os.path.dirname(os.path.realpath(os.path.join(cwd, target)))
     )
@@ -35,7 +36,7 @@ def first_folder(mode: str, target: str, cwd: str) -> str:
 def run(
     request: ForkRequest, fds: List[int], adds_folder: bool, learner: Learner, report: Callable[[Set[str]], None]
 ) -> None:
-    """It never returns. `fds` are the log, and what the task is to inherit."""
+    """Run the task in this fork, and exit with its code. `fds` are the log, and then what the task is to inherit."""
     code = 1
     try:
         inherited = set(sys.modules)
@@ -55,6 +56,7 @@ def run(
 
 
 def _move_in(request: ForkRequest, fds: List[int]) -> None:
+    """Give this process the task's output, variables, cores, working folder and redirections."""
     os.dup2(fds[0], 1)
     os.dup2(fds[0], 2)
     os.close(fds[0])
@@ -81,7 +83,7 @@ def _move_in(request: ForkRequest, fds: List[int]) -> None:
 
 
 def _set_threads(count: int) -> None:
-    """Those libraries have already read the variable."""
+    """Set the thread count of the loaded math libraries, which have already read OMP_NUM_THREADS."""
     with contextlib.suppress(ImportError, OSError), open("/proc/self/maps") as maps:
         import ctypes
 
@@ -93,6 +95,7 @@ def _set_threads(count: int) -> None:
 
 
 def _be_a_new_process() -> None:
+    """Reset the state of `multiprocessing` and `weakref` that a new process would not have inherited."""
     modules = sys.modules
     if "multiprocessing.process" in modules:
         modules["multiprocessing.process"].ORIGINAL_DIR = os.getcwd()  # type: ignore[attr-defined]
@@ -103,6 +106,7 @@ def _be_a_new_process() -> None:
 
 
 def _run_main(request: ForkRequest) -> int:
+    """Run the script, module or code as `__main__`. Return its exit code, or minus the signal to die of."""
     mode, (target, *rest), main = request.mode, request.arguments, _new_main()
     sys.argv[:] = [target if mode == "script" else mode, *rest]
     if hasattr(sys, "orig_argv"):
@@ -133,7 +137,10 @@ def _run_main(request: ForkRequest) -> int:
 
 
 def _new_main() -> Json:
-    """The server's own is in use until the end, and so would never let go of the task's objects."""
+    """Replace `__main__` with a copy, and return its namespace.
+
+    The server's own is in use until the end, and so would never release the task's objects.
+    """
     main = type(sys)("__main__")
     vars(main).update(vars(sys.modules["__main__"]))
     sys.modules.update({name: main for name in ("__main__", "__mp_main__") if name in sys.modules})
@@ -141,6 +148,7 @@ def _new_main() -> Json:
 
 
 def _exit_code(code: object) -> int:
+    """Return the exit code for the argument of `sys.exit`. As in Python, a message is printed and gives 1."""
     if code is None or isinstance(code, int):
         return (code or 0) & 0xFF
     print(code, file=sys.stderr)
@@ -148,7 +156,10 @@ def _exit_code(code: object) -> int:
 
 
 def _shut_down(inherited: Set[str], code: int) -> int:
-    """What Python does at exit, but only to the task's own objects. Taking PyTorch apart costs half a second."""
+    """Do what Python does at exit, and return the final exit code.
+
+    Only the task's own objects are finalised, since tearing down PyTorch costs half a second.
+    """
     with contextlib.suppress(KeyError):
         sys.modules["threading"]._shutdown()
     atexit._run_exitfuncs()
@@ -189,19 +200,20 @@ def _finalize_objects(new: List[str]) -> None:
 
 
 def _open_files() -> List[Any]:
-    """The server's objects are frozen, and not among these."""
+    """Return the task's file objects. The server's objects are frozen, so the collector does not list them."""
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if io.IOBase.__base__ in kind.__mro__}
     return [each for each in objects if type(each) in kinds]
 
 
 def _depth(file: object) -> int:
-    """Text goes to a compressor, that to a buffer, and that to the disk."""
+    """Return a sort key that closes outer layers first: text, then a compressor, then a buffer, then the raw file."""
     layers: Any = (io.TextIOWrapper, (io.BufferedWriter, io.BufferedRandom), io.FileIO)
     return next((2 * depth for depth, layer in enumerate(layers) if isinstance(file, layer)), 1)
 
 
 def _flush(*streams: Any) -> bool:
+    """Flush the streams that are open, and tell whether all of that worked."""
     is_flushed = True
     for stream in filter(None, streams):
         try:

@@ -1,4 +1,4 @@
-"""Import the tasks' libraries once, and fork each task. `runner/warm/forks.py` describes the other end."""
+"""Import the tasks' libraries once, and fork each task. `runner/agent/warm.py` describes the other end."""
 
 import array
 import atexit
@@ -29,6 +29,8 @@ def main() -> None:
 
 
 class _Server:
+    """The server reads each `ForkRequest`, imports what its script needs, and forks the task."""
+
     def __init__(self) -> None:
         self._adds_folder = sys.path[:1] == [""]
         del sys.path[: self._adds_folder]
@@ -50,7 +52,7 @@ class _Server:
             script = self._make_ready(request, line) if request else None
             if request and script and not os.fork():
                 control.close()
-                if os.fork():  # The task is now an orphan, whom the agent adopts. So it outlives this server.
+                if os.fork():  # The task is now an orphan, which the agent adopts. So it outlives this server.
                     os._exit(0)
                 self._become_task(request, script, line)
             line.close()
@@ -58,6 +60,7 @@ class _Server:
         os._exit(0)
 
     def _become_task(self, request: ForkRequest, script: Script, line: socket.socket) -> None:
+        """Send the agent this fork's PID, wait for the task's descriptors, and run the task. This never returns."""
         os.setpgid(0, 0)
         pid = os.getpid()
         _tell(line, Forked(pid))
@@ -81,7 +84,7 @@ class _Server:
         try:
             folder = forked.first_folder(request.mode, request.arguments[0], request.cwd) or request.cwd
             script = self._read(request, folder)
-            if script.libraries != request.libraries:  # This task must not feel another script's imports.
+            if script.libraries != request.libraries:  # Another script's imports must not affect this task.
                 _tell(line, OtherLibraries(script.libraries))
                 return None
             self._prepare(request, script, folder)
@@ -98,6 +101,7 @@ class _Server:
         return script
 
     def _prepare(self, request: ForkRequest, script: Script, folder: str) -> None:
+        """Import the script's libraries, and raise Unfit if a fork would differ from a fresh Python."""
         libraries = self._libraries
         gc.disable()  # It would go over the growing heap again and again.
         try:
@@ -114,6 +118,7 @@ class _Server:
         sys.stderr.flush()
 
     def _import_first(self, request: ForkRequest, script: Script, folder: str) -> None:
+        """Import the modules that the script begins with, and those of `--preload`."""
         for name in itertools.takewhile(lambda name: name.partition(".")[0] not in request.left_to_tasks, script.first):
             self._libraries.load(name)
         if request.preload:
@@ -125,6 +130,7 @@ class _Server:
         self._finish_imports("")
 
     def _import_lazy_parts(self, request: ForkRequest, script: Script) -> None:
+        """Import the parts of libraries that earlier tasks were seen to import on first use."""
         lessons = list(request.learned)
         # An optimiser imports this at its first use, and it takes as long as PyTorch itself.
         if (
@@ -141,6 +147,7 @@ class _Server:
         self._finish_imports(lessons[-1][0] if lessons else "")
 
     def _finish_imports(self, last: str) -> None:
+        """Check that a fork still works, and freeze the new objects. `last` is the module to blame if it does not."""
         self._libraries.check_forkable(last)
         self._libraries.judge_generators()
         if len(sys.modules) != len(self._loaded):
@@ -149,6 +156,7 @@ class _Server:
                 gc.freeze()  # So that no task's collection goes over these, and copies their pages.
 
     def _read(self, request: ForkRequest, folder: str) -> Script:
+        """Return the analysis of the request's script, which is cached until the script changes."""
         mode, target = request.mode, request.arguments[0]
         path = os.path.join(request.cwd, target)
         if mode == "script" and (not os.path.isfile(path) or path.endswith((".pyc", ".pyz", ".zip"))):
@@ -169,7 +177,7 @@ def _tell(line: socket.socket, message: object) -> None:
 
 
 def _receive_fds(connection: socket.socket) -> List[int]:
-    """Empty once the other side has gone."""
+    """Return the next descriptors that arrive, or an empty list once the other end has closed."""
     fds = array.array("i")
     with contextlib.suppress(OSError):
         for _, _, data in connection.recvmsg(1, socket.CMSG_SPACE(_MOST_FDS * fds.itemsize))[1]:

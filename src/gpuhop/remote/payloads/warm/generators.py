@@ -22,9 +22,11 @@ _SMALLEST_RANDOM_TORCH_SEED = 1 << 32
 
 
 class Generators:
+    """This class tracks the server's random generators, and which of them the imports left unseeded."""
+
     def __init__(self) -> None:
         self._known: Dict[int, Any] = {}  # By id.
-        self._states: Dict[int, str] = {}  # As they were when they were last judged.
+        self._states: Dict[int, str] = {}  # As they were at the last call of `judge`.
         self._unseeded: Set[int] = set()
         self._seeded_from_nothing: Dict[int, Any] = {}
         self._entropy: Set[int] = set()
@@ -33,7 +35,7 @@ class Generators:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Note where the imports in this block take their seeds from the system."""
+        """Record where the imports in this block take their seeds from the system."""
         module: Any = random
         seed, urandom = random.Random.seed, module._urandom
 
@@ -78,7 +80,7 @@ class Generators:
         return True
 
     def renew(self) -> None:
-        """Call this in each fork."""
+        """Reseed the unseeded generators. Call this in each fork."""
         for key in self._unseeded:
             _reseed(self._known[key])
         if self._seeded_global_state:  # Python itself seeds this one anew in a fork.
@@ -111,7 +113,7 @@ def main() -> None:
 
 
 def _states_in_another_process(modules: List[str]) -> Optional[List[str]]:
-    """None if that process fails."""
+    """Import the modules in a new Python and return its generators' states, or None if that fails."""
     import subprocess
 
     time.sleep(1 - time.time() % 1)  # A seed from the clock may count whole seconds.
@@ -146,6 +148,7 @@ def _global_torch() -> Any:
 
 
 def _state(generator: Any) -> str:
+    """Return a hash of the generator's state, or "" if that cannot be read."""
     try:
         if isinstance(generator, random.Random):
             state = generator.getstate()

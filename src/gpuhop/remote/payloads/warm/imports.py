@@ -25,6 +25,11 @@ _HANG_SECONDS = 10
 
 
 class Unfit(Exception):
+    """This exception says why a task cannot be forked from this server.
+
+    `module` is the import to blame. The last argument says that the server cannot be used any more.
+    """
+
     def __init__(self, why: str, module: str = "", is_spoilt: bool = False) -> None:
         super().__init__(why)
         self.module = module
@@ -36,6 +41,8 @@ class NotShareable(Unfit):
 
 
 class Libraries:
+    """This class imports libraries into the server, and checks that tasks can share them."""
+
     def __init__(self) -> None:
         # Python has imported these before it looks beside any script.
         self._at_start = set(itertools.takewhile(lambda name: name != PACKAGE, sys.modules))
@@ -43,10 +50,15 @@ class Libraries:
         self._tried: Set[str] = set()
         self._is_checked = True
         self._imported: List[str] = []
-        self._judged = 0  # How many of those the generators have been judged after.
+        self._judged = 0  # How many of those had been imported when the generators were last classified.
         self._generators: Optional[Generators] = None
 
     def load(self, name: str, must_be_at: Optional[str] = None, is_asked_for: bool = False) -> None:
+        """Import a module if it is a library, and raise Unfit if the import fails or cannot be shared.
+
+        With `must_be_at`, skip a module whose file is another. One that `--preload` asks for need not be a library, and
+        must exist.
+        """
         if name in sys.modules or name in self._tried:
             return
         parent = name.rpartition(".")[0]
@@ -77,7 +89,7 @@ class Libraries:
         self._is_checked = False
 
     def _import(self, name: str) -> str:
-        """Return what the import did that tasks cannot share, if anything.
+        """Import a module, and return what the import did that tasks cannot share, if anything.
 
         Python's own modules are not watched, since the modules that watch would make every fork slower.
         """
@@ -99,18 +111,22 @@ class Libraries:
         return self._generators
 
     def renew_generators(self) -> None:
-        """Call this in each fork."""
+        """Reseed the unseeded random generators. Call this in each fork."""
         if self._generators:
             self._generators.renew()
 
     def load_lazy_part(self, name: str, path: Optional[str]) -> None:
-        """A task imports it after it may have seeded its generators, so it must leave them alone."""
+        """Import a part of a library that tasks import on first use.
+
+        A task may have seeded its generators by then, so raise Unfit if the import changes one.
+        """
         count = len(self._imported)
         self.load(name, path)
         if len(self._imported) > count and self._generators and self._generators.have_changed():
             raise Unfit(f"importing {name} seeds a random generator, or draws from one", name, is_spoilt=True)
 
     def judge_generators(self) -> None:
+        """Find out which random generators the new imports left unseeded, and raise Unfit if that cannot be told."""
         if self._judged < len(self._imported) and "random" in sys.modules:
             self._judged = len(self._imported)
             if not self._tracked_generators().judge(self._imported):
@@ -118,7 +134,7 @@ class Libraries:
                 raise Unfit(why, self._imported[-1], is_spoilt=True)
 
     def check_forkable(self, last: str) -> None:
-        """Once a process has computed with OpenMP's threads, a fork of it hangs when it does."""
+        """Raise Unfit if PyTorch hangs in a trial fork, as it does once the parent has used OpenMP's threads."""
         if self._is_checked or "torch" not in sys.modules:
             return
         self._is_checked = True
@@ -133,7 +149,7 @@ class Libraries:
             raise Unfit("an import computes with OpenMP's threads, which a fork would lack", last, is_spoilt=True)
 
     def check_variables(self, changes: Mapping[str, Optional[str]]) -> None:
-        """`changes` are the task's variables, where they differ from the server's."""
+        """Raise Unfit if `changes`, the task's variables that differ from the server's, would change an import."""
         for name, value in sorted(changes.items()):
             if name in self._reads:
                 raise Unfit(f"their {name} would change the import of {self._reads[name]}", self._reads[name])
@@ -142,6 +158,7 @@ class Libraries:
                 raise Unfit(f"their {name}, which is read at start-up, differs from the first task's")
 
     def check_script(self, script: Script, learned: Set[str]) -> None:
+        """Raise Unfit if the script sets a variable that could change an import which was made ahead of it."""
         early = {name.partition(".")[0] for name in script.first}
         late = sorted(name for name in (script.named | learned) - early if is_installed(sys.modules.get(name)))
         for name in sorted(script.sets):
@@ -158,7 +175,7 @@ class Libraries:
                 raise Unfit(f"the script sets {what}, which could change the import of {module}", module)
 
     def check_folder(self, folder: str) -> None:
-        """A file beside the script outranks a library of the same name."""
+        """Raise Unfit if a module beside the script would shadow a library that is already imported."""
         for entry in os.listdir(folder):
             name = entry[:-3] if entry.endswith(".py") else entry
             is_taken = name in sys.modules and name not in self._at_start and name not in sys.builtin_module_names
@@ -168,6 +185,7 @@ class Libraries:
 
     @contextlib.contextmanager
     def _noting_reads(self, module: str) -> Iterator[None]:
+        """Record the environment variables that are read in this block as read by `module`."""
         kind: Any = type(os.environ)
         get, iterate = kind.__getitem__, kind.__iter__
         in_bulk: Set[str] = set()  # A copy of all variables tells nothing.
@@ -193,7 +211,7 @@ class Libraries:
 
 @contextlib.contextmanager
 def noting_writes() -> Iterator[Set[str]]:
-    """The variables that the task's own code sets, which a reading of it may have missed."""
+    """Collect the variables that the task's own code sets in this block, which reading its source may have missed."""
     kind: Any = type(os.environ)
     put, written = kind.__setitem__, set()
 
@@ -217,7 +235,10 @@ def _python_threads() -> int:
 
 
 def _has_touched_a_gpu() -> bool:
-    """PyTorch's own flag is not enough: `is_available()` starts the driver and does not set it."""
+    """Tell whether this process has initialised a GPU driver.
+
+    PyTorch's own flag is not enough: `is_available()` starts the driver and does not set it.
+    """
     with contextlib.suppress(KeyError, AttributeError):
         if sys.modules["torch.cuda"].is_initialized():
             return True

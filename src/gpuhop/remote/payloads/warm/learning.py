@@ -11,7 +11,7 @@ _MANY_MODULES = 50
 
 
 class Learner:
-    """A finder that finds nothing, and notes each import that the server could make for any of its tasks.
+    """A learner is an import finder that only records the imports which the server could make for any task.
 
     That is a part of a package which every task imports, if the package itself has asked for it.
     """
@@ -24,6 +24,7 @@ class Learner:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        """Record the imports that are made in this block."""
         sys.meta_path.insert(0, self)
         try:
             yield

@@ -12,15 +12,17 @@ _STANDARD = os.path.dirname(os.__file__) + "/"
 
 
 def is_library(name: str, path: Optional[str]) -> bool:
-    """Anything else is the user's own, and runs afresh in each task."""
+    """Tell whether a module is installed, standard or gpuhop's. Any other is the user's, and runs anew in each task."""
     return name.startswith(PACKAGE + ".") or bool(path and ("-packages/" in path or path.startswith(_STANDARD)))
 
 
 def is_installed(module: object) -> bool:
+    """Tell whether a module's file is under site-packages or dist-packages."""
     return "-packages/" in file_of(module)
 
 
 def is_standard(top: str) -> bool:
+    """Tell whether a top-level name belongs to the standard library."""
     path = origin(top)
     is_inside_python = top in (*sys.builtin_module_names, "__main__") or path == "frozen"
     return is_inside_python or (path.startswith(_STANDARD) and "-packages/" not in path)
@@ -37,7 +39,7 @@ def origin(top: str) -> str:
 
 
 def file_of(module: object) -> str:
-    """Return a module's file without waking a lazy module."""
+    """Return a module's file, or "" if it has none, without making a lazy module load."""
     try:
         path = object.__getattribute__(module, "__dict__").get("__file__")
     except AttributeError:

@@ -1,4 +1,4 @@
-"""Read a script and its own modules without running them: what may be imported ahead, and which variables they set."""
+"""This module reads a script without running it, to find what may be imported ahead and which variables it sets."""
 
 import ast
 import builtins
@@ -22,7 +22,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 class _Module:
-    """One file of the user's, and what the statements that have been read so far have defined in it."""
+    """A `_Module` is one of the user's files, with what the statements that have been read so far define in it."""
 
     def __init__(self, text: str, package: str) -> None:
         self.lines = text.split("\n")
@@ -32,12 +32,14 @@ class _Module:
 
 
 class Script:
+    """A `Script` holds what reading a script and the user's modules that it imports has found."""
+
     def __init__(self, mode: str, target: str, cwd: str, folders: List[str]) -> None:
-        """`folders` are those of Python's path that hold the user's own modules."""
+        """Analyse the script. `folders` are those of Python's path that hold the user's own modules."""
         # What every run of it imports before it uses a library, and so could not tell from an import made ahead.
         self.certain: List[str] = []
         self.first: List[str] = []  # Those of them before it does anything that could change an import.
-        self.named: Set[str] = set()  # The top of every module that it imports anywhere.
+        self.named: Set[str] = set()  # The top-level name of every module that it imports anywhere.
         self.sets: Set[str] = set()
         self.text = ""
         self._folders = folders
@@ -55,12 +57,12 @@ class Script:
         self.libraries = self._libraries()
 
     def _libraries(self) -> List[str]:
-        """The packages among `certain` that are not Python's own, in order."""
+        """Return the packages among `certain` that are not Python's own, in order."""
         installed = (name for name in self.certain if not modules.is_standard(name.partition(".")[0]))
         return list(dict.fromkeys(map(_package_of, installed)))
 
     def _follow_main_module(self, name: str) -> None:
-        """It runs afresh in each task even if it is installed, so its imports count like a script's."""
+        """Analyse the module of `-m`. It runs anew in each task even if installed, so it counts as a script."""
         candidates = [f"{name}.__main__".split("."), name.split(".")]
         for parts in candidates:
             path = self._own_file(parts) or _find(parts, sys.path)
@@ -74,6 +76,7 @@ class Script:
                 return
 
     def _follow(self, source: bytes, package: str, is_certain: bool, is_main: bool = False) -> None:
+        """Analyse one file. `is_certain` says whether every run of the script executes it."""
         try:
             tree = ast.parse(source)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -116,7 +119,7 @@ class Script:
                 self._pass_over(node, module)
 
     def _pass_over(self, node: ast.stmt, module: _Module) -> None:
-        """Note whether a statement ends the part of the script whose imports may be made ahead."""
+        """Record whether a statement ends the part of the script whose imports may be made ahead."""
         inner = list(ast.walk(node))
         last = max(getattr(each, "lineno", 0) for each in inner)
         has_calls = any(isinstance(each, ast.Call) for each in inner)
@@ -131,6 +134,7 @@ class Script:
             self._may_have_changed_imports = True
 
     def _import(self, name: str, is_certain: bool) -> None:
+        """Record an import of a library, or follow one of the user's own modules."""
         parts = name.split(".")
         for count in range(1, len(parts) + 1):
             path = self._own_file(parts[:count])
@@ -163,7 +167,7 @@ def _package_of(name: str) -> str:
 
 
 def _editable_folders(top: str) -> List[str]:
-    """An editable install may be found through a hook, and not through Python's path."""
+    """Return the folder of an editable install, which may be found through a hook and not through Python's path."""
     path = modules.origin(top)
     if not path.endswith(".py") or modules.is_library(top, path):
         return []
@@ -171,7 +175,7 @@ def _editable_folders(top: str) -> List[str]:
 
 
 def _imported(node: ast.AST, package: str) -> List[str]:
-    """What is imported from a module may be a module too."""
+    """Return the modules that a node may import. A name that is imported from a module may be one too."""
     if isinstance(node, ast.Import):
         return [alias.name for alias in node.names]
     if not isinstance(node, ast.ImportFrom):

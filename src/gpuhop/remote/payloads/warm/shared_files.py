@@ -18,7 +18,7 @@ _TORCH_TEMPLATES = "torch.distributed.nn.jit.instantiator"
 
 
 class Watch:
-    """Watches the import that is made within it."""
+    """This context manager records the temporary files and the exit handlers of the import that is made within it."""
 
     def __enter__(self) -> "Watch":
         self._made: List[str] = []
@@ -58,7 +58,10 @@ def _count_exit_handlers() -> int:
 
 
 def _exit_handlers_do_harm() -> bool:
-    """Run them in a fork that ends at the first thing that another task would notice. That needs Python 3.8."""
+    """Tell whether the exit handlers would remove files, or start or stop processes. That needs Python 3.8.
+
+    They are run in a fork, which exits just before the first thing that another task would notice.
+    """
     if not hasattr(sys, "addaudithook"):
         return False
     pid = os.fork()
@@ -71,6 +74,7 @@ def _exit_handlers_do_harm() -> bool:
 
 @contextlib.contextmanager
 def _trial() -> Iterator[None]:
+    """Run the block silently, with a time limit and under `_audit`, and then exit the process."""
     import signal
 
     try:
@@ -86,6 +90,7 @@ def _trial() -> Iterator[None]:
 
 
 def _audit(event: str, arguments: Tuple[Any, ...]) -> None:
+    """Exit before an action that would harm another task, and refuse connections and writes to files."""
     if event in _REMOVALS and os.path.lexists(arguments[0]):
         os._exit(_DOES_HARM)
     if event in _OTHER_HARM or (event == "os.kill" and arguments[1]):

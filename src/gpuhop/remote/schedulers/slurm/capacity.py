@@ -1,4 +1,4 @@
-"""Slurm's GPUs: which are free, who holds the others, and how many jobs wait."""
+"""These functions ask Slurm which GPUs are free, who holds the others, and how many jobs wait."""
 
 import re
 from typing import Dict, List, Optional, Sequence
@@ -43,6 +43,7 @@ def cluster_capacity() -> Capacity:
 
 
 def _rows(command: List[str], fields: Sequence[str]) -> List[List[str]]:
+    """Run sinfo or squeue for those fields, and return the cells of each row."""
     answer = commands.run([*command, "-h", "-O", ",".join(f"{field}:|" for field in fields)])
     if answer.code:
         raise GpuhopError(f"{command[0]} says: {answer.output}")
@@ -51,7 +52,7 @@ def _rows(command: List[str], fields: Sequence[str]) -> List[List[str]]:
 
 
 def parse_nodes(rows: List[List[str]]) -> Dict[str, Node]:
-    """A node has a row for each of its partitions."""
+    """Return the nodes in sinfo's rows, by name. A node has a row for each of its partitions."""
     served = {row[0] for row in rows if row[2] == "up"}
     nodes: Dict[str, Node] = {}
     for name, partition, _, cpus, gres, used, state in rows:
@@ -69,6 +70,7 @@ def parse_nodes(rows: List[List[str]]) -> Dict[str, Node]:
 
 
 def _gpus(gres: str, used: str) -> List[Gpus]:
+    """Return a node's GPUs by type, from its Gres and GresUsed. The free count is None where that is unclear."""
     totals, taken = _counts(gres, "gpu"), _counts(used, "gpu")
     if len(totals) == 1 and taken:
         taken = dict.fromkeys(totals, sum(taken.values()))
@@ -82,7 +84,7 @@ def _gpus(gres: str, used: str) -> List[Gpus]:
 
 
 def _counts(text: str, name: str) -> Dict[str, int]:
-    """By type, from such as `gpu:a100:4(S:0-1),gpu:(null):2(IDX:0,3),shard:8`."""
+    """Count a resource by type in a list such as `gpu:a100:4(S:0-1),gpu:(null):2(IDX:0,3),shard:8`."""
     counts: Dict[str, int] = {}
     for entry in re.sub(r"\([^)]*\)|:no_consume", "", text).split(","):
         match = re.fullmatch(name + r"(?::([^:]*))??(?::(\d+))?", entry)
@@ -93,7 +95,7 @@ def _counts(text: str, name: str) -> Dict[str, int]:
 
 
 def _read_queue(nodes: Dict[str, Node], counts_gpus: bool) -> int:
-    """Adds each node's holders. Returns how many jobs wait."""
+    """Add to each node the jobs that hold it, and return how many jobs wait."""
     waiting = 0
     fields = ("JobArrayID", "UserName", "StateCompact", "NodeList", *_TRES_FIELDS)
     for job, user, state, hosts, *tres in _rows(["squeue", "-a", "-r", "-t", "PD,R,CF,CG"], fields):
@@ -108,13 +110,13 @@ def _read_queue(nodes: Dict[str, Node], counts_gpus: bool) -> int:
 
 
 def _asked(tres: str) -> Optional[int]:
-    """GPUs, from `cpu=4,gres/gpu=2,gres/gpu:h100=2`, `gres:gpu:h100:2` or `gres/gpu`."""
+    """Return the number of GPUs in `cpu=4,gres/gpu=2,gres/gpu:h100=2`, `gres:gpu:h100:2` or `gres/gpu`, if any."""
     counts = _counts(re.sub(r"gres[:/]", "", tres).replace("=", ":"), "gpu")
     return counts.get("") or sum(counts.values()) or None
 
 
 def expand(hosts: str) -> List[str]:
-    """The names in such as `n[01-03,7],rack[1-2]-a`."""
+    """Return the names in a host list such as `n[01-03,7],rack[1-2]-a`."""
     names = []
     for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", hosts):
         match = re.search(r"\[([\d,-]+)\]", pattern)

@@ -10,7 +10,7 @@ from ...system.commands import Completed
 CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 
 _TIMEOUT_SECONDS = 120.0
-# What an enclosing job, or a taste in formats, would leak into ours.
+# What an enclosing job, or the user's own output formats, would leak into ours.
 _LEAKS = re.compile(
     r"SLURM(?!_CONF|_CLUSTERS$|_JWT$)|SRUN_|PMIX?_|SQUEUE_|SACCT_|SINFO_|SCANCEL_|GPUHOP_(JOB|TASK|START)$"
 )
@@ -25,6 +25,7 @@ def run(argv: Sequence[str]) -> Completed:
 
 
 def sbatch(script: str, *options: str) -> Completed:
+    """Run sbatch in the login shell's environment, with the script as its input."""
     # SBATCH_* variables outrank the script, so only those about which it is silent may stay.
     env = {
         name: value

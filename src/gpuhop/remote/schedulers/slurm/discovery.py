@@ -41,7 +41,10 @@ def parse_partitions(text: str) -> List[Partition]:
 
 
 def node_architectures(partition: Optional[str]) -> List[str]:
-    """Of the partition's nodes, or of those with GPUs if it has any. A login node may be of another kind."""
+    """Return the processor types of the partition's nodes, or of those with GPUs if it has any.
+
+    A login node may be of another type.
+    """
     marked = [name[:-1] for name in commands.run(["sinfo", "--noheader", "--format=%P"]).out.split() if name[-1] == "*"]
     wanted = set(partition.split(",") if partition else marked)
     answer = commands.run(["scontrol", "--oneliner", "show", "nodes"])

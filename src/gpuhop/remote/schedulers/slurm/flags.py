@@ -1,4 +1,4 @@
-"""Raw sbatch flags. One that clashes with ours is merged or refused, and never dropped."""
+"""These functions parse the user's raw sbatch flags. One that clashes with ours is merged or refused, never dropped."""
 
 import re
 import shlex
@@ -49,6 +49,7 @@ _JOINERS = {"gres": ",", "constraint": "&", "exclude": ","}
 
 
 def parse(arguments: Sequence[str]) -> Directives:
+    """Return raw flags as directives by long name. Refuse those that gpuhop must control, and conflicting repeats."""
     directives: Directives = {}
     for name, value in _pairs(arguments):
         if name in _REFUSED:
@@ -67,7 +68,7 @@ def asks_for_gpus(directives: Directives) -> bool:
 
 
 def gpus_per_node(directives: Directives, nodes: int) -> Optional[int]:
-    """None where the flags do not tell."""
+    """Return how many GPUs the flags ask for on each node, or None if they do not tell."""
     asked = [item for item in (directives.get("gres") or "").split(",") if _is_gpu(item)]
     asked += (directives.get("gpus-per-node") or (nodes == 1 and directives.get("gpus")) or "").split(",")
     counts = [item.rpartition(":")[2] for item in asked if item]
@@ -75,7 +76,10 @@ def gpus_per_node(directives: Directives, nodes: int) -> Optional[int]:
 
 
 def for_stage(directives: Directives, stage: str) -> Directives:
-    """Without what sizes the real job: a smoke stage has one GPU of the same type, and a prepare stage none."""
+    """Return the directives without those that size the real job.
+
+    A smoke stage keeps one GPU of the same type, and any other stage has none.
+    """
     sizing = [name for names in _RIVALS for name in names if name not in ("partition", "account", "qos", "time")]
     dropped = [*sizing, "exclusive", *(["time"] if stage == "smoke" else [*_GPU_FLAGS, "gres", "constraint"])]
     kept = {name: value for name, value in directives.items() if name not in dropped}
@@ -90,6 +94,7 @@ def _is_gpu(gres: str) -> bool:
 
 
 def merge(ours: Directives, theirs: Directives) -> Directives:
+    """Return our directives together with the user's, and refuse a flag that clashes with one of our options."""
     merged = dict(ours)
     for name, value in theirs.items():
         if name == "gres" and name in ours:
@@ -103,11 +108,13 @@ def merge(ours: Directives, theirs: Directives) -> Directives:
 
 
 def _join(name: str, first: Optional[str], second: Optional[str]) -> str:
+    """Combine two values of a flag that may be repeated."""
     parts = [part or "" for part in (first, second)]
     return _JOINERS[name].join(f"({part})" if "|" in part and part[0] not in "[(" else part for part in parts)
 
 
 def _pairs(arguments: Sequence[str]) -> List[Tuple[str, Optional[str]]]:
+    """Return the long name and the value of each flag."""
     pairs: List[Tuple[str, Optional[str]]] = []
     for word in (word for argument in arguments for word in _words(argument)):
         if word.startswith("--"):
@@ -123,7 +130,10 @@ def _pairs(arguments: Sequence[str]) -> List[Tuple[str, Optional[str]]]:
 
 
 def _words(argument: str) -> List[str]:
-    """`--comment=two words` is one flag, and `-C h100 --exclusive` is two."""
+    """Split an argument as a shell would, unless it is one flag with a value.
+
+    `--comment=two words` is one flag, and `-C h100 --exclusive` is two.
+    """
     if not argument.isprintable():
         raise GpuhopError(f"an sbatch flag cannot hold a line break or a control character: {argument!r}")
     if not argument.startswith("-") or (
@@ -137,6 +147,6 @@ def _words(argument: str) -> List[str]:
 
 
 def _spelled_out(name: str) -> str:
-    """sbatch takes any start of a name that is not ambiguous."""
+    """Return the full name of an abbreviated flag. sbatch takes any start of a name that is not ambiguous."""
     longer = [known for known in _KNOWN if known.startswith(name)]
     return longer[0] if len(longer) == 1 and name != "container" else name

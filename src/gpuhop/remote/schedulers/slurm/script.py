@@ -1,4 +1,4 @@
-"""The batch script. It asks for what the user asked for, and for the default GPU."""
+"""These functions write the batch script. It asks only for what the user asked for, and for the default GPU."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from .flags import Directives
 
 
 def request(job: Job, settings: Settings, config: Config) -> Tuple[Directives, Settings]:
-    """The directives for resources, and the settings as the runner is to see them."""
+    """Return the directives for resources, and the settings as the runner is to see them."""
     theirs = flags.parse([*config.get("sbatch_args", []), *settings.sbatch])
     theirs = flags.for_stage(theirs, settings.stage) if settings.stage else theirs
     if settings.stage in ("python", "prepare") and config.get("prepare_on"):
@@ -48,6 +48,7 @@ def request(job: Job, settings: Settings, config: Config) -> Tuple[Directives, S
 
 
 def render(directives: Directives, header: ScriptHeader) -> str:
+    """Return the text of the batch script."""
     if re.search(r"[\\\n\r]", header.folder):
         raise GpuhopError(f"Slurm cannot write a log under {header.folder!r}. Choose a `root` without backslashes")
     log = header.log.replace("%", "%%")
@@ -60,7 +61,10 @@ def render(directives: Directives, header: ScriptHeader) -> str:
 
 
 def _gpu_count(job: Job, settings: Settings, config: Config, theirs: Directives) -> Optional[int]:
-    """None leaves it to the partition, or to a raw flag, and then a sweep takes what it is given."""
+    """Return the number of GPUs on each node.
+
+    None leaves it to the partition, or to a raw flag, and then a sweep takes what it is given.
+    """
     if flags.asks_for_gpus(theirs):
         count = flags.gpus_per_node(theirs, settings.nodes or 1)
         if settings.gpu_type or settings.gpus == 0 or (settings.gpus and count and settings.gpus != count):
@@ -76,6 +80,7 @@ def _gpu_count(job: Job, settings: Settings, config: Config, theirs: Directives)
 
 
 def _gpus(count: Optional[int], settings: Settings, style: str) -> Directives:
+    """Return the directive that asks for GPUs, in the style of the target's `gpu_request`."""
     if style == "none" and settings.gpu_type:
         raise GpuhopError("on this target the partition chooses the type of GPU. Use --partition, and -g with a number")
     if not count or style == "none":
@@ -88,6 +93,7 @@ def _gpus(count: Optional[int], settings: Settings, style: str) -> Directives:
 
 
 def _memory(size: int, cpus: int, gpus: Optional[int], style: str) -> Directives:
+    """Return the directive that asks for `size` bytes on each node, in the style of the target's `mem_request`."""
     among = {"mem": 1, "mem-per-cpu": cpus, "mem-per-gpu": gpus}.get(style)
     if not among:
         why = "hands out whole nodes" if style == "none" else "asks for memory by the GPU, and the job has no -g"
@@ -97,7 +103,7 @@ def _memory(size: int, cpus: int, gpus: Optional[int], style: str) -> Directives
 
 
 def _quote(value: str) -> str:
-    """sbatch reads these lines itself, not through a shell."""
+    """Quote a value for an #SBATCH line, which sbatch reads itself, and not through a shell."""
     if re.fullmatch(r"[\w@%+=:,./&|*\[\]()-]+", value):
         return value
     return '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
