@@ -1,4 +1,4 @@
-"""What every backend does."""
+"""This module defines `Backend`, the interface of every kind of target, and the types that it returns."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ from .store import JobStore
 
 
 class Plan(NamedTuple):
-    """`--dry-run` prints this, and `submit` carries it out."""
+    """A `Plan` says how a job would be submitted. `--dry-run` prints it, and `submit` carries it out."""
 
     submission: Submission
     description: str
@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     container: str | None = None
     rate: float = 0.0  # Dollars an hour, for each shard.
     terms: Sequence[tuple[str, str]] = ()  # What to know before paying, under headings.
-    placement: Any = None  # The backend's own.
+    placement: Any = None  # Data that the backend's `plan` passes to its `submit`.
 
     def with_settings(self, **changes: Any) -> "Plan":
         settings = self.submission.settings._replace(**changes)
@@ -32,7 +32,7 @@ class Plan(NamedTuple):
 
 
 class HealthCheck(NamedTuple):
-    """A step of `target check`."""
+    """A `HealthCheck` is one step of `target check`."""
 
     name: str
     run: Callable[[], str]
@@ -41,13 +41,14 @@ class HealthCheck(NamedTuple):
 
 
 class Access(NamedTuple):
-    """The way to a target's files, with no job."""
+    """An `Access` opens a transport to a target's files, without a job."""
 
     enter: Callable[[], contextlib.AbstractContextManager[Transport]]
-    terms: Sequence[tuple[str, str]] = ()  # What entering costs, under headings.
+    terms: Sequence[tuple[str, str]] = ()  # What opening it costs, under headings.
 
     @classmethod
     def through(cls, transport: Transport) -> "Access":
+        """Return an access that uses an existing transport, at no cost."""
         return cls(lambda: contextlib.nullcontext(transport))
 
 
@@ -74,9 +75,9 @@ class Backend:
         raise NotImplementedError
 
     def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> None:
-        """Carry out the plan. Raise Unconfirmed if it is unknown whether the job was taken.
+        """Carry out the plan. Raise Unconfirmed if it is unknown whether the job was accepted.
 
-        It is safe to repeat with the same token. `force` confirms that a former start which cannot be asked is dead.
+        It is safe to repeat with the same token. `force` confirms that an earlier start that cannot be checked is dead.
         """
         raise NotImplementedError
 
@@ -96,18 +97,18 @@ class Backend:
         raise NotImplementedError
 
     def reconcile(self, records: Sequence[Record], is_polling: bool = False) -> list[Status]:
-        """Do for these jobs what only a client can, and return their status.
+        """Do the work on these jobs that only a client can do, and return their status.
 
-        That is to collect files, clean up and end what is left over. It may spend money.
+        That work is to collect files, clean up and end leftover machines. It may spend money.
         """
         return self.status(records, is_polling)
 
     def store(self, record: Record) -> JobStore:
-        """Return the way to a job's files."""
+        """Return the store that holds a job's files."""
         return JobStore(self.transport, record.folder)
 
     def health_checks(self) -> list[HealthCheck]:
-        """Return the steps of `target check` that are this backend's own."""
+        """Return the steps of `target check` that are specific to this backend."""
         return []
 
     def platform(self) -> Platform:
@@ -118,11 +119,14 @@ class Backend:
         return Platform(uid, gid, [machine])
 
     def can_adopt(self, job: Job) -> bool:
-        """Tell whether a job that was found under the root is one of this kind of target."""
+        """Tell whether a job that was found under the root belongs to this kind of target."""
         return job.target_kind == self.target.kind
 
     def pinned(self) -> Target:
-        """Return the target with what the environment decides spelled out, so that a later change loses no job."""
+        """Return the target with the values that come from the environment filled in.
+
+        A job's record keeps that target, so a later change of the environment does not lose the job.
+        """
         return self.target
 
     def storage_root(self) -> str:
@@ -134,14 +138,15 @@ class Backend:
         return self.transport.call(file_access.locate, typed, base)
 
     def access(self, path: str, is_written: bool) -> Access:
-        """Return the way to a path for `cp`, or refuse one that would not last. Start and rent nothing."""
+        """Return access to a path for `cp`, or refuse a path that is not persistent. Start and rent nothing."""
         return Access.through(self.transport)
 
     def end_leftovers(self, names: Sequence[str]) -> None:
-        """Of the machines that were rented under these names, end those that should no longer run."""
+        """End the machines that were rented under these names and should no longer run."""
 
 
 def transport_to(target: Target) -> Transport:
+    """Return an SSH transport if the target has a `host`, and otherwise a local one."""
     settings = target.settings
     root = settings.get("root", DEFAULT_ROOT)
     if "host" in settings:
@@ -155,6 +160,7 @@ def transport_to(target: Target) -> Transport:
 
 
 def sharing_advice(tasks_per_gpu: int, mps: bool) -> list[str]:
+    """Return a warning if several processes would share a GPU without MPS, and otherwise an empty list."""
     if tasks_per_gpu == 1 or mps:
         return []
     return [

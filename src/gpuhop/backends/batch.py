@@ -21,6 +21,8 @@ from .polling import PollSchedule
 
 
 class BatchBackend(Backend):
+    """A `BatchBackend` submits one scheduler job for each shard."""
+
     late_file_seconds = 10.0
 
     def __init__(self, target: Target) -> None:
@@ -92,6 +94,7 @@ class BatchBackend(Backend):
         return login._replace(architectures=nodes or login.architectures)
 
     def _header(self, folder: str, job: Job, number: int, shard: int) -> ScriptHeader:
+        """Return the name, log file and runner command for a shard's batch script."""
         runner = [self.transport.python(), "-I", "-S", f"{folder}/{paths.RUNNER}", folder, str(number), str(shard)]
         return ScriptHeader(
             name=paths.unique_name(job.id, number, shard),
@@ -128,6 +131,7 @@ def outcome_of(
 
 
 def _of_live(scheduler: Scheduler, shard: ShardState, native: NativeState) -> Outcome:
+    """Return the state of a shard that the scheduler has not finished with."""
     if native.phase is Phase.QUEUED:
         return Outcome("queued", f"requeued; {native.reason}" if shard.has_started else native.reason, native.cause)
     summary = shard.summary
@@ -139,6 +143,7 @@ def _of_live(scheduler: Scheduler, shard: ShardState, native: NativeState) -> Ou
 
 
 def _ending(scheduler: Scheduler, shard: ShardState, view: SchedulerView) -> state.Ending:
+    """Return what the scheduler, or its lines in the log, say about how a shard ended."""
     word = view.native.state if view.native else view.logged_state
     if word and shard.log_tail:
         without_runner = state.with_output("failed", "the runner did not start", shard.log_tail)

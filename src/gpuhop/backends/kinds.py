@@ -141,10 +141,10 @@ def all_settings() -> list[Setting]:
 
 
 def by_scheduler() -> dict[str, str]:
-    """Return the name of each kind that has a batch scheduler, by the scheduler's name."""
+    """Return the name of each kind that has a batch scheduler, keyed by the scheduler's name."""
     return {kind.scheduler: name for name, kind in KINDS.items() if kind.scheduler}
 
 
 def login_node(target: Target) -> Target:
-    """Return a target that runs jobs on another's login node itself."""
+    """Return a target that runs jobs directly on the given target's login node."""
     return target._replace(kind=PLAIN_MACHINE)

@@ -13,6 +13,8 @@ from .base import Backend, HealthCheck, Plan, sharing_advice
 
 
 class MachineBackend(Backend):
+    """A `MachineBackend` starts the runner directly on a local or SSH target."""
+
     def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
         settings = submission.settings
         fit = self.transport.call(machine.fit, settings, job.kind == "sweep", job.total, list(kinds.by_scheduler()))

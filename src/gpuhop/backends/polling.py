@@ -8,7 +8,7 @@ from ..remote.system.backoff import Backoff
 
 
 class PollSchedule:
-    """This says when a scheduler may be asked again: after 1 s at first, and at last after 60 s."""
+    """A `PollSchedule` says when a scheduler may be asked again. The pause grows from 1 s to 60 s."""
 
     def __init__(self) -> None:
         self._backoff = Backoff(1.0, 60.0)

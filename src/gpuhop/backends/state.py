@@ -34,7 +34,7 @@ class Ending(NamedTuple):
     """An ending is what a scheduler or a service knows about a shard that no longer runs."""
 
     without_runner: Outcome  # What holds if no runner started, and nothing else is known.
-    failure: Outcome | None = None  # Its own bad ending, such as a time limit.
+    failure: Outcome | None = None  # A failure that it reports itself, such as a time limit.
     remark: str = ""  # That failure, as it is mentioned beside a sweep whose tasks all succeeded.
     has_succeeded: bool = False
     output: str | None = None  # The last line that the job printed.
@@ -50,7 +50,7 @@ def of_plain_runner(shard: ShardState) -> Outcome:
 def of_ended(shard: ShardState, ending: Ending, is_run: bool) -> Outcome:
     """Return the state of a shard that a scheduler or a service has finished with.
 
-    Its failure outranks exit code 0, and its success never outranks a failure.
+    The scheduler's failure overrides exit code 0, but its success never overrides the runner's failure.
     """
     own = _as_outcome(shard.result) if shard.result else None
     if _is_cancelled(shard) and not (own and own.state in ("succeeded", "failed")):
@@ -131,12 +131,13 @@ def _as_outcome(summary: Summary) -> Outcome:
 
 
 def _is_cancelled(shard: ShardState) -> bool:
-    """A cancel changes nothing for a runner that had died with all its tasks done."""
+    """Tell whether a shard counts as cancelled. It does not if its runner had died after every task succeeded."""
     has_died = shard.has_started and not shard.result
     return shard.is_cancelled and not (has_died and shard.tasks.succeeded == shard.tasks.total)
 
 
 def _seconds(summaries: list[Summary], is_running: bool) -> float | None:
+    """Return how long the job has run, or None if it has not begun."""
     began = [summary.began for summary in summaries if summary.began]
     if not began:
         return None

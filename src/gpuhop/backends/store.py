@@ -23,7 +23,7 @@ class JobStore:
 
     @property
     def real_path(self) -> str:
-        """The folder's path as the job sees it."""
+        """This is the folder's path as the job sees it."""
         return self.path
 
     def call(
@@ -33,10 +33,11 @@ class JobStore:
         return self.transport.call(function, self.path, *args, **kwargs)
 
     def read(self, name: str, offset: int, limit: int = _CHUNK_BYTES) -> bytes:
-        """Empty for a file that is not there yet. A negative offset counts from the end."""
+        """Return up to `limit` bytes of a file, or b"" if it is missing. A negative offset counts from the end."""
         return self.transport.call(file_access.read, f"{self.path}/{name}", offset, limit) or b""
 
     def chunks(self, name: str, offset: int = 0) -> Iterator[bytes]:
+        """Yield a file's content from `offset` to its current end."""
         while data := self.read(name, offset):
             yield data
             offset += len(data)
@@ -44,6 +45,7 @@ class JobStore:
                 return
 
     def document(self, name: str) -> files.Json:
+        """Read and parse a JSON file of the job folder."""
         data = b"".join(self.chunks(name))
         if not data:
             raise GpuhopError(f"{self.path}/{name} is missing or empty")
@@ -53,7 +55,7 @@ class JobStore:
         return io.BufferedReader(_Reader(self, name), _CHUNK_BYTES)
 
     def gather(self, globs: list[str] | None) -> list[str]:
-        """Make the job's outputs readable under `path`, and return the names of those that could not be had."""
+        """Make the job's outputs readable under `path`, and return the names of those that are unavailable."""
         return []
 
     def live(self) -> "JobStore | None":
@@ -61,7 +63,7 @@ class JobStore:
         return self
 
     def port_forwarder(self, start: str) -> list[str] | None:
-        """Return a command that takes LOCAL:REMOTE, where a client can attach to that start only through a port."""
+        """Return a command that takes LOCAL:REMOTE, if a client can attach to that start only through a port."""
         return None
 
     def has_unfetched_outputs(self) -> bool:
@@ -79,6 +81,8 @@ class JobStore:
 
 
 class _Reader(io.RawIOBase):
+    """A `_Reader` presents a file of a store as a raw, seekable stream."""
+
     def __init__(self, folder: JobStore, name: str) -> None:
         self._folder = folder
         self._name = name

@@ -1,4 +1,4 @@
-"""Share a job's cost limit among its stages and shards."""
+"""These functions share a job's cost limit among its stages and shards."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,10 @@ _LONGEST_PREPARE_SECONDS = 12 * 3600.0
 
 
 def allot(plans: Sequence[Plan], shards: int, spent: float) -> list[Plan]:
-    """The job's own plan is the last. It is sure of what the stages cannot take, and later gets what they left."""
+    """Return the plans, each with the cost limit and its budget. `spent` is what the job has used so far.
+
+    The job's own plan is the last. It is guaranteed what the stages may not take, and later also gets what they left.
+    """
     *stages, own = plans
     settings = own.submission.settings
     own_need = _cost(own, settings.time + settings.grace + SECONDS_TO_SET_UP) * shards if settings.time else None
@@ -40,8 +43,8 @@ def allot(plans: Sequence[Plan], shards: int, spent: float) -> list[Plan]:
         )
         if smoke and budgets[-1] < _cost(plan, smoke) and not settings.smoke_until:
             raise GpuhopError(
-                f"--smoke {formatting.duration(smoke)} costs {formatting.money(_cost(plan, smoke))}, which is over half "
-                f"of what the limit of {formatting.money(limit)} leaves. Shorten it, or raise --max-cost"
+                f"--smoke {formatting.duration(smoke)} costs {formatting.money(_cost(plan, smoke))}, which is over "
+                f"half of what the limit of {formatting.money(limit)} leaves. Shorten it, or raise --max-cost"
             )
         left -= budgets[-1]
     budgets.append(min(left, own_need or left) / shards)
@@ -49,10 +52,12 @@ def allot(plans: Sequence[Plan], shards: int, spent: float) -> list[Plan]:
 
 
 def seconds_bought(plan: Plan) -> float:
+    """Return how many seconds a plan's budget pays for."""
     return 3600 * (plan.submission.settings.budget or 0) / plan.rate
 
 
 def _need(stage: Plan) -> float:
+    """Return what a stage costs if it takes as long as it may."""
     settings = stage.submission.settings
     work = {PREPARE: _LONGEST_PREPARE_SECONDS, SMOKE: settings.smoke}.get(settings.stage or "") or 0.0
     return _cost(stage, work + SECONDS_TO_SET_UP)

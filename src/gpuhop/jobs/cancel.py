@@ -23,6 +23,7 @@ def cancel(wanted: Sequence[Record]) -> list[Status | None]:
 
 
 def _cancel_one(handle: JobHandle) -> Status:
+    """Cancel one job and log how it ended. For a shell, also download its files."""
     status = handle.cancel()
     if status.state == "unknown":
         raise GpuhopError(f"it was told to stop, but its state is unknown: {status.reason}")

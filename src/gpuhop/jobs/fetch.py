@@ -1,4 +1,4 @@
-"""Download a job's files."""
+"""These functions download a job's files."""
 
 import itertools
 import os
@@ -18,6 +18,8 @@ _TASKS_PER_PAGE = 2000
 
 
 class Fetched(NamedTuple):
+    """A `Fetched` sums up one download of a job's files."""
+
     folder: str
     files: int
     size: int
@@ -26,7 +28,7 @@ class Fetched(NamedTuple):
 
 
 def default_folder(record: Record) -> str:
-    """Beside where the job was submitted from, if that is on this machine."""
+    """Return the job's folder in gpuhop-out: where it was submitted if that is here, or else the working folder."""
     origin = record.origin if record.origin and os.path.isdir(record.origin) else os.getcwd()
     return f"{origin}/{OUT_FOLDER}/{record.id}"
 
@@ -72,6 +74,7 @@ def log_result(fetched: Fetched) -> None:
 
 
 def _make_out_folder(folder: str) -> None:
+    """Create the output folder, with a .gitignore that hides it from git."""
     if not os.path.isdir(folder):
         os.makedirs(folder, exist_ok=True)
         with open(f"{folder}/.gitignore", "w") as file:
@@ -79,7 +82,7 @@ def _make_out_folder(folder: str) -> None:
 
 
 def _sparing_edits(downloads: list[Download], store: JobStore) -> list[Download]:
-    """Return those that are still to be made. A fetched file that the user has changed is never overwritten."""
+    """Return the downloads that are still needed, and rename any edited file that one of them would overwrite."""
     existing = {each.path: os.lstat(each.destination) for each in downloads if os.path.lexists(each.destination)}
     if not existing:
         return downloads

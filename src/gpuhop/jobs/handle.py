@@ -1,4 +1,4 @@
-"""The life of a submitted job: watch, follow, finish, cancel and delete."""
+"""A `JobHandle` watches, follows, finishes, cancels and deletes a submitted job."""
 
 import functools
 import os
@@ -26,7 +26,7 @@ from .observer import Observer
 from .plan import PlannedStage, Warn, plan_stages
 from .progress import Progress
 
-_POLL_SECONDS = {True: (0.02, 0.2), False: (0.1, 1.0)}  # At first and at last, for a local job and for others.
+_POLL_SECONDS = {True: (0.02, 0.2), False: (0.1, 1.0)}  # The shortest and longest pause, by whether it is local.
 _NFS_CACHE_SECONDS = 75.0
 _LONGEST_RECONNECT_SECONDS = 60.0
 
@@ -44,7 +44,7 @@ class Finished(NamedTuple):
 
 
 class JobHandle:
-    """A handle is the client's way to one submitted job."""
+    """A handle is the client's interface to one submitted job."""
 
     def __init__(self, record: Record) -> None:
         self.record = record
@@ -68,7 +68,7 @@ class JobHandle:
         return {name: JobHandle(stages.record_of(self.record, name)) for name in self.record.stages}
 
     def status(self, on_event: Callable[[Json], None] = lambda event: None, is_polling: bool = False) -> Status:
-        """Asked afresh, and checked against the journals."""
+        """Return the job's current status, checked against its journals. `on_event` gets their new events."""
         (status,) = query.reconcile([self.record], is_polling)
         if status.starts:
             status = self.progress.catch_up(status, on_event)
@@ -76,6 +76,7 @@ class JobHandle:
         return status
 
     def status_or_unknown(self, on_event: Callable[[Json], None] = lambda event: None) -> Status:
+        """Return the status. If the target cannot be reached, return the last known ending, or "unknown"."""
         try:
             return self.status(on_event)
         except Unreachable as error:
@@ -143,10 +144,11 @@ class JobHandle:
         return Finished(status, has_files=not fetched.missed)
 
     def settings(self, status: Status) -> Settings:
+        """Return the settings of the submission that `status` describes."""
         return parse_submission(self.store.document(paths.submission(status.submission))).settings
 
     def findings(self, status: Status) -> list[Finding]:
-        """Those of the newest start of each shard."""
+        """Return the preflight findings of the newest start of each shard."""
         newest = paths.newest_starts(status.starts)
         events = (event for name in newest for event in JournalParser().feed(self.store.read(paths.journal(name), 0)))
         return list(
@@ -154,10 +156,12 @@ class JobHandle:
         )
 
     def check_task(self, task: int) -> None:
+        """Refuse a task number that the job does not have."""
         if not 0 <= task < self.record.total:
             raise GpuhopError(f"job {self.record.id} has no task {task}. Its tasks are 0 to {self.record.total - 1}")
 
     def stop(self) -> None:
+        """Have the backend cancel the job and its stages, once."""
         (own,) = self.backend.reconcile([self.record])
         if not own.submission and own.shards:
             self.store.call(submissions.mark_cancelled, 0)
@@ -189,6 +193,10 @@ class JobHandle:
         self.delete(newest)
 
     def delete(self, newest: Mapping[str, int] = {}) -> None:
+        """Delete the folders of the job and its stages, its record and its SSH keys.
+
+        `newest` maps ids to submissions. A folder that has had a later submission is refused.
+        """
         for each in [*self.stages.values(), self]:
             each.store.remove(each.record.id, newest.get(each.record.id))
         records.remove(self.record)
@@ -198,13 +206,14 @@ class JobHandle:
             shutil.rmtree(keys)
 
     def prune_code(self) -> None:
+        """Delete the snapshot files on the target that no job needs any more."""
         from ..remote.jobdir import snapshots
 
         self.store.call(snapshots.prune)
 
     def advance(self) -> None:
         """Submit what waits for a client: the next stage, or a requeue."""
-        status = self.status()  # Afresh: it may just have been cancelled.
+        status = self.status()  # Ask again: it may just have been cancelled.
         try:
             if status.needs_submit:
                 if status.submission:
@@ -229,7 +238,10 @@ class JobHandle:
         return plan_stages(self.record, self.job, submission, status, warn)
 
     def _seconds_to_wait_for_result(self, lost: Status, has_just_ended: bool) -> float:
-        """On shared storage, a node's last writes can take a while to show."""
+        """Return how long a job that seems lost still counts as running.
+
+        On shared storage, a node's last writes can take a while to show.
+        """
         if lost.cause is Cause.RESULT_NOT_VISIBLE:
             return _NFS_CACHE_SECONDS
         return self.backend.late_file_seconds if has_just_ended else 0.0

@@ -24,6 +24,10 @@ def copy_logs(
     stage: str | None = None,
     write_stages: Write | None = None,
 ) -> None:
+    """Write the logs of a job, or of one of its tasks, attempts or stages, or of its setup.
+
+    `member` chooses one node or rank. `write_stages` gets the output of the stages that run while the job is followed.
+    """
     if stage and stage not in handle.stages:
         raise GpuhopError(f"job {handle.record.id} has no {stage} stage")
     if handle.stages and not stage and task is None:
@@ -48,7 +52,7 @@ def copy_logs(
 
 
 def _telling_stage(status: Status, follow: bool) -> str | None:
-    """Until the job itself starts, the stage that has most lately run."""
+    """Return the stage whose output to show while the job itself has not started: the last that has run."""
     begun = [stage.record.name for stage in status.stages if stage.starts and stage.seconds is not None]
     if not (status.stage or not status.starts) or not begun or (follow and not status.has_ended):
         return None
@@ -110,6 +114,8 @@ def _show_tasks(
 
 
 class _Follower(Observer):
+    """This observer copies the new output of a job's stages and tasks at each poll."""
+
     def __init__(self, stream: LogStream, stages: StageLogs) -> None:
         self._stream = stream
         self._stages = stages

@@ -58,6 +58,7 @@ def launch(planned: Sequence[PlannedStage], force: bool) -> None:
 
 
 def _submit_to_backend(stage: PlannedStage, plan: Plan, force: bool) -> None:
+    """Submit one stage, and try once more if the connection is lost."""
     secrets, token = read_secrets(plan.submission.settings), os.urandom(8).hex()
     try:
         stage.backend.submit(stage.record, plan, secrets, force, token)

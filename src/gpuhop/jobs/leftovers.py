@@ -1,4 +1,4 @@
-"""End the rented machines of this user's jobs that have not ended themselves."""
+"""This module ends the rented machines of this user's jobs that have not ended themselves."""
 
 import contextlib
 
@@ -11,6 +11,7 @@ from ..remote.system.errors import GpuhopError
 
 
 def end_all() -> None:
+    """End the leftover machines of every target that has a rental file. Warn of a target that cannot be asked."""
     by_target: dict[str, tuple[Target, list[str]]] = {}
     for name in files.list_folder(rentals_folder()):
         with contextlib.suppress(GpuhopError, OSError):

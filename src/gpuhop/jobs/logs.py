@@ -1,4 +1,4 @@
-"""Copy tasks' logs to a stream as they grow."""
+"""These classes copy tasks' logs to a stream as they grow."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,10 @@ _FRAME_SECONDS = 1.0
 
 
 class LogCopier:
-    """Copies one log. Given a prefix, even an empty one, it goes by whole lines, so that logs can share a stream."""
+    """A `LogCopier` copies one log.
+
+    Given a prefix, even an empty one, it writes whole lines, so that logs can share a stream.
+    """
 
     def __init__(self, folder: JobStore, name: str, write: Write, prefix: bytes | None = None) -> None:
         self._folder = folder
@@ -29,6 +32,7 @@ class LogCopier:
         self._next_frame_at = 0.0
 
     def copy(self) -> None:
+        """Write what has been added to the log since the last call."""
         for chunk in self._folder.chunks(self._name, self._offset):
             self._offset += len(chunk)
             if self._prefix is None:
@@ -54,6 +58,7 @@ class LogCopier:
             self._write(self._prefix + frame + b"\n")
 
     def finish(self) -> None:
+        """Write the rest of the log, including a last line that has no newline."""
         self.copy()
         if self._held:
             self._write((self._prefix or b"") + self._held + b"\n")
@@ -61,7 +66,7 @@ class LogCopier:
 
 
 class LogStream:
-    """Follows the logs that journal events announce."""
+    """A `LogStream` follows the logs that journal events announce."""
 
     def __init__(
         self,
@@ -79,6 +84,7 @@ class LogStream:
         self._open: dict[int, list[LogCopier]] = {}
 
     def open(self, task: int, attempt: int, members: int) -> None:
+        """Begin to follow the logs of one attempt of a task, one for each node or rank."""
         self.close(task)
         chosen = range(members) if self._only_member is None else [self._only_member]
         prefix = f"[{task}] ".encode() if self._prefixed else b"" if len(chosen) > 1 else None
@@ -86,6 +92,7 @@ class LogStream:
         self._open[task] = [LogCopier(self._folder, log, self._write, prefix) for log in logs]
 
     def close(self, task: int) -> None:
+        """Write the rest of a task's logs, and stop following them."""
         for copier in self._open.get(task, []):
             copier.finish()
         self._open.pop(task, None)
@@ -108,7 +115,7 @@ class LogStream:
 
 
 def last_lines(folder: JobStore, name: str, most: int) -> list[str]:
-    """As a terminal would have left them: without colours, and progress bars in their final state."""
+    """Return a log's last lines as a terminal would show them: without colours, and with progress bars' last frames."""
     text = ESCAPE.sub("", folder.read(name, -_TAIL_BYTES, _TAIL_BYTES).decode(errors="replace"))
     lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
     return [line for line in lines if line.strip()][-most:]

@@ -18,7 +18,7 @@ _IDLE_SECONDS = 1800.0  # Long enough for a torch.compile.
 
 
 class PlannedStage(NamedTuple):
-    """A stage, or the job itself, which is the last."""
+    """A `PlannedStage` is the plan for a stage, or for the job itself, which comes last."""
 
     record: Record
     job: Job
@@ -34,6 +34,7 @@ class PlannedStage(NamedTuple):
 
 
 def read_secrets(settings: Settings) -> dict[str, str]:
+    """Return the values of the --secret variables from the environment, or refuse one that is not set."""
     if unset := [name for name in settings.secrets if not os.environ.get(name)]:
         raise GpuhopError(f"--secret {unset[0]}: that variable is not set. Export it first")
     return {name: os.environ[name] for name in settings.secrets}
@@ -42,7 +43,7 @@ def read_secrets(settings: Settings) -> dict[str, str]:
 def plan_stages(
     record: Record, job: Job, submission: Submission, status: Status | None, warn: Warn
 ) -> list[PlannedStage]:
-    """The stages that have not passed, and the job. `status` is None for a new job."""
+    """Plan the stages that have not passed, and the job. `status` is None for a new job."""
     own = _plan_one(record, job, submission)
     settings = own.plan.submission.settings
     if own.plan.rate and settings.gpus and settings.idle_stop is None:
@@ -62,9 +63,8 @@ def plan_stages(
         planned = [stage._replace(plan=each) for stage, each in zip(planned, plans, strict=True)]
     for warning in dict.fromkeys(line for stage in planned for line in stage.plan.advice):
         warn(warning)
-    proper = [
-        stage for stage in planned if stage.job.name != stages.CHECK or stage is planned[-1]
-    ]  # Even -d stays for that one.
+    # The check stage needs no warning: even with -d, the command waits for it.
+    proper = [stage for stage in planned if stage.job.name != stages.CHECK or stage is planned[-1]]
     if len(submitted_together(proper)) < len(proper):
         warn(
             f"on {record.target.name} only a client can start the next stage. If this command ends before the job "
@@ -74,6 +74,7 @@ def plan_stages(
 
 
 def submitted_together(planned: Sequence[PlannedStage]) -> Sequence[PlannedStage]:
+    """Return the stages that can be submitted now: all if the target can chain them, or else the first."""
     chains = (
         Can.CHAINS in planned[0].backend.kind.capabilities and planned[0].record.target == planned[-1].record.target
     )
@@ -81,6 +82,7 @@ def submitted_together(planned: Sequence[PlannedStage]) -> Sequence[PlannedStage
 
 
 def _plan_one(record: Record, job: Job, submission: Submission) -> PlannedStage:
+    """Plan one stage or job, and resolve its image where the runner starts the container."""
     backend, settings = backends.connect(record.target), submission.settings
     if backend.kind.runs_pods or not settings.image:
         if settings.mounts and not backend.kind.runs_pods:

@@ -1,4 +1,4 @@
-"""Keep up with a job's journals."""
+"""This module reads a job's journals as they grow."""
 
 from collections import deque
 from collections.abc import Callable
@@ -13,6 +13,8 @@ from ..remote.system.files import Json
 
 
 class _Cursor:
+    """A `_Cursor` records how far one journal has been read."""
+
     def __init__(self) -> None:
         self.parser = JournalParser()
         self.events: deque[Json] = deque()
@@ -22,6 +24,8 @@ class _Cursor:
 
 
 class Progress:
+    """A `Progress` keeps a `Ledger` of a job's tasks up to date with its journals."""
+
     def __init__(self, folder: JobStore, job: Job) -> None:
         self._folder = folder
         self._cursors: dict[str, _Cursor] = {}
@@ -29,11 +33,11 @@ class Progress:
 
     @property
     def newest_submission(self) -> int:
-        """The newest submission for which a runner has begun a journal."""
+        """This is the newest submission for which a runner has begun a journal."""
         return max((cursor.submission for cursor in self._cursors.values()), default=0)
 
     def catch_up(self, status: Status, on_event: Callable[[Json], None] = lambda event: None) -> Status:
-        """Fold in what is new, and return `status` with exact counts.
+        """Apply the journals' new events, and return `status` with exact counts.
 
         `on_event` sees the events of the newest submission, each with its "start" added.
         """
@@ -63,7 +67,10 @@ class Progress:
             self._deliver(name, cursor, submission, on_event)
 
     def _deliver(self, name: str, cursor: _Cursor, submission: int, on_event: Callable[[Json], None]) -> None:
-        """An event leaves the queue only once it is handled, which a dropped connection can prevent."""
+        """Apply the cursor's queued events to the ledger, and pass them to `on_event`.
+
+        An event leaves the queue only once it is handled, which a dropped connection can prevent.
+        """
         while cursor.events:
             event = cursor.events[0]
             if self.ledger.apply(event):

@@ -1,4 +1,4 @@
-"""The state of many jobs, with one query for each target."""
+"""These functions return the state of many jobs, with one query for each target."""
 
 from collections.abc import Sequence
 
@@ -55,6 +55,7 @@ def reconcile(wanted: Sequence[Record], is_polling: bool = False) -> list[Status
 
 
 def unreachable(record: Record, error: GpuhopError) -> Status:
+    """Return the status of a job whose target cannot be reached: its last known ending, or else "unknown"."""
     if not record.ending:
         return unknown(record, " ".join(str(error).splitlines()))._replace(is_unreadable=True)
     status = records.recall(record)
@@ -75,7 +76,7 @@ def adopt(target: Target, known: Sequence[Record]) -> None:
 
 
 def _with_stages(own: Status, before: list[Status]) -> Status:
-    """Return a job's status with those of its stages folded in. It is that of the first which has not passed."""
+    """Return a job's status combined with those of its stages. The first that has not passed gives the state."""
     if not before or not own.shards:
         return own
     parts = [*before, own]
@@ -124,4 +125,5 @@ def _cancel_after_failed_stage(own: Status, before: list[Status]) -> None:
 
 
 def _first_not_passed(before: list[Status]) -> int:
+    """Return the index of the first stage that has not succeeded, or the number of stages."""
     return next((number for number, stage in enumerate(before) if stage.state != "succeeded"), len(before))

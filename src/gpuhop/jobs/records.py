@@ -1,4 +1,4 @@
-"""The client's notes of its jobs: one file each, since homes are often on NFS."""
+"""These functions keep the client's records of its jobs, in one file each, since homes are often on NFS."""
 
 import contextlib
 import os
@@ -14,11 +14,14 @@ from ..remote.system import files
 from ..remote.system.errors import GpuhopError
 
 _ENDING = ("state", "reason", "counted", "exit_code", "native_id", "seconds", "updated", "cost", "stage")
-_LETTERS = "abcdefghjkmnpqrstuvwxyz"  # Without those that pass for digits.
+_LETTERS = "abcdefghjkmnpqrstuvwxyz"  # Without those that look like digits.
 
 
 def new_id() -> str:
-    """Begins with a letter, so that it is no number, and is a valid name on every scheduler."""
+    """Return a random job id.
+
+    It begins with a letter, so that it is not a number, and is a valid name on every scheduler.
+    """
     first, *rest = os.urandom(8)
     alphabet = _LETTERS + "23456789"
     return _LETTERS[first % len(_LETTERS)] + "".join(alphabet[byte % len(alphabet)] for byte in rest)
@@ -31,7 +34,7 @@ def save(record: Record) -> None:
 
 
 def remember(status: Status) -> Record:
-    """Keep a certain ending in the record, or drop one that a resume has undone."""
+    """Store a final status in the job's record, or drop one that a resume has undone. Return the record."""
     record = status.record
     ending = None
     if status.is_final:
@@ -44,6 +47,7 @@ def remember(status: Status) -> Record:
 
 
 def recall(record: Record) -> Status:
+    """Return the final status that `remember` stored in the record."""
     ending = record.ending or {}
     counted = files.known_fields(Counts, ending["counted"])
     return files.known_fields(Status, {**ending, "counted": counted, "record": record, "is_final": True})
@@ -59,6 +63,7 @@ def remove(record: Record) -> None:
 
 
 def newest_first(warn: Callable[[str], None] = lambda problem: None) -> list[Record]:
+    """Return all the records, newest first. A damaged one is skipped with a warning."""
     folder = _folder()
     found = []
     for name in files.list_folder(folder):
@@ -73,7 +78,7 @@ def newest_first(warn: Callable[[str], None] = lambda problem: None) -> list[Rec
 
 
 def find(wanted: str | None) -> Record:
-    """By id, by name (its newest job), or by a unique prefix of an id. None is the newest job."""
+    """Return a record by id, by name (its newest job) or by a unique prefix of an id. None means the newest job."""
     if wanted and wanted.isalnum() and os.path.exists(f"{_folder()}/{wanted}.json"):
         return _load(f"{_folder()}/{wanted}.json")
     known = newest_first()

@@ -60,11 +60,12 @@ def _obstacle(status: Status, force: bool) -> Removal | None:
 def _has_unfetched_outputs(status: Status) -> bool:
     try:
         return JobHandle(status.record).store.has_unfetched_outputs()
-    except (GpuhopError, OSError):  # A job that cannot be looked through may have some.
+    except (GpuhopError, OSError):  # A job that cannot be searched may have some.
         return True
 
 
 def _remove_one(status: Status, force: bool) -> bool:
+    """Delete one job, and tell whether its record is gone. With `force`, a job that cannot be deleted is forgotten."""
     record = status.record
     try:
         JobHandle(record).remove(status)

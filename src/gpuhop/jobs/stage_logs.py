@@ -1,4 +1,4 @@
-"""Show a job's stages as they run."""
+"""This module shows a job's stages as they run."""
 
 from ..model.log import log
 from ..model.status import Status
@@ -8,8 +8,10 @@ from .logs import LogCopier, LogStream, Write
 
 
 class StageLogs:
+    """`StageLogs` copies the output of each stage, and logs when one has passed."""
+
     def __init__(self, handle: JobHandle, write: Write | None) -> None:
-        """Without `write`, only how each stage ends is told."""
+        """Follow the stages of a job. Without `write`, only log that each has passed."""
         self._handle = handle
         self._write = write
         self._streams: dict[str, LogStream] = {}
@@ -17,7 +19,7 @@ class StageLogs:
         self._passed: set[str] | None = None
 
     def update(self, status: Status) -> None:
-        if self._passed is None:  # Those that passed long ago are no news.
+        if self._passed is None:  # Stages that passed for an earlier submission are not reported again.
             self._passed = set(self._handle.stages) if status.submission > 1 and not status.stage else set()
         for stage in status.stages:
             name = stage.record.name

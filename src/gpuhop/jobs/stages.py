@@ -1,4 +1,4 @@
-"""The stages before a job. Each is a job of one task, in a folder beside the real one."""
+"""These functions define the stages before a job. Each is a job of one task, in a folder beside the job's own."""
 
 import os
 import re
@@ -17,6 +17,7 @@ _NPROC = re.compile(r"--nproc[_-]per[_-]node[= ]+['\"]?(\d+)")
 
 
 def record_of(record: Record, stage: str) -> Record:
+    """Return the record of one of a job's stages. It may run on the target's login node."""
     target = record.target
     if stage in (PYTHON, PREPARE) and target.settings.get("prepare_on") == "login":
         target = kinds.login_node(target)
@@ -26,6 +27,7 @@ def record_of(record: Record, stage: str) -> Record:
 
 
 def job_of(job: Job, stage: str, settings: Settings) -> Job:
+    """Return the one-task job that a stage runs."""
     job = job._replace(id=paths.stage(job.id, stage), name=stage, total=1, shards=1, keep=[], done=[], stages=[])
     if stage == SMOKE:
         return job
@@ -36,6 +38,7 @@ def job_of(job: Job, stage: str, settings: Settings) -> Job:
 
 
 def settings_of(settings: Settings, stage: str, record: Record) -> Settings:
+    """Return a stage's settings: one GPU's share of the CPUs and memory, and a GPU only for the smoke stage."""
     share = max(settings.gpus or 1, 1)
     one = settings._replace(
         stage=stage,
@@ -68,7 +71,7 @@ def settings_of(settings: Settings, stage: str, record: Record) -> Settings:
 
 
 def hard_coded_processes(words: Sequence[str]) -> str | None:
-    """A warning, if the command or a shell script that it names fixes torchrun's number of processes."""
+    """Return a warning if the command, or a shell script that it names, fixes torchrun's number of processes."""
     texts = {"the command": " ".join(words)}
     for word in " ".join(words).split():
         if word.endswith(".sh") and os.path.isfile(word):

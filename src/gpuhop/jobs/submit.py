@@ -85,6 +85,7 @@ def _is_taken_over(handle: JobHandle, has_submitted_a_stage: bool) -> bool:
 
 
 def _discard(handle: JobHandle) -> None:
+    """Delete the record and, if possible, the files of a job that was not submitted."""
     records.remove(handle.record)
     with contextlib.suppress(GpuhopError, OSError):
         handle.delete()

@@ -14,13 +14,15 @@ class Unreachable(GpuhopError):
 
 
 class LoginFailed(Unreachable):
-    """Trying again would not help, and could lock the account or send another push."""
+    """A login failed. Trying again would not help, and could lock the account or send another 2FA push."""
 
 
 class Stream(NamedTuple):
+    """A `Stream` is a two-way byte channel to an endpoint."""
+
     reader: IO[bytes]
     writer: IO[bytes]
-    close: Callable[[], str]  # Returns the last words of whatever carried it.
+    close: Callable[[], str]  # Returns the error output of the process that carried it.
 
 
 # An endpoint that reads and writes for as long as it likes. If it raises, its output ends with a `wire.Failure`.
@@ -28,6 +30,8 @@ Conversation = Callable[Concatenate[IO[bytes], IO[bytes], Arguments], None]
 
 
 class Transport(Protocol):
+    """A `Transport` calls endpoints on one machine."""
+
     is_local: bool
 
     def call(self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -43,10 +47,10 @@ class Transport(Protocol):
         """Have a login fail, rather than ask for a password or a second factor."""
 
     def root(self) -> str:
-        """The absolute path of the target's `root`."""
+        """Return the absolute path of the target's `root`."""
 
     def python(self) -> str:
-        """The Python there that runs the runner."""
+        """Return the path of the Python on the target that runs the runner."""
 
     def runner(self) -> str:
-        """The path there of this release's `runner.pyz`."""
+        """Return the path on the target of this release's `runner.pyz`, and install it if need be."""

@@ -1,4 +1,4 @@
-"""Pack the code that travels into `runner.pyz`."""
+"""These functions pack the code under `remote/` into `runner.pyz`."""
 
 import functools
 import os
@@ -14,6 +14,7 @@ _MAIN = b"from gpuhop.main import main\nmain()\n"
 
 @functools.cache
 def _sources() -> dict[str, bytes]:
+    """Return the content of each source file, by its path in the archive."""
     sources = {"__main__.py": _MAIN}
     for folder, _, names in os.walk(_REMOTE):
         for name in names:
@@ -24,6 +25,7 @@ def _sources() -> dict[str, bytes]:
 
 
 def _origin(path: str) -> str:
+    """Return the installed file that a path in the archive comes from."""
     if path not in _BORROWED:
         return _REMOTE + path.removeprefix("gpuhop")
     from importlib.util import find_spec
@@ -34,6 +36,7 @@ def _origin(path: str) -> str:
 
 
 def file_name() -> str:
+    """Return a name for the archive that changes with its sources and with the version of Python."""
     from hashlib import blake2b
 
     digest = blake2b(b"\0".join(_sources().values()), digest_size=8).hexdigest()
@@ -41,7 +44,10 @@ def file_name() -> str:
 
 
 def build() -> bytes:
-    """With bytecode for this Python, which saves a local job most of its start-up. Others use the source."""
+    """Return the content of `runner.pyz`.
+
+    It includes bytecode for this Python, which saves a local job most of its start-up. Other versions use the source.
+    """
     import importlib.util
     import io
     import marshal
@@ -61,7 +67,7 @@ def build() -> bytes:
 
 
 def _code(path: str, source: bytes) -> CodeType:
-    """From this installation's cache of bytecode, where it can be."""
+    """Return a file's compiled code, from this installation's bytecode cache if possible."""
     from importlib.machinery import SourceFileLoader
 
     if not path.startswith("gpuhop/"):
@@ -72,12 +78,13 @@ def _code(path: str, source: bytes) -> CodeType:
 
 
 def _renamed(code: CodeType, name: str) -> CodeType:
+    """Return the code, and all the code nested in it, with another file name."""
     constants = tuple(_renamed(each, name) if isinstance(each, CodeType) else each for each in code.co_consts)
     return code.replace(co_filename=name, co_consts=constants)
 
 
 def shrink(path: str) -> bytes:
-    """A job's runner without its bytecode, and compressed, to travel where there is little room."""
+    """Return a job's runner compressed and without its bytecode, for where size is limited."""
     import io
     import zipfile
 

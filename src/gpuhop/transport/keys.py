@@ -1,4 +1,4 @@
-"""SSH keys of gpuhop's own."""
+"""This module generates gpuhop's own SSH keys."""
 
 from ..remote.system.commands import run_command, which
 from ..remote.system.errors import GpuhopError

@@ -1,4 +1,4 @@
-"""This machine: a call is a call."""
+"""This transport serves targets on this machine."""
 
 import io
 import os
@@ -15,6 +15,8 @@ _CHECKS_WIRE = "GPUHOP_CHECK_WIRE" in os.environ
 
 
 class LocalTransport:
+    """A `LocalTransport` calls endpoints directly, in this process."""
+
     is_local = True
 
     def __init__(self, root: str, python: str | None) -> None:
@@ -63,7 +65,7 @@ class LocalTransport:
         return self._root
 
     def python(self) -> str:
-        """Not the link in a virtual environment, which may not last as long as a job."""
+        """Return the configured Python, or else this one's real path: a virtual environment may not outlast a job."""
         return self._python or os.path.realpath(sys.executable)
 
     def runner(self) -> str:
@@ -75,6 +77,7 @@ class LocalTransport:
 
 
 def _through_wire(value: Result) -> Result:
+    """Return the value after encoding and decoding it, as a remote call would."""
     pipe = io.BytesIO()
     wire.write(pipe, value)
     pipe.seek(0)

@@ -1,4 +1,4 @@
-"""Another machine: one Python process there serves this command's calls, over one `ssh` or `kubectl exec`."""
+"""This transport serves another machine: one Python process there answers calls over one `ssh` or `kubectl exec`."""
 
 import contextlib
 import os
@@ -63,15 +63,17 @@ try "$(bash -lc 'command -v python3' </dev/null 2>/dev/null | tail -n 1)\""""
 
 
 class Connector(Protocol):
+    """A `Connector` opens shells on another machine."""
+
     @property
     def host(self) -> str: ...
 
     def session(self, errors: IO[bytes]) -> "subprocess.Popen[bytes]":
-        """A remote `sh` that reads its script from us: the one command that every login shell parses alike."""
+        """Start a remote `sh` that reads its script from us. Every login shell parses that one command alike."""
 
 
 class Command(NamedTuple):
-    """A door that is just a command."""
+    """A `Command` is a connector that runs `argv` with `sh` appended."""
 
     host: str
     argv: Sequence[str]
@@ -82,6 +84,8 @@ class Command(NamedTuple):
 
 
 class ShellTransport:
+    """A `ShellTransport` starts the call server through a connector, and reconnects after a failure."""
+
     is_local = False
 
     def __init__(self, connector: Connector, root: str, python: str | None = None) -> None:
@@ -134,12 +138,14 @@ class ShellTransport:
                 self._begin()
 
     def _greeted(self) -> Greeting:
+        """Return the server's greeting, and connect first if need be."""
         with self._lock:
             self._open()
             assert self._greeting
             return self._greeting
 
     def _begin(self) -> None:
+        """Open a shell and send it the boot script, without waiting for an answer."""
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._session = self._connector.session(self._errors)
         self._greeting = None
@@ -154,6 +160,7 @@ class ShellTransport:
             self._session.stdin.flush()
 
     def _open(self) -> tuple[IO[bytes], IO[bytes]]:
+        """Return the request and reply pipes of a server that is ready, and connect first if need be."""
         with self._lock:
             self.warm_up()
             assert self._session and self._session.stdin and self._session.stdout
@@ -164,6 +171,7 @@ class ShellTransport:
             return requests, replies
 
     def _greet(self, requests: IO[bytes], replies: IO[bytes]) -> None:
+        """Send the bundle if the boot script asks for it, and read the server's greeting."""
         for line in replies:  # Any other line is a banner.
             if line == _MARK + b"send\n":
                 data = bundle.build()
@@ -185,7 +193,10 @@ class ShellTransport:
 
     @contextlib.contextmanager
     def _talking(self) -> Iterator[None]:
-        """After any interruption the stream is out of step, so the next call starts a new session."""
+        """End the session if the block raises, and turn a broken connection into Unreachable.
+
+        After any interruption the stream is out of step, so the next call starts a new session.
+        """
         try:
             yield
         except (EOFError, OSError, ValueError):
@@ -200,6 +211,7 @@ class ShellTransport:
         return os.fsdecode(os.pread(self._errors.fileno(), 65536, 0)).strip()[-1000:]
 
     def hang_up(self) -> None:
+        """End the session. The next call starts a new one."""
         session, self._session = self._session, None
         if session and session.stdin:
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -211,6 +223,7 @@ class ShellTransport:
 
 
 def _unwrap(reply: Any) -> Any:
+    """Return the reply, or raise the error that it carries."""
     if isinstance(reply, wire.Failure):
         raise reply.as_error()
     return reply

@@ -1,4 +1,4 @@
-"""One shared connection through the system's `ssh`, with the user's own config."""
+"""This module keeps one shared connection through the system's `ssh`, with the user's own config."""
 
 import contextlib
 import hashlib
@@ -33,6 +33,8 @@ _DENIED = re.compile(r"Permission denied|Too many authentication|Host key|HOST I
 
 
 class Connection:
+    """A `Connection` is a connector whose sessions share one SSH control master, so that the user logs in once."""
+
     def __init__(self, host: str, ssh_args: Sequence[str]) -> None:
         self.host = host
         self._ssh_args = [os.path.expanduser(word) for word in ssh_args]
@@ -46,6 +48,7 @@ class Connection:
         return Command(self.host, self._ssh("ControlMaster=no", "BatchMode=yes")).session(errors)
 
     def _ensure_open(self) -> None:
+        """Log in unless the master runs. After a LoginFailed, raise it again without trying."""
         if self._failure:
             raise self._failure
         if not self._config:
@@ -56,6 +59,7 @@ class Connection:
             self._log_in(may_prompt and _can_prompt())
 
     def _read_config(self) -> None:
+        """Read the host's options with `ssh -G`, and choose a control socket if the user has none."""
         try:
             done = run_command(self._ssh(flags=["-G"]), None)
         except FileNotFoundError:
@@ -69,6 +73,7 @@ class Connection:
             self._path_option = [f"ControlPath={_socket_folder()}/{name}"]
 
     def _log_in(self, may_prompt: bool) -> None:
+        """Start the control master in the background."""
         options = ["ControlMaster=auto", *["BatchMode=yes"] * (not may_prompt)]
         unless_set = {
             "controlpersist": ("no", _IDLE_SECONDS),
@@ -97,6 +102,7 @@ class Connection:
                 raise self._explain(os.fsdecode(os.pread(errors.fileno(), 65536, 0)).replace("\r", "").strip())
 
     def _explain(self, said: str) -> Unreachable:
+        """Return the error, with advice, for a failed login. Remember it unless it is a network fault."""
         text = f"cannot log in to {self.host}. ssh says: {said[-1500:] or 'nothing'}"
         if _NETWORK_FAULT.search(said) and not _DENIED.search(said):
             return Unreachable(f"{text}\nCheck the name, the network and any VPN")
@@ -113,6 +119,7 @@ class Connection:
         return self._failure
 
     def _needs_queue_entry(self, said: str) -> bool:
+        """Tell whether a login failed because a Kerberos ticket is missing or has expired."""
         if re.search(r"Ticket expired|Kerberos credentials|credentials? (has )?expired", said, re.IGNORECASE):
             return True
         if "gssapi" not in said:
@@ -123,12 +130,16 @@ class Connection:
             return self._config.get("gssapiauthentication") == "yes" or "publickey" not in said
 
     def _ssh(self, *options: str, flags: Sequence[str] = ()) -> list[str]:
+        """Return the `ssh` command line for the host, with these -o options and flags."""
         ours = [word for option in (*_NOT_A_LOGIN, *self._path_option, *options) for word in ("-o", option)]
         return ["ssh", *flags, *ours, *self._ssh_args, "--", self.host]
 
 
 def _wait_and_relay(process: "subprocess.Popen[bytes]", errors: IO[bytes], relay: bool) -> int:
-    """A login that takes a while may be telling the user what to do, such as which URL to visit."""
+    """Wait for `ssh`, and return its exit code. With `relay`, show its error output meanwhile.
+
+    A login that takes a while may be telling the user what to do, such as which URL to visit.
+    """
     shown = 0
     while True:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -138,11 +149,12 @@ def _wait_and_relay(process: "subprocess.Popen[bytes]", errors: IO[bytes], relay
 
 
 def _ignore_ctrl_c() -> None:
-    """A jump host's ssh stays in our process group, and must outlive the Ctrl-C that cancels a job."""
+    """Ignore SIGINT. A jump host's ssh stays in our process group, and must outlive the Ctrl-C that cancels a job."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _can_prompt() -> bool:
+    """Tell whether `ssh` could ask for a password, on a terminal or through SSH_ASKPASS."""
     try:
         os.close(os.open("/dev/tty", os.O_RDWR))
     except OSError:
@@ -151,6 +163,7 @@ def _can_prompt() -> bool:
 
 
 def _socket_folder() -> str:
+    """Return the private folder for control sockets, and create it if need be."""
     folder = f"/tmp/gpuhop-{os.getuid()}"  # Not TMPDIR: a socket's path must be short.
     os.makedirs(folder, 0o700, exist_ok=True)
     info = os.lstat(folder)

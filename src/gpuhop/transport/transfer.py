@@ -53,6 +53,8 @@ class Upload:
 
 
 class _UploadFile(io.RawIOBase):
+    """This file object turns each write into a chunk of an `Upload`."""
+
     def __init__(self, path: str, add: Callable[[chunks.Chunk], None]) -> None:
         self._path = path
         self._add = add
@@ -71,6 +73,8 @@ class _UploadFile(io.RawIOBase):
 
 
 class Download:
+    """A `Download` is the state of one file's transfer. It is written to a partial file, and can be resumed."""
+
     def __init__(self, name: str, destination: str, output: Output) -> None:
         self.name = name
         self.destination = destination
@@ -80,7 +84,10 @@ class Download:
         self.begin(output.version)
 
     def begin(self, version: Version) -> None:
-        """The part's name holds the version, so that a cut download goes on only with the same file."""
+        """Start or resume the download of this version of the file.
+
+        The partial file's name holds the version, so that an interrupted download is resumed only for the same content.
+        """
         self.version = version
         self.tries += 1
         self.part = f"{self._stem()}{version.size}-{version.modified}.part"
@@ -98,11 +105,13 @@ class Download:
         self.offset += len(data)
 
     def finish(self) -> None:
+        """Give the partial file its mode, its time and its real name."""
         os.chmod(self.part, self.mode & 0o777 | 0o600)
         os.utime(self.part, ns=(self.version.modified, self.version.modified))
         os.replace(self.part, self.destination)
 
     def abandon(self) -> None:
+        """Delete the partial file."""
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.part)
 
@@ -112,7 +121,10 @@ class Download:
 
 
 def destination(folder: str, name: str) -> str:
-    """Neither a name from the other machine nor a link on this one may lead out of the folder."""
+    """Return the path for `name` in the folder, and create its parent.
+
+    Neither a name from the other machine nor a link on this one may lead out of the folder.
+    """
     path = os.path.normpath(f"{folder}/{name}")
     parent = os.path.realpath(os.path.dirname(path))
     if ".." in name.split("/") or not f"{parent}/".startswith(os.path.join(os.path.realpath(folder), "")):
@@ -122,7 +134,7 @@ def destination(folder: str, name: str) -> str:
 
 
 def download_all(transport: Transport, downloads: list[Download]) -> list[str]:
-    """Returns the names of those that kept changing, or went away."""
+    """Download the files in batches, and return the names of those that kept changing or disappeared."""
     waiting = deque(downloads)
     missed = []
     while waiting:

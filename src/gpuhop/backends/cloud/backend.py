@@ -32,6 +32,8 @@ _LOG_LINES = 50
 
 
 class CloudBackend(PodBackend):
+    """A `CloudBackend` rents, follows and ends instances through its target's `Provider`."""
+
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         assert self.kind.provider
@@ -57,7 +59,7 @@ class CloudBackend(PodBackend):
     def end_leftovers(self, names: Sequence[str]) -> None:
         found = [rental for rental in map(rentals.find, names) if rental]
         mirrors = [Mirror(folder) for folder in {each.folder for each in found} if folder and os.path.isdir(folder)]
-        # A pod with an open record is left to the refresh, which also writes down what became of it.
+        # A pod with an open record is left to the refresh, which also records how it ended.
         is_open = {pod_record.name for mirror in mirrors for pod_record in mirror.open_records()}
         others = [
             rental
@@ -140,6 +142,7 @@ class CloudBackend(PodBackend):
         return None
 
     def _record_instance(self, pod_record: PodRecord, instance: Instance) -> None:
+        """Store the instance's id and price in the record, and the time at which its budget runs out."""
         pod_record.native_id, pod_record.began = instance.id, pod_record.asked
         pod_record.rate = instance.rate or pod_record.rate
         paid = instances.paid_seconds(self._provider, pod_record.budget, pod_record.rate, instance.disk_gb)
@@ -148,6 +151,8 @@ class CloudBackend(PodBackend):
     def _send_job(
         self, mirror: Mirror, pod_record: PodRecord, instance: Instance, spec: PodSpec, secrets: Mapping[str, str]
     ) -> None:
+        """Wait for the instance to come up, and upload the runner, the job archive and the pod spec."""
+
         def may_wait() -> bool:
             self._sync_other_shards(mirror, pod_record)
             return time.time() < pod_record.deadline and not mirror.is_cancelled(pod_record)
@@ -241,7 +246,7 @@ class CloudBackend(PodBackend):
         return phase
 
     def _has_nothing_left(self, pod_record: PodRecord, error: Unreachable) -> bool:
-        """Tell whether a pod that cannot be reached is done, and holds no result that would go with it."""
+        """Tell whether an unreachable pod has finished, and holds no result that ending it would lose."""
         # A new host key is that of a restarted container, whose disk has been wiped.
         is_empty = pod_record.is_durable or "Host key verification failed" in str(error)
         if not is_empty or pod_record.name in self._followed:
@@ -251,6 +256,7 @@ class CloudBackend(PodBackend):
         )
 
     def _unreached(self, pod_record: PodRecord, native: PodState, error: Unreachable) -> PodState:
+        """Return the state to report for a pod that is listed as running but cannot be reached."""
         if pod_record.name not in self._followed:
             return native._replace(state="unknown", reason=f"its pod runs, but {error}")
         self._followed.discard(pod_record.name)  # It has probably just ended itself.

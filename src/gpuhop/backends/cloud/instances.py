@@ -1,4 +1,4 @@
-"""These functions create an instance or a volume at most once, whatever becomes of the request."""
+"""These functions create an instance or a volume at most once, even if the request gets no answer."""
 
 import base64
 import contextlib
@@ -31,7 +31,7 @@ echo 'gpuhop: this image has no Python 3.6 or later'
 
 
 def rent(provider: Provider, request: InstanceRequest, offers: list[Offer]) -> Instance:
-    """Create an instance from the first offer that can be had. Its rental must be open."""
+    """Create an instance from the first offer that is accepted. Its rental file must exist already."""
     refusal: OfferRefused = SoldOut("it is sold out")
     may_yet_come = False
     try:
@@ -40,14 +40,14 @@ def rent(provider: Provider, request: InstanceRequest, offers: list[Offer]) -> I
                 return provider.create(request, offer, _boot(provider, request, offer))
             except OfferRefused as error:
                 refusal = error
-            except Unanswered:  # Never repeated: an instance that is not listed may yet be.
+            except Unanswered:  # Never retried: the instance may exist before it is listed.
                 may_yet_come = True
                 if found := _find_soon(provider, lambda: named(provider, request.name)):
                     return found
                 raise
         raise refusal
     except KeyboardInterrupt:
-        may_yet_come = True  # Should a second Ctrl-C end the search.
+        may_yet_come = True  # In case a second Ctrl-C interrupts the search.
         may_yet_come = not _end_if_it_comes(provider, request.name)
         raise
     finally:
@@ -56,6 +56,7 @@ def rent(provider: Provider, request: InstanceRequest, offers: list[Offer]) -> I
 
 
 def named(provider: Provider, name: str) -> list[Instance]:
+    """Return the account's instances that have this name."""
     return [instance for instance in provider.instances() if instance.name == name]
 
 
@@ -93,7 +94,7 @@ def _find_soon(provider: Provider, find: Callable[[], list[Found]]) -> Found | N
 
 
 def _end_if_it_comes(provider: Provider, name: str) -> bool:
-    """Wait for the instance of a request that was interrupted. Tell whether it came, and has been ended."""
+    """Wait for the instance of an interrupted request, and end it. Tell whether it was found and ended."""
     log.info(f"{provider.title} has been asked for a pod already; waiting for it, in order to end it")
     is_ended = False
     try:
@@ -111,6 +112,7 @@ def _end_if_it_comes(provider: Provider, name: str) -> bool:
 
 
 def _boot(provider: Provider, request: InstanceRequest, offer: Offer) -> Boot:
+    """Return the script and the variables that start the watchdog on a new instance."""
     now, boot_time = time.time() + provider.clock_skew(), ssh.boot_time(provider.target)
     config = watchdog.Config(
         control_folder=control_folder(request.name),

@@ -11,7 +11,7 @@ from .provider import Offer, Provider, Volume
 
 
 class Choice(NamedTuple):
-    """This is the `placement` of a plan on a cloud."""
+    """A `Choice` says what to rent and where. It is the `placement` of a plan on a cloud."""
 
     offers: list[Offer]
     datacenters: list[str]
@@ -66,6 +66,8 @@ def plan(provider: Provider, job: Job, submission: Submission, proposed: Volume 
 
 
 def health_checks(provider: Provider) -> list[HealthCheck]:
+    """Return the steps of `target check` for a cloud: the account, its volumes and the stock."""
+
     def account() -> str:
         rates = [instance.rate for instance in provider.instances() if instance.rate]
         return f"{formatting.count(len(rates), 'pod')} billing, at {formatting.money(sum(rates))} an hour"

@@ -28,7 +28,7 @@ class Unanswered(Unreachable):
 class Offer(NamedTuple):
     """An offer is a machine that may be rented."""
 
-    hardware: Any  # The provider's own, for `create`.
+    hardware: Any  # Provider-specific data for `create`.
     label: str
     rate: float  # In dollars an hour.
     datacenter: str | None = None  # None where the provider is left to choose.

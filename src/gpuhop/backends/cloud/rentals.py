@@ -19,16 +19,18 @@ class Rental(NamedTuple):
     folder: str | None  # The mirror of its job. None for a storage pod.
     renter: Json  # The process that asked for it.
     time: float
-    is_unclear: bool = True  # Whether an instance of this name may yet turn up.
+    is_unclear: bool = True  # Whether an instance of this name may still appear.
 
 
 def find(name: str) -> Rental | None:
+    """Return the rental with this name, or None if it has no file."""
     with contextlib.suppress(FileNotFoundError):
         return files.known_fields(Rental, files.read_json(_path(name)))
     return None
 
 
 def open_rental(name: str, target: Target, folder: str | None) -> None:
+    """Write the rental file for an instance that is about to be requested."""
     _save(Rental(name, target._asdict(), folder, processes.identity(), time.time()))
 
 
@@ -39,6 +41,7 @@ def mark_answered(name: str) -> None:
 
 
 def close_rental(name: str, even_if_unclear: bool = False) -> None:
+    """Delete the rental file and the host key, unless a request is still unconfirmed."""
     rental = find(name)
     if rental and (even_if_unclear or not rental.is_unclear):
         for path in (_path(name), known_hosts(name)):

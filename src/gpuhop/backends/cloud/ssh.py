@@ -24,11 +24,12 @@ def boot_time(target: Target) -> float:
 
 
 def root(provider: Provider) -> str:
+    """Return the folder on an instance that holds the job folders."""
     return f"{provider.mount}/gpuhop"
 
 
 def connect(provider: Provider, name: str, instance_id: str, address: SshAddress) -> PodConnection:
-    """Return a connection that has answered. The host's key is taken at first sight, and held to from then on."""
+    """Return a connection that has answered. The host key is trusted on first use, and checked from then on."""
     options = {
         "IdentityFile": f'"{_private_key()}"',
         "UserKnownHostsFile": f'"{rentals.known_hosts(name)}"',

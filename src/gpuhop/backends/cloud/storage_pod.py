@@ -14,7 +14,7 @@ _LEAST_BUDGET = 0.25  # In dollars.
 
 
 def volume_for_copy(provider: Provider, is_written: bool) -> Volume:
-    """Return the volume that `cp` reads or writes, which in the latter case may be one to create."""
+    """Return the volume that `cp` reads or writes. For a write, it may be one that is yet to be created."""
     if volume := provider.find_volume():
         return volume
     name = provider.target.name
@@ -70,4 +70,5 @@ def _offers(provider: Provider, datacenters: list[str]) -> list[Offer]:
 
 
 def _budget(offers: list[Offer]) -> float:
+    """Return the most that a storage pod may cost, in dollars."""
     return max(_LEAST_BUDGET, 4 * offers[0].rate) if offers else 0.0

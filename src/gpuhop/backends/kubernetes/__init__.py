@@ -1,1 +1,1 @@
-"""Kubernetes, through the user's own `kubectl`."""
+"""This backend runs jobs on Kubernetes, through the user's own `kubectl`."""

@@ -1,4 +1,7 @@
-"""A Job for each shard. Its files travel in a Secret, and its results come back in the pod's log."""
+"""This backend creates a Job for each shard.
+
+Its files travel in a Secret, and its results come back in the pod's log.
+"""
 
 import contextlib
 import io
@@ -40,6 +43,8 @@ _RIGHTS = ("create jobs", "delete jobs", "list pods", "create secrets", "patch s
 
 
 class KubernetesBackend(LogStreamBackend):
+    """A `KubernetesBackend` serves a Kubernetes target, or a Run:ai target that has no `root`."""
+
     shares_storage = True
     service = "Kubernetes"
 
@@ -157,11 +162,13 @@ class KubernetesBackend(LogStreamBackend):
         ]
 
     def _may(self, words: list[str]) -> bool:
+        """Tell whether `kubectl auth can-i` allows an action."""
         with contextlib.suppress(GpuhopError):
             return self._kubectl.run("auth", "can-i", *words).startswith("yes")
         return False
 
     def _warn_of_no_storage(self, settings: Settings) -> str:
+        """Return the warning for a job on a target that has no volume."""
         wait = formatting.duration(request.linger(self._config))
         return (
             f"{self.target.name} has no `volume`, so only logs, $GPUHOP_OUT and --keep files leave the pod. If "
@@ -170,6 +177,7 @@ class KubernetesBackend(LogStreamBackend):
         ) + ". A requeued job starts afresh" * settings.requeue
 
     def _product(self, wanted: str) -> str:
+        """Return the value of the nodes' GPU product label that matches the requested GPU type."""
         try:
             nodes = self._kubectl.json("get", "nodes")["items"]
         except Unreachable:
@@ -190,6 +198,7 @@ class KubernetesBackend(LogStreamBackend):
         raise GpuhopError(f"no GPU is of type '{wanted}'. {have}. Or choose nodes with the target's `node_selector`")
 
     def _patched(self, job: Json, patches: Sequence[str]) -> Json:
+        """Return the manifest with the target's patches applied, and then the given ones."""
         for patch in [*self._config.get("patch", []), *patches]:
             job = self._kubectl.json("patch", "--local", "--filename=-", f"--patch={patch}", document=job)
         return job
@@ -218,7 +227,11 @@ class KubernetesBackend(LogStreamBackend):
     def _route_archive(
         self, mirror: Mirror, pod_record: PodRecord, spec: PodSpec, contents: dict[str, bytes], room: int
     ) -> PodSpec:
-        """In the Secret, through the storage, or by a client that waits for the pod."""
+        """Choose how the job archive reaches the pod, and return the spec with the archive's path.
+
+        It is added to the Secret's `contents` if it fits. Otherwise it is uploaded to the volume or, with no volume,
+        later by a client that waits for the pod.
+        """
         small = _Bounded(room)
         with contextlib.suppress(OverflowError):
             archive.pack(mirror.folder, small, mirror.must_bring_outputs(pod_record))
@@ -235,7 +248,10 @@ class KubernetesBackend(LogStreamBackend):
         return spec._replace(capsule=path)
 
     def _create(self, pod_record: PodRecord, job: Json, extras: list[Json]) -> None:
-        """The Secret goes first, since a pod that lacks it would wait with its GPUs."""
+        """Create the Secret and any Service, and then the Job, and make the Job their owner.
+
+        The Secret goes first, since a pod that lacks it would wait with its GPUs.
+        """
         everything = {"apiVersion": "v1", "kind": "List", "items": extras}
         try:
             self._kubectl.run("create", "--filename=-", document=everything)
@@ -258,6 +274,7 @@ class KubernetesBackend(LogStreamBackend):
             self._kubectl.run("patch", *(f"{each['kind']}/{pod_record.name}" for each in extras), f"--patch={patch}")
 
     def _upload_when_running(self, mirror: Mirror, pod_record: PodRecord) -> None:
+        """Wait until the shard's pods run and have been sent the job archive."""
         log.info(f"job {mirror.id} is too large for a Secret and there is no `volume`, so this waits for its pod")
         told, backoff = None, Backoff(0.65, 15.0, factor=1.3)
         while pod_record.awaits_capsule and not pod_record.is_closed and not mirror.is_cancelled(pod_record):
@@ -286,7 +303,10 @@ class KubernetesBackend(LogStreamBackend):
         return found
 
     def _last_event(self, thing: Json) -> str:
-        """A quota, a mount and a slow pull show nowhere else."""
+        """Return ": " and the newest event of a Job or a pod, or "" if there is none.
+
+        An exceeded quota, a failed mount and a slow pull show nowhere else.
+        """
         with contextlib.suppress(GpuhopError, IndexError):
             selector = f"--field-selector=involvedObject.uid={thing['metadata']['uid']}"
             events = self._kubectl.json("get", "events", selector)["items"]
@@ -322,6 +342,7 @@ class KubernetesBackend(LogStreamBackend):
         return native
 
     def _deliver(self, mirror: Mirror, pod_record: PodRecord, running: list[str]) -> None:
+        """Send the job archive to each running pod that has not had it."""
         served = pod_record.place.setdefault("capsules", [])
         for pod in (pod for pod in running if pod not in served):
             connection = PodConnection(self._kubectl.connector(pod), pod_record.name, self.storage_root())
@@ -366,10 +387,14 @@ class KubernetesBackend(LogStreamBackend):
         self._end(pod_record)
 
     def _clean_up(self, pod_record: PodRecord, native: PodState) -> None:
-        """A finished Job stays to be looked at. One whose pod cannot start must go."""
+        """Delete the Secret and the Service, and the Job too if its pod cannot start.
+
+        A finished Job is kept, so that the user can inspect it.
+        """
         self._remove(pod_record, *["job"] * native.is_stuck, "secret", "service", quietly=not native.is_stuck)
 
     def _remove(self, pod_record: PodRecord, *kinds: str, quietly: bool = False) -> None:
+        """Delete the shard's objects of these kinds. With `quietly`, ignore a failure."""
         names = [
             f"{kind}/{pod_record.name}" for kind in kinds if kind != "service" or pod_record.place.get("nodes", 1) > 1
         ]
@@ -378,6 +403,8 @@ class KubernetesBackend(LogStreamBackend):
 
 
 class _Bounded(io.BytesIO):
+    """This buffer raises OverflowError when a write would exceed its size limit."""
+
     def __init__(self, room: int) -> None:
         super().__init__()
         self._room = room

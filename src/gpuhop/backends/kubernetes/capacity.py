@@ -1,4 +1,4 @@
-"""A cluster's GPUs, as far as the user may list its nodes and pods."""
+"""These functions report a cluster's GPUs, as far as the user may list its nodes and pods."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +24,7 @@ def cluster_capacity(kubectl: Kubectl, config: Mapping[str, Any]) -> Capacity:
 
 
 def _if_allowed(kubectl: Kubectl, *what: str) -> list[Json] | None:
+    """Return the items of a `kubectl get`, or None if the user is forbidden to list them."""
     try:
         return list(kubectl.json("get", *what)["items"])
     except GpuhopError as error:
@@ -33,6 +34,10 @@ def _if_allowed(kubectl: Kubectl, *what: str) -> list[Json] | None:
 
 
 def assess(nodes: list[Json] | None, pods: list[Json], sees_all: bool, config: manifest.Config) -> Capacity:
+    """Return the capacity that these nodes and pods imply.
+
+    `nodes` is None if they cannot be listed. `sees_all` says that `pods` covers every namespace.
+    """
     resource = config.get("gpu_resource", "nvidia.com/gpu")
     held: dict[str, list[Holder]] = {}
     used: dict[str, int] = {}
@@ -65,7 +70,7 @@ def assess(nodes: list[Json] | None, pods: list[Json], sees_all: bool, config: m
 
 
 def _amount(resources: Json | None, resource: str) -> int:
-    """Kubernetes writes 1000 as 1k."""
+    """Return the quantity of a resource as a number. Kubernetes writes 1000 as 1k."""
     text = str((resources or {}).get(resource, 0))
     number = text.rstrip("kKMGTPi")
     suffix = text.removeprefix(number)
@@ -74,6 +79,8 @@ def _amount(resources: Json | None, resource: str) -> int:
 
 
 def _whole_gpus(spec: Json, resource: str) -> int:
+    """Return how many whole GPUs a pod holds, counting its sidecars and init containers."""
+
     def count(container: Json) -> int:
         return _amount(container.get("resources", {}).get("limits"), resource)
 
@@ -83,6 +90,7 @@ def _whole_gpus(spec: Json, resource: str) -> int:
 
 
 def _obstacle(node: Json, tolerations: list[str]) -> str | None:
+    """Return why a job cannot be scheduled on the node, or None if it can."""
     conditions = node["status"].get("conditions", [])
     if not any(each["type"] == "Ready" and each["status"] == "True" for each in conditions):
         return "not ready"

@@ -1,4 +1,4 @@
-"""Run `kubectl`, and tell a refusal from no answer."""
+"""This module runs `kubectl`, and tells a refusal from an unreachable cluster."""
 
 import json
 import os
@@ -24,6 +24,8 @@ _NO_ANSWER = re.compile(
 
 
 class Kubectl:
+    """A `Kubectl` runs `kubectl` with a target's context, namespace and kubeconfig."""
+
     def __init__(self, config: Mapping[str, Any], how_to_log_in: str) -> None:
         self._how_to_log_in = how_to_log_in
         self._argv = ["kubectl", *(f"--{key}={config[key]}" for key in ("context", "namespace") if key in config)]
@@ -32,6 +34,10 @@ class Kubectl:
             self._argv = ["env", f"KUBECONFIG={files}", *self._argv]
 
     def run(self, *arguments: str, document: object = None) -> str:
+        """Run `kubectl` with `document` as JSON on its standard input, and return its output.
+
+        Raise LoginFailed if it cannot log in, Unreachable if the cluster does not answer, and otherwise GpuhopError.
+        """
         if not which("kubectl"):
             raise LoginFailed("kubectl is not installed here, or not on PATH")
         try:
@@ -51,12 +57,15 @@ class Kubectl:
         raise GpuhopError(f"kubectl says: {said}")
 
     def json(self, *arguments: str, document: object = None) -> Any:
+        """Run `kubectl`, and return its output parsed as JSON, or None if it printed nothing."""
         return json.loads(self.run(*arguments, "--output=json", document=document) or "null")
 
     def connector(self, pod: str) -> Command:
+        """Return the connector that opens a shell in the pod with `kubectl exec`."""
         return Command(f"the pod {pod}", [*self._argv, "exec", "--stdin", pod, f"--container={CONTAINER}", "--"])
 
     def tail(self, pod: str, follow: bool) -> Tail:
+        """Start reading the pod's log from its beginning."""
         argv = [*self._argv, "logs", pod, f"--container={CONTAINER}", *["--follow"] * follow]
         null = subprocess.DEVNULL
         process = subprocess.Popen(argv, stdin=null, stdout=subprocess.PIPE, stderr=null, start_new_session=True)

@@ -1,4 +1,7 @@
-"""The objects that a job becomes. No text of the user's is in them, since Kubernetes would expand `$(X)`."""
+"""These functions build the Kubernetes objects for a job.
+
+The objects contain none of the user's text, since Kubernetes would expand `$(X)` in it.
+"""
 
 import base64
 import math
@@ -32,7 +35,10 @@ Config = Mapping[str, Any]
 
 
 def from_runai(config: Config) -> Config:
-    """A Run:ai project is a namespace with a scheduler and a queue."""
+    """Translate a Run:ai target's config into Kubernetes settings.
+
+    A Run:ai project is a namespace with a scheduler and a queue.
+    """
     if "host" in config:
         raise GpuhopError("a runai target with a `host` needs a `root` there that its pods can mount")
     project = {"namespace": f"runai-{config['project']}", "queue": config["project"]} if "project" in config else {}
@@ -44,13 +50,14 @@ def root(config: Config) -> str:
 
 
 def target_mounts(config: Config) -> list[request.Mount]:
+    """Return the mounts that every pod of the target gets, including its `volume` at the root."""
     return request.mounts(
         [*config.get("mounts", []), *([f"{config['volume']}:{root(config)}"] if "volume" in config else [])]
     )
 
 
 def volume(config: Config) -> str | None:
-    """The claim or the node's folder that holds the root."""
+    """Return the claim or the node's folder that holds the root, or None if the root is not persistent."""
     holders = [mount.source for mount in target_mounts(config) if mount.holds(root(config)) and not mount.is_read_only]
     if "root" in config and not holders:
         raise GpuhopError(f"the target's root, {root(config)}, must lie in one of its `mounts`, or on its `volume`")
@@ -58,7 +65,7 @@ def volume(config: Config) -> str | None:
 
 
 def job(name: str, settings: Settings, config: Config, product: str | None, requeues: bool) -> Json:
-    """With `requeues`, the cluster makes a preempted pod again."""
+    """Return the Job for one shard. With `requeues`, the cluster replaces a preempted pod."""
     nodes = settings.nodes or 1
     pod = _pod(
         request.image(settings, config), config, [f"{SECRET_PATH}/runner.pyz", "pod", f"{SECRET_PATH}/order"], settings
@@ -69,7 +76,7 @@ def job(name: str, settings: Settings, config: Config, product: str | None, requ
     if volume(config) is None:
         _mount(pod, "root", {"emptyDir": {}}, root(config))
     pod["terminationGracePeriodSeconds"] = math.ceil(settings.grace) + SECONDS_TO_END
-    if settings.time:  # The runner keeps the limit. This is for when it cannot.
+    if settings.time:  # The runner enforces the limit. This is a fallback for when it cannot.
         slack = settings.grace + request.linger(config) + _SECONDS_TO_START
         pod["activeDeadlineSeconds"] = math.ceil(settings.time + slack)
     if product:
@@ -98,10 +105,10 @@ def job(name: str, settings: Settings, config: Config, product: str | None, requ
 
 
 def helper(name: str, image: str, config: Config) -> Json:
-    """A Job without GPUs that has the storage, and ends once no client is at work in it."""
+    """Return the Job of a storage pod, which has no GPUs, mounts the storage, and ends once no client uses it."""
     pod = _pod(image, config, ["-c", _SERVE_CLIENT, f"{control_folder(name)}/attended"], Settings())
     pod["terminationGracePeriodSeconds"] = 0
-    # A namespace with a quota refuses a pod that names none.
+    # A namespace with a quota refuses a pod that names no resources.
     pod["containers"][0]["resources"] = {
         "requests": {"cpu": "100m", "memory": "256Mi"},
         "limits": {"cpu": "1", "memory": "1Gi"},
@@ -117,12 +124,13 @@ def secret(name: str, contents: Mapping[str, bytes]) -> Json:
 
 
 def service(name: str) -> Json:
-    """Gives each of a task's pods a host name."""
+    """Return the headless Service that gives each of a task's pods a host name."""
     spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {NAME_LABEL: name}}
     return _object("v1", "Service", {"labels": _labels(name)}, name, spec=spec)
 
 
 def owned_by(name: str, uid: str) -> Json:
+    """Return the patch that makes a Job the owner of an object, so that the object is deleted with it."""
     return {"metadata": {"ownerReferences": [{"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}]}}
 
 
@@ -139,6 +147,7 @@ def _scheduler(config: Config) -> str | None:
 
 
 def _pod_metadata(name: str, config: Config, settings: Settings) -> Json:
+    """Return the pod's labels and annotations, which name its queue, node pool and GPU fraction."""
     scheduler, labels = _scheduler(config) or "", _labels(name)
     prefix = "runai" if scheduler == _RUNAI_SCHEDULER else "kai.scheduler"
     pools = settings.node_pool or config.get("node_pools", [])
@@ -158,6 +167,7 @@ def _pod_metadata(name: str, config: Config, settings: Settings) -> Json:
 
 
 def _pod(image: str, config: Config, arguments: list[str], settings: Settings) -> Json:
+    """Return the spec of a pod that runs the image's Python with these arguments."""
     container = {"name": CONTAINER, "image": image, "command": ["sh", "-c", FIND_PYTHON, "gpuhop", *arguments]}
     optional = {
         "schedulerName": _scheduler(config),
@@ -186,6 +196,7 @@ def _pod(image: str, config: Config, arguments: list[str], settings: Settings) -
 
 
 def _mount(pod: Json, name: str, source: Json, path: str, is_read_only: bool = False) -> None:
+    """Add a volume and its mount to the pod, unless something is mounted at that path already."""
     mounts = pod["containers"][0].setdefault("volumeMounts", [])
     if all(mount["mountPath"] != path for mount in mounts):
         if all(mount["name"] != name for mount in mounts):
@@ -201,6 +212,7 @@ def _resources(settings: Settings, config: Config) -> Json:
 
 
 def _toleration(text: str) -> Json:
+    """Parse KEY[=VALUE][:EFFECT] into a toleration."""
     rest, _, effect = text.partition(":")
     key, equals, value = rest.partition("=")
     match = {"operator": "Equal", "value": value} if equals else {"operator": "Exists"}

@@ -1,4 +1,4 @@
-"""What a Job and its pods say."""
+"""These functions derive a shard's `PodState` from its Kubernetes Job and pods."""
 
 import re
 import time
@@ -20,9 +20,9 @@ _PULL_TIMEOUT_SECONDS = 20.0
 
 
 def pod_state(job: Json, pods: list[Json], failing_since: float | None) -> PodState:
-    """Its detail is the pods that have begun to run, by name, with the first node's last.
+    """Return the state of a Job. Its `detail` holds the pods that have started, by name, with node 0's last.
 
-    `failing_since` is when a pod was first seen unable to start, which may pass.
+    `failing_since` is when a pod was first seen unable to start, which may be temporary.
     """
     name = job["metadata"]["name"]
     pods = sorted(pods, key=lambda pod: (-_node(pod), pod["metadata"]["creationTimestamp"]))
@@ -54,24 +54,29 @@ def is_running(pod: Json) -> bool:
 
 
 def age(thing: Json) -> float:
+    """Return the seconds since a Job or a pod was created."""
     return time.time() - datetime.fromisoformat(thing["metadata"]["creationTimestamp"]).timestamp()
 
 
 def _is_to_be_replaced(job: Json, pod: Json) -> bool:
+    """Tell whether the Job will replace a pod that asked for a requeue or was evicted."""
     asks = _state(pod).get("terminated", {}).get("exitCode") == REQUEUE_EXIT or _disruption(pod)
     return bool(job["spec"].get("backoffLimitPerIndex") and asks)
 
 
 def _node(pod: Json) -> int:
+    """Return the pod's node number within its job."""
     return int(pod["metadata"].get("annotations", {}).get("batch.kubernetes.io/job-completion-index", 0))
 
 
 def _state(pod: Json) -> Json:
+    """Return the state of gpuhop's container in the pod, or an empty dict."""
     statuses = pod["status"].get("containerStatuses", [])
     return next((each.get("state", {}) for each in statuses if each["name"] == CONTAINER), {})
 
 
 def _disruption(pod: Json) -> str | None:
+    """Return why the pod was evicted or preempted, or None if it was not."""
     if pod["status"].get("reason") == "Evicted":
         return str(pod["status"].get("message", "evicted")).strip()
     found = (
@@ -81,11 +86,12 @@ def _disruption(pod: Json) -> str | None:
 
 
 def has_start_fault(pod: Json) -> bool:
+    """Tell whether the pod is failing to pull its image or to create its container."""
     return _state(pod).get("waiting", {}).get("reason") in _PULL_FAULTS
 
 
 def _start_fault(pod: Json, failing_since: float | None) -> Outcome | None:
-    """Such a pod would hold its GPUs for ever."""
+    """Return the failure of a pod that will never start, or None. Such a pod would hold its GPUs for ever."""
     waiting = _state(pod).get("waiting", {})
     reason, message = waiting.get("reason"), waiting.get("message", "")
     is_overdue = failing_since and time.time() - failing_since > _PULL_TIMEOUT_SECONDS
@@ -97,6 +103,7 @@ def _start_fault(pod: Json, failing_since: float | None) -> Outcome | None:
 
 
 def _why_waiting(pod: Json) -> tuple[str, Cause | None]:
+    """Return the reason and the cause for a pod that does not run yet."""
     for condition in pod["status"].get("conditions", []):
         if condition["type"] == "PodScheduled" and condition["status"] == "False":
             return f"it cannot be placed yet: {condition.get('message') or condition.get('reason')}", None
@@ -109,7 +116,7 @@ def _why_waiting(pod: Json) -> tuple[str, Cause | None]:
 
 
 def _failure(condition: Json, pods: list[Json]) -> Outcome | None:
-    """None where the runner's own result is the better account."""
+    """Return why a failed Job failed, or None if the runner's own result explains it better."""
     message = condition.get("message", "")
     if "DeadlineExceeded" in (condition.get("reason"), *(pod["status"].get("reason") for pod in pods)):
         return Outcome("timeout", "Kubernetes ended it at its deadline")

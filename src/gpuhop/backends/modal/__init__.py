@@ -1,1 +1,1 @@
-"""Modal, through its SDK."""
+"""This backend runs jobs on Modal, through its SDK."""

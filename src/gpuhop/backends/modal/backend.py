@@ -1,4 +1,4 @@
-"""A Sandbox for each shard, with the job folder on a Volume."""
+"""This backend creates a Sandbox for each shard, with the job folder on a Volume."""
 
 import contextlib
 import functools
@@ -49,6 +49,8 @@ _FAILURES = {
 
 
 class Machine(NamedTuple):
+    """A `Machine` holds the resources of a Sandbox. It is the `placement` of a plan on Modal."""
+
     gpu: str | None
     cores: float
     megabytes: int
@@ -56,6 +58,8 @@ class Machine(NamedTuple):
 
 
 class ModalBackend(LogStreamBackend):
+    """A `ModalBackend` creates, follows and terminates Sandboxes."""
+
     service = "Modal"
 
     def storage_root(self) -> str:
@@ -106,7 +110,7 @@ class ModalBackend(LogStreamBackend):
         for pod_record in (
             pod_record for pod_record in mirror.pod_records() if not pod_record.native_id and not pod_record.is_closed
         ):
-            self._end(pod_record)  # The command that waits for it to be scheduled holds the mirror until then.
+            self._end(pod_record)  # The command that waits for it to be scheduled holds the mirror's lock until then.
         super().cancel(status, grace)
 
     def capacity(self) -> Capacity:
@@ -140,6 +144,7 @@ class ModalBackend(LogStreamBackend):
 
     @property
     def _where(self) -> dict[str, str | None]:
+        """These keyword arguments select the target's Modal environment."""
         return {"environment_name": self._config.get("environment")}
 
     @functools.cached_property
@@ -177,7 +182,10 @@ class ModalBackend(LogStreamBackend):
         pod_record.deadline = pod_record.began + seconds
 
     def _upload(self, mirror: Mirror, pod_record: PodRecord, seconds: int) -> list[str]:
-        """Returns the arguments of the Sandbox's Python."""
+        """Upload a shard's files to the Volume, and return the arguments for the Sandbox's Python.
+
+        The job archive and the runner are uploaded only with the first shard of a submission.
+        """
         spec = self._spec(mirror, pod_record)
         stem = f"{spec.folder}/{paths.SUBMISSIONS}/{pod_record.submission}"
         spec = spec._replace(
@@ -227,6 +235,7 @@ class ModalBackend(LogStreamBackend):
         )
 
     def _find(self, modal: Any, pod_record: PodRecord) -> Any:
+        """Return the record's Sandbox, by id or else by name, or None if Modal does not know it."""
         with contextlib.suppress(modal.exception.NotFoundError):
             if pod_record.native_id:
                 return modal.Sandbox.from_id(pod_record.native_id)

@@ -1,4 +1,4 @@
-"""Sessions in a Sandbox: a job's own, or a small one that only has the Volume."""
+"""These functions connect to a Sandbox: a job's own, or a small one that only mounts the Volumes."""
 
 import os
 from typing import Any
@@ -23,10 +23,12 @@ while time.time() - (os.path.getmtime(heard) if os.path.exists(heard) else born)
 
 
 def connector(sandbox_id: str) -> Command:
+    """Return the connector that opens a shell in the Sandbox."""
     return Command(f"the Sandbox {sandbox_id}", [*exec.ARGV, "exec", sandbox_id])
 
 
 def start_storage_pod(app: Any, volumes: dict[str, Any], root: str, longest_seconds: int) -> PodConnection:
+    """Start a small Sandbox with these Volumes, and return a connection that ends it when it is closed."""
     name = f"gpuhop-helper-{os.urandom(4).hex()}"
     with sdk.calling() as modal:
         sandbox = modal.Sandbox.create(
@@ -56,7 +58,10 @@ def _await_start(sandbox: Any) -> None:
 
 
 def _commit(sandbox_id: str) -> None:
-    """Modal commits a Volume when its Sandbox ends. In a process of its own, since at exit the SDK has shut down."""
+    """End the Sandbox, which makes Modal commit its Volumes. Raise NotSaved if that fails.
+
+    This runs in a separate process, since at exit the SDK has already shut down.
+    """
     try:
         done = run_command([*exec.ARGV, "end", sandbox_id], 2 * _UNATTENDED_SECONDS, own_session=True)
         trouble = done.err.strip()[-500:] if done.code else ""

@@ -1,4 +1,4 @@
-"""What `kubectl exec` is to a pod, for a Sandbox: a command there, on this process's standard streams.
+"""This program runs a command in a Sandbox on this process's standard streams, as `kubectl exec` does in a pod.
 
 python -m gpuhop.backends.modal.exec exec SANDBOX_ID COMMAND...
 python -m gpuhop.backends.modal.exec end SANDBOX_ID
@@ -22,10 +22,10 @@ ARGV = (sys.executable, "-P", "-m", "gpuhop.backends.modal.exec")
 HEARD = "/tmp/gpuhop-heard"  # In the Sandbox. It is touched for as long as any client is connected.
 _BEAT_SECONDS = 15.0
 _PARTING_SECONDS = 10.0
-_BEAT, _END_OF_INPUT = 0, -1  # In the place of a frame's size.
+_BEAT, _END_OF_INPUT = 0, -1  # Sent in place of a frame's size.
 
 # Modal keeps a command running when its client has gone. So the command runs under this relay, which closes its pipes,
-# as sshd would, once the frames from the bridge stop.
+# as sshd would, once the frames from this program stop.
 _RELAY = f"""
 import contextlib, os, select, struct, subprocess, sys, threading
 child = subprocess.Popen(sys.argv[1:], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -71,7 +71,10 @@ def main() -> NoReturn:
 
 
 def _outlive_a_kill() -> int:
-    """A transport hangs up with SIGKILL, so a child does the work. Its pipe closes when the parent has gone."""
+    """Fork, and in the child return a pipe that closes when the parent has died.
+
+    A transport disconnects with SIGKILL, so the child does the work, and the parent only waits for it.
+    """
     lifeline, held = os.pipe()
     if child := os.fork():
         os.close(0)
@@ -82,12 +85,15 @@ def _outlive_a_kill() -> int:
 
 
 class _Session:
+    """A `_Session` copies this process's standard streams to and from the relay in the Sandbox."""
+
     def __init__(self, process: Any, lifeline: int) -> None:
         self._process = process
         self._lifeline = lifeline
         self._sending = threading.Lock()
 
     def run(self) -> int:
+        """Copy the streams until the command's output ends, and return its exit code."""
         self._input = _background(self._pass_input)
         errors = _background(lambda: _copy(self._process.stderr, 2))
         _background(self._beat)
@@ -113,11 +119,14 @@ class _Session:
             self._process.stdin.drain()
 
     def _await_kill(self) -> None:
+        """Wait for the parent process to die, and then disconnect."""
         os.read(self._lifeline, 1)
         self._input.join(1.0)
         self._hang_up()
 
     def _hang_up(self) -> NoReturn:
+        """Close the relay's input, which ends it, and exit."""
+
         def tell_relay() -> None:
             with self._sending:
                 self._process.stdin.write_eof()
@@ -128,7 +137,7 @@ class _Session:
 
 
 def _read_ready() -> bytes:
-    """As much as has come, since each frame costs a round trip and a pipe holds little."""
+    """Read all the standard input that has arrived, since each frame costs a round trip and a pipe holds little."""
     data = part = os.read(0, 1 << 20)
     patience = 0.002 if len(data) >= 4096 else 0.0
     while part and len(data) < 1 << 20 and select.select([0], [], [], patience)[0]:
@@ -137,7 +146,7 @@ def _read_ready() -> bytes:
 
 
 def _copy(source: Any, descriptor: int) -> bool:
-    """False if nobody reads it any more."""
+    """Copy a stream to a file descriptor. Return False if its reader has closed it."""
     for data in source:
         try:
             while data:
@@ -148,8 +157,10 @@ def _copy(source: Any, descriptor: int) -> bool:
 
 
 def _background(work: Callable[[], object]) -> threading.Thread:
+    """Run a function in a daemon thread, and ignore the SDK's errors."""
+
     def quietly() -> None:
-        # The output ends too: at once if the command has, and otherwise when the relay misses its frames.
+        # The output then ends too: at once if the command has ended, or else when the relay misses its frames.
         with contextlib.suppress(GpuhopError, ValueError), sdk.calling():
             work()
 

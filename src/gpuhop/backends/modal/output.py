@@ -1,4 +1,4 @@
-"""Read a Sandbox's output in the background, in a way that can be stopped."""
+"""These functions read a Sandbox's output in the background, in a way that can be stopped."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ _STOP_SECONDS = 5.0
 
 
 def stream(sandbox_id: str) -> Tail:
-    """Returns all that the Sandbox prints, until it ends."""
+    """Return a `Tail` of all that the Sandbox prints, until it ends."""
     modal = sdk.load()
 
     async def chunks() -> AsyncIterator[bytes]:
@@ -28,7 +28,7 @@ def stream(sandbox_id: str) -> Tail:
 
 
 def recent(sandbox: Any) -> Tail:
-    """Returns the last of what the Sandbox has printed so far."""
+    """Return a `Tail` of the last entries that the Sandbox has printed so far."""
 
     async def chunks() -> AsyncIterator[bytes]:
         async for entry in sandbox.logs.tail.aio(_LOG_ENTRIES):
@@ -38,7 +38,7 @@ def recent(sandbox: Any) -> Tail:
 
 
 def _read_in_background(chunks: AsyncIterator[bytes]) -> Tail:
-    """Runs the read as an asyncio task, since the SDK's blocking reads cannot be interrupted."""
+    """Run the read as an asyncio task, since the SDK's blocking reads cannot be interrupted."""
     received: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
 
     async def copy() -> None:
@@ -51,7 +51,7 @@ def _read_in_background(chunks: AsyncIterator[bytes]) -> Tail:
     task = loop.create_task(copy())
 
     def run() -> None:
-        # A stream that breaks is opened again, or made up for from storage.
+        # A stream that breaks is reopened, or its content is read from storage.
         with contextlib.closing(loop):
             with contextlib.suppress(Exception, asyncio.CancelledError):
                 loop.run_until_complete(task)

@@ -1,4 +1,4 @@
-"""Modal's GPUs, and what a Sandbox costs."""
+"""This module lists Modal's GPUs, and computes what a Sandbox costs."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,8 +12,10 @@ DEFAULT_GPU = "L4"
 
 
 class _Gpu(NamedTuple):
-    key: str  # Among the workspace's own rates.
-    rate: float | None  # Dollars an hour, where those cannot be had.
+    """A `_Gpu` is the built-in description of one of Modal's GPU types."""
+
+    key: str  # Its name in the workspace's rates.
+    rate: float | None  # Dollars an hour, used if the workspace's rates are unavailable.
     most: int = 8
 
 
@@ -34,6 +36,8 @@ _CORE_RATE, _GIB_RATE = 0.142, 0.024
 
 
 class Prices:
+    """`Prices` come from the target's `gpu_prices`, or else the workspace's rates, or else the built-in table."""
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         pairs = (pair.partition("=") for pair in config.get("gpu_prices", []))
         self._own = {name.upper(): parsers.dollars(price) for name, _, price in pairs}
@@ -49,10 +53,14 @@ class Prices:
 
     @property
     def is_live(self) -> bool:
+        """Tell whether the workspace's rates could be read."""
         return bool(self._live)
 
     def gpu(self, wanted: str, count: int) -> tuple[str, float]:
-        """The type as Modal spells it, and the price of that many. A typo would fail only on the server."""
+        """Return the GPU type as Modal spells it, and the hourly price of `count` of them.
+
+        The type is checked here, since a typo would otherwise fail only on the server.
+        """
         name = _ALIASES.get(wanted.upper(), wanted.upper())
         base, known = name.rstrip("!+"), self.names
         fits = [base] if base in known else gpu_names.fitting(base, known)
@@ -70,10 +78,12 @@ class Prices:
         return name, rate * count
 
     def rate(self, name: str) -> float | None:
+        """Return the hourly price of one GPU, or None if it is unknown."""
         gpu = _GPUS.get(name, _Gpu("", None))
         return self._own.get(name) or self._live.get(f"gpu_hour_cost_{gpu.key}") or gpu.rate
 
     def host(self, cores: float, megabytes: int) -> float:
+        """Return the hourly price of a Sandbox's cores and memory."""
         core, gib = (
             self._live.get("cpu_hour_cost_sandbox", _CORE_RATE),
             self._live.get("mem_gib_hour_cost_sandbox", _GIB_RATE),

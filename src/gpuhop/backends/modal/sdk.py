@@ -1,4 +1,4 @@
-"""Import the SDK, and put its errors into our words."""
+"""These functions import Modal's SDK, and translate its errors into gpuhop's."""
 
 import contextlib
 import os
@@ -12,7 +12,8 @@ WAITING = ("created", "scheduled", "starting")  # The states of a Sandbox that d
 
 
 def load() -> Any:
-    os.environ.setdefault("MODAL_SANDBOX_V2", "0")  # The kind that GPUs always get, for CPU jobs too.
+    """Import and return the `modal` module."""
+    os.environ.setdefault("MODAL_SANDBOX_V2", "0")  # CPU jobs get the same kind of Sandbox as GPU jobs.
     try:
         import modal
     except ImportError:
@@ -24,6 +25,7 @@ def load() -> Any:
 
 @contextlib.contextmanager
 def calling() -> Iterator[Any]:
+    """Yield the `modal` module, and raise its errors as LoginFailed, Unreachable or GpuhopError."""
     modal = load()
     errors = modal.exception
     try:

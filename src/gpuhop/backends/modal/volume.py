@@ -1,4 +1,4 @@
-"""The real folder of a job, on a Modal Volume."""
+"""This module reads and removes the real folder of a job on a Modal Volume."""
 
 import contextlib
 import os
@@ -13,6 +13,8 @@ from . import sdk
 
 
 class VolumeStorage:
+    """This `Storage` uses the Volume API, and so needs no Sandbox."""
+
     def __init__(self, volume: Any) -> None:
         self._volume = volume
 
@@ -28,7 +30,7 @@ class VolumeStorage:
             has_result = mirror.has_result(pod_record)
             for name, entry in entries.items():
                 is_growing = name.endswith((".log", ".jsonl"))
-                # The feed can be ahead of a Volume that was never committed, and the summary must not go back.
+                # The log stream can be ahead of an uncommitted Volume, whose older summary must not replace ours.
                 is_document = (
                     name == exit_manifest
                     or name.endswith(("owner.json", "environment.json"))
@@ -54,7 +56,7 @@ class VolumeStorage:
             self._volume.remove_file(f"jobs/{mirror.id}", recursive=True)
 
     def _list(self, modal: Any, mirror: Mirror, top: str) -> dict[str, Any]:
-        """The files under a folder of the job's, by their path in the job folder."""
+        """Return the files under one folder of the job, keyed by their path in the job folder."""
         base = f"jobs/{mirror.id}/"
         try:
             entries = self._volume.listdir((base + top).rstrip("/"), recursive=True)
@@ -72,7 +74,10 @@ class VolumeStorage:
 
 
 def _matching(mirror: Mirror, entries: dict[str, Any], globs: list[str] | None) -> list[str]:
-    """Patterns mean what they mean everywhere, since the same code reads them, over empty files."""
+    """Return the names of the entries that match the globs or, with none, that the job keeps.
+
+    The usual matching code runs over a tree of placeholder files, so patterns mean the same as on other targets.
+    """
     with tempfile.TemporaryDirectory() as outline:
         for name, entry in entries.items():
             with open(path := destination(outline, name), "wb") as file:

@@ -1,1 +1,1 @@
-"""What the backends share whose jobs run in pods."""
+"""This package holds what is shared by the backends whose jobs run in pods."""

@@ -1,4 +1,4 @@
-"""A backend whose pods share no folder with the client, which therefore keeps a mirror of each job."""
+"""`PodBackend` is the base of the backends whose pods share no folder with the client."""
 
 import contextlib
 import copy
@@ -30,25 +30,27 @@ from .store import MirrorStore
 
 LATE_ARRIVAL_SECONDS = 3600.0  # How long a request that got no answer may still turn into a pod.
 _SYNC_SECONDS = 2.0
-_LAST_MOMENTS_SECONDS = 5.0  # From a pod's last word to the end of its bill.
+_LAST_MOMENTS_SECONDS = 5.0  # From a pod's exit manifest to the end of its bill.
 _LARGE_BYTES = 64 << 20
 
 
 class PodState(NamedTuple):
-    """What the service says of one shard's submission."""
+    """A `PodState` is what the service reports about one submission of one shard."""
 
     native_id: str | None
     state: str  # queued, running or ended
     reason: str | None = None
     failure: Outcome | None = None
     has_started: bool = True
-    detail: Any = None  # The backend's own.
-    ended: float | None = None  # If that is known.
+    detail: Any = None  # Backend-specific data.
+    ended: float | None = None  # When it ended, if that is known.
     is_stuck: bool = False  # It counts as ended, and the service would keep it for ever.
-    cause: Cause | None = None  # That of `reason`.
+    cause: Cause | None = None  # The code for `reason`.
 
 
 class PodBackend(Backend):
+    """A `PodBackend` keeps a local mirror of each job folder, and a `PodRecord` for each submitted shard."""
+
     service: str  # As messages spell it.
     shares_storage: ClassVar[bool] = False  # Whether other users' pods can mount a job's volume.
 
@@ -61,33 +63,34 @@ class PodBackend(Backend):
         self._is_following = False
         self._synced_at = 0.0
 
-    # What each service does in its own way.
+    # A subclass defines these for its service.
 
     def _launch(self, mirror: Mirror, plan: Plan, pod_record: PodRecord, secrets: Mapping[str, str]) -> None:
-        """Saves the note before it asks. Raises Unreachable if the answer is unclear."""
+        """Start one shard's pod. Save the record before the request, and raise Unreachable if it is unconfirmed."""
         raise NotImplementedError
 
     def _query(self, pod_records: Sequence[PodRecord]) -> dict[str, PodState]:
-        """By name, of those that the service knows."""
+        """Return the state of each of these pods that the service knows, by name."""
         raise NotImplementedError
 
     def _sync(self, mirror: Mirror, pod_record: PodRecord, native: PodState) -> PodState:
-        """Take in what the pod has to tell. Returns the sighting as it is after that."""
+        """Update the mirror from the pod, and return the pod's state after that."""
         raise NotImplementedError
 
     def _connect(self, pod_record: PodRecord) -> PodConnection:
-        """A session in the pod that runs."""
+        """Open a connection to a running pod."""
         raise GpuhopError(f"{self.service} lets no client into a running job")
 
     def _start_storage_pod(self, pod_record: PodRecord) -> PodConnection:
-        """A session in a small pod that has the job's storage."""
+        """Start a small pod that mounts the job's storage, and return a connection to it."""
         raise NotImplementedError
 
     def _volumes(self) -> list[request.Mount]:
-        """What such a pod has mounted."""
+        """Return what a storage pod mounts."""
         return [request.Mount(self._config.get("volume", "gpuhop"), self.storage_root())]
 
     def _access(self, is_written: bool) -> Access:
+        """Return access to the target's volumes through a storage pod."""
         place = {"image": request.image(Settings(), self._config)}
         terms = [("machine", "a small one without GPUs, for as long as the copy takes")]
         return Access(
@@ -96,27 +99,28 @@ class PodBackend(Backend):
         )
 
     def _end(self, pod_record: PodRecord) -> None:
-        """Have the service drop it, now."""
+        """Have the service terminate the pod at once."""
         raise NotImplementedError
 
     def _clean_up(self, pod_record: PodRecord, native: PodState) -> None:
-        """After it has ended."""
+        """Release what a pod leaves behind once it has ended."""
 
     def _ask_to_stop(self, mirror: Mirror, pod_record: PodRecord) -> None:
+        """Ask the runner in the pod to stop, with its grace period."""
         self.connections.to_pod(pod_record).cancel(mirror, pod_record)
 
     def storage(self, pod_record: PodRecord) -> Storage:
-        """Return the way to the real folder of a pod that has ended."""
+        """Return access to the real job folder of a pod that has ended."""
         return self.connections.to_storage(pod_record)
 
     def live_storage(self, pod_record: PodRecord) -> Storage:
-        """Return the way to the real folder of a pod that runs."""
+        """Return access to the real job folder of a running pod."""
         return self.connections.to_pod(pod_record)
 
     def forget(self, pod_record: PodRecord) -> None:
         """Remove what the service still shows of a job that has ended."""
 
-    # What they share.
+    # The rest is shared by all services.
 
     def locate(self, typed: list[str], base: str | None) -> list[tuple[str, bool]]:
         return request.locate(typed, base)
@@ -127,7 +131,7 @@ class PodBackend(Backend):
 
     @contextlib.contextmanager
     def _storage_pod_transport(self, volume: str | None, place: dict[str, Any]) -> Iterator[Transport]:
-        """A small pod that has the storage, for no job."""
+        """Yield a transport to a storage pod that belongs to no job."""
         with self._start_storage_pod(PodRecord("", 0, 0, time.time(), volume, place=place)).kept_alive() as transport:
             yield transport
 
@@ -143,7 +147,7 @@ class PodBackend(Backend):
                 pod_record = PodRecord(name, submission.number, shard, time.time(), rate=plan.rate)
                 pod_record.budget = submission.settings.budget or 0.0
                 try:
-                    if failure:  # The rest would fare no better.
+                    if failure:  # The remaining shards would fail in the same way.
                         self._close(mirror, pod_record, failure)
                     else:
                         self._launch(mirror, plan, pod_record, secrets)
@@ -183,7 +187,7 @@ class PodBackend(Backend):
         return MirrorStore(self, record)
 
     def platform(self) -> Platform:
-        return Platform(0, 0, ["amd64"])  # A rented machine's volumes are root's.
+        return Platform(0, 0, ["amd64"])  # A rented machine's volumes are owned by root.
 
     def cancel(self, status: Status, grace: float) -> None:
         mirror = Mirror(status.record.folder)
@@ -239,7 +243,11 @@ class PodBackend(Backend):
         )
 
     def _refresh(self, mirrors: Sequence[Mirror], may_reuse: bool, may_rent: bool = True) -> dict[str, GpuhopError]:
-        """Returns what went wrong with single jobs, by id."""
+        """Lock and update the mirrors that have open records, and return the errors of single jobs, by id.
+
+        A mirror that another command has locked is skipped. `may_reuse` allows the service's last answer to be used
+        again, and `may_rent` allows a storage pod to be started.
+        """
         with contextlib.ExitStack() as locks:
             busy = [
                 mirror for mirror in mirrors if any(not pod_record.is_closed for pod_record in mirror.pod_records())
@@ -256,6 +264,7 @@ class PodBackend(Backend):
     def _refresh_locked(
         self, pairs: list[tuple[Mirror, PodRecord]], may_reuse: bool, may_rent: bool
     ) -> dict[str, GpuhopError]:
+        """Do the work of `_refresh` for records whose mirrors the caller has locked."""
         before, troubles = copy.deepcopy([pod_record for _, pod_record in pairs]), {}
         if pairs and not (may_reuse and all(pod_record.name in self._pod_states for _, pod_record in pairs)):
             self._pod_states = self._query([pod_record for _, pod_record in pairs])
@@ -271,7 +280,10 @@ class PodBackend(Backend):
         return troubles
 
     def _sync_other_shards(self, mirror: Mirror, launching: PodRecord) -> None:
-        """While one shard is launched, those before it may finish, and wait to be collected."""
+        """Update a job's other shards while one is being launched.
+
+        They may have finished, and be waiting to be collected.
+        """
         if launching.shard and time.monotonic() - self._synced_at > _SYNC_SECONDS:
             others = [
                 (mirror, pod_record)
@@ -283,6 +295,7 @@ class PodBackend(Backend):
             self._synced_at = time.monotonic()
 
     def _reconcile_pod(self, mirror: Mirror, pod_record: PodRecord, may_rent: bool) -> None:
+        """Update one record from the service's last answer. If its pod has ended, clean up and close it."""
         native = self._pod_states.get(pod_record.name)
         if native is None and pod_record.native_id is None:
             pod_record.state = "ended"
@@ -320,6 +333,7 @@ class PodBackend(Backend):
         self._close(mirror, pod_record)
 
     def _read_storage(self, mirror: Mirror, pod_record: PodRecord) -> None:
+        """Complete the mirror from the volume of a pod that has ended."""
         try:
             storage = self.storage(pod_record)
             storage.catch_up(mirror, pod_record)
@@ -330,7 +344,7 @@ class PodBackend(Backend):
             log.warning(f"parts of the logs of job {mirror.id} are only on its storage: {error}")
 
     def _collect(self, mirror: Mirror, pod_record: PodRecord, storage: Storage) -> None:
-        """The kept files, while they can be had. Large ones that are safe on a volume wait for `fetch`."""
+        """Download the kept files while they are available. Large ones that are safe on a volume wait for `fetch`."""
         missing = mirror.missing_files(pod_record)
         size = sum(missing.values())
         if size > _LARGE_BYTES and not pod_record.is_durable:
@@ -339,10 +353,12 @@ class PodBackend(Backend):
             storage.gather(mirror, None)
 
     def _drop(self, mirror: Mirror, pod_record: PodRecord, failure: Outcome | None = None) -> None:
+        """Terminate the pod, and close its record."""
         self._end(pod_record)
         self._close(mirror, pod_record, failure)
 
     def _close(self, mirror: Mirror, pod_record: PodRecord, failure: Outcome | None = None) -> None:
+        """Mark the record as ended and closed, disconnect from its pod, and save it."""
         pod_record.state, pod_record.is_closed, pod_record.ended = "ended", True, pod_record.ended or time.time()
         if failure:
             pod_record.fail(failure)

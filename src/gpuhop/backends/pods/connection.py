@@ -1,4 +1,4 @@
-"""The real folder of a mirrored job, through a pod that can be entered."""
+"""These classes reach the real folder of a mirrored job through a connection to a pod."""
 
 import atexit
 import contextlib
@@ -20,21 +20,23 @@ _FRESH_SECONDS = 45.0  # A pod that only serves the client ends itself after twi
 
 
 class NotSaved(GpuhopError):
-    """A pod was left, and what it wrote may not have reached the storage."""
+    """A connection to a pod was closed, and what the pod wrote may not have reached the storage."""
 
 
 class Storage(Protocol):
+    """A `Storage` gives access to the real folder of a mirrored job."""
+
     def catch_up(self, mirror: Mirror, pod_record: PodRecord) -> None:
         """Bring the mirror's logs and journals up to date."""
 
     def gather(self, mirror: Mirror, globs: list[str] | None) -> list[str]:
-        """Copy outputs into the mirror. Returns those that could not be had."""
+        """Copy outputs into the mirror, and return the names of those that could not be copied."""
 
     def remove(self, mirror: Mirror) -> None: ...
 
 
 class PodConnection:
-    """A session in a pod."""
+    """A `PodConnection` calls endpoints in one pod. `leave` is called when it is closed."""
 
     def __init__(self, connector: Connector, name: str, root: str, leave: Callable[[], None] = lambda: None) -> None:
         self.name = name
@@ -46,16 +48,20 @@ class PodConnection:
 
     @property
     def is_stale(self) -> bool:
+        """Tell whether the last heartbeat is so old that a storage pod may soon end itself."""
         return time.monotonic() - self._used_at > _FRESH_SECONDS
 
     def phase(self) -> str:
-        """waiting, running or ending. Also tells the pod that a client is here."""
+        """Send the pod a heartbeat, and return its phase: waiting, running or ending."""
         self._used_at = time.monotonic()
         return self.transport.call(heartbeat.beat, self.name)
 
     @contextlib.contextmanager
     def kept_alive(self) -> Iterator[ShellTransport]:
-        """Keep the pod for as long as this client lives, also while it makes no calls. Then leave it."""
+        """Yield the transport, and send heartbeats in the background until the block ends.
+
+        Then close the connection.
+        """
         is_over, own = threading.Event(), ShellTransport(self._connector, self._root)
 
         def beat() -> None:
@@ -72,6 +78,7 @@ class PodConnection:
             self.close()
 
     def catch_up(self, mirror: Mirror, pod_record: PodRecord, afresh: bool = True) -> None:
+        """Bring the mirror's logs and journals up to date. Unless `afresh`, go on from this session's last call."""
         known = mirror.sizes_without_gaps(pod_record) if afresh else None
         while True:
             answer = self.transport.call(
@@ -84,7 +91,7 @@ class PodConnection:
                 for chunk in answer.chunks:
                     mirror.apply(chunk, pod_record)
             except BaseException:
-                self.transport.hang_up()  # The other side counts those pieces as delivered.
+                self.transport.hang_up()  # The other side counts those chunks as delivered.
                 raise
             if not answer.has_more:
                 return
@@ -97,7 +104,7 @@ class PodConnection:
         return download_all(self.transport, [download for download in downloads if not download.is_up_to_date()])
 
     def note_access(self, mirror: Mirror) -> None:
-        """Note in the mirror if others can write to the real folder of a `map`, whose results are pickles."""
+        """Record in the mirror if others can write to the real folder of a `map`, whose results are pickles."""
         if mirror.job.tasks.get("is_map") and not self.transport.call(file_access.is_private, self._folder(mirror)):
             mirror.mark_shared()
 
@@ -108,7 +115,7 @@ class PodConnection:
         self.transport.call(snapshots.prune, self._folder(mirror), sorted(needed))
 
     def send_archive(self, mirror: Mirror, path: str, with_outputs: bool) -> None:
-        """As it is packed, since a pod that hears nothing for long gives up."""
+        """Upload the job archive to `path` while it is packed, since a pod gives up after a long silence."""
         manifest = file_access.read(f"{mirror.folder}/{paths.MANIFEST}", 0, -1)
         there = self.transport.call(archive.held, self._folder(mirror), manifest) if manifest else []
         upload = Upload(self.transport, mirror.id, mode=0o600)
@@ -117,6 +124,7 @@ class PodConnection:
         upload.flush()
 
     def send(self, path: str, data: bytes) -> None:
+        """Write `data` to a private file in the pod."""
         upload = Upload(self.transport, self.name, mode=0o600)
         with upload.open(path) as file:
             file.write(data)
@@ -126,7 +134,8 @@ class PodConnection:
         self.transport.call(submissions.mark_cancelled, self._folder(mirror), pod_record.submission)
 
     def release(self) -> None:
-        with contextlib.suppress(Unreachable):  # It may go before it has answered.
+        """Tell a pod that waits for its files to be collected that it may end."""
+        with contextlib.suppress(Unreachable):  # It may exit before it has answered.
             self.transport.call(heartbeat.release, self.name)
 
     def close(self) -> None:

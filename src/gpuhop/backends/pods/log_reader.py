@@ -1,4 +1,4 @@
-"""A backend that follows its pods through what they print."""
+"""`LogStreamBackend` is the base of the backends that follow a pod through the log stream that it prints."""
 
 import time
 from typing import Any
@@ -10,23 +10,25 @@ from .backend import PodBackend, PodState
 from .mirror import Mirror, PodRecord
 from .tail import Tail
 
-_QUIET_SECONDS = {True: 20.0, False: 1.0}  # Before giving up on a stream that should end, and on one that should not.
-_LONGEST_READ_SECONDS = 5.0  # Of the latter.
+_QUIET_SECONDS = {True: 20.0, False: 1.0}  # How long to wait on a silent stream, by whether it will end by itself.
+_LONGEST_READ_SECONDS = 5.0  # For a stream that will not end by itself.
 _REOPEN_SECONDS = 10.0
 
 
 class LogStreamBackend(PodBackend):
+    """A `LogStreamBackend` updates each mirror from the output of the job's pods."""
+
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._tails: dict[str, dict[str, Tail]] = {}
         self._cut_off: dict[str, float] = {}
 
     def _open_tail(self, pod: Any, follow: bool) -> tuple[Tail, bool]:
-        """The pod's output from its beginning, and whether the stream will end by itself."""
+        """Return a reader of the pod's output from its beginning, and whether the stream will end by itself."""
         raise NotImplementedError
 
     def _read_log_streams(self, mirror: Mirror, pod_record: PodRecord, native: PodState, pods: dict[str, Any]) -> None:
-        """`pods` are those that have begun to run, by name."""
+        """Apply the new output of a shard's pods to the mirror. `pods` are those that have started, by name."""
         tails = self._tails.setdefault(pod_record.name, {})
         follows = self._is_following and native.state != "ended"
         for name, source in list(tails.items()):
@@ -43,6 +45,7 @@ class LogStreamBackend(PodBackend):
                 tails[name], _ = self._open_tail(pods[name], follow=True)
 
     def _read_once(self, mirror: Mirror, pod_record: PodRecord, name: str, pod: Any, native: PodState) -> None:
+        """Read a pod's output until it ends or goes silent, and then close the stream."""
         source, will_end = self._open_tail(pod, follow=False)
         until = time.monotonic() + _LONGEST_READ_SECONDS
         while not source.is_spent and source.quiet_for < _QUIET_SECONDS[will_end]:
@@ -53,6 +56,8 @@ class LogStreamBackend(PodBackend):
         source.stop()
 
     def _drain(self, mirror: Mirror, pod_record: PodRecord, pod: str, source: Tail, native: PodState) -> None:
+        """Apply the lines that have arrived to the mirror. A gap is filled through a connection if the pod runs."""
+
         def fill_gap() -> bool:
             try:
                 if native.state == "running":

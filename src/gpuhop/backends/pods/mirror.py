@@ -1,4 +1,4 @@
-"""The client's copy of a job folder that it cannot reach, and its notes of the job's pods."""
+"""A mirror is the client's copy of a job folder that it cannot reach directly, with its records of the job's pods."""
 
 import contextlib
 import dataclasses
@@ -27,31 +27,31 @@ _SHARED = "shared"
 
 @dataclasses.dataclass
 class PodRecord:
-    """Of one shard's submission. It is written before the service is asked."""
+    """A `PodRecord` tracks one submission of one shard. It is saved before the service is asked for the pod."""
 
     name: str
     submission: int
     shard: int
     asked: float
-    volume: str | None = None  # What its folder lasts on.
-    may_requeue: bool = False  # By the client.
-    place: Json = dataclasses.field(default_factory=dict)  # The backend's own.
+    volume: str | None = None  # The persistent storage that holds its job folder.
+    may_requeue: bool = False  # Whether the client may requeue it.
+    place: Json = dataclasses.field(default_factory=dict)  # Backend-specific data.
     native_id: str | None = None
     state: str = "queued"
     reason: str | None = "starting"
     cause: Cause | None = Cause.STARTING
-    failure: list[Any] | None = None  # The service's own bad ending, as `fail` stores it.
-    ending_cause: Cause | None = None  # That of `failure`, or else of `last_words`.
-    last_words: str | None = None
-    has_started: bool = False  # Or may have.
-    awaits_capsule: bool = False
-    lines: dict[str, int] = dataclasses.field(default_factory=dict)  # The last that was read from each pod.
+    failure: list[Any] | None = None  # The failure that the service reported, as `fail` stores it.
+    ending_cause: Cause | None = None  # The code for `failure`, or else for `last_words`.
+    last_words: str | None = None  # The pod's last plain line of output, or why the client ended it.
+    has_started: bool = False  # Also true if it may have started.
+    awaits_capsule: bool = False  # The client has yet to send the job archive.
+    lines: dict[str, int] = dataclasses.field(default_factory=dict)  # The last line number read, by pod.
     skipped: dict[str, int] = dataclasses.field(default_factory=dict)  # Bytes that are missing from each log.
     has_gaps: bool = False
     rate: float = 0.0
     budget: float = 0.0
-    began: float | None = None  # When the bill began,
-    ended: float | None = None  # and ended.
+    began: float | None = None  # When billing began.
+    ended: float | None = None  # When billing ended.
     deadline: float = 0.0  # When its budget is spent.
     is_closed: bool = False  # Nothing more is to be learnt from the service.
 
@@ -71,6 +71,7 @@ class PodRecord:
         self.state, self.reason, self.cause = state, reason, cause
 
     def fail(self, outcome: Outcome) -> None:
+        """Store a failure in the record."""
         self.failure, self.ending_cause = [outcome.state, outcome.reason, outcome.exit_code], outcome.cause
 
     @property
@@ -90,6 +91,8 @@ class PodRecord:
 
 
 class Mirror:
+    """A `Mirror` reads and writes the client's copy of one job folder."""
+
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.id = os.path.basename(folder)
@@ -100,7 +103,7 @@ class Mirror:
 
     @contextlib.contextmanager
     def lock(self, wait: bool) -> Iterator[bool]:
-        """One command at a time writes here. Yields False if another is at it."""
+        """Lock the mirror, so that one command at a time writes to it. Yield False if another holds the lock."""
         with open(f"{self.folder}/lock", "a") as file:
             is_ours = True
             try:
@@ -110,7 +113,7 @@ class Mirror:
             yield is_ours
 
     def pod_records(self) -> list[PodRecord]:
-        """Oldest first."""
+        """Return the records of the job's pods, oldest first."""
         names = [name for name in files.list_folder(f"{self.folder}/{paths.SUBMISSIONS}") if name.endswith(".pod")]
         documents = filter(None, (self._document(f"{paths.SUBMISSIONS}/{name}") for name in names))
         found = map(PodRecord.from_json, documents)
@@ -121,6 +124,7 @@ class Mirror:
         files.write_atomically(path, files.pack(dataclasses.asdict(pod_record)))
 
     def others(self) -> list["Mirror"]:
+        """Return the mirrors of all other jobs."""
         jobs = os.path.dirname(self.folder)
         return [Mirror(f"{jobs}/{name}") for name in files.list_folder(jobs) if name != self.id]
 
@@ -129,6 +133,7 @@ class Mirror:
         return any(not (pod_record.has_started or pod_record.is_closed) for pod_record in self.pod_records())
 
     def mark_shared(self) -> None:
+        """Record that other users could write to the real folder."""
         open(f"{self.folder}/{_SHARED}", "w").close()
 
     def was_shared(self) -> bool:
@@ -140,7 +145,10 @@ class Mirror:
         return os.path.exists(f"{self.folder}/{paths.cancellation(pod_record.submission)}")
 
     def must_bring_outputs(self, pod_record: PodRecord) -> bool:
-        """Whether its pod lacks what earlier ones wrote, this job's or those of the job that it is --from."""
+        """Tell whether the job archive must include outputs, because the pod cannot see what earlier pods wrote.
+
+        Those are this job's pods, or those of the job that --from names.
+        """
         earlier = [each for each in self.pod_records() if each.submission < pod_record.submission and each.has_started]
         if not earlier and self.job.parent:
             earlier = Mirror(f"{os.path.dirname(self.folder)}/{self.job.parent}").pod_records()
@@ -151,6 +159,7 @@ class Mirror:
         return files.known_fields(ExitManifest, document) if document else None
 
     def has_result(self, pod_record: PodRecord) -> bool:
+        """Tell whether both the pod's exit manifest and its shard's result are in the mirror."""
         shard = shard_state.job_state(self.folder).shards[pod_record.shard]
         return bool(self.exit_manifest(pod_record) and shard.result)
 
@@ -165,7 +174,10 @@ class Mirror:
         return [pod_record for pod_record in self.pod_records() if not pod_record.is_closed]
 
     def holds(self, name: str, size: int, modified: int) -> bool:
-        """To the second, which is all that an archive or a volume's listing keeps."""
+        """Tell whether the mirror has this file, at this size and at least this new.
+
+        Times are compared to the second, which is all that an archive or a volume's listing keeps.
+        """
         try:
             info = os.stat(f"{self.folder}/{name}")
         except OSError:
@@ -173,12 +185,13 @@ class Mirror:
         return info.st_size == size and int(info.st_mtime) >= modified
 
     def path_for(self, name: str) -> str:
+        """Return the local path for a file that a pod has sent, or refuse a name that does not belong here."""
         if name.split("/")[0] not in _MIRRORED and not name.endswith(".closing"):
             raise GpuhopError(f"the pod of job {self.id} sent {name}, which has no place in a job folder")
         return destination(self.folder, name)
 
     def apply(self, chunk: log_stream.Chunk, pod_record: PodRecord) -> None:
-        """A piece may come twice."""
+        """Write a chunk of the log stream to its file. It is safe to apply a chunk twice."""
         path = self.path_for(chunk.path)
         if chunk.at == log_stream.WHOLE:
             files.write_atomically(path, chunk.data, sync=False, mode=chunk.stamp[1] | 0o600 if chunk.stamp else 0o666)
@@ -197,7 +210,7 @@ class Mirror:
                 file.write(chunk.data)
 
     def sizes_without_gaps(self, pod_record: PodRecord) -> dict[str, int]:
-        """Before a fresh read of the real folder."""
+        """Delete the logs that have gaps, and return the sizes of the rest, for a fresh read of the real folder."""
         for name in pod_record.skipped:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(f"{self.folder}/{name}")

@@ -1,4 +1,4 @@
-"""What a job asks of a pod, on any service."""
+"""These functions work out what a job asks of a pod, on any service."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -15,21 +15,26 @@ _LINGER_SECONDS = 600.0
 
 
 class Mount(NamedTuple):
+    """A `Mount` is a folder or a volume that is mounted in a pod."""
+
     source: str  # A folder of the node if it is absolute, and otherwise a claim or a volume.
     path: str
     is_read_only: bool = False
 
     def holds(self, path: str) -> bool:
+        """Tell whether `path` is the mount point or lies under it."""
         return f"{path}/".startswith(self.path.rstrip("/") + "/")
 
 
 def with_gpu_count(settings: Settings) -> Settings:
+    """Return the settings with a default number of GPUs, if none was given."""
     if settings.gpus is not None:
         return settings
     return settings._replace(gpus=0 if settings.slots else settings.gpus_per_task or 1)
 
 
 def image(settings: Settings, config: Mapping[str, Any], default: str = DEFAULT_IMAGE) -> str:
+    """Return the registry image for the job, and refuse an image file."""
     name = str(settings.image or config.get("image", default)).removeprefix("docker://")
     if name.startswith(("/", "~", ".")) or name.endswith((".sif", ".sqsh")):
         raise GpuhopError(f"--image {name} is a file, and a pod needs an image from a registry")
@@ -37,10 +42,12 @@ def image(settings: Settings, config: Mapping[str, Any], default: str = DEFAULT_
 
 
 def linger(config: Mapping[str, Any]) -> float:
+    """Return how many seconds a finished pod waits for a client to collect its files."""
     return float(config.get("linger", _LINGER_SECONDS))
 
 
 def mounts(typed: Sequence[str]) -> list[Mount]:
+    """Parse SRC:DST[:ro] entries. Of two at the same path, the later one wins."""
     found: dict[str, Mount] = {}
     for text in typed:
         source, path, *flags = text.split(":")
@@ -52,7 +59,7 @@ def mounts(typed: Sequence[str]) -> list[Mount]:
 
 
 def locate(typed: list[str], base: str | None) -> list[tuple[str, bool]]:
-    """Only the pod can tell whether they exist."""
+    """Return each path made absolute, and True for "may exist", since only the pod can tell."""
     for path in typed:
         if path.startswith(("~", "$")) or not (base or path.startswith("/")):
             raise GpuhopError(f"{path} must be an absolute path, as the pod sees it")
@@ -60,11 +67,12 @@ def locate(typed: list[str], base: str | None) -> list[tuple[str, bool]]:
 
 
 def needs_storage(job: Job, settings: Settings, root: str) -> bool:
-    """Whether its data lies under the root, as a relative --data path does."""
+    """Tell whether the job keeps data under the root, as a relative --data path or a bare --prepare does."""
     return any(path.startswith(f"{root}/") for path in job.inputs) or bool(settings.prepare and not job.inputs)
 
 
 def check_prepared_lasts(job: Job, settings: Settings, lasting: Sequence[str]) -> None:
+    """Refuse a --prepare none of whose --data paths is under one of the persistent folders in `lasting`."""
     is_kept = any(Mount("", top).holds(path) for top in lasting for path in job.inputs)
     if settings.prepare and job.inputs and not is_kept:
         raise GpuhopError(

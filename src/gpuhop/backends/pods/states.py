@@ -11,6 +11,7 @@ _TO_REQUEUE = "only a client can submit it again, as `gpuhop wait` does"
 
 
 def status_of(record: Record, service: str) -> Status:
+    """Return a job's status and cost from its mirror alone."""
     mirror, job = Mirror(record.folder), shard_state.job_state(record.folder)
     pods = mirror.pod_records()
     by_shard = {(pod.submission, pod.shard): pod for pod in pods}
@@ -50,10 +51,11 @@ def outcome_of(mirror: Mirror, shard: ShardState, pod: PodRecord | None, is_run:
 
 
 def _ending(mirror: Mirror, shard: ShardState, pod: PodRecord, service: str) -> state.Ending:
+    """Return what a closed record says about how its pod ended."""
     failure = pod.failure_outcome
     is_done = shard.summary and shard.summary.state in ("succeeded", "failed") and mirror.exit_manifest(pod)
     if failure and failure.state in ("preempted", "timeout") and is_done:
-        failure = None  # It struck a pod that was only waiting for the client.
+        failure = None  # The job had finished, and its pod was only waiting for the client.
     if pod.last_words:
         without_runner = state.with_output("failed", "the runner did not start", pod.last_words)
     elif pod.is_durable:

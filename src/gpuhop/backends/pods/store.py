@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class MirrorStore(JobStore):
+    """This store serves a job of a `PodBackend`. Its `path` is the mirror."""
+
     is_mirror = True
 
     def __init__(self, backend: "PodBackend", record: Record) -> None:

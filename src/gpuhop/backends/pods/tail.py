@@ -1,4 +1,4 @@
-"""Read a pod's output in the background, and apply the feed that it holds."""
+"""This module reads a pod's output in the background, and applies the log stream in it to the mirror."""
 
 import atexit
 import contextlib
@@ -14,6 +14,8 @@ _MOST_CHUNKS_HELD = 1000
 
 
 class Tail:
+    """A `Tail` reads a stream of bytes in a thread, and hands it out as whole lines."""
+
     def __init__(self, chunks: Iterable[bytes], stop: Callable[[], None] = lambda: None) -> None:
         self._stop = stop
         self._chunks: deque[bytes] = deque()
@@ -25,26 +27,28 @@ class Tail:
         atexit.register(self.stop)
 
     def stop(self) -> None:
-        """Stops reading."""
+        """Stop reading."""
         atexit.unregister(self.stop)
         self._stop()
 
     @property
     def is_spent(self) -> bool:
+        """Tell whether the stream has ended and all its data has been taken."""
         return not self._thread.is_alive() and not self._chunks
 
     @property
     def quiet_for(self) -> float:
+        """This is the number of seconds since data last arrived, or 0 while some is unread."""
         return 0.0 if self._chunks else time.monotonic() - self._heard_at
 
     def lines(self) -> list[bytes]:
-        """Those that have arrived since the last call."""
+        """Return the whole lines that have arrived since the last call."""
         data = b"".join(self._chunks.popleft() for _ in range(len(self._chunks)))
         *lines, self._partial = (self._partial + data).split(b"\n")
         return lines
 
     def _read(self, chunks: Iterable[bytes]) -> None:
-        with contextlib.suppress(Exception):  # A stream that breaks is opened again, or made up for from storage.
+        with contextlib.suppress(Exception):  # A stream that breaks is reopened, or its content is read from storage.
             for chunk in chunks:
                 while len(self._chunks) >= _MOST_CHUNKS_HELD:
                     time.sleep(0.02)
@@ -53,7 +57,10 @@ class Tail:
 
 
 def apply(mirror: Mirror, pod_record: PodRecord, pod: str, lines: list[bytes], fill_gap: Callable[[], bool]) -> None:
-    """`fill_gap` tries to get what the numbers show to be missing."""
+    """Apply the log stream's lines to the mirror, and keep the last line of other output in the record.
+
+    When the line numbers show a gap, `fill_gap` tries to get what is missing, and tells whether it did.
+    """
     for line in lines:
         if parsed := log_stream.from_line(line):
             number, chunk = parsed

@@ -1,4 +1,4 @@
-"""Which paths of a pod a copy may use."""
+"""This module decides which paths of a pod a copy may use."""
 
 import os
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from .request import Mount
 
 
 def check_lasts(target: str, path: str, mounts: Sequence[Mount], is_written: bool) -> None:
-    """Any other path would go with the pod that serves the copy."""
+    """Refuse a path that is on no mount, and so would be lost with the storage pod, or a write to a read-only one."""
     holders = [mount for mount in mounts if path.startswith("/") and mount.holds(os.path.normpath(path))]
     if not holders:
         raise GpuhopError(

@@ -1,1 +1,1 @@
-"""Run:ai, through the user's own `runai`, with job folders on storage that its pods mount."""
+"""This backend runs jobs through the user's own `runai`, with job folders on storage that the pods mount."""

@@ -1,4 +1,4 @@
-"""A workload for each shard. As on Slurm, the client and the pods share the job folder."""
+"""This backend submits a workload for each shard. As on Slurm, the client and the pods share the job folder."""
 
 import contextlib
 import re
@@ -28,6 +28,8 @@ from . import cli, states
 
 
 class RunaiBackend(Backend):
+    """A `RunaiBackend` serves a Run:ai target that has a `root`."""
+
     late_file_seconds = 10.0
 
     def __init__(self, target: Target) -> None:
@@ -107,7 +109,7 @@ class RunaiBackend(Backend):
         return _RunaiStore(self.transport, record, self._cli)
 
     def platform(self) -> Platform:
-        # The login is no node, and without the flag the image's user decides.
+        # The login host is not a node, so its architecture says nothing. Without --run-as-user, the image's user runs.
         login = super().platform()
         return login._replace(architectures=[]) if self._config.get("run_as_user", True) else Platform(0, 0, [])
 
@@ -122,7 +124,7 @@ class RunaiBackend(Backend):
         ]
 
     def _mounts(self, typed: Sequence[str]) -> list[request.Mount]:
-        """Unless one of them holds the root, it is taken for a folder that every node has."""
+        """Return the pod's mounts. Unless one of them holds the root, the root is assumed to be on every node."""
         root = self.storage_root()
         volume = [f"{self._config['volume']}:{root}"] if "volume" in self._config else []
         mounts = request.mounts([*self._config.get("mounts", []), *volume, *typed])
@@ -152,6 +154,7 @@ class RunaiBackend(Backend):
         return [state.combine(record, job.state, list(map(outcome, job.shards))) for record, job in pairs]
 
     def _describe(self, name: str, phase: str | None) -> Workload | None:
+        """Return the details of a workload, or None if Run:ai does not know it. `phase` is from the listing."""
         if phase == "running":
             return Workload(phase)
         description = self._cli.describe(name)  # Also for one that the list may have left out.
@@ -174,6 +177,7 @@ class RunaiBackend(Backend):
             self.transport.call(runai.save_ending, shard.folder, shard.submission, shard.shard, ending)
 
     def _ask(self, names: list[str]) -> None:
+        """Ask Run:ai about these workloads, and store its answer or its error."""
         self._schedule.record_query()
         try:
             phases = self._cli.phases()
@@ -184,6 +188,8 @@ class RunaiBackend(Backend):
 
 
 class _RunaiStore(JobStore):
+    """This store also forwards ports to a job's workloads, and deletes them with the job."""
+
     def __init__(self, transport: Transport, record: Record, command: cli.Runai) -> None:
         super().__init__(transport, record.folder)
         self._job_id = record.id
@@ -203,4 +209,5 @@ class _RunaiStore(JobStore):
 
 
 def _script() -> str:
+    """Return the shell code that runs the image's Python, or prints that there is none."""
     return FIND_PYTHON.replace("\nexit ", f"\necho {shlex.quote(request.NO_PYTHON)}\nexit ")

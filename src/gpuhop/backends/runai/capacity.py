@@ -1,4 +1,4 @@
-"""A cluster's GPUs, as either generation of `runai` tells them. What it prints varies with its release."""
+"""These functions read a cluster's GPUs from either generation of `runai`, whose output varies by release."""
 
 import re
 from collections.abc import Mapping
@@ -13,6 +13,8 @@ _DENIED = re.compile(r"permission|forbidden|not authorized|access denied", re.I)
 
 
 class _Workload(NamedTuple):
+    """A `_Workload` is one row of runai's list of workloads."""
+
     is_waiting: bool
     holder: Holder
     node: str | None = None
@@ -48,7 +50,10 @@ def cluster_capacity(runai: cli.Runai, config: Mapping[str, Any]) -> Capacity:
 
 
 def first_nodes(said: str) -> list[Node]:
-    """From a table whose groups of columns, such as GPU, are named in a line above it and parted by bars."""
+    """Parse the first generation's table of nodes.
+
+    Its groups of columns, such as GPU, are named in a line above the titles and separated by bars.
+    """
     lines = said.splitlines()
     top = next((n for n, line in enumerate(lines) if line.startswith("NAME ")), 0)
     groups = [name.strip() for name in lines[top - 1].split("│")] if top else []
@@ -67,7 +72,10 @@ def first_nodes(said: str) -> list[Node]:
 
 
 def second_nodes(said: str) -> list[Node]:
-    """A user's setting switches the rows to another shape, with only the chosen columns."""
+    """Parse the second generation's JSON list of nodes.
+
+    A user's setting switches the rows to another shape, with only the chosen columns.
+    """
     listed, nodes = cli._json(said), []
     if listed.get("nextToken"):
         raise Failed("runai listed only some of the nodes")
@@ -87,6 +95,7 @@ def _node(name: str, state: str | None, gpus: Gpus) -> Node:
 
 
 def _first_workloads(said: str) -> list[_Workload]:
+    """Parse the first generation's table of jobs, and return those that ask for GPUs."""
     lines, found = said.splitlines(), []
     top = next((n for n, line in enumerate(lines) if line.startswith("NAME ")), None)
     if top is None:
@@ -103,6 +112,7 @@ def _first_workloads(said: str) -> list[_Workload]:
 
 
 def _second_workloads(said: str) -> list[_Workload]:
+    """Parse the second generation's JSON list, and return the workloads that wait, run or hold GPUs."""
     found = []
     for row in cli._json(said).get("workloads") or []:
         phase = str(row.get("phase") or row.get("status")).lower()
@@ -113,7 +123,7 @@ def _second_workloads(said: str) -> list[_Workload]:
 
 
 def _body(lines: list[str], top: int) -> list[str]:
-    """The rows under the titles and their underlining."""
+    """Return the rows of a table, which follow the titles on line `top` and their underlining."""
     return [line for line in lines[top + 2 :] if len(line.split()) > 1 and line.count("│") == lines[top].count("│")]
 
 
@@ -122,4 +132,5 @@ def _cells(text: str) -> list[str]:
 
 
 def _count(value: object) -> int | None:
+    """Return the value as an integer, or None if it is not a number."""
     return int(float(str(value))) if re.fullmatch(r"\d+(\.\d+)?", str(value)) else None

@@ -1,4 +1,4 @@
-"""The two generations of the `runai` command."""
+"""This module hides the differences between the two generations of the `runai` command."""
 
 import contextlib
 import functools
@@ -20,6 +20,8 @@ _KIND, _WORKSPACE = ("training", "standard"), ("workspace",)
 
 
 class Runai:
+    """A `Runai` runs the `runai` command through a transport, in the target's project."""
+
     def __init__(self, transport: Transport, config: Mapping[str, Any]) -> None:
         self._transport = transport
         self.host: str | None = config.get("host")
@@ -28,7 +30,7 @@ class Runai:
 
     @functools.cached_property
     def generation(self) -> int:
-        """Both call themselves 2.x, so this goes by the shape of what they print."""
+        """This is 1 or 2. Both generations call themselves 2.x, so it is inferred from the shape of their output."""
         said = self._transport.call(runai.run, ["version"]).output
         if "runai-cli/" in said:
             return 2
@@ -45,6 +47,7 @@ class Runai:
     def submit_arguments(
         self, name: str, image: str, settings: Settings, mounts: list[Mount], as_user: bool, command: list[str]
     ) -> list[str]:
+        """Return the arguments of `runai` that submit a workload, and remember the workload's kind."""
         flags = self._first_flags(settings, mounts) if self.generation == 1 else self._second_flags(settings, mounts)
         retries = str(settings.max_requeues * settings.requeue)
         flags += ["--large-shm", "--backoff-limit", retries, *["--run-as-user"] * as_user]
@@ -57,7 +60,7 @@ class Runai:
         return [*self._verb(name, "describe", "job"), name, *self._project, "-o", "json"]
 
     def phases(self) -> dict[str, str]:
-        """Of our workloads, by name, in lower case. Some releases list only the first 50."""
+        """Return the lower-case phase of each of gpuhop's workloads, by name. Some releases list only the first 50."""
         if self.generation == 1:
             rows = (line.split() for line in self.run(["list", "jobs", *self._project]).splitlines())
             return {row[0]: row[1].lower() for row in rows if len(row) > 1 and row[0].startswith("gpuhop-")}
@@ -67,13 +70,14 @@ class Runai:
         return {row["name"]: str(row.get("phase") or row.get("status")).lower() for row in ours}
 
     def describe(self, name: str) -> Json | None:
-        """None if there is no such workload."""
+        """Return a workload's description, or None if there is no such workload."""
         try:
             return _json(self._ask_about(name, ["describe", "job"], "-o", "json"))
         except NoSuchWorkload:
             return None
 
     def log_tail(self, name: str) -> str:
+        """Return the last line of a workload's log, or "" if it cannot be read."""
         try:
             return "".join(self._ask_about(name, ["logs"], "--tail", "5").splitlines()[-1:])
         except LoggedOut:
@@ -86,12 +90,16 @@ class Runai:
             self._ask_about(name, ["delete", "job"])
 
     def forwarder(self, name: str) -> list[str]:
-        """It lacks only LOCAL:REMOTE."""
-        self.describe(name)  # Which finds its kind.
+        """Return the command line that forwards a port to a workload. The caller appends LOCAL:REMOTE."""
+        self.describe(name)  # This finds out the workload's kind, which `_verb` needs.
         return ["runai", *self._verb(name, "port-forward"), name, *self._project, "--port"]
 
     def _ask_about(self, name: str, verb: list[str], *flags: str) -> str:
-        """The second generation has a command for each kind of workload, which finds no other."""
+        """Run a command on one workload, and return its output.
+
+        The second generation has a separate command for each kind of workload. If the kind is unknown, this tries a
+        training workload and then a workspace.
+        """
         try:
             return self.run([*self._verb(name, *verb), name, *self._project, *flags])
         except NoSuchWorkload:
@@ -102,9 +110,11 @@ class Runai:
         return said
 
     def _verb(self, name: str, verb: str, *noun: str) -> list[str]:
+        """Return the subcommand for an action on a workload, as this generation spells it."""
         return [verb, *noun] if self.generation == 1 else [*self._kinds.get(name, _KIND), verb]
 
     def _first_flags(self, settings: Settings, mounts: list[Mount]) -> list[str]:
+        """Return the first generation's flags for resources and mounts."""
         flags = ["-g", f"{settings.gpu_fraction or settings.gpus:g}"] if settings.gpus else []
         flags += ["--cpu", str(settings.cpus)] if settings.cpus else []
         flags += (
@@ -119,6 +129,7 @@ class Runai:
         return flags
 
     def _second_flags(self, settings: Settings, mounts: list[Mount]) -> list[str]:
+        """Return the second generation's flags for resources and mounts."""
         grace = f"{math.ceil(settings.grace) + _SECONDS_TO_END}s"
         flags = ["--termination-grace-period", grace] if "--termination-grace-period" in self._help else []
         if settings.gpu_fraction:
@@ -142,7 +153,7 @@ class Runai:
 
 
 def explain(description: Json) -> str:
-    """Why a workload waits or has failed, as far as its description says."""
+    """Return why a workload waits or has failed, as far as its description says."""
     said = [description.get("general", {}).get("phaseMessage")]
     said += [event.get("message") for event in (description.get("events") or [])[-1:] if isinstance(event, dict)]
     said += [each.get("status") for each in (description.get("instances") or [])[-1:]]
@@ -154,7 +165,7 @@ def _megabytes(size: int) -> str:
 
 
 def _json(said: str) -> Json:
-    """Notices of upgrades may come before it, and after."""
+    """Parse the JSON object in runai's output. Upgrade notices may come before it and after it."""
     try:
         found: Json = json.JSONDecoder().raw_decode(said, said.index("{"))[0]
     except ValueError:

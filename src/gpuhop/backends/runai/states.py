@@ -15,19 +15,22 @@ _BAD_IMAGE = re.compile(r"ImagePullBackOff|ErrImageNeverPull|InvalidImageName|Ba
 
 
 def has_final_result(shard: ShardState) -> bool:
+    """Tell whether the runner has written a result that does not ask for a requeue."""
     return shard.result is not None and not shard.asks_for_requeue
 
 
 def is_unsettled(shard: RunaiShard) -> bool:
-    """Tell whether Run:ai may have anything to add."""
+    """Tell whether a submitted shard has no final state yet, so that Run:ai must be asked."""
     return bool(shard.state.submission and not shard.saved and not has_final_result(shard.state))
 
 
 def is_working(shard: RunaiShard) -> bool:
+    """Tell whether the shard's runner has started and has not ended."""
     return bool(shard.state.summary and not shard.state.result and not shard.saved)
 
 
 def is_over(workload: Workload | None) -> bool:
+    """Tell whether a workload has ended, or can never start because of its image."""
     return workload is not None and (workload.phase in ENDED or _has_bad_image(workload))
 
 
@@ -75,6 +78,7 @@ def _of_ended(shard: ShardState, workload: Workload | None) -> Outcome:
 
 
 def _failure(workload: Workload) -> Outcome | None:
+    """Return the failure that Run:ai itself reports, if any."""
     if _has_bad_image(workload):
         return Outcome("failed", f"its image cannot be pulled: {workload.detail or workload.phase}", Cause.IMAGE_PULL)
     if workload.is_oom or workload.phase == "oomkilled":

@@ -1,4 +1,4 @@
-"""The project's commit, asked for while other work goes on."""
+"""This module asks git for the project's commit, in the background."""
 
 import contextlib
 import os
@@ -12,7 +12,10 @@ _TIMEOUT_SECONDS = 2.0
 
 
 def ask(folder: str) -> Callable[[], Json | None]:
-    """Returns a function that gives the answer, or None where there is none."""
+    """Start `git status`, and return a function that waits for the commit and whether there are edits.
+
+    That function returns None outside a repository, or if git fails or is slow.
+    """
     root = paths.nearest(folder, ".git")
     argv = ["git", "--no-optional-locks", "-C", root or "", "status", "--porcelain=v2", "--branch", "--no-ahead-behind"]
     null, git = subprocess.DEVNULL, None

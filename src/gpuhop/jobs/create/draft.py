@@ -27,7 +27,7 @@ _HOLD = ["sleep", str(2**31 - 1)]
 
 
 class Draft(NamedTuple):
-    """A job that has passed every check, and has left no trace yet."""
+    """A `Draft` is a job that has passed every check, and of which nothing has been written yet."""
 
     handle: JobHandle
     job: Job
@@ -51,7 +51,10 @@ def create_draft(
     is_probe: bool = False,
     make: sources.Maker | None = None,
 ) -> Draft:
-    """An errand checks its data itself, and not in a stage. `make` gives the tasks, in place of the options."""
+    """Resolve the options, read the tasks, take the snapshot, run the checks and plan the job.
+
+    A probe job checks its data itself, and not in a stage. `make` gives the tasks, in place of the options.
+    """
     find_commit = commit.ask(os.getcwd())
     target, options, parent = _resolve(kind, named_job, flags, warn)
     if is_shell := kind == "shell":
@@ -137,12 +140,13 @@ def _stages(
     source: sources.Source,
     warn: Warn,
 ) -> list[str]:
+    """Return the names of the stages that must run before the job, in order."""
     prepares = bool(settings.prepare)
     if settings.prepare and place.snapshot and not place.inputs:
         warn(
             "--prepare has a copy of the project to itself. Name what it makes with --data, or the job will not see it"
         )
-    # Where the client cannot see the storage, the stage itself looks.
+    # Where the client cannot see the storage, the stage itself checks whether the data is there.
     if settings.prepare and not settings.prepare_again and not backend.kind.is_mirrored:
         from ...remote.host.preflight import is_prepared
 
@@ -160,6 +164,7 @@ def _stages(
 
 
 def _resolve(kind: str, named_job: str | None, flags: Options, warn: Warn) -> tuple[Target, Options, Parent | None]:
+    """Return the target, the options merged with the config, and the job that --from names."""
     configured = backends.load_config(warn)
     target, options = configured.resolve(kind, named_job, flags)
     parent = Parent(options["from"]) if "from" in options else None
@@ -177,7 +182,7 @@ def _resolve(kind: str, named_job: str | None, flags: Options, warn: Warn) -> tu
 
 
 def _with_tacc_variables(options: Options, base: Settings) -> tuple[Options, Settings]:
-    """TACC launcher's variables stand in for options that were left out."""
+    """Fill in options that were left out from the environment variables of TACC's launcher."""
     stand_ins = {}
     workdir = os.environ.get("LAUNCHER_WORKDIR")
     if workdir:

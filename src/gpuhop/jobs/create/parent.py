@@ -1,4 +1,4 @@
-"""`--from`: go on from another job's outputs."""
+"""This module implements `--from`, which starts a job from another job's outputs."""
 
 import re
 from collections import defaultdict
@@ -21,13 +21,15 @@ _USES_ITS_NUMBER = re.compile(r"GPUHOP_TASK|LAUNCHER_JID")
 
 
 class Inheritance(NamedTuple):
-    """What a new job takes over, as the fields of `Job` with the same names."""
+    """An `Inheritance` is what a new job takes over, as the fields of `Job` with the same names."""
 
     done: list[list[int]]
     matched: list[list[int]] | None
 
 
 class Parent:
+    """A `Parent` is the job that --from names. It must have ended."""
+
     def __init__(self, wanted: str) -> None:
         self._handle = JobHandle(records.find(wanted))
         self.id = self._handle.record.id
@@ -38,6 +40,7 @@ class Parent:
         self._env = self._handle.settings(status).env
 
     def adjust(self, target: Target, options: Options) -> Options:
+        """Check that the new job can reach the parent's outputs, and return its options with the parent's layout."""
         is_pod = kinds.of(target).runs_pods or kinds.of(self.target).runs_pods
         if target.settings.get("host") != self.target.settings.get("host") or (
             is_pod and target.name != self.target.name
@@ -53,7 +56,7 @@ class Parent:
         )
 
     def source(self, kind: str, options: Options) -> sources.Source | None:
-        """Its tasks, if no others are given."""
+        """Return the parent's tasks, or None if the new job has its own or cannot reuse them."""
         job = self._handle.job
         if kind != job.kind or options.keys() & sources.OPTIONS or job.tasks.get("is_map"):
             return None
@@ -97,7 +100,10 @@ class Parent:
     def _matched_outputs(
         self, pairs: dict[int, int], source: sources.Source, warn: Callable[[str], None]
     ) -> list[list[int]] | None:
-        """Other work, such as more epochs or an evaluation, finds the outputs under the same numbers."""
+        """Return which parent task's outputs each new task starts from, or None to match them by number.
+
+        With None, other work, such as more epochs or an evaluation, finds the outputs under the same numbers.
+        """
         job = self._handle.job
         if job.kind != "sweep" or job.tasks.get("is_map") or source.tasks.get("is_map"):
             return None
@@ -110,6 +116,7 @@ class Parent:
         return _runs(pairs)
 
     def copy_outputs(self, folder: str) -> None:
+        """Copy the parent's outputs into the new job's folder, on the target."""
         from ...remote.jobdir import inherit
 
         self._handle.store.call(inherit.copy_outputs, folder)
@@ -136,13 +143,16 @@ def _match(old: TaskList, old_total: int, new: TaskList, new_total: int) -> Iter
 
 
 def _identity(task: Task, number: int) -> Hashable:
-    """A command that reads its own number does other work under another."""
+    """Return the key by which tasks are matched.
+
+    It includes the task's number if the command reads it, since such a command does other work under another number.
+    """
     what = tuple(sorted(task.parameters.items())) if task.line is None else task.line
     return (what, number, task.launcher_id) if _USES_ITS_NUMBER.search(" ".join(task.argv)) else (what,)
 
 
 def _runs(pairs: dict[int, int]) -> list[list[int]]:
-    """Shorten the pairs to runs of consecutive ones: the first of each side, and their count."""
+    """Compress the pairs into runs of consecutive ones, each as [first new task, first old task, count]."""
     runs: list[list[int]] = []
     for new, old in sorted(pairs.items()):
         if runs and [new - runs[-1][2], old - runs[-1][2]] == runs[-1][:2]:

@@ -1,4 +1,4 @@
-"""The checks that the client makes before it submits. The runner makes the rest, beside the job's own Python."""
+"""The client makes these checks before it submits. The runner makes the rest, beside the job's own Python."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +18,10 @@ _MOST_SHOWN = 10
 def of_code(
     known: Sequence[Entry], place: Workspace, is_here: bool, is_sweep: bool, settings: Settings
 ) -> list[Finding]:
-    """`is_here` says that the job sees this machine's files."""
+    """Check the job's entry scripts, and add the tokens that were found in the snapshot.
+
+    `is_here` says that the job sees this machine's files.
+    """
     snapshot = place.snapshot
     folder = os.path.normpath(os.path.join(snapshot.root if snapshot else "/", place.workdir))
     has_folder = is_here or bool(snapshot and not os.path.isabs(place.workdir))
@@ -32,13 +35,14 @@ def of_code(
             found += entry_points.check(
                 entry, folder, shares_gpus=is_sweep and (settings.gpus or 0) > 1, is_sent=bool(snapshot)
             )
-    if may_change:  # The runner looks again, after them.
+    if may_change:  # The runner checks these again, after setup and prepare.
         found = [each for each in found if each.code not in ("missing-entry", "not-executable", "crlf")]
     named = {os.path.basename(each.path) for each in found if each.code == "token"}
     return found + [each for each in (snapshot.tokens if snapshot else ()) if os.path.basename(each.path) not in named]
 
 
 def of_target(backend: Backend, job: Job, will_prepare: bool) -> list[Finding]:
+    """Check the job's inputs and the disk quota on the target."""
     found: list[Finding] = []
     quota = backend.target.settings.get("quota")
     if quota or (job.inputs and not backend.kind.is_mirrored):
@@ -54,6 +58,7 @@ def of_target(backend: Backend, job: Job, will_prepare: bool) -> list[Finding]:
 
 
 def enforce(found: Iterable[Finding], settings: Settings, warn: Callable[[str], None], is_dry: bool = False) -> None:
+    """Show the warnings, and raise if there are errors that --allow does not name. A dry run only shows them."""
     standing = [each for each in found if each.code not in settings.allow]
     for line in _some([each for each in standing if each.severity == WARNING]):
         warn(line)
@@ -70,5 +75,6 @@ def enforce(found: Iterable[Finding], settings: Settings, warn: Callable[[str], 
 
 
 def _some(found: list[Finding]) -> list[str]:
+    """Describe the first few findings, and say how many more there are."""
     more = [f"and {len(found) - _MOST_SHOWN:,} more, which `gpuhop check` lists"] * (len(found) > _MOST_SHOWN)
     return [each.describe() for each in found[:_MOST_SHOWN]] + more

@@ -1,4 +1,4 @@
-"""Learn something that only a pod can tell, through a small job without GPUs that leaves no trace."""
+"""A probe job is a small job without GPUs that finds out what only a pod can tell, and is then deleted."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,12 +13,13 @@ from ..handle import JobHandle
 from ..submit import Confirm, submit
 from .draft import create_draft
 
-# Whatever the config says of real jobs.
+# These override what the config sets for real jobs.
 _PLAIN = {"command": ["true"], "name": "probe", "gpus": GpuRequest(None, 0), "keep": [], "data": [], "no-check": False}
 
 
 @contextlib.contextmanager
 def run(target: Target, flags: dict[str, Any], yes: bool, confirm: Confirm) -> Iterator[tuple[JobHandle, Status]]:
+    """Run a probe job on the target, yield its handle and its last status, and then delete it."""
     flags = {**_PLAIN, "prepare": None, "smoke": None, "nodes": 1, "requeue": False, "on": target.name, **flags}
     if all(path.startswith("/") for path in flags["data"]):  # No snapshot is needed.
         flags.update({"in-place": True, "workdir": "/"})

@@ -50,6 +50,7 @@ def plan_resume(
 
 
 def submit_resume(handle: JobHandle, planned: Sequence[PlannedStage], force: bool) -> None:
+    """Submit what `plan_resume` has planned."""
     launch.pull_image(planned)
     handle.record = records.remember(unknown(handle.record, "resumed"))
     if handle.backend.transport.is_local:
@@ -83,6 +84,7 @@ def _has_lost_only_its_result(handle: JobHandle, status: Status) -> bool:
 
 
 def _check_is_over(status: Status, force: bool) -> None:
+    """Refuse to resume a job that cannot be read or may still run."""
     job_id = status.record.id
     if status.is_unreadable or (status.state == "lost" and not status.shards):
         raise GpuhopError(f"job {job_id} cannot be resumed: {status.reason}")

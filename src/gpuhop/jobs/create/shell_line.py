@@ -1,4 +1,4 @@
-"""Find the endings of a bash line that would hide its program's exit code: a final `&`, and a pipe into `tee`."""
+"""These functions handle the endings of a bash line that would hide its exit code: a final `&`, and `| tee`."""
 
 import re
 from typing import NamedTuple
@@ -17,6 +17,8 @@ _BEFORE_A_COMMAND = ("if", "then", "elif", "else", "while", "until", "do", "{", 
 
 
 class Token(NamedTuple):
+    """A `Token` is a word or an operator, with its position in the line."""
+
     text: str
     start: int
     end: int
@@ -107,6 +109,7 @@ def _tokens(line: str) -> list[Token]:
 
 
 def _end_of_word(line: str, at: int) -> int | None:
+    """Return where the word that begins at `at` ends, or None if a quote or a substitution is never closed."""
     awaited: list[str] = []  # What closes each quote or substitution that is open.
     while at < len(line):
         is_quoted = awaited[-1:] == ['"']

@@ -1,4 +1,4 @@
-"""Choose the files of a project that a job gets, and send those that the target lacks."""
+"""These functions choose the files of a project that a job gets, and send those that the target lacks."""
 
 import fnmatch
 import hashlib
@@ -33,6 +33,8 @@ _PRIVATE_KEY = re.compile(rb"\s*(-----BEGIN [A-Z ]*PRIVATE KEY|PuTTY-User-Key-Fi
 
 
 class Snapshot(NamedTuple):
+    """A `Snapshot` lists the project's files that a job gets, and any access tokens that were found in them."""
+
     root: str
     manifest: Json  # "files": path -> [hash, size, mode, modified]; "links": path -> destination; "folders".
     tokens: Sequence[Finding] = ()
@@ -43,7 +45,10 @@ class Snapshot(NamedTuple):
 
 
 def take(root: str, links: dict[str, str], limit: int) -> Snapshot:
-    """`links` maps paths in the project to what they are to link to, instead of being copied."""
+    """List and hash the project's files, and refuse more than `limit` bytes.
+
+    `links` maps paths in the project to what they are to link to, instead of being copied.
+    """
     sizes: dict[str, os.stat_result] = {}
     found_links = dict(links)
     linked = tuple(f"{path}/" for path in links)
@@ -64,14 +69,14 @@ def take(root: str, links: dict[str, str], limit: int) -> Snapshot:
     for path, info in sizes.items():
         if digest := _hash_unless_key(root, path, found):
             entries[path] = [digest, info.st_size, info.st_mode & 0o777, int(info.st_mtime) - 1]
-    # A link may stand where git still lists a folder's files. Those are the link's, not ours to unpack.
+    # A link may stand where git still lists a folder's files. They must not be unpacked through the link.
     through = tuple(f"{path}/" for path in found_links)
     entries = {path: entry for path, entry in entries.items() if not path.startswith(through)}
     return Snapshot(root, {"files": entries, "links": found_links, "folders": [], "root": root}, found)
 
 
 def left_out(snapshot: Snapshot, workdir: str, words: Sequence[str]) -> list[str]:
-    """The paths among `words` that are in the project, but not in the snapshot."""
+    """Return the paths that the commands name which are in the project, but not in the snapshot."""
     present = [*snapshot.manifest["files"], *snapshot.manifest["links"]]
     links = tuple(f"{link}/" for link in snapshot.manifest["links"])
     missing = []
@@ -85,7 +90,10 @@ def left_out(snapshot: Snapshot, workdir: str, words: Sequence[str]) -> list[str
 
 
 def send(snapshot: Snapshot, transport: Transport, folder: str) -> None:
-    """The manifest must be in the job folder already, which keeps `rm` from pruning what it names."""
+    """Upload the snapshot's files that the target lacks.
+
+    The manifest must be in the job folder already, which keeps `rm` from pruning what it names.
+    """
     sources = {entry[0]: path for path, entry in snapshot.manifest["files"].items()}
     upload = Upload(transport, os.path.basename(folder))
     for digest in transport.call(snapshots.missing, folder, list(sources)):
@@ -102,6 +110,7 @@ def send(snapshot: Snapshot, transport: Transport, folder: str) -> None:
 
 
 def _wanted_paths(root: str) -> Iterator[str]:
+    """Yield the project's paths, except those that are ignored or that usually hold secrets or environments."""
     listed = list(_git_files(root) if os.path.exists(f"{root}/.git") else _plain_files(root))
     ignored = _ignored(root, listed)
     private = {os.path.relpath(home(), root): True, "": False}
@@ -119,11 +128,12 @@ def _wanted_paths(root: str) -> Iterator[str]:
 
 
 def _is_private_folder(path: str, name: str) -> bool:
+    """Tell whether a folder is never copied, because of its name or because it is a Python environment."""
     return name in _NEVER_FOLDERS or any(os.path.exists(f"{path}/{mark}") for mark in ("pyvenv.cfg", "conda-meta"))
 
 
 def _git_files(root: str) -> Iterator[str]:
-    """Tracked files, and the untracked ones that are not ignored; the same within nested repositories."""
+    """Yield the tracked files and the untracked ones that are not ignored, also within nested repositories."""
     listing = _git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
     for path in dict.fromkeys(path.rstrip("/") for path in listing):
         if os.path.exists(f"{root}/{path}/.git") and not os.path.islink(f"{root}/{path}"):
@@ -133,6 +143,7 @@ def _git_files(root: str) -> Iterator[str]:
 
 
 def _plain_files(root: str) -> Iterator[str]:
+    """Yield the files and links of a project that is not a git repository."""
     for folder, folders, names in os.walk(root):
         links = [name for name in folders if os.path.islink(f"{folder}/{name}")]
         folders[:] = [name for name in folders if not _is_private_folder(f"{folder}/{name}", name)]
@@ -140,6 +151,7 @@ def _plain_files(root: str) -> Iterator[str]:
 
 
 def _ignored(root: str, listed: list[str]) -> set[str]:
+    """Return the listed paths that .gpuhopignore matches."""
     if not os.path.exists(f"{root}/{IGNORE_FILE}"):
         return set()
     import pathspec
@@ -152,6 +164,7 @@ def _ignored(root: str, listed: list[str]) -> set[str]:
 
 
 def _git(root: str, *arguments: str) -> list[str]:
+    """Run git, and return the NUL-separated paths that it prints."""
     env = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
     try:
         done = run_command(["git", "-C", root, *arguments], None, env=env)
@@ -163,14 +176,17 @@ def _git(root: str, *arguments: str) -> list[str]:
 
 
 def _link_destination(root: str, path: str) -> str:
-    """A link into the project stays inside the copy; one that leaves it keeps pointing where it did."""
+    """Return where a link is to point in the copy.
+
+    A link into the project stays inside the copy; one that leaves it keeps pointing where it did.
+    """
     folder = os.path.dirname(f"{root}/{path}")
     destination = os.path.normpath(os.path.join(folder, os.readlink(f"{root}/{path}")))
     return os.path.relpath(destination, folder) if f"{destination}/".startswith(f"{root}/") else destination
 
 
 def _hash_unless_key(root: str, path: str, found: list[Finding]) -> str | None:
-    """Also notes a token near the start of a text file."""
+    """Return a file's hash, or None for a private key. Add any token near the start of a text file to `found`."""
     digest = hashlib.sha256()
     for number, chunk in enumerate(read_chunks(f"{root}/{path}")):
         if number == 0 and _PRIVATE_KEY.match(chunk):
@@ -182,6 +198,7 @@ def _hash_unless_key(root: str, path: str, found: list[Finding]) -> str | None:
 
 
 def _check_size(root: str, sizes: dict[str, int], limit: int) -> None:
+    """Refuse a snapshot that is over the limit, and name its largest paths."""
     total = sum(sizes.values())
     if total <= limit:
         return

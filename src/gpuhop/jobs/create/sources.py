@@ -1,4 +1,4 @@
-"""Turn a command, a file, a grid or a table into a job's tasks."""
+"""These functions turn a command, a file, a grid or a table into a job's tasks."""
 
 import io
 import os
@@ -19,17 +19,20 @@ _LAUNCHERS = re.compile(r"python[\d.]*|uv|run|torchrun|bash|sh|env|accelerate|la
 
 
 class Source(NamedTuple):
+    """A `Source` holds a new job's tasks, in the form in which its folder stores them."""
+
     tasks: Json
     total: int
     rows: IO[bytes] | None  # The content of tasks.jsonl.
     name: str  # For a job that was given none.
-    calls: IO[bytes] | None = None  # That of calls.bin.
+    calls: IO[bytes] | None = None  # The content of calls.bin.
 
 
 Maker = Callable[[Target, Options], Source]
 
 
 def read(kind: str, options: Options, warn: Callable[[str], None]) -> Source:
+    """Return the tasks that the options describe, or refuse options that do not go together."""
     command = options.get("command")
     if "file" in options:
         if extra := [name for name in ("command", "param", "table") if name in options]:
@@ -60,6 +63,7 @@ def first_tasks(source: Source, most: int) -> list[Task]:
 
 
 def point_out_gpu_choice(words: list[str], setup: Sequence[str], warn: Callable[[str], None]) -> None:
+    """Warn if a command or --setup sets CUDA_VISIBLE_DEVICES."""
     choice = re.compile(r"(?<![\w$])CUDA_VISIBLE_DEVICES=(?![\"']?\$\{?CUDA_VISIBLE)")
     if any(map(choice.search, words)):
         warn("a command sets CUDA_VISIBLE_DEVICES itself, so it will not run on the GPU that it is given. Remove that")
@@ -95,10 +99,12 @@ def _from_command(argv: list[str], axes: list[grid.Axis], path: str | None, warn
 
 
 def _stem(path: str) -> str:
+    """Return a job name made from a file's name."""
     return re.sub(r"[^\w.+-]", "", os.path.splitext(os.path.basename(path))[0]).lstrip("-")[:40] or "job"
 
 
 def scratch() -> IO[bytes]:
+    """Return a new temporary file."""
     import tempfile
 
     return tempfile.TemporaryFile()

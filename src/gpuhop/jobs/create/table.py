@@ -1,4 +1,4 @@
-"""Read a table of parameters from CSV or TSV."""
+"""This module reads a table of parameters from CSV or TSV."""
 
 import csv
 import itertools
@@ -17,6 +17,8 @@ _HEADER_WITHIN_LINES = 50
 
 
 class Table(NamedTuple):
+    """A `Table` sums up the table that `convert` has read."""
+
     longest: dict[str, str]  # The columns in order, each with its longest value.
     rows: int
     unused: list[str]  # The columns that were left out or renamed, as the header has them.
@@ -97,7 +99,7 @@ def _used_columns(header: list[str], argv: Sequence[str], where: str, warn: Call
 
 
 class _Twins:
-    """Refuses two rows that differ only in what the command does not use."""
+    """This check refuses two rows that differ only in columns that the command does not use."""
 
     def __init__(self, header: list[str], used: list[int], where: str) -> None:
         self._header = header
@@ -118,11 +120,12 @@ class _Twins:
 
 
 def _has_content(line: str) -> bool:
+    """Tell whether a line holds more than delimiters, and is not Excel's `sep=` line."""
     return bool(line.strip(_DELIMITERS + ' \n"')) and not re.match(r'"?sep=.', line, re.IGNORECASE)
 
 
 def _find_header(head: list[str], placeholders: Collection[str], where: str, is_tsv: bool) -> tuple[int, str]:
-    """The line and delimiter that yield the most placeholders, or failing that the first line."""
+    """Return the line index and the delimiter that yield the most placeholders, or else the first line's."""
     candidates = [number for number, line in enumerate(head) if _has_content(line)]
     if not candidates:
         raise GpuhopError(f"{where} is empty")
@@ -140,6 +143,7 @@ def _find_header(head: list[str], placeholders: Collection[str], where: str, is_
 
 
 def _records(lines: Iterable[str], delimiter: str, skipped: int, where: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield the line number and the cells of each row that is not empty. `skipped` lines precede `lines`."""
     raw: list[str] = []
 
     def remembered() -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Notice the rows of a table that are probably not meant as tasks."""
+"""This module finds the rows of a table that are probably not meant as tasks."""
 
 import math
 import re
@@ -13,7 +13,7 @@ Row = tuple[int, Sequence[str]]  # Its line, and its cells.
 
 
 class OddRows:
-    """Looks for units in the first row and totals in the last, under columns that otherwise hold numbers."""
+    """`OddRows` looks for units in the first row and totals in the last, in columns that otherwise hold numbers."""
 
     def __init__(self, header: Sequence[str]) -> None:
         self._header = header
@@ -45,6 +45,7 @@ class OddRows:
         return found
 
     def _count(self, cells: Sequence[str], is_first: bool) -> None:
+        """Add a row to each column's statistics. The last row is never added."""
         for at, cell in enumerate(cells):
             if _NUMBER.fullmatch(cell):
                 self._numbers[at] += 1
@@ -53,7 +54,10 @@ class OddRows:
                 self._has_text_between[at] = True
 
     def _holds_totals(self, cells: Sequence[str], numeric: list[int]) -> bool:
-        """A word such as `mean` may be a value too, so it counts only beside a column's sum or mean."""
+        """Tell whether a row looks like a row of totals.
+
+        A word such as `mean` may be a value too, so it counts only beside a column's sum or mean.
+        """
         if any(map(_SURELY_TOTAL.fullmatch, cells)):
             return True
         is_labelled = any(

@@ -1,4 +1,4 @@
-"""Read a file of commands, one a line."""
+"""This module reads a file of commands, one on each line."""
 
 import os
 import re
@@ -16,12 +16,16 @@ _CORES_PREFIX = re.compile(r"([0-9]{1,6}),\s*")
 
 
 class Line(NamedTuple):
+    """A `Line` is one command of the file, with its continuation lines."""
+
     command: str
     number: int  # In the file, for messages.
     launcher_id: int
 
 
 class Counts(NamedTuple):
+    """These are the numbers of tasks and of lines in a file."""
+
     tasks: int
     lines: int
 
@@ -61,6 +65,7 @@ def keeping_exit_code(row: Json) -> Json:
 
 
 def commands(lines: Iterable[str], where: str) -> Iterator[Line]:
+    """Yield the file's commands, with continued lines joined, and without comments and empty lines."""
     launcher_id = 0
     unfinished: Line | None = None
     for number, raw in enumerate(lines, 1):
@@ -92,11 +97,15 @@ def commands(lines: Iterable[str], where: str) -> Iterator[Line]:
 
 
 def _finished(line: Line) -> Line:
+    """Return a command without its final backslash, which no line continues."""
     return line._replace(command=line.command[:-1].rstrip())
 
 
 def _copy_and_count(chunks: Iterable[bytes], spool: IO[bytes]) -> int:
-    """Counts lines, and refuses a file with too many tasks before the slow work of parsing it."""
+    """Copy the file to `spool`, and return its number of lines.
+
+    A file with too many tasks is refused here, before the slow work of parsing it.
+    """
     lines = least_tasks = 0
     for chunk in chunks:
         spool.write(chunk)
@@ -108,6 +117,7 @@ def _copy_and_count(chunks: Iterable[bytes], spool: IO[bytes]) -> int:
 
 
 def _pylauncher(line: Line, task: int, where: str) -> dict[str, object]:
+    """Return the row for a line in pylauncher's format, which may name its task number and its cores."""
     command = re.sub("PYL_ID|PYLTID", str(task), line.command)
     prefix = _CORES_PREFIX.match(command)
     if not prefix:

@@ -1,4 +1,4 @@
-"""Decide where a job's tasks start, and what of the project goes with them."""
+"""These functions decide where a job's tasks start, and which of the project's files go with them."""
 
 import os
 import re
@@ -16,13 +16,18 @@ if TYPE_CHECKING:
 
 
 class Workspace(NamedTuple):
+    """A `Workspace` is a job's working folder, its snapshot if it has one, and its inputs on the target."""
+
     workdir: str  # Relative to the snapshot, or absolute.
     snapshot: "Snapshot | None"
     inputs: list[str]
 
 
 def choose(backend: Backend, options: Options, words: Sequence[str], warn: Callable[[str], None]) -> Workspace:
-    """`words` are those of the first commands, which are searched for files that the snapshot leaves out."""
+    """Return the job's workspace: the live folder, or a snapshot of the project.
+
+    `words` are those of the first commands, which are searched for files that the snapshot leaves out.
+    """
     target, must_exist = backend.target, "prepare" not in options
     wants_copy = options.get("snapshot") or options.get("task-dirs")
     if wants_copy and options.get("in-place"):
@@ -56,7 +61,10 @@ def choose(backend: Backend, options: Options, words: Sequence[str], warn: Calla
 def for_smoke(
     backend: Backend, options: Options, own: Workspace, words: Sequence[str], warn: Callable[[str], None]
 ) -> Workspace:
-    """A copy even where the job has the live folder, lest it take the trial's checkpoint for its own."""
+    """Return the workspace of the smoke stage.
+
+    It is a snapshot even if the job uses the live folder, so that the job does not load the smoke stage's checkpoint.
+    """
     if not own.snapshot and not options.get("in-place"):
         return choose(backend, {**options, "snapshot": True}, words, warn)
     if os.path.isabs(own.workdir):
@@ -65,14 +73,14 @@ def for_smoke(
 
 
 def data_paths(backend: Backend, typed: list[str]) -> list[str]:
-    """Where a job that is started here would find those --data paths."""
+    """Return where on the target a job that is started here would find those --data paths."""
     here = os.path.realpath(".")
     root = paths.project_root(here)
     return _link_data(backend, root, os.path.relpath(here, root), typed, must_exist=False)[1]
 
 
 def in_data_folder(backend: Backend, typed: str) -> str:
-    """What --data means by a relative path. Unlike there, it may be the top of the data folder."""
+    """Return the path on the target that --data means by a relative path. Unlike --data, accept the project's root."""
     here = os.path.realpath(".")
     root = paths.project_root(here)
     relative = os.path.relpath(os.path.join(here, typed), root)
@@ -84,11 +92,12 @@ def in_data_folder(backend: Backend, typed: str) -> str:
 
 
 def is_here(backend: Backend) -> bool:
-    """Whether the job sees this machine's files."""
+    """Tell whether the job sees this machine's files."""
     return backend.transport.is_local and not backend.kind.runs_pods
 
 
 def _live(backend: Backend, typed: str, data: list[str], has_image: bool, must_exist: bool) -> Workspace:
+    """Return a workspace that uses a folder on the target as it is, with no snapshot."""
     target = backend.target
     if not is_here(backend) and typed == ".":
         typed = os.getcwd()
@@ -105,7 +114,7 @@ def _live(backend: Backend, typed: str, data: list[str], has_image: bool, must_e
 def _link_data(
     backend: Backend, root: str, inside: str, data: list[str], must_exist: bool
 ) -> tuple[dict[str, str], list[str]]:
-    """The links that the snapshot gets, and where on the target all the inputs are."""
+    """Return the links that the snapshot gets for --data, and the paths of all the inputs on the target."""
     target = backend.target
     links, inputs = {}, []
     for typed in data:
@@ -127,7 +136,7 @@ def _link_data(
 
 
 def _lasting(backend: Backend, root: str) -> str:
-    """The project's data folder on the target. The hash tells apart projects of one name."""
+    """Return the project's data folder on the target. The hash tells apart projects of one name."""
     import hashlib
 
     name = re.sub(r"[^\w.-]", "_", os.path.basename(root))
@@ -135,6 +144,7 @@ def _lasting(backend: Backend, root: str) -> str:
 
 
 def _how_to_fill(target: Target, typed: str, path: str) -> str:
+    """Return advice on copying a missing input to the target, or "" if it is not on this machine either."""
     import shlex
 
     if not os.path.exists(typed):

@@ -1,4 +1,4 @@
-"""RunPod's REST API, version 2."""
+"""This is a client for version 2 of RunPod's REST API."""
 
 import contextlib
 import functools
@@ -27,7 +27,7 @@ _TOLERATED_SKEW_SECONDS = 10.0
 
 
 class Refused(GpuhopError):
-    """RunPod has certainly not done it."""
+    """RunPod has certainly not carried out the request."""
 
     def __init__(self, status: int, detail: str) -> None:
         super().__init__(f"RunPod says: {detail} ({status})")
@@ -42,21 +42,24 @@ class NoAnswer(Unanswered):
 
 
 class Api:
+    """An `Api` sends requests to RunPod, and retries those that are safe to repeat."""
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.url: str = config.get("api_url", _DEFAULT_URL).rstrip("/").removesuffix("/v2")
         self.timeout: float = config.get("api_timeout", 30.0)
-        self.is_brief = False  # For a look on the side, which must not hold up the user's command.
+        self.is_brief = False  # Set for incidental queries, which must not hold up the user's command.
         self.skew = 0.0  # How far RunPod's clock is ahead of ours.
 
     @functools.cached_property
     def account(self) -> str:
-        """Tells keys apart without storing one."""
+        """This hash of the API key tells keys apart without storing one."""
         return hashlib.sha256(_key().encode()).hexdigest()[:12]
 
     def get(self, path: str, **query: str | int) -> Json:
         return self._request("GET", path, query=query)
 
     def list(self, path: str, key: str, **query: str | int) -> list[Json]:
+        """Return the items under `key` from every page of a listing."""
         found: list[Json] = []
         while True:
             page = self.get(path, **query)
@@ -67,6 +70,7 @@ class Api:
             query["cursor"] = paging["nextCursor"]
 
     def pod(self, pod_id: str) -> Json | None:
+        """Return the pod's description, or None if RunPod does not know it."""
         try:
             return self.get(f"pods/{pod_id}")
         except Refused as error:
@@ -75,7 +79,7 @@ class Api:
             raise
 
     def create(self, path: str, body: Json) -> Json:
-        """Repeated only where it certainly was not carried out: there is no idempotency key."""
+        """Send a POST. It is retried only if it certainly was not carried out, as there is no idempotency key."""
         return self._request("POST", path, body=body)
 
     def terminate(self, pod_id: str) -> None:
@@ -86,7 +90,7 @@ class Api:
                 raise
 
     def log_tail(self, pod_id: str, most: int) -> Sequence[str]:
-        """Return the last lines of the pod's own log, as far as they come at once."""
+        """Return the last lines of the pod's own log, or as many as arrive without a long wait."""
         import httpx
 
         lines = []
@@ -108,6 +112,7 @@ class Api:
         return httpx.Client(base_url=f"{self.url}/v2/", headers=headers)
 
     def _request(self, method: str, path: str, query: Mapping[str, str | int] = {}, body: Json | None = None) -> Json:
+        """Send a request, with retries, and return its JSON. Raise Refused, NoAnswer or LoginFailed."""
         import httpx
 
         fault: GpuhopError | None = None
@@ -146,12 +151,14 @@ class Api:
         raise fault
 
     def _set_clock(self, date: str | None) -> None:
+        """Update `skew` from the Date header of a response. A small difference counts as none."""
         with contextlib.suppress(ValueError):
             skew = parsedate_to_datetime(date or "").timestamp() - time.time()
             self.skew = skew if abs(skew) > _TOLERATED_SKEW_SECONDS else 0.0
 
 
 def _detail(answer: "httpx.Response") -> str:
+    """Return the error message of a response."""
     try:
         problem = answer.json()
         return "; ".join([problem.get("detail") or problem["title"], *problem.get("errors", [])])
@@ -160,7 +167,7 @@ def _detail(answer: "httpx.Response") -> str:
 
 
 def _key() -> str:
-    """From the environment, or where RunPod's own tools keep it."""
+    """Return the API key, from the environment or from the config file of RunPod's own tools."""
     key = os.environ.get("RUNPOD_API_KEY", "").strip()
     if not key:
         import tomllib

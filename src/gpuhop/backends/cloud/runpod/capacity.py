@@ -1,4 +1,4 @@
-"""What RunPod has for rent, in the target's cloud and datacenters."""
+"""This module lists what RunPod has for rent, in the target's cloud and datacenters."""
 
 from ....remote.gpus.capacity import Capacity, Gpus, Node
 from . import catalog
@@ -6,6 +6,7 @@ from .api import Api
 
 
 def for_rent(api: Api, config: catalog.Config) -> Capacity:
+    """Return the price and stock of each GPU type, overall and by datacenter."""
     tier, wanted = catalog.cloud(config), config.get("datacenters")
     listed = api.list("catalog/gpus", "gpus", include="AVAILABILITY", product="POD", count=1, cloud=tier.upper())
     rows, places = [], dict[str, list[Gpus]]()

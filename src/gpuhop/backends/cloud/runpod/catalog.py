@@ -1,4 +1,4 @@
-"""Choose what to rent, and where."""
+"""These functions choose what to rent from RunPod, and where."""
 
 import math
 from collections.abc import Mapping
@@ -25,11 +25,15 @@ Config = Mapping[str, Any]
 
 
 def cloud(config: Config) -> str:
+    """Return the target's tier of RunPod: secure or community."""
     return str(config.get("cloud", "secure"))
 
 
 def offers(api: Api, config: Config, settings: Settings, datacenters: list[str]) -> Offers:
-    """`datacenters` matter only to the choice of a GPU whose type was left out."""
+    """Return the offers that fit the settings.
+
+    `datacenters` matter only to the choice of a GPU whose type was left out.
+    """
     return _gpus(api, config, settings, datacenters) if settings.gpus else _cpus(api, config, settings)
 
 
@@ -39,6 +43,7 @@ def volumes(api: Api) -> list[Volume]:
 
 
 def find_volume(api: Api, wanted: str, config: Config) -> Volume | None:
+    """Return the volume whose id or name is `wanted`, or None if the target has none."""
     if wanted == "none" or (cloud(config) == "community" and "volume" not in config):
         return None
     known = volumes(api)
@@ -56,7 +61,7 @@ def find_volume(api: Api, wanted: str, config: Config) -> Volume | None:
 
 
 def propose_volume(api: Api, name: str, config: Config, found: Offers) -> Volume:
-    """In a datacenter that has the GPU, and CPU pods for the cheap work."""
+    """Return a volume to create in a datacenter that has the GPU and, if possible, CPU pods for cheap work."""
     holders = {each["id"] for each in api.list("catalog/datacenters", "dataCenters") if each["networkVolumeTypes"]}
     with_cpus = {offer.datacenter for offer in _cpus(api, config, Settings()).in_stock}
     fits = [
@@ -74,6 +79,7 @@ def _volume(volume_id: str | None, name: str, size: int, datacenter: str) -> Vol
 
 
 def _gpus(api: Api, config: Config, settings: Settings, datacenters: list[str]) -> Offers:
+    """Return the offers of the GPU type that fits the settings."""
     count, tier = settings.gpus or 1, cloud(config)
     listed = api.list("catalog/gpus", "gpus", include="AVAILABILITY", product="POD", count=count, cloud=tier.upper())
     gpu = _choose([each for each in listed if each[tier] and each["price"][tier]], settings, tier, datacenters)
@@ -92,6 +98,7 @@ def _gpus(api: Api, config: Config, settings: Settings, datacenters: list[str]) 
 
 
 def _choose(gpus: list[Json], settings: Settings, tier: str, datacenters: list[str]) -> Json:
+    """Return the catalog entry of the requested GPU type. With no type, take the cheapest, in stock if possible."""
     wanted = settings.gpu_type
     if wanted is None:
         usable = [g for g in gpus if "AMD" not in g["id"] and g["maxCount"][tier] >= (settings.gpus or 1)]
@@ -115,6 +122,7 @@ def _choose(gpus: list[Json], settings: Settings, tier: str, datacenters: list[s
 
 
 def _cpus(api: Api, config: Config, settings: Settings) -> Offers:
+    """Return the offers of CPU pods that fit the settings, cheapest first. Their CPU count is a power of two."""
     count = 1 << (max(settings.cpus or settings.slots or 2, 2) - 1).bit_length()
     listed = api.list("catalog/cpus", "cpus", include="AVAILABILITY", product="POD", vcpuCount=count)
     fits = [
@@ -140,7 +148,7 @@ def _cpus(api: Api, config: Config, settings: Settings) -> Offers:
 
 
 def _places(entry: Json) -> list[tuple[str | None, str]]:
-    """Where it is in stock, and how well."""
+    """Return each datacenter where a catalog entry is in stock, with its stock level, highest first."""
     listed = [(each["id"], each["availability"]) for each in entry.get("dataCenters") or []]
     places = listed or [(None, entry.get("availability", "LOW"))]
     return sorted((place for place in places if place[1] in _LEVELS), key=lambda place: _LEVELS.index(place[1]))

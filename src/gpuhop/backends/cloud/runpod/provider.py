@@ -40,6 +40,8 @@ done >/dev/null 2>&1
 
 
 class Runpod(Provider):
+    """This provider rents pods and network volumes from RunPod."""
+
     title = "RunPod"
     storage_pod_image = "runpod/base:1.0.2-ubuntu2404"
     key_name = "RUNPOD_API_KEY"
@@ -92,7 +94,7 @@ class Runpod(Provider):
         self._api.terminate(instance_id)
 
     def self_terminate_steps(self) -> list[Step]:
-        # The pod's own key is refused in some ways and not in others. A stopped pod at least frees its GPUs.
+        # RunPod accepts the pod's own key for some of these and not for others. A stopped pod at least frees its GPUs.
         url = f"{self._api.url}/v2/pods/{_POD}"
         headers = {"Authorization": "Bearer ${RUNPOD_API_KEY}", "Content-Type": "application/json"}
 
