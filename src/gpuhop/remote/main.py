@@ -6,9 +6,9 @@ runner.pyz FOLDER SUBMISSION SHARD [FLAG...]    Run a shard of a job
     --scheduler=NAME    as the script of a batch job. --slurm is --scheduler=slurm
     --inside=NAME       inside an allocation that the user got from that scheduler
     --pod               in a pod
-runner.pyz pod FILE            Be a pod's first process
-runner.pyz agent               Be one node's agent
-runner.pyz door                Be the attach server
+runner.pyz pod FILE            Run as a pod's first process
+runner.pyz agent               Run as one node's agent
+runner.pyz door                Run as the attach server
 runner.pyz knock SOCKET        Relay standard input and output to an attach socket
 runner.pyz ssh-session FILE    Run a command for the job's own sshd
 """
@@ -26,6 +26,7 @@ _COMMANDS = {
 
 
 def main() -> None:
+    """Run the subcommand that the arguments name, or else the coordinator. Only its module is imported."""
     if sys.argv[1] in _COMMANDS:
         (module, function), arguments = _COMMANDS[sys.argv[1]], sys.argv[2:]
     else:

@@ -1,4 +1,4 @@
-"""Find a running job's door, and carry a client's stream to it over the last hop."""
+"""These endpoints find a running job's attach socket, and carry a client's stream to it over the last hop."""
 
 import contextlib
 import os
@@ -23,8 +23,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 class _Line(NamedTuple):
+    """This is a two-way byte stream to the attach server."""
+
     read: Callable[[], bytes]
-    write: Callable[[bytes], object]  # Nothing at all hangs up.
+    write: Callable[[bytes], object]  # Writing b"" closes the stream.
 
 
 class AttachPoint(NamedTuple):
@@ -55,7 +57,10 @@ def find(folder: str, node: int) -> Optional[AttachPoint]:
 def connect(
     reader: IO[bytes], writer: IO[bytes], folder: str, address: AttachAddress, forwarder: Optional[List[str]]
 ) -> None:
-    """Answers with the doorman's greeting, and then carries bytes. `forwarder` is a command that takes LOCAL:REMOTE."""
+    """Connect to the attach server, answer with `Attached`, and then relay bytes in both directions.
+
+    `forwarder` is a command that takes LOCAL:REMOTE.
+    """
     with contextlib.ExitStack() as stack:
         errors = stack.enter_context(tempfile.TemporaryFile())
         if forwarder:
@@ -94,6 +99,8 @@ def connect(
 
 @contextlib.contextmanager
 def _of_socket(connection: socket.socket) -> Iterator[_Line]:
+    """Wrap a connected socket, and close it at the end."""
+
     def write(data: bytes) -> None:
         if data:
             connection.sendall(data)
@@ -132,6 +139,7 @@ def _through_scheduler(folder: str, address: AttachAddress, errors: IO[bytes]) -
 
 @contextlib.contextmanager
 def _through_port(forwarder: List[str], address: AttachAddress, errors: IO[bytes]) -> Iterator[_Line]:
+    """Run the service's port forwarder, connect through it, and send the token."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -157,6 +165,7 @@ def _through_port(forwarder: List[str], address: AttachAddress, errors: IO[bytes
 
 @contextlib.contextmanager
 def _running(argv: List[str], env: Json, output: Any, errors: IO[bytes]) -> Iterator["subprocess.Popen[bytes]"]:
+    """Run a helper process for as long as the block lasts."""
     process = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=output, stderr=errors, env=env, preexec_fn=_tie)
     try:
         yield process
@@ -166,7 +175,7 @@ def _running(argv: List[str], env: Json, output: Any, errors: IO[bytes]) -> Iter
 
 
 def _tie() -> None:
-    """Out of reach of the terminal's Ctrl-C, and on Linux ended with this process."""
+    """Put a child out of reach of the terminal's Ctrl-C and, on Linux, have it end with this process."""
     os.setsid()
     with contextlib.suppress(ImportError, OSError, AttributeError):
         import ctypes
@@ -175,4 +184,5 @@ def _tie() -> None:
 
 
 def _said(errors: IO[bytes]) -> str:
+    """Return the end of a helper's error output."""
     return os.fsdecode(os.pread(errors.fileno(), 65536, 0)).strip()[-1000:]

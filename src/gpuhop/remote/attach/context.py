@@ -1,4 +1,4 @@
-"""Where a visitor's programs run: the job's folder, variables and container."""
+"""An attached client's programs run in the job's folder, variables and container."""
 
 import os
 import shlex
@@ -22,6 +22,8 @@ _TERMINFO = ("/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo", "/usr/lib/
 
 
 class ExecContext:
+    """This starts programs as the job would. It has a private temporary folder for their files."""
+
     def __init__(self, config: AttachConfig) -> None:
         self.job: str = config.job_id
         self.workdir: str = config.workdir
@@ -40,6 +42,7 @@ class ExecContext:
         self._bashrc = self.write("bashrc", _BASHRC.format(own=own, job=self.job))
 
     def write(self, name: str, text: str) -> str:
+        """Write a file in the private folder, and return its path."""
         path = f"{self.private}/{name}"
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
@@ -47,15 +50,20 @@ class ExecContext:
         return path
 
     def find(self, program: str) -> Optional[str]:
+        """Return a program's path on the job's PATH, or None."""
         return which(program, self.env.get("PATH", os.defpath))
 
     def shell(self) -> List[str]:
+        """Return the command for an interactive shell: bash if there is one, or else sh."""
         if self.is_wrapped:
             return ["sh", "-c", 'command -v bash >/dev/null && exec bash --rcfile "$0"; exec sh', self._bashrc]
         return ["bash", "--rcfile", self._bashrc] if self.find("bash") else ["sh"]
 
     def known_terminal(self, name: str) -> str:
-        """Images know few terminals, and editors refuse one that they do not know."""
+        """Return this terminal type if terminfo has it, or else an xterm.
+
+        Images know few terminals, and editors refuse one that they do not know.
+        """
         tops = [*_TERMINFO, self.env.get("TERMINFO", ""), f"{self.env['HOME']}/.terminfo"]
         for term in filter(None, () if self.is_wrapped else (name, "xterm-256color")):
             letters = (term[0], f"{ord(term[0]):x}")
@@ -66,6 +74,7 @@ class ExecContext:
     def start(
         self, argv: List[str], more: Dict[str, str], take_terminal: Optional[Callable[[], None]] = None, **streams: Any
     ) -> "subprocess.Popen[bytes]":
+        """Start a program in a new session, with `more` added to the job's variables."""
         env, cwd = dict(self.env, **more), self.workdir
         if self.is_wrapped:
             argv, env, cwd = self._wrapped(argv, env, bool(take_terminal))
@@ -74,7 +83,10 @@ class ExecContext:
     def _wrapped(
         self, argv: List[str], env: Dict[str, str], has_terminal: bool
     ) -> Tuple[List[str], Dict[str, str], str]:
-        """In an image with no Python, each program gets a container of its own, as each task does."""
+        """Return the command, environment and folder that run a program in a container.
+
+        In an image with no Python, each program gets a container of its own, as each task does.
+        """
         container, step = self._config.task_container, list(self._config.launch_prefix)
         assert container
         lines = ['rm "$0"', per_task.export_script(env), f"cd {shlex.quote(self.workdir)} || exit"]

@@ -1,4 +1,4 @@
-"""Reach a door's socket on this machine, also on behalf of an `srun`."""
+"""These functions reach an attach socket on this machine, directly or as a relay that `srun` runs."""
 
 import base64
 import contextlib
@@ -14,7 +14,10 @@ _MARK = b"@door "
 
 
 def is_here(address: str) -> bool:
-    """In /tmp, a socket of the same name could be anyone's."""
+    """Tell whether the socket is on this machine and is this user's.
+
+    In /tmp, one of the same name could be anyone's.
+    """
     try:
         return os.stat(address).st_uid == os.getuid()
     except OSError:
@@ -28,14 +31,17 @@ def connect(address: str) -> socket.socket:
 
 
 def to_line(data: bytes) -> bytes:
+    """Encode data as one marked line, which passes through `srun` unchanged."""
     return _MARK + base64.b64encode(data) + b"\n"
 
 
 def from_line(line: bytes) -> Optional[bytes]:
+    """Decode a line that `to_line` made. Return None for any other line."""
     return base64.b64decode(line.partition(_MARK)[2]) if _MARK in line and line.endswith(b"\n") else None
 
 
 def relay_lines(address: str) -> None:
+    """Relay between the socket and encoded lines on standard input and output, and exit when either ends."""
     if not is_here(address):
         sys.exit(f"the job's socket, {address}, is not on {os.uname().nodename}")
     connection = connect(address)

@@ -1,4 +1,4 @@
-"""Many conversations over one stream, between a client and a job's doorman.
+"""This module carries many channels over one stream, between a client and a job's attach server.
 
 A frame is a channel's number, a kind, a length and that many bytes. Each side may have only so many frames of a channel
 on their way, so a stalled download holds up no terminal.
@@ -26,6 +26,8 @@ _HEADER = struct.Struct("!IBI")
 
 
 class Channel:
+    """A channel is one two-way sequence of frames, with its own flow control."""
+
     def __init__(self, multiplexer: "Multiplexer", number: int) -> None:
         self.multiplexer = multiplexer
         self._number = number
@@ -34,7 +36,7 @@ class Channel:
         self.is_closed = False
 
     def send(self, kind: int, data: bytes = b"") -> bool:
-        """Waits for room. False once the channel is closed."""
+        """Send a frame, once flow control allows it. Return False if the channel is closed."""
         self._credit.acquire()
         if self.is_closed:
             self._credit.release()
@@ -43,10 +45,11 @@ class Channel:
         return True
 
     def tell(self, message: Json) -> bool:
+        """Send a JSON message. Return False if the channel is closed."""
         return self.send(MESSAGE, dumps(message))
 
     def receive(self) -> Tuple[int, bytes]:
-        """After all that was sent, CLOSE for ever."""
+        """Wait for the next frame, and return its kind and data. After the last one, every call returns CLOSE."""
         kind, data = self._inbox.get()
         if kind == CLOSE:
             self._inbox.put((CLOSE, b""))
@@ -67,6 +70,7 @@ class Channel:
             self.arrive(CLOSE, b"")
 
     def arrive(self, kind: int, data: bytes) -> None:
+        """Take a frame that the multiplexer has read for this channel."""
         if kind == CLOSE:
             self.is_closed = True
             self.multiplexer.channels.pop(self._number, None)
@@ -77,7 +81,7 @@ class Channel:
 
 
 class Multiplexer:
-    """One end of the stream. Only the client opens channels."""
+    """A multiplexer is one end of the stream. Only the client opens channels."""
 
     def __init__(self, reader: IO[bytes], writer: IO[bytes], hang_up: Callable[[], object]) -> None:
         self._reader = reader
@@ -93,6 +97,7 @@ class Multiplexer:
 
     @property
     def silent_for(self) -> float:
+        """Return the seconds since the last frame arrived."""
         return time.monotonic() - self._heard_at
 
     def open(self, request: Json) -> Channel:
@@ -104,11 +109,12 @@ class Multiplexer:
         return channel
 
     def post(self, number: int, kind: int, data: bytes = b"") -> None:
+        """Queue a frame for sending, without flow control."""
         self.has_been_used = self.has_been_used or kind == DATA
         self._outbox.put(_HEADER.pack(number, kind, len(data)) + data)
 
     def run(self, on_open: Callable[[Channel, Json], None] = lambda channel, request: channel.close()) -> None:
-        """Until the stream ends or goes silent. `on_open` gets a thread of its own."""
+        """Read and route frames until the stream ends or goes silent. `on_open` gets a thread of its own."""
         in_background(self._write)
         in_background(self._keep_pulse)
         with contextlib.suppress(OSError, ValueError, struct.error):
@@ -143,6 +149,7 @@ class Multiplexer:
                 self._writer.flush()
 
     def _keep_pulse(self) -> None:
+        """Send pings, and close the stream if the other end goes silent."""
         while not self.is_down.wait(PING_SECONDS):
             self.post(0, PING)
             if self.silent_for > _SILENCE_SECONDS:
@@ -177,13 +184,14 @@ def splice(channel: Channel, connection: socket.socket) -> None:
 
 
 def network() -> str:
-    """The same for two processes that share their ports."""
+    """Return a string that is the same for two processes that share their ports."""
     with contextlib.suppress(OSError):
         return read_bytes("/proc/sys/kernel/random/boot_id").decode().strip() + os.readlink("/proc/self/ns/net")
     return os.uname().nodename
 
 
 def in_background(work: Callable[..., object], *arguments: object) -> threading.Thread:
+    """Call a function in a daemon thread, and return the thread."""
     thread = threading.Thread(target=work, args=arguments, daemon=True)
     thread.start()
     return thread

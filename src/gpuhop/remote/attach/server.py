@@ -1,4 +1,7 @@
-"""Serve the visitors of one node. It starts at the first knock, and lives as long as the job."""
+"""The attach server serves one node's attached clients.
+
+It starts at the first connection, and lasts as long as the job.
+"""
 
 import contextlib
 import hmac
@@ -24,10 +27,13 @@ _TURN_SECONDS = 0.5
 
 
 def main() -> None:
+    """Run the attach server, with the `AttachConfig` on standard input."""
     _AttachServer(wire.read(sys.stdin.buffer)).serve()
 
 
 class _AttachServer:
+    """This accepts connections, and serves each channel in a thread of its own."""
+
     def __init__(self, config: AttachConfig) -> None:
         self._config = config
         self._context = ExecContext(config)
@@ -36,9 +42,10 @@ class _AttachServer:
         self._terminals: List[terminals.Terminal] = []
         self._lock = threading.Lock()
         self._is_closing = False
-        self._unseen = b""  # The end of a terminal's program, which no client was there to see.
+        self._unseen = b""  # The last output of a program that ended with no client attached.
 
     def serve(self) -> None:
+        """Serve until the agent is gone, and record the clients' activity for --idle-stop."""
         for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2"):
             signal.signal(signal.Signals["SIG" + name], self._close)
         for fd, family in zip(self._config.fds, (socket.AF_UNIX, socket.AF_INET)):
@@ -58,6 +65,7 @@ class _AttachServer:
         self._close(0, None)
 
     def _close(self, number: int, frame: object) -> None:
+        """Send BYE to every client, and exit. This is also the signal handler."""
         self._is_closing = True
         for multiplexer in self._multiplexers:
             multiplexer.post(0, mux.BYE)
@@ -73,6 +81,7 @@ class _AttachServer:
                 time.sleep(_TURN_SECONDS)
 
     def _attend(self, connection: socket.socket) -> None:
+        """Serve one connection. On the TCP port, it must first send the token."""
         with contextlib.suppress(OSError), connection:
             reader, writer = connection.makefile("rb"), connection.makefile("wb")
             if connection.family != socket.AF_UNIX:
@@ -86,6 +95,7 @@ class _AttachServer:
             self._multiplexers.remove(multiplexer)
 
     def _answer(self, channel: Channel, request: Json) -> None:
+        """Serve the request with which a client has opened a channel."""
         context, wanted = self._context, request["wants"]
         if wanted == "program":
             if not self._reattach(channel, request):
@@ -109,6 +119,7 @@ class _AttachServer:
         channel.close()
 
     def _reattach(self, channel: Channel, request: Json) -> bool:
+        """Give a request for an interactive shell the newest abandoned terminal, and tell whether that was done."""
         with self._lock:
             abandoned = [terminal for terminal in self._terminals if terminal.is_abandoned]
             if request["argv"] or "size" not in request or not abandoned:
@@ -117,6 +128,7 @@ class _AttachServer:
             return True
 
     def _run(self, channel: Channel, request: Json) -> None:
+        """Run a program for a client, and send its exit code. If it is the job's own shell, tell the agent too."""
         argv = request["argv"] or self._context.shell()
         last: Optional[Channel] = channel
         screen = b""
@@ -147,6 +159,7 @@ class _AttachServer:
         last.close()
 
     def _log(self, screen: bytes) -> None:
+        """Append a terminal's last output to the newest task log."""
         with contextlib.suppress(OSError, ValueError):
             logs = [entry.path for entry in os.scandir(f"{self._config.folder}/{paths.LOGS}")]
             with open(

@@ -1,4 +1,4 @@
-"""JupyterLab and TensorBoard: started once, on a free port of the loopback address."""
+"""This module starts JupyterLab and TensorBoard, each only once, on a free port of the loopback address."""
 
 import json
 import os
@@ -21,7 +21,7 @@ _TIMEOUT_SECONDS = 600.0  # uv may have to download it.
 
 
 def _connect(port: int) -> socket.socket:
-    """To a server on this node, whichever of its addresses that listens on."""
+    """Connect to a server on this node, whichever of the node's addresses it listens on."""
     for host in ("127.0.0.1", "::1", os.uname().nodename):
         try:
             connection = socket.create_connection((host, port), 5)
@@ -33,6 +33,8 @@ def _connect(port: int) -> socket.socket:
 
 
 class Services:
+    """This starts the services that clients ask for, and connects to the node's ports."""
+
     def __init__(self, context: ExecContext, logs: str) -> None:
         self._context = context
         self._logs = logs
@@ -42,7 +44,10 @@ class Services:
         self._warnings: List[str] = []
 
     def connect(self, port: int) -> socket.socket:
-        """What is sent to Jupyter holds its token, and another user can take its port once it has ended."""
+        """Connect to a port of this node, and refuse Jupyter's if another user holds it.
+
+        What is sent to Jupyter holds its token, and another user can take its port once it has ended.
+        """
         connection = _connect(port)
         if port in self._private_ports and not sockets.is_ours(connection):
             connection.close()
@@ -50,7 +55,10 @@ class Services:
         return connection
 
     def ensure(self, name: str, argument: str) -> Json:
-        """Its `port`, and the `path` of its first page. `argument` is TensorBoard's folder, or the kernel's name."""
+        """Start a service unless it runs, and return its `port` and the `path` of its first page.
+
+        `argument` is TensorBoard's folder, or the kernel's name.
+        """
         key = name, "" if name == "jupyter" else argument
         with self._lock:
             if key not in self._running or self._running[key][0].poll() is not None:
@@ -58,6 +66,7 @@ class Services:
             return self._running[key][2]
 
     def _start(self, name: str, argument: str) -> Tuple["subprocess.Popen[bytes]", Port, Json]:
+        """Start a service, and wait until it listens."""
         reservation = Port()
         port = reservation.free_number()
         self._warnings = []
@@ -83,6 +92,7 @@ class Services:
         raise GpuhopError(f"{name} did not start: {log_tail(path, 3) or 'it said nothing'}")
 
     def _jupyter(self, port: int, project: str) -> Tuple[List[str], Dict[str, str], Json]:
+        """Return JupyterLab's command, its variables, and the answer for the client."""
         context, token = self._context, os.urandom(24).hex()
         argv = self._program("jupyter-lab", "jupyterlab")
         argv += ["--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}", "--ServerApp.port_retries=0"]
@@ -99,6 +109,7 @@ class Services:
         return argv, {"JUPYTER_TOKEN": token, "JUPYTER_PATH": folders, "JUPYTER_RUNTIME_DIR": context.private}, facts
 
     def _kernel(self) -> Optional[List[str]]:
+        """Return the command for a kernel in the project's Python, or None if there can be none."""
         launcher, uv, lock = ["-m", "ipykernel_launcher"], self._context.find("uv"), self._nearest("uv.lock")
         if uv and lock:
             return [uv, "run", "--project", os.path.dirname(lock), "--with", "ipykernel", "python", *launcher]
@@ -115,6 +126,7 @@ class Services:
         return None
 
     def _program(self, program: str, package: str) -> List[str]:
+        """Return the command that runs a program from the job's environment, or else through uv."""
         found, uv = self._nearest(f".venv/bin/{program}") or self._context.find(program), self._context.find("uv")
         if self._context.is_wrapped or not (found or uv):
             raise GpuhopError(
@@ -125,7 +137,7 @@ class Services:
         return [found] if found else [uv or "", "tool", "run", "--from", package, program]
 
     def _nearest(self, name: str) -> Optional[str]:
-        """In the working folder or above it, within the project."""
+        """Return the path of that name in the working folder or above it, within the project; or None."""
         folder = self._context.workdir
         while not (os.path.exists(f"{folder}/{name}") and self._may_run(folder, name)):
             is_top = any(os.path.exists(f"{folder}/{mark}") for mark in (".git", "../job.json"))
@@ -135,6 +147,7 @@ class Services:
         return f"{folder}/{name}"
 
     def _may_run(self, folder: str, name: str) -> bool:
+        """Tell whether a file's owner is trusted, and add a warning if not."""
         found = os.path.join(folder, name.partition("/")[0])
         owner = ownership.stranger(found, self._context.workdir)
         if owner:

@@ -1,4 +1,4 @@
-"""An sshd for one connection, on standard input and output. It listens on no port."""
+"""These functions run an sshd for one connection, on standard input and output. It listens on no port."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ _SFTP_FOLDERS = "/usr/lib/openssh:/usr/libexec/openssh:/usr/lib/ssh:/usr/libexec
 
 
 def user(context: ExecContext) -> str:
-    """Refuses a job in which sshd cannot work."""
+    """Return the user name to log in with, or refuse a job in which sshd cannot work."""
     _program(context)
     try:
         return pwd.getpwuid(os.getuid()).pw_name
@@ -29,6 +29,7 @@ def user(context: ExecContext) -> str:
 
 
 def command(context: ExecContext, keys: Json) -> List[str]:
+    """Write sshd's keys and configuration, and return the command that starts it."""
     if not os.getuid():
         with contextlib.suppress(OSError):
             os.makedirs("/run/sshd", exist_ok=True)
@@ -58,7 +59,10 @@ def command(context: ExecContext, keys: Json) -> List[str]:
 
 
 def session(path: str) -> None:
-    """What sshd runs for each session: the visitor's command, with the job's variables and in its folder."""
+    """Run the client's command, or a shell, with the job's variables and in its folder.
+
+    This is what sshd runs for each session.
+    """
     place = files.loads(files.read_bytes(path))
     own = {name: value for name, value in os.environ.items() if name.startswith("SSH_") or name == "TERM"}
     typed = own.pop("SSH_ORIGINAL_COMMAND", None)
@@ -69,6 +73,7 @@ def session(path: str) -> None:
 
 
 def _program(context: ExecContext) -> str:
+    """Return the path of sshd, or raise if the job has none."""
     found = None if context.is_wrapped else context.find("sshd") or which("sshd", "/usr/sbin:/sbin:/usr/local/sbin")
     if not found:
         raise GpuhopError(

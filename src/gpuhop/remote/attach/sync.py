@@ -1,4 +1,4 @@
-"""Bring a running job's copy of the project up to date. Nothing that was edited there is lost."""
+"""This module updates a running job's copy of the project. Nothing that was edited there is lost."""
 
 import contextlib
 import os
@@ -11,6 +11,8 @@ from ..system.files import Json
 
 
 class Synced(NamedTuple):
+    """This is the result of `apply`."""
+
     manifest: Json  # As it now stands.
     changed: int  # The number of files.
     set_aside: List[str]  # The new names of files that had been edited in the job.
@@ -52,7 +54,10 @@ def apply(folder: str, manifest: Json) -> Synced:
 
 
 def _make_way(top: str, path: str, sent: Optional[List[object]], digest: str) -> List[str]:
-    """Returns the new name of what was in the way, if that was worth keeping."""
+    """Clear a path for a new file, and create its folders.
+
+    Return the new name of what was in the way, if that was worth keeping.
+    """
     full = f"{top}/{path}"
     parent = os.path.dirname(path)
     if not os.path.isdir(f"{top}/{parent}"):
@@ -74,4 +79,5 @@ def _make_way(top: str, path: str, sent: Optional[List[object]], digest: str) ->
 
 
 def _is_as_sent(path: str, entry: Optional[List[object]]) -> bool:
+    """Tell whether a file still has the content that its manifest entry records."""
     return entry is not None and os.path.isfile(path) and not os.path.islink(path) and blobs.digest_of(path) == entry[0]

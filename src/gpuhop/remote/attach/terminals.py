@@ -1,4 +1,4 @@
-"""A visitor's program: on pipes, or on a terminal that outlasts the connection."""
+"""An attached client's program runs on pipes, or on a terminal that outlasts the connection."""
 
 import contextlib
 import fcntl
@@ -21,7 +21,7 @@ _REPLAYED_BYTES = 32 << 10
 
 
 def run_piped(context: ExecContext, argv: List[str], channel: Channel) -> int:
-    """It is hung up on if the client goes first."""
+    """Run a program with its streams on the channel, and return its exit code. It gets HUP if the client goes first."""
     pipe = subprocess.PIPE
     process = context.start(argv, {}, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0)
     assert process.stdout and process.stderr
@@ -50,6 +50,8 @@ def run_piped(context: ExecContext, argv: List[str], channel: Channel) -> int:
 
 
 class Terminal:
+    """A terminal runs one program on a pseudo-terminal, and keeps its last output for a client that reattaches."""
+
     def __init__(self, context: ExecContext, argv: List[str], request: Json) -> None:
         self._master, slave = os.openpty()
         self._resize(request["size"])
@@ -68,11 +70,12 @@ class Terminal:
 
     @property
     def is_abandoned(self) -> bool:
-        """Also if its client has gone silent, as a laptop does that is closed."""
+        """Tell whether its client has disconnected, or has gone silent, as a closed laptop does."""
         channel = self.channel
         return channel is not None and (channel.is_closed or channel.multiplexer.silent_for > 2.5 * PING_SECONDS)
 
     def attach(self, channel: Channel, size: List[int]) -> None:
+        """Connect a channel to the terminal. One that replaces another is sent the last output again."""
         with self._lock:
             former, self.channel = self.channel, channel
             if former:
@@ -86,7 +89,10 @@ class Terminal:
         in_background(self._type, channel)
 
     def run(self) -> int:
-        """With no client, its output is still read, so that the program goes on."""
+        """Copy the program's output until it ends, and return its exit code.
+
+        With no client, its output is still read, so that the program goes on.
+        """
         last_reads = 64  # What it left in the background may never stop printing.
         while last_reads:
             has_ended = self._process.poll() is not None
@@ -102,6 +108,7 @@ class Terminal:
         return code
 
     def _copy(self) -> bool:
+        """Copy one chunk of output to the client, and tell whether there was one."""
         try:
             data = os.read(self._master, CHUNK_BYTES)
         except OSError:
@@ -115,6 +122,7 @@ class Terminal:
         return bool(data)
 
     def _type(self, channel: Channel) -> None:
+        """Pass a client's input and changes of size to the terminal, until its channel closes."""
         for kind, data in iter(channel.receive, (CLOSE, b"")):
             with contextlib.suppress(OSError):
                 if kind == MESSAGE:
@@ -128,8 +136,10 @@ class Terminal:
 
 
 def _take_terminal() -> None:
+    """Make standard input the controlling terminal. This runs in the child."""
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
 
 def _as_a_shell_says(code: int) -> int:
+    """Convert a return code to a shell's exit code, in which a signal is 128 plus its number."""
     return 128 - code if code < 0 else code

@@ -1,4 +1,4 @@
-"""What `image build` asks of a target: whom to build for, and to have the image ready.
+"""These endpoints serve `image build` on a target: they say whom to build for, and make the image ready.
 
 Each build is a file of its own, and the image's name is a link to the newest. To replace the file itself would
 break a running job on NFS, and change what a queued one runs.
@@ -25,11 +25,13 @@ _PULLED = "pulled"  # In place of a build's id: the file that a job's submission
 
 @wire.endpoint
 def identity() -> Tuple[int, int, str]:
+    """Return the user id, the group id and the machine's architecture."""
     return os.getuid(), os.getgid(), os.uname().machine
 
 
 @wire.endpoint
 def runtime(chosen: Optional[str], setup: List[str], is_scheduled: bool) -> str:
+    """Return the container runtime to build for. Raise if it needs enroot, and that is missing."""
     name = chosen or images.choose(setup, is_scheduled)
     if name in runtime_commands.SRUN_PLUGINS and images.after_setup(setup, "command -v enroot", 120).code:
         raise GpuhopError(
@@ -41,12 +43,16 @@ def runtime(chosen: Optional[str], setup: List[str], is_scheduled: bool) -> str:
 
 @wire.endpoint
 def has_file(root: str, name: str) -> bool:
+    """Tell whether the target has a .sif for the image of that name."""
     return os.path.exists(f"{_stem(root, name)}.sif")
 
 
 @wire.endpoint
 def make_ready(root: str, names: List[str], image_id: str, architecture: str, runtime: str, setup: List[str]) -> str:
-    """`names` are the image's name in full, and as it was typed. Returns what --image takes."""
+    """Pull a built image, point its name at it, and return what --image takes.
+
+    `names` are the image's name in full, and as it was typed.
+    """
     if runtime in ENGINES:
         images.pull_into_engine(runtime, names[0], setup)
         return names[0]
@@ -68,13 +74,16 @@ def make_ready(root: str, names: List[str], image_id: str, architecture: str, ru
 
 
 def _stem(root: str, name: str) -> str:
-    """Where a job that is given the registry's name looks too."""
+    """Return the image's path without a suffix. A job that is given the registry's name looks there too."""
 
     return os.path.splitext(image_file(f"{root}/jobs/any", name))[0]
 
 
 def _prune(root: str, stem: str, newest: str, names: List[str]) -> None:
-    """An older build stays for as long as a job's folder names it, since that job can run or be resumed."""
+    """Remove older builds of an image.
+
+    One stays for as long as a job's folder names it, since that job can run or be resumed.
+    """
     used = set()
     for path in glob.glob(f"{glob.escape(root)}/jobs/*/{paths.SUBMISSIONS}/*.json"):
         try:

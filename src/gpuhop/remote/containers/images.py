@@ -1,4 +1,4 @@
-"""Check a job's image and mounts, and pull the image, before any GPU is taken."""
+"""These functions check a job's image and mounts, and pull the image, before any GPU is taken."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ case $help in *--environment=*) echo found edf;; esac
 
 
 def after_setup(setup: List[str], script: str, timeout: float, env: Optional[Mapping[str, str]] = None) -> Completed:
-    """Run bash as the job will: the target's setup may be what provides a runtime."""
+    """Run a bash script after the target's setup, as the job will, since that may be what provides a runtime."""
     login.adopt()
     steps = "".join(f"eval {shlex.quote(command)}\n" for command in setup)
     return run_command(
@@ -35,12 +35,14 @@ def after_setup(setup: List[str], script: str, timeout: float, env: Optional[Map
 
 
 def runtimes(setup: List[str]) -> List[str]:
-    """Those that this machine has, best first."""
+    """Return the container runtimes that this machine has, best first."""
     words = after_setup(setup, _LIST_RUNTIMES, 120).out.replace("singularity", "apptainer").splitlines()
     return [name for name in ("apptainer", "pyxis", "edf", "docker", "podman") if f"found {name}" in words]
 
 
 class Resolved(NamedTuple):
+    """This is the result of `resolve`."""
+
     settings: Settings  # With the runtime chosen, and paths made absolute.
     command: str  # What goes before a task to run it in the container.
     warnings: List[str]
@@ -83,6 +85,7 @@ def resolve(folder: str, job: Job, settings: Settings) -> Resolved:
 
 @wire.endpoint
 def is_pulled(folder: str, settings: Settings) -> bool:
+    """Tell whether the job can start without a call of `pull`."""
 
     image = settings.image or ""
     if settings.container == "apptainer":
@@ -95,7 +98,10 @@ def is_pulled(folder: str, settings: Settings) -> bool:
 
 @wire.endpoint
 def pull(folder: str, settings: Settings) -> None:
-    """Here and not on a node, which may have no internet and would hold its GPUs meanwhile."""
+    """Pull the job's image.
+
+    That is done here and not on a node, which may have no internet and would hold its GPUs meanwhile.
+    """
 
     image, setup = settings.image or "", list(settings.target_setup)
     if settings.container in runtime_commands.ENGINES:
@@ -109,7 +115,10 @@ def pull_into_engine(engine: str, image: str, setup: List[str]) -> None:
 
 
 def pull_into_file(root: str, image: str, path: str, setup: List[str], architecture: Optional[str] = None) -> None:
-    """A .sif or a .sqsh, which is under its name only once it is whole. `architecture` is in Docker's words."""
+    """Pull an image into a .sif or a .sqsh, which gets its name only once it is complete.
+
+    `architecture` is spelled as Docker spells it.
+    """
 
     suffix = os.path.splitext(path)[1]
     tmp = f"{path}.{os.urandom(4).hex()}{suffix}"
@@ -141,7 +150,7 @@ def _pull(image: str, script: str, setup: List[str]) -> None:
 
 
 def _pinned(folder: str, image: str, runtime: str) -> str:
-    """The build that a name leads to today, so that a later `image build` changes no job."""
+    """Return the build that an image's name leads to today, so that a later `image build` changes no job."""
 
     link = image_file(folder, image) if runtime == "apptainer" else image
     store = f"{workspace.root(folder)}/images"
@@ -156,6 +165,7 @@ def _absolute_mount(mount: str) -> str:
 
 
 def choose(setup: List[str], is_scheduled: bool) -> str:
+    """Return the best runtime that this machine has and the job can use, or raise if there is none."""
     found = [name for name in runtimes(setup) if name != "edf" and (is_scheduled or name != "pyxis")]
     if not found:
         raise GpuhopError(

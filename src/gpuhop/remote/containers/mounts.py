@@ -11,8 +11,9 @@ from .runtime_commands import Container
 
 
 def container_for(folder: str, job: Job, settings: Settings, gpus: str, more: List[str]) -> Container:
+    """Return the job's container, with the user's mounts and those that gpuhop needs. `more` adds folders to share."""
     assert settings.container and settings.image
-    # /tmp holds the GPU claims and the MPS pipes.
+    # /tmp holds the GPU locks and the MPS pipes.
     shared = ["/tmp", os.path.expanduser("~"), workspace.root(folder), *more]
     shared += [path for path in [os.environ.get("GPUHOP_LOCK_DIR")] if path and os.path.isdir(path)]
     shared += list(job.inputs) + ([] if job.snapshot or not os.path.isdir(job.workdir) else [job.workdir])
@@ -37,7 +38,7 @@ def container_for(folder: str, job: Job, settings: Settings, gpus: str, more: Li
 
 
 def image_file(folder: str, image: str) -> str:
-    """What Apptainer runs: the image itself, or the file that a registry image is pulled into."""
+    """Return the file that Apptainer runs: the image itself, or the file that a registry image is pulled into."""
     if image.startswith("/"):
         return image
     import hashlib

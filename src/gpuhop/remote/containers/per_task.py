@@ -1,4 +1,4 @@
-"""For an image with no Python: the agent stays outside, and each task gets a container of its own."""
+"""With an image that has no Python, the agent stays outside, and each task gets a container of its own."""
 
 import os
 import re
@@ -14,11 +14,14 @@ _ENTER = 'exec 2>&1; eval "$(cat)"'
 
 
 def export_script(variables: Mapping[str, str]) -> str:
+    """Return shell code that exports these variables, except those whose names a shell cannot take."""
     pairs = (pair for pair in variables.items() if re.fullmatch(r"[A-Za-z_]\w*", pair[0], re.ASCII))
     return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in pairs)
 
 
 class WrappingSpawner(Spawner):
+    """This spawner starts each program in a new container."""
+
     def __init__(self, container: runtime_commands.Container, step: Sequence[str]) -> None:
         super().__init__()
         self._container = container
@@ -38,6 +41,7 @@ class WrappingSpawner(Spawner):
             return super().start(launch._replace(argv=argv, env=env, cwd="/", input_fd=file.fileno()))
 
     def clean_up(self, marks: Mapping[str, str]) -> None:
+        """Remove the containers of the task that has these marker variables, or else of the whole start."""
         runtime_commands.remove(self._container.runtime, [self._container.label, *_labels(marks)])
 
 

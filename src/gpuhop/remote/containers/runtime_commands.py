@@ -1,4 +1,4 @@
-"""Wrap a command in a container, or give `srun` the flags that do."""
+"""This module wraps a command in a container, or gives `srun` the flags that do."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from ..system.errors import GpuhopError
 ENGINES = ("docker", "podman")
 SRUN_PLUGINS = ("pyxis", "edf")
 
-# What describes the host's software, and would mislead the image's.
+# These variables describe the host's software, and would mislead the image's.
 HOST_ONLY = re.compile(
     r"PYTHON(PATH|HOME|USERBASE|STARTUP)$|VIRTUAL_ENV|_?CONDA|BASH_(FUNC_|ENV$)|LD_PRELOAD$|CUDA_(HOME|PATH|ROOT)$"
     r"|(CC|CXX|FC|CPATH|LIBRARY_PATH|SSL_CERT_(FILE|DIR))$"
@@ -21,6 +21,8 @@ _FOR_ENGINES = ("SLURM_JOB_ID", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", 
 
 
 class Container(NamedTuple):
+    """This describes a container: its runtime, image, mounts and GPUs."""
+
     runtime: str
     image: str
     mounts: Sequence[str]  # SRC:DST or SRC:DST:ro
@@ -28,7 +30,7 @@ class Container(NamedTuple):
     label: str = "gpuhop"
 
     def command(self, node: Sequence[str], more_labels: Sequence[str] = ()) -> List[str]:
-        """What goes before a command to run it inside. `node` is the `srun` that reaches a node, if one is needed."""
+        """Return what goes before a command to run it inside. `node` is the `srun` that reaches a node, if needed."""
         if self.runtime == "apptainer":
             return [*node, *self._apptainer()]
         if self.runtime in ENGINES:
@@ -40,6 +42,7 @@ class Container(NamedTuple):
         return [*node, image, mounts, "--no-container-mount-home", "--no-container-remap-root", "--container-writable"]
 
     def host_environment(self, environ: Mapping[str, str]) -> Dict[str, str]:
+        """Return the environment in which to start the runtime, without the variables in HOST_ONLY."""
         env = {name: value for name, value in environ.items() if not HOST_ONLY.match(name)}
         if self.runtime == "pyxis" and self.gpus:  # Enroot adds the driver only when it sees these.
             env = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility", **env}
@@ -71,11 +74,15 @@ class Container(NamedTuple):
 
 
 def start_label(owner: str) -> str:
+    """Return the label that every container of a start has."""
     return f"gpuhop.start={owner}"
 
 
 def remove(runtime: str, labels: Sequence[str]) -> None:
-    """An engine's container outlives a client that was killed."""
+    """Kill and remove the containers that have all of these labels.
+
+    An engine's container outlives a client that was killed.
+    """
     if runtime in ENGINES:
         with contextlib.suppress(GpuhopError, OSError):
             found = run_command(
@@ -91,7 +98,10 @@ def without_scheme(image: str) -> str:
 
 
 def pyxis_name(image: str) -> str:
-    """Before version 4, Enroot wants `#` between a registry and the image's path."""
+    """Return an image's name as Pyxis takes it.
+
+    Before version 4, Enroot wants `#` between a registry and the image's path.
+    """
     name = without_scheme(image)
     registry, slash, path = name.partition("/")
     is_registry = slash and "#" not in name and re.search(r"\w[.:]\w|^localhost$", registry)

@@ -1,9 +1,11 @@
-"""What a target has, and who holds it. None is unknown."""
+"""These records say which GPUs a target has, and who holds them. None stands for unknown."""
 
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 
 class Gpus(NamedTuple):
+    """These are the GPUs of one type, on a node or on a whole target."""
+
     type: Optional[str]
     free: Optional[int] = None
     total: Optional[int] = None
@@ -13,12 +15,16 @@ class Gpus(NamedTuple):
 
 
 class Holder(NamedTuple):
+    """A holder is a job or a process that has GPUs."""
+
     who: Optional[str]  # A user, a namespace or a project.
     what: str
     gpus: Optional[float]
 
 
 class Node(NamedTuple):
+    """This is one machine of a target, with its GPUs and their holders."""
+
     name: str
     state: str
     gpus: Sequence[Gpus]
@@ -27,10 +33,12 @@ class Node(NamedTuple):
 
 
 class Capacity(NamedTuple):
+    """This is all that `gpuhop gpus` shows of one target."""
+
     gpus: Sequence[Gpus] = ()
     nodes: Sequence[Node] = ()
     waiting: Optional[int] = None
-    holders: Sequence[Holder] = ()  # Those whose node is not told.
+    holders: Sequence[Holder] = ()  # Those whose node is unknown.
     is_rented: bool = False
     quota: Optional[str] = None
     notes: Sequence[str] = ()
@@ -41,10 +49,12 @@ UNKNOWN = (Gpus(None),)
 
 
 def of_nodes(nodes: Sequence[Node], waiting: Optional[int], notes: Sequence[str] = ()) -> Capacity:
+    """Return the capacity of a target that consists of these nodes."""
     return Capacity(by_type([each for node in nodes for each in node.gpus]), nodes, waiting, notes=notes)
 
 
 def by_type(parts: Sequence[Gpus]) -> List[Gpus]:
+    """Add up the GPUs of each type. A sum is None if any of its parts is."""
     kinds: Dict[Optional[str], List[Gpus]] = {}
     for part in parts:
         kinds.setdefault(part.type, []).append(part)
@@ -59,6 +69,7 @@ def _sum(counts: List[Optional[int]]) -> Optional[int]:
 
 
 def to_json(value: Any) -> Any:
+    """Convert these records to dicts and lists."""
     if hasattr(value, "_asdict"):
         found = {key: to_json(each) for key, each in value._asdict().items()}
         return {**found, "least_free": value.free or value.least_free} if isinstance(value, Gpus) else found

@@ -1,4 +1,4 @@
-"""Share out the cores nearest each GPU."""
+"""These functions share out the cores nearest each GPU."""
 
 import os
 from typing import Dict, List, Optional, Sequence, Set
@@ -11,12 +11,14 @@ SYS = "/sys"
 
 
 def allowed() -> Set[int]:
+    """Return the cores that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
 
 
 def parse_list(text: str) -> Set[int]:
+    """Parse a list of cores such as `0-3,8`."""
     cores: Set[int] = set()
     for part in filter(None, text.strip().split(",")):
         first, _, last = part.partition("-")
@@ -25,7 +27,7 @@ def parse_list(text: str) -> Set[int]:
 
 
 def by_gpu(gpus: Sequence[Gpu], mask: Set[int]) -> Dict[str, List[int]]:
-    """Each GPU's share of the cores near it, by key. GPUs that are near the same cores split them."""
+    """Return each GPU's share of the cores near it, by key. GPUs that are near the same cores split them."""
     near = _near_cores(gpus)
     neighbours: Dict[Sequence[int], List[Gpu]] = {}
     for gpu in gpus:
@@ -39,13 +41,14 @@ def by_gpu(gpus: Sequence[Gpu], mask: Set[int]) -> Dict[str, List[int]]:
 
 
 def share(cores: Sequence[int], position: int, among: int) -> List[int]:
-    """An even part. Where there are too few cores to go round, they are used in turn."""
+    """Return one of `among` even parts of the cores. Where there are too few to go round, they are used in turn."""
     if len(cores) < among:
         return [cores[position % len(cores)]]
     return list(cores[position * len(cores) // among : (position + 1) * len(cores) // among])
 
 
 def _near_cores(gpus: Sequence[Gpu]) -> Dict[str, Set[int]]:
+    """Return the cores near each GPU, by key, from sysfs or else from nvidia-smi."""
     topology: Optional[Dict[str, str]] = None
     near = {}
     for gpu in gpus:
@@ -60,7 +63,7 @@ def _near_cores(gpus: Sequence[Gpu]) -> Dict[str, Set[int]]:
 
 
 def _first_sibling(core: int) -> int:
-    """Sorting by this keeps the hardware threads of one core with one task."""
+    """Return the lowest hardware thread of the same core. Sorting by this keeps a core's threads with one task."""
     return min(parse_list(_read(f"{SYS}/devices/system/cpu/cpu{core}/topology/thread_siblings_list")) or [core])
 
 

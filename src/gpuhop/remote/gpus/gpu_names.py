@@ -1,11 +1,14 @@
-"""Match the GPU type that a user types with the names that machines and services have."""
+"""This module matches the GPU type that a user types with the names that machines and services have."""
 
 import re
 from typing import Iterable, List
 
 
 def fitting(wanted: str, names: Iterable[str]) -> List[str]:
-    """`a100-80gb` and `rtx4090` fit their cards; `a10` does not fit an A100. More than one is ambiguous."""
+    """Return the names that fit the wanted type.
+
+    More than one means that it is ambiguous. `a100-80gb` and `rtx4090` fit their cards; `a10` does not fit an A100.
+    """
     matching = sorted({name for name in names if _matches(wanted, name)})
     words = _words(wanted)
     exact = [name for name in matching if len(words) > 1 and _words(name)[-len(words) :] == words]

@@ -1,4 +1,4 @@
-"""Fit a request to a node: how many tasks at once, on how many GPUs. Refuses what cannot be done."""
+"""This module fits a request to a node: how many tasks run at once, and on how many GPUs."""
 
 import os
 from typing import List, Mapping, NamedTuple, Optional
@@ -13,7 +13,10 @@ from .pool import Gpu, Pool, discover, of_type
 
 
 class Layout(NamedTuple):
-    """A device is the GPUs of one task, or one slot where there are no GPUs."""
+    """A layout divides a node into devices and slots.
+
+    A device is the GPUs of one task, or one slot where there are no GPUs.
+    """
 
     pool: Pool
     candidates: List[Gpu]
@@ -33,6 +36,7 @@ class Layout(NamedTuple):
 
 
 def plan(settings: Settings, is_sweep: bool, environ: Mapping[str, str], given: Optional[Pool] = None) -> Layout:
+    """Return the layout for the settings on this node, or refuse them. `given` is a pool that is known already."""
     without_gpus = settings.gpus == 0 or settings.slots is not None
     pool = Pool([]) if without_gpus else given or discover(environ)
     if pool.gpus:
@@ -80,6 +84,7 @@ def _gpu_layout(settings: Settings, is_sweep: bool, pool: Pool) -> Layout:
 
 
 def _check_sharing(gpus: List[Gpu], settings: Settings, tasks_per_device: int) -> None:
+    """Raise if MPS is asked for and cannot work, or if the GPUs cannot take that many tasks each."""
     if settings.mps:
         if not which(mps.CONTROL):
             raise GpuhopError(f"--mps needs {mps.CONTROL}, which is not on PATH. It comes with NVIDIA's driver")

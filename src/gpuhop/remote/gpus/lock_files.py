@@ -1,4 +1,4 @@
-"""The files of the lock folder. Every user can write there, so nothing in it is trusted or waited on."""
+"""These functions use the lock folder. Every user can write there, so nothing in it is trusted or waited on."""
 
 import contextlib
 import os
@@ -11,6 +11,8 @@ LARGEST_BYTES = 1 << 16
 
 
 class SharedLock(NamedTuple):
+    """This is one shared `flock`, as /proc/locks lists it."""
+
     pid: int  # Of the process that took it, which may have ended since.
     inode: int
 
@@ -38,7 +40,7 @@ def write(fd: int, data: bytes) -> None:
 
 
 def is_held_by_a_runner(folder: str, name: str) -> bool:
-    """Tell this of a file that cannot be opened."""
+    """Tell from /proc/locks whether a runner may hold a lock file. This is for a file that cannot be opened."""
     try:
         inode = os.lstat(os.path.join(folder, name)).st_ino
     except OSError:
@@ -47,6 +49,7 @@ def is_held_by_a_runner(folder: str, name: str) -> bool:
 
 
 def names(folder: str) -> List[str]:
+    """Return a folder's entries in order, or none if it cannot be read."""
     try:
         return sorted(os.listdir(folder))
     except OSError:
@@ -86,7 +89,10 @@ def removed_but_held(folder: str) -> Dict[str, str]:
 
 
 def _create(folder: str, path: str, flags: int) -> Optional[int]:
-    """None if it exists. O_CREAT alone is refused on another user's file in a sticky folder."""
+    """Create the file, and its folder if need be, and return its descriptor; or None if it exists.
+
+    O_CREAT alone is refused on another user's file in a sticky folder.
+    """
     with contextlib.suppress(FileExistsError):
         os.makedirs(folder)
         os.chmod(folder, 0o1777)

@@ -1,4 +1,4 @@
-"""A second lock on each GPU, which nobody can remove: a socket's name in Linux's abstract namespace."""
+"""Each GPU has a second lock, which nobody can remove: a socket's name in Linux's abstract namespace."""
 
 import os
 import socket
@@ -19,7 +19,7 @@ def lock_name(path: str) -> str:
 
 
 def hold(name: str, job_id: str) -> Optional[socket.socket]:
-    """None where the system has no such names."""
+    """Bind and return a socket that holds the lock, or return None where the system has no abstract namespace."""
     if sys.platform != "linux":
         return None
     held = socket.socket(socket.AF_UNIX)
@@ -28,7 +28,10 @@ def hold(name: str, job_id: str) -> Optional[socket.socket]:
 
 
 def release(held: socket.socket) -> None:
-    """Closing would not do if a daemon of the task's kept a copy, so a socket that listens counts as released."""
+    """Release a lock.
+
+    Closing would not do if a daemon of the task's kept a copy, so a socket that listens counts as released.
+    """
     held.listen(0)
     held.close()
 

@@ -1,4 +1,4 @@
-"""Keep gpuhop jobs off each other's GPUs, with locks on node-local disk that tasks inherit."""
+"""This module keeps gpuhop jobs off each other's GPUs, with locks on node-local disk that tasks inherit."""
 
 import contextlib
 import fcntl
@@ -18,19 +18,27 @@ _LOCK_TRIES = 20
 
 
 class _Lock(NamedTuple):
-    """Either lock is enough. The file's is the one that the first release's runners know."""
+    """These are the file lock and the socket lock on one GPU.
+
+    Either lock is enough. The file's is the one that the first release's runners know.
+    """
 
     fd: Optional[int]
     socket: Optional[socket.socket]
 
 
 class Grant(NamedTuple):
+    """This is the result of `GpuLocks.take`."""
+
     gpus: List[Gpu]
     obstacles: List[str]  # Why the others could not be had.
 
 
 class GpuLocks:
-    """Every holder has a shared lock. A GPU is free if an exclusive one can be had for a moment."""
+    """This holds one job's GPU locks, and its entry in the queue of jobs that wait.
+
+    Every holder has a shared lock. A GPU is free if an exclusive one can be had for a moment.
+    """
 
     def __init__(self, job_id: str, environ: Mapping[str, str], allocation_id: str = "") -> None:
         self._job_id = job_id
@@ -43,7 +51,10 @@ class GpuLocks:
         self._promised_since: Dict[str, float] = {}
 
     def take(self, candidates: Sequence[Gpu], least: int, most: int, step: int, share: bool) -> Grant:
-        """Between `least` and `most` more GPUs, in multiples of `step`; or none."""
+        """Lock between `least` and `most` more GPUs, in multiples of `step`, or else none.
+
+        With `share`, GPUs that others use may be taken too, after the free ones.
+        """
         wanted = [gpu for gpu in candidates if gpu.key not in self._held]
         # No lock is held while nvidia-smi, which can be slow, is asked.
         blocked = self._held_by_others(wanted)
@@ -63,6 +74,7 @@ class GpuLocks:
         )
 
     def descriptors(self, gpus: Sequence[Gpu]) -> List[int]:
+        """Return the descriptors of these GPUs' locks, for tasks to inherit."""
         claims = [self._held[gpu.key] for gpu in gpus]
         return [each.fd for each in claims if each.fd is not None] + [
             each.socket.fileno() for each in claims if each.socket
@@ -78,7 +90,7 @@ class GpuLocks:
                 os.close(claim.fd)
 
     def enqueue(self, candidates: Sequence[Gpu], least: int) -> None:
-        """Tell later jobs what this one waits for. The ticket lapses unless this is repeated."""
+        """Tell later jobs what this one waits for. The queue entry expires unless this is repeated."""
         fd = lock_files.open_file(self._folder, self._queue_entry, create=True)
         if fd is not None:
             lock_files.write(fd, dumps({"keys": [gpu.key for gpu in candidates], "least": least}))
@@ -89,11 +101,12 @@ class GpuLocks:
             os.unlink(os.path.join(self._folder, self._queue_entry))
 
     def queue_entries(self) -> Dict[str, Json]:
-        """Return those of the jobs that wait, by name, oldest first."""
+        """Return the queue entries of the jobs that wait, by name, oldest first."""
         names = [name for name in lock_files.names(self._folder) if name.startswith(self._scope + ".waits.")]
         return {name: entry for name, entry in zip(names, map(self._read_queue_entry, names)) if entry}
 
     def _read_queue_entry(self, name: str) -> Optional[Json]:
+        """Return a queue entry, or None if it is malformed or has expired. An expired one is removed."""
         fd = lock_files.open_file(self._folder, name, create=False)
         if fd is None:
             return None
@@ -107,6 +120,7 @@ class GpuLocks:
         return None
 
     def _held_by_others(self, gpus: Sequence[Gpu]) -> Dict[str, str]:
+        """Return, by key, a phrase that names the holder of each GPU that another job has locked."""
         by_socket, removed = lock_sockets.holders(), lock_files.removed_but_held(self._folder)
         held = {}
         for gpu in gpus:
@@ -124,6 +138,7 @@ class GpuLocks:
         return held
 
     def _lock(self, gpu: Gpu, share: bool) -> bool:
+        """Take a GPU's two locks. Return False if another job got there first."""
         fd = lock_files.open_file(self._folder, self._file_name(gpu), create=True)
         if fd is not None and not share and _is_held_by_a_job(fd):
             os.close(fd)
@@ -142,13 +157,16 @@ class GpuLocks:
         return True
 
     def _owed_to_earlier_jobs(self, free: Set[str]) -> Dict[str, str]:
-        """An earlier job goes first if it could start now. One that could not holds nobody up."""
+        """Return the free GPUs that must be left to jobs that wait, by key, each with the reason.
+
+        An earlier job goes first if it could start now. One that could not holds nobody up.
+        """
         owed: Dict[str, str] = {}
         for name, entry in self.queue_entries().items():
             keys = [key for key in entry["keys"] if key in free and key not in owed][: entry["least"]]
             if len(keys) == entry["least"] and (name < self._queue_entry or self._held):
                 owed.update(dict.fromkeys(keys, f"is promised to gpuhop job {_plain(name.rpartition('.')[2])}"))
-        # A job takes a free GPU within a second, so a ticket that goes on asking for one is no job's.
+        # A job takes a free GPU within a second, so a queue entry that goes on asking for one belongs to no job.
         now = time.monotonic()
         self._promised_since = {key: self._promised_since.get(key, now) for key in owed}
         return {key: why for key, why in owed.items() if now - self._promised_since[key] < _QUEUE_ENTRY_LIFE_SECONDS}
@@ -161,6 +179,7 @@ class GpuLocks:
 
 
 def _plain(text: str) -> str:
+    """Replace the characters that are not safe in a lock's name."""
     return re.sub(r"[^\w+-]", "_", text)
 
 
@@ -173,7 +192,10 @@ def _try_lock(fd: int, kind: int) -> bool:
 
 
 def _lock_shared(fd: int) -> bool:
-    """Another job has the exclusive lock only for a moment."""
+    """Take a shared lock, and tell whether that worked.
+
+    It is retried, since another job has the exclusive lock only for a moment.
+    """
     for _ in range(_LOCK_TRIES):
         if _try_lock(fd, fcntl.LOCK_SH):
             return True
@@ -182,7 +204,7 @@ def _lock_shared(fd: int) -> bool:
 
 
 def _is_held_by_a_job(fd: int) -> bool:
-    """Leaves the file locked exclusively if it was free."""
+    """Tell whether a gpuhop job holds the file's lock. A file that was free is left locked exclusively."""
     for _ in range(_LOCK_TRIES):
         if _try_lock(fd, fcntl.LOCK_EX):
             return False
@@ -195,6 +217,7 @@ def _is_held_by_a_job(fd: int) -> bool:
 
 
 def _foreign_work(gpus: Sequence[Gpu]) -> Dict[str, str]:
+    """Return, by key, a phrase that names the program on each GPU that is computing."""
     keys = {gpu.key for gpu in gpus if gpu.is_whole_card}
     return {
         work.uuid: f"is in use by {_describe(work.program, work.pid)}"

@@ -1,4 +1,4 @@
-"""Private MPS daemons, one for each device, so that a fault on one GPU spares the others."""
+"""Each device gets a private MPS daemon, so that a fault on one GPU spares the others."""
 
 import os
 import signal
@@ -25,6 +25,8 @@ _WATCHDOG = f'read -r _; echo quit | {_PIPE}="$1/pipe" {CONTROL}; rm -rf "$1"'
 
 
 class Daemon:
+    """This controls one MPS daemon, whose pipes and logs are in a folder of its own."""
+
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._watchdog: Optional[int] = None
@@ -33,6 +35,7 @@ class Daemon:
 
     @classmethod
     def start(cls, owner: str, uuids: Sequence[str]) -> "Daemon":
+        """Start a daemon for these GPUs, and wait until it answers."""
         daemon = cls(f"{_PARENT}/{_prefix(owner)}{os.urandom(4).hex()}")
         os.mkdir(daemon._folder, 0o700)
         try:
@@ -44,22 +47,30 @@ class Daemon:
 
     @classmethod
     def left_by(cls, owner: str) -> List["Daemon"]:
+        """Return the daemons whose folders a former start has left."""
         folders = [f"{_PARENT}/{name}" for name in list_folder(_PARENT) if name.startswith(_prefix(owner))]
         return [cls(folder) for folder in folders if _is_ours(folder)]
 
     def servers(self) -> Optional[List[str]]:
-        """None if the daemon does not answer. A server appears when the first client does."""
+        """Return the process ids of the MPS servers, or None if the daemon does not answer.
+
+        A server appears when the first client does.
+        """
         answer = self._tell("get_server_list")
         if answer.code or "Cannot find" in answer.output:
             return None
         return [word for word in answer.out.split() if word.isdigit()]
 
     def clients(self, servers: Sequence[str]) -> Set[int]:
+        """Return the process ids of those servers' clients."""
         words = (word for server in servers for word in self._tell(f"get_client_list {server}").out.split())
         return {int(word) for word in words if word.isdigit()}
 
     def detach_clients(self, pids: Set[int]) -> None:
-        """Needed just before a kill: a client that dies with work in flight can hang all the others."""
+        """End the MPS connections of these processes, which are about to be killed.
+
+        A client that dies with work in flight can hang all the others.
+        """
         for row in (line.split() for line in self._tell("ps").out.splitlines()):
             if len(row) >= 3 and row[0].isdigit() and int(row[0]) in pids:
                 self._tell(f"terminate_client {row[2]} {row[0]}")
@@ -116,6 +127,7 @@ class Daemon:
         return dict(os.environ, **self.variables)
 
     def _tell(self, command: str) -> Completed:
+        """Send the daemon a control command. A failure to run it comes back as exit code 1."""
         try:
             return run_command([CONTROL], _COMMAND_SECONDS, command + "\n", self._environment())
         except (GpuhopError, OSError) as error:

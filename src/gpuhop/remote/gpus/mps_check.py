@@ -1,4 +1,4 @@
-"""Confirm that tasks really use MPS: a program that cannot reach the daemon runs without it, silently."""
+"""This module confirms that tasks use MPS, since a program that cannot reach the daemon silently runs without it."""
 
 import contextlib
 from typing import Callable, Optional
@@ -15,6 +15,8 @@ _LONGEST_PAUSE_SECONDS = 30.0
 
 
 class MpsCheck:
+    """This polls one device's daemon, and tells the user whether its tasks use MPS."""
+
     def __init__(self, loop: Loop, daemon: Daemon, label: str, note: Callable[[str], None]) -> None:
         self._loop = loop
         self._daemon = daemon
@@ -26,6 +28,7 @@ class MpsCheck:
         loop.after(self._backoff.next_pause(), self._check)
 
     def finish(self) -> None:
+        """Stop polling, and report whether MPS was used if nothing has been reported yet."""
         self._loop.cancel(self._check)
         if self._verdict is None:
             # Short tasks can slip between two checks, but only a client makes a server start.
@@ -45,7 +48,10 @@ class MpsCheck:
         self._loop.after(self._backoff.next_pause(), self._check)
 
     def _look_for_outsider(self) -> None:
-        """It takes two sightings: the first may be a client that is just connecting."""
+        """Report a task that computes without MPS.
+
+        It must be seen twice in a row: the first time, it may be a client that is just connecting.
+        """
         ours = processes.marked(self._daemon.variables)
         outsider = next((work.pid for work in nvidia.computations() if work.pid in ours), None)
         if outsider and outsider == self._outsider:

@@ -1,4 +1,4 @@
-"""What `nvidia-smi` says."""
+"""These functions run `nvidia-smi` and parse its output."""
 
 import os
 import re
@@ -24,6 +24,8 @@ _NOT_COMPUTING = re.compile(
 
 
 class Card(NamedTuple):
+    """A card is one physical GPU."""
+
     number: str
     uuid: str
     bus: str
@@ -32,18 +34,22 @@ class Card(NamedTuple):
 
 
 class Computation(NamedTuple):
+    """This is a process that computes on the card with that UUID."""
+
     uuid: str
     pid: Optional[int]
     program: str
 
 
 class Load(NamedTuple):
+    """This is how busy a card is, and how much of its memory is in use."""
+
     percent: Optional[int]
     megabytes: Optional[int]
 
 
 def cards() -> List[Card]:
-    """Empty on a machine with no NVIDIA GPU. A broken driver is an error."""
+    """Return the NVIDIA cards, or none on a machine that has none. A broken driver is an error."""
     if not which("nvidia-smi"):
         return []
     answer = _smi("--query-gpu=index,uuid,pci.bus_id,compute_mode,name", _CSV)
@@ -65,7 +71,7 @@ def parse_cards(text: str) -> List[Card]:
 
 
 def mig_slices() -> Dict[str, Dict[str, str]]:
-    """For each card that is split, by its number: the UUID and profile of each slice."""
+    """Return the UUID and profile of each MIG slice, by the number of the card that is split."""
     slices: Dict[str, Dict[str, str]] = {}
     card = ""
     for line in _smi("-L").out.splitlines():
@@ -79,7 +85,7 @@ def mig_slices() -> Dict[str, Dict[str, str]]:
 
 
 def computations() -> List[Computation]:
-    """Who is computing on which card. Empty where the driver will not tell."""
+    """Return the processes that compute on each card, or none where the driver does not report them."""
     return parse_computations(_smi(*COMPUTATIONS[1:], timeout=POLL_TIMEOUT_SECONDS).out)
 
 
@@ -94,19 +100,19 @@ def parse_computations(text: str) -> List[Computation]:
 
 
 def loads() -> Dict[str, Load]:
-    """By each card's UUID."""
+    """Return each card's load, by its UUID."""
     readings = parse_readings(_smi(*LOADS[1:], timeout=POLL_TIMEOUT_SECONDS).out)
     return {uuid: Load(*reading[:2]) for uuid, reading in readings.items()}
 
 
 def parse_readings(text: str) -> Dict[str, Tuple[Optional[int], ...]]:
-    """By each card's UUID: the percent of the time that it computed, and its used and total megabytes."""
+    """Return, by each card's UUID, the percent of the time that it computed, and its used and total megabytes."""
     rows = (_cells(line, 4) for line in text.splitlines())
     return {r[0]: tuple(int(cell) if cell.isdigit() else None for cell in r[1:]) for r in rows if len(r) == 4}
 
 
 def core_lists() -> Dict[str, str]:
-    """The cores nearest each card, by its number, as a list such as `0-71`."""
+    """Return the cores nearest each card, by its number, as a list such as `0-71`."""
     return parse_topology(_smi("topo", "-m").out)
 
 
@@ -118,7 +124,7 @@ def parse_topology(text: str) -> Dict[str, str]:
 
 
 def _cells(line: str, most: int) -> List[str]:
-    """A bracketed value, such as [N/A], is unknown."""
+    """Split a CSV line into at most that many cells. A bracketed value, such as [N/A], is unknown and becomes ""."""
     return ["" if cell.strip().startswith("[") else cell.strip() for cell in line.split(",", most - 1)]
 
 

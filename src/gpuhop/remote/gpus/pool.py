@@ -1,4 +1,4 @@
-"""The GPUs that a job may use on this node, and the variables that hand some to a task."""
+"""This module finds the GPUs that a job may use on this node, and sets the variables that hand some to a task."""
 
 import os
 import re
@@ -17,6 +17,8 @@ KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
 
 
 class Gpu(NamedTuple):
+    """This is a card, or a MIG slice of one."""
+
     id: str  # As a task is given it.
     key: str  # The same for every spelling of one device, where that can be known.
     name: str = ""
@@ -32,11 +34,17 @@ class Gpu(NamedTuple):
 
 
 class Pool(NamedTuple):
+    """A pool is the GPUs that a job may choose from.
+
+    `variable` selects among them, and `inherited` says that the environment listed them already.
+    """
+
     gpus: List[Gpu]
     variable: str = CUDA
     inherited: bool = False
 
     def variables(self, chosen: Sequence[Gpu], environ: Mapping[str, str]) -> Dict[str, str]:
+        """Return the variables that make only the chosen GPUs visible."""
         ids = ",".join(gpu.id for gpu in chosen)
         # AMD's filters stack: the others count within what ROCR lets through.
         inner = ",".join(map(str, range(len(chosen)))) if self.variable == ROCR else ids
@@ -49,6 +57,7 @@ class Pool(NamedTuple):
 
 
 def discover(environ: Mapping[str, str]) -> Pool:
+    """Return the GPUs that the environment makes visible, or else all that the machine has."""
     cards = nvidia.cards()
     if not cards:
         amd = _amd_pool(environ)
@@ -67,7 +76,7 @@ def discover(environ: Mapping[str, str]) -> Pool:
 
 
 def visible_entries(value: str) -> List[str]:
-    """As CUDA reads the list: it ends at the first entry that is not a device, such as -1 or NoDevFiles."""
+    """Parse a list of devices as CUDA does: it ends at the first entry that is no device, such as -1 or NoDevFiles."""
     entries: List[str] = []
     for entry in (part.strip() for part in value.split(",")):
         if not re.match(r"(\d+|(GPU|MIG)-\S+)$", entry):
@@ -78,6 +87,7 @@ def visible_entries(value: str) -> List[str]:
 
 
 def of_type(gpus: List[Gpu], wanted: str) -> List[Gpu]:
+    """Return the GPUs of the wanted type. Raise if it fits no name here, or several."""
     matching = gpu_names.fitting(wanted, (gpu.name for gpu in gpus))
     if len(matching) == 1:
         return [gpu for gpu in gpus if gpu.name == matching[0]]
@@ -88,6 +98,7 @@ def of_type(gpus: List[Gpu], wanted: str) -> List[Gpu]:
 
 
 def _identify(entry: str, cards: List[nvidia.Card]) -> Gpu:
+    """Return the GPU that an entry of CUDA_VISIBLE_DEVICES names, with its card if that can be found."""
     for card in cards:
         if entry == card.number or (entry.startswith("GPU-") and card.uuid.startswith(entry)):
             return Gpu(entry, card.uuid or entry, card.name, card)
@@ -95,6 +106,7 @@ def _identify(entry: str, cards: List[nvidia.Card]) -> Gpu:
 
 
 def _amd_pool(environ: Mapping[str, str]) -> Optional[Pool]:
+    """Return the pool of AMD GPUs, or None if nothing suggests that the machine has any."""
     inner_name = next((name for name in (HIP, CUDA, ORDINAL) if name in environ), None)
     if ROCR in environ:
         ids = visible_entries(environ[ROCR])

@@ -1,4 +1,4 @@
-"""A job's files in one archive, for a pod that shares no folder with the client."""
+"""The job archive holds a job's files, for a pod that shares no folder with the client."""
 
 import os
 import shutil
@@ -10,7 +10,10 @@ from ..system import files, wire
 
 
 def pack(folder: str, into: IO[bytes], with_outputs: bool, blobs_there: Collection[str] = (), level: int = 6) -> None:
-    """`with_outputs` adds what former pods have left, for a pod that starts from an empty disk."""
+    """Write the job archive, without the blobs in `blobs_there`.
+
+    `with_outputs` adds what former pods have left, for a pod that starts from an empty disk.
+    """
     with tarfile.open(fileobj=into, mode="w:gz", compresslevel=level, dereference=True) as archive:
         for name, packed_as in _contents(folder, with_outputs):
             archive.add(f"{folder}/{name}", f"job/{packed_as}")
@@ -19,13 +22,14 @@ def pack(folder: str, into: IO[bytes], with_outputs: bool, blobs_there: Collecti
 
 
 def digests(folder: str) -> List[str]:
+    """Return the digests of the files in the job's snapshot."""
     manifest = starts.read_optional(f"{folder}/{paths.MANIFEST}")
     return [entry[0] for entry in manifest["files"].values()] if manifest else []
 
 
 @wire.endpoint
 def held(folder: str, manifest: bytes) -> List[str]:
-    """Return the contents that need not be sent. The manifest is left here, so that no `rm` prunes them meanwhile."""
+    """Return the digests that need not be sent. The manifest is left here, so that no `rm` prunes them meanwhile."""
     os.makedirs(folder, exist_ok=True)
     if not os.path.exists(f"{folder}/{paths.MANIFEST}"):
         files.write_atomically(f"{folder}/{paths.MANIFEST}", manifest)
@@ -34,7 +38,10 @@ def held(folder: str, manifest: bytes) -> List[str]:
 
 
 def unpack(path: str, folder: str) -> None:
-    """What is on lasting storage already is the truth, and stays, unless the client holds more of it."""
+    """Unpack a job archive into the job folder and the blob store.
+
+    A file that is on persistent storage already is kept, unless the client's copy is longer.
+    """
     places = {"job": folder, "blobs": blobs.folder(folder)}
     os.makedirs(f"{folder}/{paths.STARTS}", exist_ok=True)
     with tarfile.open(path, "r|gz") as archive:
@@ -56,6 +63,7 @@ def unpack(path: str, folder: str) -> None:
 
 
 def _contents(folder: str, with_outputs: bool) -> Iterator[Tuple[str, str]]:
+    """Return the files to pack, each as its name in the job folder and its name in the archive."""
     names = [paths.JOB, paths.TASKS, paths.CALLS, paths.MANIFEST]
     names += [f"{paths.SUBMISSIONS}/{n}" for n in os.listdir(f"{folder}/{paths.SUBMISSIONS}") if n.endswith(".json")]
     names += [

@@ -1,6 +1,6 @@
-"""A pod's first process: unpack the job, run the runner, and see that the results get out.
+"""This is a pod's first process. It unpacks the job, runs the runner, and makes the results available to the client.
 
-runner.pyz pod ORDER_FILE
+runner.pyz pod SPEC_FILE
 """
 
 import contextlib
@@ -31,6 +31,7 @@ _DRAIN_SECONDS = 30.0  # For a client that is following, where the storage lasts
 
 
 def main(spec_file: str) -> None:
+    """Run the pod that the `PodSpec` in this file describes, and exit."""
     document = files.read_json(spec_file)
     os.environ.update(document.get("secrets", {}))
     if spec_file.startswith(control_folder("")):
@@ -47,6 +48,8 @@ def main(spec_file: str) -> None:
 
 
 class _Pod:
+    """This does the work of a pod before, around and after its runner."""
+
     def __init__(self, spec: PodSpec) -> None:
         self._spec = spec
         self._folder = spec.folder
@@ -60,6 +63,7 @@ class _Pod:
             signal.signal(number, self._pass_on)
 
     def run(self) -> int:
+        """Run the job, unless it has run already, and return the pod's exit code."""
         spec = self._spec
         os.makedirs(control_folder(spec.name), exist_ok=True)
         self._unpack()
@@ -79,12 +83,14 @@ class _Pod:
         return code
 
     def _pass_on(self, number: int, frame: object) -> None:
+        """Pass a stop signal on to the runner, or exit if there is none yet."""
         self._is_evicted = True
         if self._runner is None:
             sys.exit(128 + number)
         self._runner.send_signal(signal.SIGTERM)
 
     def _unpack(self) -> None:
+        """Wait for the job archive and unpack it, unless there is none or that has been done."""
         spec = self._spec
         mark = f"{self._folder}/{paths.unpacked(spec.submission)}"
         path = spec.capsule
@@ -106,12 +112,16 @@ class _Pod:
                 os.unlink(path)
 
     def _await_peers(self) -> None:
-        """A peer's name resolves once it has been scheduled. torchrun would give up on one that queues for long."""
+        """Wait until the name of every peer resolves.
+
+        A peer's name resolves once it has been scheduled. torchrun would give up on one that queues for long.
+        """
         if self._spec.peers and _resolves("kubernetes.default.svc"):
             while not all(map(_resolves, self._spec.peers)):
                 time.sleep(0.5)
 
     def _attend(self, writer: LogStreamWriter) -> int:
+        """Run the runner, print the log stream meanwhile, and return the runner's exit code."""
         spec = self._spec
         argv = [sys.executable, "-I", "-S", sys.argv[0], self._folder, str(spec.submission), str(spec.shard), "--pod"]
         env = {**os.environ, SPEC_VARIABLE: os.fsdecode(files.dumps(spec._asdict()))}
@@ -130,12 +140,13 @@ class _Pod:
         return 128 - code if code < 0 else code
 
     def _listen(self) -> None:
-        """Where a pod cannot be entered, a cancel comes on standard input."""
+        """Wait for a cancel on standard input, which is how it comes where no command can be run in the pod."""
         with contextlib.suppress(OSError):
             if os.read(0, 100).startswith(b"cancel"):
                 submissions.mark_cancelled(self._folder, self._spec.submission)
 
     def _close(self, writer: LogStreamWriter) -> None:
+        """Print the kept files if they are small, write the exit manifest, and wait for a client if need be."""
         spec = self._spec
         kept = outputs.kept(self._folder)
         size = sum(version.size for _, version, _ in kept.values())
@@ -166,7 +177,7 @@ class _Pod:
         )
 
     def _recap(self) -> None:
-        """All that the job's state rests on, again, for a reader of a log that has been rotated."""
+        """Print all that the job's state rests on again, for a reader of a log that has been rotated."""
         for start in starts.list_starts(self._folder, self._spec.shard):
             for name, at in ((paths.owner(start), WHOLE), (paths.journal(start), 0), (paths.summary(start), WHOLE)):
                 with contextlib.suppress(FileNotFoundError):
@@ -180,7 +191,7 @@ class _Pod:
         sys.stdout.buffer.flush()
 
     def _tell_why(self) -> None:
-        """Nobody reads the start of a second or later pod."""
+        """Print why this pod failed. The client never reads the start of a second or later pod."""
         said: Dict[float, str] = {}
         for name in os.listdir(f"{self._folder}/{paths.STARTS}"):
             owner = starts.read_optional(f"{self._folder}/{paths.owner(name)}") or {}
@@ -193,7 +204,7 @@ class _Pod:
         print(said[max(said)] if said else "its runner died")
 
     def _wait(self, is_over: Callable[[], bool], seconds: float, extends: bool = True) -> None:
-        """With `extends`, also for as long as a client is at work."""
+        """Wait until `is_over` holds, for at most `seconds`. With `extends`, wait on while a client is connected."""
         until = time.monotonic() + seconds
         while seconds and not is_over():
             if time.monotonic() > until and not (extends and heartbeat.has_client(self._spec.name)):

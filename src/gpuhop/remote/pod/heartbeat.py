@@ -38,6 +38,7 @@ def renew() -> None:
 
 
 def has_client(name: str) -> bool:
+    """Tell whether a client has renewed the heartbeat recently."""
     try:
         return time.time() - os.path.getmtime(f"{control_folder(name)}/attended") < _LIFE_SECONDS
     except OSError:

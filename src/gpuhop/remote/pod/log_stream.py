@@ -1,4 +1,4 @@
-"""The changes to a job folder, in pieces, from which the client keeps a mirror of it."""
+"""The log stream carries the changes to a job folder in chunks, from which the client keeps a mirror."""
 
 import base64
 import os
@@ -17,6 +17,8 @@ _BATCH_BYTES = 4 << 20
 
 
 class Chunk(NamedTuple):
+    """A chunk is part of a file, or the whole of one."""
+
     path: str  # Within the job folder.
     at: int  # An offset, or WHOLE.
     data: bytes
@@ -24,12 +26,14 @@ class Chunk(NamedTuple):
 
 
 class Changes(NamedTuple):
+    """This is one batch of chunks."""
+
     chunks: List[Chunk]
     has_more: bool  # Whether more are ready.
 
 
 def to_line(number: int, chunk: Chunk, compress: bool = False) -> bytes:
-    """Text stays readable, for whoever looks at the pod's log."""
+    """Encode a chunk as a numbered line. Unless it is compressed, its text stays readable in the pod's log."""
     fields: files.Json = {"n": number, "path": chunk.path, "at": chunk.at}
     if compress:
         fields.update(zlib=base64.b64encode(zlib.compress(chunk.data)).decode(), stamp=chunk.stamp)
@@ -39,7 +43,7 @@ def to_line(number: int, chunk: Chunk, compress: bool = False) -> bytes:
 
 
 def from_line(line: bytes) -> Optional[Tuple[int, Chunk]]:
-    """None for any other line, and for one that a rotation has cut."""
+    """Return a line's number and chunk. Return None for any other line, and for one that a rotation has cut."""
     try:
         fields = files.loads(line.partition(MARK)[2])
         data = zlib.decompress(base64.b64decode(fields["zlib"])) if "zlib" in fields else os.fsencode(fields["text"])
@@ -49,17 +53,20 @@ def from_line(line: bytes) -> Optional[Tuple[int, Chunk]]:
 
 
 def sizes(folder: str) -> Dict[str, int]:
-    """Of the logs and journals in a job folder."""
+    """Return the size of each log and journal in a job folder."""
     tops = [paths.LOGS] + [f"{paths.STARTS}/{name}" for name in files.list_folder(f"{folder}/{paths.STARTS}")]
     names = (f"{top}/{name}" for top in tops for name in files.list_folder(f"{folder}/{top}"))
     return {name: os.path.getsize(f"{folder}/{name}") for name in names if name.endswith((".log", ".jsonl"))}
 
 
 class LogStreamWriter:
-    """A task's log comes before the event that ends it, and a journal before the summary that counts it."""
+    """This turns what is new in a shard's files into chunks.
+
+    A task's log comes before the event that ends it, and a journal before the summary that counts it.
+    """
 
     def __init__(self, folder: str, shard: int, known: Dict[str, int]) -> None:
-        """`known` has the size of each log and journal that the reader holds."""
+        """Begin where the reader is. `known` has the size of each log and journal that the reader holds."""
         self._folder = folder
         self._shard = shard
         self._sent = dict(known)
@@ -69,11 +76,13 @@ class LogStreamWriter:
         self._finished: Set[str] = set()
 
     def chunks(self) -> Iterator[Chunk]:
+        """Yield all that has changed since the last call."""
         for start in starts.list_starts(self._folder, self._shard):
             if start not in self._finished:
                 yield from self._of_start(start)
 
     def growth(self, path: str, until: Optional[int] = None) -> Iterator[Chunk]:
+        """Yield what has been appended to a file since it was last sent, up to the offset `until`."""
         at = self._sent.get(path, 0)
         try:
             until = os.path.getsize(f"{self._folder}/{path}") if until is None else until
@@ -88,6 +97,7 @@ class LogStreamWriter:
             at += len(data)
 
     def document(self, path: str) -> List[Chunk]:
+        """Return a whole file as one chunk, or no chunk if it is missing, empty or unchanged."""
         data = file_access.read(f"{self._folder}/{path}", 0, -1)
         if not data or data == self._documents.get(path):
             return []
@@ -125,7 +135,10 @@ _writers: Dict[Tuple[str, int, int], Tuple[LogStreamWriter, Iterator[Chunk]]] = 
 
 @wire.endpoint
 def changes(folder: str, number: int, shard: int, known: Optional[Dict[str, int]]) -> Optional[Changes]:
-    """The next pieces, and whether more are ready. Without `known` it goes on, or returns None if it cannot."""
+    """Return the next chunks, and whether more are ready.
+
+    Without `known`, continue from the last call, or return None if this process has had none.
+    """
     key = folder, number, shard
     if known is not None:
         _writers[key] = LogStreamWriter(folder, shard, known), iter(())
@@ -146,6 +159,7 @@ def changes(folder: str, number: int, shard: int, known: Optional[Dict[str, int]
 
 
 def _with_exit_manifest(writer: LogStreamWriter, path: str) -> Iterator[Chunk]:
+    """Yield the new chunks and then the exit manifest, which is read first so that nothing is missing before it."""
     exit_manifest = writer.document(path)
     yield from writer.chunks()
     yield from exit_manifest

@@ -1,4 +1,4 @@
-"""What the runner does only in a pod, which is its image and holds just its own GPUs."""
+"""This is what the runner does only in a pod, which runs the job's image already and holds just its own GPUs."""
 
 import os
 import time
@@ -25,14 +25,17 @@ _PIP = {"PIP_BREAK_SYSTEM_PACKAGES": "1", "UV_BREAK_SYSTEM_PACKAGES": "1", "PIP_
 
 
 def take_spec() -> PodSpec:
+    """Return the `PodSpec` that the entrypoint has passed, and remove it from the environment."""
     return known_fields(PodSpec, loads(os.fsencode(os.environ.pop(SPEC_VARIABLE))))
 
 
 def node(spec: PodSpec) -> int:
+    """Return this pod's number among the pods of its task."""
     return int(os.environ.get(NODE_VARIABLE, "0")) if spec.peers else 0
 
 
 def claim(spec: PodSpec) -> Start:
+    """Claim a start for this pod. The second and later pods of a task get theirs from `starts.claim_aside`."""
     if node(spec):
         return starts.claim_aside(spec.folder, spec.submission, node(spec))
     # Without lasting storage, only the service can tell that there were pods before this one.
@@ -42,7 +45,7 @@ def claim(spec: PodSpec) -> Start:
 
 
 def fit(spec: PodSpec, job: Job, settings: Settings) -> Settings:
-    """The settings as they apply inside the pod."""
+    """Return the settings as they apply inside the pod, and adjust the environment to match."""
     os.environ.update({**_PIP, **os.environ})
     found = pool.discover(os.environ) if settings.gpus else None
     if settings.gpus and found and not found.gpus and not found.inherited:  # The image has no nvidia-smi.
@@ -57,6 +60,8 @@ def fit(spec: PodSpec, job: Job, settings: Settings) -> Settings:
 
 
 class PodStart(ManagedStart):
+    """In this start, the runner is in a pod, which may have a deadline and may be made again."""
+
     def __init__(self, start: Start, settings: Settings, spec: PodSpec) -> None:
         super().__init__(start, settings, spec.service)
         self._spec = spec
@@ -70,6 +75,7 @@ class PodStart(ManagedStart):
         return self._start.restarts > (self._settings.max_requeues if self._settings.requeue else 0)
 
     def begin(self, ledger: Ledger) -> None:
+        """Set the attempt numbers, and load any stored secrets."""
         if self._spec.peers:
             ledger.attempts[0] = self._spec.attempt
         elif self._start.unseen:  # The client may hold those pods' logs, whose names must not be used again.
@@ -80,6 +86,7 @@ class PodStart(ManagedStart):
             secrets.load(start.folder, start.submission, start.shard)
 
     def limit(self) -> Optional[Limit]:
+        """Return the earlier of the time limit and the pod's deadline, less the time to stop and hand over files."""
         own = super().limit()
         if self._spec.deadline is None:
             return own
@@ -101,5 +108,6 @@ class PodStart(ManagedStart):
         return result
 
     def leave(self, result: Result) -> int:
+        """Return the runner's exit code, which is REQUEUE_EXIT only if the service is to make the pod again."""
         code = super().leave(result)
         return REQUEUE_EXIT if result.requeue and self._spec.is_requeued else 1 if code == REQUEUE_EXIT else code

@@ -68,6 +68,7 @@ def main() -> None:
 
 
 def _open_ssh(control_folder: str) -> None:
+    """Run sshd, and install it first if need be."""
     with contextlib.suppress(OSError), open("/start.sh", "rb") as script:
         if b"PUBLIC_KEY" in script.read():  # RunPod's own images.
             subprocess.call(["bash", "/start.sh"], stdin=subprocess.DEVNULL)
@@ -76,7 +77,10 @@ def _open_ssh(control_folder: str) -> None:
 
 
 def _serve(config: Config) -> None:
-    """A job comes only from the client, and once. So a container that is restarted cannot run it again."""
+    """Wait for a job, and run it until it ends or the deadline comes.
+
+    A job comes only from the client, and once. So a container that is restarted cannot run it again.
+    """
     control_folder, marks = config.control_folder, [config.control_folder + "/running", *config.markers]
     if any(map(os.path.exists, marks)):
         return
@@ -137,7 +141,7 @@ def _expand(text: str) -> str:
 
 
 def _trust() -> ssl.SSLContext:
-    """A bare image has no certificates but those that pip brings."""
+    """Return a TLS context that also trusts pip's certificates, since a bare image has no others."""
     context = ssl.create_default_context()
     for top in _CERTIFICATES:
         for bundle in glob.glob(top + "/python3*/*-packages/pip/_vendor/certifi/cacert.pem"):

@@ -39,7 +39,7 @@ class AgentConfig(NamedTuple):
 
 
 class RunTask(NamedTuple):
-    """Start this command on this slot."""
+    """This tells the agent to start a command on a slot."""
 
     slot: int
     task: int
@@ -50,7 +50,7 @@ class RunTask(NamedTuple):
 
 
 class PrepareRanks(NamedTuple):
-    """Leave each rank's variables and cores for the shim that `srun` will start."""
+    """This tells the agent to write each rank's variables and cores for the shim that `srun` will start."""
 
     argv: List[str]
     env: Dict[str, str]
@@ -58,24 +58,27 @@ class PrepareRanks(NamedTuple):
 
 
 class StopTask(NamedTuple):
-    """Stop the task on this slot. With `code`, it has only held the slot for a shell, and ends as that did."""
+    """This tells the agent to stop the task on a slot.
+
+    With `code`, the task has only held the slot for a shell, and takes that shell's exit code.
+    """
 
     slot: int
     code: Optional[int] = None
 
 
 class Inspect(NamedTuple):
-    """Say what the GPUs and the Python processes are doing."""
+    """This asks the agent what its GPUs and its Python processes are doing."""
 
 
 class ReleaseDevices(NamedTuple):
-    """Give up these idle devices, and look for no more."""
+    """This tells the agent to release these idle devices, and to acquire no more."""
 
     devices: List[int]
 
 
 class Close(NamedTuple):
-    """Stop all that runs, and clean up."""
+    """This tells the agent to stop all that runs, and to clean up."""
 
     is_early: bool  # Whether tasks are left.
     was_signalled: bool  # Whether a scheduler has sent TERM.
@@ -83,7 +86,7 @@ class Close(NamedTuple):
 
 
 class Exit(NamedTuple):
-    """The coordinator has heard `Closed`, so the agent's process may end."""
+    """The coordinator has received `Closed`, so the agent's process may end."""
 
 
 # From an agent to the coordinator.
@@ -103,6 +106,8 @@ class Granted(NamedTuple):
 
 
 class SlotInfo(NamedTuple):
+    """This describes one slot, and the device that it belongs to."""
+
     slot: int
     device: int
     label: str
@@ -123,7 +128,7 @@ class EnvironmentProbed(NamedTuple):
 
 
 class Checked(NamedTuple):
-    """The checks on the node have found these."""
+    """The preflight checks on the node have these findings."""
 
     findings: List[Finding]
 
@@ -135,7 +140,7 @@ class Inspected(NamedTuple):
 
 
 class GpuSample(NamedTuple):
-    """This is one GPU's use. None stands for what the driver does not tell."""
+    """This is one GPU's use. None stands for a value that the driver does not report."""
 
     label: str
     percent: Optional[int]
@@ -148,7 +153,7 @@ class UsageSample(NamedTuple):
     """This is the use of a node's GPUs, for `usage.jsonl`, --smoke and --idle-stop."""
 
     gpus: List[GpuSample]
-    is_busy: Optional[bool]  # None where the driver will not tell.
+    is_busy: Optional[bool]  # None where the driver does not report it.
     is_held: bool  # Whether a program has a GPU open.
     seconds: float  # Since the last sample.
 
@@ -201,5 +206,6 @@ class Closed(NamedTuple):
 
 
 def failed(error: Union[GpuhopError, OSError], where: str = "") -> Failed:
+    """Return the `Failed` message for an error. `where` is the path to name if an OSError has none."""
     found = as_job_error(error, where)
     return Failed(str(found), found.cause)

@@ -1,4 +1,4 @@
-"""End what dead starts left running on this node."""
+"""These functions find and end the processes that dead starts left running on this node."""
 
 import os
 from typing import List, Set
@@ -15,12 +15,15 @@ START_VARIABLE = "GPUHOP_START"
 
 
 def owner_name(job_id: str, start: str) -> str:
-    """The value of START_VARIABLE in every process of a start. It is also part of its names in /tmp."""
+    """Return the value of START_VARIABLE in every process of a start. It is also part of the start's names in /tmp."""
     return f"{job_id}-{start}"
 
 
 def open_marker_file(owner: str) -> List[int]:
-    """A deleted file for tasks to inherit, by which one that clears its environment is still known."""
+    """Open a deleted file for tasks to inherit, and return its descriptor in a list that is empty on failure.
+
+    It identifies a task's process even if that clears its environment.
+    """
     path = _marker_file_path(owner) + os.urandom(4).hex()
     try:
         fd = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -35,13 +38,18 @@ def _marker_file_path(owner: str) -> str:
 
 
 def end_orphans(folder: str, names: List[str], settings: Settings) -> None:
-    """Call this only while no start of the shard runs tasks."""
+    """End what is left of those of the named starts that recorded no end.
+
+    Call this only while no start of the shard runs tasks.
+    """
     for name in names:
         if not starts.has_ended(folder, name):
             _end(owner_name(os.path.basename(folder), name), settings.grace, settings.container or "")
 
 
 def _end(owner: str, grace: float, runtime: str) -> None:
+    """End one start's processes, MPS daemons and containers. Raise if a process outlives KILL."""
+
     def find() -> Set[int]:
         return processes.marked({START_VARIABLE: owner}, marker_file=_marker_file_path(owner))
 

@@ -1,6 +1,6 @@
-"""Ranks that `srun` starts. Each passes through a shell shim that takes on its slot and then `exec`s.
+"""Each rank that `srun` starts passes through a shell shim, which applies its slot's settings and then `exec`s.
 
-The agent on each node leaves the shim a script for each rank, on local disk and for its owner's eyes only. The shim
+The agent on each node leaves the shim a script for each rank, on local disk and readable only by its owner. The shim
 leaves its process id there in return, since an agent in a rootless container cannot read another's variables.
 """
 
@@ -20,10 +20,12 @@ set -- "$1$SLURMD_NODENAME/$SLURM_LOCALID"
 
 
 def shim(owner: str) -> List[str]:
+    """Return the command that `srun` runs for each rank."""
     return ["sh", "-c", _SHIM, "gpuhop", folder(owner, "")]
 
 
 def folder(owner: str, node: str) -> str:
+    """Return the node-local folder that holds the ranks' scripts and process ids."""
     return f"/tmp/gpuhop-ranks-{owner}-{node}"
 
 
@@ -36,6 +38,7 @@ def running(node_folder: str) -> Set[int]:
 
 
 def script(argv: Sequence[str], env: Mapping[str, str], cwd: str, log: str, cpus: Sequence[int]) -> bytes:
+    """Return the script that the shim sources to run one rank."""
     lines = [f"exec </dev/null >>{shlex.quote(log)} 2>&1", export_script(env), f"cd {shlex.quote(cwd)} || exit"]
     lines.append("set -- " + " ".join(map(shlex.quote, argv)))
     if cpus:

@@ -1,4 +1,4 @@
-"""Run the `--setup` commands in bash, and collect what they export."""
+"""This module runs the `--setup` commands in bash, and collects what they export."""
 
 import os
 from typing import Callable, Optional, Sequence
@@ -28,7 +28,7 @@ def run(
     launch: Launch,
     done: Callable[[int, Optional[Environment]], None],
 ) -> None:
-    """`done` gets the exit code and, after a success, the environment."""
+    """Start the commands in one bash. `done` gets the exit code and, after a success, the environment."""
 
     def ended(code: int, exports: bytes) -> None:
         pairs = (os.fsdecode(entry).partition("=") for entry in exports.split(b"\0")[1:] if entry)

@@ -1,4 +1,4 @@
-"""Find out whether a program that handles the signal passes it on to its children, or only waits for them.
+"""This module finds out whether a program that handles the signal passes it on to its children, or only waits for them.
 
 The children are paused meanwhile. A signal that is sent to a paused process stays pending, where it can be seen, and
 where a second one merges with it.
@@ -20,7 +20,7 @@ _SHARE_OF_THE_GRACE = {"idle": 0.5, "busy": 0.9}
 
 
 class Parent:
-    """A program with children that might save. It is made just before the program is signalled."""
+    """A parent is a program with children that might save. It is made just before the program is signalled."""
 
     def __init__(self, tree: Tree, pid: int, number: int, grace: float) -> None:
         self.pid = pid
@@ -71,6 +71,7 @@ class Parent:
         return not self.children and not self._tasks
 
     def _due_while_paused(self, now: float) -> List[int]:
+        """Return the children that are due while some are still paused, and resume the others when time is up."""
         if self._takes_turns:
             return self._take_turns(now)
         if self._only_waits(now):
@@ -83,9 +84,10 @@ class Parent:
         return due
 
     def _take_turns(self, now: float) -> List[int]:
-        """Rank 0 runs its handler only between operations, and cannot finish a collective one without the others.
+        """Let Lightning's rank 0 and the other ranks run in turns, until it forwards the signal or time is up.
 
-        They never run at the same time, so that what it forwards is still seen.
+        Rank 0 runs its handler only between operations, and cannot finish a collective one without the others. They
+        never run at the same time, so that what it forwards is still seen.
         """
         if not self._is_own_turn:
             self._signal_paused(signal.SIGSTOP)
@@ -102,7 +104,10 @@ class Parent:
         return []
 
     def _due_later(self, now: float) -> List[int]:
-        """A program that is still there late in the grace may be waiting for its children, which must not be killed."""
+        """Return the children that are due once none is paused any more.
+
+        A program that is still there late in the grace may be waiting for its children, which must not be killed.
+        """
         if waits_for_an_exit(procfs.blocked_in(self.pid)) and self._only_waits(now):
             return self.children
         elapsed = now - self._began
@@ -123,11 +128,13 @@ class Parent:
         return children.issubset(self._tree.children(self.pid))
 
     def _forwarded(self) -> List[int]:
+        """Return the paused children at or below which the signal is pending."""
         return [
             child for child, pids in self.paused.items() if any(procfs.is_pending(pid, self._number) for pid in pids)
         ]
 
     def _give_up_on(self, children: List[int]) -> None:
+        """Resume these children, and never count them as due."""
         self._resume([child for child in children if child in self.paused])
         self.children = [child for child in self.children if child not in children]
 
@@ -141,5 +148,8 @@ class Parent:
 
 
 def _is_a_wait(kernel_function: str) -> bool:
-    """`multiprocessing`, and `communicate` in `subprocess`, wait for children in `poll`."""
+    """Tell whether a process that sleeps there may be waiting for children.
+
+    `multiprocessing`, and `communicate` in `subprocess`, wait for children in `poll`.
+    """
     return waits_for_an_exit(kernel_function) or "poll" in kernel_function

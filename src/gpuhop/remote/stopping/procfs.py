@@ -1,4 +1,4 @@
-"""What /proc tells about a process's signals and work. Whatever cannot be read counts as absent."""
+"""These functions read a process's signals and activity from /proc. Whatever cannot be read counts as absent."""
 
 import os
 import re
@@ -36,7 +36,7 @@ def cpu_seconds(pid: int) -> float:
 
 
 def has_failed(pid: int) -> bool:
-    """Tell whether the process has ended badly, and its parent has yet to hear of it."""
+    """Tell whether the process has ended badly, and its parent has yet to reap it."""
     fields = _stat(pid)
     return fields[:1] == ["Z"] and fields[49:50] != ["0"]
 

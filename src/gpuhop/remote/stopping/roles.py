@@ -1,4 +1,4 @@
-"""Tell what each process of a task is: a program that would save, a wrapper round one, or a helper."""
+"""This module tells what each process of a task is: a program that would save, a wrapper round one, or a helper."""
 
 import os
 import re
@@ -23,7 +23,7 @@ _SAVE_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Tree:
-    """The living ones of these processes at one moment, and their roles when they are to get the signal `number`."""
+    """A tree is a snapshot of those processes that are alive, with their roles when they get the signal `number`."""
 
     def __init__(self, pids: Iterable[int], number: int) -> None:
         self._number = number
@@ -49,7 +49,7 @@ class Tree:
         return any(self._might_save(each) for each in self.with_descendants(pid))
 
     def is_wrapper(self, pid: int) -> bool:
-        """Tell whether the process should hear nothing until its children have ended."""
+        """Tell whether the process should get no signal until its children have ended."""
         children = self.children(pid)
         if not procfs.handles(pid, self._number):
             return any(map(self.leads_to_a_handler, children))
@@ -132,7 +132,7 @@ def _is_in_a_process_group(pid: int) -> bool:
 
 
 def _is_launcher(pid: int) -> bool:
-    """A launcher is a program of that name, or a script or module of that name which Python runs."""
+    """Tell whether the process is a known launcher, by its name or by the script or module that Python runs."""
     program, *arguments = map(os.path.basename, procfs.argv(pid))
     script = [word for word in arguments if not word.startswith("-")][:1] if program.startswith("python") else []
     return any(_LAUNCHERS.fullmatch(name) for name in [procfs.name(pid), program, *script])

@@ -1,4 +1,4 @@
-"""Tell whether a signal that reached the runner was sent to every process of the job."""
+"""This module tells whether a signal that reached the runner was sent to every process of the job."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ _DELIVERY_SECONDS = 0.2
 
 
 class Sentinel:
-    """An idle child process that only such a signal ends. It also ends with the runner."""
+    """A sentinel is an idle child process that only such a signal ends. It also ends with the runner."""
 
     def __init__(self, loop: Loop) -> None:
         its_input, self._never_written = os.pipe()
@@ -25,7 +25,7 @@ class Sentinel:
         os.close(its_output)
 
     def was_terminated(self) -> bool:
-        """Wait a moment, since the processes are signalled one by one."""
+        """Tell whether the sentinel has ended. This waits a moment, since the processes are signalled one by one."""
         ending = select.poll()
         ending.register(self._its_end, select.POLLIN)
         return self._has_started and bool(ending.poll(1000 * _DELIVERY_SECONDS))

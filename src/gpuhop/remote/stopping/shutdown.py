@@ -1,4 +1,4 @@
-"""Give each program of a task the stop signal once, then TERM to what is left, and KILL when the grace is over.
+"""Each program of a task gets the stop signal once. What is left then gets TERM, and KILL when the grace is over.
 
 A wrapper is paused while the programs below it save. So it can neither pass the signal on a second time, nor kill one
 rank because another has ended, nor go on to its next command.
@@ -22,16 +22,18 @@ _UNKILLABLE_SECONDS = 30.0
 
 
 class Target(NamedTuple):
-    """The processes to stop."""
+    """A target is the processes to stop, given as callbacks."""
 
     find: Callable[[], Set[int]]
-    # Of those, the task's own, without a container runtime that stands above them.
+    # Returns those that are the task's own, without a container runtime that stands above them.
     narrow: Callable[[Set[int]], Set[int]] = lambda pids: pids
     # Called with processes that are about to die without running a handler.
     before_kill: Callable[[Set[int]], None] = lambda pids: None
 
 
 class Shutdown:
+    """A shutdown stops one target's processes, in steps that the caller drives."""
+
     def __init__(self, target: Target, number: int, grace: float, terminated: Collection[int] = ()) -> None:
         """Send the signal `number`. Then call `advance` every POLL_SECONDS. `terminated` have had TERM already."""
         self._target = target
@@ -89,7 +91,10 @@ class Shutdown:
         return chosen
 
     def _hold_leader(self, chosen: List[int]) -> None:
-        """The task's first process is no helper of a daemon that it has started, and must not go on meanwhile."""
+        """Pause the task's first process until the chosen ones have ended, unless it is among them.
+
+        It is no helper of a daemon that it has started, and must not go on meanwhile.
+        """
         tree = self._tree
         leader = min(tree.roots, key=lambda pid: (tree.processes[pid].born.zfill(20), pid), default=None)
         if leader and leader not in chosen and not tree.is_filter(leader) and not tree.is_worker(leader):
@@ -97,12 +102,14 @@ class Shutdown:
             self._wrappers[leader] = chosen
 
     def _signal_program(self, pid: int) -> None:
+        """Signal a program that might save, and find out whether it passes the signal on."""
         if (pid, self._number) not in self._sent:
             self._parents.append(Parent(self._tree, pid, self._number, self._grace))
         self._send([pid], self._number)
         self._programs.add(pid)
 
     def _attend_to_parents(self) -> None:
+        """Signal and resume the children that have become due."""
         for parent in list(self._parents):
             due = parent.due_children()
             if due and parent.is_launcher:
@@ -120,6 +127,7 @@ class Shutdown:
                 self._parents.remove(parent)
 
     def _release_wrappers(self) -> None:
+        """Release each paused wrapper whose children have finished saving."""
         for pid, children in list(self._wrappers.items()):
             if not self._is_alive(pid):
                 del self._wrappers[pid]
@@ -145,6 +153,7 @@ class Shutdown:
             processes.send(writers, signal.SIGCONT)
 
     def _release(self, wrapper: int) -> None:
+        """Resume a wrapper, with the signal that makes it run its trap or end."""
         tree = self._tree
         if wrapper in self._programs:
             processes.send([wrapper], signal.SIGCONT)
@@ -166,7 +175,7 @@ class Shutdown:
         return any(map(self._is_alive, awaited))
 
     def _terminate_leftovers(self, left: Set[int], now: float) -> None:
-        """What a process starts in answer to TERM is left to it."""
+        """Send TERM to the processes that are left. What a process starts in answer to TERM is left to it."""
         self._drained_at = self._drained_at or now + _DRAIN_SECONDS
         answering = {pid for pid in left if (pid, signal.SIGTERM) in self._sent}
         if now < self._drained_at:
@@ -175,6 +184,7 @@ class Shutdown:
         self._send(sorted(left - spared), signal.SIGTERM)
 
     def _send(self, pids: List[int], number: int) -> None:
+        """Send a signal to those processes that have not had it yet, and resume them all."""
         fresh = [pid for pid in pids if (pid, number) not in self._sent]
         self._sent.update((pid, number) for pid in fresh)
         dying = {pid for pid in fresh if not procfs.handles(pid, number) and not procfs.ignores(pid, number)}
@@ -184,6 +194,7 @@ class Shutdown:
         processes.send(pids, signal.SIGCONT)  # A paused process would not see the signal.
 
     def _is_alive(self, pid: int) -> bool:
+        """Tell whether the process still runs, and its id has not been reused."""
         process = processes.look_up(pid)
         return process is not None and process.born == self._tree.processes[pid].born
 

@@ -30,6 +30,8 @@ _AFTER_A_HANG_SECONDS = 600.0
 
 
 class Agent:
+    """An agent locks the node's GPUs, runs setup and the preflight checks, and then runs the tasks it is sent."""
+
     def __init__(self, loop: Loop, send: Callable[[object], None], config: AgentConfig) -> None:
         self._loop = loop
         self._send = send
@@ -55,16 +57,19 @@ class Agent:
         loop.after(0, lambda: self._guarded(self._open))
 
     def receive(self, message: object) -> None:
+        """Handle a message from the coordinator. After `Close`, all are ignored."""
         if not self._is_closing:
             self._guarded(lambda: self._handlers[type(message)](message))
 
     def _guarded(self, action: Callable[[], None]) -> None:
+        """Run an action, and report its error to the coordinator as `Failed`."""
         try:
             action()
         except (GpuhopError, OSError) as error:
             self._send(messages.failed(error))
 
     def _relay(self, message: object) -> None:
+        """Pass a message from `NodeTasks` on to the coordinator, and keep track of the busy slots."""
         if isinstance(message, messages.TaskEnded):
             self._busy_slots.discard(message.slot)
         self._send(message)
@@ -73,6 +78,7 @@ class Agent:
         self._send(messages.Notice(text))
 
     def _open(self) -> None:
+        """Plan the node's layout, and begin to acquire its devices."""
         if self._is_closing:
             return
         self._tasks.check_workdir()
@@ -88,6 +94,7 @@ class Agent:
         self._guarded(self._acquire)
 
     def _acquire(self) -> None:
+        """Try to lock GPUs. The first success leads on to setup, and a later one adds slots to a sweep."""
         assert self._devices
         is_first = not self._devices.slots
         try:
@@ -113,7 +120,10 @@ class Agent:
             self._loop.after(_QUEUE_POLL_SECONDS, self._poll)
 
     def _gpus_and_tasks(self) -> List[Tuple[pool.Gpu, int]]:
-        """On a box, an idle GPU goes back to others. A scheduler's stay the job's, used or not."""
+        """Return each GPU to sample, with the number of tasks on it.
+
+        On a plain machine, an idle GPU goes back to other jobs. A scheduler's GPUs stay the job's, used or not.
+        """
         assert self._devices
         gpus = self._devices.gpus
         if self._settings.is_scheduled:
@@ -124,6 +134,7 @@ class Agent:
         return [(gpu, busy.count(gpu)) for gpu in gpus]
 
     def _offer(self, slots: List[Slot]) -> None:
+        """Tell the coordinator that these slots are ready, and poll for more GPUs if the job can use them."""
         assert self._devices
         if slots:
             rows = [messages.SlotInfo(s.number, s.device.number, s.device.label, bool(s.device.gpus)) for s in slots]
@@ -162,6 +173,7 @@ class Agent:
             self._preflight.start(self._tasks.launch_for_helper(self._devices), self._devices.gpus, self._config.folder)
 
     def _passed(self) -> None:
+        """Open the attach socket and offer the slots, now that the preflight checks have passed."""
         assert self._devices
         try:
             self._listener.open()

@@ -1,4 +1,4 @@
-"""The agent's part: hold the socket, and start the doorman when somebody knocks."""
+"""The agent listens on the attach socket, and starts the attach server when the first client connects."""
 
 import contextlib
 import os
@@ -19,10 +19,16 @@ _PAUSE_SECONDS = 1.0
 
 
 class AttachListener:
+    """This owns a node's attach socket, and its port if the job needs one."""
+
     def __init__(
         self, loop: Loop, config: AgentConfig, get_launch: Callable[[], Launch], left: Callable[[int], None]
     ) -> None:
-        """`get_launch` gives the variables and the folder of a visitor. `left` hears that the job's own shell has ended."""
+        """Choose the socket's address, without opening it.
+
+        `get_launch` returns the variables and the folder for an attached client's programs. The other callback gets the
+        exit code when the job's own shell has ended.
+        """
         self._loop = loop
         self._config = config
         self._get_launch = get_launch
@@ -34,6 +40,7 @@ class AttachListener:
         self._path = f"{config.folder}/{paths.attach_address(config.start, config.node)}"
 
     def open(self) -> None:
+        """Listen, and store the address in the job folder."""
         config = self._config
         allocation = schedulers.load(config.scheduler).allocation(os.environ) if config.scheduler else None
         node = config.node_name or (allocation.node if allocation else None)
@@ -66,6 +73,7 @@ class AttachListener:
             self._loop.on_readable(listener.fileno(), self._start_server)
 
     def _start_server(self) -> None:
+        """Start the attach server, and hand it the listening sockets. Listen again if it exits."""
         import tempfile
 
         fds = [listener.fileno() for listener in self._listeners]
@@ -80,7 +88,7 @@ class AttachListener:
                 wire.write(file, self._attach_config(fds, launch))
                 file.seek(0)
                 pid = Spawner().start(Launch(argv, env, "/", 2, fds, input_fd=file.fileno(), output_fd=writer))
-        except OSError:  # A visitor must not cost the job its life.
+        except OSError:  # A client that attaches must not make the job fail.
             os.close(reader)
             self._loop.after(_PAUSE_SECONDS, self._await_connection)
             return
@@ -105,6 +113,7 @@ class AttachListener:
         )
 
     def _hear(self, reader: int) -> None:
+        """Read the exit code of the job's own shell, if the attach server has printed one."""
         said = os.read(reader, 100).split()
         self._loop.forget(reader)
         os.close(reader)

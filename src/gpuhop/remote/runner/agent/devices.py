@@ -1,4 +1,4 @@
-"""The slots that an agent has opened: their GPUs, cores, MPS daemon and port."""
+"""These classes hold the slots that an agent has opened, with their GPUs, cores, MPS daemons and ports."""
 
 import os
 from typing import Callable, Dict, List, NamedTuple, Optional
@@ -16,7 +16,7 @@ from . import open_files
 
 
 class Device:
-    """What the tasks of one or more slots share."""
+    """A device is what the tasks of one or more slots share: GPUs, their locks and an MPS daemon."""
 
     def __init__(self, number: int, gpus: List[Gpu], variables: Dict[str, str], keep_fds: List[int]) -> None:
         self.number = number
@@ -29,6 +29,8 @@ class Device:
 
 
 class Slot(NamedTuple):
+    """A slot runs one task at a time, on a device, with its own cores and port."""
+
     number: int
     device: Device
     cpus: List[int]
@@ -36,6 +38,8 @@ class Slot(NamedTuple):
 
 
 class Devices:
+    """This acquires and releases the devices of one node."""
+
     def __init__(
         self,
         loop: Loop,
@@ -64,6 +68,7 @@ class Devices:
 
     @property
     def can_grow(self) -> bool:
+        """Tell whether the job could use more devices than it has opened."""
         return self._opened < self._most
 
     @property
@@ -71,7 +76,10 @@ class Devices:
         return [gpu for device in self.open.values() for gpu in device.gpus]
 
     def acquire(self) -> List[Slot]:
-        """Open what is free now. The first call that opens anything opens all that the job needs."""
+        """Open the devices that are free now, and return their slots.
+
+        The first call that opens anything opens all that the job needs.
+        """
         size = self._layout.gpus_per_device
         if self._locks is None:
             return self._open_slots([self._open_device([]) for _ in range(self._most)])
@@ -86,6 +94,7 @@ class Devices:
         return self._open_slots([self._open_device(gpus[i : i + size]) for i in range(0, len(gpus), size)])
 
     def variables_for_all(self) -> Dict[str, str]:
+        """Return the variables that make all of the open GPUs visible."""
         return self._layout.pool.variables(self.gpus, os.environ)
 
     def release(self, number: int) -> None:
@@ -116,6 +125,7 @@ class Devices:
         return device
 
     def _open_slots(self, devices: List[Device]) -> List[Slot]:
+        """Add the slots of these devices, and return them. Their numbers go round the devices in turn."""
         first = len(self.slots)
         each = self._layout.tasks_per_device
         for position in range(min(each, self._tasks)):

@@ -1,4 +1,4 @@
-"""Have the job's own Python run `probe.py`: for the record of its environment, and for the checks of it."""
+"""The job's own Python runs `payloads/probe.py`, so that its environment can be recorded and checked."""
 
 import json
 import os
@@ -19,7 +19,7 @@ _MARK = b"@gpuhop-probe "
 def command(
     entries: Sequence[Entry], env: Mapping[str, str], workdir: str, secrets: Sequence[str], gpus: Optional[List[str]]
 ) -> Optional[List[str]]:
-    """None where there is no Python. `gpus` are UUIDs, and None means all."""
+    """Return the command that runs the probe, or None if there is no Python. `gpus` are UUIDs, and None means all."""
     named = next((entry.python for entry in entries if entry.python), None)
     python = _find_python(named, env, workdir) if named else None
     followed = [entry for entry in entries if python and entry.python == named]
@@ -38,6 +38,7 @@ def command(
 
 
 def parse(output: bytes) -> Optional[Json]:
+    """Return the probe's report with its tokens masked, or None if the output holds none."""
     try:
         facts: Json = json.loads(output.rpartition(_MARK)[2].partition(b"\n")[0].decode())
         facts["variables"] = {name: masked(value) for name, value in facts["variables"].items()}
@@ -47,11 +48,18 @@ def parse(output: bytes) -> Optional[Json]:
 
 
 def judge(facts: Json, wants_gpus: bool, is_paid: bool, was_asked: bool) -> List[Finding]:
+    """Return the findings in the probe's report.
+
+    GPUs that PyTorch cannot use are an error if they are paid for, or were asked for and have an NVIDIA driver.
+    """
     return environment.judge(facts, wants_gpus, is_paid or (was_asked and os.path.exists("/dev/nvidiactl")))
 
 
 def _find_python(program: str, env: Mapping[str, str], workdir: str) -> Optional[str]:
-    """A launcher such as torchrun names its Python in its first line."""
+    """Return the Python that runs a program, or None.
+
+    A launcher such as torchrun names its Python in its first line.
+    """
     path = os.path.join(workdir, program) if "/" in program else which(program, env.get("PATH", os.defpath))
     if path is None or not os.access(path, os.X_OK):
         return None

@@ -1,4 +1,4 @@
-"""What a running job's GPUs and Python processes are doing, found out without disturbing them."""
+"""These functions find out what a running job's GPUs and Python processes are doing, without disturbing them."""
 
 import contextlib
 import os
@@ -15,6 +15,7 @@ _TIMEOUT_SECONDS = 3.0
 
 
 def inspect_node(name: str, gpus: List[Gpu], marks: Mapping[str, str], path: Optional[str]) -> NodeInspection:
+    """Return each GPU's load and, if py-spy is on `path`, the stacks of the job's Python processes."""
     loads = {}
     with contextlib.suppress(NoAnswer):
         loads = nvidia.loads() if gpus else {}

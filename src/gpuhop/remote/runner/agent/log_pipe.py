@@ -1,4 +1,4 @@
-"""Carry a process's output to its log.
+"""This module copies a process's output to its log.
 
 It goes through a pipe, because `echo > /dev/stderr` would empty a file. The agent copies for the first
 second, which spares short tasks a process. Then `cat` takes over, and outlives a runner that is killed.
@@ -22,6 +22,8 @@ _CAT = ["sh", "-c", "trap '' TERM INT HUP USR1 USR2; exec cat 2>/dev/null"]
 
 
 class Output:
+    """An `Output` is a pipe to a log file. The process writes to `fd`."""
+
     def __init__(self, loop: Loop, path: str, failed: Callable[[Failed], None]) -> None:
         self._loop = loop
         self._failed = failed
@@ -32,7 +34,7 @@ class Output:
         os.set_blocking(self._reader, False)
 
     def __enter__(self) -> "Output":
-        """Start the process within this block."""
+        """Begin the block within which the process must be started."""
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -42,7 +44,7 @@ class Output:
 
     def finish(self, done: Callable[[], None]) -> None:
         """Call `done` once all that has been printed is in the log."""
-        for _ in range(16):  # Bounded: a stray process may never stop printing.
+        for _ in range(16):  # Bounded: a leftover process may never stop printing.
             if self._log.closed or not self._copy():
                 break
         self._done = done
@@ -53,6 +55,7 @@ class Output:
             self._report()
 
     def _copy(self) -> bool:
+        """Copy one chunk from the pipe to the log, and tell whether there was one."""
         try:
             data = os.read(self._reader, 1 << 16)
         except BlockingIOError:
@@ -68,6 +71,7 @@ class Output:
         return True
 
     def _hand_over(self) -> None:
+        """Start `cat` to do the copying. If it cannot be started, the agent goes on copying."""
         if self._log.closed or not which("cat"):
             return
         os.set_blocking(self._reader, True)
@@ -95,6 +99,7 @@ class Output:
         self._log.close()
 
     def _report(self) -> None:
+        """Call the callback that `finish` was given, at most once."""
         self._loop.cancel(self._report)
         done, self._done = self._done, None
         if done:

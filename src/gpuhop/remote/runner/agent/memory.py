@@ -1,4 +1,4 @@
-"""Count the processes that the kernel has killed because this job ran out of memory."""
+"""This module counts the processes that the kernel has killed because this job ran out of memory."""
 
 import os
 import re
@@ -8,7 +8,10 @@ from ...system.files import read_bytes
 
 
 class OomCounter:
-    """Always 0 where the cgroup cannot be read; the scheduler's verdict then has to do."""
+    """This reads the count of OOM kills in the job's cgroup.
+
+    The count is always 0 where the cgroup cannot be read. Then only the scheduler can report such a kill.
+    """
 
     def __init__(self) -> None:
         self._fd: Optional[int] = None
@@ -26,6 +29,7 @@ class OomCounter:
 
 
 def _candidates() -> List[str]:
+    """Return the files of cgroup v1 and v2 that may hold this job's count."""
     try:
         rows = [line.split(":", 2) for line in os.fsdecode(read_bytes("/proc/self/cgroup")).splitlines()]
     except OSError:

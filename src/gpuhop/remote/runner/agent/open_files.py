@@ -1,4 +1,4 @@
-"""Fit the number of tasks that run at once to the limit on open files."""
+"""These functions fit the limit on open files to the number of tasks that run at once."""
 
 import contextlib
 import os

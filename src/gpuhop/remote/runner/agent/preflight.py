@@ -1,4 +1,4 @@
-"""On a node, after setup: record the job's environment, and check it before the first task."""
+"""After setup, a node records the job's environment, and checks it before the first task."""
 
 import contextlib
 from typing import Callable, List, Optional
@@ -19,6 +19,8 @@ _AFTER_THE_TASKS_SECONDS = 10.0
 
 
 class Preflight:
+    """This runs the preflight checks and the environment probe, and calls `passed` when tasks may start."""
+
     def __init__(
         self, loop: Loop, settings: Settings, send: Callable[[object], None], passed: Callable[[], None]
     ) -> None:
@@ -30,7 +32,10 @@ class Preflight:
         self._probe: Optional[Capture] = None
 
     def start(self, launch: Launch, gpus: List[Gpu], folder: str) -> None:
-        """`launch` has the variables and the folder of a task. Tasks wait only if there is a script to check."""
+        """Run the checks, and start the probe.
+
+        `launch` has the variables and the folder of a task. Tasks wait only if there is a script to check.
+        """
         settings = self._settings
         self._gpus = gpus
         # A prepare stage may be what makes the script, or installs what it needs.
@@ -54,6 +59,10 @@ class Preflight:
             self._pass()
 
     def finish(self, is_early: bool, done: Callable[[], None]) -> None:
+        """Call `done` once the probe has ended.
+
+        It is killed at once if `is_early`, and otherwise after a short wait.
+        """
         self._passed, self._when_over = None, done
         if self._probe:
             self._loop.after(0 if is_early else _AFTER_THE_TASKS_SECONDS, self._probe.kill)
@@ -61,7 +70,7 @@ class Preflight:
             done()
 
     def _exited(self, code: int, output: bytes) -> None:
-        """A probe that fails finds nothing."""
+        """Report what the probe found. A probe that fails finds nothing."""
         self._probe = None
         facts, settings, found = environment_probe.parse(output), self._settings, []
         if facts:
@@ -77,7 +86,7 @@ class Preflight:
         self._when_over()
 
     def _report(self, found: List[Finding]) -> bool:
-        """Whether the job may go on."""
+        """Send the findings to the coordinator, and tell whether the job may go on."""
         if found:
             self._send(messages.Checked(found))
         return not findings.errors(found, self._settings.allow)

@@ -13,6 +13,7 @@ _ANSWER_SECONDS = 3.0
 
 
 def main() -> None:
+    """Run an agent that talks to its coordinator over standard input and output."""
     _AgentProcess().serve()
 
 
@@ -23,7 +24,7 @@ class _AgentProcess:
         self._loop = Loop()
         self._agent: Optional[Agent] = None
         self._may_exit = False
-        # Copies that no task inherits.
+        # The link gets copies of the streams, so that no task inherits them.
         self._link = Link(self._loop, os.dup(0), os.dup(1), self._receive, self._close)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
@@ -50,7 +51,7 @@ class _AgentProcess:
     def _send(self, message: object) -> None:
         self._link.send(message)
         if isinstance(message, messages.Closed):
-            # Until the coordinator answers: a container runtime can drop what is printed just before an exit.
+            # Wait for the coordinator's answer: a container runtime can drop what is printed just before an exit.
             self._loop.after(_ANSWER_SECONDS if self._link.is_open else 0, self._exit)
 
     def _signalled(self) -> None:

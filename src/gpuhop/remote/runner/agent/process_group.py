@@ -1,4 +1,4 @@
-"""A running task: one process group, watched until the last of it is gone."""
+"""A running task is one process group, which is monitored until its last process is gone."""
 
 import os
 import signal
@@ -14,12 +14,16 @@ _LINGER_NOTICE_SECONDS = 5.0
 
 
 class Exit(NamedTuple):
+    """This says how a process group ended. The code is its leader's."""
+
     code: int
     seconds: float
     stopped: Optional[str]  # Why it was told to stop, if it was.
 
 
 class Hooks(NamedTuple):
+    """These are the callbacks and options of a `ProcessGroup`."""
+
     gone: Callable[[Exit], None]
     lingering: Callable[[], None] = lambda: None
     before_kill: Callable[[Set[int]], None] = lambda pids: None
@@ -27,8 +31,13 @@ class Hooks(NamedTuple):
 
 
 class ProcessGroup:
+    """This monitors the processes of one task, and stops them on request or at a time limit."""
+
     def __init__(self, loop: Loop, pid: int, marks: Dict[str, str], grace: float, hooks: Hooks) -> None:
-        """`marks` are variables by which members that left the group, as torchrun's do, are found."""
+        """Monitor the group that `pid` leads.
+
+        The marker variables find members that have left the group, as torchrun's do.
+        """
         self._loop = loop
         self._pid = pid
         self._marks = marks
@@ -42,6 +51,7 @@ class ProcessGroup:
         loop.on_exit(pid, self._leader_exited)
 
     def limit(self, seconds: float) -> None:
+        """Stop the group after that many seconds."""
         self._loop.after(seconds, self._time_is_up)
 
     def stop(self, why: str, number: int = signal.SIGTERM, terminated: Collection[int] = ()) -> None:
@@ -79,6 +89,7 @@ class ProcessGroup:
         self._check()
 
     def _check(self) -> None:
+        """Call the `gone` hook if every process has ended, and otherwise poll again."""
         is_empty = self._shutdown.advance() if self._shutdown else not self._group_exists()
         if not is_empty or self._code is None:
             self._loop.after(shutdown.POLL_SECONDS if self._shutdown else _POLL_SECONDS, self._check)

@@ -1,4 +1,4 @@
-"""Have a task's Pythons load `payloads/profile/`."""
+"""These functions make a task's Python processes load `payloads/profile/`."""
 
 import contextlib
 import glob
@@ -15,6 +15,7 @@ _REPLACES_PATH = re.compile(r"^[^#\n]*?(?<![\w$])PYTHONPATH=(?!\S*\$\{?PYTHONPAT
 
 
 def variables(settings: Settings, folder: str, env: Environment) -> Environment:
+    """Return the variables that put the profiler's start-up hook on PYTHONPATH, and configure it."""
     startup = f"{folder}/{paths.RUNNER}/{profiles.STARTUP}"
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, [startup, env.get("PYTHONPATH")])),
@@ -23,7 +24,7 @@ def variables(settings: Settings, folder: str, env: Environment) -> Environment:
 
 
 def obstacle(argv: Sequence[str], workdir: str) -> Optional[str]:
-    """A warning, if the command or a shell script that it names takes the hook off the path."""
+    """Return a warning if the command, or a shell script that it names, takes the hook off PYTHONPATH."""
     texts = {"the command": " ".join(argv)}
     for word in texts["the command"].split():
         if word.endswith(".sh") and os.path.isfile(os.path.join(workdir, word)):
@@ -37,7 +38,10 @@ def obstacle(argv: Sequence[str], workdir: str) -> Optional[str]:
 
 
 def drop_inherited(out: str) -> None:
-    """--from copies a job's traces with its other outputs, and they would pass for the new job's."""
+    """Remove the traces in a task's output folder.
+
+    --from copies a job's traces with its other outputs, and they would pass for the new job's.
+    """
     for path in glob.glob(f"{glob.escape(out)}/{profiles.FOLDER}/{profiles.FILE.format('*')}"):
         with contextlib.suppress(OSError):
             os.unlink(path)

@@ -1,4 +1,4 @@
-"""Look now and then at what a node's GPUs are doing."""
+"""This module samples the use of a node's GPUs."""
 
 import time
 from typing import Callable, Dict, List, Optional, Tuple
@@ -16,18 +16,21 @@ _PAUSES_PER_AGE = 30
 
 
 def interval(settings: Settings) -> Optional[float]:
-    """How often the watches need a sample. None where there is no watch."""
+    """Return how often the monitors need a sample, in seconds, or None if the job has no such monitor."""
     spans = [span for span in (settings.idle_stop, settings.stage == "smoke" and settings.smoke) if span]
     return min(max(min(spans) / 60, 0.25), _SLOWEST_SECONDS) if spans else None
 
 
 class Sampler:
-    """The loop never waits for nvidia-smi, and a job that ends within a second never starts it."""
+    """A sampler polls nvidia-smi, less often as the job ages, and sends each result to the coordinator.
+
+    The loop never waits for nvidia-smi, and a job that ends within a second never starts it.
+    """
 
     def __init__(
         self, loop: Loop, settings: Settings, gpus: Callable[[], List[Tuple[Gpu, int]]], send: Callable[[object], None]
     ) -> None:
-        """`gpus` gives each of the job's GPUs, with the number of tasks on it."""
+        """Prepare to sample. `gpus` returns each of the job's GPUs, with the number of tasks on it."""
         self._loop = loop
         self._gpus = gpus
         self._send = send
@@ -39,6 +42,7 @@ class Sampler:
         self._after_first: Optional[Callable[[], None]] = None
 
     def start(self, then: Callable[[], None]) -> None:
+        """Begin sampling, and call `then` when the job may go on."""
         self._began = self._sampled_at = time.monotonic()
         if self._is_smoke:  # Its command must not begin until we know how much memory was in use without it.
             self._after_first = then
@@ -53,6 +57,7 @@ class Sampler:
         self._smi.cancel()
 
     def _wait(self) -> None:
+        """Schedule the next sample."""
         pause = min(max((time.monotonic() - self._began) / _PAUSES_PER_AGE, _QUICKEST_SECONDS), _SLOWEST_SECONDS)
         self._loop.after(min(pause, self._watch_seconds or pause), self._sample)
 

@@ -1,4 +1,4 @@
-"""The variables that tell a task about its slot and its peers."""
+"""These functions return the variables that tell a task about its slot and its peers."""
 
 from typing import Mapping, Optional, Sequence
 
@@ -8,6 +8,7 @@ from .devices import Slot
 
 
 def for_slot(slot: Slot, env: Mapping[str, str], cores: Optional[int] = None) -> Environment:
+    """Return a slot's variables for its GPUs, for a rendezvous on this node, and for the number of threads."""
     port = str(slot.port.free_number())
     variables = {
         **rendezvous("127.0.0.1", port, nodes=1, node=0),
@@ -21,7 +22,10 @@ def for_slot(slot: Slot, env: Mapping[str, str], cores: Optional[int] = None) ->
 
 
 def for_debugging(libraries: Sequence[str], folder: str) -> Environment:
-    """Each library puts the process's id, and NCCL the host's name, in place of the percent signs."""
+    """Return the variables that make these libraries log into the folder.
+
+    Each library puts the process's id, and NCCL the host's name, in place of the percent signs.
+    """
     known = {
         "cudnn": {
             "CUDNN_LOGDEST_DBG": f"{folder}/cudnn.%i.log",

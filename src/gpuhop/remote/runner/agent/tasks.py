@@ -1,4 +1,4 @@
-"""The processes on one node: setup, tasks and ranks."""
+"""This module starts and stops the processes on one node: setup, tasks and ranks."""
 
 import contextlib
 import errno
@@ -32,6 +32,8 @@ _TASK_FAULTS = (errno.ENOENT, errno.EACCES, errno.ENOTDIR, errno.E2BIG, errno.EL
 
 
 class NodeTasks:
+    """This builds each process's environment, starts it, and reports how each task ended."""
+
     def __init__(self, loop: Loop, send: Callable[[object], None], config: AgentConfig) -> None:
         job, settings = config.job, config.settings
         self._loop = loop
@@ -52,7 +54,7 @@ class NodeTasks:
         self._marker_fds = open_marker_file(self._owner)
         self._is_profiled = settings.profile and not settings.stage
         self._forks = self._choose_forks() if settings.warm else None
-        self._unborn: Dict[int, Slot] = {}  # Their tasks wait for a fork.
+        self._unborn: Dict[int, Slot] = {}  # The slots whose tasks wait for a fork.
         self._started = 0
         self._shell_code: Optional[int] = None
         self._may_have_orphans = False
@@ -69,6 +71,7 @@ class NodeTasks:
     def set_up(
         self, commands: Sequence[str], log: str, devices: Devices, done: Callable[[int, Optional[Environment]], None]
     ) -> None:
+        """Run the setup commands. What they export becomes the environment of every task."""
         output = self._output(log)
 
         def ended(code: int, env: Optional[Environment]) -> None:
@@ -85,12 +88,15 @@ class NodeTasks:
             setup.run(self._loop, self._spawner, commands, launch, ended)
 
     def launch_for_helper(self, devices: Devices) -> Launch:
-        """For a helper that must see what tasks see. It is not one of the start's processes."""
+        """Return the environment and folder for a helper that must see what tasks see.
+
+        The helper is not marked as one of the start's processes.
+        """
         env = {name: value for name, value in self._env.items() if name != START_VARIABLE}
         return Launch([], {**env, **devices.variables_for_all()}, self._workdir, 2)
 
     def launch_for_attach(self, devices: Devices) -> Launch:
-        """For someone who enters: what a run's task sees, or all of a sweep's GPUs."""
+        """Return the environment and folder for an attached client: those of a run's task, or else with all GPUs."""
         self._may_have_orphans = True
         if self._job.kind == "run" and len(devices.slots) == 1:
             env = self._task_environment(devices.slots[0], 0, {})
@@ -99,6 +105,7 @@ class NodeTasks:
         return Launch([], env, self._workdir, 2)
 
     def run(self, slot: Slot, message: messages.RunTask) -> None:
+        """Start a task on a slot, from a fork server where that is possible."""
         task = message.task
         env = self._profiled(self._task_environment(slot, task, message.env, message.cores), message.argv)
         argv = message.argv
@@ -123,6 +130,7 @@ class NodeTasks:
     def _start(
         self, slot: Slot, message: messages.RunTask, launch: Launch, warmly: Optional[Callable[[Launch], int]]
     ) -> None:
+        """Start a task's process. A command that cannot be run ends the task with 126 or 127, as in a shell."""
         task, argv = message.task, launch.argv
         with self._output(message.log) as output:
             kills, launch = self._oom.kills(), launch._replace(log_fd=output.fd)
@@ -141,6 +149,7 @@ class NodeTasks:
                 self._watch(slot, task, pid, kills, output)
 
     def prepare_ranks(self, slots: List[Slot], message: messages.PrepareRanks) -> None:
+        """Write a script for each of the node's ranks, as `runner/ranks.py` describes."""
         self._may_have_orphans = True
         self._rank_daemons = list({slot.device.mps for slot in slots if slot.device.mps})
         folder = ranks.folder(self._owner, self._config.node_name)
@@ -157,7 +166,7 @@ class NodeTasks:
                 file.write(ranks.script(message.argv, added, self._workdir, log, slot.cpus))
 
     def stop(self, slot: int, code: Optional[int]) -> None:
-        """With `code`, the task has only held the slot for a shell, and ends as that did."""
+        """Stop the task on a slot. With `code`, it has only held the slot for a shell, and takes that exit code."""
         if slot in self._running:
             self._shell_code = code
             self._running[slot].stop("interrupted" if code is None else "failed" if code else "succeeded")
@@ -188,7 +197,10 @@ class NodeTasks:
             self._loop.after(0, stop_orphans)
 
     def _terminated_by_slurm(self) -> Set[int]:
-        """Slurm signals each rank itself and, in some versions and set-ups, every process of the job."""
+        """Return the processes that have had TERM from Slurm already.
+
+        Slurm signals each rank itself and, in some versions and set-ups, every process of the job.
+        """
         if self._sentinel and self._sentinel.was_terminated():
             return set(processes.all_processes())
         return self._ranks()
@@ -229,10 +241,12 @@ class NodeTasks:
         return {**env, **self._config.env, **self._settings.env, **self._fixed_variables()}
 
     def _fixed_variables(self) -> Environment:
+        """Return the variables that neither --env nor setup may change."""
         # With no SHLVL, a bash that descends from sshd reads ~/.bashrc.
         return {"SHLVL": "1", "PWD": self._workdir, "GPUHOP_JOB": self._job.id, START_VARIABLE: self._owner}
 
     def _task_environment(self, slot: Slot, task: int, given: Environment, cores: Optional[int] = None) -> Environment:
+        """Create a task's output folder, and return the task's whole environment."""
         out = f"{self._folder}/{paths.OUT}/{task}"
         with contextlib.suppress(FileExistsError):
             os.mkdir(out)
@@ -242,6 +256,7 @@ class NodeTasks:
         return {**self._env, **own, **given, **self._chosen, "GPUHOP_OUT": out}
 
     def _profiled(self, env: Environment, argv: Sequence[str]) -> Environment:
+        """Return the environment with the profiler's variables added, if the job is profiled."""
         if not self._is_profiled:
             return env
         from . import profiling
@@ -255,6 +270,7 @@ class NodeTasks:
         return {**env, **profiling.variables(self._settings, self._folder, env)}
 
     def _watch(self, slot: Slot, task: int, pid: int, kills_before: int, output: Output) -> None:
+        """Monitor a task that has just started, and decide at its end whether it ran out of memory."""
         marks = {START_VARIABLE: self._owner, "GPUHOP_TASK": str(task)}
         began_alone = not self._running
         self._started += 1
@@ -324,6 +340,7 @@ class NodeTasks:
 
 
 def _why_not(program: str, error: OSError) -> str:
+    """Explain why a program could not be run."""
     if error.errno == errno.ENOENT and "/" in program and os.path.exists(program):
         return "the interpreter on its #! line is missing, or the file has Windows line endings"
     if error.errno == errno.ENOENT and " " in program:

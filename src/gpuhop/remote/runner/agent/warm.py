@@ -1,7 +1,8 @@
-"""The agent's end of the fork servers: one for each interpreter and list of libraries, which is usually just one.
+"""This is the agent's end of the fork servers: one for each interpreter and list of libraries, so usually just one.
 
-Each task has a socket of its own. The server reads the order from it and forks; the fork says its id, and runs only
-once it is sent its descriptors. So whenever a server dies, a task has either started, or can safely be ordered again.
+Each task has a socket of its own. The server reads a `ForkRequest` from it and forks; the fork sends its process id,
+and runs only once it is sent its descriptors. So whenever a server dies, a task has either started, or can safely be
+requested again.
 """
 
 import array
@@ -31,6 +32,8 @@ Start = Callable[[Launch], int]
 
 
 class _Server:
+    """This is what the agent knows of one fork server. It is kept when the server's process is replaced."""
+
     def __init__(self, interpreter: List[str], libraries: Optional[List[str]]) -> None:
         self.interpreter = interpreter
         self.libraries = libraries  # Those that its scripts begin by importing. The first script decides.
@@ -40,13 +43,14 @@ class _Server:
         self.pid = 0
         self.env: Dict[str, str] = {}
         self.learned: Dict[str, str] = {}  # Modules in the order of their import, and their files.
-        self.taught = 0
-        self.banned: List[str] = []
+        self.taught = 0  # How many of the learned modules the running process has been sent.
+        self.banned: List[str] = []  # Libraries whose learned modules it must not import.
         self.spoilers: Set[Tuple[str, str]] = set()  # Scripts whose imports cannot be shared, and their folders.
         self.sets: Dict[Tuple[str, str], Set[str]] = {}  # The variables that each script was seen to set.
         self.deaths = 0
 
     def end(self) -> None:
+        """End the server's process. The next request starts a new one."""
         if self.control:
             self.control.close()
             processes.signal_all([-self.pid], signal.SIGTERM)
@@ -54,6 +58,8 @@ class _Server:
 
 
 class Forks:
+    """This starts the fork servers, and gets from them a warm process for each task."""
+
     def __init__(
         self, loop: Loop, folder: str, preload: Sequence[str], log: Callable[[], Output], note: Callable[[str], None]
     ) -> None:
@@ -67,7 +73,11 @@ class Forks:
         self._is_closed = False
 
     def obtain(self, launch: Launch, copy: Optional[OwnCopy], done: Callable[[Optional[Start]], None]) -> None:
-        """`done` gets what starts the task warm, or None. `copy` says how to make the task's own folder."""
+        """Ask for a fork that can become this task.
+
+        `done` gets the function that starts the task warm, or None if it must run cold. `copy` says how to make the
+        task's own folder.
+        """
         if self._is_closed:
             return
         command = warm_commands.parse(launch.argv, launch.env)
@@ -121,7 +131,10 @@ class Forks:
         return self._servers.get(key)
 
     def _start(self, server: _Server, task: Launch) -> socket.socket:
-        """With its first task's variables and cores, so that imports see what a task's would."""
+        """Start a server's process, and return its control socket.
+
+        It gets its first task's variables and cores, so that imports see what a task's would.
+        """
         code = payloads.boot(ascii(f"{self._folder}/{paths.RUNNER}"), "warm.forkserver")
         ours, theirs = socket.socketpair()
         server.env = {name: value for name, value in task.env.items() if name != "GPUHOP_TASK"}
@@ -141,6 +154,7 @@ class Forks:
         done: Callable[[Optional[Start]], None],
         again: Callable[[], None],
     ) -> None:
+        """Send a `ForkRequest` and handle the answers. `again` is called if the request must be repeated."""
         control = server.control or self._start(server, task)
         ours, theirs = socket.socketpair()
         with theirs, contextlib.suppress(ConnectionError):  # A dead server shows as a socket that closes.
@@ -167,7 +181,7 @@ class Forks:
             elif self._is_closed:
                 link.close()
             elif isinstance(message, OtherLibraries):
-                server.taught = 0  # It has not read the lessons that came with this order.
+                server.taught = 0  # It has not read the learned modules that came with this request.
                 if server.libraries is None:
                     server.libraries = message.libraries
                 elif server.libraries != message.libraries:
@@ -225,6 +239,7 @@ class Forks:
         done: Callable[[Optional[Start]], None],
         again: Callable[[], None],
     ) -> None:
+        """Handle a refusal: try again without the library that is to blame, or else run the task cold."""
         library = message.learned_from
         if (library or message.must_restart) and server.control is control:
             server.end()
@@ -244,6 +259,7 @@ class Forks:
         self._cold(message.reason, done)
 
     def _mourn(self, server: _Server) -> None:
+        """Count a server's death, and tell the user of it."""
         server.end()
         server.deaths += 1
         if server.deaths < _MOST_DEATHS:
@@ -252,11 +268,13 @@ class Forks:
             self._say("tasks run cold, since the fork server keeps dying or hangs. Its output is in warm.log")
 
     def _cold(self, why: Optional[str], done: Callable[[Optional[Start]], None]) -> None:
+        """Have the task run cold, and tell the user why."""
         if why:
             self._say(f"tasks run cold where {why}")
         done(None)
 
     def _say(self, text: str) -> None:
+        """Show the user a notice, unless it has been shown already or there have been too many."""
         if text not in self._said and len(self._said) < _MOST_NOTES:
             self._said.add(text)
             self._note(f"--warm: {text}")

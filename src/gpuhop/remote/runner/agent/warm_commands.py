@@ -1,4 +1,4 @@
-"""Tell which Python a command starts, and on what. Whatever is in doubt is left to bash."""
+"""This module works out which Python a command starts, and on what. Anything uncertain is left to bash."""
 
 import re
 from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
@@ -16,6 +16,8 @@ _REDIRECT = re.compile(r"(&|[12]?)(>>?)|<")
 
 
 class Command(NamedTuple):
+    """This is a Python command, parsed so that a fork can run it."""
+
     interpreter: List[str]
     mode: str  # script, -m or -c
     arguments: List[str]  # From the script, the module or the code onwards.
@@ -25,12 +27,14 @@ class Command(NamedTuple):
 
 
 def parse(argv: List[str], env: Mapping[str, str]) -> Optional[Command]:
+    """Return the Python command in an argv or a `bash -c` line, or None if it cannot be run warm."""
     if argv[:3] == ["bash", "-c", "--"] and len(argv) == 4:
         return _of_line(argv[3], env)
     return _of_words(argv)
 
 
 def _of_words(words: List[str]) -> Optional[Command]:
+    """Parse `python ...` or `uv run ...`. Return None for any other command."""
     at, interpreter = 1, words[:1]
     if [word.rpartition("/")[2] for word in words[:2]] == ["uv", "run"]:
         at = 2
@@ -55,7 +59,7 @@ def _of_words(words: List[str]) -> Optional[Command]:
 
 
 def _of_line(line: str, env: Mapping[str, str]) -> Optional[Command]:
-    """[cd DIR &&] [NAME=VALUE]... WORDS, with quotes, plain variables and redirections."""
+    """Parse a line of the form [cd DIR &&] [NAME=VALUE]... COMMAND, with quotes, plain variables and redirections."""
     if any(name == "BASH_ENV" or name.startswith(("BASH_FUNC_python", "BASH_FUNC_uv")) for name in env):
         return None
     try:
@@ -76,6 +80,7 @@ def _of_line(line: str, env: Mapping[str, str]) -> Optional[Command]:
 
 
 def _tokens(line: str) -> List[str]:
+    """Split a shell line into words and operators. Raise ValueError for any syntax that is not supported."""
     tokens: List[str] = []
     at = 0
     while at < len(line):
@@ -104,7 +109,10 @@ def _words_and_redirects(tokens: List[str], env: Mapping[str, str]) -> Tuple[Lis
 
 
 def _expand(word: str, env: Mapping[str, str]) -> str:
-    """Raises for an operator, for a variable that only bash may know, and for a value that bash would split."""
+    """Return a word with its quotes removed and its variables expanded.
+
+    Raise for an operator, for a variable that only bash may know, and for a value that bash would split.
+    """
     if word[:1] in ("&", ">", "<") or word.startswith(("1>", "2>")):
         raise ValueError(word)
 

@@ -24,6 +24,8 @@ _OVERDUE_SILENCE_SECONDS = 10.0
 
 
 class AgentHandle:
+    """This starts one agent, carries its messages, and gives it up if its heartbeat stops."""
+
     def __init__(
         self, loop: Loop, placement: Placement, config: AgentConfig, receive: Callable[["AgentHandle", object], None]
     ) -> None:
@@ -70,6 +72,7 @@ class AgentHandle:
             self._deliver(message)
 
     def _set_deadline(self, message: object) -> None:
+        """Record by when a task must be gone. Past that time, a silent agent is given up sooner."""
         settings = self._config.settings
         if isinstance(message, messages.RunTask) and settings.task_time:
             self._deadlines[message.slot] = time.monotonic() + settings.task_time + settings.grace
@@ -90,6 +93,7 @@ class AgentHandle:
             self._give_up(self._pid)
 
     def _give_up(self, pid: int) -> None:
+        """Report a silent agent as closed, and end its process."""
         reason = f"its agent has not answered for {formatting.duration(self._silent_seconds)}"
         self._receive(self, messages.Closed(reason=reason))
         # On TERM, srun has Slurm kill the step. It is not waited for, since that needs the node's answer.
@@ -113,7 +117,7 @@ class AgentHandle:
     def _on_message(self, message: object) -> None:
         if self.is_closed:  # It has been given up, and its tasks may have run elsewhere.
             return
-        if self._pid and not self._has_spoken:  # Until then, its image may be on its way.
+        if self._pid and not self._has_spoken:  # Until then, its image may still be downloading.
             self._loop.after(HEARTBEAT_SECONDS, self._check_heartbeat)
         self._has_spoken, self._silent_seconds = True, 0.0
         if isinstance(message, messages.TaskEnded):
@@ -126,6 +130,7 @@ class AgentHandle:
             self._receive(self, message)
 
     def _await_exit(self) -> None:
+        """Kill the agent's process unless it exits in time."""
         if self._pid:
             self._loop.after(_EXIT_TIMEOUT_SECONDS, self._kill)
 
@@ -134,6 +139,7 @@ class AgentHandle:
             processes.signal_all([-self._pid], signal.SIGKILL)
 
     def _exited(self, code: int) -> None:
+        """Report the agent as closed. If the image has no Python, start it again outside the container instead."""
         self._link.close()
         self._pid = None
         self._loop.cancel(self._kill)

@@ -1,4 +1,4 @@
-"""The tasks that a start has still to run, in order."""
+"""The backlog holds the tasks that a start has still to run, in order."""
 
 from collections import OrderedDict
 from typing import Callable, Hashable, Iterator, Optional, Tuple
@@ -12,6 +12,8 @@ Suits = Callable[[Hashable], bool]
 
 
 class Backlog:
+    """A backlog is a queue of task numbers, in which tasks that were put back come first."""
+
     def __init__(self, fresh: Iterator[int]) -> None:
         self._fresh = fresh
         self._next_fresh = next(fresh, None)
@@ -21,19 +23,22 @@ class Backlog:
         return self._next_fresh is not None or bool(self._again)
 
     def put_back(self, task: int, suits: Optional[Suits] = None) -> None:
-        """It goes before the fresh tasks, to a device that suits it."""
+        """Queue a task again, before the fresh ones. With `suits`, only a device that it accepts gets the task."""
         self._again[task] = suits
 
     def unpin(self) -> None:
+        """Let every task that was put back run on any device."""
         self._again = OrderedDict.fromkeys(self._again)
 
     def peek(self, device: Hashable) -> Optional[int]:
+        """Return the next task that may run on this device, or None."""
         for task, suits in self._again.items():
             if suits is None or suits(device):
                 return task
         return self._next_fresh
 
     def remove(self, task: int) -> None:
+        """Remove the task that `peek` has returned."""
         if task in self._again:
             del self._again[task]
         else:
@@ -41,7 +46,7 @@ class Backlog:
 
 
 def reopen(start: Start, job: Job, submission: Submission, ledger: Ledger, recorder: Recorder) -> Tuple[Backlog, int]:
-    """What this start has to run, and how many tasks that is."""
+    """Record which tasks this start reopens. Return its backlog, and the number of tasks in that."""
     mine = range(start.shard, job.total, job.shards)
     chosen = None if submission.only is None else [task for task in submission.only if task in mine]
     if start.restarts == start.unseen and not submission.requeues:  # After a requeue, what has failed stays failed.

@@ -36,6 +36,8 @@ _STAGE_POLL_SECONDS = 0.2
 
 
 class _Stop(NamedTuple):
+    """This says why a start is being stopped, and which signal its tasks get first."""
+
     state: str
     reason: str
     cause: Optional[Cause]
@@ -43,6 +45,8 @@ class _Stop(NamedTuple):
 
 
 class Coordinator:
+    """A coordinator runs one start of a shard, from its first journal event to its result."""
+
     def __init__(
         self,
         loop: Loop,
@@ -52,7 +56,10 @@ class Coordinator:
         managed: Optional[ManagedStart],
         allocation: Optional[Allocation],
     ) -> None:
-        """`managed` is there when a scheduler or a service has started the runner."""
+        """Install the signal handlers, and recover the ledger.
+
+        `managed` is given when a scheduler or a service has started the runner.
+        """
         self._loop = loop
         self._start = start
         self._job = job
@@ -98,7 +105,10 @@ class Coordinator:
         }
 
     def run(self, settled: Callable[[], None]) -> Result:
-        """`settled` is called once the job runs, or it is known why it does not."""
+        """Run the start to its end, and return its result.
+
+        `settled` is called once the job runs, or it is known why it does not.
+        """
         self._guarded(self._begin)
         while True:
             if self._placer and self._stop is None and all(node.is_ready for node in self._nodes):
@@ -134,6 +144,7 @@ class Coordinator:
         return result
 
     def stop(self, state: str, reason: str, cause: Optional[Cause] = None, first_signal: str = "SIGTERM") -> None:
+        """End the start early, with this state and reason. Only those of the first call count."""
         if self._stop is None:
             self._stop = _Stop(state, reason, cause, first_signal)
             self._loop.after(0, lambda: None)  # So that the loop does not sleep on it.
@@ -141,6 +152,7 @@ class Coordinator:
             self._close()
 
     def _guarded(self, action: Callable[[], None]) -> None:
+        """Run an action, and fail the start if it raises."""
         try:
             action()
         except (GpuhopError, OSError) as error:
@@ -171,7 +183,7 @@ class Coordinator:
         self._await_stage()
 
     def _await_stage(self) -> None:
-        """Where there is a scheduler, it has done the waiting."""
+        """Go on once the stage before this one has succeeded. Where there is a scheduler, it has done the waiting."""
         after = None if self._managed else self._submission.after
         outcome = starts.outcome(after) if after else "succeeded"
         if outcome == "succeeded":
@@ -184,6 +196,7 @@ class Coordinator:
             self._loop.after(_STAGE_POLL_SECONDS, self._await_stage)
 
     def _set_out(self) -> None:
+        """Prepare the workspace, start the monitors, check the data, and go on to start the agents."""
         workspace.prepare(self._start.folder, self._job)
         if self._settings.stage or self._settings.idle_stop:
             from . import monitors
@@ -213,7 +226,10 @@ class Coordinator:
             diagnostics.record_findings(self._recorder, data.check(self._job.inputs), self._settings.allow)
 
     def _set_up_host(self) -> None:
-        """The target's setup runs outside the image, since it may be what provides the container runtime."""
+        """Run the target's setup, and then start the agents.
+
+        That setup runs outside the image, since it may be what provides the container runtime.
+        """
 
         def ended(code: int, env: Optional[Environment]) -> None:
             if env is None:
@@ -228,6 +244,7 @@ class Coordinator:
             setup.run(self._loop, Spawner(), self._settings.target_setup, launch, ended)
 
     def _start_nodes(self, exported: Mapping[str, str]) -> None:
+        """Choose between a `Gang` and a `Dispatcher`, and start an agent on each node."""
         where = placement.describe(self._start, self._job, self._settings, self._allocation, exported)
         count = len(where.nodes) or 1
         if self._managed and self._settings.requeue and not where.nodes:
@@ -311,6 +328,7 @@ class Coordinator:
         self.stop("failed", self._with_node_name(node, message.reason), message.cause)
 
     def _on_closed(self, node: AgentHandle, message: messages.Closed) -> None:
+        """Handle an agent's end. If that is unexpected, fail the start unless other nodes can take its tasks."""
         assert self._placer
         node.is_closed = True
         others_can_go_on = self._placer.lose(node) and not all(each.is_closed for each in self._nodes)
@@ -331,6 +349,7 @@ class Coordinator:
             self.stop("failed", f"the job's processes {where} were lost: {detail}", cause)
 
     def _set_state(self, state: str, reason: Optional[str]) -> None:
+        """Record the state, unless the job runs already. The time limit counts from when it begins to run."""
         if self._state == "running":
             return
         self._state = state
@@ -342,6 +361,7 @@ class Coordinator:
                 self._loop.after(self._limit.seconds, self._time_is_up)
 
     def _close(self) -> None:
+        """Tell every agent to stop its tasks and to clean up."""
         if self._is_closing:
             return
         self._is_closing = True
@@ -356,10 +376,12 @@ class Coordinator:
         self.stop("timeout", limit.reason, limit.cause, self._settings.save_signal)
 
     def _terminated(self) -> None:
+        """Handle TERM or INT that was sent to the coordinator itself."""
         self._was_signalled = True
         self._signalled()
 
     def _signalled(self) -> None:
+        """Stop the start because a signal from outside has reached the coordinator or an agent."""
         self._poll_for_cancel()
         if self._managed:
             self.stop("preempted", f"{self._managed.service} stopped it", first_signal=self._settings.save_signal)
@@ -370,7 +392,10 @@ class Coordinator:
         self.stop("cancelled", "cancelled by the user", Cause.CANCELLED_BY_USER)
 
     def _poll_for_cancel(self) -> None:
-        """The file reaches us from hosts that a signal cannot."""
+        """Check for the cancellation file, and for an inspection request.
+
+        A file reaches us from hosts that a signal cannot.
+        """
         if os.path.exists(f"{self._start.folder}/{paths.cancellation(self._submission.number)}"):
             self._cancel()
         else:

@@ -1,4 +1,4 @@
-"""What a start writes for `env` and `why`: its environment, the findings of checks, and a look at it as it runs."""
+"""A start writes these for `env` and `why`: its environment, the findings of checks, and inspections while it runs."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ _MOST_FINDINGS = 50
 
 
 def record_findings(recorder: Recorder, found: Iterable[Finding], allowed: Iterable[str]) -> None:
-    """Raises if one of them stops the job."""
+    """Record the findings that are not allowed, and raise if one of them stops the job."""
     allowed = set(allowed)
     standing = sorted((each for each in found if each.code not in allowed), key=lambda each: each.severity)
     for finding in standing[:_MOST_FINDINGS]:
@@ -36,7 +36,10 @@ def write_environment(start: Start, facts: Json) -> None:
 
 
 class Inspections:
-    """The client asks by writing a file, which reaches every kind of node."""
+    """This answers a client's requests to inspect the running job.
+
+    The client asks by writing a file, which reaches every kind of node.
+    """
 
     def __init__(self, start: Start, nodes: List[AgentHandle]) -> None:
         self._start = start
@@ -45,6 +48,7 @@ class Inspections:
         self._answers: Dict[int, NodeInspection] = {}
 
     def poll(self) -> None:
+        """Ask every agent for an inspection, if there is a new request."""
         path = f"{self._start.folder}/{paths.inspection_request(self._start.submission)}"
         with contextlib.suppress(OSError):
             token = files.read_bytes(path) if os.path.exists(path) else None
@@ -54,9 +58,11 @@ class Inspections:
                     node.send(messages.Inspect())
 
     def answered(self, node: AgentHandle, answer: NodeInspection) -> None:
+        """Take one agent's answer, and write them all once every agent has answered."""
         self._answers[node.number] = answer
         if self._token and len(self._answers) >= len(self._asked()):
             inspection.answer(self._start.folder, self._start.name, self._token.decode(), list(self._answers.values()))
 
     def _asked(self) -> List[AgentHandle]:
+        """Return the agents that have slots and are still running."""
         return [node for node in self._nodes if node.capacity and not node.is_closed]

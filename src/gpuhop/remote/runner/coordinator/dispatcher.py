@@ -1,4 +1,4 @@
-"""Put tasks on slots, and decide what each ending means: done, retry, or a bad device."""
+"""This module puts tasks on slots, and decides what each ending means: done, retry, or a bad device."""
 
 import time
 from typing import Dict, List, NamedTuple, Tuple
@@ -21,6 +21,8 @@ _KEEP_IDLE_SECONDS = 2.0
 
 
 class _Device:
+    """This is the dispatcher's view of one device of one node."""
+
     def __init__(self, node: AgentHandle, number: int, label: str, has_gpu: bool) -> None:
         self.node = node
         self.number = number
@@ -32,12 +34,16 @@ class _Device:
 
 
 class _Attempt(NamedTuple):
+    """This is one run of a task that has not ended yet."""
+
     task: int
     attempt: int
     slots: List[Tuple[_Device, int]]  # Its own, then any that it holds for their cores.
 
 
 class Dispatcher:
+    """A dispatcher runs the backlog's tasks on the slots that the agents offer."""
+
     def __init__(
         self,
         loop: Loop,
@@ -77,10 +83,12 @@ class Dispatcher:
         self._record_devices()
 
     def close(self, grace: float) -> None:
+        """Start no more tasks. `grace` is unused, and is there to match `Gang.close`."""
         self._is_closed = True
         self._loop.cancel(self._release_idle)
 
     def dispatch(self) -> None:
+        """Start as many tasks as the idle slots can take."""
         while self._backlog and not self._is_closed and self._start_one():
             pass
         if not self._backlog and self._running and not self._is_winding_down and not self._is_closed:
@@ -88,6 +96,7 @@ class Dispatcher:
             self._loop.after(_KEEP_IDLE_SECONDS, self._release_idle)
 
     def ended(self, node: AgentHandle, message: messages.TaskEnded) -> None:
+        """Free a task's slots, record its end, and queue it again if it is to be retried."""
         task, attempt, slots = self._running.pop((node.number, message.slot))
         for device, slot in slots:
             device.busy -= 1
@@ -113,7 +122,7 @@ class Dispatcher:
                 self._carry_out(decision)
 
     def lose(self, node: AgentHandle) -> bool:
-        """Take back the tasks of a node that has gone. Returns whether the others can go on."""
+        """Take back the tasks of a node that has gone, and tell whether the other nodes can go on."""
         for number, slot in list(self._running):
             if number == node.number:
                 self.ended(node, messages.TaskEnded(slot, "interrupted", None, -1))
@@ -126,6 +135,7 @@ class Dispatcher:
         )
 
     def _start_one(self) -> bool:
+        """Start one task if possible, and tell whether another call might start more."""
         idle = [device for device in self._devices.values() if device.idle_slots]
         if len(idle) > 1:
             idle.sort(key=lambda device: device.busy)
@@ -150,6 +160,7 @@ class Dispatcher:
         return False
 
     def _take_slots(self, device: _Device, task: Task, idle: List[_Device]) -> List[Tuple[_Device, int]]:
+        """Take a slot of the device, and others for the task's further cores. Return none if the task must wait."""
         devices = [device]
         if task.cores and device.node.slot_is_core:
             devices += [d for d in idle if d.node is device.node and d is not device][: task.cores - 1]
@@ -185,6 +196,7 @@ class Dispatcher:
         node.send(messages.RunTask(slot, number, argv, env, log, task.cores))
 
     def _use_retry(self, task: int) -> bool:
+        """Use up one of the task's retries, and tell whether it had one left."""
         used = self._retries_used.pop(task, 0)
         if used >= self._settings.retries or self._is_closed:
             return False
@@ -192,9 +204,10 @@ class Dispatcher:
         return True
 
     def _carry_out(self, decision: HealthDecision) -> None:
+        """Queue the tasks that a `HealthDecision` names again, and retire its suspect if that is proved bad."""
         suspect = decision.suspect
         assert isinstance(suspect, _Device)
-        # A task with retries left is on its way round again anyway.
+        # A task with retries left is queued again anyway.
         again = [task for task in decision.rerun if self._ledger.states[task] in (FAILED, PENDING)]
         if again:
             self._recorder.record({"event": "reopened", "shard": self._start.shard, "tasks": again})
@@ -212,6 +225,7 @@ class Dispatcher:
             self._recorder.note(f"tasks keep failing at once on {suspect.label}; trying task {again[0]} elsewhere")
 
     def _release_idle(self) -> None:
+        """Give idle GPUs back to other jobs, once no task is left for them."""
         self._is_winding_down = False
         if self._backlog or self._health.has_suspects:  # A suspect's tasks may have to run again.
             return

@@ -1,4 +1,4 @@
-"""One task on several nodes, or as `srun` ranks. Its members fail together, and each has a log."""
+"""This module runs one task on several nodes, or as `srun` ranks."""
 
 import os
 import re
@@ -27,6 +27,8 @@ _SRUN_TIMEOUT_SECONDS = 15.0
 
 
 class Gang:
+    """A gang takes the place of a `Dispatcher` for such a task. Its members fail together, and each has a log."""
+
     def __init__(
         self,
         loop: Loop,
@@ -59,6 +61,7 @@ class Gang:
         self._gpus[node.number] = list(dict.fromkeys(label[4:] for _, _, label, has_gpu in rows if has_gpu))
 
     def dispatch(self) -> None:
+        """Start the task, once every node has offered its slots."""
         if self._began is not None or len(self._nodes) < len(self._placement.nodes):
             return
         self._began = time.monotonic()
@@ -83,6 +86,7 @@ class Gang:
                 self._start_member(node, env)
 
     def ranks_are_ready(self, node: AgentHandle) -> None:
+        """Record that a node has written its ranks' scripts, and start `srun` once all have."""
         self._awaited.discard(node.number)
         if self._awaited or self._is_closed:
             return
@@ -99,7 +103,7 @@ class Gang:
         self._member_ended(node.number, message.outcome, message.code)
 
     def lose(self, node: AgentHandle) -> bool:
-        """Whether the others can go on."""
+        """Count a lost node's member as interrupted. Return False, since the other nodes cannot go on without it."""
         if node.number in self._running:
             self._member_ended(node.number, "interrupted", None)
         if self._srun and _SRUN in self._running and all(each.is_closed for each in self._nodes.values()):
@@ -107,6 +111,7 @@ class Gang:
         return False
 
     def close(self, grace: float) -> None:
+        """Start nothing more, and pause `srun` while the agents stop the ranks."""
         self._is_closed = True
         if self._srun and _SRUN in self._running:
             self._ending = self._ending or ("interrupted", None)
@@ -116,6 +121,7 @@ class Gang:
 
     @property
     def has_processes(self) -> bool:
+        """Tell whether `srun` still runs."""
         return _SRUN in self._running
 
     def _start_member(self, node: AgentHandle, env: Dict[str, str]) -> None:
@@ -131,6 +137,7 @@ class Gang:
             processes.signal_all([self._srun], signal.SIGTERM)
 
     def _srun_exited(self, code: int) -> None:
+        """End the task with the outcome that srun's exit code and error lines give."""
         said = os.fsdecode(read_bytes(f"{self._start.folder}/{paths.runner_log(self._start.name)}"))
         complaints = re.findall(r"^srun: error: (.*)", said, re.M)
         # srun reports the highest code, which is that of the ranks that it killed after the first failed.
@@ -141,6 +148,7 @@ class Gang:
         self._member_ended(_SRUN, outcome, int(first.group(1)) if code and first else code)
 
     def _member_ended(self, member: int, outcome: str, code: Optional[int]) -> None:
+        """Stop the other members if this one did not succeed, and finish the task once none is left."""
         self._running.discard(member)
         if outcome != "succeeded" and self._ending is None:
             self._ending = (outcome, code)

@@ -1,4 +1,4 @@
-"""Keep one bad GPU from eating the queue, without blaming a good one for bad tasks.
+"""This module keeps one bad GPU from failing the whole queue, without blaming a good one for bad tasks.
 
 A device on which several tasks in a row fail at once is a suspect, and rests ever longer between tasks.
 Once another device has had nothing but success meanwhile, one of those tasks is tried there. If it
@@ -14,12 +14,16 @@ _REMEMBERED_FAILURES = 1000
 
 
 class HealthDecision(NamedTuple):
+    """This tells the dispatcher which tasks to run again, and whether to retire a suspect device."""
+
     rerun: List[int]
     suspect: Hashable
     witness: Optional[Hashable]  # Where the trial is to run. None: there is proof, so retire the suspect.
 
 
 class _History:
+    """This holds one device's recent results. Its streak is the tasks that have failed at once, in a row."""
+
     def __init__(self, has_gpu: bool) -> None:
         self.has_gpu = has_gpu
         self.streak: Dict[int, None] = {}  # Tasks, in order.
@@ -31,13 +35,18 @@ class _History:
 
     @property
     def excess(self) -> int:
-        """From 0 up once the streak is suspicious. That takes longer where chance explains it better."""
+        """Return by how much the streak exceeds the length at which it is suspicious, which may be negative.
+
+        That length is greater where chance explains the failures better.
+        """
         if self.last_success is None:
             return len(self.streak) - (3 if self.has_gpu else 5)
         return len(self.streak) - (8 if self.has_gpu else 20)
 
 
 class Health:
+    """This follows the results of each device, and decides which devices are bad."""
+
     def __init__(self) -> None:
         self._devices: Dict[Hashable, _History] = {}
         self._suspects: Dict[Hashable, _History] = {}
@@ -48,7 +57,7 @@ class Health:
         return bool(self._suspects)
 
     def is_blamed_for(self, device: Hashable, task: int) -> bool:
-        """Whether the task has failed at once on a GPU that has had no success since."""
+        """Tell whether the task has failed at once on this GPU, which has had no success since."""
         return self._blamed.get(task) == device and self._devices[device].has_gpu
 
     def add(self, device: Hashable, has_gpu: bool) -> None:
@@ -60,7 +69,10 @@ class Health:
             del self._devices[device]
 
     def resting_until(self, device: Hashable) -> float:
-        """When all devices are failing, the tasks are to blame, and none rests."""
+        """Return the time before which the device gets no task.
+
+        When all devices are failing, the tasks are to blame, and none rests.
+        """
         history = self._suspects.get(device)
         if history is None or history.last_failure is None or len(self._suspects) == len(self._devices):
             return 0.0
@@ -68,6 +80,7 @@ class Health:
         return history.last_failure + min(rest, _LONGEST_REST_SECONDS)
 
     def record(self, device: Hashable, task: int, succeeded: bool, seconds: float, now: float) -> List[HealthDecision]:
+        """Record how a task ended on a device, and return the decisions that follow."""
         history = self._devices.get(device)
         if history is None:
             return []
@@ -88,6 +101,7 @@ class Health:
         return [decision for decision in map(self._judge, list(self._suspects)) if decision]
 
     def _weigh_second_opinion(self, ran_on: Hashable, task: int, succeeded: bool) -> None:
+        """Use a task's result to clear, or to prove bad, another device on which it failed."""
         for device, suspect in list(self._suspects.items()):
             if suspect.trial == task and not succeeded:
                 suspect.trial = None
@@ -99,6 +113,7 @@ class Health:
                 self._devices[device].is_proved_bad = True
 
     def _judge(self, device: Hashable) -> Optional[HealthDecision]:
+        """Decide to retire a suspect, or to try one of its tasks on a witness. Return None if it is too early."""
         suspect = self._suspects[device]
         witness = next((key for key, other in self._devices.items() if self._is_witness(other, suspect)), None)
         if witness is not None and suspect.is_proved_bad:
@@ -112,9 +127,11 @@ class Health:
 
     @staticmethod
     def _is_witness(other: _History, suspect: _History) -> bool:
+        """Tell whether the other device has succeeded, and never failed, since the suspect's streak began."""
         return (other.last_failure or 0.0) < suspect.streak_began <= (other.last_success or 0.0)
 
     def _clear(self, device: Hashable) -> None:
+        """Forget a device's streak, and any suspicion of it."""
         history = self._devices[device]
         for task in history.streak:
             if self._blamed.get(task) == device:

@@ -14,6 +14,7 @@ from .coordinator import Coordinator
 
 
 def main(folder: str, number: str, shard: str, *flags: str) -> None:
+    """Run the shard, in the background with --detach, and exit."""
     if "--detach" in flags:
         if os.fork():
             os._exit(0)

@@ -1,4 +1,4 @@
-"""What looks on while a start runs, and may end it early or change its result."""
+"""Monitors observe a start while it runs, and may end it early or change its result."""
 
 import codecs
 import contextlib
@@ -22,6 +22,8 @@ _LONGEST_LINE = 1 << 16
 
 
 class MonitorContext(NamedTuple):
+    """This is what a monitor may use of the coordinator."""
+
     loop: Loop
     start: Start
     job: Job
@@ -31,27 +33,31 @@ class MonitorContext(NamedTuple):
 
 
 class Monitor:
+    """The coordinator calls these methods on each monitor. By default they change nothing."""
+
     def __init__(self, context: MonitorContext) -> None:
         self._context = context
         self._ledger = context.recorder.ledger
 
     def begin(self) -> None:
-        """Once the snapshot is unpacked."""
+        """Begin to monitor. This is called once the snapshot is unpacked."""
 
     def usage(self, sample: UsageSample) -> None:
         """Take a sample of a node's GPUs into account."""
 
     def conclude(self, result: Result) -> Result:
+        """Return the start's result, changed if need be."""
         return result
 
 
 def choose(context: MonitorContext) -> List[Monitor]:
+    """Return the monitors that the job's settings call for."""
     kinds = [_STAGES[context.settings.stage]] if context.settings.stage in _STAGES else []
     return [kind(context) for kind in kinds + [Idle] * bool(context.settings.idle_stop)]
 
 
 class Idle(Monitor):
-    """`--idle-stop`."""
+    """This monitor stops a job that has been idle for as long as `--idle-stop` allows."""
 
     _active_at: Optional[float] = None
     _signs: object = None
@@ -69,6 +75,7 @@ class Idle(Monitor):
             self._context.stop("failed", f"it was idle: {what} nothing for {formatting.duration(limit)} (--idle-stop)")
 
     def _signs_of_life(self) -> object:
+        """Return a value that changes whenever a log grows, a task starts or ends, or an attached client is active."""
         start, ledger = self._context.start, self._ledger
         logs = [paths.setup_log(start.name, node) for node in range(self._context.settings.nodes or 1)]
         for task in ledger.running:
@@ -83,7 +90,7 @@ class Idle(Monitor):
 
 
 class Smoke(Monitor):
-    """Passes or fails a short trial of the real command."""
+    """This monitor passes or fails a short trial of the real command."""
 
     def begin(self) -> None:
         until = self._context.settings.smoke_until
@@ -92,7 +99,7 @@ class Smoke(Monitor):
         self._offset = 0
         self._line = ""
         self._has_matched = False
-        self._has_used_gpu: Optional[bool] = None  # None until the driver has told.
+        self._has_used_gpu: Optional[bool] = None  # None until the driver has reported it.
         self._needs_gpu: Optional[bool] = None  # None until there has been a sample of the running command.
         self._look()
 
@@ -111,6 +118,7 @@ class Smoke(Monitor):
         return result._replace(exit_code=0) if result.state == "succeeded" else result
 
     def _look(self) -> None:
+        """Stop the trial if its outcome is known, and otherwise poll again."""
         began, limit = self._ledger.running.get(0), self._context.settings.smoke or 0.0
         span = formatting.duration(limit)
         if began and self._pattern and self._matches():
@@ -128,6 +136,7 @@ class Smoke(Monitor):
             self._context.stop("failed", f"it ran for {span} and never used the GPU")
 
     def _matches(self) -> bool:
+        """Read what is new in the log, and tell whether the log has matched --smoke-until so far."""
         assert self._pattern
         log = f"{self._context.start.folder}/{paths.task_log(0, self._ledger.attempts[0] - 1)}"
         with contextlib.suppress(FileNotFoundError), open(log, "rb") as file:
@@ -141,7 +150,7 @@ class Smoke(Monitor):
 
 
 class Prepare(Monitor):
-    """Has the command fill the lasting data folder, unless it has done so before."""
+    """This monitor has the command fill the persistent data folder, unless it has done so before."""
 
     def begin(self) -> None:
         folder, job, settings = self._context.start.folder, self._context.job, self._context.settings

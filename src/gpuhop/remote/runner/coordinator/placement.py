@@ -1,4 +1,4 @@
-"""Where a start runs: its nodes, its container, and the variables that every node is given."""
+"""This module decides where a start runs, and which variables every node is given."""
 
 import os
 from typing import Dict, List, Mapping, NamedTuple, Optional
@@ -28,6 +28,8 @@ _FOLLOW_XDG = ("UV_CACHE_DIR", "PIP_CACHE_DIR", "HF_HOME", "TORCH_HOME", "TORCH_
 
 
 class Placement(NamedTuple):
+    """A placement is a start's nodes, its container and its variables."""
+
     allocation: Optional[Allocation]
     nodes: List[str]  # Empty for this host alone, which needs no launcher.
     container: Optional[Container]
@@ -47,7 +49,7 @@ class Placement(NamedTuple):
 def describe(
     start: Start, job: Job, settings: Settings, allocation: Optional[Allocation], exported: Mapping[str, str]
 ) -> Placement:
-    """`exported` is what the target's setup changed on the host."""
+    """Return the start's placement. `exported` is what the target's setup changed on the host."""
     count = settings.nodes or (max(allocation.size(), 1) if allocation and job.kind == "sweep" else 1)
     needs_launcher = count > 1 or settings.ranks_per_gpu or settings.container in runtime_commands.SRUN_PLUGINS
     nodes = allocation.nodes()[:count] if allocation and needs_launcher else []
@@ -66,6 +68,7 @@ def describe(
 
 
 def _gpu_kind(found: Optional[pool.Pool], settings: Settings) -> str:
+    """Return the kind of GPU that the container is given: "nvidia", "amd", or "" for none."""
     if found is None or not (found.gpus or settings.gpus):
         return ""
     if found.variable != pool.CUDA:
@@ -77,7 +80,7 @@ def _gpu_kind(found: Optional[pool.Pool], settings: Settings) -> str:
 
 
 def _caches(folder: str) -> Dict[str, str]:
-    """Lasting caches under the target's root, unless the user has chosen others."""
+    """Return the variables that put persistent caches under the target's root, unless the user has chosen others."""
     chosen = {name: os.environ[name] for name in [*_CACHES, "XDG_CACHE_HOME"] if os.environ.get(name)}
     left_alone = _FOLLOW_XDG if "XDG_CACHE_HOME" in chosen else ()
     caches = {name: f"{workspace.root(folder)}/cache/{sub}" for name, sub in _CACHES.items() if name not in left_alone}

@@ -1,4 +1,4 @@
-"""Write a start's journal and summary, and keep going on a full disk until that has been said."""
+"""This module writes a start's journal and summary, and can still report that the disk is full."""
 
 import contextlib
 import os
@@ -21,6 +21,8 @@ _RESERVE_BYTES = 32 * 1024
 
 
 class Recorder:
+    """A recorder applies each event to the ledger at once, and writes the events to the journal in batches."""
+
     def __init__(self, loop: Loop, start: Start, ledger: Ledger, on_failure: Callable[[OSError], None]) -> None:
         self._loop = loop
         self._start = start
@@ -40,11 +42,13 @@ class Recorder:
         self._lines.append(files.dumps(event))
 
     def note(self, text: str) -> None:
+        """Record a message for the user."""
         self.record({"event": "note", "text": text})
 
     def task_ended(
         self, task: int, attempt: int, outcome: str, code: Optional[int], seconds: float, retry: bool = False
     ) -> None:
+        """Record the end of an attempt. On a full disk it counts as interrupted."""
         event = {"event": "ended", "task": task, "attempt": attempt, "outcome": outcome, "code": code}
         if not self._has_room():
             event["outcome"] = "interrupted"
@@ -59,6 +63,7 @@ class Recorder:
         self.record({"event": "state", "state": state, "reason": reason})
 
     def flush(self) -> None:
+        """Write the buffered events to the journal, and schedule a new summary."""
         if self._lines:
             self._attempt(self._append)
             if not self._summary_is_due:
@@ -66,6 +71,7 @@ class Recorder:
                 self._loop.after(_SUMMARY_SECONDS, self.summarize)
 
     def summarize(self) -> None:
+        """Write the summary, and sync the journal now or soon. This repeats as a heartbeat."""
         self._summary_is_due = False
         self._attempt(self._write_summary)
         self._loop.after(_HEARTBEAT_SECONDS, self.summarize)
@@ -75,7 +81,10 @@ class Recorder:
             self._loop.after(_SYNC_SECONDS, self._sync)
 
     def _has_room(self) -> bool:
-        """False if the disk is full: a task that has just ended may have lost output without noticing."""
+        """Tell whether the disk has free space, and report a failure if not.
+
+        On a full disk, a task that has just ended may have lost output without noticing.
+        """
         usage = os.fstatvfs(self._start.journal_fd)
         if usage.f_bavail or not usage.f_blocks:
             return True
@@ -90,6 +99,7 @@ class Recorder:
         return True
 
     def finish(self, result: Result) -> None:
+        """Free the reserved space, and write the last event and the final summary through to the disk."""
         with contextlib.suppress(OSError):
             os.unlink(self._reserve)
         self.record({"event": "end", "shard": self._start.shard, **result._asdict()})
@@ -99,6 +109,7 @@ class Recorder:
         self._write_summary(sync=True)
 
     def _append(self) -> None:
+        """Write the buffered lines. After an error, whatever was not written stays in the buffer."""
         self._lines = [b"".join(self._lines)]
         while self._lines[0]:
             written = os.write(self._start.journal_fd, self._lines[0])
@@ -117,6 +128,7 @@ class Recorder:
         files.write_atomically(path, files.pack(summary.to_json()), sync=sync)
 
     def _attempt(self, write: Callable[[], None]) -> None:
+        """Run a write, and pass its error to `on_failure`."""
         try:
             write()
         except OSError as error:

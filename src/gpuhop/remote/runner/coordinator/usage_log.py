@@ -1,4 +1,4 @@
-"""Write a start's `usage.jsonl`. A row sums up a hundredth of the start's age, so a week takes under 1,000."""
+"""This module writes a start's `usage.jsonl`."""
 
 import contextlib
 import time
@@ -12,6 +12,8 @@ _ROWS_PER_AGE = 100
 
 
 class UsageLog:
+    """This sums up samples in rows. A row covers a hundredth of the start's age, so a week takes under 1,000."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         self._ages: Dict[str, float] = {}
@@ -44,7 +46,7 @@ class UsageLog:
             "gpus": [_sum_up(samples, at) for at in range(len(samples[0].gpus))],
         }
         if row["gpus"]:
-            with contextlib.suppress(OSError), open(self._path, "ab") as file:  # No job fails for want of it.
+            with contextlib.suppress(OSError), open(self._path, "ab") as file:  # This log must never fail a job.
                 file.write(files.pack(row) if self._is_first else files.dumps(row))
                 self._is_first = False
 
@@ -54,6 +56,7 @@ def _labels(sample: UsageSample) -> List[str]:
 
 
 def _sum_up(samples: List[UsageSample], at: int) -> Json:
+    """Return one GPU's entry of a row, with its means weighted by time."""
     known = [(sample.seconds, *sample.gpus[at][1:]) for sample in samples if sample.gpus[at].percent is not None]
     label = samples[0].gpus[at].label
     if not known:
