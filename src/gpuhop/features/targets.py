@@ -41,9 +41,9 @@ def discover(name: str, typed: dict[str, Any]) -> tuple[dict[str, Any], discover
         return table, None
     by_scheduler = kinds.by_scheduler()
     # A kind with a scheduler takes every setting that one without does.
-    unknown = validate(name, {"kind": next(iter(by_scheduler.values())), **typed})
+    provisional = validate(name, {"kind": next(iter(by_scheduler.values())), **typed})
     scheduler = typed_kind.scheduler if typed_kind else None
-    machine = transport_to(unknown).call(discovery.discover, [scheduler] if scheduler else list(by_scheduler))
+    machine = transport_to(provisional).call(discovery.discover, [scheduler] if scheduler else list(by_scheduler))
     if scheduler and not machine.scheduler:
         command = schedulers.load(scheduler).submit_command
         raise GpuhopError(f"{command} was not found on {machine.host}, even in a login shell")
@@ -88,7 +88,7 @@ def write(name: str, table: dict[str, Any] | None) -> None:
         section: Any = document["targets"]
         trailing = _trailing_comments(section[name])
         del section[name]
-        source = _restore(source, tomlkit.dumps(document), trailing)
+        source = _restore_comments(source, tomlkit.dumps(document), trailing)
     if table is not None:
         document = tomlkit.parse(source)
         document.setdefault("targets", tomlkit.table(is_super_table=True))[name] = table
@@ -106,7 +106,7 @@ def _trailing_comments(table: Any) -> str:
     return "".join(lines[last_key + 1 :]).lstrip("\n")
 
 
-def _restore(before: str, after: str, comments: str) -> str:
+def _restore_comments(before: str, after: str, comments: str) -> str:
     """Put back into `after` the comments that were deleted from `before` along with a table."""
     rest = before.rpartition(comments)[2] if comments else ""
     return after.removesuffix(rest) + comments + rest if after.endswith(rest) else after + comments
@@ -118,10 +118,10 @@ def check(target: Target) -> Iterator[Step]:
     It stops after a failed check that the others depend on.
     """
     backend = backends.connect(target)
-    for proof in ([] if backend.kind.is_mirrored else _of_host(backend)) + backend.health_checks():
-        step = _step(proof.name, proof.run, proof.fix)
+    for health_check in ([] if backend.kind.is_mirrored else _of_host(backend)) + backend.health_checks():
+        step = _step(health_check.name, health_check.run, health_check.fix)
         yield step
-        if proof.is_vital and not step.ok:
+        if health_check.is_vital and not step.ok:
             return
 
 
@@ -148,10 +148,10 @@ def _of_host(backend: Backend) -> list[HealthCheck]:
     return health_checks
 
 
-def _step(name: str, prove: Callable[[], str], fix: str | None) -> Step:
+def _step(name: str, run_check: Callable[[], str], fix: str | None) -> Step:
     """Run one health check, and turn its error into a failed step."""
     try:
-        return Step(name, True, prove())
+        return Step(name, True, run_check())
     except GpuhopError as error:
         return Step(name, False, str(error), fix)
     except OSError as error:

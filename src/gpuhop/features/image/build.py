@@ -62,9 +62,11 @@ def build(engine: Engine, recipe: Recipe, target: Target, is_chosen: bool) -> Bu
     copy.
     """
     backend = backends.connect(target)
-    there = backend.platform()
-    architecture = recipe.architecture or _only_architecture(target, set(map(parse_architecture, there.architectures)))
-    arguments = {"UID": str(there.uid), "GID": str(there.gid), **recipe.arguments}
+    platform_info = backend.platform()
+    architecture = recipe.architecture or _only_architecture(
+        target, set(map(parse_architecture, platform_info.architectures))
+    )
+    arguments = {"UID": str(platform_info.uid), "GID": str(platform_info.gid), **recipe.arguments}
     if not (arguments["UID"].isdecimal() and arguments["GID"].isdecimal()):
         raise GpuhopError("--build-arg: UID and GID are numbers. Leave them out for those that you have on the target")
     call, setup, runtime = backend.transport.call, target.settings.get("setup", []), None

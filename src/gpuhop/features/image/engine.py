@@ -27,25 +27,27 @@ class Engine:
 
         Docker is often installed with its daemon down, or without permission for the user.
         """
-        complaints = []
+        errors = []
         for name in [wanted] if wanted else NAMES:
             try:
                 if not shutil.which(name):
                     raise GpuhopError(f"{name} is not installed here, or not on PATH")
-                cls(name, show)._ask("version")
+                cls(name, show)._run("version")
                 return cls(name, show)
             except GpuhopError as error:
-                complaints.append(str(error))
-        raise GpuhopError("building an image needs Docker or Podman on this machine:\n" + "\n".join(complaints))
+                errors.append(str(error))
+        raise GpuhopError("building an image needs Docker or Podman on this machine:\n" + "\n".join(errors))
 
     def build(self, name: str, file: str, context: str, architecture: str, arguments: Mapping[str, str]) -> str:
         """Build an image, check its architecture, and return its id."""
         options = [f"--platform=linux/{architecture}", f"--tag={name}", f"--file={file}"]
         options += [f"--build-arg={key}={value}" for key, value in arguments.items()]
         options += ["--format=docker"] * (self.name == "podman")  # Older Enroot reads no OCI manifest.
-        foreign = f"If that says `exec format error`, install QEMU's binfmt, or build on an {architecture} machine"
-        self._work(["build", *options, context], f"Its words are above. {foreign}")
-        image_id, built_for = self._ask("image", "inspect", "--format={{.Id}} {{.Architecture}}", name).split()
+        emulation_hint = (
+            f"If that says `exec format error`, install QEMU's binfmt, or build on an {architecture} machine"
+        )
+        self._run_streaming(["build", *options, context], f"Its words are above. {emulation_hint}")
+        image_id, built_for = self._run("image", "inspect", "--format={{.Id}} {{.Architecture}}", name).split()
         if built_for != architecture:
             raise GpuhopError(
                 f"the image is for {built_for}, not {architecture}, so it was not pushed. "
@@ -57,26 +59,26 @@ class Engine:
         """Push an image, and return its digest in the registry."""
         options = ["--digestfile=/dev/stdout"] * (self.name == "podman")
         advice = f"Its words are above. If it was denied, run: {self.name} login {name.partition('/')[0]}"
-        if digests := re.findall(r"sha256:[0-9a-f]{64}", self._work(["push", *options, name], advice)):
+        if digests := re.findall(r"sha256:[0-9a-f]{64}", self._run_streaming(["push", *options, name], advice)):
             return str(digests[-1])
         raise GpuhopError(f"{self.name} pushed {name}, but named no digest")
 
-    def _work(self, arguments: list[str], advice: str) -> str:
+    def _run_streaming(self, arguments: list[str], advice: str) -> str:
         """Run a long command, show its output as it comes, and return the end of it. `advice` is added to an error."""
         # An attestation makes the image an OCI index, which older Enroot and Singularity cannot read.
         env = {"BUILDX_NO_DEFAULT_ATTESTATIONS": "1", **os.environ}
-        last = b""
+        tail = b""
         with subprocess.Popen(
             [self.name, *arguments], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=env
-        ) as run:
-            for last_line in run.stdout or ():
-                self._show(last_line.rstrip(b"\n") + b"\n")
-                last = (last + last_line)[-4096:]
-        if run.returncode:
-            raise GpuhopError(f"{self.name} {arguments[0]} failed with exit code {run.returncode}. {advice}")
-        return last.decode(errors="replace")
+        ) as process:
+            for line in process.stdout or ():
+                self._show(line.rstrip(b"\n") + b"\n")
+                tail = (tail + line)[-4096:]
+        if process.returncode:
+            raise GpuhopError(f"{self.name} {arguments[0]} failed with exit code {process.returncode}. {advice}")
+        return tail.decode(errors="replace")
 
-    def _ask(self, *arguments: str) -> str:
+    def _run(self, *arguments: str) -> str:
         """Run a short command, and return its output."""
         done = run_command([self.name, *arguments], _TIMEOUT_SECONDS)
         if done.code:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from ...model.parsers import show_size
 from ...remote.checks.findings import ERROR, WARNING, Finding
 from . import history, urls
-from .git import Git, ended
+from .git import Git, terminated
 
 _SHARED_CONFIGS = (".gitmodules", ".lfsconfig")
 _SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm")
@@ -47,8 +47,8 @@ def _large(path: str, size: int, max_size: int, where: str, advice: str) -> Find
 
 def _large_in_commits(git: Git, changes: list[history.Change], sizes: dict[str, int], limit: int) -> Iterator[Finding]:
     """Yield a finding for each file over half the limit in the unpushed commits, the smallest first."""
-    brought = [(sizes.get(after.blob, 0), after.path, commit) for commit, _, after in changes if after]
-    for size, path, commit in sorted(each for each in brought if each[0] > limit / 2):
+    added = [(sizes.get(after.blob, 0), after.path, commit) for commit, _, after in changes if after]
+    for size, path, commit in sorted(each for each in added if each[0] > limit / 2):
         typed = _as_typed(git, path)
         advice = f"Run: gpuhop repo drop {shlex.quote('./' * typed.startswith('-') + typed)}"
         yield _large(path, size, limit, f"in the unpushed commit {commit[:10]}", advice)
@@ -66,7 +66,7 @@ def _large_in_tree(git: Git, limit: int) -> Iterator[Finding]:
         elif not has_lfs:
             yield _large(path, on_disk[path], limit, "on disk", "It is meant for Git LFS. Run: git lfs install")
     entries = (entry.partition("\t") for entry in git.fields("ls-files", "--stage", "-z"))
-    staged = {path: facts.split()[1] for facts, _, path in entries if status.get(path, " ")[0] in "AMT"}
+    staged = {path: info.split()[1] for info, _, path in entries if status.get(path, " ")[0] in "AMT"}
     sizes = history.sizes(git, staged.values())
     for path, blob in staged.items():
         if sizes.get(blob, 0) > max(limit / 2, on_disk.get(path, 0) - 1):
@@ -77,14 +77,14 @@ def _large_in_tree(git: Git, limit: int) -> Iterator[Finding]:
 def _size(path: str) -> int:
     """Return the size of a regular file, or 0 for anything else."""
     with contextlib.suppress(OSError):
-        facts = os.lstat(path)
-        return facts.st_size if stat.S_ISREG(facts.st_mode) else 0
+        info = os.lstat(path)
+        return info.st_size if stat.S_ISREG(info.st_mode) else 0
     return 0
 
 
 def _attributes(git: Git, paths: list[str], *names: str) -> dict[str, list[str]]:
     """Return, for each path, the values of those of the named git attributes that a rule specifies."""
-    fields = git.fields("check-attr", "-z", "--stdin", *names, feed=ended(paths))
+    fields = git.fields("check-attr", "-z", "--stdin", *names, stdin=terminated(paths))
     found: dict[str, list[str]] = {path: [] for path in paths}
     for path, value in zip(fields[::3], fields[2::3], strict=True):
         found[path] += [value] * (value != "unspecified")
@@ -98,7 +98,9 @@ def _tokens(git: Git, changes: list[history.Change]) -> Iterator[Finding]:
     entries = git.config() + [entry for path in others for entry in git.config("--file", path)]
     for origin, key, value in entries:
         if urls.secrets(f"{key} {value}") and not key.endswith("proxy"):
-            yield _token(origin, key, value, _mend(_as_typed(git, origin), key, value, origin == ".git/config"))
+            yield _token(
+                origin, key, value, _removal_advice(_as_typed(git, origin), key, value, origin == ".git/config")
+            )
     for commit, _, after in changes:
         if after and after.path in _SHARED_CONFIGS:
             for _, key, value in git.config("--blob", after.blob):
@@ -106,15 +108,15 @@ def _tokens(git: Git, changes: list[history.Change]) -> Iterator[Finding]:
                     yield _token(after.path, key, value, f"Do not push {commit[:10]}, which holds it: amend it")
 
 
-def _token(path: str, key: str, value: str, mend: str) -> Finding:
+def _token(path: str, key: str, value: str, advice: str) -> Finding:
     message = (
-        f"{urls.masked(key)} = {urls.masked(value)} holds a token in plain text. {mend}. "
+        f"{urls.masked(key)} = {urls.masked(value)} holds a token in plain text. {advice}. "
         "Then log in with an SSH key or a credential helper, and replace the token if it was ever shared"
     )
     return Finding(path, ERROR, "token", message)
 
 
-def _mend(file: str, key: str, value: str, is_own_config: bool) -> str:
+def _removal_advice(file: str, key: str, value: str, is_own_config: bool) -> str:
     """Return the advice on how to remove a token from a config file."""
     if urls.secrets(key):
         return f"Take that section out with `{shlex.join(['git', 'config', '--file', file, '--edit'])}`"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...remote.system.errors import GpuhopError
 from . import history, rewrite
-from .git import Git, ended, literal
+from .git import Git, literal, terminated
 from .history import Change, Version
 
 _BACKUPS = "gpuhop-backup"
@@ -34,8 +34,8 @@ def drop(git: Git, typed: Iterable[str]) -> Dropped:
 
     The files stay on disk.
     """
-    wanted = [_from_top(git, path) for path in typed]
-    head = git.settled_head()
+    wanted = [_relative_to_root(git, path) for path in typed]
+    head = git.movable_head()
     tips = history.published_tips(git) + history.ask_remotes(git)
     commits = history.unpushed(git, head, tips)
     # These are the published parents of the unpushed commits.
@@ -48,7 +48,7 @@ def drop(git: Git, typed: Iterable[str]) -> Dropped:
     unwanted = _every_version(changes, sizes, wanted)
     for base in bases:
         for version in history.files(git, base) & unwanted:
-            raise _published(version.path, base, ", its former name,")
+            raise _published_error(version.path, base, ", its former name,")
     tracked = sorted(each.path for each in history.files(git, head) & unwanted)
     status = git.status()
     for path in tracked:
@@ -58,8 +58,8 @@ def drop(git: Git, typed: Iterable[str]) -> Dropped:
                 "Commit it or unstage it first"
             )
 
-    made = rewrite.without(git, commits, unwanted)
-    after = made.commits[head]
+    result = rewrite.without(git, commits, unwanted)
+    after = result.commits[head]
     remaining = {change.after for change in history.changes(git, history.unpushed(git, after, tips)) if change.after}
     if (
         remaining & unwanted
@@ -77,15 +77,15 @@ def drop(git: Git, typed: Iterable[str]) -> Dropped:
         before=head,
         after=after,
         backup=backup,
-        rewritten=len(made.commits) - len(made.emptied),
-        emptied=len(made.emptied),
-        lost_signatures=made.were_signed,
+        rewritten=len(result.commits) - len(result.emptied),
+        emptied=len(result.emptied),
+        lost_signatures=result.were_signed,
         copies=sorted({each.path for each in remaining if each.blob in blobs}),
-        still_in=_holders(git, {change.commit for change in changes if change.after in unwanted}),
+        still_in=_refs_containing(git, {change.commit for change in changes if change.after in unwanted}),
     )
 
 
-def _from_top(git: Git, typed: str) -> str:
+def _relative_to_root(git: Git, typed: str) -> str:
     """Convert a path that the user typed to one that is relative to the repository's root.
 
     git treats a symbolic link as a file, so only the folders above it are resolved.
@@ -101,10 +101,10 @@ def _refuse_published(git: Git, bases: list[str], wanted: list[str]) -> None:
     """Raise if the history of the published commits `bases` contains one of the paths."""
     for path in wanted if bases else []:
         if commit := git.line("rev-list", "-1", "--full-history", *bases, "--", *literal([path])):
-            raise _published(path, commit)
+            raise _published_error(path, commit)
 
 
-def _published(path: str, commit: str, aside: str = "") -> GpuhopError:
+def _published_error(path: str, commit: str, aside: str = "") -> GpuhopError:
     """Return the error for a path that is in a published commit."""
     return GpuhopError(
         f"{path}{aside} is in the published commit {commit[:10]}, and published history is never rewritten. "
@@ -124,19 +124,19 @@ def _every_version(changes: list[Change], sizes: dict[str, int], wanted: list[st
         if after:
             size = sizes.get(after.blob, 0)
             # To git, any empty file is a rename of any other.
-            kin = [before] if before and (size or before.path == after.path) else []
-            kin += [first_of_large.setdefault(after.blob, after)] if size > history.MAX_SIZE / 2 else []
-            linked[after].update(kin)
-            for each in kin:
+            related = [before] if before and (size or before.path == after.path) else []
+            related += [first_of_large.setdefault(after.blob, after)] if size > history.MAX_SIZE / 2 else []
+            linked[after].update(related)
+            for each in related:
                 linked[each].add(after)
     found: set[Version] = set()
     for path in wanted:
-        front = {each for each in linked if f"{each.path}/".startswith(f"{path}/")}
-        if not front:
+        frontier = {each for each in linked if f"{each.path}/".startswith(f"{path}/")}
+        if not frontier:
             raise GpuhopError(f"no commit of this branch holds {path}. `gpuhop repo check` lists the large files")
-        while front:
-            found |= front
-            front = {other for each in front for other in linked[each]} - found
+        while frontier:
+            found |= frontier
+            frontier = {other for each in frontier for other in linked[each]} - found
     return found
 
 
@@ -145,14 +145,14 @@ def _move(git: Git, head: str, after: str, backup: str, tracked: list[str]) -> N
     git("update-ref", f"refs/heads/{backup}", head)
     git("update-ref", "-m", "gpuhop repo drop", "HEAD", after, head)
     try:  # Left in the index, the files would be in the next commit again.
-        git("update-index", "--force-remove", "-z", "--stdin", feed=ended(tracked))
+        git("update-index", "--force-remove", "-z", "--stdin", stdin=terminated(tracked))
     except BaseException:
         git("update-ref", "-m", "gpuhop repo drop: undone", "HEAD", head, after)
         git("update-ref", "-d", f"refs/heads/{backup}")
         raise
 
 
-def _holders(git: Git, commits: set[str]) -> list[str]:
+def _refs_containing(git: Git, commits: set[str]) -> list[str]:
     """Return the branches and tags, other than backups, that contain any of these commits."""
     filters = [f"--contains={commit}" for commit in commits]
     names = git("for-each-ref", "--format=%(refname:lstrip=2)", *filters, "refs/heads", "refs/tags").split()

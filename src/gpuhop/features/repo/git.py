@@ -11,7 +11,7 @@ from ...remote.system.errors import GpuhopError
 from . import urls
 
 # Each of these files marks an unfinished operation. The value is its name, and the command that aborts it.
-_UNDER_WAY = {
+_IN_PROGRESS = {
     "rebase-apply/applying": ("`git am`", "git am --abort"),
     "rebase-merge": ("a rebase", "git rebase --abort"),
     "rebase-apply": ("a rebase", "git rebase --abort"),
@@ -47,21 +47,21 @@ class Git:
         except GpuhopError as error:
             raise GpuhopError(f"run this inside a git checkout. {error}") from None
 
-    def __call__(self, *arguments: str, feed: str = "", timeout: float | None = None) -> str:
+    def __call__(self, *arguments: str, stdin: str = "", timeout: float | None = None) -> str:
         """Run a git command with this standard input, and return its output. Raise GpuhopError if it fails."""
-        done = self._run(arguments, feed, timeout)
+        done = self._run(arguments, stdin, timeout)
         if done.returncode:
-            said = os.fsdecode(done.stderr or done.stdout).strip()[-20_000:] or f"exit code {done.returncode}"
-            raise GpuhopError(f"git {arguments[0]} says: {self.masked(said)}")
+            output = os.fsdecode(done.stderr or done.stdout).strip()[-20_000:] or f"exit code {done.returncode}"
+            raise GpuhopError(f"git {arguments[0]} says: {self.masked(output)}")
         return os.fsdecode(done.stdout)
 
-    def line(self, *arguments: str, feed: str = "") -> str:
+    def line(self, *arguments: str, stdin: str = "") -> str:
         """Run a command, and return its output without the final newline."""
-        return self(*arguments, feed=feed).removesuffix("\n")
+        return self(*arguments, stdin=stdin).removesuffix("\n")
 
-    def fields(self, *arguments: str, feed: str = "") -> list[str]:
+    def fields(self, *arguments: str, stdin: str = "") -> list[str]:
         """Run a command that is given -z, and return the NUL-terminated fields of its output."""
-        return self(*arguments, feed=feed).split("\0")[:-1]
+        return self(*arguments, stdin=stdin).split("\0")[:-1]
 
     def maybe(self, *arguments: str) -> str | None:
         """Run a command, and return its output, or None if it fails, which is how git answers "no" to a query."""
@@ -78,7 +78,7 @@ class Git:
         with tempfile.TemporaryDirectory(prefix="gpuhop-", dir=self.line("rev-parse", "--absolute-git-dir")) as folder:
             yield folder
 
-    def own_file(self, name: str) -> str:
+    def git_path(self, name: str) -> str:
         """Return the path of a file in the git directory."""
         return os.path.join(self.root, self.line("rev-parse", "--git-path", name))
 
@@ -107,11 +107,11 @@ class Git:
         options = ["--porcelain", "-z", "--no-renames", "--ignore-submodules", "-uall" if untracked else "-uno"]
         return {entry[3:]: entry[:2] for entry in self.fields("status", *options)}
 
-    def settled_head(self) -> str:
+    def movable_head(self) -> str:
         """Return HEAD's commit, or raise if an unfinished operation or a conflict makes it unsafe to move."""
-        for marker, (operation, way_out) in _UNDER_WAY.items():
-            if os.path.exists(self.own_file(marker)):
-                raise GpuhopError(f"{operation} is in progress. Finish it, or run `{way_out}`")
+        for marker, (operation, abort_command) in _IN_PROGRESS.items():
+            if os.path.exists(self.git_path(marker)):
+                raise GpuhopError(f"{operation} is in progress. Finish it, or run `{abort_command}`")
         if self("ls-files", "--unmerged"):
             raise GpuhopError("some files have unresolved conflicts, which `git status` lists. Resolve them first")
         if head := self.head():
@@ -119,16 +119,16 @@ class Git:
         raise GpuhopError("this branch has no commits yet")
 
     def _run(
-        self, arguments: Iterable[str], feed: str = "", timeout: float | None = None
+        self, arguments: Iterable[str], stdin: str = "", timeout: float | None = None
     ) -> subprocess.CompletedProcess[bytes]:
         argv = ["git", "--no-optional-locks", "--no-replace-objects", "-c", "log.showSignature=false"]
-        argv += [word for setting in self._settings for word in ("-c", setting)] + list(arguments)
+        argv += [argument for setting in self._settings for argument in ("-c", setting)] + list(arguments)
         try:
             return subprocess.run(
                 argv,
                 cwd=self.root,
                 env={**os.environ, **self._env},
-                input=os.fsencode(feed),
+                input=os.fsencode(stdin),
                 capture_output=True,
                 timeout=timeout,
                 start_new_session=timeout is not None,  # A command with a timeout gets no terminal to prompt on.
@@ -137,7 +137,7 @@ class Git:
             raise GpuhopError(f"git got no answer in {timeout:g} s") from None
 
 
-def ended(items: Iterable[str], end: str = "\0") -> str:
+def terminated(items: Iterable[str], end: str = "\0") -> str:
     """Join items for git's standard input, with a terminator after each."""
     return "".join(item + end for item in items)
 

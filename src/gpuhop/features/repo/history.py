@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...model.log import log
 from ...remote.system.errors import GpuhopError
-from .git import Git, ended
+from .git import Git, terminated
 
 FETCHED = "refs/gpuhop/upstream"  # Where `sync` stores what it fetched from a URL that is no named remote.
 MAX_SIZE = 100 << 20  # GitHub refuses a larger file, and warns above half of it.
@@ -31,7 +31,7 @@ class Change(NamedTuple):
 def published_tips(git: Git) -> list[str]:
     """Return the tips of published history, as of the last fetch or push."""
     tips = git("for-each-ref", "--format=%(objectname)", "refs/remotes", FETCHED).split()
-    if os.path.exists(shallow := git.own_file("shallow")):  # A shallow clone's oldest commits came from a remote.
+    if os.path.exists(shallow := git.git_path("shallow")):  # A shallow clone's oldest commits came from a remote.
         with open(shallow) as file:
             tips += file.read().split()
     return tips
@@ -54,19 +54,19 @@ def ask_remotes(git: Git) -> list[str]:
 
 def unpushed(git: Git, head: str, tips: Iterable[str]) -> dict[str, list[str]]:
     """Map each commit that `head` has and the tips lack to its parents, oldest commit first."""
-    lines = git("rev-list", "--topo-order", "--reverse", "--parents", "--stdin", feed=_range(head, tips)).splitlines()
+    lines = git("rev-list", "--topo-order", "--reverse", "--parents", "--stdin", stdin=_range(head, tips)).splitlines()
     return {commit: parents for commit, *parents in map(str.split, lines)}
 
 
 def objects_to_push(git: Git, head: str, tips: Iterable[str]) -> list[str]:
     """Return the ids of the objects that `head` has and the tips lack."""
-    return git("rev-list", "--objects", "--no-object-names", "--stdin", feed=_range(head, tips)).split()
+    return git("rev-list", "--objects", "--no-object-names", "--stdin", stdin=_range(head, tips)).split()
 
 
 def changes(git: Git, commits: Iterable[str], renames: bool = False) -> list[Change]:
     """Return the changes that these commits make. A merge is compared with each of its parents."""
     options = ["--stdin", "-r", "-m", "--root", "-z", "--no-abbrev", "-M" if renames else "--no-renames"]
-    fields = iter(git.fields("diff-tree", *options, feed=ended(commits, "\n")))
+    fields = iter(git.fields("diff-tree", *options, stdin=terminated(commits, "\n")))
     found, commit = [], ""
     for field in fields:
         if not field.startswith(":"):
@@ -82,16 +82,16 @@ def changes(git: Git, commits: Iterable[str], renames: bool = False) -> list[Cha
 def files(git: Git, commit: str) -> set[Version]:
     """Return every file of a commit."""
     entries = (entry.partition("\t") for entry in git.fields("ls-tree", "-r", "-z", commit))
-    return {Version(path, facts.split()[2]) for facts, _, path in entries}
+    return {Version(path, info.split()[2]) for info, _, path in entries}
 
 
 def sizes(git: Git, objects: Iterable[str]) -> dict[str, int]:
     """Return the size of each of these objects that exists locally."""
     offline = git.scratch(GIT_NO_LAZY_FETCH="1")
-    lines = offline("cat-file", "--batch-check=%(objectname) %(objectsize)", feed=ended(set(objects), "\n"))
+    lines = offline("cat-file", "--batch-check=%(objectname) %(objectsize)", stdin=terminated(set(objects), "\n"))
     return {name: int(size) for name, size in map(str.split, lines.splitlines()) if size.isdigit()}
 
 
 def _range(head: str, tips: Iterable[str]) -> str:
     """Return the input with which `rev-list --stdin` selects what `head` has and the tips lack."""
-    return ended([head, *(f"^{tip}" for tip in tips)], "\n")
+    return terminated([head, *(f"^{tip}" for tip in tips)], "\n")

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from . import history
-from .git import Git, ended
+from .git import Git, terminated
 from .history import Version
 
 _STALE_HEADER = re.compile(r"(tree|parent|gpgsig(-sha256)?|mergetag) ")
@@ -23,20 +23,20 @@ def without(git: Git, commits: dict[str, list[str]], unwanted: set[Version]) -> 
 
     Authors, dates, messages and merges are kept, and so is the hash of a commit from before the files were added.
     """
-    became: dict[str, str] = {}
+    new_ids: dict[str, str] = {}
     emptied, were_signed = [], 0
     with git.scratch_folder() as folder:
         index = git.scratch(None, "core.sparseCheckout=false", GIT_INDEX_FILE=f"{folder}/index")
         for commit, old_parents in commits.items():
-            held = history.files(git, commit) & unwanted
-            if not held and not became.keys() & old_parents:
+            to_remove = history.files(git, commit) & unwanted
+            if not to_remove and not new_ids.keys() & old_parents:
                 continue
             index("read-tree", commit)
-            index("update-index", "--force-remove", "-z", "--stdin", feed=ended(each.path for each in held))
+            index("update-index", "--force-remove", "-z", "--stdin", stdin=terminated(each.path for each in to_remove))
             tree = index.line("write-tree")
-            parents = list(dict.fromkeys(became.get(parent, parent) for parent in old_parents))
+            parents = list(dict.fromkeys(new_ids.get(parent, parent) for parent in old_parents))
             if len(parents) == 1 and tree == _tree(git, parents[0]) and not _was_empty(git, commit, old_parents):
-                became[commit] = parents[0]
+                new_ids[commit] = parents[0]
                 emptied.append(commit)
                 continue
             head, gap, message = git("cat-file", "commit", commit).partition("\n\n")
@@ -44,8 +44,8 @@ def without(git: Git, commits: dict[str, list[str]], unwanted: set[Version]) -> 
             were_signed += any(header.startswith("gpgsig") for header in headers)
             headers = [header for header in headers if not _STALE_HEADER.match(header)]
             text = "\n".join([f"tree {tree}", *(f"parent {parent}" for parent in parents), *headers]) + gap + message
-            became[commit] = git.line("hash-object", "-t", "commit", "-w", "--stdin", feed=text)
-    return Rewritten(became, emptied, were_signed)
+            new_ids[commit] = git.line("hash-object", "-t", "commit", "-w", "--stdin", stdin=text)
+    return Rewritten(new_ids, emptied, were_signed)
 
 
 def _was_empty(git: Git, commit: str, parents: list[str]) -> bool:

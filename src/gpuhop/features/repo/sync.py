@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from ...remote.system.errors import GpuhopError
 from . import history, upstream
-from .git import Git, ended, literal
+from .git import Git, literal, terminated
 
-_NOBODY = {f"GIT_{role}_{field}": "gpuhop" for role in ("AUTHOR", "COMMITTER") for field in ("NAME", "EMAIL")}
+_SCRATCH_IDENTITY = {f"GIT_{role}_{field}": "gpuhop" for role in ("AUTHOR", "COMMITTER") for field in ("NAME", "EMAIL")}
 
 
 class Synced(NamedTuple):
@@ -50,7 +50,7 @@ def sync(git: Git, typed: str, rebase: bool) -> Synced:
 
     `typed` names the upstream, as for `upstream.fetch`. A conflict is reported in the result, and changes nothing.
     """
-    head, branch = git.settled_head(), git.branch()
+    head, branch = git.movable_head(), git.branch()
     if branch is None:
         raise GpuhopError("HEAD is detached, so there is no branch to update. Run: git switch BRANCH")
     source = upstream.fetch(git, typed)
@@ -73,7 +73,7 @@ def sync(git: Git, typed: str, rebase: bool) -> Synced:
                     scratch("merge", "--ff", "--no-edit", "-m", f"Merge {source.name} into {branch}", source.commit)
             after = scratch.line("rev-parse", "HEAD")
             disk = git.scratch(GIT_INDEX_FILE=f"{folder}/index")
-            shutil.copy2(git.own_file("index"), f"{folder}/index")  # git needs its mtime to detect recent edits.
+            shutil.copy2(git.git_path("index"), f"{folder}/index")  # git needs its mtime to detect recent edits.
             old = _record_work(git, disk, list(_differences(git, head, after)))
             _move(git, disk, head, after, old, _replay_work(scratch, head, old))
     except _Conflict as conflict:
@@ -135,18 +135,18 @@ def _record_work(git: Git, disk: Git, changing: list[str]) -> _Trees:
         for path in changing
         if path in edited or (path not in tracked and _is_file(git, path) and not _files_above(git, path))
     ]
-    disk("update-index", "--add", "--remove", "--replace", "-z", "--stdin", feed=ended(paths))
+    disk("update-index", "--add", "--remove", "--replace", "-z", "--stdin", stdin=terminated(paths))
     disk.maybe("update-index", "-q", "--refresh")
     return _Trees(index, disk.line("write-tree"))
 
 
 def _replay_work(scratch: Git, head: str, old: _Trees) -> _Trees:
     """Apply the uncommitted work to the updated scratch checkout, and return the resulting trees."""
-    nobody, parent, trees = scratch.scratch(None, **_NOBODY), head, []
+    committer, parent, trees = scratch.scratch(None, **_SCRATCH_IDENTITY), head, []
     for tree in old:
-        parent = nobody.line("commit-tree", "--no-gpg-sign", "-p", parent, "-m", "Uncommitted work", tree)
+        parent = committer.line("commit-tree", "--no-gpg-sign", "-p", parent, "-m", "Uncommitted work", tree)
         with _conflicts(scratch, "uncommitted work"):
-            nobody("cherry-pick", "--no-commit", parent)
+            committer("cherry-pick", "--no-commit", parent)
         trees.append(scratch.line("write-tree"))
     return _Trees(*trees)
 
@@ -195,5 +195,5 @@ def _restore(disk: Git, tree: str, changing: dict[str, str]) -> None:
         with contextlib.suppress(OSError):
             os.removedirs(os.path.dirname(f"{disk.root}/{path}"))
     disk("read-tree", tree)
-    former = ended(path for path, letter in changing.items() if letter != "A")
-    disk("checkout-index", "--force", "-z", "--stdin", feed=former)
+    former = terminated(path for path, letter in changing.items() if letter != "A")
+    disk("checkout-index", "--force", "-z", "--stdin", stdin=former)

@@ -9,7 +9,7 @@ from .html import Html, join, tag
 
 _WIDTH, _HEIGHT = 1000, 100  # The coordinates of every drawing, which is stretched to fit.
 _NARROWEST_SPAN = 2.0
-_MOST_TICKS = 6
+_MAX_TICKS = 6
 _ROUND_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
 
 Format = Callable[[float], str]
@@ -167,7 +167,7 @@ def _range(low: float, high: float) -> tuple[float, float]:
 
 def _ticks(low: float, high: float, step: float = 0) -> list[float]:
     """Return the multiples of `step` between the limits. By default, a round step is chosen."""
-    least = (high - low) / _MOST_TICKS
+    least = (high - low) / _MAX_TICKS
     power = 10.0 ** math.floor(math.log10(least))
     step = step or next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= least)
     return [n * step for n in range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)]
@@ -175,9 +175,9 @@ def _ticks(low: float, high: float, step: float = 0) -> list[float]:
 
 def _time_ticks(length: float) -> list[float]:
     """Return ticks at round durations, from 0 to `length` seconds."""
-    if length < _MOST_TICKS:
+    if length < _MAX_TICKS:
         return _ticks(0, length)
-    least = length / _MOST_TICKS
+    least = length / _MAX_TICKS
     return _ticks(0, length, next((s for s in _ROUND_SECONDS if s >= least), math.ceil(least / 86400) * 86400))
 
 

@@ -19,7 +19,7 @@ from .sweep import Row, Sweep
 
 _TASKS_PER_CALL = 500
 _BYTES_IN_ALL = 64 << 20
-_FEWEST_BYTES, _MOST_BYTES = 16 << 10, 8 << 20  # The bounds on how much of one log is read.
+_MIN_BYTES, _MAX_BYTES = 16 << 10, 8 << 20  # The bounds on how much of one log is read.
 _BYTES_OF_A_CURVE = 1 << 20
 _FAULTS_SHOWN = 3
 _ROUNDING_SECONDS = 0.002  # Without it, a task could seem to overlap the next.
@@ -36,34 +36,36 @@ def rows(handle: JobHandle, status: Status, whole_logs: bool, warn: Callable[[st
         elif state.state == "succeeded" and not status.tasks.succeeded:  # The scheduler has overruled it.
             state = state._replace(state="failed")
         found.append(Row(state, task.parameters, task.line or shlex.join(task.argv), {}))
-    waiting = [row for row in found if row.status.attempts or row.status.state == "succeeded"]
-    if waiting and handle.store.is_mirror:
-        _bring_files(handle, status, warn)
-    most = None if whole_logs else min(max(_BYTES_IN_ALL // (len(waiting) or 1), _FEWEST_BYTES), _MOST_BYTES)
+    started = [row for row in found if row.status.attempts or row.status.state == "succeeded"]
+    if started and handle.store.is_mirror:
+        _fetch_metrics_files(handle, status, warn)
+    max_bytes = None if whole_logs else min(max(_BYTES_IN_ALL // (len(started) or 1), _MIN_BYTES), _MAX_BYTES)
     answers: list[metrics.LastValues] = []
-    while batch := waiting[len(answers) : len(answers) + _TASKS_PER_CALL]:
+    while batch := started[len(answers) : len(answers) + _TASKS_PER_CALL]:
         attempts = [(row.status.task, row.status.attempts - 1) for row in batch]
-        answers += handle.store.call(metrics.last_values, attempts, most)
-    for row, answer in zip(waiting, answers, strict=True):
+        answers += handle.store.call(metrics.last_values, attempts, max_bytes)
+    for row, answer in zip(started, answers, strict=True):
         row.metrics.update(answer.metrics)
     faults = [answer.fault for answer in answers if answer.fault]
     for fault in faults[:_FAULTS_SHOWN]:
         warn(fault)
     if len(faults) > _FAULTS_SHOWN:
         warn(f"and {formatting.count(len(faults) - _FAULTS_SHOWN, 'more file')} could not be read")
-    if most and (partial := sum(answer.is_partial for answer in answers)):
+    if max_bytes and (partial := sum(answer.is_partial for answer in answers)):
         warn(
-            f"of {formatting.count(partial, 'log')} over {show_size(most)}, only the end and samples of the rest were "
-            "read, so a metric that is seldom printed may be missing or old. --whole-logs reads all"
+            f"of {formatting.count(partial, 'log')} over {show_size(max_bytes)}, only the end and samples of the rest "
+            "were read, so a metric that is seldom printed may be missing or old. --whole-logs reads all"
         )
     return found
 
 
-def for_page(handle: JobHandle, status: Status, sweep: Sweep, whole_logs: bool, warnings: list[str]) -> job_page.Facts:
+def for_page(
+    handle: JobHandle, status: Status, sweep: Sweep, whole_logs: bool, warnings: list[str]
+) -> job_page.PageData:
     """Collect what the HTML page needs beyond the table: metric histories, GPU use, attempts and failures."""
-    names, most = job_page.drawn_metrics(sweep, metrics.COUNTERS), None if whole_logs else _BYTES_OF_A_CURVE
+    names, max_bytes = job_page.drawn_metrics(sweep, metrics.COUNTERS), None if whole_logs else _BYTES_OF_A_CURVE
     histories = {
-        task: handle.store.call(metrics.histories, task, attempts - 1, names, most)
+        task: handle.store.call(metrics.histories, task, attempts - 1, names, max_bytes)
         for task, _, attempts, *_ in (row.status for row in job_page.drawn_rows(sweep))
     }
     readings = samples.readings(handle, status)
@@ -74,10 +76,10 @@ def for_page(handle: JobHandle, status: Status, sweep: Sweep, whole_logs: bool, 
         found = job.as_json(handle, status)
         causes = found.get("groups", [found])
     use = samples.assess(handle, status, readings)
-    return job_page.Facts(status, sweep, use, readings, attempts, histories, causes, warnings)
+    return job_page.PageData(status, sweep, use, readings, attempts, histories, causes, warnings)
 
 
-def _bring_files(handle: JobHandle, status: Status, warn: Callable[[str], None]) -> None:
+def _fetch_metrics_files(handle: JobHandle, status: Status, warn: Callable[[str], None]) -> None:
     """Download the tasks' metrics files to the mirror, which gets a pod's logs as they grow but outputs on request."""
     try:
         handle.store.gather(None if status.has_ended else [f"{paths.OUT}/*/{metrics.FILE}"])

@@ -114,8 +114,8 @@ def write(path: str, content: Html) -> None:
     try:
         if path == "-":
             raise GpuhopError("--html takes the name of a file. For standard output, give /dev/stdout")
-        is_named_so = path.lower().endswith((".html", ".htm"))
-        if os.path.isfile(path) and os.path.getsize(path) and not is_named_so:
+        has_html_suffix = path.lower().endswith((".html", ".htm"))
+        if os.path.isfile(path) and os.path.getsize(path) and not has_html_suffix:
             raise GpuhopError(f"--html would replace {path}, which is no page. Name another file, such as page.html")
         if os.path.exists(path) and not os.path.isfile(path):  # A pipe or a device must not be replaced.
             with open(path, "wb") as file:

@@ -13,16 +13,16 @@ from ...remote.system.files import Json
 from . import charts, html
 from .html import Cell, Html
 from .sweep import Best, Column, Row, Sweep, number
-from .usage import FEWEST_SAMPLES, Reading, Usage
+from .usage import MIN_SAMPLES, Reading, Usage
 
 MOST_METRICS = 30
 
-_MOST_CHARTS = 9
-_MOST_CURVES = 30
+_MAX_CHARTS = 9
+_MAX_CURVES = 30
 _COLOURED_CURVES = 5
-_MOST_LANES = 128
-_MOST_GPU_CURVES = 32
-_MOST_VALUES = 16
+_MAX_LANES = 128
+_MAX_GPU_CURVES = 32
+_MAX_VALUES = 16
 _LONGEST_LABEL = 160
 _TONES = {"succeeded": "good", "running": "c0", "pending": "quiet", "interrupted": "warn"}
 
@@ -38,7 +38,7 @@ class Attempt(NamedTuple):
     outcome: str
 
 
-class Facts(NamedTuple):
+class PageData(NamedTuple):
     """This is all the data that a job's page shows."""
 
     status: Status
@@ -53,33 +53,33 @@ class Facts(NamedTuple):
 
 def drawn_metrics(sweep: Sweep, counters: Sequence[str]) -> list[str]:
     """Return the metrics that get a chart: the most interesting ones that are not step counters."""
-    return [name for name in sweep.by_interest() if name.lower() not in counters][:_MOST_CHARTS]
+    return [name for name in sweep.by_interest() if name.lower() not in counters][:_MAX_CHARTS]
 
 
 def drawn_rows(sweep: Sweep) -> list[Row]:
     """Return the tasks that get a curve: the best ones, and an even sample of the rest."""
     rows = [row for row in _in_order(sweep) if row.metrics]
     rest = rows[_COLOURED_CURVES:]
-    return rows[:_COLOURED_CURVES] + rest[:: math.ceil(len(rest) / (_MOST_CURVES - _COLOURED_CURVES)) or 1]
+    return rows[:_COLOURED_CURVES] + rest[:: math.ceil(len(rest) / (_MAX_CURVES - _COLOURED_CURVES)) or 1]
 
 
-def render(facts: Facts) -> Html:
-    record, sweep = facts.status.record, facts.sweep
+def render(page: PageData) -> Html:
+    record, sweep = page.status.record, page.sweep
     submitted = time.strftime("%Y-%m-%d %H:%M", time.localtime(record.created))
-    clock, length = _clock(facts)
+    clock, length = _clock(page)
     return html.page(
         f"{record.name} ({record.id})",
         html.paragraph(f"A {record.kind} on {record.target.name}, submitted {submitted}", "quiet"),
-        html.figures(_figures(facts)),
+        html.figures(_figures(page)),
         html.paragraph(describe_best(sweep.best) if sweep.best else "", "lead"),
-        *(html.paragraph(f"{text}.") for text in (facts.usage.advice if facts.usage else [])),
-        *(html.paragraph(text, "warn") for text in facts.warnings),
-        html.section("Metrics", *_curves(facts)),
+        *(html.paragraph(f"{text}.") for text in (page.usage.advice if page.usage else [])),
+        *(html.paragraph(text, "warn") for text in page.warnings),
+        html.section("Metrics", *_curves(page)),
         html.section("Tasks", _tasks(sweep)),
         html.section(f"{sweep.best.metric} by parameter", _parameters(sweep.best)) if sweep.best else "",
-        html.section("Timeline", *_timeline(facts, clock, length)),
-        html.section("GPU use", *_use(facts, clock)),
-        html.section("Failures", *_failures(facts)),
+        html.section("Timeline", *_timeline(page, clock, length)),
+        html.section("GPU use", *_gpu_use(page, clock)),
+        html.section("Failures", *_failures(page)),
     )
 
 
@@ -101,9 +101,9 @@ def _in_order(sweep: Sweep) -> list[Row]:
     return sweep.best.rows + [row for row in sweep.rows if row.status.task not in ranked]
 
 
-def _figures(facts: Facts) -> list[tuple[str, str]]:
+def _figures(page: PageData) -> list[tuple[str, str]]:
     """Return the label and the value of each headline figure."""
-    status, usage = facts.status, facts.usage
+    status, usage = page.status, page.usage
     pairs = [("State", status.state), ("Succeeded", f"{status.tasks.succeeded:,} of {status.tasks.total:,}")]
     others = {"Failed": status.tasks.failed, "Running": status.tasks.running, "Pending": status.tasks.pending}
     pairs += [(label, f"{number:,}") for label, number in others.items() if number]
@@ -136,20 +136,20 @@ def _parameters(best: Best) -> Html:
         groups: dict[str, list[float]] = {}
         for row in best.rows:
             groups.setdefault(row.parameters[name], []).append(row.metrics[best.metric])
-        if 1 < len(groups) <= _MOST_VALUES and len(groups) < len(best.rows):
+        if 1 < len(groups) <= _MAX_VALUES and len(groups) < len(best.rows):
             for at, (value, found) in enumerate(groups.items()):
                 label = Cell(value, number(value), "" if at else "good")
                 rows.append([name, label, len(found), found[0], statistics.median(found), found[-1]])
     return html.table(["parameter", "value", "tasks", "best", "median", "worst"], rows)
 
 
-def _curves(facts: Facts) -> list[Html]:
+def _curves(page: PageData) -> list[Html]:
     """Return a chart for each metric that was reported more than once, and their legend."""
-    rows = [row for row in drawn_rows(facts.sweep) if row.status.task in facts.histories]
+    rows = [row for row in drawn_rows(page.sweep) if row.status.task in page.histories]
     tones = [f"c{at}" if at < _COLOURED_CURVES else "quiet" for at in range(len(rows))]
     drawn = []
-    for name in next(iter(facts.histories.values()), {}):
-        histories = [facts.histories[row.status.task][name] for row in rows]
+    for name in next(iter(page.histories.values()), {}):
+        histories = [page.histories[row.status.task][name] for row in rows]
         if any(len(points) > 1 for points in histories):
             counter = _shared_counter(histories)
             lines = [
@@ -171,8 +171,8 @@ def _shared_counter(histories: list[list[Any]]) -> str | None:
     if len(names) != 1 or None in names:
         return None
     runs = [[step[1] for _, _, step in points] for points in histories]
-    is_sound = all(abs(step) < 1e18 for run in runs for step in run) and all(run == sorted(run) for run in runs)
-    return names.pop() if is_sound and any(len(set(run)) > 1 for run in runs) else None
+    is_valid = all(abs(step) < 1e18 for run in runs for step in run) and all(run == sorted(run) for run in runs)
+    return names.pop() if is_valid and any(len(set(run)) > 1 for run in runs) else None
 
 
 def _short(value: float) -> str:
@@ -183,15 +183,15 @@ def _short(value: float) -> str:
     return f"{value:.5g}"
 
 
-def _clock(facts: Facts) -> tuple[Callable[[str, float], float], float]:
+def _clock(page: PageData) -> tuple[Callable[[str, float], float], float]:
     """Return a function that maps a start and a timestamp to seconds of running, and the total of those seconds.
 
     The waits between a start and its resume are left out.
     """
     spans: dict[str, tuple[float, float]] = {}
     for start, began, ended in itertools.chain(
-        ((each.start, each.began, each.ended) for each in facts.attempts),
-        ((each.start, each.time - each.seconds, each.time) for each in facts.readings),
+        ((each.start, each.began, each.ended) for each in page.attempts),
+        ((each.start, each.time - each.seconds, each.time) for each in page.readings),
     ):
         first, last = spans.get(start, (began, ended))
         spans[start] = min(first, began), max(last, ended)
@@ -202,34 +202,34 @@ def _clock(facts: Facts) -> tuple[Callable[[str, float], float], float]:
     return lambda start, moment: moment - offsets[start], reached - skipped
 
 
-def _timeline(facts: Facts, clock: Callable[[str, float], float], length: float) -> list[Html]:
+def _timeline(page: PageData, clock: Callable[[str, float], float], length: float) -> list[Html]:
     """Return a timeline of the attempts, with a lane for each place in which tasks ran."""
-    labels = {row.status.task: _label(row) for row in facts.sweep.rows}
+    labels = {row.status.task: _label(row) for row in page.sweep.rows}
     lanes: dict[str, list[charts.Span]] = {}
     tones: dict[str, str] = {}
-    for task, start, place, began, ended, outcome in facts.attempts:
+    for task, start, place, began, ended, outcome in page.attempts:
         label = f"{labels.get(task, task)}: {outcome}, {formatting.duration(ended - began)}"
         tone = tones.setdefault(outcome, _TONES.get(outcome, "bad"))
         lanes.setdefault(place, []).append(charts.Span(clock(start, began), clock(start, ended), label, tone))
     if not lanes:
         return []
     names = sorted(lanes, key=lambda name: (len(name), name))
-    left_out = len(names) - _MOST_LANES
+    left_out = len(names) - _MAX_LANES
     return [
-        charts.timeline({name: lanes[name] for name in names[:_MOST_LANES]}, length, formatting.duration),
+        charts.timeline({name: lanes[name] for name in names[:_MAX_LANES]}, length, formatting.duration),
         charts.legend(tones),
         html.paragraph(f"{formatting.count(left_out, 'more lane')} not shown." if left_out > 0 else "", "quiet"),
     ]
 
 
-def _use(facts: Facts, clock: Callable[[str, float], float]) -> list[Html]:
+def _gpu_use(page: PageData, clock: Callable[[str, float], float]) -> list[Html]:
     """Return charts and a table of GPU utilisation and memory, if there are enough samples."""
     by_gpu: dict[str, list[Reading]] = {}
-    for each in facts.readings:
+    for each in page.readings:
         by_gpu.setdefault(each.gpu, []).append(each)
-    if all(sum(each.samples for each in own) < FEWEST_SAMPLES for own in by_gpu.values()):
+    if all(sum(each.samples for each in own) < MIN_SAMPLES for own in by_gpu.values()):
         return []
-    tones = {name: f"c{at % 8}" for at, name in enumerate(itertools.islice(by_gpu, _MOST_GPU_CURVES))}
+    tones = {name: f"c{at % 8}" for at, name in enumerate(itertools.islice(by_gpu, _MAX_GPU_CURVES))}
 
     def chart(title: str, value: Callable[[Reading], float], unit: str, top: float | None) -> Html:
         lines = []
@@ -239,7 +239,7 @@ def _use(facts: Facts, clock: Callable[[str, float], float]) -> list[Html]:
         return charts.curves(title, lines, formatting.duration, lambda y: f"{y:.3g}{unit}", top, timed=True)
 
     drawn = [chart("Busy", lambda each: each.percent, "%", 100)]
-    if top := max(each.capacity or each.megabytes for each in facts.readings) / 1024:
+    if top := max(each.capacity or each.megabytes for each in page.readings) / 1024:
         drawn.append(chart("Memory", lambda each: each.megabytes / 1024, " GB", top))
     rows = (
         [
@@ -248,23 +248,23 @@ def _use(facts: Facts, clock: Callable[[str, float], float]) -> list[Html]:
             *(Cell(f"{size / 1024:.1f} GB", size) if size else None for size in gpu[2:4]),
             Cell(formatting.duration(gpu.seconds), gpu.seconds),
         ]
-        for gpu in (facts.usage.gpus if facts.usage else [])
+        for gpu in (page.usage.gpus if page.usage else [])
     )
     header = ["GPU", "busy", "peak memory", "total memory", "sampled for"]
     return [charts.side_by_side(drawn), charts.legend(tones), html.table(header, rows)]
 
 
-def _failures(facts: Facts) -> list[Html]:
+def _failures(page: PageData) -> list[Html]:
     """Return a chart of the causes of failure, and the diagnosis for each cause."""
-    counts = [len(cause.get("tasks", [0])) for cause in facts.causes]
-    pairs = list(zip(facts.causes, counts, strict=True))
+    counts = [len(cause.get("tasks", [0])) for cause in page.causes]
+    pairs = list(zip(page.causes, counts, strict=True))
     parts = [
         charts.bars([charts.Bar(c["cause"], n, formatting.count(n, "task"), "bad") for c, n in pairs if "tasks" in c])
     ]
-    if 0 < sum(counts) < facts.status.tasks.failed:
-        sample = f"That is a sample of {sum(counts):,} of the {facts.status.tasks.failed:,} tasks that failed."
+    if 0 < sum(counts) < page.status.tasks.failed:
+        sample = f"That is a sample of {sum(counts):,} of the {page.status.tasks.failed:,} tasks that failed."
         parts.append(html.paragraph(sample, "quiet"))
-    for cause in facts.causes:
+    for cause in page.causes:
         which = f"{cause['cause']}, as in task {cause['tasks'][0]}" if "tasks" in cause else cause["cause"]
         evidence = "\n".join(line["text"] for line in cause["evidence"])
         parts += [

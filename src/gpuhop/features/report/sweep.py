@@ -33,7 +33,7 @@ _LOWER_IS_BETTER = {
 _HIGHER_IS_BETTER = {"acc", "accuracy", "f1", "auc", "auroc", "map", "iou", "miou", "dice", "bleu", "rouge", "psnr"}
 _HIGHER_IS_BETTER |= {"ssim", "reward", "return", "score", "precision", "recall", "top", "r2"}
 _NO_RESULT = {"scale", "weight", "coef", "std", "time", "p", "k", "steps", "every", "interval"}  # As in loss_scale.
-_HELD_OUT = {"val": 0, "valid": 0, "validation": 0, "eval": 0, "dev": 0, "test": 1, "train": 3, "training": 3}
+_SPLIT_ORDER = {"val": 0, "valid": 0, "validation": 0, "eval": 0, "dev": 0, "test": 1, "train": 3, "training": 3}
 _NAMES_LISTED = 30
 
 
@@ -102,14 +102,14 @@ class Sweep:
         some = {name: value for row in rows for name, value in row.metrics.items()}
         self._constants = some.keys() - {n for row in rows for n, value in row.metrics.items() if value != some[n]}
         self._columns = self._make_columns()
-        keys = [self._find(word) for word in sort]
+        keys = [self._find(sort_key) for sort_key in sort]
         for column, is_reversed in reversed(keys):
             self.rows = _sorted(self.rows, column, is_reversed)
         self.is_sorted = bool(keys)
         sorted_by = {column.key: is_reversed for column, is_reversed in keys if column.kind == "metric"}
         self.metrics = self._choose(patterns, list(sorted_by))
         self.best = self._find_best(sorted_by)
-        self._foremost = [*sorted_by, *([self.best.metric] if self.best else [])]
+        self._key_metrics = [*sorted_by, *([self.best.metric] if self.best else [])]
 
     def columns(self, most_metrics: int) -> list[Column]:
         """Return the columns to show, with only the `most_metrics` most interesting metrics."""
@@ -124,7 +124,7 @@ class Sweep:
         latest_first = self.metrics[::-1]
         return sorted(
             latest_first,
-            key=lambda n: (n not in self._foremost, n in self._constants, _is_highest(n) is None, -self._counts[n]),
+            key=lambda n: (n not in self._key_metrics, n in self._constants, _is_highest(n) is None, -self._counts[n]),
         )
 
     def _make_columns(self) -> list[Column]:
@@ -156,12 +156,12 @@ class Sweep:
         """Tell whether the metric of this name only repeats the parameter of the same name."""
         return all(row.metrics[name] == number(row.parameters[name]) for row in self.rows if name in row.metrics)
 
-    def _find(self, word: str) -> tuple[Column, bool]:
+    def _find(self, sort_key: str) -> tuple[Column, bool]:
         """Return the column that a `--sort` key names, and whether its order is reversed."""
         named = {column.name: column for column in self._columns}
         named.setdefault("time", named["seconds"])
-        is_reversed = word.startswith("-") and word not in named
-        name = word[is_reversed:]
+        is_reversed = sort_key.startswith("-") and sort_key not in named
+        name = sort_key[is_reversed:]
         alike = [name] if name in named else [each for each in named if each.lower() == name.lower()]
         if len(alike) != 1:
             raise GpuhopError(f"--sort: there is no column '{name}'.{suggestion(name, named)} {_listed(named)}")
@@ -179,8 +179,10 @@ class Sweep:
 
     def _find_best(self, sorted_by: dict[str, bool]) -> Best | None:
         """Rank the tasks by the metric that the user sorts by, or else by one whose name tells which way is better."""
-        telling = (name for name in self.metrics if _is_highest(name) is not None)
-        likeliest = sorted(telling, key=lambda name: (name in self._constants, _split(name), -self._counts[name]))
+        directional = (name for name in self.metrics if _is_highest(name) is not None)
+        likeliest = sorted(
+            directional, key=lambda name: (name in self._constants, _split_order(name), -self._counts[name])
+        )
         for metric in list(sorted_by)[:1] or likeliest:
             known = _is_highest(metric)
             is_highest = sorted_by[metric] if known is None else known
@@ -235,9 +237,9 @@ def _is_highest(name: str) -> bool | None:
     return False if words & _LOWER_IS_BETTER else True if words & _HIGHER_IS_BETTER else None
 
 
-def _split(name: str) -> int:
+def _split_order(name: str) -> int:
     """Return the sort order of a metric's data split. Validation is first, since parameters are chosen by it."""
-    return min((_HELD_OUT[word] for word in _words(name) if word in _HELD_OUT), default=2)
+    return min((_SPLIT_ORDER[word] for word in _words(name) if word in _SPLIT_ORDER), default=2)
 
 
 def _listed(names: Iterable[str]) -> str:

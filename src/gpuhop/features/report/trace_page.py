@@ -1,7 +1,7 @@
 """These functions render the HTML pages of `trace` and `trace diff`."""
 
 from ..trace import summary
-from ..trace import tables as words
+from ..trace import tables as trace_tables
 from ..trace.diff import Difference
 from ..trace.profile import Profile
 from . import charts, html
@@ -20,7 +20,7 @@ def of_profile(title: str, profile: Profile) -> html.Html:
         "otherwise idle": (gpu.idle - gpu.idle_for_data, "bad"),
     }
     bars = [
-        charts.Bar(label, time, f"{words.time(time).text} ({words.share(time, gpu.span).text})", tone)
+        charts.Bar(label, time, f"{trace_tables.time(time).text} ({trace_tables.share(time, gpu.span).text})", tone)
         for label, (time, tone) in parts.items()
         if time
     ]
@@ -31,9 +31,9 @@ def of_profile(title: str, profile: Profile) -> html.Html:
 def of_difference(title: str, difference: Difference) -> html.Html:
     bars = [
         charts.Bar(
-            words.name(each.name).text,
+            trace_tables.name(each.name).text,
             each.delta,
-            f"{words.time(each.delta, '+').text}, {each.status}",
+            f"{trace_tables.time(each.delta, '+').text}, {each.status}",
             "bad" if each.delta > 0 else "good",
         )
         for each in difference.changes[:_BARS]
@@ -43,7 +43,7 @@ def of_difference(title: str, difference: Difference) -> html.Html:
 
 
 def _page(
-    title: str, headline: list[str], warnings: list[str], chart: html.Html, tables: list[words.Table]
+    title: str, headline: list[str], warnings: list[str], chart: html.Html, tables: list[trace_tables.Table]
 ) -> html.Html:
     return html.page(
         title,
@@ -55,7 +55,7 @@ def _page(
     )
 
 
-def _table(table: words.Table) -> html.Html:
+def _table(table: trace_tables.Table) -> html.Html:
     """Render a table with its names in full, since a page is wide enough for them."""
     header = [column.capitalize().replace("Gpu", "GPU").replace("cpu", "CPU") for column in table.columns]
     rows = ([value if isinstance(value, str) else html.Cell(text, value) for text, value in row] for row in table.rows)

@@ -8,13 +8,13 @@ from ...remote.jobdir.spec import Job, Settings
 from ...remote.system import formatting
 from ...remote.system.files import Json
 
-FEWEST_SAMPLES = 3
+MIN_SAMPLES = 3
 
-_NOTHING_PERCENT = 0.5
+_IDLE_PERCENT = 0.5
 _LOW_PERCENT = 40
-_AIM_PERCENT = 90
+_TARGET_PERCENT = 90
 _USABLE_MEMORY = 0.9
-_MOST_PER_GPU = 8
+_MAX_PER_GPU = 8
 _GPUS_NAMED = 8
 
 
@@ -112,7 +112,7 @@ def assess(
     by_gpu: dict[str, list[Reading]] = {}
     for each in latest:
         by_gpu.setdefault(each.gpu, []).append(each)
-    sampled = [name for name, own in by_gpu.items() if sum(each.samples for each in own) >= FEWEST_SAMPLES]
+    sampled = [name for name, own in by_gpu.items() if sum(each.samples for each in own) >= MIN_SAMPLES]
     if not sampled or _seconds(known) < _seconds(readings) / 2:
         return None
     gpus = [
@@ -126,7 +126,7 @@ def assess(
         for name, own in by_gpu.items()
     ]
     is_shared = bool(settings.share or settings.gpu_fraction)
-    idle = [gpu.gpu for gpu in gpus if gpu.percent < _NOTHING_PERCENT and gpu.gpu in sampled]
+    idle = [gpu.gpu for gpu in gpus if gpu.percent < _IDLE_PERCENT and gpu.gpu in sampled]
     advice = [_of_idle_gpus(idle, len(gpus), job, settings, latest)] if idle else []
     working = [each for each in latest if each.gpu not in idle]
     if len(idle) < len(sampled) and not is_shared:
@@ -163,15 +163,15 @@ def _of_light_tasks(readings: list[Reading], job: Job, settings: Settings) -> li
     if not task_seconds:
         return []
     share = sum(each.percent * each.seconds for each in readings if each.tasks) / task_seconds
-    present = max(settings.per_gpu or settings.ranks_per_gpu or 1, round(max(each.tasks for each in readings)))
+    current_per_gpu = max(settings.per_gpu or settings.ranks_per_gpu or 1, round(max(each.tasks for each in readings)))
     if job.kind == "sweep" and (settings.gpus_per_task or 1) == 1 and share:
         memory = max((each.task_megabytes / each.capacity for each in readings if each.capacity), default=0)
         by_tasks = -(-job.total // len({each.gpu for each in readings}))
-        fitting = min(int(_AIM_PERCENT / share), int(_USABLE_MEMORY / (memory or 1e-9)), by_tasks, _MOST_PER_GPU)
-        if fitting > present and not settings.tasks_per_node:
+        fitting = min(int(_TARGET_PERCENT / share), int(_USABLE_MEMORY / (memory or 1e-9)), by_tasks, _MAX_PER_GPU)
+        if fitting > current_per_gpu and not settings.tasks_per_node:
             held = f"and {max(memory, 0.01):.0%} of its memory. Try" if memory else "and if memory allows, try"
             return [f"A task uses about {share:.0f}% of a GPU's time {held} --per-gpu {fitting}"]
-    if share * present < _LOW_PERCENT:
+    if share * current_per_gpu < _LOW_PERCENT:
         return ["The GPUs in use mostly waited. To see for what, run it with --profile"]
     return []
 

@@ -5,12 +5,12 @@ from .measures import BETWEEN_OPERATORS
 from .profile import Profile
 from .tables import name, share, time
 
-_WORTH_NAMING = 0.15
+_SIGNIFICANT_SHARE = 0.15
 _UNEVEN = 1.1
 _LOAD_FASTER = "Give the DataLoader more workers (num_workers), or prepare the data beforehand."
 
 
-def judge(profile: Profile) -> tuple[str, list[str]]:
+def find_bottleneck(profile: Profile) -> tuple[str, list[str]]:
     """Return an id of the profile's bottleneck, for scripts, and the sentences that describe it."""
     cause, sentences = _of_gpu(profile) if profile.devices else _of_cpu(profile)
     return cause, sentences + _of_ranks(profile)
@@ -22,7 +22,7 @@ def _of_gpu(profile: Profile) -> tuple[str, list[str]]:
     subject = "the GPU is" if len(profile.devices) == 1 else f"the {len(profile.devices)} GPUs are"
     idle = f"{subject} idle {share(gpu.idle, gpu.span).text} of the time"
     lost = max(gpu.idle, gpu.exposed_comm, gpu.exposed_memory)
-    if lost <= _WORTH_NAMING * gpu.span:
+    if lost <= _SIGNIFICANT_SHARE * gpu.span:
         kernels = profile.tally(lambda rank: rank.kernels)
         return "compute", [
             f"Bound by compute: {subject} busy {share(gpu.busy, gpu.span).text} of the time.",
@@ -42,7 +42,7 @@ def _of_gpu(profile: Profile) -> tuple[str, list[str]]:
             f"Waiting for copies: {share(lost, gpu.span).text} of the time goes to copies that no kernel hides.",
             "Keep tensors on the GPU, or copy with pin_memory=True and non_blocking=True.",
         ]
-    also = [f"Another {comm}."] if gpu.exposed_comm > _WORTH_NAMING * gpu.span else []
+    also = [f"Another {comm}."] if gpu.exposed_comm > _SIGNIFICANT_SHARE * gpu.span else []
     if gpu.idle_for_data * 3 >= gpu.idle:
         loading = f"for {share(gpu.idle_for_data, gpu.idle).text} of that the CPU is loading data"
         return "data", [f"Waiting for data: {idle}, and {loading}.", *also, _LOAD_FASTER]
@@ -67,7 +67,7 @@ def _of_gpu(profile: Profile) -> tuple[str, list[str]]:
 def _of_cpu(profile: Profile) -> tuple[str, list[str]]:
     """Return the bottleneck of a profile that has no GPU work."""
     rank = profile.slowest
-    if rank.loading > 2 * _WORTH_NAMING * rank.whole:
+    if rank.loading > 2 * _SIGNIFICANT_SHARE * rank.whole:
         loading = share(min(rank.loading, rank.whole), rank.whole).text
         return "data", [f"Waiting for data: {loading} of the time goes to loading it. No GPU work.", _LOAD_FASTER]
     sentences = [f"No GPU work: {time(rank.whole).text} on {count(rank.lanes, 'thread')}."]

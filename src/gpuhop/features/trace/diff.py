@@ -9,7 +9,7 @@ from .measures import Measures, Tally
 from .profile import Profile
 from .tables import Cell, Table, microseconds, name, number, share, time
 
-_SAME = 0.02  # A relative change up to this counts as none.
+_TOLERANCE = 0.02  # A relative change up to this counts as none.
 _PARTS: dict[str, Callable[[Measures], Tally]] = {
     "kernel": lambda rank: rank.kernels,
     "copy": lambda rank: rank.copies,
@@ -57,8 +57,8 @@ class _Side:
         gpus, ranks = steps * (len(profile.devices) or 1), steps * len(profile.ranks)
         self.parts: dict[tuple[str, str], tuple[float, float]] = {}
         for kind, part in _PARTS.items():
-            tally, among = profile.tally(part), ranks if kind == "operator" else gpus
-            self.parts |= {(kind, key): (tally.total[key] / among, n / among) for key, n in tally.count.items()}
+            tally, divisor = profile.tally(part), ranks if kind == "operator" else gpus
+            self.parts |= {(kind, key): (tally.total[key] / divisor, n / divisor) for key, n in tally.count.items()}
         self.figures: dict[str, float] = {
             **{key: getattr(profile.gpu, key) / gpus for key in _FIGURES if key in profile.gpu._fields},
             "whole": profile.whole / steps,
@@ -99,12 +99,14 @@ class Difference:
             f"B is {how if abs(self.percent) >= 0.05 else 'as fast as'} A: {time(b).text} against {time(a).text}{per}."
         ]
         if self._has_gpu:
-            lines.append(f"GPU idle time {self._moved('idle')}, while kernels {self._moved('kernel_total')}.")
+            lines.append(
+                f"GPU idle time {self._describe_change('idle')}, while kernels {self._describe_change('kernel_total')}."
+            )
         for key in ("exposed_comm", "memory", "loading"):
-            if abs(self.figures[key][1] - self.figures[key][0]) > _SAME * self.whole:
-                lines.append(f"Time in {_FIGURES[key]} {self._moved(key)}.")
+            if abs(self.figures[key][1] - self.figures[key][0]) > _TOLERANCE * self.whole:
+                lines.append(f"Time in {_FIGURES[key]} {self._describe_change(key)}.")
         for kinds in (("kernel", "copy"), ("operator",)):
-            large = [each for each in self.changes if each.kind in kinds and abs(each.delta) > _SAME * self.whole]
+            large = [each for each in self.changes if each.kind in kinds and abs(each.delta) > _TOLERANCE * self.whole]
             if large:
                 named = (
                     f"{name(each.name, 60).text} ({each.status}, {time(each.delta, '+').text})" for each in large[:3]
@@ -112,10 +114,10 @@ class Difference:
                 lines.append(f"Most changed on the {'GPU' if 'kernel' in kinds else 'CPU'}: {'; '.join(named)}.")
         return lines
 
-    def _moved(self, key: str) -> str:
+    def _describe_change(self, key: str) -> str:
         """Describe how a figure changed, as in "halved (2.00 s to 1.00 s)"."""
         a, b = self.figures[key]
-        if abs(b - a) <= _SAME * a:
+        if abs(b - a) <= _TOLERANCE * a:
             verb = "stayed the same"
         elif a and 0.45 <= b / a <= 0.55:
             verb = "halved"

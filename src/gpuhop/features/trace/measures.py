@@ -114,7 +114,7 @@ def measure(file: str, rank: int | None, events: int, series: list[Series]) -> M
         events=events,
         steps=_steps(steps),
         devices=devices,
-        gaps=_explain(heapq.nlargest(LONGEST_GAPS, gaps), cpu),
+        gaps=_explain_gaps(heapq.nlargest(LONGEST_GAPS, gaps), cpu),
         kernels=_tally(each for each in series if each.kind == KERNEL),
         copies=_tally(each for each in series if each.kind == COPY),
         spans=_tally(cpu),
@@ -193,7 +193,7 @@ def _operators(cpu: list[Series]) -> Tally:
     return tally
 
 
-def _explain(gaps: list[tuple[int, int, str, int]], cpu: list[Series]) -> list[Gap]:
+def _explain_gaps(gaps: list[tuple[int, int, str, int]], cpu: list[Series]) -> list[Gap]:
     """Find what the CPU was doing in each gap, which is given as (duration, start, device, the device's first time).
 
     Only a thread that launches kernels can keep the GPU waiting, and short spans explain no gap.
@@ -209,10 +209,10 @@ def _explain(gaps: list[tuple[int, int, str, int]], cpu: list[Series]) -> list[G
         for start, end in each.intervals()
         if end - start > shortest
     ]
-    return [Gap(time, at - origin, device, *_doing(at, at + time, spans)) for time, at, device, origin in gaps]
+    return [Gap(time, at - origin, device, *_cpu_activity(at, at + time, spans)) for time, at, device, origin in gaps]
 
 
-def _doing(first: int, last: int, spans: list[tuple[Series, int, int]]) -> tuple[str | None, int]:
+def _cpu_activity(first: int, last: int, spans: list[tuple[Series, int, int]]) -> tuple[str | None, int]:
     """Return the name of the span that explains a gap, and its time within the gap.
 
     That is the innermost span that fills half of the gap, or else the operator that fills most of it.

@@ -81,13 +81,13 @@ class Reader:
                 raise NotATrace(
                     f"{self._name} has an event that is over {_LARGEST_EVENT_BYTES >> 20} MB or nested too deeply"
                 )
-            piece = self._read(max(PIECE_BYTES, len(rest)))
-            has_more = bool(piece)
-            data = rest + piece
+            chunk = self._read(max(PIECE_BYTES, len(rest)))
+            has_more = bool(chunk)
+            data = rest + chunk
             events, rest = (has_more and self._decode_whole_events(data)) or self._decode_one_by_one(data)
             yield events
         if self._is_closed:
-            self._note_rank(rest + self._read(_METADATA_BYTES))
+            self._read_rank(rest + self._read(_METADATA_BYTES))
         else:
             self.warnings.append(f"{self._name} is cut short, and was read as far as it goes")
         if self._damaged:
@@ -114,16 +114,16 @@ class Reader:
             what = f"it begins {head[:30]!r}" if head.strip() else "it is empty"
             raise NotATrace(f"{self._name} is not a Chrome trace: {what}. Give a .json or .json.gz file")
         while not (opening := _OPENING.search(head)):
-            self._note_rank(head)
-            if not (piece := self._read(PIECE_BYTES)):
+            self._read_rank(head)
+            if not (chunk := self._read(PIECE_BYTES)):
                 raise NotATrace(
                     f"{self._name} is not a Chrome trace: it has no traceEvents. `gpuhop run --profile` records one"
                 )
-            head = b"}" + head[-1024:] + piece  # Not to be taken for the file's start.
-        self._note_rank(head[: opening.start()])
+            head = b"}" + head[-1024:] + chunk  # Not to be taken for the file's start.
+        self._read_rank(head[: opening.start()])
         return head[opening.end() :]
 
-    def _note_rank(self, metadata: bytes) -> None:
+    def _read_rank(self, metadata: bytes) -> None:
         if found := _RANK.search(metadata):
             self.rank = int(found[1])
 

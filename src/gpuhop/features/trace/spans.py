@@ -23,7 +23,7 @@ _KINDS = {
 _STEP = re.compile(r"ProfilerStep#\d+")
 _JAX_GPU = re.compile(r"/device:GPU:(\d+)")
 _JAX_STEP = "step_num"
-_LATEST = 2**63
+_MAX_TIMESTAMP = 2**63
 _LONGEST_SILENCE_AT_START = 1e5  # In microseconds, like the next.
 _LONGEST_EVENT = 3.6e9
 
@@ -78,7 +78,7 @@ class Collector:
         """Return all series, and a description of each kind of event that was left out."""
         while self._edges:
             self._add_complete(self._pair(self._edges.popitem()[1]))
-        self._add_complete(self._truly_at_zero(), sets_zero_aside=False)
+        self._add_complete(self._plausible_at_zero(), sets_zero_aside=False)
         series = [found for key, times in self._times.items() if times and (found := self._classify(key, times))]
         counts = {"with no valid time": self._untimed, "whose B or E is missing": self._unpaired}
         return _name_devices(series), [f"{formatting.count(n, 'event')} {why}" for why, n in counts.items() if n]
@@ -106,14 +106,14 @@ class Collector:
                     self._at_zero.append(event)
                     continue
                 if origin is None:
-                    origin = self._origin = int(event.ts) if abs(event.ts) < _LATEST else None
+                    origin = self._origin = int(event.ts) if abs(event.ts) < _MAX_TIMESTAMP else None
                 span = [round((event.ts - origin) * 1000), round(event.dur * 1000)]
                 times[category, name, event.pid, event.tid, device].fromlist(span)
             except (TypeError, ValueError, ArithmeticError):
                 self._untimed += 1
         return others
 
-    def _truly_at_zero(self) -> list[Event[Any]]:
+    def _plausible_at_zero(self) -> list[Event[Any]]:
         """Return those of the events at or before time 0 whose time is plausible.
 
         Kineto gives the time 0 to a kernel whose time it has lost, but in some traces time really begins there.
@@ -125,7 +125,7 @@ class Collector:
         last = max(max(map(add, times[::2], times[1::2])) for times in spans) / 1000 + self._origin
         earliest = first - max(last - first, _LONGEST_SILENCE_AT_START)
         # An event that has lost only its start seems to have run since time 0, so a huge duration is ignored.
-        kept = [each for each in self._at_zero if earliest <= float(each.ts or 0) + _plausible(each.dur)]
+        kept = [each for each in self._at_zero if earliest <= float(each.ts or 0) + _plausible_duration(each.dur)]
         self._untimed += len(self._at_zero) - len(kept)
         return kept
 
@@ -164,7 +164,7 @@ class Collector:
         return Series(kind, name, category, lane, device if kind in (KERNEL, COPY) else None, times)
 
 
-def _plausible(duration: float | None) -> float:
+def _plausible_duration(duration: float | None) -> float:
     """Return the duration, or 0 if it is missing or too long to be real."""
     return duration if duration and duration < _LONGEST_EVENT else 0
 

@@ -4,16 +4,16 @@ import statistics
 
 from ...remote.system.files import Json
 from ...remote.system.formatting import count
-from .bottleneck import judge
+from .bottleneck import find_bottleneck
 from .measures import LONGEST_GAPS, Device, Gap, Measures, Tally
 from .profile import Profile
 from .tables import Cell, Table, microseconds, name, number, share, time
 
-_MOST_STEPS_LISTED = 20
+_MAX_STEPS_LISTED = 20
 
 
 def as_json(profile: Profile, top: int) -> Json:
-    cause, sentences = judge(profile)
+    cause, sentences = find_bottleneck(profile)
     value = {"verdict": " ".join(sentences), "cause": cause, **_figures(profile, top), "warnings": profile.warnings}
     if len(profile.ranks) > 1:
         value["slowest_rank"], value["slowest_file"] = profile.slowest.rank, profile.slowest.file
@@ -78,18 +78,18 @@ def _gaps(profile: Profile) -> list[tuple[Gap, Measures]]:
 
 def headline(profile: Profile) -> list[str]:
     """Return the few sentences that summarise a profile: its bottleneck and its step times."""
-    lines = judge(profile)[1]
+    lines = find_bottleneck(profile)[1]
     if steps := list(profile.steps.values()):
         median, low, high = (time(pick(steps)).text for pick in (statistics.median, min, max))
         lines.append(f"{count(len(steps), 'step')}: median {median}, from {low} to {high}.")
     return lines
 
 
-def tables(profile: Profile, top: int, most_steps: int = _MOST_STEPS_LISTED) -> list[Table]:
-    """Return the tables that have rows. The table of steps is left out if there are more than `most_steps`."""
+def tables(profile: Profile, top: int, max_steps: int = _MAX_STEPS_LISTED) -> list[Table]:
+    """Return the tables that have rows. The table of steps is left out if there are more than `max_steps`."""
     steps = [[name(step), time(duration)] for step, duration in profile.steps.items()]
     found = [
-        Table("Steps", ["STEP", "TIME"], steps if len(steps) <= most_steps else []),
+        Table("Steps", ["STEP", "TIME"], steps if len(steps) <= max_steps else []),
         _ranks(profile),
         _devices(profile),
         _largest("Kernels", "TIME", "KERNEL", profile.tally(lambda rank: rank.kernels), top),
@@ -132,14 +132,14 @@ def _largest(title: str, measure: str, noun: str, tally: Tally, top: int) -> Tab
 
 
 def _longest_gaps(profile: Profile) -> Table:
-    def doing(gap: Gap) -> Cell:
+    def cpu_activity(gap: Gap) -> Cell:
         if gap.cpu is None:
             return name("no long operator: Python, short operators, or code that is not traced")
         part = f" ({share(gap.cpu_time, gap.duration).text} of it)"
         return Cell(name(gap.cpu).text + part, gap.cpu + part)
 
     rows = [
-        [time(gap.duration), time(gap.at), _gpu_name(profile, rank, gap.device), doing(gap)]
+        [time(gap.duration), time(gap.at), _gpu_name(profile, rank, gap.device), cpu_activity(gap)]
         for gap, rank in _gaps(profile)
     ]
     return Table("Longest gaps", ["GAP", "AT", "GPU", "THE CPU WAS IN"], rows)

@@ -5,15 +5,15 @@ from collections import Counter
 
 from ...remote.system.files import Json
 
-MARK = b"! CuDNN (v"
+MARKER = b"! CuDNN (v"
 
 _RECORD = re.compile(
     rb"([IWE])! CuDNN \(v(\d+)[^)]*\) function (\w+)\(\) called|[iwe]! Process=(\d+); Thread=(\d+)"
     rb"|[we]! +(?:Error|Warning): (CUDNN_STATUS_\w+)(?:; Reason: ([^\r\n]{0,300}))?"
 )
 _OWN_LINES = re.compile(rb"(?m)^(?:[^\n]{0,40}[ :\]])?[IWEiwe]! [^\n]*")
-_TIDYING = re.compile(r"cudnn(GetError|GetLastError|\w*Destroy)")
-_MOST_KINDS = 1000
+_CLEANUP_CALL = re.compile(r"cudnn(GetError|GetLastError|\w*Destroy)")
+_MAX_KINDS = 1000
 
 
 class Summary:
@@ -36,12 +36,14 @@ class Summary:
             if function:
                 self.version = self.version or _version(int(version))
                 self._function, self._level, self._fault = function.decode(), level.decode(), None
-                if level == b"I" and (self._function in self._calls or len(self._calls) < _MOST_KINDS):
+                if level == b"I" and (self._function in self._calls or len(self._calls) < _MAX_KINDS):
                     self._calls[self._function] += 1
-            elif status and len(self._faults) < _MOST_KINDS:
+            elif status and len(self._faults) < _MAX_KINDS:
                 line, at = line + block.count(b"\n", at, found.start()), found.start()
-                self._note(status.decode(), (reason or b"").decode(errors="replace").strip(), line, found.group())
-            elif thread and len(self._threads) < _MOST_KINDS:
+                self._record_fault(
+                    status.decode(), (reason or b"").decode(errors="replace").strip(), line, found.group()
+                )
+            elif thread and len(self._threads) < _MAX_KINDS:
                 self._end_record((int(process), int(thread)))
         return _OWN_LINES.sub(b"", block)
 
@@ -61,7 +63,7 @@ class Summary:
             "threads": [{"process": p, "thread": t, "last_call": call} for (p, t), call in self._threads.items()],
         }
 
-    def _note(self, status: str, reason: str, line: int, text: bytes) -> None:
+    def _record_fault(self, status: str, reason: str, line: int, text: bytes) -> None:
         """Count an error or a warning of the current record."""
         severity = "error" if self._level == "E" else "warning"
         fault: Json = {"function": self._function, "severity": severity, "status": status, "reason": reason, "count": 0}
@@ -74,7 +76,7 @@ class Summary:
         self._threads[thread] = self._function
         if self._fault:
             self._unresolved[thread], self._fault = self._fault, None
-        elif not _TIDYING.match(self._function):
+        elif not _CLEANUP_CALL.match(self._function):
             self._unresolved.pop(thread, None)
 
 

@@ -19,26 +19,26 @@ _LARGEST_REPORT = 4 << 20
 def of_job(handle: JobHandle) -> Environment:
     """Return the environment that the job recorded last or, failing that, one that a stage of it recorded."""
     status = handle.status()
-    legs = [(handle, status), *((handle.stages[stage.record.name], stage) for stage in reversed(status.stages))]
-    for leg, leg_status in legs:
-        for start in reversed(leg_status.starts):
-            if leg.store.read(paths.environment(start), 0, 1):
-                image = leg.settings(leg_status).image or leg.settings(leg_status).pod_image
-                return environment_diff.from_facts(
-                    leg.store.document(paths.environment(start)), image, handle.job.source
+    candidates = [(handle, status), *((handle.stages[stage.record.name], stage) for stage in reversed(status.stages))]
+    for candidate, candidate_status in candidates:
+        for start in reversed(candidate_status.starts):
+            if candidate.store.read(paths.environment(start), 0, 1):
+                image = candidate.settings(candidate_status).image or candidate.settings(candidate_status).pod_image
+                return environment_diff.from_probe(
+                    candidate.store.document(paths.environment(start)), image, handle.job.source
                 )
     if not status.has_ended:
         raise GpuhopError(
             f"job {handle.record.id} has not recorded its environment yet. It does once its setup has run"
         )
-    return environment_diff.from_facts({}, handle.settings(status).image, handle.job.source)
+    return environment_diff.from_probe({}, handle.settings(status).image, handle.job.source)
 
 
 def of_machine(target: Target) -> Environment:
     """Return the target's environment, as a job without an image or a --setup of its own would find it."""
     find_commit = commit.ask(os.getcwd())
-    facts = backends.connect(target).transport.call(preflight.describe, target.settings.get("setup", []))
-    return environment_diff.from_facts(facts or {}, None, find_commit())
+    probe = backends.connect(target).transport.call(preflight.describe, target.settings.get("setup", []))
+    return environment_diff.from_probe(probe or {}, None, find_commit())
 
 
 def of_file(path: str) -> Environment:

@@ -7,7 +7,7 @@ from ...remote.system.files import Json
 from .lines import without_escapes
 
 # What matters most comes first. Packages follow the last of these, and then every other field.
-_FIRST = (
+_KEY_FIELDS = (
     "PyTorch version",
     "CUDA used to build PyTorch",
     "ROCM used to build PyTorch",
@@ -31,7 +31,7 @@ _HEADINGS = {
     "Variables": "variables",
     "Environment Variables": "variables",
 }
-_LISTS = ("GPU models and configuration", "cuDNN version")
+_MULTILINE_FIELDS = ("GPU models and configuration", "cuDNN version")
 
 
 class Environment(NamedTuple):
@@ -44,25 +44,25 @@ class Environment(NamedTuple):
     is_whole: bool = True  # False for PyTorch's report, which lists only some packages.
 
 
-def from_facts(facts: Json, image: str | None = None, source: Json | None = None) -> Environment:
+def from_probe(probe: Json, image: str | None = None, source: Json | None = None) -> Environment:
     """Build an environment from the JSON of an environment probe, the image's name and the code's git commit."""
-    torch = facts.get("torch") or {}
+    torch = probe.get("torch") or {}
     fields: Json = {
         "PyTorch version": torch.get("version"),
         "CUDA used to build PyTorch": torch.get("cuda"),
         "ROCM used to build PyTorch": torch.get("hip"),
-        "OS": facts.get("os"),
-        "Kernel": facts.get("kernel"),
-        "Libc version": (facts.get("libc") or "").replace(" ", "-") or None,
-        "Python version": facts.get("python"),
-        "Python path": facts.get("executable"),
-        "GPU models and configuration": _count_gpus([name for name, _ in facts.get("gpus", [])]),
-        "Nvidia driver version": facts.get("driver"),
+        "OS": probe.get("os"),
+        "Kernel": probe.get("kernel"),
+        "Libc version": (probe.get("libc") or "").replace(" ", "-") or None,
+        "Python version": probe.get("python"),
+        "Python path": probe.get("executable"),
+        "GPU models and configuration": _count_gpus([name for name, _ in probe.get("gpus", [])]),
+        "Nvidia driver version": probe.get("driver"),
         "Image": image,
         "Commit": source and source["commit"] + " with edits" * source["has_edits"],
     }
-    packages = dict(sorted(facts.get("packages", {}).items()))
-    return Environment(fields, packages, dict(sorted(facts.get("variables", {}).items())), facts.get("cpu", {}))
+    packages = dict(sorted(probe.get("packages", {}).items()))
+    return Environment(fields, packages, dict(sorted(probe.get("variables", {}).items())), probe.get("cpu", {}))
 
 
 def render(environment: Environment) -> list[str]:
@@ -80,7 +80,7 @@ def parse(text: str) -> Environment | None:
     """
     lines = [re.sub(r"^[>\s]+", "", line).strip() for line in without_escapes(text).replace("\xa0", " ").splitlines()]
     found = Environment({}, {}, {}, {}, is_whole="Packages:" in lines)
-    section, listed = "fields", None
+    section, open_field = "fields", None
     conda: dict[str, str | None] = {}
     for line in filter(None, lines):
         name, value = (part.strip() for part in line.partition(":")[::2])
@@ -90,19 +90,24 @@ def parse(text: str) -> Environment | None:
             section = _HEADINGS[name]
         elif section != "cpu" and (variable := re.fullmatch(r"([A-Z][A-Z0-9_]+)=(.*)", line)):
             found.variables[variable[1]] = variable[2]
-        elif section == "cpu" and name not in _FIRST and not name.endswith(("version", "Version")):
+        elif section == "cpu" and name not in _KEY_FIELDS and not name.endswith(("version", "Version")):
             if pair := re.match(r"([^:=]+)[:=](.*)", line):
                 found.cpu[pair[1].strip()] = _value(pair[2].strip())
-        elif listed and (re.match(r"GPU \d+:|/|[A-Z]:\\", line) or (":" not in line and listed == _LISTS[0])):
-            found.fields[listed] = "\n".join(filter(None, [found.fields[listed], line]))
-        elif (
-            re.fullmatch(r"[A-Za-z][\w ./-]{1,40}", name) and ":" in line and (found.fields or name in (*_FIRST, "OS"))
+        elif open_field and (
+            re.match(r"GPU \d+:|/|[A-Z]:\\", line) or (":" not in line and open_field == _MULTILINE_FIELDS[0])
         ):
-            found.fields[name], listed = _value(value), name if name in _LISTS else None
-    if not found.fields.keys() & set(_FIRST) and not found.packages:
+            found.fields[open_field] = "\n".join(filter(None, [found.fields[open_field], line]))
+        elif (
+            re.fullmatch(r"[A-Za-z][\w ./-]{1,40}", name)
+            and ":" in line
+            and (found.fields or name in (*_KEY_FIELDS, "OS"))
+        ):
+            found.fields[name], open_field = _value(value), name if name in _MULTILINE_FIELDS else None
+    if not found.fields.keys() & set(_KEY_FIELDS) and not found.packages:
         return None
     return found._replace(
-        fields={name: _tidy(name, value) for name, value in found.fields.items()}, packages={**conda, **found.packages}
+        fields={name: _normalise_field(name, value) for name, value in found.fields.items()},
+        packages={**conda, **found.packages},
     )
 
 
@@ -120,7 +125,7 @@ def differences(a: Environment, b: Environment, with_cpu: bool) -> list[Json]:
     packages = [
         row for row in packages if row["a"] is None or row["b"] is None or not _is_same_release(row["a"], row["b"])
     ]
-    first = sorted((row for row in fields if row["key"] in _FIRST), key=lambda row: _FIRST.index(row["key"]))
+    first = sorted((row for row in fields if row["key"] in _KEY_FIELDS), key=lambda row: _KEY_FIELDS.index(row["key"]))
     core = [row for row in packages if _CORE_PACKAGE.search(row["key"])]
     core.sort(key=lambda row: (row["a"] is None or row["b"] is None, row["key"].startswith("nvidia")))
     variables = _differing(a.variables, b.variables, only_shared=not are_alike)
@@ -144,13 +149,13 @@ def _value(text: str) -> str | None:
     return None if text in _NO_VALUE else {"Yes": "True", "No": "False"}.get(text, text)
 
 
-def _tidy(name: str, value: str | None) -> str | None:
+def _normalise_field(name: str, value: str | None) -> str | None:
     """Reduce a field's value to a form that both kinds of report share."""
     if value and name == "Python version":
         return value.split()[0]
-    if value and name == _LISTS[0]:
+    if value and name == _MULTILINE_FIELDS[0]:
         return _count_gpus([re.sub(r"^GPU \d+: *", "", line) for line in value.splitlines() if "MIG " not in line])
-    if value and name == _LISTS[1]:
+    if value and name == _MULTILINE_FIELDS[1]:
         return ", ".join(sorted(set(re.findall(r"libcudnn\w*\.so\.([\d.]+)", value)))) or " ".join(value.split())
     return value
 

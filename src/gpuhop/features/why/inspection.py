@@ -22,21 +22,23 @@ def describe(handle: JobHandle, status: Status) -> Diagnosis:
     for task in ledger.running:
         attempt = ledger.attempts[task] - 1
         logs += [paths.task_log(task, attempt, member) for member in range(ledger.members.get(attempt, 1))]
-    seen = live.call(inspection.request, status.submission, newest, logs)
+    inspected = live.call(inspection.request, status.submission, newest, logs)
     gpus = [
         {"node": node.node, "gpu": label, "percent": percent, "megabytes": megabytes}
-        for node in seen.nodes
+        for node in inspected.nodes
         for label, percent, megabytes in node.gpus
     ]
-    stacks = [stack for node in seen.nodes for stack in node.stacks or []]
+    stacks = [stack for node in inspected.nodes for stack in node.stacks or []]
     known = [gpu["percent"] for gpu in gpus if gpu["percent"] is not None]
     quiet = (
-        "" if seen.quiet_seconds is None else f", and has printed nothing for {formatting.duration(seen.quiet_seconds)}"
+        ""
+        if inspected.quiet_seconds is None
+        else f", and has printed nothing for {formatting.duration(inspected.quiet_seconds)}"
     )
     use = f" Its GPUs are {'idle' if not any(known) else f'{sum(known) // len(known)}% busy'}." if known else ""
     found = of_cause("none", f"The job is running{quiet}.{use}")
-    if (seen.quiet_seconds or 0) > _QUIET_SECONDS:
+    if (inspected.quiet_seconds or 0) > _QUIET_SECONDS:
         found = found._replace(fix="If it hangs: gpuhop cancel {job}. With --idle-stop, that happens by itself.")
-    if any(node.stacks is None for node in seen.nodes):
+    if any(node.stacks is None for node in inspected.nodes):
         found = found._replace(fix=f"{found.fix} To see its Python stacks, install py-spy in the job's environment.")
-    return found._replace(more={"quiet_seconds": seen.quiet_seconds, "gpus": gpus, "stacks": stacks})
+    return found._replace(more={"quiet_seconds": inspected.quiet_seconds, "gpus": gpus, "stacks": stacks})

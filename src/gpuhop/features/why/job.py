@@ -20,7 +20,7 @@ from .tracebacks import Line
 
 _LOG_BYTES = {"run": 8 << 20, "sweep": 256 << 10}  # How much of the end of each log is read.
 _SHORTEST_SECRET = 8
-_MOST_MEMBERS = 64
+_MAX_MEMBERS = 64
 _BY_STATE = {"oom": "host-oom", "timeout": "time-limit", "preempted": "preempted", "cancelled": "cancelled"}
 _BY_CAUSE = {
     Cause.IMAGE_PULL: "image-pull",
@@ -53,40 +53,40 @@ def explain(handle: JobHandle, status: Status, task: int | None = None, most_tas
         return found._replace(summary=f"In the {status.stage} stage: {found.summary}")
     ledger = handle.progress.ledger
     if task is not None and handle.record.kind == "sweep":
-        one = ledger.status(task, 0.0)
+        task_status = ledger.status(task, 0.0)
         is_failed = ledger.states[task] in FAILURES
-        return _of_task(handle, one) if is_failed else of_cause("none", f"Task {task} is {one.state}.")
+        return _of_task(handle, task_status) if is_failed else of_cause("none", f"Task {task} is {task_status.state}.")
     if status.state == "succeeded":
         return of_cause("none", "The job succeeded.")
     if status.state in ("queued", "unknown"):
         cause = "none" if status.state == "queued" else "unknown"
         found = of_cause(cause, f"The job is {status.state}: {status.reason}.")
         return found._replace(fix="To wait for it: gpuhop wait {job}")
-    is_of_tasks = handle.record.kind == "sweep" and status.tasks.failed > 0
+    has_failed_tasks = handle.record.kind == "sweep" and status.tasks.failed > 0
     if status.state == "running":
         from .inspection import describe
 
         running = describe(handle, status)
-        return _of_sweep(handle, most_tasks, running) if is_of_tasks else running
-    if stoppers := findings.errors(handle.findings(status)):
-        return _of_findings(stoppers)
-    if is_of_tasks and status.exit_code:
+        return _of_sweep(handle, most_tasks, running) if has_failed_tasks else running
+    if blockers := findings.errors(handle.findings(status)):
+        return _of_findings(blockers)
+    if has_failed_tasks and status.exit_code:
         return _of_sweep(handle, most_tasks, None)
-    return _of_whole(handle, status)
+    return _of_ended_job(handle, status)
 
 
-def _of_findings(stoppers: list[findings.Finding]) -> Diagnosis:
+def _of_findings(blockers: list[findings.Finding]) -> Diagnosis:
     """Diagnose a job that its preflight checks stopped."""
-    path, _, code, message = stoppers[0]
+    path, _, code, message = blockers[0]
     fault, _, advice = message.rpartition(". ")
     fix = f"{advice}. To go ahead anyway: gpuhop resume {{job}} --allow {code}"
-    lines = [Line(0, each.describe()) for each in stoppers[:10]]
+    lines = [Line(0, each.describe()) for each in blockers[:10]]
     return Diagnosis(findings.CODES.get(code, "unknown"), f"{path}: {fault}.", fix, lines)
 
 
-def _of_whole(handle: JobHandle, status: Status) -> Diagnosis:
+def _of_ended_job(handle: JobHandle, status: Status) -> Diagnosis:
     """Diagnose a job that ended as a whole, by the scheduler's reason unless the log shows what led to it."""
-    reason, one = status.reason or "", handle.progress.ledger.status(0, 0.0)
+    reason, task_status = status.reason or "", handle.progress.ledger.status(0, 0.0)
     if status.starts and status.cause is Cause.SETUP_FAILED:
         setups = (
             _of_log(handle, paths.setup_log(status.starts[-1], node), False)
@@ -95,11 +95,11 @@ def _of_whole(handle: JobHandle, status: Status) -> Diagnosis:
         found = max(setups, key=lambda each: each.strength)
         found = found if found.cause != "none" else _of_log(handle, paths.setup_log(status.starts[-1], 0), True)
         return found._replace(summary=f"In --setup: {found.summary}")
-    has_run = handle.record.kind == "run" and one.attempts > 0
+    has_run = handle.record.kind == "run" and task_status.attempts > 0
     if has_run and status.state == "failed" and status.exit_code:
-        return _of_task(handle, one._replace(state="failed", exit_code=status.exit_code))
+        return _of_task(handle, task_status._replace(state="failed", exit_code=status.exit_code))
     cause = _BY_STATE.get(status.state) or (status.cause and _BY_CAUSE.get(status.cause)) or "unknown"
-    logged = _of_members(handle, one, has_failed=False) if has_run else of_cause("none")
+    logged = _of_members(handle, task_status, has_failed=False) if has_run else of_cause("none")
     is_hang = (
         cause in ("time-limit", "unknown")
         and logged.strength >= root_cause.SYMPTOM
@@ -111,13 +111,17 @@ def _of_whole(handle: JobHandle, status: Status) -> Diagnosis:
         cause,
         evidence=logged.evidence
         if logged.cause == cause
-        else _last_lines(handle, one)
+        else _last_lines(handle, task_status)
         if has_run and cause == "unknown"
         else [],
     )
-    said = f"The job ended as {status.state}: {reason}."
+    ending = f"The job ended as {status.state}: {reason}."
     found = found._replace(
-        summary=said if cause == "unknown" else f"{found.summary} ({reason})" if cause != "cancelled" else found.summary
+        summary=ending
+        if cause == "unknown"
+        else f"{found.summary} ({reason})"
+        if cause != "cancelled"
+        else found.summary
     )
     if status.cause is Cause.COST_LIMIT:
         return found._replace(fix="Raise the limit: gpuhop resume {job} --max-cost USD")
@@ -150,7 +154,7 @@ def _of_task(handle: JobHandle, task: TaskStatus) -> Diagnosis:
 def _of_members(handle: JobHandle, task: TaskStatus, has_failed: bool) -> Diagnosis:
     """Diagnose the log of each node or rank of a task's last attempt, and return the strongest diagnosis."""
     attempt = task.attempts - 1
-    members = range(min(handle.progress.ledger.members.get(attempt, 1), _MOST_MEMBERS))
+    members = range(min(handle.progress.ledger.members.get(attempt, 1), _MAX_MEMBERS))
     found = [_of_log(handle, paths.task_log(task.task, attempt, member), has_failed) for member in members]
     best = max(found, key=lambda each: each.strength)
     if len(found) == 1:
@@ -166,8 +170,8 @@ def _of_members(handle: JobHandle, task: TaskStatus, has_failed: bool) -> Diagno
 
 def _of_log(handle: JobHandle, name: str, has_failed: bool) -> Diagnosis:
     """Diagnose the end of one log in the job folder."""
-    most = _LOG_BYTES[handle.record.kind]
-    offset, lines = handle.store.transport.call(file_access.count_lines, f"{handle.record.folder}/{name}", most)
+    max_bytes = _LOG_BYTES[handle.record.kind]
+    offset, lines = handle.store.transport.call(file_access.count_lines, f"{handle.record.folder}/{name}", max_bytes)
     return root_cause.diagnose(handle.store.chunks(name, offset), has_failed, lines + 1)
 
 

@@ -45,7 +45,7 @@ PREFACE = _any(
     "(?P<thread>Exception in thread)",
 )
 # A metric or a counter, even one that is named like an exception.
-FIGURE = re.compile(r"^[\w ./:-]{1,60}: +(?:[\d.e-]{1,20} ?%?|N/A|No|None)$")
+METRIC = re.compile(r"^[\w ./:-]{1,60}: +(?:[\d.e-]{1,20} ?%?|N/A|No|None)$")
 EXIT_CODE = re.compile(r"code|Killed|signal|status", re.IGNORECASE)
 
 _STATEMENTS = (
@@ -77,7 +77,7 @@ COMPLETION = _any(
     r"\bsaved (?:the )?final|\b(?:results|predictions) (?:are )?(?:saved|written) (?:to|in)|^saved to ",
     flags=re.IGNORECASE,
 )
-TROUBLE = _any(
+GENERIC_ERROR = _any(
     r"(?i:^(?:\S{1,200}: )?(?:error|fatal|panic)\b ?[:!\]])",
     r"^\s*what\(\):|(?<!\b0 )\bFAILED\b(?![:=] ?0)|panicked at|^make.*\*\*\*",
 )

@@ -15,10 +15,10 @@ from typing import IO, NamedTuple
 
 _BLOCK_BYTES = 1 << 20
 _BLOCKS_AT_THE_END = 2
-_MARKS = (b"rror", b"Killed")  # Each costs a pass over the log.
+_ERROR_MARKERS = (b"rror", b"Killed")  # Each costs a pass over the log.
 _BEFORE_BYTES, _AFTER_BYTES, _SAMPLE_BYTES = 3000, 600, 600
-_MOST_BYTES_AROUND_MARKS = 24 << 20  # Beyond this, a log that is all errors is only sampled.
-_MARKS_PER_BLOCK = 3
+_MAX_BYTES_AROUND_MARKERS = 24 << 20  # Beyond this, a log that is all errors is only sampled.
+_MARKERS_PER_BLOCK = 3
 _LONGEST_PART = 2000
 _ESCAPE = re.compile(
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*\x07?)?|\ufffd?\[[01](?:;\d+)*m|#033\[[\d;]*m|[\x00\ufeff]"
@@ -31,7 +31,7 @@ class Stretch(NamedTuple):
 
     first_line: int
     text: str
-    stands_for: int = 1  # In a sample, how many lines of the log each of these lines represents.
+    sample_weight: int = 1  # In a sample, how many lines of the log each of these lines represents.
 
 
 def blocks(file: IO[bytes]) -> Iterator[bytes]:
@@ -57,35 +57,35 @@ def whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
     A longer line is split, and its parts overlap.
     """
-    held: list[bytes] = []
+    pending: list[bytes] = []
     size = 0
     for chunk in chunks:
-        held.append(chunk)
+        pending.append(chunk)
         size += len(chunk)
         if size >= _BLOCK_BYTES:
-            data = b"".join(held)
+            data = b"".join(pending)
             cut = data.rfind(b"\n", -_BLOCK_BYTES // 2) + 1
             yield data[:cut] if cut else data
-            held = [data[cut:] if cut else data[-200:].rpartition(b"\n")[2]]
-            size = len(held[0])
+            pending = [data[cut:] if cut else data[-200:].rpartition(b"\n")[2]]
+            size = len(pending[0])
     if size:
-        yield b"".join(held)
+        yield b"".join(pending)
 
 
 def stretches(chunks: Iterable[bytes], first_line: int = 1) -> Iterator[Stretch]:
     """Yield the stretches to scan: all of the first and the last blocks, and excerpts of the others."""
     latest: deque[bytes] = deque()
-    line, allowance = first_line, _MOST_BYTES_AROUND_MARKS
+    line, bytes_left = first_line, _MAX_BYTES_AROUND_MARKERS
     is_first = True
     for block in chunks:
         latest.append(block)
         if len(latest) <= _BLOCKS_AT_THE_END:
             continue
         block, at = latest.popleft(), 0
-        for start, stop, stands_for in [(0, len(block), 1)] if is_first else _windows(block, allowance > 0):
+        for start, stop, sample_weight in [(0, len(block), 1)] if is_first else _windows(block, bytes_left > 0):
             line += block.count(b"\n", at, start)
-            yield Stretch(line, _clean(block[start:stop]), stands_for)
-            at, allowance = start, allowance - (stop - start)
+            yield Stretch(line, _clean(block[start:stop]), sample_weight)
+            at, bytes_left = start, bytes_left - (stop - start)
         line += block.count(b"\n", at)
         is_first = False
     for block in latest:
@@ -108,10 +108,10 @@ def _windows(block: bytes, may_search: bool) -> list[tuple[int, int, int]]:
     These are the ranges around errors, if `may_search` is set, and a sample from the end of the block.
     """
     spans = []
-    for mark in _MARKS if may_search else ():
+    for marker in _ERROR_MARKERS if may_search else ():
         at = -_AFTER_BYTES
-        for _ in range(_MARKS_PER_BLOCK):
-            if (at := block.find(mark, at + _AFTER_BYTES)) < 0:
+        for _ in range(_MARKERS_PER_BLOCK):
+            if (at := block.find(marker, at + _AFTER_BYTES)) < 0:
                 break
             spans.append((max(at - _BEFORE_BYTES, 0), at + _AFTER_BYTES))
     windows, done = [], 0

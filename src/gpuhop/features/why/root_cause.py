@@ -44,63 +44,63 @@ def of_cause(cause: str, summary: str | None = None, evidence: Sequence[Line] = 
 
 def diagnose(chunks: Iterable[bytes], has_failed: bool = False, first_line: int = 1) -> Diagnosis:
     """Scan a log and return its diagnosis. Set `has_failed` if the process is already known to have failed."""
-    scanner, library = Scanner(), cudnn.Summary()
-    for stretch in lines.stretches(_without_cudnn(lines.whole_lines(chunks), library, first_line), first_line):
+    scanner, cudnn_summary = Scanner(), cudnn.Summary()
+    for stretch in lines.stretches(_without_cudnn(lines.whole_lines(chunks), cudnn_summary, first_line), first_line):
         scanner.read(stretch)
     found = _choose(scanner, has_failed)
-    if library.version is None:
+    if cudnn_summary.version is None:
         return found
-    if (fault := library.last_fault) and found.cause in ("none", "unknown", "cudnn-error"):
+    if (fault := cudnn_summary.last_fault) and found.cause in ("none", "unknown", "cudnn-error"):
         summary = f"{fault['function']} failed with {fault['status']}: {fault['reason']}"
         found = of_cause("cudnn-error", summary, sorted([*found.evidence, Line(fault["line"], fault["text"])]))
-    return found._replace(more={"cudnn": library.to_json()})
+    return found._replace(more={"cudnn": cudnn_summary.to_json()})
 
 
-def _without_cudnn(blocks: Iterator[bytes], library: cudnn.Summary, line: int) -> Iterator[bytes]:
+def _without_cudnn(blocks: Iterator[bytes], cudnn_summary: cudnn.Summary, line: int) -> Iterator[bytes]:
     """Yield the blocks with cuDNN's debug lines blanked, and record those lines in the summary.
 
     cuDNN starts logging early, so only the first megabytes are searched for a sign of it.
     """
     for count, block in enumerate(blocks):
-        if library.version or count < 8:
+        if cudnn_summary.version or count < 8:
             first, line = line, line + block.count(b"\n")
-            block = library.read(block, first) if library.version or cudnn.MARK in block else block
+            block = cudnn_summary.read(block, first) if cudnn_summary.version or cudnn.MARKER in block else block
         yield block
 
 
 def _choose(scanner: Scanner, has_failed: bool) -> Diagnosis:
     """Return the diagnosis for a log that has been scanned to its end."""
-    signs = scanner.standing()
+    signs = scanner.unrecovered()
     if (has_failed or any(sign.certainty == CERTAIN for sign in signs)) and all(map(_is_secondary, signs)):
         # The other ranks went on for a while, or the log goes on with something else.
         earlier = [
             s
-            for s in scanner.outlived()
+            for s in scanner.recovered()
             if not _is_secondary(s) and (s.certainty == CERTAIN or s.rule.weight == "decisive")
         ]
         signs = earlier[-1:] + signs
     if has_failed and not signs:
         near = scanner.last_lines[-1].number - _NEAR_THE_END_LINES if scanner.last_lines else 0
-        signs = [sign for sign in scanner.outlived() if sign.frames and sign.line.number > near][-1:]
+        signs = [sign for sign in scanner.recovered() if sign.frames and sign.line.number > near][-1:]
     if not signs:
         return (
-            of_cause("unknown", evidence=_last(scanner))
+            of_cause("unknown", evidence=_log_tail(scanner))
             if has_failed
             else of_cause("none", None if scanner.last_lines else "The log is empty.")
         )
     root = _root(signs)
     hint = next((h for h in scanner.hints.values() if _explains(h, root)), None)
     if hint:
-        return _word(hint, sorted([hint.line, root.line]), CAUSE)
+        return _to_diagnosis(hint, sorted([hint.line, root.line]), CAUSE)
     if root.rule.cause == "unknown":
-        return _word(root, sorted({root.line, *_last(scanner)}), ENDING)
+        return _to_diagnosis(root, sorted({root.line, *_log_tail(scanner)}), ENDING)
     strength = {"decisive": DECISIVE, "symptom": SYMPTOM}.get(root.rule.weight, CAUSE)
     others = [
         sign.line
         for sign in signs
         if sign is not root and (sign.rule.cause == root.rule.cause or sign.chain == root.chain)
     ]
-    return _word(root, sorted({*_trimmed(root), root.line, *others[:2]}), strength)
+    return _to_diagnosis(root, sorted({*_traceback_excerpt(root), root.line, *others[:2]}), strength)
 
 
 def _is_secondary(sign: Sign) -> bool:
@@ -119,10 +119,10 @@ def _root(signs: list[Sign]) -> Sign:
         timeouts = [sign for sign in symptoms if sign.rule.cause == "nccl-timeout"]
         killed = [sign for sign in symptoms if sign.rule.cause == "host-oom"]
         named = [sign for sign in symptoms if sign.rule.cause != "python-exception"]
-        told = [sign for sign in signs if sign.rule.weight != "symptom" and sign.rule.summary]
+        described = [sign for sign in signs if sign.rule.weight != "symptom" and sign.rule.summary]
         killed = [sign for sign in killed if not timeouts or sign.line < timeouts[0].line]
         cancelled = [sign for sign in signs if sign.rule.cause == "cancelled"]
-        return _first_of(killed, timeouts, cancelled, named, told, symptoms, signs)
+        return _first_of(killed, timeouts, cancelled, named, described, symptoms, signs)
     decisive = [sign for sign in primary if sign.rule.weight == "decisive"]
     certain = [sign for sign in primary if sign.certainty == CERTAIN]
     # An error that was caught or only mentioned ranks below one that ended a process, unless it names a specific cause.
@@ -134,7 +134,7 @@ def _root(signs: list[Sign]) -> Sign:
         return _first_of([s for s in signs if s.rule.cause == "nccl-timeout" and s.line < first.line], [first])
     if first.rule is not EXCEPTION and first.rule.weight not in ("wrapper", "weak"):
         return first
-    kin = [
+    same_chain = [
         sign
         for sign in signs
         if sign.chain == first.chain
@@ -142,15 +142,15 @@ def _root(signs: list[Sign]) -> Sign:
         and sign.rule.cause not in ("python-exception", "unknown")
     ]
     # A library that fails to load is often followed by complaints that it is not installed.
-    errors = [sign for sign in kin if sign.rule.weight == "error"] + [
-        s for s in kin if s.rule.cause == "missing-library"
+    errors = [sign for sign in same_chain if sign.rule.weight == "error"] + [
+        s for s in same_chain if s.rule.cause == "missing-library"
     ]
     before = [sign for sign in primary if sign.line < first.line and sign.rule.weight == "weak" and not first.frames]
     return _first_of(
         errors,
-        [s for s in kin if s.rule.weight == "weak"],
-        [s for s in kin if s.rule.weight == "wrapper"],
-        kin,
+        [s for s in same_chain if s.rule.weight == "weak"],
+        [s for s in same_chain if s.rule.weight == "wrapper"],
+        same_chain,
         before,
         [first],
     )
@@ -170,17 +170,17 @@ def _explains(hint: Sign, root: Sign) -> bool:
     )
 
 
-def _trimmed(sign: Sign) -> list[Line]:
+def _traceback_excerpt(sign: Sign) -> list[Line]:
     """Return the traceback lines of the innermost frames in the user's own code, and of the last frame."""
     own = [frame for frame in sign.frames if not _LIBRARY.search(frame[0])][-_OWN_FRAMES:]
     return [line._replace(text=line.text[:400]) for _, quoted in [*own, *sign.frames[-1:]] for line in quoted]
 
 
-def _last(scanner: Scanner) -> list[Line]:
+def _log_tail(scanner: Scanner) -> list[Line]:
     return [line._replace(text=line.text[-400:]) for line in scanner.last_lines]
 
 
-def _word(sign: Sign, evidence: list[Line], strength: int) -> Diagnosis:
+def _to_diagnosis(sign: Sign, evidence: list[Line], strength: int) -> Diagnosis:
     """Build the diagnosis for a sign, filling in the placeholders of its summary and fix."""
     usual, usual_fix = rules.wording(sign.rule.cause)
     summary = f"The program raised {sign.subject[:300]}" if sign.rule is EXCEPTION else sign.rule.summary or usual

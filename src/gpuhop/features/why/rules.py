@@ -53,10 +53,10 @@ def patterns() -> list[Pattern]:
     return found
 
 
-def match(line: str, among: list[Pattern]) -> tuple[Rule, re.Match[str]] | None:
+def match(line: str, candidates: list[Pattern]) -> tuple[Rule, re.Match[str]] | None:
     """Return the first rule whose pattern matches the line, with the match, or None."""
     lowered = line.lower()
-    for pattern in among:
+    for pattern in candidates:
         if pattern.key in lowered and (found := _compiled(pattern.source).search(line)):
             return pattern.rule, found
     return None

@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 from . import line_kinds, lines, rules
 from .rules import Rule
-from .tracebacks import Frames, Line, Tracer
+from .tracebacks import Frames, Line, TracebackParser
 
 # How sure it is that a sign ended its process.
-DOUBTFUL, LIKELY, CERTAIN = range(3)
+UNLIKELY, LIKELY, CERTAIN = range(3)
 
-_MOST_SIGNS = 300
-_MOST_RANKS = 2000
+_MAX_SIGNS = 300
+_MAX_RANKS = 2000
 
 EXCEPTION = Rule("python-exception", "error")
 _IN_COMPILER = Rule("compile-error", "wrapper")
-_TROUBLED = Rule("unknown", "weak")
+_GENERIC_ERROR = Rule("unknown", "weak")
 
 
 class Count(NamedTuple):
@@ -32,7 +32,7 @@ class Count(NamedTuple):
 # A crash's traceback can come before the 8 KB of output that were still in a buffer.
 _TO_RECOVER = (Count(1, 0, 8), Count(3, 0, 80), Count(150, 10_000, 10**12))
 # Likewise, the output that must lie between a sign and a message of success for that message to clear the sign.
-_BEFORE_A_GOOD_END = (Count(), Count(1, 0, 6), Count(3, 0, 10**12))
+_BEFORE_SUCCESS = (Count(), Count(1, 0, 6), Count(3, 0, 10**12))
 
 
 @dataclasses.dataclass
@@ -58,7 +58,7 @@ class Scanner:
         self.hints: dict[str, Sign] = {}
         self.last_lines: deque[Line] = deque(maxlen=10)
         self._signs: dict[tuple[int, str], Sign] = {}
-        self._tracers: dict[str | None, Tracer] = {}
+        self._parsers: dict[str | None, TracebackParser] = {}
         self._count = Count()
         self._progress_at_end = -1
 
@@ -68,26 +68,26 @@ class Scanner:
         for number, whole in enumerate(stretch.text.split("\n"), stretch.first_line):
             for part in lines.parts(whole):
                 if text := part.rstrip():
-                    self._read_line(Line(number, text), patterns, stretch.stands_for)
+                    self._read_line(Line(number, text), patterns, stretch.sample_weight)
 
-    def standing(self) -> list[Sign]:
+    def unrecovered(self) -> list[Sign]:
         """Return the signs that the job did not recover from, in order of first appearance."""
-        return [sign for sign in self._signs.values() if not self._is_outlived(sign)]
+        return [sign for sign in self._signs.values() if not self._is_recovered(sign)]
 
-    def outlived(self) -> list[Sign]:
+    def recovered(self) -> list[Sign]:
         """Return the signs after which the job went on, except those that a successful end has cleared."""
-        return [sign for sign in self._signs.values() if self._is_outlived(sign) and not sign.is_cleared]
+        return [sign for sign in self._signs.values() if self._is_recovered(sign) and not sign.is_cleared]
 
-    def _is_outlived(self, sign: Sign) -> bool:
-        return sign.is_cleared or self._has_gone_on(sign, _TO_RECOVER[sign.certainty])
+    def _is_recovered(self, sign: Sign) -> bool:
+        return sign.is_cleared or self._has_printed_since(sign, _TO_RECOVER[sign.certainty])
 
-    def _has_gone_on(self, sign: Sign, enough: Count) -> bool:
+    def _has_printed_since(self, sign: Sign, enough: Count) -> bool:
         """Tell whether the log has printed `enough` ordinary output since the sign was last seen."""
         since = Count(*(now - then for now, then in zip(self._count, sign.seen_at, strict=True)))
         has_progressed = since.progress >= enough.progress and since.progress_bytes >= enough.progress_bytes
         return has_progressed or since.others >= enough.others
 
-    def _read_line(self, line: Line, patterns: list[rules.Pattern], stands_for: int) -> None:
+    def _read_line(self, line: Line, patterns: list[rules.Pattern], sample_weight: int) -> None:
         if self.last_lines and self.last_lines[-1].number == line.number:
             self.last_lines.pop()
         self.last_lines.append(line)
@@ -95,15 +95,15 @@ class Scanner:
         body = line.text[prefix.end() :] if prefix else line.text
         found = line_kinds.RANK.search(prefix.group() + " ") if prefix else None
         rank = found and found.group(found.lastindex or 0)
-        if rank not in self._tracers and len(self._tracers) >= _MOST_RANKS:
-            self._tracers.clear()
-        tracer = self._tracers.get(rank) or self._tracers.setdefault(rank, Tracer())
-        if not tracer.takes(line, body) and not self._is_sign(line, body, rank, tracer, patterns):
-            self._count_line(line, body, tracer, stands_for)
+        if rank not in self._parsers and len(self._parsers) >= _MAX_RANKS:
+            self._parsers.clear()
+        parser = self._parsers.get(rank) or self._parsers.setdefault(rank, TracebackParser())
+        if not parser.consume(line, body) and not self._is_sign(line, body, rank, parser, patterns):
+            self._count_line(line, body, parser, sample_weight)
 
-    def _count_line(self, line: Line, body: str, tracer: Tracer, stands_for: int) -> None:
+    def _count_line(self, line: Line, body: str, parser: TracebackParser, sample_weight: int) -> None:
         """Count a line that is no sign of failure, and clear or weaken the signs that it shows to be harmless."""
-        tracer.message_lines = max(tracer.message_lines - 1, 0)
+        parser.message_lines = max(parser.message_lines - 1, 0)
         progress, size, others = self._count
         if body.startswith("wandb:"):  # wandb lists the metrics on exit, even after a crash.
             return
@@ -112,22 +112,24 @@ class Scanner:
             for sign in self._signs.values():
                 # A shell script prints that the job has finished whether or not it failed.
                 may_clear = sign.certainty != CERTAIN or not end["script"]
-                sign.is_cleared |= may_clear and self._has_gone_on(sign, _BEFORE_A_GOOD_END[sign.certainty])
+                sign.is_cleared |= may_clear and self._has_printed_since(sign, _BEFORE_SUCCESS[sign.certainty])
         elif line_kinds.PROGRESS.search(body):
-            self._count = Count(progress + stands_for, size + stands_for * len(body), others)
-            tracer.message_lines = 0
-        elif not body[:1].isspace() and not tracer.message_lines:
-            self._count = Count(progress, size, others + stands_for)
+            self._count = Count(progress + sample_weight, size + sample_weight * len(body), others)
+            parser.message_lines = 0
+        elif not body[:1].isspace() and not parser.message_lines:
+            self._count = Count(progress, size, others + sample_weight)
         if self._signs and not body[:1].isspace():
             last = next(reversed(self._signs.values()))
             if last.certainty == LIKELY and line.number - last.line.number <= 2 and line_kinds.RECOVERY.search(body):
-                last.certainty = DOUBTFUL
+                last.certainty = UNLIKELY
 
-    def _is_sign(self, line: Line, body: str, rank: str | None, tracer: Tracer, patterns: list[rules.Pattern]) -> bool:
+    def _is_sign(
+        self, line: Line, body: str, rank: str | None, parser: TracebackParser, patterns: list[rules.Pattern]
+    ) -> bool:
         """Record a line if it is a sign of failure or a hint, and tell whether it is other than ordinary output."""
-        is_in_message = tracer.message_lines > 0
-        frames = tracer.exception(line, body)
-        if frames is None and line_kinds.FIGURE.search(body) and not line_kinds.EXIT_CODE.search(body):
+        is_in_message = parser.message_lines > 0
+        frames = parser.match_exception(line, body)
+        if frames is None and line_kinds.METRIC.search(body) and not line_kinds.EXIT_CODE.search(body):
             return False
         matched = rules.match(body.strip(), patterns)
         rule = _rule_of(matched, frames, body)
@@ -139,23 +141,23 @@ class Scanner:
             rule=rule,
             line=_excerpt(line, found.group() if found else ""),
             subject=(found.groups("") or [""])[0] if found else body.strip(),
-            certainty=_certainty(rule, line, tracer if is_raised else None),
-            chain=tracer.chain if is_raised else line.number,
+            certainty=_certainty(rule, line, parser if is_raised else None),
+            chain=parser.chain if is_raised else line.number,
             frames=frames or [],
             seen_at=self._count,
             ranks={rank} if rank else set(),
-            is_of_thread=is_raised and tracer.is_of_thread,
+            is_of_thread=is_raised and parser.is_of_thread,
         )
         before = line.text[: len(line.text) - len(body) + (found.start() if found else 0) + 1]
         is_warning = not frames and not rule.warns and bool(line_kinds.WARNING.search(before))
-        if rule.weight == "hint" or is_warning or (is_raised and tracer.is_ignored) or self._is_excused(sign, body):
+        if rule.weight == "hint" or is_warning or (is_raised and parser.is_ignored) or self._is_harmless(sign, body):
             if rule.explains:
                 self.hints.setdefault(rule.cause, sign)
             return is_raised
         self._keep(sign)
         return True
 
-    def _is_excused(self, sign: Sign, body: str) -> bool:
+    def _is_harmless(self, sign: Sign, body: str) -> bool:
         """Tell whether an error says that it was handled, or is a minor one, such as a logger's, after the end."""
         if sign.certainty == CERTAIN:
             return False
@@ -168,16 +170,16 @@ class Scanner:
     def _keep(self, sign: Sign) -> None:
         """Store a sign. A repeat of it, from any rank, is merged into the first."""
         key = (id(sign.rule), re.sub(r"\d+", "", sign.subject)[:100])
-        if key in self._signs and self._is_outlived(self._signs[key]):
+        if key in self._signs and self._is_recovered(self._signs[key]):
             del self._signs[key]
-        elif key not in self._signs and len(self._signs) >= _MOST_SIGNS:
-            outlived = (old for old, each in self._signs.items() if self._is_outlived(each))
-            del self._signs[next(outlived, next(reversed(self._signs)))]
+        elif key not in self._signs and len(self._signs) >= _MAX_SIGNS:
+            recovered = (old for old, each in self._signs.items() if self._is_recovered(each))
+            del self._signs[next(recovered, next(reversed(self._signs)))]
         first = self._signs.setdefault(key, sign)
         first.seen_at, first.certainty = sign.seen_at, max(first.certainty, sign.certainty)
         if sign.frames and not first.frames:
             first.line, first.frames, first.chain = sign.line, sign.frames, sign.chain
-        if len(first.ranks) < _MOST_RANKS:
+        if len(first.ranks) < _MAX_RANKS:
             first.ranks |= sign.ranks
 
 
@@ -190,21 +192,21 @@ def _rule_of(matched: tuple[Rule, re.Match[str]] | None, frames: Frames | None, 
     if frames and (rule is None or rule.weight in ("harmless", "hint")):
         return _IN_COMPILER if line_kinds.COMPILER.search(frames[-1][0]) else EXCEPTION
     if frames is None:
-        rule = rule or (_TROUBLED if line_kinds.TROUBLE.search(body) else None)
+        rule = rule or (_GENERIC_ERROR if line_kinds.GENERIC_ERROR.search(body) else None)
         if rule is None or (rule.cause != "crlf" and line_kinds.SOURCE.match(body)):
             return None
     return None if rule and rule.weight == "harmless" else rule or EXCEPTION
 
 
-def _certainty(rule: Rule, line: Line, tracer: Tracer | None) -> int:
-    """Return how sure it is that this line ended its process. `tracer` is given only for a line of an exception."""
-    if tracer and tracer.is_uncaught:
+def _certainty(rule: Rule, line: Line, parser: TracebackParser | None) -> int:
+    """Return how sure it is that this line ended its process. `parser` is given only for a line of an exception."""
+    if parser and parser.is_uncaught:
         return CERTAIN
-    if rule.cause == "crlf" or (tracer and rule.weight == "ending"):  # A script goes on after either.
+    if rule.cause == "crlf" or (parser and rule.weight == "ending"):  # A script goes on after either.
         return LIKELY
     if rule.weight in ("decisive", "ending") or (rule.warns and not line_kinds.WARNING.search(line.text)):
         return CERTAIN
-    return DOUBTFUL if rule.weight == "weak" and not tracer else LIKELY
+    return UNLIKELY if rule.weight == "weak" and not parser else LIKELY
 
 
 def _excerpt(line: Line, matched: str) -> Line:

@@ -1,4 +1,4 @@
-"""A `Tracer` parses the Python tracebacks of one rank, whose lines may be interleaved with those of other ranks."""
+"""This module parses the Python tracebacks of one rank, whose lines may be interleaved with those of other ranks."""
 
 import re
 from typing import NamedTuple
@@ -6,8 +6,8 @@ from typing import NamedTuple
 from . import line_kinds
 
 _MESSAGE_LINES = 12
-_MOST_FRAMES = 200
-_MOST_STRAY_LINES = 6
+_MAX_FRAMES = 200
+_MAX_UNRELATED_LINES = 6
 
 
 class Line(NamedTuple):
@@ -20,8 +20,8 @@ class Line(NamedTuple):
 Frames = list[tuple[str, list[Line]]]  # Each file, with its lines of the traceback.
 
 
-class Tracer:
-    """A `Tracer` is fed one rank's lines in order, and tracks the traceback or exception that they are part of.
+class TracebackParser:
+    """A `TracebackParser` is fed one rank's lines in order, and tracks their open traceback or exception.
 
     In its methods, `body` is the text of the line without prefixes such as the rank or the time.
     """
@@ -35,9 +35,9 @@ class Tracer:
         self._frames: Frames | None = None  # None unless a traceback is open.
         self._preface = (0, "")  # The number and the kind of a line that announces a traceback.
         self._follows_frame = False
-        self._strays = 0
+        self._unrelated_lines = 0
 
-    def takes(self, line: Line, body: str) -> bool:
+    def consume(self, line: Line, body: str) -> bool:
         """Record a line, and tell whether it is a traceback's preface, heading, frame or quoted source."""
         follows_frame, self._follows_frame = self._follows_frame, False
         if preface := line_kinds.PREFACE.search(body):
@@ -46,8 +46,8 @@ class Tracer:
         frame = line_kinds.FRAME.search(body) if "File " in body or body[:1] == "│" else None
         is_heading = "Traceback (most recent call" in body and not line_kinds.SOURCE.match(body.replace("╭", " "))
         if is_heading or (frame and self._frames is None):
-            self._begin(line, body, goes_on=not is_heading and self.message_lines > 0)
-            self._frames, self._strays = [], 0
+            self._begin(line, body, continues=not is_heading and self.message_lines > 0)
+            self._frames, self._unrelated_lines = [], 0
         if frame and self._frames is not None:
             self._add_frame(self._frames, line, frame)
             return not line_kinds.EXCEPTION.search(body, frame.end())
@@ -60,7 +60,7 @@ class Tracer:
             self._frames[-1][1].append(line)
         return is_indented or bool(line_kinds.SOURCE.match(body))
 
-    def exception(self, line: Line, body: str) -> Frames | None:
+    def match_exception(self, line: Line, body: str) -> Frames | None:
         """Close the open traceback and return its frames if this line names an exception, or else return None.
 
         The list is empty for an exception that came without a traceback.
@@ -68,20 +68,20 @@ class Tracer:
         frames, is_named = self._frames, bool(line_kinds.EXCEPTION.match(body.strip()))
         if frames and not is_named and not line_kinds.PROGRESS.search(body):
             is_named = bool(line_kinds.ANY_EXCEPTION.match(body) or line_kinds.EXCEPTION.search(body, 0, 300))
-        if not is_named or (not frames and line_kinds.FIGURE.search(body)):
-            self._strays += 1
-            self._frames = frames if self._strays < _MOST_STRAY_LINES else None
+        if not is_named or (not frames and line_kinds.METRIC.search(body)):
+            self._unrelated_lines += 1
+            self._frames = frames if self._unrelated_lines < _MAX_UNRELATED_LINES else None
             return None
         if frames is None and not self.message_lines:
-            self._begin(line, body, goes_on=False)
+            self._begin(line, body, continues=False)
         self._frames, self.message_lines = None, _MESSAGE_LINES
         return frames or []
 
-    def _begin(self, line: Line, body: str, goes_on: bool) -> None:
+    def _begin(self, line: Line, body: str, continues: bool) -> None:
         """Start a new exception chain at this line, unless it continues the previous one."""
         number, preface = self._preface
         self._preface = (0, "")
-        if goes_on or preface == "chained":
+        if continues or preface == "chained":
             return
         preface = preface if line.number - number < 100 else ""
         self.chain, self.is_uncaught, self.is_of_thread = line.number, preface == "fatal", preface == "thread"
@@ -95,5 +95,5 @@ class Tracer:
             self.is_uncaught = self.is_uncaught or is_outermost
             self.is_ignored = self.is_ignored or function == "_run_finalizers"
         frames.append((path, [line]))
-        del frames[:-_MOST_FRAMES]
-        self._follows_frame, self._strays = True, 0
+        del frames[:-_MAX_FRAMES]
+        self._follows_frame, self._unrelated_lines = True, 0
