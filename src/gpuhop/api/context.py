@@ -12,7 +12,7 @@ from ..ui import log_handler
 
 
 @contextlib.contextmanager
-def opened(job: str) -> Iterator[JobHandle]:
+def open_job(job: str) -> Iterator[JobHandle]:
     """Yield the handle of a job, given its id or name, with messages and errors treated as in a command."""
     with as_a_command():
         yield JobHandle(records.find(job))

@@ -17,7 +17,7 @@ from ..remote.jobdir import calls
 from ..remote.system.errors import GpuhopError
 from ..ui import output, views
 from ..ui.confirm import confirm_plan
-from .context import as_a_command, opened
+from .context import as_a_command, open_job
 from .keywords import AnyResumeOptions, Path, RunOptions, SweepOptions, to_flags
 from .status import Status, error_of
 
@@ -33,27 +33,27 @@ class Job:
 
     def status(self) -> Status:
         """Return the job's status. Its state is `unknown` while the target cannot be reached."""
-        with opened(self.id) as handle:
+        with open_job(self.id) as handle:
             return Status._of(handle.status_or_unknown())
 
     def logs(self, task: int | None = None) -> str:
         """Return the output so far. In a sweep each line begins with its task's number, unless `task` picks one."""
-        with opened(self.id) as handle:
+        with open_job(self.id) as handle:
             from ..jobs.job_logs import copy_logs
 
-            pieces: list[bytes] = []
-            copy_logs(handle, task, pieces.append)
-            return b"".join(pieces).decode(errors="replace")
+            chunks: list[bytes] = []
+            copy_logs(handle, task, chunks.append)
+            return b"".join(chunks).decode(errors="replace")
 
     def wait(self, timeout: float | None = None, check: bool = False) -> Status:
         """Wait until the job has ended and its kept files are downloaded, and return its status.
 
         Raise TimeoutError after `timeout` seconds. With `check`, raise JobFailed where `gpuhop wait` would fail.
         """
-        until = time.monotonic() + (float("inf") if timeout is None else timeout)
-        with opened(self.id) as handle:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        with open_job(self.id) as handle:
             for status in handle.follow(views.View(handle, write_setup=lambda data: None)):
-                if not status.has_ended and time.monotonic() >= until:
+                if not status.has_ended and time.monotonic() >= deadline:
                     break
             else:
                 finished = handle.finish(status)
@@ -64,26 +64,28 @@ class Job:
 
     def fetch(self, *globs: str, to: Path | None = None) -> pathlib.Path:
         """Download the files that match, or with no glob the job's kept files, and return their folder."""
-        with opened(self.id) as handle:
+        with open_job(self.id) as handle:
             try:
                 patterns = list(map(parsers.pattern, globs)) or None
             except ValueError as error:
                 raise GpuhopError(str(error)) from None
-            done = fetch.fetch(handle.store, handle.record, patterns, os.fspath(to) if to else None, is_unasked=False)
-            if done.missed or (globs and done.unmatched):
-                what = "could not be fetched whole" if done.missed else "matches no file"
-                raise GpuhopError(f"{(done.missed or done.unmatched)[0]} {what}")
-            return pathlib.Path(done.folder)
+            fetched = fetch.fetch(
+                handle.store, handle.record, patterns, os.fspath(to) if to else None, is_unasked=False
+            )
+            if fetched.missed or (globs and fetched.unmatched):
+                what = "could not be fetched whole" if fetched.missed else "matches no file"
+                raise GpuhopError(f"{(fetched.missed or fetched.unmatched)[0]} {what}")
+            return pathlib.Path(fetched.folder)
 
     def cancel(self) -> Status:
         """Stop the job, wait until its processes are gone, and return its status."""
-        with opened(self.id) as handle:
+        with open_job(self.id) as handle:
             return Status._of(handle.cancel())
 
     def resume(self, **options: Unpack[AnyResumeOptions]) -> "Job":
         """Submit the tasks that did not succeed, and return at once."""
         flags = to_flags("resume", AnyResumeOptions, options)
-        with opened(self.id) as handle:
+        with open_job(self.id) as handle:
             if planned := plan_resume(handle, flags, (), False, output.warn):
                 confirm_plan(planned, flags.get("yes", False))
                 submit_resume(handle, planned, force=False)
@@ -108,7 +110,7 @@ def sweep(command: Sequence[Path] | None = None, /, **options: Unpack[SweepOptio
 
 def get(job: str, /) -> Job:
     """Return the job with this id, unique id prefix or name."""
-    with opened(job) as handle:
+    with open_job(job) as handle:
         return Job(handle.record.id)
 
 
@@ -137,5 +139,5 @@ def _command(command: Sequence[Path] | None) -> dict[str, list[str]]:
     """Return the command as a flag, or no flags if it is empty."""
     if isinstance(command, str | bytes):
         raise TypeError('the command is a list of words. For a shell, write ["bash", "-c", "..."]')
-    words = [os.fsdecode(word) if isinstance(word, os.PathLike | bytes) else str(word) for word in command or ()]
-    return {"command": words} if words else {}
+    argv = [os.fsdecode(word) if isinstance(word, os.PathLike | bytes) else str(word) for word in command or ()]
+    return {"command": argv} if argv else {}

@@ -129,20 +129,20 @@ def to_flags(function: str, known: Any, keywords: Mapping[str, Any]) -> dict[str
             raise TypeError(f"{function}() takes no keyword '{keyword}'.{hint}")
         if value is not None and name in OPTIONS:
             try:
-                flags[name] = parse_option(name, _plain(value))
+                flags[name] = parse_option(name, _to_config_value(value))
             except ValueError as error:
                 raise GpuhopError(f"{keyword}: {error}") from None
     return flags
 
 
-def _plain(value: Any) -> Any:
+def _to_config_value(value: Any) -> Any:
     """Convert a Python value to one that a config file could have held."""
     if isinstance(value, datetime.timedelta):
         return f"{value.total_seconds():f}s"
     if isinstance(value, os.PathLike | bytes):
         return os.fsdecode(value)
     if isinstance(value, Mapping):
-        return {key: str(each) if isinstance(each, bool) else _plain(each) for key, each in value.items()}
+        return {key: str(each) if isinstance(each, bool) else _to_config_value(each) for key, each in value.items()}
     if isinstance(value, Iterable) and not isinstance(value, str):
-        return [str(each) if isinstance(each, bool) else _plain(each) for each in value]
+        return [str(each) if isinstance(each, bool) else _to_config_value(each) for each in value]
     return value

@@ -10,7 +10,7 @@ from ..features.map.pickling import Calls
 from ..remote.system.errors import GpuhopError
 from ..ui import output
 from . import jobs
-from .context import opened
+from .context import open_job
 from .keywords import MapOptions, Path, to_flags
 from .results import follow_results
 from .status import JobFailed, error_of
@@ -26,7 +26,7 @@ class Results(Generic[Value]):
         self._total = total
         self._values = values
         self._delivered = 0
-        self._is_left = job is None
+        self._is_closed = job is None
         if job:
             atexit.register(self._at_exit)
 
@@ -34,7 +34,7 @@ class Results(Generic[Value]):
         return self._total
 
     def __next__(self) -> Value:
-        if self._is_left and self._delivered < self._total:
+        if self._is_closed and self._delivered < self._total:
             raise GpuhopError(f"this loop was left early, which cancelled its job. {self.job}.results() has what ended")
         try:
             value = next(self._values)
@@ -42,7 +42,7 @@ class Results(Generic[Value]):
             self._finish()
             raise
         except BaseException:
-            self._leave()
+            self._close()
             raise
         self._delivered += 1
         return value
@@ -53,25 +53,25 @@ class Results(Generic[Value]):
             yield from (next(self) for _ in range(self._delivered, self._total))
             self._finish()
         finally:
-            self._leave()
+            self._close()
 
     def _at_exit(self) -> None:
         """Cancel the job if its results were being read, or after a Ctrl-C. Otherwise leave it running."""
         if self._delivered or getattr(sys, "last_type", None) is KeyboardInterrupt:
-            self._leave()
+            self._close()
         else:
             output.say(f"the job goes on. For its results: {self.job}.results()")
 
     def _finish(self) -> None:
         """End a loop that ran to its end. Like the command, fail if the job's kept files could not be fetched."""
-        if failure := self._leave():
+        if failure := self._close():
             raise failure
 
-    def _leave(self) -> JobFailed | None:
+    def _close(self) -> JobFailed | None:
         """End the job, only once. Return an error if it succeeded but its kept files could not be fetched."""
-        if self._is_left or self.job is None:
+        if self._is_closed or self.job is None:
             return None
-        self._is_left = True
+        self._is_closed = True
         atexit.unregister(self._at_exit)
         self._values.close()
         try:
@@ -112,7 +112,7 @@ def _finish_job(job: jobs.Job, has_all: bool) -> JobFailed | None:
     With all its results delivered, a job is about to end by itself. Return an error only if it succeeded and the
     download failed.
     """
-    with opened(job.id) as handle:
+    with open_job(job.id) as handle:
         if not has_all and not handle.status().has_ended:
             output.say(f"cancelling job {job.id}")
             handle.stop()

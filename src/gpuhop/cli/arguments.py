@@ -50,7 +50,7 @@ def job_options(command: str) -> Callable[[Function], Function]:
     return decorate
 
 
-def given(values: dict[str, Any]) -> dict[str, Any]:
+def given_options(values: dict[str, Any]) -> dict[str, Any]:
     """Return the options that were typed, by long name."""
     typed = {name.replace("_", "-"): value for name, value in values.items() if value is not None and value != ()}
     for name in _ONLY_ONCE:
@@ -99,5 +99,5 @@ def _declare(option: Option) -> Callable[[Function], Function]:
 def _complete_jobs(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
     from ..jobs import records
 
-    words = (word for record in records.newest_first() for word in (record.id, record.name))
-    return [word for word in dict.fromkeys(words) if word.startswith(typed)][:100]
+    names = (name for record in records.newest_first() for name in (record.id, record.name))
+    return [name for name in dict.fromkeys(names) if name.startswith(typed)][:100]

@@ -63,7 +63,7 @@ def detach(handle: JobHandle, as_json: bool) -> NoReturn:
     """Print the id or the status of a job that will not be followed, and exit."""
     view = views.View(handle, write_setup=lambda data: None)
     status = handle.status_or_unknown(view.on_event)
-    view.tell(status)
+    view.announce_state(status)
     if status.has_ended:
         output.say(summary.headline(status))
     if as_json:
@@ -73,7 +73,7 @@ def detach(handle: JobHandle, as_json: bool) -> NoReturn:
     sys.exit(0)
 
 
-def interrupted(handle: JobHandle, as_json: bool) -> None:
+def cancel_or_detach(handle: JobHandle, as_json: bool) -> None:
     """Cancel the job after a Ctrl-C. If it is on another machine, offer to leave it running instead."""
     job_id = handle.record.id
     if not handle.backend.kind.is_local and sys.stdin.isatty():
@@ -94,7 +94,7 @@ def cancel_on_ctrl_c(handle: JobHandle, as_json: bool) -> Iterator[None]:
     except KeyboardInterrupt:
         if not records.exists(handle.record):
             raise
-        interrupted(handle, as_json)
+        cancel_or_detach(handle, as_json)
 
 
 class _Foreground(Observer):
@@ -158,21 +158,21 @@ def _choose_view(handle: JobHandle, show_output: bool) -> views.View:
 
 
 def _follow(
-    handle: JobHandle, view: views.View, as_json: bool, is_owner: bool, is_enough: Callable[[Status], bool]
+    handle: JobHandle, view: views.View, as_json: bool, is_owner: bool, should_return: Callable[[Status], bool]
 ) -> Status | None:
-    """Follow a job and return its last status, or None as soon as the callback accepts a status."""
+    """Follow a job and return its last status, or None as soon as `should_return` accepts a status."""
     observer = _Foreground(handle, view, is_owner, shows_stages=is_owner and not as_json)
     try:
         with observer.deferring_ctrl_c():
             for status in handle.follow(observer):
                 if not status.needs_submit:
-                    view.tell(status)
-                if not observer.was_interrupted and is_enough(status):
+                    view.announce_state(status)
+                if not observer.was_interrupted and should_return(status):
                     return None
                 if observer.was_interrupted and not status.has_ended:
                     observer.was_interrupted = False
                     view.close()
-                    interrupted(handle, as_json)
+                    cancel_or_detach(handle, as_json)
     except KeyboardInterrupt:
         if is_owner and handle.backend.kind.charges:
             output.say(f"job {handle.record.id} may still be billing. To stop it: gpuhop cancel {handle.record.id}")

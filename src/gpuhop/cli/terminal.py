@@ -22,13 +22,13 @@ def is_present() -> bool:
     return os.isatty(0) and os.isatty(1)
 
 
-def attend(connection: AttachConnection, request: Json, on_terminal: bool) -> int | None:
+def run_program(connection: AttachConnection, request: Json, on_terminal: bool) -> int | None:
     """Run a program in the job on our standard streams. Return its exit code, or None if the connection ends first."""
     if on_terminal:
         request = {**request, "size": _size(), "term": os.environ.get("TERM", "")}
     channel, code = connection.open(request), None
-    with _raw(channel) if on_terminal else contextlib.nullcontext():
-        typist = mux.in_background(_send_input, channel)
+    with _raw_mode(channel) if on_terminal else contextlib.nullcontext():
+        input_thread = mux.in_background(_send_input, channel)
         try:
             for kind, data in iter(channel.receive, (mux.CLOSE, b"")):
                 message = files.loads(data) if kind == mux.MESSAGE else {}
@@ -41,14 +41,14 @@ def attend(connection: AttachConnection, request: Json, on_terminal: bool) -> in
                     (output.write if kind == mux.DATA else output.write_error)(data)
         finally:
             channel.close()
-            typist.join(1)
+            input_thread.join(1)
     if on_terminal and code is None:
-        output.write(_PLAIN_SCREEN)
+        output.write(_RESET_SCREEN)
     return code
 
 
 # Undoes what a full-screen program that was cut off had turned on: colours, no cursor, the mouse, bracketed paste.
-_PLAIN_SCREEN = b"\x1b[0m\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1006l\x1b[?2004l\n"
+_RESET_SCREEN = b"\x1b[0m\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1006l\x1b[?2004l\n"
 
 
 def _send_input(channel: mux.Channel) -> None:
@@ -65,7 +65,7 @@ def _send_input(channel: mux.Channel) -> None:
 
 
 @contextlib.contextmanager
-def _raw(channel: mux.Channel) -> Iterator[None]:
+def _raw_mode(channel: mux.Channel) -> Iterator[None]:
     """Put the terminal in raw mode and report its resizes to the job. Restore it afterwards, also on SIGTERM."""
 
     def resized(number: int, frame: object) -> None:

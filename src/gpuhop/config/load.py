@@ -13,7 +13,7 @@ from . import paths, text_files
 from .paths import PROJECT_FILE, home
 
 _PATH_OPTIONS = ("file", "table")
-_SHELL_WORDS = {"&&", "||", "|", ";", ">", ">>", "<", "&", "2>&1"}
+_SHELL_OPERATORS = {"&&", "||", "|", ";", ">", ">>", "<", "&", "2>&1"}
 
 Table = dict[str, Any]
 
@@ -40,17 +40,19 @@ class Config(NamedTuple):
         if job is not None and job not in self.jobs:
             raise GpuhopError(f"{PROJECT_FILE} has no [jobs.{job}].{suggestion(job, self.jobs)}")
         named = {} if job is None else {"name": job, **self.jobs[job]}
-        if kind != "shell" and (misfits := [name for name in named if not _fits(name, kind)]):
-            other = OPTIONS[misfits[0]].commands[0]
-            raise GpuhopError(f"[jobs.{job}] sets {', '.join(misfits)}, so it is a {other}: gpuhop {other} --job {job}")
+        if kind != "shell" and (unsupported := [name for name in named if not _applies_to(name, kind)]):
+            other = OPTIONS[unsupported[0]].commands[0]
+            raise GpuhopError(
+                f"[jobs.{job}] sets {', '.join(unsupported)}, so it is a {other}: gpuhop {other} --job {job}"
+            )
         target = self.target({**self.defaults, **named, **flags}.get("on", "local"))
         options: Options = {}
         for layer in (self.defaults, self.on.get(target.name, {}), named, flags):
-            options = overlay(options, {name: value for name, value in layer.items() if _fits(name, kind)})
+            options = overlay(options, {name: value for name, value in layer.items() if _applies_to(name, kind)})
         return target, options
 
 
-def _fits(name: str, kind: str) -> bool:
+def _applies_to(name: str, kind: str) -> bool:
     """Tell whether the command `kind` takes this option."""
     return name == "command" or kind in OPTIONS[name].commands
 
@@ -78,18 +80,18 @@ def load(folder: str, kinds: Mapping[str, Kind], warn: Callable[[str], None] = l
     return Config(targets, defaults, on, jobs)
 
 
-def parse_target(name: str, table: Table, kinds: Mapping[str, Kind], complain: Callable[[str], None]) -> Target:
-    """Parse a target's section, and pass each mistake in it to `complain`."""
+def parse_target(name: str, table: Table, kinds: Mapping[str, Kind], report: Callable[[str], None]) -> Target:
+    """Parse a target's section, and pass each mistake in it to `report`."""
     typed = table.get("kind", "local" if name == "local" else None)
     kind = kinds.get(typed) if isinstance(typed, str) else None
     if kind is None:
         problem = "is missing." if typed is None else f"cannot be '{typed}'.{suggestion(str(typed), kinds)}"
-        complain(f"kind {problem} The kinds are: {', '.join(kinds)}")
+        report(f"kind {problem} The kinds are: {', '.join(kinds)}")
     elif kind.is_local != (name == "local"):
-        complain("only the target named local is of kind local")
+        report("only the target named local is of kind local")
     else:
         for key in (key for key in kind.required if key not in table):
-            complain(f"{key} is missing")
+            report(f"{key} is missing")
     of_any_kind = {setting.name: setting for each in kinds.values() for setting in each.settings}
     own = {setting.name: setting for setting in kind.settings} if kind else of_any_kind
     settings = {}
@@ -98,11 +100,11 @@ def parse_target(name: str, table: Table, kinds: Mapping[str, Kind], complain: C
             try:
                 settings[key] = _parse_value(_as_text(key, value), own[key].parse, own[key].repeats)
             except ValueError as error:
-                complain(f"{key}: {error}")
+                report(f"{key}: {error}")
         elif key in of_any_kind:
-            complain(f"{key} is not a setting of a target of kind {typed}")
+            report(f"{key} is not a setting of a target of kind {typed}")
         elif key != "kind":
-            complain(f"unknown key '{key}'.{suggestion(key, [*of_any_kind, 'kind'])}")
+            report(f"unknown key '{key}'.{suggestion(key, [*of_any_kind, 'kind'])}")
     return Target(name, str(typed), settings)
 
 
@@ -128,9 +130,9 @@ class _File:
         sections = ("defaults", "on", "jobs" if is_project else "targets")
         for key in self._document:
             if key == "targets" and is_project:
-                self._complain(key, f"a project cannot define targets. They belong in {paths.user_config()}")
+                self._report(key, f"a project cannot define targets. They belong in {paths.user_config()}")
             elif key == "jobs" and not is_project:
-                self._complain(key, f"named jobs belong in a project's {PROJECT_FILE}")
+                self._report(key, f"named jobs belong in a project's {PROJECT_FILE}")
             elif key in OPTIONS and not isinstance(self._document[key], dict):
                 self._problems.append(f"{path}: '{key}' must stand under a section, such as [defaults]")
                 self._document[key] = {}
@@ -156,7 +158,7 @@ class _File:
             try:
                 if key not in known:
                     hint = " It belongs under [jobs.NAME]." if key == "command" else suggestion(key, known)
-                    self._complain(section, f"unknown key '{key}'.{hint}")
+                    self._report(section, f"unknown key '{key}'.{hint}")
                 elif key == "yes" and self._is_project:
                     raise ValueError("a project cannot answer for its user. Pass -y")
                 elif key == "on" and section.startswith("on."):
@@ -164,12 +166,12 @@ class _File:
                 else:
                     options[key] = self._option(key, value)
             except ValueError as error:
-                self._complain(section, f"{key}: {error}")
+                self._report(section, f"{key}: {error}")
         return options
 
     def _target(self, name: str, table: object, kinds: Mapping[str, Kind]) -> Target:
         section = f"targets.{name}"
-        return parse_target(name, self._table(section, table), kinds, lambda problem: self._complain(section, problem))
+        return parse_target(name, self._table(section, table), kinds, lambda problem: self._report(section, problem))
 
     def _option(self, key: str, value: Any) -> Any:
         """Parse one option. A relative `file`, `table` or `workdir` is taken from the config file's folder."""
@@ -192,10 +194,10 @@ class _File:
     def _table(self, section: str, value: object) -> Table:
         if isinstance(value, dict):
             return value
-        self._complain(section, "this must be a section, not a value")
+        self._report(section, "this must be a section, not a value")
         return {}
 
-    def _complain(self, section: str, problem: str) -> None:
+    def _report(self, section: str, problem: str) -> None:
         self._problems.append(f"{self._path}: [{section}] {problem}")
 
 
@@ -244,6 +246,6 @@ def _parse_command(value: object) -> list[str]:
     argv = [_scalar(word) for word in value] if isinstance(value, list) else shlex.split(_scalar(value))
     if not argv:
         raise ValueError("it is empty")
-    if isinstance(value, str) and _SHELL_WORDS.intersection(argv):
+    if isinstance(value, str) and _SHELL_OPERATORS.intersection(argv):
         raise ValueError('no shell reads it. For one, write ["bash", "-c", "..."]')
     return argv

@@ -56,27 +56,27 @@ def _clean(file: IO[bytes], path: str) -> Iterator[bytes]:
     encoding = json.detect_encoding(head)  # It tells UTF-8 from UTF-16 and UTF-32 in any text, by the first bytes.
     if not encoding.startswith("utf-8"):
         chunks = (text.encode() for text in codecs.iterdecode(chunks, encoding))
-    held = b""
-    old_mac = None
+    partial_line = b""
+    has_cr_ends = None
     for chunk in chunks:
         if b"\0" in chunk:
             raise GpuhopError(f"{label(path)} is not a text file: it holds NUL bytes. Save it as UTF-8")
-        if old_mac is None:
-            old_mac = b"\n" not in chunk.rstrip(b"\n") and b"\r" in chunk.rstrip(b"\r\n")
+        if has_cr_ends is None:
+            has_cr_ends = b"\n" not in chunk.rstrip(b"\n") and b"\r" in chunk.rstrip(b"\r\n")
         # Only whole lines are yielded, so that no line end or BOM is split between two chunks.
-        lines, end, held = (held + chunk).rpartition(b"\r" if old_mac else b"\n")
-        if len(held) > 64 * _CHUNK_BYTES:
+        lines, end, partial_line = (partial_line + chunk).rpartition(b"\r" if has_cr_ends else b"\n")
+        if len(partial_line) > 64 * _CHUNK_BYTES:
             raise GpuhopError(f"{label(path)} has a line that is too long for the system to run")
-        yield _normalise(lines + end, old_mac)
-    if held.strip(b"\x1a"):
-        yield _normalise(held.rstrip(b"\x1a") + b"\n", bool(old_mac))
+        yield _normalise(lines + end, has_cr_ends)
+    if partial_line.strip(b"\x1a"):
+        yield _normalise(partial_line.rstrip(b"\x1a") + b"\n", bool(has_cr_ends))
 
 
-def _normalise(lines: bytes, old_mac: bool) -> bytes:
+def _normalise(lines: bytes, has_cr_ends: bool) -> bytes:
     """Return the lines with LF ends, and without a BOM at the start of any."""
     while b"\r\n" in lines:
         lines = lines.replace(b"\r\n", b"\n")
-    if old_mac:
+    if has_cr_ends:
         lines = lines.replace(b"\r", b"\n")
     return lines.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
 

@@ -46,9 +46,9 @@ def confirm_plan(planned: Sequence[PlannedStage], yes: bool) -> None:
         agree(f"the plan on {planned[-1].record.target.name}:", rows(planned), yes)
 
 
-def agree(heading: str, terms: Sequence[tuple[str, str]], yes: bool) -> None:
+def agree(heading: str, price_rows: Sequence[tuple[str, str]], yes: bool) -> None:
     """Print a heading and labelled rows, and raise unless the user agrees to spend the money, or `yes` is set."""
-    output.say("\n".join([heading, *(f"  {name + ':':<11}{value}" for name, value in terms)]))
+    output.say("\n".join([heading, *(f"  {name + ':':<11}{value}" for name, value in price_rows)]))
     if yes:
         return
     if not sys.stdin.isatty():

@@ -13,25 +13,25 @@ def show(draft: Draft) -> None:
     """Print what a draft would run. If it has a batch script, stdout is that script with the rest as comments."""
     job, plan = draft.job, draft.plan
     tasks = first_tasks(draft.source, _TASKS_SHOWN)
-    facts = {
+    fields = {
         "name": job.name,
         "target": draft.handle.record.target.name,
         "plan": plan.description,
         "workdir": job.workdir,
     }
     if plan.container:
-        facts["container"] = plan.container
+        fields["container"] = plan.container
     script = plan.scripts[0][1] if plan.scripts else None
     if draft.options.get("json"):
         more = {"settings": plan.submission.settings._asdict(), "total": job.total, "script": script}
-        more.update(stages=job.stages, cost_per_hour=plan.rate * job.shards or None, terms=dict(_terms(draft)))
-        output.show_json({"dry_run": True, **facts, **more, "commands": [task.argv for task in tasks]})
+        more.update(stages=job.stages, cost_per_hour=plan.rate * job.shards or None, terms=dict(_plan_rows(draft)))
+        output.show_json({"dry_run": True, **fields, **more, "commands": [task.argv for task in tasks]})
         return
     if plan.rate:
-        del facts["plan"], facts["container"]
+        del fields["plan"], fields["container"]
     lines = [
         f"{name + ':':<11}{output.one_line(value)}"
-        for name, value in [*facts.items(), *_terms(draft), *_details(draft)]
+        for name, value in [*fields.items(), *_plan_rows(draft), *_details(draft)]
     ]
     lines += [f"{number:>5}  {output.command_line(task)}" for number, task in enumerate(tasks)]
     if job.total > len(tasks):
@@ -42,7 +42,7 @@ def show(draft: Draft) -> None:
     output.show([script, *(f"# {line}" for line in lines)] if script else lines)
 
 
-def _terms(draft: Draft) -> list[tuple[str, str]]:
+def _plan_rows(draft: Draft) -> list[tuple[str, str]]:
     """Return the rows about a paid job's price, or for a free job, one row for each stage."""
     return (
         confirm.rows(draft.planned)

@@ -88,9 +88,9 @@ class LiveView(View):
             rows.setdefault(task.place, []).append(row)
         width = max(map(len, rows), default=0)
         lines = [f"  {place:<{width}}  {row}" for place, running in rows.items() for row in running or ["idle"]]
-        room = max(self._console.height - _LINES_AROUND_TASKS, 2)
-        if len(lines) > room:
-            lines[room - 1 :] = [f"  and {len(lines) - room + 1} more"]
+        max_lines = max(self._console.height - _LINES_AROUND_TASKS, 2)
+        if len(lines) > max_lines:
+            lines[max_lines - 1 :] = [f"  and {len(lines) - max_lines + 1} more"]
         return Group(*map(_line, lines))
 
     def _time_left(self, status: Status) -> str:

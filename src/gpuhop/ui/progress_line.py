@@ -29,7 +29,7 @@ class ProgressLine(views.View):
         self.status = status
         if not status.is_unreadable:
             super().update(status)
-        self.tell(status)
+        self.announce_state(status)
         is_due = (
             not (status.tasks.pending or status.tasks.running)
             or status.has_ended

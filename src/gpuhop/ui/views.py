@@ -28,7 +28,7 @@ class View(Observer):
         self.say: Callable[[str], None] = output.say
         self._write_setup = write_setup
         self._setup_logs: dict[str, LogCopier] = {}
-        self._last_told: tuple[str, str | None] | None = None
+        self._last_announced: tuple[str, str | None] | None = None
 
     def on_event(self, event: Json) -> None:
         start = event["start"]
@@ -50,22 +50,22 @@ class View(Observer):
         for copier in self._setup_logs.values():
             copier.copy()
 
-    def tell(self, status: Status) -> None:
+    def announce_state(self, status: Status) -> None:
         """Print the job's state and reason if they have changed, unless it is starting or has ended."""
         now = (status.state, status.reason)
-        if now == self._last_told or status.has_ended or status.cause is Cause.STARTING:
+        if now == self._last_announced or status.has_ended or status.cause is Cause.STARTING:
             return
         if status.stage and status.state == "running":
             self.say(f"job {status.record.id}: {status.reason}")
         elif status.state != "running" or status.reason:
             self.say(f"job {status.record.id} is {status.state}: {status.reason}")
-            if self._last_told is None and status.state == "queued" and status.record.live_folder:
+            if self._last_announced is None and status.state == "queued" and status.record.live_folder:
                 self.say(
                     f"it will run the files in {status.record.live_folder} as they are then; --snapshot freezes them"
                 )
-        elif self._last_told:
+        elif self._last_announced:
             self.say(f"job {status.record.id} is running")
-        self._last_told = now
+        self._last_announced = now
 
     def close(self) -> None:
         """Leave the terminal as it was."""
@@ -95,8 +95,8 @@ class PlainView(View):
     def __init__(self, handle: JobHandle) -> None:
         super().__init__(handle)
         self._failures = 0
-        self._told_at = time.monotonic()
-        self._told: Counts | None = None
+        self._counts_printed_at = time.monotonic()
+        self._printed_counts: Counts | None = None
         self._is_small = handle.record.total <= _EVERY_TASK_UP_TO
 
     def on_event(self, event: Json) -> None:
@@ -110,7 +110,7 @@ class PlainView(View):
 
     def update(self, status: Status) -> None:
         super().update(status)
-        is_due = time.monotonic() - self._told_at > _PROGRESS_SECONDS
-        if is_due and not self._is_small and status.tasks != self._told and not status.has_ended:
-            self._told_at, self._told = time.monotonic(), status.tasks
+        is_due = time.monotonic() - self._counts_printed_at > _PROGRESS_SECONDS
+        if is_due and not self._is_small and status.tasks != self._printed_counts and not status.has_ended:
+            self._counts_printed_at, self._printed_counts = time.monotonic(), status.tasks
             self.say(describe_counts(status.tasks))

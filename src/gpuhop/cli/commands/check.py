@@ -45,11 +45,11 @@ def check(paths: tuple[str, ...], on: str | None, deep: bool, allow: tuple[str, 
     else:
         target = backends.load_config().target(on or "local")
         found = [] if paths else preflight.trees([os.path.relpath(project_root(os.getcwd()))], deep)
-        found += _on(target, list(paths), deep, yes)
-    conclude([each for each in found if each.code not in allow], as_json)
+        found += _check_on_target(target, list(paths), deep, yes)
+    report_findings([each for each in found if each.code not in allow], as_json)
 
 
-def conclude(found: list[Finding], as_json: bool) -> NoReturn:
+def report_findings(found: list[Finding], as_json: bool) -> NoReturn:
     """Print the findings, and exit with 1 if any is an error."""
     errors = findings.errors(found)
     if as_json:
@@ -60,7 +60,7 @@ def conclude(found: list[Finding], as_json: bool) -> NoReturn:
     sys.exit(1 if errors else 0)
 
 
-def _on(target: Target, typed: list[str], deep: bool, yes: bool) -> list[Finding]:
+def _check_on_target(target: Target, typed: list[str], deep: bool, yes: bool) -> list[Finding]:
     """Check the typed paths on a target, or with none, its environment. Use a probe job where only a pod can."""
     backend = backends.connect(target)
     if backend.kind.is_mirrored or (backend.kind.runs_pods and not typed):

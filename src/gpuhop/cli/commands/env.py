@@ -59,17 +59,17 @@ def _show_differences(a: str, b: str, with_cpu: bool, yes: bool, as_json: bool) 
         output.say("there are no differences")
 
 
-def _find(word: str, yes: bool) -> Environment:
+def _find(subject: str, yes: bool) -> Environment:
     """Return the environment of a saved report, a target or a job, tried in that order."""
-    if word == "-" or (os.path.exists(word) and not os.path.isdir(word)):
-        return environment.of_file(word)
+    if subject == "-" or (os.path.exists(subject) and not os.path.isdir(subject)):
+        return environment.of_file(subject)
     targets = backends.load_config().targets
-    if word in targets:
-        return _of_target(targets[word], yes)
+    if subject in targets:
+        return _of_target(targets[subject], yes)
     try:
-        record = records.find(word)
+        record = records.find(subject)
     except GpuhopError as error:
-        raise GpuhopError(f"{word} is no file and no target, and {error}") from None
+        raise GpuhopError(f"{subject} is no file and no target, and {error}") from None
     return environment.of_job(JobHandle(record))
 
 

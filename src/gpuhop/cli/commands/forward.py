@@ -6,7 +6,7 @@ import click
 
 from ...features.attach import ssh_hosts
 from ...features.attach.connection import AttachConnection
-from ...features.attach.ports import Tunnel, Tunnels, wanted_by
+from ...features.attach.ports import Tunnel, Tunnels, tunnels_for
 from ...jobs import records
 from ...jobs.handle import JobHandle
 from ...model import parsers
@@ -42,28 +42,28 @@ def forward(job: str, ports: tuple[list[int], ...], node: int, sshd: bool, as_js
     connection = AttachConnection(JobHandle(records.find(job)), node)
     if sshd:
         request = {"wants": "sshd", **ssh_hosts.keys(job)}
-        await_entry(connection)
-        sys.exit(terminal.attend(connection, request, on_terminal=False) or 0)
+        wait_and_attach(connection)
+        sys.exit(terminal.run_program(connection, request, on_terminal=False) or 0)
     handle = connection.handle
-    wanted = wanted_by(Settings(port=ports) if ports else handle.settings(handle.status()), handle.record.origin)
+    wanted = tunnels_for(Settings(port=ports) if ports else handle.settings(handle.status()), handle.record.origin)
     if not wanted:
         raise GpuhopError(f"job {handle.record.id} has no ports of its own. Name one, as in: gpuhop forward {job} 6006")
-    await_entry(connection)
-    opened = Tunnels(connection, wanted, (lambda tunnel: None) if as_json else _show_url, output.say)
-    opened.open()
-    if not opened.tunnels:
+    wait_and_attach(connection)
+    forwarder = Tunnels(connection, wanted, (lambda tunnel: None) if as_json else _show_url, output.say)
+    forwarder.open()
+    if not forwarder.tunnels:
         sys.exit(2)
     if as_json:
         output.show_json([{"service": t.service, "port": t.port, "local": t.local, "url": t.url} for t in wanted])
     for status in handle.watch():
-        opened.tend(status)
+        forwarder.reconcile(status)
     output.say(summary.headline(status))
 
 
-def asked_for(connection: AttachConnection, options: Options, owns_stdout: bool) -> Tunnels:
+def requested_tunnels(connection: AttachConnection, options: Options, owns_stdout: bool) -> Tunnels:
     """Return the tunnels that the options of `run` or `shell` ask for. With `owns_stdout`, URLs go to stdout."""
     settings = Settings(**{name: options[name] for name in ("port", "tensorboard", "jupyter") if name in options})
-    wanted = wanted_by(settings, connection.handle.record.origin)
+    wanted = tunnels_for(settings, connection.handle.record.origin)
     return Tunnels(connection, wanted, _show_url if owns_stdout else _say_url, output.say)
 
 
@@ -80,7 +80,7 @@ def _title(tunnel: Tunnel) -> str:
     return {"jupyter": "JupyterLab", "tensorboard": "TensorBoard"}.get(tunnel.service or "", f"port {tunnel.port}")
 
 
-def await_entry(connection: AttachConnection) -> None:
+def wait_and_attach(connection: AttachConnection) -> None:
     """Wait until a job that this command did not start can be attached to, and connect. Raise if it ends first."""
     handle = connection.handle
     view = views.View(handle, write_setup=lambda data: None)
@@ -93,4 +93,4 @@ def await_entry(connection: AttachConnection) -> None:
             handle.advance()
         elif connection.try_to_open(status):
             return
-        view.tell(status)
+        view.announce_state(status)

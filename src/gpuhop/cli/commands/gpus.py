@@ -60,7 +60,7 @@ def gpus(on: str | None, watch: bool, every: float | None, timeout: float, as_js
     targets = sorted(known.targets.values(), key=lambda t: kinds.of(t).charges) if on is None else [known.target(on)]
     every = (every or _EVERY_SECONDS) if watch else None
     screen = _Screen() if sys.stdout.isatty() and not as_json else None
-    aside = screen.aside if screen else contextlib.nullcontext
+    clear_terminal = screen.hidden if screen else contextlib.nullcontext
     answers: Answers = {}
     shown_at = -math.inf
 
@@ -71,7 +71,7 @@ def gpus(on: str | None, watch: bool, every: float | None, timeout: float, as_js
             output.show([*_describe(answers, on is not None), *[""] * watch])
 
     try:
-        with contextlib.closing(query.poll(targets, timeout, every, aside)) as updates:
+        with contextlib.closing(query.poll(targets, timeout, every, clear_terminal)) as updates:
             for answers in updates:
                 if screen:
                     heading = [f"{time.strftime('%X')}, every {formatting.duration(every)}", ""] if every else []
@@ -117,7 +117,7 @@ class _Screen:
         self._live = self._new_live()
 
     @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
+    def hidden(self) -> Iterator[None]:
         """Take the table off the terminal for a prompt or a message, and draw it again afterwards."""
         self.clear()
         yield
@@ -141,8 +141,8 @@ def _describe(answers: Answers, with_nodes: bool) -> list[str]:
     for name, found in answered.items():
         remarks += [f"{name}: {output.plain(text)}" for text in filter(None, [found.error, *found.notes])]
         if found.quota is not None:
-            said = found.quota.expandtabs() or "its command printed nothing"
-            remarks += [f"{name}: quota", *(f"  {line}" for line in output.plain(said).splitlines())]
+            quota_output = found.quota.expandtabs() or "its command printed nothing"
+            remarks += [f"{name}: quota", *(f"  {line}" for line in output.plain(quota_output).splitlines())]
     return lines + [""] * bool(remarks) + remarks
 
 
@@ -151,9 +151,9 @@ def _rows(name: str, found: Capacity | None) -> list[list[str]]:
     if found is None or found.error:
         return [[name, "unreachable" if found else "asking...", *[""] * 5]]
     if found.is_rented:
-        return [[name, each.type or "?", "-", "-", "-", *_terms(each)] for each in found.gpus]
+        return [[name, each.type or "?", "-", "-", "-", *_price_cells(each)] for each in found.gpus]
     return [
-        [name, *_counts(each), "" if number else _number(found.waiting), "-", "-"]
+        [name, *_count_cells(each), "" if number else _number(found.waiting), "-", "-"]
         for number, each in enumerate(found.gpus or [Gpus("none", 0, 0)])
     ]
 
@@ -162,21 +162,21 @@ def _nodes(found: Capacity) -> list[str]:
     """Return the lines of the table of a target's nodes, or for a cloud, of its datacenters."""
     if found.is_rented:
         rows = [["DATACENTER", "GPU", "PRICE/H", "STOCK"]]
-        rows += [[node.name, each.type or "?", *_terms(each)] for node in found.nodes for each in node.gpus]
+        rows += [[node.name, each.type or "?", *_price_cells(each)] for node in found.nodes for each in node.gpus]
     else:
         rows = [["NODE", "STATE", "IN", "GPU", "FREE", "TOTAL", "HELD BY"]]
         for node in found.nodes:
-            rows += _beside([node.name, node.state, ",".join(node.groups) or "-"], node.gpus, node.holders)
-        rows += _beside(["?", "", ""], [], found.holders) if found.holders else []
+            rows += _node_rows([node.name, node.state, ",".join(node.groups) or "-"], node.gpus, node.holders)
+        rows += _node_rows(["?", "", ""], [], found.holders) if found.holders else []
     return ["", *_table(rows)] if rows[1:] else []
 
 
-def _beside(start: list[str], kinds: Sequence[Gpus], holders: Sequence[Holder]) -> list[list[str]]:
+def _node_rows(start: list[str], kinds: Sequence[Gpus], holders: Sequence[Holder]) -> list[list[str]]:
     """Return a node's rows: one for each type of GPU or each holder, whichever are more."""
     return [
         [
             *([""] * 3 if number else start),
-            *(_counts(kinds[number]) if number < len(kinds) else [""] * 3),
+            *(_count_cells(kinds[number]) if number < len(kinds) else [""] * 3),
             _holder(holders[number]) if number < len(holders) else "",
         ]
         for number in range(max(len(kinds), len(holders)))
@@ -188,13 +188,13 @@ def _holder(holder: Holder) -> str:
     return f"{holder.who}: " * bool(holder.who) + holder.what + count
 
 
-def _counts(each: Gpus) -> list[str]:
+def _count_cells(each: Gpus) -> list[str]:
     """Return the cells GPU, FREE and TOTAL."""
     free = f"{each.least_free}+" if each.free is None and each.least_free else _number(each.free)
     return [each.type or "?", free, _number(each.total)]
 
 
-def _terms(each: Gpus) -> list[str]:
+def _price_cells(each: Gpus) -> list[str]:
     """Return the cells PRICE/H and STOCK."""
     return [formatting.money(each.price) if each.price else "?", each.stock or "?"]
 

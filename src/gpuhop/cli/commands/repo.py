@@ -42,10 +42,10 @@ def check(max_size: int | None, allow: tuple[str, ...], as_json: bool) -> None:
     """
     from ...features.repo import check, history
     from ...features.repo.git import Git
-    from .check import conclude
+    from .check import report_findings
 
     found = check.check(Git.around(os.getcwd()), max_size or history.MAX_SIZE)
-    conclude([each for each in found if each.code not in allow], as_json)
+    report_findings([each for each in found if each.code not in allow], as_json)
 
 
 @repo.command(short_help="Take a file out of unpushed commits.")

@@ -12,7 +12,7 @@ from ...model.options import Options
 from ...ui import output
 from ...ui.confirm import confirm_plan
 from .. import foreground
-from ..arguments import Parsed, complete_from_config, given, job_argument, job_options
+from ..arguments import Parsed, complete_from_config, given_options, job_argument, job_options
 
 if TYPE_CHECKING:
     from ...jobs.create.draft import Draft
@@ -38,7 +38,7 @@ def run(named: str | None, command: tuple[str, ...], **flags: Any) -> None:
       gpuhop run -- python train.py
       gpuhop run --on stat -g 4 -t 3h30m --image /data/me/base.sif --keep '*.pt' -- torchrun train.py
     """
-    _start("run", named, command, given(flags))
+    _start("run", named, command, given_options(flags))
 
 
 @click.command(context_settings=_OPTIONS_FIRST)
@@ -56,7 +56,7 @@ def sweep(named: str | None, command: tuple[str, ...], **flags: Any) -> None:
       gpuhop sweep -p lr=1e-4,3e-4 -p seed=0..3 -- python train.py --lr {lr} --seed {seed}
       gpuhop sweep --table runs.csv --per-gpu 4 --mps -- python train.py --model {model}
     """
-    _start("sweep", named, command, given(flags))
+    _start("sweep", named, command, given_options(flags))
 
 
 @click.command()
@@ -81,7 +81,7 @@ def resume(job: str, tasks: tuple[int, ...], force: bool, **flags: Any) -> None:
     """
     from ...jobs.create.resume import plan_resume, submit_resume
 
-    options = given(flags)
+    options = given_options(flags)
     handle = JobHandle(records.find(job))
     planned = plan_resume(handle, options, tasks, force, output.warn)
     if planned is None:
@@ -136,6 +136,6 @@ def follow_or_detach(handle: JobHandle, options: Options) -> NoReturn:
         from ...features.attach.connection import AttachConnection
         from . import forward
 
-        opened = forward.asked_for(AttachConnection(handle), options, owns_stdout=False)
-        foreground.follow(handle, as_json, is_owner=True, on_status=opened.tend)
+        forwarder = forward.requested_tunnels(AttachConnection(handle), options, owns_stdout=False)
+        foreground.follow(handle, as_json, is_owner=True, on_status=forwarder.reconcile)
     foreground.follow(handle, as_json, is_owner=True, only_past_checks=detaches)

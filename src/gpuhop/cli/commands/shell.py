@@ -15,11 +15,11 @@ from ...model.options import Options
 from ...remote.system.errors import GpuhopError
 from ...ui import output
 from .. import foreground, terminal
-from ..arguments import given, job_argument, job_options
+from ..arguments import given_options, job_argument, job_options
 from . import forward, run
 
 _FOR_ANY_JOB = {"port", "tensorboard", "jupyter", "ssh", "detach", "json", "yes"}
-_CUT_OFF_EXIT = 255  # What ssh exits with when its connection drops.
+_DISCONNECTED_EXIT = 255  # What ssh exits with when its connection drops.
 
 
 class _WithCommand(click.Command):
@@ -52,107 +52,112 @@ def shell(job: str | None, command: list[str], syncs: bool, node: int, named: st
       gpuhop shell train -- nvidia-smi
       gpuhop shell shell --sync -- python train.py
     """
-    options = given(flags)
+    options = given_options(flags)
     if options.get("json") and (command or not (options.get("detach") or options.get("dry-run"))):
         raise click.UsageError("--json goes with -d, and no COMMAND.")
     if job is None:
         if syncs or node:
             raise click.UsageError("--sync and --node need a JOB.")
         _start(named, options, command)
-    if misfits := sorted(options.keys() - _FOR_ANY_JOB) + ["job"] * bool(named):
-        raise click.UsageError(f"--{misfits[0]} is for a new job, so it cannot go with the JOB '{job}'.")
+    if rejected := sorted(options.keys() - _FOR_ANY_JOB) + ["job"] * bool(named):
+        raise click.UsageError(f"--{rejected[0]} is for a new job, so it cannot go with the JOB '{job}'.")
     if options.get("detach") and options.keys() & {"port", "tensorboard", "jupyter"}:
         raise click.UsageError("Ports last only while this command runs, so they cannot go with -d.")
     connection = AttachConnection(JobHandle(records.find(job)), node)
     if syncs:
         sync.check(connection.handle)
-    forward.await_entry(connection)
+    forward.wait_and_attach(connection)
     if syncs:
         sync.send(connection.handle, output.say)
-    _visit(connection, options, command, enters=bool(command) or not options.get("detach"), ends_job=False)
+    _run_cancellable_session(
+        connection, options, command, attaches=bool(command) or not options.get("detach"), ends_job=False
+    )
 
 
 def _start(named: str | None, flags: dict[str, Any], command: list[str]) -> NoReturn:
     """Submit a shell job, and attach to it unless the user only wants it started."""
     draft = run.draft_or_dry_run("shell", named, flags)
     handle, options = draft.handle, draft.options
-    as_json, stays = options.get("json", False), options.get("detach", False)
-    enters = not stays or bool(command) or (terminal.is_present() and not as_json)
-    if not (enters or options.get("ssh")):
+    as_json, detaches = options.get("json", False), options.get("detach", False)
+    attaches = not detaches or bool(command) or (terminal.is_present() and not as_json)
+    if not (attaches or options.get("ssh")):
         run.follow_or_detach(run.submit_draft(draft), options)
     connection = AttachConnection(handle)
     run.submit_draft(draft)
     try:
         foreground.follow_until(handle, as_json, connection.try_to_open)
-        _visit(connection, options, command, enters, ends_job=not stays)
+        _run_cancellable_session(connection, options, command, attaches, ends_job=not detaches)
     except GpuhopError as error:
-        raise GpuhopError(f"{error}\n{_goes_on(handle)}") from None
+        raise GpuhopError(f"{error}\n{_still_running_message(handle)}") from None
 
 
-def _visit(
-    connection: AttachConnection, options: Options, command: list[str], enters: bool, ends_job: bool
+def _run_cancellable_session(
+    connection: AttachConnection, options: Options, command: list[str], attaches: bool, ends_job: bool
 ) -> NoReturn:
     """Run a session in the job. If the job is to end with the session, a Ctrl-C cancels it."""
     handle = connection.handle
     try:
-        _serve(connection, options, command, enters, ends_job)
+        _run_session(connection, options, command, attaches, ends_job)
     except KeyboardInterrupt:
         if not ends_job:
             raise
-        foreground.interrupted(handle, False)
+        foreground.cancel_or_detach(handle, False)
         foreground.wait_quietly(handle)
         raise
 
 
-def _serve(
-    connection: AttachConnection, options: Options, command: list[str], enters: bool, ends_job: bool
+def _run_session(
+    connection: AttachConnection, options: Options, command: list[str], attaches: bool, ends_job: bool
 ) -> NoReturn:
     """Set up the SSH host and the ports, then run the shell or the command, or only forward ports. Then exit."""
     handle = connection.handle
     if options.get("ssh"):
-        with _only_warning() if enters else contextlib.nullcontext():
-            _make_host(connection)
-    if not enters:
+        with _errors_as_warnings() if attaches else contextlib.nullcontext():
+            _add_ssh_host(connection)
+    if not attaches:
         foreground.detach(handle, options.get("json", False))
-    opened = forward.asked_for(connection, options, owns_stdout=not command)
-    only_serves = not (command or terminal.is_present()) and bool(opened.tunnels or options.get("ssh"))
-    opened.open()
-    if only_serves and not (opened.tunnels or options.get("ssh")):
+    forwarder = forward.requested_tunnels(connection, options, owns_stdout=not command)
+    only_serves = not (command or terminal.is_present()) and bool(forwarder.tunnels or options.get("ssh"))
+    forwarder.open()
+    if only_serves and not (forwarder.tunnels or options.get("ssh")):
         if ends_job:
             handle.cancel()
         sys.exit(2)
     if only_serves:
         output.say(f"there is no terminal, so this serves until {'the job ends, or ' * (not ends_job)}Ctrl-C")
-        foreground.follow(handle, False, is_owner=ends_job, on_status=opened.tend)
+        foreground.follow(handle, False, is_owner=ends_job, on_status=forwarder.reconcile)
     request = {"wants": "program", "argv": command, "ends_job": ends_job}
-    _leave(connection, terminal.attend(connection, request, terminal.is_present()), ends_job, is_quiet=bool(command))
+    _end_session(
+        connection, terminal.run_program(connection, request, terminal.is_present()), ends_job, is_quiet=bool(command)
+    )
 
 
-def _leave(connection: AttachConnection, code: int | None, ends_job: bool, is_quiet: bool) -> NoReturn:
+def _end_session(connection: AttachConnection, code: int | None, ends_job: bool, is_quiet: bool) -> NoReturn:
     """Close the connection, say what becomes of the job, and exit. `code` is None if the connection ended first."""
     handle = connection.handle
     is_ending = ends_job if code is not None else bool(connection.multiplexer and connection.multiplexer.has_heard_bye)
     connection.close()
     if is_ending or (code is None and handle.status_or_unknown().has_ended):
         job_code = foreground.wait_quietly(handle)
-        sys.exit((job_code or _CUT_OFF_EXIT) if code is None else code or job_code)
+        sys.exit((job_code or _DISCONNECTED_EXIT) if code is None else code or job_code)
     if code is None:
         output.say(
-            f"the connection dropped{': ' * bool(connection.last_words)}{connection.last_words}\n{_goes_on(handle)}"
+            f"the connection dropped{': ' * bool(connection.error_output)}{connection.error_output}\n"
+            f"{_still_running_message(handle)}"
         )
-        sys.exit(_CUT_OFF_EXIT)
+        sys.exit(_DISCONNECTED_EXIT)
     if not is_quiet:
-        output.say(_goes_on(handle))
+        output.say(_still_running_message(handle))
     sys.exit(code)
 
 
-def _goes_on(handle: JobHandle) -> str:
+def _still_running_message(handle: JobHandle) -> str:
     """Return the message that the job is still running, with the commands to attach to it and to end it."""
     job_id = handle.record.id
     return f"job {job_id} goes on. To enter it: gpuhop shell {job_id}. To end it: gpuhop cancel {job_id}"
 
 
-def _make_host(connection: AttachConnection) -> None:
+def _add_ssh_host(connection: AttachConnection) -> None:
     """Give the job an SSH host name, and tell the user how to use it."""
     host = ssh_hosts.add(connection.handle.record, connection.ask({"wants": "user"})["user"])
     output.say(f"the job is now the host {host}, for ssh, rsync and VS Code")
@@ -161,7 +166,7 @@ def _make_host(connection: AttachConnection) -> None:
 
 
 @contextlib.contextmanager
-def _only_warning() -> Iterator[None]:
+def _errors_as_warnings() -> Iterator[None]:
     """Turn an error into a warning, since the user has queued for these GPUs and can fix it from the shell."""
     try:
         yield

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _JOBS_ON_A_TERMINAL = 20
 _TASKS_SHOWN = 50
 _TASKS_PER_PAGE = 2000
-_MOST_TELLING_FIRST = (
+_STATES_BY_PRIORITY = (
     *journal.FAILURES,
     journal.RUNNING,
     journal.INTERRUPTED,
@@ -118,11 +118,11 @@ def status(job: str | None, everything: bool, state: str | None, as_json: bool) 
     if as_json and not (wants_all and current.shards):
         output.show_json(current.to_json())
     elif as_json:
-        _show_json_with_tasks(handle, current, _choose(handle, wants_all, state))
+        _show_json_with_tasks(handle, current, _choose_tasks(handle, wants_all, state))
     else:
         output.show(_heading(handle, current))
         if current.shards:
-            output.show(_task_lines(handle, _choose(handle, wants_all, state)))
+            output.show(_task_lines(handle, _choose_tasks(handle, wants_all, state)))
             if not wants_all and handle.record.total > _TASKS_SHOWN:
                 rest = handle.record.total - _TASKS_SHOWN
                 output.show([f"and {rest:,} more; --all lists every task, and --state failed those that failed"])
@@ -157,7 +157,7 @@ def _heading(handle: "JobHandle", status: Status) -> list[str]:
     return [f"{name:<9}{value}" for name, value in rows] + [""]
 
 
-def _choose(handle: "JobHandle", wants_all: bool, state: str | None) -> Iterable[int]:
+def _choose_tasks(handle: "JobHandle", wants_all: bool, state: str | None) -> Iterable[int]:
     """Return the numbers of the tasks to list: those in `state`, or all, or a sample that favours failures."""
     ledger = handle.progress.ledger
     if state:
@@ -166,7 +166,7 @@ def _choose(handle: "JobHandle", wants_all: bool, state: str | None) -> Iterable
         return (task for task, code in enumerate(ledger.states) if code in codes)
     if wants_all:
         return range(ledger.total)
-    by_state = [list(itertools.islice(ledger.tasks_in(code), _TASKS_SHOWN)) for code in _MOST_TELLING_FIRST]
+    by_state = [list(itertools.islice(ledger.tasks_in(code), _TASKS_SHOWN)) for code in _STATES_BY_PRIORITY]
     # A few of each state, so that a thousand failures do not hide what is running.
     ranked = [task for tasks in by_state for task in tasks[:8]] + [task for tasks in by_state for task in tasks[8:]]
     return sorted(ranked[:_TASKS_SHOWN])
@@ -211,12 +211,12 @@ def _show_json_with_tasks(handle: "JobHandle", status: Status, numbers: Iterable
     sys.stdout.write(json.dumps(status.to_json())[:-1] + ', "task_list": [')
     now = time.time()
     for position, number in enumerate(numbers):
-        task, what = handle.progress.ledger.status(number, now), handle.tasks[number]
+        task, definition = handle.progress.ledger.status(number, now), handle.tasks[number]
         entry = {
             **task._asdict(),
             "gpus": task.gpus,
-            "parameters": what.parameters,
-            "argv": what.argv,
+            "parameters": definition.parameters,
+            "argv": definition.argv,
         }
         del entry["place"]
         sys.stdout.write((", " if position else "") + json.dumps(entry))

@@ -13,7 +13,7 @@ from ...model import parsers
 from ...remote.system import formatting
 from ...ui import output, summary, views
 from .. import foreground
-from ..arguments import Parsed, given, job_options
+from ..arguments import Parsed, given_options, job_options
 from . import run
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class _View(views.OutputView):
         self._logs = LogStream(handle.store, output.write_error, prefixed=False)
 
 
-def _words(text: str) -> list[str]:
+def _parse_argv(text: str) -> list[str]:
     if not text.strip():
         raise ValueError("it is empty")
     return shlex.split(text)
@@ -61,7 +61,7 @@ def _words(text: str) -> list[str]:
 @click.option(
     "--python",
     metavar="CMD",
-    type=Parsed(_words),
+    type=Parsed(_parse_argv),
     default="python3",
     help="Such as 'uv run python'. The default is python3.",
 )
@@ -90,7 +90,7 @@ def timeit(
         raise click.UsageError("--setup is bash, as for `run`. Python goes after -s.")
     sources = [textwrap.dedent(statement) for statement in statements]
     command = timings.command(python, textwrap.dedent("\n".join(preamble)), sources, repeat, number)
-    draft = run.draft_or_dry_run("run", None, {"name": "timeit", **_OFF, **given(flags), "command": command})
+    draft = run.draft_or_dry_run("run", None, {"name": "timeit", **_OFF, **given_options(flags), "command": command})
     handle, as_json = draft.handle, draft.options.get("json", False)
     run.submit_draft(draft)
     status = foreground.follow_to_end(handle, _View(handle), as_json)

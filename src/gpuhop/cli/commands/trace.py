@@ -65,7 +65,9 @@ def trace(
     if fail_above is not None and (damaged := [file for profile in profiles for file in profile.damaged]):
         raise GpuhopError(f"{damaged[0]} is cut short or damaged, so --fail-above cannot judge it. Record it again")
     if html is not None:
-        _write_page(html, found, [os.path.basename(word or "") or word or "the latest job" for word in subjects])
+        _write_page(
+            html, found, [os.path.basename(subject or "") or subject or "the latest job" for subject in subjects]
+        )
     if isinstance(found, Difference):
         _show_difference(found, top, fail_above, as_json)
     else:
@@ -106,20 +108,20 @@ def _warn(warnings: list[str]) -> None:
         output.warn(output.one_line(warning))
 
 
-def _is_path(word: str | None) -> bool:
-    return word is not None and (word == "-" or os.path.exists(word))
+def _is_path(subject: str | None) -> bool:
+    return subject is not None and (subject == "-" or os.path.exists(subject))
 
 
-def _find(word: str | None, task: int | None) -> str:
+def _find(subject: str | None, task: int | None) -> str:
     """Return the local path of the traces that an argument names. A job's traces are downloaded first."""
-    if word is not None and _is_path(word):
-        return word
+    if subject is not None and _is_path(subject):
+        return subject
     from ...features.trace import fetch
     from ...jobs import records
     from ...jobs.handle import JobHandle
 
     try:
-        record = records.find(word)
+        record = records.find(subject)
     except GpuhopError as error:
-        raise GpuhopError(f"{word} is no file or folder, and {error}" if word else str(error)) from None
+        raise GpuhopError(f"{subject} is no file or folder, and {error}" if subject else str(error)) from None
     return fetch.of_job(JobHandle(record), task, output.warn)

@@ -22,7 +22,7 @@ class AttachConnection:
         self.handle = handle
         self.multiplexer: Multiplexer | None = None
         self.shares_our_ports = False
-        self.last_words = ""
+        self.error_output = ""
         self._node = node
         self._expected_since: float | None = None
 
@@ -56,7 +56,7 @@ class AttachConnection:
             raise reply.as_error()
 
         def hang_up() -> None:
-            self.last_words = stream.close()
+            self.error_output = stream.close()
 
         self.shares_our_ports = reply.network == mux.network()
         self.multiplexer = Multiplexer(stream.reader, stream.writer, hang_up)

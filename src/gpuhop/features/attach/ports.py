@@ -37,7 +37,7 @@ class Tunnel:
         return f"http://localhost:{self.local}{self.path}"
 
 
-def wanted_by(settings: Settings, origin: str | None) -> list[Tunnel]:
+def tunnels_for(settings: Settings, origin: str | None) -> list[Tunnel]:
     """Return the tunnels that the settings ask for. `origin` is the folder that the job was submitted from."""
     project = os.path.basename(paths.project_root(origin)) if origin else "project"
     services = {"jupyter": settings.jupyter and (project or "project"), "tensorboard": settings.tensorboard}
@@ -59,20 +59,20 @@ class Tunnels:
         self._connection = connection
         self._announce = announce
         self._say = say
-        self._served: object = None
+        self._current_multiplexer: object = None
         self._reserved: list[socket.socket | None] = []
-        self._trouble = ""
+        self._last_problem = ""
         self._retry_at = 0.0
 
-    def tend(self, status: Status) -> None:
+    def reconcile(self, status: Status) -> None:
         """Connect once the job runs, and again after the connection drops. Call this with every status."""
-        if self._served and not self._connection.is_open:
-            self._served = None
+        if self._current_multiplexer and not self._connection.is_open:
+            self._current_multiplexer = None
             if not status.has_ended and not (
                 self._connection.multiplexer and self._connection.multiplexer.has_heard_bye
             ):
-                self._complain("the connection to the job's ports is broken; reconnecting")
-        if self._served or time.monotonic() < self._retry_at:
+                self._report_problem("the connection to the job's ports is broken; reconnecting")
+        if self._current_multiplexer or time.monotonic() < self._retry_at:
             return
         try:
             if self._connection.try_to_open(status):
@@ -81,7 +81,7 @@ class Tunnels:
             raise
         except GpuhopError as error:
             self._retry_at = time.monotonic() + 3
-            self._complain(f"warning: the job's ports cannot be reached yet: {error}")
+            self._report_problem(f"warning: the job's ports cannot be reached yet: {error}")
 
     def open(self) -> None:
         """Start the services, and listen on the local ports. The connection must be open.
@@ -97,12 +97,12 @@ class Tunnels:
                 self._listen(tunnel)
             if tunnel.url != before:
                 self._announce(tunnel)
-        if self._trouble:
+        if self._last_problem:
             self._say("the job's ports are connected")
-        self._served, self._trouble = self._connection.multiplexer, ""
+        self._current_multiplexer, self._last_problem = self._connection.multiplexer, ""
 
     @property
-    def _is_here(self) -> bool:
+    def _shares_job_ports(self) -> bool:
         """Tell whether the job is local and shares this process's ports, so that they need no forwarding."""
         return self._connection.handle.backend.kind.is_local and self._connection.shares_our_ports
 
@@ -111,26 +111,26 @@ class Tunnels:
         if not tunnel.local:
             self._say(f"starting {tunnel.service}")
         try:
-            facts = self._connection.ask({"wants": "service", "name": tunnel.service, "argument": tunnel.argument})
+            reply = self._connection.ask({"wants": "service", "name": tunnel.service, "argument": tunnel.argument})
         except GpuhopError as error:
             if not self._connection.is_open:
                 raise
             self._say(f"warning: {error}")
             return False
-        if "warning" in facts:
-            self._say(f"warning: {facts['warning']}")
-        tunnel.port, tunnel.path = facts["port"], facts["path"]
+        if "warning" in reply:
+            self._say(f"warning: {reply['warning']}")
+        tunnel.port, tunnel.path = reply["port"], reply["path"]
         return True
 
     def _listen(self, tunnel: Tunnel) -> None:
         """Give a tunnel its local port: the wanted one, or one near it, or any that is free."""
-        if self._is_here and (tunnel.service or tunnel.wanted == tunnel.port):
+        if self._shares_job_ports and (tunnel.service or tunnel.wanted == tunnel.port):
             tunnel.local = tunnel.port
             return
         # On the job's own machine, avoid its ports, or its server would find them taken.
-        theirs = [each.port for each in self.tunnels] if self._connection.shares_our_ports else []
+        job_ports = [each.port for each in self.tunnels] if self._connection.shares_our_ports else []
         nearby = range(tunnel.wanted, min(tunnel.wanted + _NEARBY_PORTS, 65536))
-        listener = next(filter(None, map(_bind, [*(port for port in nearby if port not in theirs), 0])), None)
+        listener = next(filter(None, map(_bind, [*(port for port in nearby if port not in job_ports), 0])), None)
         if listener is None:
             raise GpuhopError("no port is free on this machine's loopback address")
         tunnel.local = listener.getsockname()[1]
@@ -140,22 +140,22 @@ class Tunnels:
     def _accept(self, listener: socket.socket, tunnel: Tunnel) -> None:
         while True:
             try:
-                mux.in_background(self._carry, listener.accept()[0], tunnel)
+                mux.in_background(self._relay, listener.accept()[0], tunnel)
             except OSError:
                 time.sleep(0.5)
 
-    def _carry(self, connection: socket.socket, tunnel: Tunnel) -> None:
+    def _relay(self, connection: socket.socket, tunnel: Tunnel) -> None:
         """Relay one local connection to the job's port. If the job is disconnected, wait a while for it first."""
-        until = time.monotonic() + _RECONNECT_SECONDS
-        while not self._connection.is_open and time.monotonic() < until:
+        deadline = time.monotonic() + _RECONNECT_SECONDS
+        while not self._connection.is_open and time.monotonic() < deadline:
             time.sleep(0.1)
         mux.splice(self._connection.open({"wants": "port", "port": tunnel.port}), connection)
 
-    def _complain(self, trouble: str) -> None:
+    def _report_problem(self, problem: str) -> None:
         """Print a problem, unless it is the one that was printed last."""
-        if trouble != self._trouble:
-            self._say(trouble)
-        self._trouble = trouble
+        if problem != self._last_problem:
+            self._say(problem)
+        self._last_problem = problem
 
 
 def _bind(port: int) -> socket.socket | None:

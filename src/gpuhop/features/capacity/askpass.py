@@ -47,28 +47,33 @@ class Askpass:
             file.write(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-I", "-S", "-c", _PROGRAM, address])} "$@"\n')
         os.chmod(self._program, 0o700)
 
-    def variables(self, asker: str) -> dict[str, str]:
-        """Return the environment that makes ssh use this program. `asker` labels its prompts."""
+    def variables(self, target_name: str) -> dict[str, str]:
+        """Return the environment that makes ssh use this program. `target_name` labels its prompts."""
         display = os.environ.get("DISPLAY") or "none"  # Before 8.4, ssh asks a program only where this is set.
-        return {"SSH_ASKPASS": self._program, "SSH_ASKPASS_REQUIRE": "force", "DISPLAY": display, "GPUHOP_ASKER": asker}
+        return {
+            "SSH_ASKPASS": self._program,
+            "SSH_ASKPASS_REQUIRE": "force",
+            "DISPLAY": display,
+            "GPUHOP_ASKER": target_name,
+        }
 
     def answer_one(self) -> None:
         """Accept one prompt, show it on the terminal, and send back the user's answer."""
         with (
             contextlib.suppress(OSError, EOFError, ValueError),
-            self.listener.accept()[0] as line,
-            line.makefile("rb") as request,
+            self.listener.accept()[0] as connection,
+            connection.makefile("rb") as request,
             open("/dev/tty", "r+b", buffering=0) as terminal,
         ):
-            hint, asker, question = request.read().decode(errors="replace").split("\0")
-            prompt = f"[{asker}] " + "".join(char for char in question if char.isprintable() or char == "\n")
+            hint, target_name, question = request.read().decode(errors="replace").split("\0")
+            prompt = f"[{target_name}] " + "".join(char for char in question if char.isprintable() or char == "\n")
             if hint == "none":  # It needs no answer, as when a security key wants a touch.
                 terminal.write(f"{prompt}\n".encode())
             elif hint == "confirm" or "yes/no" in question or "type 'yes'" in question:
                 terminal.write(prompt.encode())
-                line.sendall(terminal.readline())
+                connection.sendall(terminal.readline())
             else:
-                line.sendall(os.fsencode(getpass.getpass(prompt)) + b"\n")
+                connection.sendall(os.fsencode(getpass.getpass(prompt)) + b"\n")
 
     def close(self) -> None:
         self.listener.close()

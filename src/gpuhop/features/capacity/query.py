@@ -20,7 +20,7 @@ from ...remote.gpus.capacity import Capacity
 from ...remote.system import formatting, wire
 from . import askpass
 
-_TURN_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 Answers = dict[str, Capacity | None]  # By target. None until it has answered.
 
@@ -29,55 +29,55 @@ def poll(
     targets: Sequence[Target],
     timeout: float,
     every: float | None,
-    aside: Callable[[], AbstractContextManager[object]],
+    clear_terminal: Callable[[], AbstractContextManager[object]],
 ) -> Generator[Answers, None, None]:
     """Yield all the answers so far, at first and after each answer. With `every`, keep asking after that pause.
 
-    The last argument gives a context in which the terminal is clear for a prompt.
+    `clear_terminal` gives a context in which the terminal is clear for a prompt.
     """
     answers: Answers = dict.fromkeys(target.name for target in targets)
     due = dict.fromkeys(answers, 0.0)
-    asking: dict[str, _Question] = {}
+    workers: dict[str, _Worker] = {}
     needs_prompts = any("host" in target.settings for target in targets) and askpass.has_terminal()
     prompts = askpass.Askpass() if needs_prompts else None
     try:
         yield answers
-        while asking or min(due.values()) < math.inf:
+        while workers or min(due.values()) < math.inf:
             for target in (target for target in targets if due[target.name] <= time.monotonic()):
                 # Only the first login may prompt: a later one could come when nobody is there to answer.
                 variables = prompts.variables(target.name) if prompts and answers[target.name] is None else {}
-                asking[target.name], due[target.name] = _Question(target, timeout, variables), math.inf
-            pause = min(max(min(due.values()) - time.monotonic(), 0), _TURN_SECONDS)
-            sources: list[_Question | socket.socket] = [*asking.values(), *([prompts.listener] if prompts else [])]
+                workers[target.name], due[target.name] = _Worker(target, timeout, variables), math.inf
+            pause = min(max(min(due.values()) - time.monotonic(), 0), _POLL_SECONDS)
+            sources: list[_Worker | socket.socket] = [*workers.values(), *([prompts.listener] if prompts else [])]
             ready = select.select(sources, [], [], pause)[0]
-            for name, question in list(asking.items()):
-                if question.is_over(question in ready):
-                    answers[name], may_retry = asking.pop(name).finish()
+            for name, worker in list(workers.items()):
+                if worker.is_over(worker in ready):
+                    answers[name], may_retry = workers.pop(name).finish()
                     due[name] = time.monotonic() + every if every and may_retry else math.inf
                     yield answers
-                elif prompts and (said := question.remarks()):  # A login may be saying which URL to visit.
-                    with aside():
-                        log.info(f"{name}: {said}")
+                elif prompts and (message := worker.read_new_errors()):  # A login may be saying which URL to visit.
+                    with clear_terminal():
+                        log.info(f"{name}: {message}")
             if prompts and prompts.listener in ready:
                 began = time.monotonic()
-                with aside():
+                with clear_terminal():
                     prompts.answer_one()
-                for question in asking.values():
-                    question.deadline += time.monotonic() - began
+                for worker in workers.values():
+                    worker.deadline += time.monotonic() - began
     finally:
-        for question in asking.values():
-            question.finish()
+        for worker in workers.values():
+            worker.finish()
         if prompts:
             prompts.close()
 
 
-class _Question:
+class _Worker:
     """This is one running worker process, which asks one target. It can be passed to `select`."""
 
     def __init__(self, target: Target, timeout: float, variables: dict[str, str]) -> None:
         self.deadline = time.monotonic() + timeout
         self._timeout = timeout
-        self._said, self._has_ended = b"", False
+        self._output, self._has_ended = b"", False
         self._errors, self._relayed = tempfile.TemporaryFile(), 0  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", f"{__package__}.worker"],
@@ -101,10 +101,10 @@ class _Question:
         if not is_readable:
             return time.monotonic() > self.deadline
         data = os.read(self.fileno(), 1 << 20)
-        self._said, self._has_ended = self._said + data, not data
+        self._output, self._has_ended = self._output + data, not data
         return self._has_ended
 
-    def remarks(self) -> str:
+    def read_new_errors(self) -> str:
         """Return the printable text that the worker has written to stderr since the last call."""
         data = os.pread(self._errors.fileno(), 65536, self._relayed)
         self._relayed += len(data)
@@ -117,12 +117,14 @@ class _Question:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
-            last_words = self.remarks().rpartition("\n")[2]
-        silence = f"no answer in {formatting.duration(self._timeout)}"
-        lines = self._said.split(b"\n")[:-1]
+            last_error_line = self.read_new_errors().rpartition("\n")[2]
+        timeout_message = f"no answer in {formatting.duration(self._timeout)}"
+        lines = self._output.split(b"\n")[:-1]
         if not lines:
-            return Capacity(error=f"it could not be asked: {last_words}" if self._has_ended else silence), True
+            return Capacity(
+                error=f"it could not be asked: {last_error_line}" if self._has_ended else timeout_message
+            ), True
         found, may_retry = wire.from_line(lines[-1])
         if not self._has_ended and found.quota is None and not found.error:
-            found = found._replace(notes=[*found.notes, f"the quota is unknown: {silence}"])
+            found = found._replace(notes=[*found.notes, f"the quota is unknown: {timeout_message}"])
         return found, may_retry

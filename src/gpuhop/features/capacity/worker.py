@@ -24,13 +24,13 @@ def main() -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         for found in _answers(target):
-            _tell(found)
+            _send(found)
     except GpuhopError as error:
-        _tell(capacity.Capacity(error=str(error)), may_retry=not isinstance(error, LoginFailed))
+        _send(capacity.Capacity(error=str(error)), may_retry=not isinstance(error, LoginFailed))
     except OSError as error:
-        _tell(capacity.Capacity(error=explain(error)))
+        _send(capacity.Capacity(error=explain(error)))
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        _tell(capacity.Capacity(error=f"its answer is not understood ({error!r}). Please report this"))
+        _send(capacity.Capacity(error=f"its answer is not understood ({error!r}). Please report this"))
     os._exit(0)
 
 
@@ -46,7 +46,7 @@ def _answers(target: Target) -> Iterator[capacity.Capacity]:
             yield found._replace(notes=[*found.notes, f"the quota is unknown: {error}"])
 
 
-def _tell(found: capacity.Capacity, may_retry: bool = True) -> None:
+def _send(found: capacity.Capacity, may_retry: bool = True) -> None:
     wire.write(sys.stdout.buffer, (found, may_retry))
 
 

@@ -51,17 +51,17 @@ class Copy:
         self._show = show
         self._tally = Tally()
         self._total = self._furthest = 0  # Bytes.
-        self._entered = contextlib.ExitStack()
+        self._connections = contextlib.ExitStack()
         self._transports: dict[str, Transport] = {}
 
     def run(self) -> Tally:
         """Copy, and retry after a lost connection for as long as that makes progress."""
-        with self._entered:
+        with self._connections:
             backoff, retries = Backoff(0.5, 30.0, factor=3.2), 0
             while True:
                 furthest = self._furthest
                 try:
-                    self._try()
+                    self._attempt()
                     return self._tally
                 except Unreachable as error:
                     if not self._tally.destination:  # It never began.
@@ -75,28 +75,30 @@ class Copy:
                     retries += 1
                     backoff.sleep()
 
-    def _try(self) -> None:
+    def _attempt(self) -> None:
         """Make one attempt: start both ends, decide where the source goes, and relay until it is done."""
         source, destination, tally = self._source, self._destination, self._tally
-        with contextlib.ExitStack() as lines:
+        with contextlib.ExitStack() as streams:
             # The source first, so that nothing is rented or made for one that is missing.
-            stream = self._enter(source).stream(send.send, source.path, source.expands, self._show is not None)
-            sender = lines.enter_context(contextlib.closing(Line(source.place, stream)))
-            found = sender.read()
-            stream = self._enter(destination).stream(
-                receive.receive, destination.path, destination.expands, found, self._compares
+            stream = self._connect(source).stream(send.send, source.path, source.expands, self._show is not None)
+            sender = streams.enter_context(contextlib.closing(Line(source.place, stream)))
+            at_source = sender.read()
+            stream = self._connect(destination).stream(
+                receive.receive, destination.path, destination.expands, at_source, self._compares
             )
-            receiver = lines.enter_context(contextlib.closing(Line(destination.place, stream)))
-            there = receiver.read()
-            merges = found.is_folder and source.last_word in (".", "..")
-            name = "" if merges else self._name_within(found, there)
-            receiver.write(protocol.Landing(name, merges, marks=found.is_folder and not (name or merges)))
+            receiver = streams.enter_context(contextlib.closing(Line(destination.place, stream)))
+            at_destination = receiver.read()
+            merges = at_source.is_folder and source.last_component in (".", "..")
+            name = "" if merges else self._name_within(at_source, at_destination)
+            receiver.write(protocol.Landing(name, merges, marks=at_source.is_folder and not (name or merges)))
             receiver.read()
-            tally.source, tally.missed = source.show(found.path), []
-            tally.destination = destination.show(os.path.join(there.path, name) if name else there.path)
-            relay(sender, receiver, self._watch)
+            tally.source, tally.missed = source.show(at_source.path), []
+            tally.destination = destination.show(
+                os.path.join(at_destination.path, name) if name else at_destination.path
+            )
+            relay(sender, receiver, self._observe)
 
-    def _enter(self, end: End) -> Transport:
+    def _connect(self, end: End) -> Transport:
         """Return the transport to one end, and connect the first time.
 
         If both ends are on one target, one pod serves both, since its volume may be one that only one node can mount.
@@ -105,32 +107,32 @@ class Copy:
             is_shared = end.place == self._destination.place
             end = self._destination if is_shared else end
             self._confirm(end)
-            self._transports[end.place] = self._entered.enter_context(end.access.enter())
+            self._transports[end.place] = self._connections.enter_context(end.access.enter())
         return self._transports[end.place]
 
-    def _name_within(self, found: protocol.Source, there: protocol.Destination) -> str:
+    def _name_within(self, at_source: protocol.Source, at_destination: protocol.Destination) -> str:
         """Return the source's name if it goes into the destination, and "" if it becomes the destination.
 
         That is cp's rule, except that a folder which an earlier run of the same command made is itself the copy.
         """
-        name: str = os.path.basename(found.path)
+        name: str = os.path.basename(at_source.path)
         if name in (".", ".."):
             raise GpuhopError(f"{self._source.place} calls the source {name}, which would land outside the destination")
-        if self._destination.last_word in ("", ".", ".."):
+        if self._destination.last_component in ("", ".", ".."):
             return name
-        if not found.is_folder:
-            return name if there.is_folder else ""
-        if os.path.basename(there.path) == name:
+        if not at_source.is_folder:
+            return name if at_destination.is_folder else ""
+        if os.path.basename(at_destination.path) == name:
             return ""
-        ends = {"source": self._source.show(found.path), "destination": self._destination.show(there.path)}
-        note = f"{home()}/copies/{hashlib.sha256(files.pack(ends)).hexdigest()[:32]}"
-        if there.is_folder and (there.is_marked is False or not os.path.exists(note)):
+        ends = {"source": self._source.show(at_source.path), "destination": self._destination.show(at_destination.path)}
+        marker_path = f"{home()}/copies/{hashlib.sha256(files.pack(ends)).hexdigest()[:32]}"
+        if at_destination.is_folder and (at_destination.is_marked is False or not os.path.exists(marker_path)):
             return name
-        os.makedirs(os.path.dirname(note), exist_ok=True)
-        files.write_atomically(note, files.pack(ends))
+        os.makedirs(os.path.dirname(marker_path), exist_ok=True)
+        files.write_atomically(marker_path, files.pack(ends))
         return ""
 
-    def _watch(self, message: object) -> None:
+    def _observe(self, message: object) -> None:
         """Update the tally and the progress from one relayed message."""
         tally = self._tally
         if isinstance(message, protocol.Missed | protocol.Wanted | protocol.Copied):

@@ -18,7 +18,7 @@ class End(NamedTuple):
     access: Access
     path: str  # Absolute, unless it `expands`.
     expands: bool  # Its ~ and variables are for that machine to expand.
-    last_word: str  # The path's last component as typed: "" after a final slash.
+    last_component: str  # The path's last component as typed: "" after a final slash.
 
     @property
     def place(self) -> str:
@@ -36,24 +36,24 @@ def find(typed: str, is_written: bool, warn: Callable[[str], None]) -> End:
         raise GpuhopError("a path is empty. The current folder is `.`")
     name, colon, path = typed.partition(":")
     if not colon or not name or "/" in name:
-        return _here(typed)
+        return _local_end(typed)
     known = backends.load_config(warn)
     if name not in known.targets and os.path.lexists(typed):
-        return _here(typed)
+        return _local_end(typed)
     try:
         target = known.target(name)
     except GpuhopError as error:
         raise GpuhopError(f"{error}. For a file here with a colon in its name, write ./{typed}") from None
     backend = backends.connect(target)
     is_relative = not path.startswith(("/", "~", "$"))
-    last_word = "." if not path else "" if path == "~" and is_written else path.rpartition("/")[2]
+    last_component = "." if not path else "" if path == "~" and is_written else path.rpartition("/")[2]
     path = workspace.in_data_folder(backend, path) if is_relative else path
     return End(
-        target, backend.access(path, is_written), path, not is_relative and not backend.kind.is_mirrored, last_word
+        target, backend.access(path, is_written), path, not is_relative and not backend.kind.is_mirrored, last_component
     )
 
 
-def _here(typed: str) -> End:
+def _local_end(typed: str) -> End:
     from ...transport.local import LocalTransport
 
     path = os.path.abspath(typed if os.path.lexists(typed) else os.path.expanduser(typed))

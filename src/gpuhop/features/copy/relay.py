@@ -24,7 +24,7 @@ class Line:
         try:
             message = wire.read(self._stream.reader)
         except (EOFError, OSError, ValueError):
-            raise self._cut() from None
+            raise self._connection_lost() from None
         if isinstance(message, wire.Failure):
             raise GpuhopError(f"{self._place}: {message.message}" if self._place else message.message)
         return message
@@ -34,7 +34,7 @@ class Line:
             wire.write(self._stream.writer, message)
         except OSError:
             self.read()  # The other end may have sent the reason why it stopped reading.
-            raise self._cut() from None
+            raise self._connection_lost() from None
 
     def close(self) -> None:
         self._stream.close()
@@ -42,15 +42,17 @@ class Line:
             with contextlib.suppress(OSError):
                 half.close()
 
-    def part(self) -> None:
+    def release(self) -> None:
         """Tell the other end that it may exit, after its last message."""
         with contextlib.suppress(OSError):
             wire.write(self._stream.writer, protocol.Ready())
 
-    def _cut(self) -> Unreachable:
+    def _connection_lost(self) -> Unreachable:
         """Close the stream, and return the error that says that the connection ended."""
-        said = self._stream.close()
-        return Unreachable(f"the connection to {self._place or 'this machine'} ended{': ' * bool(said)}{said}")
+        error_output = self._stream.close()
+        return Unreachable(
+            f"the connection to {self._place or 'this machine'} ended{': ' * bool(error_output)}{error_output}"
+        )
 
 
 def relay(sender: Line, receiver: Line, observe: Callable[[object], None]) -> None:
@@ -66,7 +68,7 @@ def relay(sender: Line, receiver: Line, observe: Callable[[object], None]) -> No
             observe(wanted)
             sender.write(wanted)
         elif isinstance(message, protocol.End):
-            sender.part()
+            sender.release()
             observe(receiver.read())
-            receiver.part()
+            receiver.release()
             return

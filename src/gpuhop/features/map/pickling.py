@@ -71,25 +71,29 @@ class Calls:
                 f"{self._name} uses a random generator that was made outside it, so every call gets a copy "
                 "that draws the same numbers. If they should differ, make it inside the function"
             )
-        is_ours = kinds.of(target).is_local and "image" not in options and python is None
+        uses_this_python = kinds.of(target).is_local and "image" not in options and python is None
         python = [os.fspath(python)] if isinstance(python, os.PathLike) else python
         interpreter = shlex.split(python) if isinstance(python, str) else list(map(os.fspath, python or []))
-        interpreter = interpreter or [sys.executable if is_ours else "python3"]
-        is_in_doubt = self.by_value and not is_ours and not _is_surely_alike(interpreter, target, options)
+        interpreter = interpreter or [sys.executable if uses_this_python else "python3"]
+        needs_python_check = (
+            self.by_value and not uses_this_python and not _has_same_python(interpreter, target, options)
+        )
         root = project_root(os.path.realpath("."))
         header = {"python": _VERSION, "needs_same_python": self.by_value}
-        self._file.write(files.pack({**header, "root": root, "path": _path(None if is_ours else root)}))
+        self._file.write(files.pack({**header, "root": root, "path": _import_path(None if uses_this_python else root)}))
         self._ends.append(self._file.tell())
         calls.write_index(self._file, self._ends)
         boot = payloads.boot(_RUNNER, "call")
         # The call exits before these lines. They tell the fork server what to import ahead.
         hints = "".join(f"\nimport {name}" for name in list(self._modules)[:_MOST_HINTS])
-        hints += "".join(f"\n{payloads.FOLDER_COMMENT}{json.dumps(os.path.relpath(folder))}" for folder in _path(root))
+        hints += "".join(
+            f"\n{payloads.FOLDER_COMMENT}{json.dumps(os.path.relpath(folder))}" for folder in _import_path(root)
+        )
         tasks = {
             "argv": [*interpreter, "-c", boot + hints],
             "axes": [{"name": "call", "values": [[0, self.total - 1, 0]]}],
             "is_map": True,
-            "python_check": [*interpreter, "-c", boot, "check"] if is_in_doubt else None,
+            "python_check": [*interpreter, "-c", boot, "check"] if needs_python_check else None,
         }
         return sources.Source(tasks, self.total, None, self._name, self._file)
 
@@ -145,9 +149,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(thing) is functools._lru_cache_wrapper and thing.__module__ == "__main__":
             return operator.call, (_Cache(**thing.cache_parameters()), thing.__wrapped__)
         if _is_generator(thing):
-            if home := _library_attribute(thing):  # The call must use that library's own, not a copy.
-                self.modules[home[0]] = None
-                return getattr, (_Module(home[0]), home[1])
+            if owner := _library_attribute(thing):  # The call must use that library's own, not a copy.
+                self.modules[owner[0]] = None
+                return getattr, (_Module(owner[0]), owner[1])
             self.has_copied_a_generator = True
         reduced = super().reducer_override(thing)
         is_named = isinstance(thing, types.FunctionType | type)
@@ -208,7 +212,7 @@ def _leading_imports(function: object) -> list[str]:
     return names
 
 
-def _is_surely_alike(interpreter: list[str], target: Target, options: Options) -> bool:
+def _has_same_python(interpreter: list[str], target: Target, options: Options) -> bool:
     """Tell whether the job's Python is known to be of this one's version.
 
     Where nothing of the job's own changes its Python, the host can be asked, which spares a stage and its queue.
@@ -221,7 +225,7 @@ def _is_surely_alike(interpreter: list[str], target: Target, options: Options) -
     )
 
 
-def _path(within: str | None) -> list[str]:
+def _import_path(within: str | None) -> list[str]:
     """Return the folders that this program imports from. With `within`, return only the project's own."""
     folders = list(dict.fromkeys(map(os.path.realpath, filter(None, sys.path))))
     if within is None:

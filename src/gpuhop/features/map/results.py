@@ -58,12 +58,12 @@ class Collector(Observer):
         self._ordered = ordered
         self._observer = observer
         self._is_delivered = bytearray(handle.record.total)
-        self._arrivals: deque[int] = deque()
+        self._ended_tasks: deque[int] = deque()
         self.delivered = 0
 
     def on_event(self, event: Json) -> None:
         if event["event"] == "ended" and not self._ordered:
-            self._arrivals.append(event["task"])
+            self._ended_tasks.append(event["task"])
         self._observer.on_event(event)
 
     def collect(self) -> Iterator[CallOutcome]:
@@ -71,7 +71,7 @@ class Collector(Observer):
         for number, status in enumerate(self._handle.follow(self)):
             self._observer.update(status)
             if not self._ordered and (status.has_ended or not number):
-                self._arrivals.extend(itertools.chain(*map(self._ledger.tasks_in, _ENDED)))
+                self._ended_tasks.extend(itertools.chain(*map(self._ledger.tasks_in, _ENDED)))
             while not status.is_unreadable and (batch := self._next_batch(status)):
                 try:
                     contents = self._read(batch, status)
@@ -102,39 +102,41 @@ class Collector(Observer):
         if self._ordered:
             following = range(self.delivered, min(self.delivered + _BATCH, len(states)))
             return list(itertools.takewhile(lambda task: status.has_ended or states[task] in _ENDED, following))
-        while self._arrivals and (self._is_delivered[self._arrivals[0]] or states[self._arrivals[0]] not in _ENDED):
-            self._arrivals.popleft()
-        waiting = dict.fromkeys(itertools.islice(self._arrivals, _BATCH))
+        while self._ended_tasks and (
+            self._is_delivered[self._ended_tasks[0]] or states[self._ended_tasks[0]] not in _ENDED
+        ):
+            self._ended_tasks.popleft()
+        waiting = dict.fromkeys(itertools.islice(self._ended_tasks, _BATCH))
         return [task for task in waiting if states[task] in _ENDED and not self._is_delivered[task]]
 
     def _read(self, batch: list[int], status: Status) -> list[bytes | None]:
         """Return the batch's results, as far as they are visible yet, with None for a call that left none."""
         store = self._handle.store
         live = None if status.has_ended else store.live()
-        contents = self._look(batch, live or store)
-        until = time.monotonic() + self._handle.backend.late_file_seconds
+        contents = self._read_once(batch, live or store)
+        deadline = time.monotonic() + self._handle.backend.late_file_seconds
 
-        def lacking() -> list[int]:
+        def missing() -> list[int]:
             pairs = enumerate(zip(batch, contents, strict=False))
-            return [at for at, (task, found) in pairs if found is None and self._should_have_one(task)]
+            return [at for at, (task, found) in pairs if found is None and self._should_have_result(task)]
 
         if not status.has_ended:
-            return contents[: min(lacking(), default=len(batch))]
-        if lacking() and store.is_mirror:
+            return contents[: min(missing(), default=len(batch))]
+        if missing() and store.is_mirror:
             store.gather(None)
-            contents = self._look(batch, store)
-        while any(self._ledger.states[batch[at]] == SUCCEEDED for at in lacking()) and time.monotonic() < until:
+            contents = self._read_once(batch, store)
+        while any(self._ledger.states[batch[at]] == SUCCEEDED for at in missing()) and time.monotonic() < deadline:
             time.sleep(0.5)
-            contents = self._look(batch, store)
+            contents = self._read_once(batch, store)
         return contents
 
-    def _should_have_one(self, task: int) -> bool:
+    def _should_have_result(self, task: int) -> bool:
         """Tell whether a call ended in a way that leaves a result file."""
         return (
             self._ledger.status(task, 0.0).exit_code in (0, calls.RAISED_EXIT) and self._ledger.states[task] in _ENDED
         )
 
-    def _look(self, batch: list[int], store: JobStore) -> list[bytes | None]:
+    def _read_once(self, batch: list[int], store: JobStore) -> list[bytes | None]:
         """Read the batch's result files once. A file that is missing, or is from an earlier attempt, gives None."""
         answers = store.transport.call(
             chunks.read, [chunks.Range(f"{store.path}/{calls.result(task)}", 0, _FIRST_BYTES) for task in batch]
@@ -174,8 +176,8 @@ class Collector(Observer):
         how = {"timeout": "reached its task_time", "oom": "ran out of memory", "succeeded": "left no result"}.get(
             status.state, f"crashed with {formatting.exit_code(status.exit_code or 0)}"
         )
-        said = last_lines(self._handle.store, paths.task_log(task, status.attempts - 1), 5)
-        return CallFailed("\n  | ".join([f"{self._name(task)} {how}", *said]))
+        log_tail = last_lines(self._handle.store, paths.task_log(task, status.attempts - 1), 5)
+        return CallFailed("\n  | ".join([f"{self._name(task)} {how}", *log_tail]))
 
     def _name(self, task: int) -> str:
         return f"call {task} of job {self._handle.record.id}"
