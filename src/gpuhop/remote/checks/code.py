@@ -89,5 +89,5 @@ def _has_bytecode(path: str, size: int) -> bool:
 
 def crlf(path: str, severity: str = ERROR) -> Finding:
     """Return the finding for a script with Windows line endings."""
-    mend = f"perl -pi -e 's/\\r$//' {shlex.quote(path)}"
-    return Finding(path, severity, "crlf", f"it has Windows line endings, which break it. Run: {mend}")
+    fix = f"perl -pi -e 's/\\r$//' {shlex.quote(path)}"
+    return Finding(path, severity, "crlf", f"it has Windows line endings, which break it. Run: {fix}")

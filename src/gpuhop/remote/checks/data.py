@@ -118,7 +118,7 @@ def _file(path: str, name: str, deep: bool, on_other: Optional[OnFile], is_named
             )
         ]
     try:
-        fault = _look_inside(path, name, suffix, deep, is_named)
+        fault = _inspect_content(path, name, suffix, deep, is_named)
     except OSError as error:
         if os.path.islink(path) and not os.path.exists(path):
             return [
@@ -138,7 +138,7 @@ def _file(path: str, name: str, deep: bool, on_other: Optional[OnFile], is_named
     return on_other(path, suffix) if on_other and suffix not in READERS and os.path.isfile(path) else []
 
 
-def _look_inside(path: str, name: str, suffix: str, deep: bool, is_named: bool) -> Optional[Fault]:
+def _inspect_content(path: str, name: str, suffix: str, deep: bool, is_named: bool) -> Optional[Fault]:
     """Return the fault in a file's content, if any. Only with `deep` is the whole file read."""
     if suffix not in _DATA and not stat.S_ISREG(os.stat(path).st_mode):  # Opening a device can have effects.
         return None

@@ -47,10 +47,10 @@ def of_command(argv: Sequence[str]) -> Optional[Entry]:
     return Entry(argv[0]) if "/" in argv[0] else None
 
 
-def _launched(words: Sequence[str], python: Optional[str]) -> Optional[Entry]:
+def _launched(arguments: Sequence[str], python: Optional[str]) -> Optional[Entry]:
     """Return the script among the arguments of a launcher such as torchrun."""
-    script = next((word for word in words if word.endswith(".py") and not word.startswith("-")), None)
-    if script is None or {"-m", "--module", "--no-python", "--no_python"}.intersection(words):
+    script = next((word for word in arguments if word.endswith(".py") and not word.startswith("-")), None)
+    if script is None or {"-m", "--module", "--no-python", "--no_python"}.intersection(arguments):
         return None
     return Entry(script, "python", python)
 
@@ -58,10 +58,10 @@ def _launched(words: Sequence[str], python: Optional[str]) -> Optional[Entry]:
 def _of_line(line: str) -> Optional[Entry]:
     """Return the entry point of a shell line, if the line is one plain command."""
     try:
-        words = shlex.split(re.split(r"\d?>|&>", line)[0]) if _PLAIN_LINE.fullmatch(line) else []
+        argv = shlex.split(re.split(r"\d?>|&>", line)[0]) if _PLAIN_LINE.fullmatch(line) else []
     except ValueError:
         return None
-    return of_command(words) if words and "=" not in words[0] else None
+    return of_command(argv) if argv and "=" not in argv[0] else None
 
 
 def of_job(commands: Sequence[Sequence[str]]) -> List[Entry]:

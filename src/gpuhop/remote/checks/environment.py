@@ -24,17 +24,17 @@ def package_for(module: str) -> str:
     return _PACKAGES.get(module.partition(".")[0], module.partition(".")[0])
 
 
-def judge(facts: Json, wants_gpus: bool, must_have_gpus: bool) -> List[Finding]:
+def judge(report: Json, wants_gpus: bool, must_have_gpus: bool) -> List[Finding]:
     """Return the findings for a report of the probe.
 
     With `must_have_gpus`, the GPUs are real and were asked for, so a PyTorch that cannot use them is an error.
     """
-    python = f"Python {facts.get('python')} ({facts.get('executable')})"
+    python = f"Python {report.get('python')} ({report.get('executable')})"
     found = []
-    for path, line, complaint, is_certain in facts.get("syntax", []):
-        what = f"line {line}: {complaint}, for the job's {python}. Fix it, or use another Python"
+    for path, line, message, is_certain in report.get("syntax", []):
+        what = f"line {line}: {message}, for the job's {python}. Fix it, or use another Python"
         found.append(Finding(path, ERROR if is_certain else WARNING, "syntax-error", what))
-    for path, line, module, is_certain in facts.get("missing", []):
+    for path, line, module, is_certain in report.get("missing", []):
         advice = f"Add --setup 'pip install {package_for(module)}', or activate the right environment there"
         what = f"line {line} imports {module}" if line else f"the command runs {module}"
         found.append(
@@ -45,13 +45,13 @@ def judge(facts: Json, wants_gpus: bool, must_have_gpus: bool) -> List[Finding]:
                 f"{what}, which the job's {python} lacks. {advice}",
             )
         )
-    if facts.get("uses_torch") and facts.get("torch") and wants_gpus:
+    if report.get("uses_torch") and report.get("torch") and wants_gpus:
         found += [
             each if must_have_gpus or each.code != "cpu-torch" else each._replace(severity=WARNING)
-            for each in _torch(facts)
+            for each in _torch(report)
         ]
-    if facts.get("uses_torch") and 0 < facts.get("shm", 0) < _LITTLE_SHM:
-        what = f"its {facts['shm'] >> 20} MB are too little for DataLoader workers. Enlarge it, or set num_workers=0"
+    if report.get("uses_torch") and 0 < report.get("shm", 0) < _LITTLE_SHM:
+        what = f"its {report['shm'] >> 20} MB are too little for DataLoader workers. Enlarge it, or set num_workers=0"
         found.append(Finding("/dev/shm", WARNING, "small-shm", what))
     return found
 
@@ -69,11 +69,13 @@ def free_space(folder: str) -> List[Finding]:
     return []
 
 
-def quota(command: str, code: int, said: str) -> List[Finding]:
+def quota(command: str, code: int, output: str) -> List[Finding]:
     """Return a warning if a quota command shows an excess. Formats differ, but all use a star or an exit code."""
-    if code or re.search(r"\d[KMGTPkmgtp]?\*|\b(over|exceed\w*) (\w+ )?quota|quota exceeded", said, re.I):
+    if code or re.search(r"\d[KMGTPkmgtp]?\*|\b(over|exceed\w*) (\w+ )?quota|quota exceeded", output, re.I):
         return [
-            Finding(command, WARNING, "quota", f"you may be over your quota. Free some space. It says:\n{said[-2000:]}")
+            Finding(
+                command, WARNING, "quota", f"you may be over your quota. Free some space. It says:\n{output[-2000:]}"
+            )
         ]
     return []
 
@@ -96,9 +98,9 @@ def runs_on(capability: Tuple[int, ...], architectures: Sequence[str]) -> bool:
     return False
 
 
-def _torch(facts: Json) -> Iterator[Finding]:
+def _torch(report: Json) -> Iterator[Finding]:
     """Yield the findings about a PyTorch build that does not suit the driver or the GPUs."""
-    torch, cuda, driver = facts["torch"], _version(facts["torch"].get("cuda")), _version(facts.get("driver"))
+    torch, cuda, driver = report["torch"], _version(report["torch"].get("cuda")), _version(report.get("driver"))
     name = f"PyTorch {torch['version']}"
     if not cuda:
         if not (torch.get("hip") or torch.get("xpu")):
@@ -110,26 +112,26 @@ def _torch(facts: Json) -> Iterator[Finding]:
             )
         return
     least = _LEAST_DRIVERS.get(cuda[0], 0)
-    if driver and driver[0] < least and facts.get("cuda_works") is not True:
+    if driver and driver[0] < least and report.get("cuda_works") is not True:
         what = (
-            f"it is built for CUDA {torch['cuda']}, which needs driver {least} or later, and this is {facts['driver']}"
+            f"it is built for CUDA {torch['cuda']}, which needs driver {least} or later, and this is {report['driver']}"
         )
         yield Finding(name, ERROR, "driver-mismatch", f"{what}. Install a build for an older CUDA")
-    for gpu, text in dict(facts.get("gpus", [])).items():
-        capability, triton = _version(text), _version(facts.get("packages", {}).get("triton"))
+    for gpu, text in dict(report.get("gpus", [])).items():
+        capability, triton = _version(text), _version(report.get("packages", {}).get("triton"))
         if capability and torch.get("architectures") and not runs_on(capability, torch["architectures"]):
             advice = "for CUDA 12.8 or later" if capability >= (9, 0) else "for CUDA 12.6 or earlier"
             what = f"it has no code for the {gpu} (capability {text}), only {' '.join(torch['architectures'])}"
             yield Finding(name, ERROR, "arch-mismatch", f"{what}. Install a build {advice}")
-        if capability == (12, 1) and triton and triton < (3, 6) and "TRITON_PTXAS_PATH" not in facts["variables"]:
+        if capability == (12, 1) and triton and triton < (3, 6) and "TRITON_PTXAS_PATH" not in report["variables"]:
             what = "its ptxas does not know the GB10, so torch.compile will fail. Upgrade to 3.6, or add"
             yield Finding(
-                f"Triton {facts['packages']['triton']}",
+                f"Triton {report['packages']['triton']}",
                 WARNING,
                 "triton-gb10",
                 f"{what} -e TRITON_PTXAS_PATH=/usr/local/cuda/bin/ptxas",
             )
-        if "RTX PRO 6000" in gpu and facts.get("uses_compile"):
+        if "RTX PRO 6000" in gpu and report.get("uses_compile"):
             what = f"torch.compile has been reported to hang on the {gpu}. If it does, add -e TORCHDYNAMO_DISABLE=1"
             yield Finding(name, WARNING, "compile-may-hang", what)
 

@@ -52,7 +52,7 @@ def errors(findings: Iterable[Finding], allowed: Collection[str] = ()) -> List[F
     return [finding for finding in findings if finding.severity == ERROR and finding.code not in allowed]
 
 
-def refusal(stoppers: List[Finding]) -> str:
+def refusal(blocking: List[Finding]) -> str:
     """Return the reason for a job that those errors have stopped."""
-    more = f" (and {len(stoppers) - 1:,} more)" * (len(stoppers) > 1)
-    return f"{_STOPPED}: {stoppers[0].describe()}{more}"
+    more = f" (and {len(blocking) - 1:,} more)" * (len(blocking) > 1)
+    return f"{_STOPPED}: {blocking[0].describe()}{more}"

@@ -23,16 +23,16 @@ def fault(source: bytes) -> Optional[Tuple[int, str]]:
     """Return the line and the message of a syntax error, if no Python 3 accepts the source."""
     if sys.version_info < (3, 10):  # It knows too little of what came later.
         return None
-    complaint = _complaint(source)
-    if complaint is None or re.search(r"unicode error|codec|encoding|null bytes", complaint[1]):
-        return complaint
+    first_error = _syntax_error(source)
+    if first_error is None or re.search(r"unicode error|codec|encoding|null bytes", first_error[1]):
+        return first_error
     text = _without_parameters(_without_templates(source.decode("utf-8-sig", "replace").replace("\r\n", "\n")))
     for pattern, replacement in _DIALECTS:
         text = re.sub(pattern, replacement, text)
-    return _complaint(text.encode())
+    return _syntax_error(text.encode())
 
 
-def _complaint(source: bytes) -> Optional[Tuple[int, str]]:
+def _syntax_error(source: bytes) -> Optional[Tuple[int, str]]:
     """Return the line and the message of this Python's syntax error, if there is one."""
     try:
         with warnings.catch_warnings():

@@ -22,8 +22,8 @@ def machine_capacity() -> Capacity:
     gpus = pool.discover(os.environ).gpus
     if not gpus:
         return of_nodes([], 0, [])
-    onlooker, loads = locks.GpuLocks("onlooker", os.environ), nvidia.loads()
-    obstacles = onlooker.take(gpus, least=0, most=0, step=1, share=False).obstacles
+    gpu_locks, loads = locks.GpuLocks("onlooker", os.environ), nvidia.loads()
+    obstacles = gpu_locks.take(gpus, least=0, most=0, step=1, share=False).obstacles
     parts, holders, notes = [], [], []
     for gpu in gpus:
         obstacle = next((text for text in obstacles if text.startswith(f"GPU {gpu.label} ")), None)
@@ -42,7 +42,7 @@ def machine_capacity() -> Capacity:
             free = 1
         parts.append(Gpus(gpu.name or None, free, 1))
     node = Node(os.uname().nodename, "up", by_type(parts), holders=holders)
-    return of_nodes([node], len(onlooker.queue_entries()), sorted(set(notes)))
+    return of_nodes([node], len(gpu_locks.queue_entries()), sorted(set(notes)))
 
 
 def _owner(obstacle: str) -> Optional[str]:
@@ -56,6 +56,6 @@ def _owner(obstacle: str) -> Optional[str]:
 @wire.endpoint
 def quota(command: str) -> str:
     """Run a quota command, and return the end of its output, with its exit code if it failed."""
-    answer = run_command(["bash", "-c", command], _QUOTA_SECONDS, env=login.environment() if login.is_remote else None)
-    said = "\n".join(filter(None, (answer.out.rstrip(), answer.err.rstrip())))[-4000:]
-    return f"{said}\n(exit code {answer.code})".lstrip("\n") if answer.code else said
+    done = run_command(["bash", "-c", command], _QUOTA_SECONDS, env=login.environment() if login.is_remote else None)
+    output = "\n".join(filter(None, (done.out.rstrip(), done.err.rstrip())))[-4000:]
+    return f"{output}\n(exit code {done.code})".lstrip("\n") if done.code else output

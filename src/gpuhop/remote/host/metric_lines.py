@@ -32,7 +32,7 @@ _NO_METRIC = re.compile(
     r"(cuda|cpu|device|localhost|port|(?:local_)?rank|pid|line|errno|exitcode|debug|info|warn(?:ing)?|root|__main__)\Z",
     re.IGNORECASE,
 )
-_COMPLAINT = re.compile(
+_ERROR_MESSAGE = re.compile(
     r"[A-Za-z](?:Error|Exception|Warning): |NCCL (?:INFO|WARN)|(?:srun|slurmstepd|^gpuhop): |CUDA_LAUNCH_BLOCKING"
 )
 _QUOTES_CODE = re.compile(r'Traceback \(most recent call last\)|File ".*", line \d|:\d+: \w*Warning: ')
@@ -60,7 +60,7 @@ class LineReader:
             return []
         if "{" in line:
             opening = _OBJECT.search(line)
-            if opening and not _COMPLAINT.search(line, 0, opening.start()):
+            if opening and not _ERROR_MESSAGE.search(line, 0, opening.start()):
                 for text in _spellings(line[opening.start() :]):
                     try:
                         value, end = decode(text)
@@ -70,7 +70,7 @@ class LineReader:
         if ("Traceback" in line or "File" in line or "Warning" in line) and _QUOTES_CODE.search(line[:1000]):
             self._is_in_traceback = True
             return []
-        return [] if _COMPLAINT.search(line) else _pairs(line)
+        return [] if _ERROR_MESSAGE.search(line) else _pairs(line)
 
 
 def flatten(value: Any, lists: bool, name: str = "", depth: int = 0) -> Iterator[Pair]:

@@ -35,10 +35,8 @@ def is_prepared(folder: str, found: List[str], settings: Settings) -> bool:
 @wire.endpoint
 def quota(command: str) -> List[Finding]:
     """Run a quota command, and return a warning if it shows an excess."""
-    answer = run_command(
-        ["bash", "-c", command], _TIMEOUT_SECONDS, env=login.environment() if login.is_remote else None
-    )
-    return environment.quota(command, answer.code, answer.output)
+    done = run_command(["bash", "-c", command], _TIMEOUT_SECONDS, env=login.environment() if login.is_remote else None)
+    return environment.quota(command, done.code, done.output)
 
 
 @wire.endpoint
@@ -49,8 +47,8 @@ def describe(setup: Sequence[str]) -> Optional[Json]:
     login.adopt()
     env = dict(os.environ)
     if setup:
-        said = run_command(["bash", "-c", "{\n" + "\n".join(setup) + "\n} >&2; env -0"], _TIMEOUT_SECONDS).out
-        env = dict(entry.partition("=")[::2] for entry in said.split("\0") if "=" in entry) or env
+        output = run_command(["bash", "-c", "{\n" + "\n".join(setup) + "\n} >&2; env -0"], _TIMEOUT_SECONDS).out
+        env = dict(entry.partition("=")[::2] for entry in output.split("\0") if "=" in entry) or env
     argv = environment_probe.command([], env, os.getcwd(), [], None)
     return environment_probe.parse(os.fsencode(run_command(argv, _TIMEOUT_SECONDS, env=env).out)) if argv else None
 
@@ -69,6 +67,6 @@ def python_version(setup: List[str], python: str) -> str:
 @wire.endpoint
 def machine(root: str, setup: Sequence[str]) -> List[Finding]:
     """Check the free space under the root, and the Python and GPUs that a job would get after the setup."""
-    facts = describe(setup) or {}
-    has_gpus = bool(facts.get("gpus"))
-    return environment.free_space(root) + environment.judge(dict(facts, uses_compile=True), has_gpus, has_gpus)
+    report = describe(setup) or {}
+    has_gpus = bool(report.get("gpus"))
+    return environment.free_space(root) + environment.judge(dict(report, uses_compile=True), has_gpus, has_gpus)

@@ -79,9 +79,9 @@ def remove_job(folder: str, job_id: str, newest: Optional[int] = None) -> None:
     """Remove a job folder. With `newest`, refuse a job that has had a later submission than that."""
     if os.path.basename(folder) != job_id:
         raise GpuhopError(f"{folder} is not the folder of job {job_id}, so it was left alone")
-    doomed = f"{os.path.dirname(folder)}/.{job_id}"
-    if os.path.exists(doomed):  # An earlier removal was cut short.
-        _remove_tree(doomed)
+    hidden = f"{os.path.dirname(folder)}/.{job_id}"
+    if os.path.exists(hidden):  # An earlier removal was cut short.
+        _remove_tree(hidden)
     if os.path.islink(folder):
         os.unlink(folder)
     elif os.path.exists(folder):
@@ -89,12 +89,12 @@ def remove_job(folder: str, job_id: str, newest: Optional[int] = None) -> None:
         if mounts:
             raise GpuhopError(f"{mounts[0]} is a mount point, so nothing was removed. Unmount it first")
         # Under another name it cannot be resumed while it is half gone.
-        os.rename(folder, doomed)
+        os.rename(folder, hidden)
         try:
-            submissions.check_is_newest(doomed, newest)
-            _remove_tree(doomed)
+            submissions.check_is_newest(hidden, newest)
+            _remove_tree(hidden)
         except BaseException:
-            os.rename(doomed, folder)
+            os.rename(hidden, folder)
             raise
 
 

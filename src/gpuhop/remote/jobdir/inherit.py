@@ -24,7 +24,7 @@ def copy_outputs(source: str, folder: str) -> None:
             copy = f"{folder}/{name}" if name.startswith(paths.OUT + "/") else f"{folder}/{paths.SEED}/{name}"
             os.makedirs(os.path.dirname(copy), exist_ok=True)
             if stat.S_ISLNK(info.st_mode):
-                os.symlink(_moved(os.readlink(f"{source}/{path}"), source, folder, new_numbers), copy)
+                os.symlink(_new_link_target(os.readlink(f"{source}/{path}"), source, folder, new_numbers), copy)
             else:
                 shutil.copy2(f"{source}/{path}", copy)
     if new_numbers and job.done:
@@ -39,7 +39,7 @@ def _renumbered(path: str, new_numbers: Optional[Dict[str, str]]) -> Optional[st
     return "/".join([top, new_numbers[task], *rest[:-1]]) if task in new_numbers else None
 
 
-def _moved(target: str, source: str, folder: str, new_numbers: Optional[Dict[str, str]]) -> str:
+def _new_link_target(target: str, source: str, folder: str, new_numbers: Optional[Dict[str, str]]) -> str:
     """Return a link's new target: one that pointed into the old job's folder points to the copy."""
     name = target.startswith(source + "/") and _renumbered(target[len(source) + 1 :], new_numbers)
     return f"{folder}/{name}" if name else target

@@ -96,14 +96,14 @@ class Ledger:
         try:
             kind = event["event"]
             if kind == "started":
-                task = self._note_attempt(event)
+                task = self._record_attempt(event)
                 self.running[task] = float(event["time"])
                 self._codes[task] = _NO_CODE
                 self._set(task, RUNNING)
                 if "members" in event:
                     self.members[event["attempt"]] = int(event["members"])
             elif kind == "ended":
-                task = self._note_attempt(event)
+                task = self._record_attempt(event)
                 self._codes[task] = _NO_CODE if event["code"] is None else event["code"]
                 self._seconds[task] = event["seconds"]
                 self._set(task, PENDING if event.get("retry") else _STATE_CODES[event["outcome"]])
@@ -155,7 +155,7 @@ class Ledger:
             place=self._place_names[self._places[task]],
         )
 
-    def _note_attempt(self, event: Json) -> int:
+    def _record_attempt(self, event: Json) -> int:
         """Record the attempt and the place that an event names, and return its task."""
         task: int = event["task"]
         if task < 0:

@@ -98,10 +98,10 @@ def recover_ledger(start: Start, job: Job) -> Ledger:
 def log_tail(log: str, lines: int = 1) -> Optional[str]:
     """Return the last lines of a log, shortened and joined into one, or None if there are none."""
     try:
-        said = files.read_bytes(log).strip(b"\0\n").splitlines()
+        all_lines = files.read_bytes(log).strip(b"\0\n").splitlines()
     except OSError:
         return None
-    return " / ".join(os.fsdecode(line).strip()[:300] for line in said[-lines:] if line.strip()) or None
+    return " / ".join(os.fsdecode(line).strip()[:300] for line in all_lines[-lines:] if line.strip()) or None
 
 
 def claim(folder: str, shard: int, submission: int, former_is_dead: bool, unseen: int = 0) -> Start:

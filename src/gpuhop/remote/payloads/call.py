@@ -30,8 +30,8 @@ def main() -> NoReturn:
     with open(f"{folder}/{paths.CALLS}", "rb") as file:
         entries = [calls.read_entry(file, number) for number in (calls.HEADER, calls.FUNCTION, calls.FIRST_CALL + task)]
     header = files.unpack(entries.pop(0), paths.CALLS)
-    is_alike = header["python"] == "{}.{}".format(*sys.version_info)
-    if header["needs_same_python"] and not is_alike:
+    is_same_python = header["python"] == "{}.{}".format(*sys.version_info)
+    if header["needs_same_python"] and not is_same_python:
         sys.exit(
             f"the job's Python is {sys.version.split()[0]} and yours is {header['python']}, so "
             f"{header['needs_same_python']} cannot be sent: its code would travel as bytecode. Move it to a module of "
@@ -41,15 +41,15 @@ def main() -> NoReturn:
         sys.exit(0)
     copy = next(filter(os.path.isdir, (f"{folder}/{paths.WORK}/{task}", f"{folder}/{paths.CODE}")), None)
 
-    def moved(path: str) -> str:
+    def translate_path(path: str) -> str:
         """Translate a path in the client's project to the same path in this task's copy of the project."""
         is_inside = f"{path}/".startswith(header["root"] + "/") and "-packages" not in path
         return copy + path[len(header["root"]) :] if copy and is_inside else path
 
-    _extend_path([path for path in map(moved, header["path"]) if path not in sys.path])
-    result = _Result(f"{out}/{calls.RESULT}", by_value=is_alike)
+    _extend_path([path for path in map(translate_path, header["path"]) if path not in sys.path])
+    result = _Result(f"{out}/{calls.RESULT}", by_value=is_same_python)
     try:
-        function, arguments = _load(entries, moved)
+        function, arguments = _load(entries, translate_path)
         value = function(*arguments)
     except (Exception, SystemExit) as error:
         result.store_error(error.with_traceback(error.__traceback__ and error.__traceback__.tb_next))
@@ -77,9 +77,9 @@ def _extend_path(folders: List[str]) -> None:
 class _Unpickler(pickle.Unpickler):
     """This unpickler loads what the client pickled, with the cloudpickle that is bundled in `runner.pyz`."""
 
-    def __init__(self, data: bytes, moved: Callable[[str], str]) -> None:
+    def __init__(self, data: bytes, translate_path: Callable[[str], str]) -> None:
         super().__init__(io.BytesIO(data))
-        self._moved = moved
+        self._translate_path = translate_path
 
     def find_class(self, module: str, name: str) -> Any:
         """Redirect cloudpickle's names to the bundled copy, since the job may have another release, or none."""
@@ -88,19 +88,19 @@ class _Unpickler(pickle.Unpickler):
         found = super().find_class(f"{PACKAGE}.{module}", name)
         return functools.partial(self._restore, found) if name.endswith("_setstate") else found
 
-    def _restore(self, set_state: Any, thing: Any, state: object) -> None:
+    def _restore(self, set_state: Any, definition: Any, state: object) -> None:
         """Restore a function or class that was pickled by value, and translate its `__file__`.
 
         What the script defined is also put in `__main__`, where `torch.save` and `multiprocessing` look it up by name.
         """
-        set_state(thing, state)
-        if thing.__module__ == "__main__" and thing.__qualname__.isidentifier():
-            vars(sys.modules["__main__"]).setdefault(thing.__qualname__, thing)
-        if getattr(thing, "__globals__", {}).get("__file__"):
-            thing.__globals__["__file__"] = self._moved(thing.__globals__["__file__"])
+        set_state(definition, state)
+        if definition.__module__ == "__main__" and definition.__qualname__.isidentifier():
+            vars(sys.modules["__main__"]).setdefault(definition.__qualname__, definition)
+        if getattr(definition, "__globals__", {}).get("__file__"):
+            definition.__globals__["__file__"] = self._translate_path(definition.__globals__["__file__"])
 
 
-class _Absent(types.ModuleType):
+class _GpuhopStub(types.ModuleType):
     """This stub replaces `gpuhop` where it is not installed, so that a module with `import gpuhop` still loads."""
 
     def __getattr__(self, name: str) -> Any:
@@ -112,13 +112,13 @@ class _Absent(types.ModuleType):
         return type(name, (Exception,), {}) if name[0].isupper() else refuse
 
 
-def _load(entries: Any, moved: Callable[[str], str]) -> Tuple[Callable[..., object], Any]:
+def _load(entries: Any, translate_path: Callable[[str], str]) -> Tuple[Callable[..., object], Any]:
     """Unpickle the function and its arguments. Each entry is removed from the list, which frees its memory."""
     if "gpuhop" not in sys.modules and importlib.util.find_spec("gpuhop") is None:
-        sys.modules["gpuhop"] = _Absent("gpuhop")
+        sys.modules["gpuhop"] = _GpuhopStub("gpuhop")
     os.environ[calls.LOADING_VARIABLE] = "1"
     try:
-        return _Unpickler(entries.pop(0), moved).load(), _Unpickler(entries.pop(), moved).load()
+        return _Unpickler(entries.pop(0), translate_path).load(), _Unpickler(entries.pop(), translate_path).load()
     finally:
         del os.environ[calls.LOADING_VARIABLE]
 
@@ -148,18 +148,20 @@ class _Result:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(tmp)
 
-    def store_error(self, error: BaseException, meaning: Optional[str] = None) -> None:
-        """Print and store an error. With `meaning`, or if it cannot be pickled, only its text is stored."""
+    def store_error(self, error: BaseException, explanation: Optional[str] = None) -> None:
+        """Print and store an error. With `explanation`, or if it cannot be pickled, only its text is stored."""
         text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
         sys.stderr.write(text)
         summary = traceback.format_exception_only(type(error), error)[-1].strip()
-        header = {"error": f"{meaning}: {summary}" if meaning else summary, "traceback": text}
+        header = {"error": f"{explanation}: {summary}" if explanation else summary, "traceback": text}
         forms = (
-            [] if meaning or isinstance(error, (SystemExit, StopIteration)) else [error, _Rebuilt(error, self._plain)]
+            []
+            if explanation or isinstance(error, (SystemExit, StopIteration))
+            else [error, _ExceptionWithoutInit(error, self._picklable)]
         )
-        self.store(header, next((form for form in forms if self._survives(form, error)), None))
+        self.store(header, next((form for form in forms if self._round_trips(form, error)), None))
 
-    def _survives(self, form: object, error: Optional[BaseException]) -> bool:
+    def _round_trips(self, form: object, error: Optional[BaseException]) -> bool:
         """Tell whether `form` can be pickled and unpickled and, if it is `error` itself, keeps its message.
 
         Unpickling calls an exception's class with its `args`, which many classes do not expect.
@@ -170,24 +172,24 @@ class _Result:
         except Exception:
             return False
 
-    def _plain(self, value: object) -> object:
+    def _picklable(self, value: object) -> object:
         """Return the value, or its `repr` if it cannot be pickled."""
-        return value if self._survives(value, None) else repr(value)
+        return value if self._round_trips(value, None) else repr(value)
 
 
-class _Rebuilt:
-    """A `_Rebuilt` unpickles as the exception that it wraps, without calling the exception's `__init__`."""
+class _ExceptionWithoutInit:
+    """This object unpickles as the exception that it wraps, without calling the exception's `__init__`."""
 
-    def __init__(self, error: BaseException, plain: Callable[[object], object]) -> None:
+    def __init__(self, error: BaseException, picklable: Callable[[object], object]) -> None:
         self._error = error
-        self._plain = plain
+        self._picklable = picklable
 
     def __reduce__(self) -> Any:
         kind = type(self._error)
         base = next(each for each in kind.__mro__ if each.__module__ == "builtins")
-        state = {name: self._plain(value) for name, value in vars(self._error).items()}
+        state = {name: self._picklable(value) for name, value in vars(self._error).items()}
         return (
             operator.methodcaller("__new__", kind),
             (base,),
-            dict(state, args=tuple(map(self._plain, self._error.args))),
+            dict(state, args=tuple(map(self._picklable, self._error.args))),
         )

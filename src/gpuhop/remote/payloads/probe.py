@@ -34,14 +34,14 @@ _MAY_DO_ANYTHING = r"|\bexec|os\.system|subprocess\.\w|\bexit\("
 
 def main() -> None:
     request = json.loads(sys.argv[1])
-    facts = describe(request)
-    follower = _Follower(facts)
+    report = describe(request)
+    follower = _ImportFollower(report)
     for script, module, is_certain in request["entries"]:
         follower.enter(script, module, is_certain)
-    if facts.get("torch") and (facts.get("uses_torch") or request.get("assumes_torch")):
-        facts["uses_torch"] = True
-        _confirm_torch(facts)
-    sys.stdout.write("\n" + MARK + json.dumps(facts) + "\n")
+    if report.get("torch") and (report.get("uses_torch") or request.get("assumes_torch")):
+        report["uses_torch"] = True
+        _confirm_torch(report)
+    sys.stdout.write("\n" + MARK + json.dumps(report) + "\n")
     sys.stdout.flush()
     os._exit(0)
 
@@ -51,7 +51,7 @@ def describe(request: "Json") -> "Json":
     system = os.uname()
     release = re.search(r'PRETTY_NAME="?([^"\n]*)', _read("/etc/os-release"))
     cpu = re.search(r"model name\s*: (.*)", _read("/proc/cpuinfo", 4096))
-    facts: Json = {
+    report: Json = {
         "python": sys.version.split()[0],
         "executable": sys.executable,
         "os": f"{release.group(1) if release else system.sysname} ({system.machine})",
@@ -68,10 +68,10 @@ def describe(request: "Json") -> "Json":
     }
     if os.path.isdir("/dev/shm"):
         shm = os.statvfs("/dev/shm")
-        facts["shm"] = shm.f_blocks * shm.f_frsize
+        report["shm"] = shm.f_blocks * shm.f_frsize
     if request["gpus"] != []:
-        facts.update(_gpus(request["gpus"]))
-    return facts
+        report.update(_gpus(request["gpus"]))
+    return report
 
 
 def _read(path: str, most: int = 4 << 20) -> str:
@@ -110,59 +110,59 @@ def _gpus(uuids: "Optional[List[str]]") -> "Json":
     for fields in ("uuid,driver_version,compute_cap,name", "uuid,driver_version,index,name", "uuid,index,index,name"):
         argv = ["nvidia-smi", "--query-gpu=" + fields, "--format=csv,noheader,nounits"]
         try:
-            said = subprocess.check_output(argv, stderr=subprocess.DEVNULL, timeout=20).decode("utf-8", "replace")
+            output = subprocess.check_output(argv, stderr=subprocess.DEVNULL, timeout=20).decode("utf-8", "replace")
         except subprocess.CalledProcessError:
             continue
         except (OSError, subprocess.TimeoutExpired):
             break
-        rows = [[cell.strip() for cell in line.split(",", 3)] for line in said.splitlines() if line.count(",") >= 3]
+        rows = [[cell.strip() for cell in line.split(",", 3)] for line in output.splitlines() if line.count(",") >= 3]
         rows = [row for row in rows if uuids is None or row[0] in uuids]
         driver = next((row[1] for row in rows if "." in row[1]), None)
         return {"driver": driver, "gpus": [[row[3], row[2] if "." in row[2] else None] for row in rows]}
     return {}
 
 
-def _confirm_torch(facts: "Json") -> None:
+def _confirm_torch(report: "Json") -> None:
     """Import PyTorch and add its architectures to the report, if its version is unknown or may not suit the GPUs.
 
     The import takes seconds, so it is skipped otherwise.
     """
-    build = facts["torch"]
+    build = report["torch"]
     cuda = float(".".join((build["cuda"] or "0").split(".")[:2]))
-    capabilities = [float(capability) for _, capability in facts.get("gpus", []) if capability]
+    capabilities = [float(capability) for _, capability in report.get("gpus", []) if capability]
     least = [12.8 if each >= 10 else 11.8 if each >= 9 else 11.0 if each >= 8 else 0 for each in capabilities]
     is_old_card = any(each < (7.5 if cuda >= 12.8 else 5.0) for each in capabilities)
-    is_old_driver = int((facts.get("driver") or "999").split(".")[0]) < {11: 450, 12: 525}.get(int(cuda), 580)
+    is_old_driver = int((report.get("driver") or "999").split(".")[0]) < {11: 450, 12: 525}.get(int(cuda), 580)
     if build["version"] and not (cuda and (cuda < max([0, *least]) or is_old_card or is_old_driver)):
         return
     try:
         torch = __import__("torch")
         build.update(version=str(torch.__version__), cuda=torch.version.cuda, hip=getattr(torch.version, "hip", None))
         if is_old_driver:  # NVIDIA's compatibility package can make up for it.
-            facts["cuda_works"] = bool(torch.cuda.is_available()) and "compat" in _read("/proc/self/maps")
+            report["cuda_works"] = bool(torch.cuda.is_available()) and "compat" in _read("/proc/self/maps")
         build["architectures"] = list(torch.cuda.get_arch_list())
     except Exception:
-        facts["torch"] = build if build["version"] else None
+        report["torch"] = build if build["version"] else None
 
 
-class _Follower:
-    """A `_Follower` follows a script's imports, and adds missing modules and syntax errors to the report.
+class _ImportFollower:
+    """A `_ImportFollower` follows a script's imports, and adds missing modules and syntax errors to the report.
 
     It follows only those that will certainly happen: the imports at the top level, before anything changes the path.
     """
 
-    def __init__(self, facts: "Json") -> None:
-        self._facts = facts
+    def __init__(self, report: "Json") -> None:
+        self._report = report
         self._seen: Set[str] = set()
         self._path: List[str] = []
-        self._is_certain = self._is_open = True
-        facts.update(missing=[], syntax=[])
+        self._is_certain = self._is_following = True
+        report.update(missing=[], syntax=[])
 
     def enter(self, script: "Optional[str]", module: "Optional[str]", is_certain: bool) -> None:
         """Follow the imports of one entry point, which is a script or a module."""
         first = os.path.dirname(os.path.realpath(script)) if script else os.getcwd()
         self._path = [first] * (not os.environ.get("PYTHONSAFEPATH")) + sys.path
-        self._is_certain, self._is_open = is_certain, True
+        self._is_certain, self._is_following = is_certain, True
         if module:
             self._import(module, "python -m", 0)
         elif script and os.path.isfile(script) and not script.endswith((".pyc", ".pyz", ".zip")):
@@ -176,19 +176,19 @@ class _Follower:
             return
         self._seen.add(path)
         name, text = os.path.relpath(path), _read(path)
-        self._facts["uses_compile"] = self._facts.get("uses_compile") or "torch.compile" in text
+        self._report["uses_compile"] = self._report.get("uses_compile") or "torch.compile" in text
         try:
             with open(path, "rb") as file:
                 tree = ast.parse(file.read())
         except SyntaxError as error:
-            self._facts["syntax"].append([name, error.lineno, error.msg, self._is_certain])
+            self._report["syntax"].append([name, error.lineno, error.msg, self._is_certain])
             return
         except (OSError, ValueError, RecursionError, MemoryError):
             return
         lines = text.split("\n")
         for node, following in zip(tree.body, [*(each.lineno for each in tree.body[1:]), len(lines) + 1]):
             for module in _modules(node, os.path.relpath(os.path.dirname(os.path.realpath(path)), self._path[0])):
-                if self._is_open:
+                if self._is_following:
                     self._import(module, name, node.lineno)
             source = "\n".join(lines[node.lineno - 1 : max(following - 1, node.lineno)])
             is_import = isinstance(node, (ast.Import, ast.ImportFrom))
@@ -197,14 +197,14 @@ class _Follower:
                 re.search(_CHANGES_PATH if is_definition else _CHANGES_PATH + _MAY_DO_ANYTHING, source)
                 and not is_import
             ):
-                self._is_open = False
+                self._is_following = False
 
     def _import(self, module: str, where: str, line: int) -> None:
         """Record the module if it is missing, and follow it if it is the job's own."""
         import importlib.util
 
         top = module.partition(".")[0]
-        self._facts["uses_torch"] = self._facts.get("uses_torch") or top == "torch"
+        self._report["uses_torch"] = self._report.get("uses_torch") or top == "torch"
         saved, sys.path = sys.path, self._path
         try:
             spec = top in sys.modules or importlib.util.find_spec(top)
@@ -213,8 +213,8 @@ class _Follower:
         finally:
             sys.path = saved
         if spec is None:
-            if all(each[2] != top for each in self._facts["missing"]):
-                self._facts["missing"].append([where, line, top, self._is_certain])
+            if all(each[2] != top for each in self._report["missing"]):
+                self._report["missing"].append([where, line, top, self._is_certain])
             return
         origin = getattr(spec, "origin", None) or "".join(
             list(getattr(spec, "submodule_search_locations", None) or [])[:1]
@@ -226,7 +226,7 @@ class _Follower:
                 for path in [each for each in (stem + "/__init__.py", stem + ".py") if os.path.isfile(each)][:1]:
                     self._follow(path)
         elif top in _EXTEND_THE_PATH:
-            self._is_open = False
+            self._is_following = False
 
 
 def _modules(node: "ast.stmt", package: str) -> "Iterator[str]":

@@ -66,10 +66,10 @@ def _submit_or_find(submit: Callable[[int], str], find: Callable[[int], Optional
 
 
 def _find_soon(find: Callable[[int], Optional[str]], shard: int) -> Optional[str]:
-    def look() -> Optional[str]:
+    def try_find() -> Optional[str]:
         try:
             return find(shard)
         except GpuhopError:
             return None
 
-    return retry(look, _LOOKUPS, Backoff(1.0, 2.0, factor=2))
+    return retry(try_find, _LOOKUPS, Backoff(1.0, 2.0, factor=2))

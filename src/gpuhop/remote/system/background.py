@@ -17,11 +17,11 @@ class BackgroundCommand:
         self._timeout = timeout
         self._process: Optional[Capture] = None
         self._is_current = False  # Whether that process was started for the current call of `ask`.
-        self._answer: Optional[Callable[[str], None]] = None
+        self._callback: Optional[Callable[[str], None]] = None
 
-    def ask(self, argv: List[str], answer: Callable[[str], None]) -> None:
+    def ask(self, argv: List[str], callback: Callable[[str], None]) -> None:
         """Start a command. The callback gets its output, which is empty if it could not start or took too long."""
-        self._answer, self._is_current = answer, self._process is None
+        self._callback, self._is_current = callback, self._process is None
         if self._is_current:
             with contextlib.suppress(OSError):
                 launch = Launch(argv, dict(os.environ), "/", 2)
@@ -31,7 +31,7 @@ class BackgroundCommand:
         self._loop.after(0, self._give_up)
 
     def cancel(self) -> None:
-        self._answer = None
+        self._callback = None
         self._loop.cancel(self._give_up)
         if self._process:
             self._process.kill()
@@ -44,7 +44,7 @@ class BackgroundCommand:
         self._finish("")
 
     def _finish(self, text: str) -> None:
-        answer = self._answer
+        callback = self._callback
         self.cancel()
-        if answer:
-            answer(text)
+        if callback:
+            callback(text)

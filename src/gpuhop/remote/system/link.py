@@ -38,9 +38,9 @@ class Link:
         """Handle the messages that have arrived, and close the pipes."""
         while self.is_open and self._read():
             pass
-        self._hang_up()
+        self._close_pipes()
 
-    def _hang_up(self) -> None:
+    def _close_pipes(self) -> None:
         if self.is_open:
             self.is_open = False
             self._loop.cancel(self._write)
@@ -58,13 +58,13 @@ class Link:
         except ConnectionError:
             data = b""
         if not data:
-            self._hang_up()
+            self._close_pipes()
             return False
         *lines, self._incoming = (self._incoming + data).split(b"\n")
         for line in lines:
-            stray, mark, message = line.partition(wire.MARK)
-            if stray:
-                os.write(2, stray + b"\n")
+            other_output, mark, message = line.partition(wire.MARK)
+            if other_output:
+                os.write(2, other_output + b"\n")
             if mark:
                 self._receive(wire.from_line(message))
         return True

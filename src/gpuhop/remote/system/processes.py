@@ -74,7 +74,7 @@ def carrying(variables: Dict[str, str], among: Iterable[int], marker_file: Optio
     if HAS_PROC:
         return {pid for pid in among if _is_marked(pid, wanted, marker_file)}
     rows = (os.fsencode(row).split() for row in _output("ps", "axeww", "-o", "pid=,command=").splitlines())
-    return {int(words[0]) for words in rows if wanted.issubset(words)}.intersection(among)
+    return {int(fields[0]) for fields in rows if wanted.issubset(fields)}.intersection(among)
 
 
 def marked(
@@ -90,10 +90,10 @@ def marked(
     found = found.union(p.pid for p in table.values() if p.group == group) - spared
     while True:
         groups = {table[pid].group for pid in found}
-        kin = {p.pid for p in table.values() if p.parent in found or p.group in groups} - found - spared
-        if not kin:
+        related = {p.pid for p in table.values() if p.parent in found or p.group in groups} - found - spared
+        if not related:
             return found
-        found |= kin
+        found |= related
 
 
 def with_descendants(pids: Set[int], among: Iterable[int]) -> Set[int]:

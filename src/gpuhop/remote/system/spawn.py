@@ -44,10 +44,10 @@ class Spawner:
 
     def start(self, launch: Launch) -> int:
         """Start the program and return its PID. Raise OSError if it cannot be started."""
-        words = _plain_words(launch)
-        if words:
+        argv = _argv_without_bash(launch)
+        if argv:
             with contextlib.suppress(OSError):  # Then bash tries, and prints its own error.
-                return self._start(launch._replace(argv=words))
+                return self._start(launch._replace(argv=argv))
         return self._start(launch)
 
     def clean_up(self, marks: Mapping[str, str]) -> None:
@@ -114,10 +114,10 @@ def _null_input() -> int:
     return os.open(os.devnull, os.O_RDONLY)
 
 
-def _plain_words(launch: Launch) -> Optional[List[str]]:
+def _argv_without_bash(launch: Launch) -> Optional[List[str]]:
     """Return the argv of a line that bash would only split and run, or None. Skipping bash halves a task's cost."""
     if launch.argv[:-1] != ["bash", "-c", "--"] or not _PLAIN_LINE.match(launch.argv[-1]):
         return None
-    words = launch.argv[-1].split()
-    is_function = f"BASH_FUNC_{words[0]}%%" in launch.env or f"BASH_FUNC_{words[0]}()" in launch.env
-    return None if is_function or _BASH_WORDS.match(words[0]) or "BASH_ENV" in launch.env else words
+    argv = launch.argv[-1].split()
+    is_function = f"BASH_FUNC_{argv[0]}%%" in launch.env or f"BASH_FUNC_{argv[0]}()" in launch.env
+    return None if is_function or _BASH_WORDS.match(argv[0]) or "BASH_ENV" in launch.env else argv

@@ -29,7 +29,7 @@ def receive(
     path = login.expand(path) if expands else path
     wire.write(writer, protocol.Destination(path, os.path.isdir(path), _is_marked(path)))
     landing = wire.read(reader)
-    top = _make_room(path, landing.name, landing.merges, source)
+    top = _prepare_destination(path, landing.name, landing.merges, source)
     # A folder that is there already, and was named as the destination, keeps its own mode.
     keeps_top = landing.merges or (not landing.name and os.path.isdir(top) and not _is_marked(top))
     if landing.marks and not os.path.lexists(top):
@@ -42,7 +42,7 @@ def receive(
     message = wire.read(reader)
     while not isinstance(message, protocol.End):
         if isinstance(message, protocol.Listing):
-            wire.write(writer, protocol.Wanted(receiver.consider(message.entries), receiver.take_missed()))
+            wire.write(writer, protocol.Wanted(receiver.apply_listing(message.entries), receiver.take_missed()))
         else:
             receiver.store(message.pieces, memoryview(message.data))
         message = wire.read(reader)
@@ -59,7 +59,7 @@ def _is_marked(path: str) -> Optional[bool]:
         return False if getattr(error, "errno", None) == errno.ENODATA else None
 
 
-def _make_room(path: str, name: str, merges: bool, source: protocol.Source) -> str:
+def _prepare_destination(path: str, name: str, merges: bool, source: protocol.Source) -> str:
     """Create the folder that will hold the copy, and return the copy's path. Refuse to copy a source into itself.
 
     Links are followed as far as the user typed the path, and no further.
@@ -97,17 +97,17 @@ class _Receiver:
         self._compares = compares
         self._token = os.urandom(4).hex()
         self._missed: List[Tuple[str, str]] = []
-        self._offer: List[Entry] = []
+        self._listing: List[Entry] = []
         self._wanted: Dict[int, Optional[Part]] = {}
         # The way down to the latest entry. Each is known to be a real folder, or is None and left out.
         self._folders: Dict[str, Optional[_Folder]] = {}
         self._ended: List[Entry] = []
 
-    def consider(self, offer: List[Entry]) -> List[Want]:
+    def apply_listing(self, listing: List[Entry]) -> List[Want]:
         """Create a listing's folders and links, and return the files whose contents are wanted."""
         self.close_folders()
-        self._offer, wants = offer, []
-        for index, entry in enumerate(offer):
+        self._listing, wants = listing, []
+        for index, entry in enumerate(listing):
             kind, name = entry[:2]
             parent = self._parent(name)
             try:
@@ -132,7 +132,7 @@ class _Receiver:
             at += length
             if index not in self._wanted:  # It has failed.
                 continue
-            name = self._offer[index][1]
+            name = self._listing[index][1]
             part = self._wanted[index] = self._wanted[index] or Part(self._top + name, self._token)
             try:
                 if ending and ending[0] in (SAME, DROPPED):
@@ -191,9 +191,9 @@ class _Receiver:
     def _link(self, entry: Entry, parent: _Folder) -> None:
         _, name, leads_to, time, _ = entry
         path = self._top + name
-        there = _replaceable(path)
-        _sweep(parent, path, None)
-        if there and stat.S_ISLNK(there.st_mode) and os.readlink(path) == leads_to:
+        existing = _replaceable(path)
+        _remove_old_parts(parent, path, None)
+        if existing and stat.S_ISLNK(existing.st_mode) and os.readlink(path) == leads_to:
             self.skipped += 1
             return
         tmp = partial_file.path_for(path, self._token)
@@ -207,17 +207,17 @@ class _Receiver:
         """Return the request for a file, or None if it is already there with the same size and time."""
         _, name, size, time, mode = entry
         path, whole = self._top + name, None
-        there = None if parent.is_new else _replaceable(path)
-        if there and stat.S_ISREG(there.st_mode) and there.st_size == size:
-            if there.st_mtime_ns == time and not self._compares:
-                if (there.st_mode ^ mode) & _FILE_MODE:
+        existing = None if parent.is_new else _replaceable(path)
+        if existing and stat.S_ISREG(existing.st_mode) and existing.st_size == size:
+            if existing.st_mtime_ns == time and not self._compares:
+                if (existing.st_mode ^ mode) & _FILE_MODE:
                     partial_file.stamp(path, time, mode & _FILE_MODE)
-                _sweep(parent, path, None)
+                _remove_old_parts(parent, path, None)
                 self.skipped += 1
                 return None
             with contextlib.suppress(PermissionError), open(path, "rb", buffering=0) as file:
                 whole = protocol.checksum(file.fileno(), size).hexdigest()
-        part = self._wanted[index] = _sweep(parent, path, Part(path, self._token)) if parent.parts else None
+        part = self._wanted[index] = _remove_old_parts(parent, path, Part(path, self._token)) if parent.parts else None
         return (index, whole, part.size, part.digest.hexdigest()) if part else (index, whole, 0, None)
 
     def _miss(self, name: str, error: OSError) -> None:
@@ -229,12 +229,12 @@ class _Receiver:
         self._missed.append((name, f"it cannot be written: {error.strerror}"))
 
 
-def _sweep(folder: _Folder, path: str, heir: Optional[Part]) -> Optional[Part]:
+def _remove_old_parts(folder: _Folder, path: str, new_part: Optional[Part]) -> Optional[Part]:
     """Remove the parts that earlier copies left of a file. If the given part can take one over, return that part."""
     taken = None
     for left in folder.parts.pop(partial_file.key(os.path.basename(path)), []) if folder.parts else []:
-        if heir and not taken and heir.take_over(left):
-            taken = heir
+        if new_part and not taken and new_part.take_over(left):
+            taken = new_part
         else:
             with contextlib.suppress(OSError):
                 os.unlink(left)

@@ -32,12 +32,12 @@ def send(reader: IO[bytes], writer: IO[bytes], path: str, expands: bool, measure
         wire.write(writer, protocol.Total(_size(_walk(top, lambda name, why: None))))
     outbox = _Outbox(writer)
     entries = _walk(top, outbox.miss)
-    for offer in iter(lambda: list(itertools.islice(entries, _BATCH_ENTRIES)), []):
-        wire.write(writer, protocol.Listing(offer))
+    for listing in iter(lambda: list(itertools.islice(entries, _BATCH_ENTRIES)), []):
+        wire.write(writer, protocol.Listing(listing))
         wants = wire.read(reader).wants
-        outbox.done += _size(iter(offer)) - _size(offer[want[0]] for want in wants)
+        outbox.done += _size(iter(listing)) - _size(listing[want[0]] for want in wants)
         for want in wants:
-            _send_or_drop(outbox, top, offer[want[0]], want)
+            _send_or_drop(outbox, top, listing[want[0]], want)
         outbox.flush()
     wire.write(writer, protocol.End())
     wire.read(reader)  # Some transports drop the last output of a program that has ended.

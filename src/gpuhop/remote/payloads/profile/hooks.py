@@ -15,7 +15,7 @@ from typing import Any, Callable, Optional
 from ...jobdir import profiles
 from . import process
 from .process import torch
-from .schedule import Schedule, say
+from .schedule import Schedule, print_message
 
 _SIGNAL = signal.SIGURG  # Hardly used, and harmless without a handler.
 _TICK_SECONDS = 0.05
@@ -28,7 +28,7 @@ def attach() -> None:
         _Hooks().install()
 
 
-class _LastAct:
+class _Finalizer:
     """This object calls a function when it is freed. In thread-local storage, it does so as that thread ends."""
 
     def __init__(self, action: Callable[[], None]) -> None:
@@ -42,45 +42,45 @@ class _Hooks:
     """The hooks pass optimiser steps, timer ticks, forks and exits on to this process's `Schedule`."""
 
     def __init__(self) -> None:
-        asked = json.loads(os.environ[profiles.VARIABLE])
+        options = json.loads(os.environ[profiles.VARIABLE])
         folder = f"{os.environ['GPUHOP_OUT']}/{profiles.FOLDER}"
-        self._direct = functools.partial(Schedule, asked["window"], asked["stacks"], folder)
-        self._schedule = self._direct()
+        self._new_schedule = functools.partial(Schedule, options["window"], options["stacks"], folder)
+        self._schedule = self._new_schedule()
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._is_inside = False
+        self._is_in_hook = False
         self._is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
-        self._of_thread = threading.local()
+        self._thread_local = threading.local()
         self._stepped_outside_graph: Optional[Callable[[object], None]] = None
 
     def install(self) -> None:
         self._count_steps()
-        self._give_way_to_other_profilers()
+        self._wrap_other_profilers()
         atexit.register(lambda: self._safely(self._schedule.exit))
         os.register_at_fork(after_in_child=self._forked)
         is_main = threading.current_thread() is threading.main_thread()
         if self._schedule.alarm_at and is_main and signal.getsignal(_SIGNAL) == signal.SIG_DFL:
             signal.signal(_SIGNAL, self._on_signal)
-            self._safely(self._ring, None)  # A window from 0s must not miss the script's first moment.
-            threading.Thread(target=self._keep_time, name="gpuhop-profile", daemon=True).start()
+            self._safely(self._fire_alarm, None)  # A window from 0s must not miss the script's first moment.
+            threading.Thread(target=self._run_timer, name="gpuhop-profile", daemon=True).start()
 
     def _safely(self, action: Callable[..., None], *args: Any) -> None:
         """Run an action under the lock, and never reentrantly. If it raises, report that and stop profiling."""
         if os.getpid() != self._pid:  # Just forked, and the lock may belong to a thread that is gone.
             return
         with self._lock:
-            if self._schedule.is_done or self._is_inside:
+            if self._schedule.is_done or self._is_in_hook:
                 return
-            self._is_inside = True
+            self._is_in_hook = True
             try:
                 action(*args)
             except Exception as error:
                 self._schedule.is_done = True
-                say(f"failed, and the job goes on: {type(error).__name__}: {error}")
+                print_message(f"failed, and the job goes on: {type(error).__name__}: {error}")
                 with contextlib.suppress(Exception):
                     self._schedule.discard()
             finally:
-                self._is_inside = False
+                self._is_in_hook = False
 
     def _count_steps(self) -> None:
         """Wrap the `step` of every optimiser and gradient scaler, so that steps are counted.
@@ -128,24 +128,24 @@ class _Hooks:
         """Report a step to the schedule, unless it is nested in another or the profiler is unsafe to use here."""
         frame = sys._getframe()
         depth = sum(each.f_code.co_name == "step_and_count" for each in process.stack(frame))
-        if depth <= 1 and not process.is_delicate(frame):
+        if depth <= 1 and not process.is_unsafe_to_profile(frame):
             self._schedule.stepped(optimiser)
-            self._mind_thread()
+            self._notice_thread_exit()
 
-    def _mind_thread(self) -> None:
+    def _notice_thread_exit(self) -> None:
         """Have the schedule told when this thread ends, unless it is the main thread."""
-        if threading.current_thread() is not threading.main_thread() and not vars(self._of_thread):
-            self._of_thread.last_act = _LastAct(lambda: self._safely(self._schedule.thread_ends))
+        if threading.current_thread() is not threading.main_thread() and not vars(self._thread_local):
+            self._thread_local.finalizer = _Finalizer(lambda: self._safely(self._schedule.thread_ends))
 
-    def _give_way_to_other_profilers(self) -> None:
+    def _wrap_other_profilers(self) -> None:
         """Wrap the functions that start a PyTorch profiler, so that ours stops when the script starts its own."""
 
-        def giving_way(start: Any) -> Any:
-            def give_way_and_start(*args: Any, **named: Any) -> Any:
-                self._safely(self._schedule.give_way)
+        def wrap(start: Any) -> Any:
+            def stop_ours_and_start(*args: Any, **named: Any) -> Any:
+                self._safely(self._schedule.stop_for_other_profiler)
                 return start(*args, **named)
 
-            return give_way_and_start
+            return stop_ours_and_start
 
         for module, name in (
             ("profiler", "_prepare_profiler"),
@@ -154,9 +154,9 @@ class _Hooks:
         ):
             with contextlib.suppress(ImportError, AttributeError):
                 owner = __import__(f"torch.autograd.{module}", fromlist=[name])
-                setattr(owner, name, giving_way(getattr(owner, name)))
+                setattr(owner, name, wrap(getattr(owner, name)))
 
-    def _keep_time(self) -> None:
+    def _run_timer(self) -> None:
         """Run the timer thread, which prompts another thread whenever the schedule's alarm is due.
 
         It cannot record by itself, since a profiler sees only the operators of the thread that started it.
@@ -168,7 +168,7 @@ class _Hooks:
                 has_others = threading.active_count() > 2
                 if schedule.empty_windows and has_others and not on_forward and not process.compilations():
                     on_forward = torch.nn.modules.module.register_module_forward_pre_hook(self._on_forward)
-                if self._is_due(_HEAD_START_SECONDS if on_forward else 0.0) and not self._is_inside and main.ident:
+                if self._is_due(_HEAD_START_SECONDS if on_forward else 0.0) and not self._is_in_hook and main.ident:
                     with contextlib.suppress(AttributeError, KeyError):
                         sys.modules["torch._dynamo.eval_frame"].skip_code(self._on_signal.__code__)
                     signal.pthread_kill(main.ident, _SIGNAL)
@@ -178,7 +178,7 @@ class _Hooks:
 
     def _on_forward(self, module: object, inputs: object) -> None:
         if not self._is_compiling() and self._is_due():
-            self._safely(self._ring, sys._getframe())
+            self._safely(self._fire_alarm, sys._getframe())
 
     def _is_due(self, for_seconds: float = 0.0) -> bool:
         return time.monotonic() - for_seconds >= (self._schedule.alarm_at or float("inf"))
@@ -188,24 +188,24 @@ class _Hooks:
         dynamo: Any = sys.modules.get("torch._C._dynamo.eval_frame")
         former = dynamo and dynamo.set_eval_frame(None)
         try:
-            self._safely(self._ring, frame)
+            self._safely(self._fire_alarm, frame)
         finally:
             if dynamo:
                 dynamo.set_eval_frame(former)
 
-    def _ring(self, frame: Optional[FrameType]) -> None:
+    def _fire_alarm(self, frame: Optional[FrameType]) -> None:
         """Fire the schedule's alarm, if it is due and the interrupted frame is a safe place for that."""
-        if self._is_due() and not process.is_delicate(frame) and not process.is_importing(frame):
+        if self._is_due() and not process.is_unsafe_to_profile(frame) and not process.is_importing(frame):
             self._schedule.alarm()
-            self._mind_thread()
+            self._notice_thread_exit()
 
     def _forked(self) -> None:
         """Give a forked child a schedule of its own.
 
         A child may train, and is then recorded by its steps. It never continues its parent's recording.
         """
-        parent, self._schedule = self._schedule, self._direct()
-        self._pid, self._lock, self._is_inside = os.getpid(), threading.RLock(), False
+        parent, self._schedule = self._schedule, self._new_schedule()
+        self._pid, self._lock, self._is_in_hook = os.getpid(), threading.RLock(), False
         self._schedule.alarm_at = None
         self._schedule.is_done = parent.is_done or parent.recording is not None
         if parent.recording:

@@ -10,7 +10,7 @@ torch: Any = sys.modules.get("torch")
 
 _LAUNCHER = re.compile(r"(^|/)(torchrun|accelerate|deepspeed)$|/torch/(distributed|_inductor)/")
 # A backward pass puts back its thread's former state when it ends, the profiler's included.
-_DELICATE = re.compile(r"/torch/(autograd/|profiler/|jit/_trace|_dynamo/convert_frame)")
+_UNSAFE_FILES = re.compile(r"/torch/(autograd/|profiler/|jit/_trace|_dynamo/convert_frame)")
 
 
 def stack(frame: Optional[FrameType]) -> Iterator[FrameType]:
@@ -20,9 +20,9 @@ def stack(frame: Optional[FrameType]) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def is_delicate(frame: Optional[FrameType]) -> bool:
+def is_unsafe_to_profile(frame: Optional[FrameType]) -> bool:
     """Tell whether starting or stopping a profiler in this frame could do harm."""
-    if any(_DELICATE.search(each.f_code.co_filename) for each in stack(frame)):
+    if any(_UNSAFE_FILES.search(each.f_code.co_filename) for each in stack(frame)):
         return True
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
@@ -55,8 +55,8 @@ def rank() -> int:
     """Return this process's distributed rank, from PyTorch or else from the environment. The default is 0."""
     if _is_distributed():
         return int(torch.distributed.get_rank())
-    typed = os.environ.get("RANK") or os.environ.get("PET_NODE_RANK", "")
-    return int(typed) if typed.isdigit() else 0
+    from_env = os.environ.get("RANK") or os.environ.get("PET_NODE_RANK", "")
+    return int(from_env) if from_env.isdigit() else 0
 
 
 def _is_distributed() -> bool:

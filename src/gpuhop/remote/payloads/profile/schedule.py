@@ -12,7 +12,7 @@ from .recording import Recording
 
 _STEPS = (5, 9)
 _SECONDS = (5.0, 7.0)
-_PATIENCE_WITH_AN_OPTIMISER = 120.0
+_SECONDS_TO_WAIT_FOR_A_STEP = 120.0
 _STEPS_AFTER_COMPILING = 2
 _MOST_STEPS_OF_DELAY = 50
 _MOST_RESTARTS = 3
@@ -44,7 +44,7 @@ class Schedule:
     def expect_steps(self) -> None:
         """Postpone the alarm, since an optimiser exists. The clock now matters only if its steps cannot be seen."""
         if self._unit is None and self.alarm_at and not self.recording:
-            self.alarm_at = time.monotonic() + _PATIENCE_WITH_AN_OPTIMISER
+            self.alarm_at = time.monotonic() + _SECONDS_TO_WAIT_FOR_A_STEP
 
     def stepped(self, optimiser: int) -> None:
         """Handle a step of the optimiser with that `id`."""
@@ -81,7 +81,7 @@ class Schedule:
             has_tries = self.empty_windows < _MOST_EMPTY_WINDOWS
             self.alarm_at = time.monotonic() + length * 2**self.empty_windows if has_tries else None
 
-    def give_way(self) -> None:
+    def stop_for_other_profiler(self) -> None:
         """Stop profiling, since the script is starting a profiler and PyTorch allows only one at a time."""
         self._cut_short("the script started a profiler of its own")
 
@@ -102,7 +102,7 @@ class Schedule:
             recording.end()
 
     def _ends_a_step(self, optimiser: int) -> bool:
-        """Tell whether this optimiser's step counts. Of several the first does, until another steps twice without it."""
+        """Tell whether this optimiser's step counts. The first one does, until another steps twice without it."""
         if self._leader not in (None, optimiser) and optimiser not in self._followers:
             self._followers.add(optimiser)
             return False
@@ -154,7 +154,7 @@ class Schedule:
             if self._save(what, f". Then {event}"):
                 return
         self.discard()
-        say(f"recorded nothing: {why_nothing or event}")
+        print_message(f"recorded nothing: {why_nothing or event}")
 
     def _why_too_early(self) -> str:
         """Return why nothing was recorded and what to try, as a sentence that follows the script's name."""
@@ -182,14 +182,14 @@ class Schedule:
         try:
             name = recording.save(self._folder)
         except FileExistsError as error:
-            say(f"keeps {error}, which an earlier script of this task recorded")
+            print_message(f"keeps {error}, which an earlier script of this task recorded")
             return True
         if name:
-            say(f"recorded {what} in $GPUHOP_OUT/{os.path.basename(self._folder)}/{name}{remark}")
+            print_message(f"recorded {what} in $GPUHOP_OUT/{os.path.basename(self._folder)}/{name}{remark}")
         return name is not None
 
 
-def say(text: str) -> None:
+def print_message(text: str) -> None:
     """Print a message to descriptor 2. The script may have replaced `sys.stderr`, or be writing to it."""
     with contextlib.suppress(OSError):
         os.write(2, os.fsencode(f"gpuhop: --profile {text}\n"))

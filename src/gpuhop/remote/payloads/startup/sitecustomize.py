@@ -14,18 +14,18 @@ class _TorchFinder:
     """This import finder installs the profiling hooks as soon as `torch` has been imported."""
 
     def __init__(self) -> None:
-        self._is_looking = False
+        self._is_searching = False
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name != "torch" or self._is_looking:
+        if name != "torch" or self._is_searching:
             return None
         from importlib.util import find_spec
 
-        self._is_looking = True
+        self._is_searching = True
         try:
             spec: Any = find_spec(name)
         finally:
-            self._is_looking = False
+            self._is_searching = False
         # A library may only be asking whether PyTorch is there, so the finder stays until it has been run.
         if spec and hasattr(spec.loader, "exec_module"):
             execute = spec.loader.exec_module
@@ -50,7 +50,7 @@ def _attach() -> None:
         os.write(2, f"gpuhop: --profile cannot work with this PyTorch, and the job goes on: {error!r}\n".encode())
 
 
-def _step_aside() -> None:
+def _run_original_sitecustomize() -> None:
     """Restore the path, and import the `sitecustomize`, that the script would have had without this one."""
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != os.path.abspath(_FOLDER)]
     sys.path_importer_cache.pop(_FOLDER, None)
@@ -63,4 +63,4 @@ def _step_aside() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _TorchFinder())
-    _step_aside()
+    _run_original_sitecustomize()

@@ -41,13 +41,13 @@ def run(
     try:
         inherited = set(sys.modules)
         try:
-            _move_in(request, fds)
+            _apply_request(request, fds)
         except OSError as error:
             sys.stderr.write(f"gpuhop: {error.filename}: {error.strerror}\n")
             return
         if adds_folder:
             sys.path.insert(0, first_folder(request.mode, request.arguments[0], os.getcwd()))
-        with imports.noting_writes() as written, learner.watching():
+        with imports.recording_writes() as written, learner.watching():
             code = _run_main(request)
         report(written)
         code = _shut_down(inherited, code)
@@ -55,7 +55,7 @@ def run(
         os._exit(code & 0xFF)
 
 
-def _move_in(request: ForkRequest, fds: List[int]) -> None:
+def _apply_request(request: ForkRequest, fds: List[int]) -> None:
     """Give this process the task's output, variables, cores, working folder and redirections."""
     os.dup2(fds[0], 1)
     os.dup2(fds[0], 2)
@@ -79,7 +79,7 @@ def _move_in(request: ForkRequest, fds: List[int]) -> None:
     threads = request.env.get("OMP_NUM_THREADS")
     if threads:
         _set_threads(int(threads))
-    _be_a_new_process()
+    _reset_inherited_state()
 
 
 def _set_threads(count: int) -> None:
@@ -94,7 +94,7 @@ def _set_threads(count: int) -> None:
         sys.modules["torch"].set_num_threads(count)
 
 
-def _be_a_new_process() -> None:
+def _reset_inherited_state() -> None:
     """Reset the state of `multiprocessing` and `weakref` that a new process would not have inherited."""
     modules = sys.modules
     if "multiprocessing.process" in modules:
@@ -124,14 +124,14 @@ def _run_main(request: ForkRequest) -> int:
             with open(path, "rb") as file:
                 source = file.read()
             exec(compile(source, path, "exec", dont_inherit=True), main)
-    except SystemExit as leaving:
-        return _exit_code(leaving.code)
+    except SystemExit as system_exit:
+        return _exit_code(system_exit.code)
     except BaseException as error:
         trace = error.__traceback__ and error.__traceback__.tb_next  # Without this frame.
         try:
             sys.excepthook(type(error), error.with_traceback(trace), trace)
-        except SystemExit as leaving:
-            return _exit_code(leaving.code)
+        except SystemExit as system_exit:
+            return _exit_code(system_exit.code)
         return -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     return 0
 

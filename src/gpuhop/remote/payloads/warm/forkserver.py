@@ -14,7 +14,7 @@ from typing import Dict, List, Optional, Set, Tuple
 
 from ...system import wire
 from . import forked, imports, modules
-from .imports import NotShareable, Unfit
+from .imports import CannotFork, NotShareable
 from .learning import Learner
 from .protocol import Forked, ForkRequest, Learned, OtherLibraries, Refused
 from .scripts import ANY_VARIABLE, Script
@@ -45,26 +45,26 @@ class _Server:
             with contextlib.suppress(ChildProcessError):
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass
-            line = socket.socket(fileno=fds[0], family=socket.AF_UNIX)
-            with line.makefile("rb") as reader:
+            task_socket = socket.socket(fileno=fds[0], family=socket.AF_UNIX)
+            with task_socket.makefile("rb") as reader:
                 received = reader.readline()
             request = wire.from_line(received[len(wire.MARK) :]) if received.endswith(b"\n") else None
-            script = self._make_ready(request, line) if request else None
+            script = self._make_ready(request, task_socket) if request else None
             if request and script and not os.fork():
                 control.close()
                 if os.fork():  # The task is now an orphan, which the agent adopts. So it outlives this server.
                     os._exit(0)
-                self._become_task(request, script, line)
-            line.close()
+                self._become_task(request, script, task_socket)
+            task_socket.close()
         atexit._run_exitfuncs()
         os._exit(0)
 
-    def _become_task(self, request: ForkRequest, script: Script, line: socket.socket) -> None:
+    def _become_task(self, request: ForkRequest, script: Script, task_socket: socket.socket) -> None:
         """Send the agent this fork's PID, wait for the task's descriptors, and run the task. This never returns."""
         os.setpgid(0, 0)
         pid = os.getpid()
-        _tell(line, Forked(pid))
-        fds = _receive_fds(line)
+        _send(task_socket, Forked(pid))
+        fds = _receive_fds(task_socket)
         if not fds:
             os._exit(0)
 
@@ -74,34 +74,34 @@ class _Server:
         def report(written: Set[str]) -> None:
             if os.getpid() == pid and (written or len(sys.modules) > count):
                 large = learner.large_libraries(script.named.difference(script.certain))
-                _tell(line, Learned(learner.lessons(), sorted(written), large))
+                _send(task_socket, Learned(learner.lazy_imports(), sorted(written), large))
 
         self._libraries.renew_generators()
         forked.run(request, fds, self._adds_folder, learner, report)
 
-    def _make_ready(self, request: ForkRequest, line: socket.socket) -> Optional[Script]:
+    def _make_ready(self, request: ForkRequest, task_socket: socket.socket) -> Optional[Script]:
         """Import what the task needs, and return its script. Or tell the agent why it cannot be forked here."""
         try:
             folder = forked.first_folder(request.mode, request.arguments[0], request.cwd) or request.cwd
-            script = self._read(request, folder)
+            script = self._analyse_script(request, folder)
             if script.libraries != request.libraries:  # Another script's imports must not affect this task.
-                _tell(line, OtherLibraries(script.libraries))
+                _send(task_socket, OtherLibraries(script.libraries))
                 return None
             self._prepare(request, script, folder)
-        except Unfit as unfit:
-            top = unfit.module.partition(".")[0]
-            library = top if unfit.module in self._learned else None
-            is_left = isinstance(unfit, NotShareable) and not library and unfit.module in script.first
-            if isinstance(unfit, NotShareable):
+        except CannotFork as error:
+            top = error.module.partition(".")[0]
+            library = top if error.module in self._learned else None
+            is_left = isinstance(error, NotShareable) and not library and error.module in script.first
+            if isinstance(error, NotShareable):
                 atexit._run_exitfuncs()
-            _tell(line, Refused(str(unfit), unfit.is_spoilt, library, top if is_left else None))
-            if unfit.is_spoilt or library:
+            _send(task_socket, Refused(str(error), error.must_restart, library, top if is_left else None))
+            if error.must_restart or library:
                 signal.pause()  # Until the agent, which has now been told why, ends this process.
             return None
         return script
 
     def _prepare(self, request: ForkRequest, script: Script, folder: str) -> None:
-        """Import the script's libraries, and raise Unfit if a fork would differ from a fresh Python."""
+        """Import the script's libraries, and raise CannotFork if a fork would differ from a fresh Python."""
         libraries = self._libraries
         gc.disable()  # It would go over the growing heap again and again.
         try:
@@ -124,14 +124,14 @@ class _Server:
         if request.preload:
             sys.path.insert(0, folder)
             for name in request.preload:
-                self._libraries.load(name, is_asked_for=True)
-            self._libraries.judge_generators()
+                self._libraries.load(name, is_preload=True)
+            self._libraries.classify_generators()
             sys.path.remove(folder)
         self._finish_imports("")
 
     def _import_lazy_parts(self, request: ForkRequest, script: Script) -> None:
         """Import the parts of libraries that earlier tasks were seen to import on first use."""
-        lessons = list(request.learned)
+        lazy_imports = list(request.learned)
         # An optimiser imports this at its first use, and it takes as long as PyTorch itself.
         if (
             "torch" in sys.modules
@@ -139,41 +139,41 @@ class _Server:
             and "torch._dynamo" not in sys.modules
             and re.search("optim|compile", script.text)
         ):
-            lessons = [("torch._dynamo", None), *lessons]
-        for name, path in lessons:
+            lazy_imports = [("torch._dynamo", None), *lazy_imports]
+        for name, path in lazy_imports:
             if name not in sys.modules and name.partition(".")[0] not in request.banned:
                 self._learned.add(name)
                 self._libraries.load_lazy_part(name, path)
-        self._finish_imports(lessons[-1][0] if lessons else "")
+        self._finish_imports(lazy_imports[-1][0] if lazy_imports else "")
 
     def _finish_imports(self, last: str) -> None:
         """Check that a fork still works, and freeze the new objects. `last` is the module to blame if it does not."""
         self._libraries.check_forkable(last)
-        self._libraries.judge_generators()
+        self._libraries.classify_generators()
         if len(sys.modules) != len(self._loaded):
             self._loaded = set(sys.modules)
             if hasattr(gc, "freeze"):
                 gc.freeze()  # So that no task's collection goes over these, and copies their pages.
 
-    def _read(self, request: ForkRequest, folder: str) -> Script:
+    def _analyse_script(self, request: ForkRequest, folder: str) -> Script:
         """Return the analysis of the request's script, which is cached until the script changes."""
         mode, target = request.mode, request.arguments[0]
         path = os.path.join(request.cwd, target)
         if mode == "script" and (not os.path.isfile(path) or path.endswith((".pyc", ".pyz", ".zip"))):
-            raise Unfit("")
+            raise CannotFork("")
         key = request.cwd, target, os.path.getmtime(path) if mode == "script" else 0.0
         if key not in self._scripts:
             if len(self._scripts) > 100:
                 self._scripts.clear()
             self._scripts[key] = Script(mode, target, request.cwd, [folder, *self._own_folders])
         if "run" in request.interpreter and "# /// script" in self._scripts[key].text:
-            raise Unfit("a script asks uv for an environment of its own")
+            raise CannotFork("a script asks uv for an environment of its own")
         return self._scripts[key]
 
 
-def _tell(line: socket.socket, message: object) -> None:
+def _send(task_socket: socket.socket, message: object) -> None:
     with contextlib.suppress(OSError):
-        line.sendall(wire.to_line(message))
+        task_socket.sendall(wire.to_line(message))
 
 
 def _receive_fds(connection: socket.socket) -> List[int]:

@@ -26,12 +26,12 @@ class Generators:
 
     def __init__(self) -> None:
         self._known: Dict[int, Any] = {}  # By id.
-        self._states: Dict[int, str] = {}  # As they were at the last call of `judge`.
+        self._states: Dict[int, str] = {}  # As they were at the last call of `classify`.
         self._unseeded: Set[int] = set()
-        self._seeded_from_nothing: Dict[int, Any] = {}
+        self._seeded_by_system: Dict[int, Any] = {}
         self._entropy: Set[int] = set()
         self._seeded_global_state: Any = None
-        self._note(_global_random(), is_unseeded=True)
+        self._record(_global_random(), is_unseeded=True)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -39,43 +39,43 @@ class Generators:
         module: Any = random
         seed, urandom = random.Random.seed, module._urandom
 
-        def noting_seed(generator: Any, a: Any = None, *arguments: Any, **keywords: Any) -> None:
-            if random.Random.seed is noting_seed:  # A library may keep this function.
-                self._seeded_from_nothing[id(generator)] = generator if a is None else None
+        def recording_seed(generator: Any, a: Any = None, *arguments: Any, **keywords: Any) -> None:
+            if random.Random.seed is recording_seed:  # A library may keep this function.
+                self._seeded_by_system[id(generator)] = generator if a is None else None
             seed(generator, a, *arguments, **keywords)
 
-        def noting_urandom(size: int) -> bytes:
+        def recording_urandom(size: int) -> bytes:
             data: bytes = urandom(size)
             self._entropy.add(int.from_bytes(data, "big"))
             return data
 
-        module.Random.seed, module._urandom = noting_seed, noting_urandom
+        module.Random.seed, module._urandom = recording_seed, recording_urandom
         try:
             yield
         finally:
             module.Random.seed, module._urandom = seed, urandom
 
     def have_changed(self) -> bool:
-        """Tell whether a generator has been seeded or drawn from since `judge`."""
+        """Tell whether a generator has been seeded or drawn from since `classify`."""
         return any(_state(generator) != self._states[key] for key, generator in self._known.items())
 
-    def judge(self, imported: List[str]) -> bool:
+    def classify(self, imported: List[str]) -> bool:
         """Decide which generators are unseeded, and return whether that could be done.
 
         Call this before the new objects are frozen.
         """
-        in_doubt = []
+        undecided = []
         for generator in [*self._known.values(), *_find_all()]:
             if self._states.get(id(generator)) != _state(generator):
-                self._note(generator, self._is_surely_unseeded(generator))
+                self._record(generator, self._is_surely_unseeded(generator))
                 if id(generator) not in self._unseeded:
-                    in_doubt.append(generator)
+                    undecided.append(generator)
         # A seed may be a constant, or come from the clock. Only a second import can tell.
-        repeated = _states_in_another_process(imported) if in_doubt else []
+        repeated = _states_in_another_process(imported) if undecided else []
         if repeated is None:
             return False
-        self._unseeded.update(id(each) for each in in_doubt if self._states[id(each)] not in repeated)
-        self._seeded_from_nothing.clear()
+        self._unseeded.update(id(each) for each in undecided if self._states[id(each)] not in repeated)
+        self._seeded_by_system.clear()
         self._seeded_global_state = None if id(_global_random()) in self._unseeded else random.getstate()
         return True
 
@@ -86,7 +86,7 @@ class Generators:
         if self._seeded_global_state:  # Python itself seeds this one anew in a fork.
             random.setstate(self._seeded_global_state)
 
-    def _note(self, generator: Any, is_unseeded: bool) -> None:
+    def _record(self, generator: Any, is_unseeded: bool) -> None:
         self._known[id(generator)] = generator
         self._states[id(generator)] = _state(generator)
         self._unseeded.discard(id(generator))
@@ -95,7 +95,7 @@ class Generators:
 
     def _is_surely_unseeded(self, generator: Any) -> bool:
         if isinstance(generator, random.Random):
-            return self._seeded_from_nothing.get(id(generator)) is generator
+            return self._seeded_by_system.get(id(generator)) is generator
         if generator is _global_torch():
             return bool(generator.initial_seed() >= _SMALLEST_RANDOM_TORCH_SEED)
         bits = getattr(generator, "_bit_generator", generator)

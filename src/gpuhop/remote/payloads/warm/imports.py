@@ -24,19 +24,19 @@ _NOT_INITIALIZED = 3
 _HANG_SECONDS = 10
 
 
-class Unfit(Exception):
+class CannotFork(Exception):
     """This exception says why a task cannot be forked from this server.
 
-    `module` is the import to blame. The last argument says that the server cannot be used any more.
+    `module` is the import to blame. `must_restart` says that the server cannot be used any more.
     """
 
-    def __init__(self, why: str, module: str = "", is_spoilt: bool = False) -> None:
+    def __init__(self, why: str, module: str = "", must_restart: bool = False) -> None:
         super().__init__(why)
         self.module = module
-        self.is_spoilt = is_spoilt
+        self.must_restart = must_restart
 
 
-class NotShareable(Unfit):
+class NotShareable(CannotFork):
     """Each task can make this import for itself, and the imports before it can still be made ahead."""
 
 
@@ -50,11 +50,11 @@ class Libraries:
         self._tried: Set[str] = set()
         self._is_checked = True
         self._imported: List[str] = []
-        self._judged = 0  # How many of those had been imported when the generators were last classified.
+        self._classified = 0  # How many of those had been imported when the generators were last classified.
         self._generators: Optional[Generators] = None
 
-    def load(self, name: str, must_be_at: Optional[str] = None, is_asked_for: bool = False) -> None:
-        """Import a module if it is a library, and raise Unfit if the import fails or cannot be shared.
+    def load(self, name: str, must_be_at: Optional[str] = None, is_preload: bool = False) -> None:
+        """Import a module if it is a library, and raise CannotFork if the import fails or cannot be shared.
 
         With `must_be_at`, skip a module whose file is another. One that `--preload` asks for need not be a library, and
         must exist.
@@ -62,29 +62,29 @@ class Libraries:
         if name in sys.modules or name in self._tried:
             return
         parent = name.rpartition(".")[0]
-        if parent and (must_be_at or is_asked_for):
-            self.load(parent, is_asked_for=is_asked_for)
+        if parent and (must_be_at or is_preload):
+            self.load(parent, is_preload=is_preload)
         self._tried.add(name)
         try:
             spec = importlib.util.find_spec(name) if not parent or parent in sys.modules else None
         except (ImportError, AttributeError, ValueError):
             spec = None
-        if spec is None and is_asked_for and name not in sys.modules:
-            raise Unfit(f"--preload {name} names no module", is_spoilt=True)
+        if spec is None and is_preload and name not in sys.modules:
+            raise CannotFork(f"--preload {name} names no module", must_restart=True)
         path = spec.origin or "".join(list(spec.submodule_search_locations or [])[:1]) if spec else None
-        if not spec or not (is_asked_for or is_library(name, path)) or must_be_at not in (None, path):
+        if not spec or not (is_preload or is_library(name, path)) or must_be_at not in (None, path):
             return
         threads = _python_threads()
         try:
             obstacle = self._import(name)
         except (Exception, SystemExit) as error:
-            raise Unfit(f"importing {name} fails: {error!r}"[:300], name, is_spoilt=True) from None
+            raise CannotFork(f"importing {name} fails: {error!r}"[:300], name, must_restart=True) from None
         if _has_touched_a_gpu():
-            raise Unfit(f"importing {name} touches CUDA", name, is_spoilt=True)
+            raise CannotFork(f"importing {name} touches CUDA", name, must_restart=True)
         if _python_threads() > threads:
-            raise Unfit(f"importing {name} starts a thread", name, is_spoilt=True)
+            raise CannotFork(f"importing {name} starts a thread", name, must_restart=True)
         if obstacle:
-            raise NotShareable(f"importing {name} {obstacle}", name, is_spoilt=True)
+            raise NotShareable(f"importing {name} {obstacle}", name, must_restart=True)
         self._imported.append(name)
         self._is_checked = False
 
@@ -95,14 +95,16 @@ class Libraries:
         """
         top = name.partition(".")[0]
         if top == PACKAGE or is_standard(top):
-            with self._noting_reads(name):
+            with self._recording_reads(name):
                 __import__(name)
             return ""
         from . import shared_files
 
-        with self._tracked_generators().watching(), self._noting_reads(name), shared_files.Watch() as watch:
+        with self._tracked_generators().watching(), self._recording_reads(
+            name
+        ), shared_files.ImportMonitor() as monitor:
             __import__(name)
-        return watch.obstacle()
+        return monitor.obstacle()
 
     def _tracked_generators(self) -> "Generators":
         from .generators import Generators
@@ -118,23 +120,23 @@ class Libraries:
     def load_lazy_part(self, name: str, path: Optional[str]) -> None:
         """Import a part of a library that tasks import on first use.
 
-        A task may have seeded its generators by then, so raise Unfit if the import changes one.
+        A task may have seeded its generators by then, so raise CannotFork if the import changes one.
         """
         count = len(self._imported)
         self.load(name, path)
         if len(self._imported) > count and self._generators and self._generators.have_changed():
-            raise Unfit(f"importing {name} seeds a random generator, or draws from one", name, is_spoilt=True)
+            raise CannotFork(f"importing {name} seeds a random generator, or draws from one", name, must_restart=True)
 
-    def judge_generators(self) -> None:
-        """Find out which random generators the new imports left unseeded, and raise Unfit if that cannot be told."""
-        if self._judged < len(self._imported) and "random" in sys.modules:
-            self._judged = len(self._imported)
-            if not self._tracked_generators().judge(self._imported):
+    def classify_generators(self) -> None:
+        """Find out which random generators the new imports left unseeded, or else raise CannotFork."""
+        if self._classified < len(self._imported) and "random" in sys.modules:
+            self._classified = len(self._imported)
+            if not self._tracked_generators().classify(self._imported):
                 why = "its imports seed a random generator, and could not be repeated to see whether the seed is fixed"
-                raise Unfit(why, self._imported[-1], is_spoilt=True)
+                raise CannotFork(why, self._imported[-1], must_restart=True)
 
     def check_forkable(self, last: str) -> None:
-        """Raise Unfit if PyTorch hangs in a trial fork, as it does once the parent has used OpenMP's threads."""
+        """Raise CannotFork if PyTorch hangs in a trial fork, as it does once the parent has used OpenMP's threads."""
         if self._is_checked or "torch" not in sys.modules:
             return
         self._is_checked = True
@@ -146,19 +148,21 @@ class Libraries:
                 sys.modules["torch"].ones(1 << 17).add_(1)
             os._exit(0)
         if os.waitpid(pid, 0)[1]:
-            raise Unfit("an import computes with OpenMP's threads, which a fork would lack", last, is_spoilt=True)
+            raise CannotFork(
+                "an import computes with OpenMP's threads, which a fork would lack", last, must_restart=True
+            )
 
     def check_variables(self, changes: Mapping[str, Optional[str]]) -> None:
-        """Raise Unfit if `changes`, the task's variables that differ from the server's, would change an import."""
+        """Raise CannotFork if `changes`, the task's variables that differ from the server's, would change an import."""
         for name, value in sorted(changes.items()):
             if name in self._reads:
-                raise Unfit(f"their {name} would change the import of {self._reads[name]}", self._reads[name])
+                raise CannotFork(f"their {name} would change the import of {self._reads[name]}", self._reads[name])
             is_thread_count = name == "OMP_NUM_THREADS" and (value or "").isdigit()
             if _READ_AT_START.match(name) or (_READ_AT_LOAD.match(name) and not is_thread_count):
-                raise Unfit(f"their {name}, which is read at start-up, differs from the first task's")
+                raise CannotFork(f"their {name}, which is read at start-up, differs from the first task's")
 
     def check_script(self, script: Script, learned: Set[str]) -> None:
-        """Raise Unfit if the script sets a variable that could change an import which was made ahead of it."""
+        """Raise CannotFork if the script sets a variable that could change an import which was made ahead of it."""
         early = {name.partition(".")[0] for name in script.first}
         late = sorted(name for name in (script.named | learned) - early if is_installed(sys.modules.get(name)))
         for name in sorted(script.sets):
@@ -172,25 +176,25 @@ class Libraries:
             reader = self._reads.get(name)
             if readers or (reader and reader not in script.first):
                 module, what = min(readers) if readers else reader or "", name.replace(ANY_VARIABLE, "variables")
-                raise Unfit(f"the script sets {what}, which could change the import of {module}", module)
+                raise CannotFork(f"the script sets {what}, which could change the import of {module}", module)
 
     def check_folder(self, folder: str) -> None:
-        """Raise Unfit if a module beside the script would shadow a library that is already imported."""
+        """Raise CannotFork if a module beside the script would shadow a library that is already imported."""
         for entry in os.listdir(folder):
             name = entry[:-3] if entry.endswith(".py") else entry
             is_taken = name in sys.modules and name not in self._at_start and name not in sys.builtin_module_names
             is_module = is_taken and (name != entry or os.path.exists(f"{folder}/{entry}/__init__.py"))
             if is_module and not file_of(sys.modules[name]).startswith(f"{folder}/{entry}"):
-                raise Unfit(f"the project's {entry} has the name of a module that is already imported")
+                raise CannotFork(f"the project's {entry} has the name of a module that is already imported")
 
     @contextlib.contextmanager
-    def _noting_reads(self, module: str) -> Iterator[None]:
+    def _recording_reads(self, module: str) -> Iterator[None]:
         """Record the environment variables that are read in this block as read by `module`."""
         kind: Any = type(os.environ)
         get, iterate = kind.__getitem__, kind.__iter__
         in_bulk: Set[str] = set()  # A copy of all variables tells nothing.
 
-        def noting_get(environ: Any, name: Any) -> Any:
+        def recording_get(environ: Any, name: Any) -> Any:
             # PyTorch parses the list of GPUs afresh each time.
             is_kept = all(sys._getframe(up).f_code.co_name != "_parse_visible_devices" for up in (1, 2, 3))
             if name not in in_bulk and is_kept:
@@ -198,11 +202,11 @@ class Libraries:
             in_bulk.discard(name)
             return get(environ, name)
 
-        def noting_iterate(environ: Any) -> Any:
+        def recording_iterate(environ: Any) -> Any:
             in_bulk.update(iterate(environ))
             return iterate(environ)
 
-        kind.__getitem__, kind.__iter__ = noting_get, noting_iterate
+        kind.__getitem__, kind.__iter__ = recording_get, recording_iterate
         try:
             yield
         finally:
@@ -210,12 +214,12 @@ class Libraries:
 
 
 @contextlib.contextmanager
-def noting_writes() -> Iterator[Set[str]]:
+def recording_writes() -> Iterator[Set[str]]:
     """Collect the variables that the task's own code sets in this block, which reading its source may have missed."""
     kind: Any = type(os.environ)
     put, written = kind.__setitem__, set()
 
-    def noting_put(environ: Any, name: Any, value: Any) -> None:
+    def recording_put(environ: Any, name: Any, value: Any) -> None:
         put(environ, name, value)
         frame = sys._getframe(1)
         while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
@@ -223,7 +227,7 @@ def noting_writes() -> Iterator[Set[str]]:
         if "dotenv" in frame.f_code.co_filename or not is_library("", frame.f_code.co_filename):
             written.add(os.fsdecode(name))
 
-    kind.__setitem__ = noting_put
+    kind.__setitem__ = recording_put
     try:
         yield written
     finally:

@@ -36,7 +36,7 @@ class Learner:
         if not any(self._is_another_library(frame) or self._is_the_tasks_choice(frame) for frame in _stack()):
             self._names.append(name)
 
-    def lessons(self) -> List[Tuple[str, str]]:
+    def lazy_imports(self) -> List[Tuple[str, str]]:
         """Return each module's name and file, in the order in which their imports began."""
         pairs = ((name, modules.file_of(sys.modules.get(name))) for name in dict.fromkeys(self._names))
         return [(name, path) for name, path in pairs if path and self._may_be_learned(name, path)]

@@ -108,7 +108,7 @@ class Script:
                 isinstance(each, (ast.Import, ast.ImportFrom)) for each in node.body
             ):
                 self._run(node.body[:1], module, is_main)
-                self._pass_over(node, module)
+                self._check_statement(node, module)
             elif isinstance(node, ast.If) and _is_main_guard(node):
                 self._run(node.body if is_main else node.orelse, module, is_main)
             elif isinstance(node, ast.If) and "TYPE_CHECKING" in ast.dump(node.test):
@@ -116,9 +116,9 @@ class Script:
             elif called in module.functions and not _has_yield(module.functions[called]):
                 self._run(module.functions.pop(called).body, module, is_main)
             else:
-                self._pass_over(node, module)
+                self._check_statement(node, module)
 
-    def _pass_over(self, node: ast.stmt, module: _Module) -> None:
+    def _check_statement(self, node: ast.stmt, module: _Module) -> None:
         """Record whether a statement ends the part of the script whose imports may be made ahead."""
         inner = list(ast.walk(node))
         last = max(getattr(each, "lineno", 0) for each in inner)

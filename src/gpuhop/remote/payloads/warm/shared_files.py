@@ -17,24 +17,24 @@ _OTHER_HARM = ("os.killpg", "os.system", "os.posix_spawn", "subprocess.Popen")
 _TORCH_TEMPLATES = "torch.distributed.nn.jit.instantiator"
 
 
-class Watch:
+class ImportMonitor:
     """This context manager records the temporary files and the exit handlers of the import that is made within it."""
 
-    def __enter__(self) -> "Watch":
+    def __enter__(self) -> "ImportMonitor":
         self._made: List[str] = []
         self._handlers = _count_exit_handlers()
         self._originals = mkdtemp, mkstemp = _TEMPFILE.mkdtemp, _TEMPFILE._mkstemp_inner
 
-        def noting_mkdtemp(*arguments: Any, **keywords: Any) -> Any:
+        def recording_mkdtemp(*arguments: Any, **keywords: Any) -> Any:
             self._made.append(mkdtemp(*arguments, **keywords))
             return self._made[-1]
 
-        def noting_mkstemp(*arguments: Any, **keywords: Any) -> Tuple[int, str]:
+        def recording_mkstemp(*arguments: Any, **keywords: Any) -> Tuple[int, str]:
             fd, path = mkstemp(*arguments, **keywords)
             self._made.append(path)
             return fd, path
 
-        _TEMPFILE.mkdtemp, _TEMPFILE._mkstemp_inner = noting_mkdtemp, noting_mkstemp
+        _TEMPFILE.mkdtemp, _TEMPFILE._mkstemp_inner = recording_mkdtemp, recording_mkstemp
         return self
 
     def __exit__(self, *error: object) -> None:

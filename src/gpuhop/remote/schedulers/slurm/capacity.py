@@ -44,10 +44,10 @@ def cluster_capacity() -> Capacity:
 
 def _rows(command: List[str], fields: Sequence[str]) -> List[List[str]]:
     """Run sinfo or squeue for those fields, and return the cells of each row."""
-    answer = commands.run([*command, "-h", "-O", ",".join(f"{field}:|" for field in fields)])
-    if answer.code:
-        raise GpuhopError(f"{command[0]} says: {answer.output}")
-    rows = ([cell.strip() for cell in line.split("|")[:-1]] for line in answer.out.splitlines())
+    done = commands.run([*command, "-h", "-O", ",".join(f"{field}:|" for field in fields)])
+    if done.code:
+        raise GpuhopError(f"{command[0]} says: {done.output}")
+    rows = ([cell.strip() for cell in line.split("|")[:-1]] for line in done.out.splitlines())
     return [row for row in rows if len(row) == len(fields)]
 
 
@@ -99,17 +99,19 @@ def _read_queue(nodes: Dict[str, Node], counts_gpus: bool) -> int:
     waiting = 0
     fields = ("JobArrayID", "UserName", "StateCompact", "NodeList", *_TRES_FIELDS)
     for job, user, state, hosts, *tres in _rows(["squeue", "-a", "-r", "-t", "PD,R,CF,CG"], fields):
-        if counts_gpus and not any(_asked(text) for text in tres):
+        if counts_gpus and not any(_requested_gpus(text) for text in tres):
             continue
         waiting += state == "PD"
         names = expand(hosts)
-        each = (_asked(tres[0]) or _asked(tres[2]) if len(names) == 1 else None) or _asked(tres[1])
+        each = (_requested_gpus(tres[0]) or _requested_gpus(tres[2]) if len(names) == 1 else None) or _requested_gpus(
+            tres[1]
+        )
         for name in (name for name in names if name in nodes):
             nodes[name] = nodes[name]._replace(holders=[*nodes[name].holders, Holder(user, f"job {job}", each)])
     return waiting
 
 
-def _asked(tres: str) -> Optional[int]:
+def _requested_gpus(tres: str) -> Optional[int]:
     """Return the number of GPUs in `cpu=4,gres/gpu=2,gres/gpu:h100=2`, `gres:gpu:h100:2` or `gres/gpu`, if any."""
     counts = _counts(re.sub(r"gres[:/]", "", tres).replace("=", ":"), "gpu")
     return counts.get("") or sum(counts.values()) or None

@@ -45,12 +45,14 @@ def node_architectures(partition: Optional[str]) -> List[str]:
 
     A login node may be of another type.
     """
-    marked = [name[:-1] for name in commands.run(["sinfo", "--noheader", "--format=%P"]).out.split() if name[-1] == "*"]
-    wanted = set(partition.split(",") if partition else marked)
-    answer = commands.run(["scontrol", "--oneliner", "show", "nodes"])
-    if answer.code:
-        raise GpuhopError(f"Slurm cannot tell the nodes' architecture: {answer.output[-1500:]}")
-    nodes = [dict(re.findall(r"(?<!\S)(Arch|Partitions|Gres)=(\S+)", line)) for line in answer.out.splitlines()]
+    defaults = [
+        name[:-1] for name in commands.run(["sinfo", "--noheader", "--format=%P"]).out.split() if name[-1] == "*"
+    ]
+    wanted = set(partition.split(",") if partition else defaults)
+    done = commands.run(["scontrol", "--oneliner", "show", "nodes"])
+    if done.code:
+        raise GpuhopError(f"Slurm cannot tell the nodes' architecture: {done.output[-1500:]}")
+    nodes = [dict(re.findall(r"(?<!\S)(Arch|Partitions|Gres)=(\S+)", line)) for line in done.out.splitlines()]
     nodes = [node for node in nodes if not wanted or wanted & set(node.get("Partitions", "").split(","))]
     nodes = [node for node in nodes if "gpu" in node.get("Gres", "")] or nodes
     return sorted({node["Arch"] for node in nodes if "Arch" in node})

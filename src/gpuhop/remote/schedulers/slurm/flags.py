@@ -33,7 +33,7 @@ _REFUSED = {
 }
 _GPU_FLAGS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
 # Flags that say the same thing, and the option of ours that says it.
-_RIVALS = {
+_OVERLAPPING = {
     ("nodes",): "--nodes",
     ("time",): "-t",
     ("partition",): "--partition",
@@ -44,7 +44,7 @@ _RIVALS = {
     ("ntasks-per-node", "ntasks", "ntasks-per-gpu"): "--cpus or --ranks-per-gpu",
     ("no-requeue", "requeue"): "--requeue",
 }
-_KNOWN = {*_SHORT.values(), *_REFUSED, *_GPU_FLAGS, "gres", *(name for names in _RIVALS for name in names)}
+_KNOWN = {*_SHORT.values(), *_REFUSED, *_GPU_FLAGS, "gres", *(name for names in _OVERLAPPING for name in names)}
 _JOINERS = {"gres": ",", "constraint": "&", "exclude": ","}
 
 
@@ -80,7 +80,7 @@ def for_stage(directives: Directives, stage: str) -> Directives:
 
     A smoke stage keeps one GPU of the same type, and any other stage has none.
     """
-    sizing = [name for names in _RIVALS for name in names if name not in ("partition", "account", "qos", "time")]
+    sizing = [name for names in _OVERLAPPING for name in names if name not in ("partition", "account", "qos", "time")]
     dropped = [*sizing, "exclusive", *(["time"] if stage == "smoke" else [*_GPU_FLAGS, "gres", "constraint"])]
     kept = {name: value for name, value in directives.items() if name not in dropped}
     for name in kept.keys() & {*_GPU_FLAGS, "gres"}:
@@ -100,8 +100,8 @@ def merge(ours: Directives, theirs: Directives) -> Directives:
         if name == "gres" and name in ours:
             value = _join(name, ours[name], value)
         elif not (name in ours and ours[name] == value):
-            for names, option in _RIVALS.items():
-                if name in names and any(rival in ours for rival in names):
+            for names, option in _OVERLAPPING.items():
+                if name in names and any(other in ours for other in names):
                     raise GpuhopError(f"the sbatch flag --{name} clashes with gpuhop's {option}. Use just {option}")
         merged[name] = value
     return merged
@@ -116,7 +116,7 @@ def _join(name: str, first: Optional[str], second: Optional[str]) -> str:
 def _pairs(arguments: Sequence[str]) -> List[Tuple[str, Optional[str]]]:
     """Return the long name and the value of each flag."""
     pairs: List[Tuple[str, Optional[str]]] = []
-    for word in (word for argument in arguments for word in _words(argument)):
+    for word in (word for argument in arguments for word in _split(argument)):
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
             pairs.append((_spelled_out(name), value if equals else None))
@@ -129,7 +129,7 @@ def _pairs(arguments: Sequence[str]) -> List[Tuple[str, Optional[str]]]:
     return pairs
 
 
-def _words(argument: str) -> List[str]:
+def _split(argument: str) -> List[str]:
     """Split an argument as a shell would, unless it is one flag with a value.
 
     `--comment=two words` is one flag, and `-C h100 --exclusive` is two.
