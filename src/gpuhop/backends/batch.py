@@ -144,10 +144,10 @@ def _of_live(scheduler: Scheduler, shard: ShardState, native: NativeState) -> Ou
 
 def _ending(scheduler: Scheduler, shard: ShardState, view: SchedulerView) -> state.Ending:
     """Return what the scheduler, or its lines in the log, say about how a shard ended."""
-    word = view.native.state if view.native else view.logged_state
-    if word and shard.log_tail:
+    native_state = view.native.state if view.native else view.logged_state
+    if native_state and shard.log_tail:
         without_runner = state.with_output("failed", "the runner did not start", shard.log_tail)
-    elif word:
+    elif native_state:
         without_runner = Outcome("failed", "the runner did not start. Can the nodes see the root of the target?")
     elif view.submitted_id:
         without_runner = Outcome("lost", f"{scheduler.title} does not know it, and it never started")
@@ -155,8 +155,8 @@ def _ending(scheduler: Scheduler, shard: ShardState, view: SchedulerView) -> sta
         without_runner = Outcome("lost", f"{scheduler.title} does not know it: it was never submitted")
     return state.Ending(
         without_runner,
-        failure=scheduler.failures.get(word or ""),
-        remark=f"{scheduler.title} ended the job as {word}",
-        has_succeeded=word == scheduler.success_state,
+        failure=scheduler.failures.get(native_state or ""),
+        remark=f"{scheduler.title} ended the job as {native_state}",
+        has_succeeded=native_state == scheduler.success_state,
         output=shard.log_tail,
     )

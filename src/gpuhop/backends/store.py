@@ -83,8 +83,8 @@ class JobStore:
 class _Reader(io.RawIOBase):
     """A `_Reader` presents a file of a store as a raw, seekable stream."""
 
-    def __init__(self, folder: JobStore, name: str) -> None:
-        self._folder = folder
+    def __init__(self, store: JobStore, name: str) -> None:
+        self._store = store
         self._name = name
         self._offset = 0
 
@@ -99,7 +99,7 @@ class _Reader(io.RawIOBase):
         return self._offset
 
     def readinto(self, buffer: Any) -> int:
-        data = self._folder.read(self._name, self._offset, len(buffer))
+        data = self._store.read(self._name, self._offset, len(buffer))
         buffer[: len(data)] = data
         self._offset += len(data)
         return len(data)

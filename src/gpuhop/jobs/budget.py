@@ -15,7 +15,7 @@ _LEAST_SHARE = 0.1  # So that a higher --max-cost gives a slow --setup more time
 _LONGEST_PREPARE_SECONDS = 12 * 3600.0
 
 
-def allot(plans: Sequence[Plan], shards: int, spent: float) -> list[Plan]:
+def allocate(plans: Sequence[Plan], shards: int, spent: float) -> list[Plan]:
     """Return the plans, each with the cost limit and its budget. `spent` is what the job has used so far.
 
     The job's own plan is the last. It is guaranteed what the stages may not take, and later also gets what they left.

@@ -55,7 +55,7 @@ def fetch(store: JobStore, record: Record, globs: list[str] | None, to: str | No
         downloads = [Download(name, destination(folder, name), output) for name, output in wanted.items()]
         waiting = [download for download in downloads if not download.is_up_to_date()]
         if is_unasked:
-            waiting = _sparing_edits(waiting, store)
+            waiting = _protect_edited_files(waiting, store)
         missed += download_all(store.transport, waiting)
         arrived = [(download.path, download.version) for download in downloads if download.name not in missed]
         store.call(outputs.record_fetched, arrived)
@@ -81,7 +81,7 @@ def _make_out_folder(folder: str) -> None:
             file.write("*\n")
 
 
-def _sparing_edits(downloads: list[Download], store: JobStore) -> list[Download]:
+def _protect_edited_files(downloads: list[Download], store: JobStore) -> list[Download]:
     """Return the downloads that are still needed, and rename any edited file that one of them would overwrite."""
     existing = {each.path: os.lstat(each.destination) for each in downloads if os.path.lexists(each.destination)}
     if not existing:

@@ -31,7 +31,7 @@ def copy_logs(
     if stage and stage not in handle.stages:
         raise GpuhopError(f"job {handle.record.id} has no {stage} stage")
     if handle.stages and not stage and task is None:
-        stage = _telling_stage(handle.status(), follow)
+        stage = _stage_to_show(handle.status(), follow)
     handle = handle.stages[stage] if stage else handle
     if task is not None:
         handle.check_task(task)
@@ -51,7 +51,7 @@ def copy_logs(
         _show_tasks(handle, status, task, member, follow, write, write_stages)
 
 
-def _telling_stage(status: Status, follow: bool) -> str | None:
+def _stage_to_show(status: Status, follow: bool) -> str | None:
     """Return the stage whose output to show while the job itself has not started: the last that has run."""
     begun = [stage.record.name for stage in status.stages if stage.starts and stage.seconds is not None]
     if not (status.stage or not status.starts) or not begun or (follow and not status.has_ended):

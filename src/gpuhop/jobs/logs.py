@@ -21,48 +21,49 @@ class LogCopier:
     Given a prefix, even an empty one, it writes whole lines, so that logs can share a stream.
     """
 
-    def __init__(self, folder: JobStore, name: str, write: Write, prefix: bytes | None = None) -> None:
-        self._folder = folder
+    def __init__(self, store: JobStore, name: str, write: Write, prefix: bytes | None = None) -> None:
+        self._store = store
         self._name = name
         self._write = write
         self._prefix = prefix
         self._offset = 0
-        self._held = b""
+        self._partial_line = b""
         self._frame = b""
         self._next_frame_at = 0.0
 
     def copy(self) -> None:
         """Write what has been added to the log since the last call."""
-        for chunk in self._folder.chunks(self._name, self._offset):
+        for chunk in self._store.chunks(self._name, self._offset):
             self._offset += len(chunk)
             if self._prefix is None:
                 self._write(chunk)
                 continue
-            *lines, self._held = (self._held + chunk).split(b"\n")
-            if len(self._held) > _LONGEST_HELD_LINE:
-                lines, self._held = [*lines, self._held], b""
+            *lines, self._partial_line = (self._partial_line + chunk).split(b"\n")
+            if len(self._partial_line) > _LONGEST_HELD_LINE:
+                lines, self._partial_line = [*lines, self._partial_line], b""
             self._write(b"".join(self._prefix + line + b"\n" for line in lines))
-            if not self._prefix and b"\r" in self._held:  # A progress bar, which must not wait for its last frame.
-                frames, _, rest = self._held.rpartition(b"\r")
+            # A progress bar must not wait for its last frame.
+            if not self._prefix and b"\r" in self._partial_line:
+                frames, _, rest = self._partial_line.rpartition(b"\r")
                 self._write(frames)
-                self._held = b"\r" + rest
+                self._partial_line = b"\r" + rest
 
     def show_progress(self) -> None:
         """Print the newest frame of a progress bar as a line of its own, since other logs share the stream."""
-        if not self._prefix or b"\r" not in self._held[:-1] or time.monotonic() < self._next_frame_at:
+        if not self._prefix or b"\r" not in self._partial_line[:-1] or time.monotonic() < self._next_frame_at:
             return
-        frame = self._held.rstrip(b"\r").rpartition(b"\r")[2]
+        frame = self._partial_line.rstrip(b"\r").rpartition(b"\r")[2]
         if frame.strip() and frame != self._frame:
             self._frame, self._next_frame_at = frame, time.monotonic() + _FRAME_SECONDS
-            self._held = self._held[max(self._held.rfind(b"\r" + frame), 0) :]
+            self._partial_line = self._partial_line[max(self._partial_line.rfind(b"\r" + frame), 0) :]
             self._write(self._prefix + frame + b"\n")
 
     def finish(self) -> None:
         """Write the rest of the log, including a last line that has no newline."""
         self.copy()
-        if self._held:
-            self._write((self._prefix or b"") + self._held + b"\n")
-            self._held = b""
+        if self._partial_line:
+            self._write((self._prefix or b"") + self._partial_line + b"\n")
+            self._partial_line = b""
 
 
 class LogStream:
@@ -70,13 +71,13 @@ class LogStream:
 
     def __init__(
         self,
-        folder: JobStore,
+        store: JobStore,
         write: Write,
         prefixed: bool,
         only_task: int | None = None,
         only_member: int | None = None,
     ) -> None:
-        self._folder = folder
+        self._store = store
         self._write = write
         self._prefixed = prefixed
         self._only_task = only_task
@@ -89,7 +90,7 @@ class LogStream:
         chosen = range(members) if self._only_member is None else [self._only_member]
         prefix = f"[{task}] ".encode() if self._prefixed else b"" if len(chosen) > 1 else None
         logs = (paths.task_log(task, attempt, member) for member in chosen)
-        self._open[task] = [LogCopier(self._folder, log, self._write, prefix) for log in logs]
+        self._open[task] = [LogCopier(self._store, log, self._write, prefix) for log in logs]
 
     def close(self, task: int) -> None:
         """Write the rest of a task's logs, and stop following them."""
@@ -114,8 +115,8 @@ class LogStream:
             self.close(task)
 
 
-def last_lines(folder: JobStore, name: str, most: int) -> list[str]:
+def last_lines(store: JobStore, name: str, most: int) -> list[str]:
     """Return a log's last lines as a terminal would show them: without colours, and with progress bars' last frames."""
-    text = ESCAPE.sub("", folder.read(name, -_TAIL_BYTES, _TAIL_BYTES).decode(errors="replace"))
+    text = ESCAPE.sub("", store.read(name, -_TAIL_BYTES, _TAIL_BYTES).decode(errors="replace"))
     lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
     return [line for line in lines if line.strip()][-most:]

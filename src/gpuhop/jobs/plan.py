@@ -59,13 +59,13 @@ def plan_stages(
         from . import budget
 
         spent = (status.cost or 0.0) + status.committed if status else 0.0
-        plans = budget.allot([stage.plan for stage in planned], len(submission.shards or range(job.shards)), spent)
+        plans = budget.allocate([stage.plan for stage in planned], len(submission.shards or range(job.shards)), spent)
         planned = [stage._replace(plan=each) for stage, each in zip(planned, plans, strict=True)]
     for warning in dict.fromkeys(line for stage in planned for line in stage.plan.advice):
         warn(warning)
     # The check stage needs no warning: even with -d, the command waits for it.
-    proper = [stage for stage in planned if stage.job.name != stages.CHECK or stage is planned[-1]]
-    if len(submitted_together(proper)) < len(proper):
+    without_check = [stage for stage in planned if stage.job.name != stages.CHECK or stage is planned[-1]]
+    if len(submitted_together(without_check)) < len(without_check):
         warn(
             f"on {record.target.name} only a client can start the next stage. If this command ends before the job "
             "itself has started, `gpuhop resume` or `gpuhop wait` goes on"

@@ -26,8 +26,8 @@ class _Cursor:
 class Progress:
     """A `Progress` keeps a `Ledger` of a job's tasks up to date with its journals."""
 
-    def __init__(self, folder: JobStore, job: Job) -> None:
-        self._folder = folder
+    def __init__(self, store: JobStore, job: Job) -> None:
+        self._store = store
         self._cursors: dict[str, _Cursor] = {}
         self.ledger = Ledger.of(job)
 
@@ -61,7 +61,7 @@ class Progress:
 
     def _read(self, name: str, cursor: _Cursor, submission: int, on_event: Callable[[Json], None]) -> None:
         self._deliver(name, cursor, submission, on_event)
-        for chunk in self._folder.chunks(paths.journal(name), cursor.offset):
+        for chunk in self._store.chunks(paths.journal(name), cursor.offset):
             cursor.offset += len(chunk)
             cursor.events.extend(cursor.parser.feed(chunk))
             self._deliver(name, cursor, submission, on_event)

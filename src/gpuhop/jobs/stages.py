@@ -70,13 +70,13 @@ def settings_of(settings: Settings, stage: str, record: Record) -> Settings:
     )
 
 
-def hard_coded_processes(words: Sequence[str]) -> str | None:
+def hard_coded_processes(arguments: Sequence[str]) -> str | None:
     """Return a warning if the command, or a shell script that it names, fixes torchrun's number of processes."""
-    texts = {"the command": " ".join(words)}
-    for word in " ".join(words).split():
-        if word.endswith(".sh") and os.path.isfile(word):
-            with open(word, errors="replace") as script:
-                texts[word] = re.sub(r"(?m)^\s*#.*", "", script.read(1 << 20))
+    texts = {"the command": " ".join(arguments)}
+    for argument in " ".join(arguments).split():
+        if argument.endswith(".sh") and os.path.isfile(argument):
+            with open(argument, errors="replace") as script:
+                texts[argument] = re.sub(r"(?m)^\s*#.*", "", script.read(1 << 20))
     for where, text in texts.items():
         if found := next((match for match in _NPROC.finditer(text) if int(match[1]) > 1), None):
             return (

@@ -8,7 +8,7 @@ from types import CodeType
 from ..remote.system.files import read_bytes
 
 _REMOTE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "remote")
-_BORROWED = ("gpuhop/cloudpickle/__init__.py", "gpuhop/cloudpickle/cloudpickle.py")  # For the calls of `map`.
+_VENDORED = ("gpuhop/cloudpickle/__init__.py", "gpuhop/cloudpickle/cloudpickle.py")  # For the calls of `map`.
 _MAIN = b"from gpuhop.main import main\nmain()\n"
 
 
@@ -20,13 +20,13 @@ def _sources() -> dict[str, bytes]:
         for name in names:
             if name.endswith(".py"):
                 sources[f"gpuhop{folder.removeprefix(_REMOTE)}/{name}"] = read_bytes(f"{folder}/{name}")
-    sources.update({path: read_bytes(_origin(path)) for path in _BORROWED})
+    sources.update({path: read_bytes(_origin(path)) for path in _VENDORED})
     return dict(sorted(sources.items()))
 
 
 def _origin(path: str) -> str:
     """Return the installed file that a path in the archive comes from."""
-    if path not in _BORROWED:
+    if path not in _VENDORED:
         return _REMOTE + path.removeprefix("gpuhop")
     from importlib.util import find_spec
 

@@ -99,7 +99,7 @@ class ShellTransport:
     def call(self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         with self._lock:
             requests, replies = self._open()
-            with self._talking():
+            with self._hang_up_on_error():
                 wire.write(requests, wire.Call(wire.endpoint_name(function), args, kwargs))
                 reply = wire.read(replies)
         result: Result = _unwrap(reply)
@@ -108,7 +108,7 @@ class ShellTransport:
     def stream(self, function: Conversation[Arguments], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Stream:
         own = ShellTransport(self._connector, self._typed_root, self._python)
         requests, replies = own._open()
-        with own._talking():
+        with own._hang_up_on_error():
             wire.write(requests, wire.Call(wire.endpoint_name(function), args, kwargs, is_stream=True))
 
         def close() -> str:
@@ -122,13 +122,13 @@ class ShellTransport:
             self._connector.may_prompt = False
 
     def root(self) -> str:
-        return str(_unwrap(self._greeted().root))
+        return str(_unwrap(self._get_greeting().root))
 
     def python(self) -> str:
-        return self._greeted().python
+        return self._get_greeting().python
 
     def runner(self) -> str:
-        return self.call(server.install_runner, self._greeted().bundle, self.root())
+        return self.call(server.install_runner, self._get_greeting().bundle, self.root())
 
     def warm_up(self) -> None:
         with self._lock:
@@ -137,7 +137,7 @@ class ShellTransport:
             if self._session is None:
                 self._begin()
 
-    def _greeted(self) -> Greeting:
+    def _get_greeting(self) -> Greeting:
         """Return the server's greeting, and connect first if need be."""
         with self._lock:
             self._open()
@@ -153,7 +153,7 @@ class ShellTransport:
         arguments = shlex.join([bundle.file_name(), self._typed_root])
         tries = f"try {python}" if python else _SEARCH
         assert self._session.stdin
-        with self._talking():
+        with self._hang_up_on_error():
             self._session.stdin.write(
                 os.fsencode(_SCRIPT.format(boot=shlex.quote(_BOOT), arguments=arguments, tries=tries))
             )
@@ -166,7 +166,7 @@ class ShellTransport:
             assert self._session and self._session.stdin and self._session.stdout
             requests, replies = self._session.stdin, self._session.stdout
             if not self._greeting:
-                with self._talking():
+                with self._hang_up_on_error():
                     self._greet(requests, replies)
             return requests, replies
 
@@ -192,7 +192,7 @@ class ShellTransport:
         raise EOFError
 
     @contextlib.contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _hang_up_on_error(self) -> Iterator[None]:
         """End the session if the block raises, and turn a broken connection into Unreachable.
 
         After any interruption the stream is out of step, so the next call starts a new session.
@@ -201,8 +201,8 @@ class ShellTransport:
             yield
         except (EOFError, OSError, ValueError):
             self.hang_up()
-            said = self._error_output()
-            raise Unreachable(f"the connection to {self._connector.host} ended{': ' * bool(said)}{said}") from None
+            output = self._error_output()
+            raise Unreachable(f"the connection to {self._connector.host} ended{': ' * bool(output)}{output}") from None
         except BaseException:
             self.hang_up()
             raise

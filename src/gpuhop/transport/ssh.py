@@ -37,7 +37,7 @@ class Connection:
 
     def __init__(self, host: str, ssh_args: Sequence[str]) -> None:
         self.host = host
-        self._ssh_args = [os.path.expanduser(word) for word in ssh_args]
+        self._ssh_args = [os.path.expanduser(argument) for argument in ssh_args]
         self._config: dict[str, str] = {}
         self._path_option: list[str] = []
         self._failure: LoginFailed | None = None
@@ -101,37 +101,37 @@ class Connection:
             if code:
                 raise self._explain(os.fsdecode(os.pread(errors.fileno(), 65536, 0)).replace("\r", "").strip())
 
-    def _explain(self, said: str) -> Unreachable:
+    def _explain(self, output: str) -> Unreachable:
         """Return the error, with advice, for a failed login. Remember it unless it is a network fault."""
-        text = f"cannot log in to {self.host}. ssh says: {said[-1500:] or 'nothing'}"
-        if _NETWORK_FAULT.search(said) and not _DENIED.search(said):
+        text = f"cannot log in to {self.host}. ssh says: {output[-1500:] or 'nothing'}"
+        if _NETWORK_FAULT.search(output) and not _DENIED.search(output):
             return Unreachable(f"{text}\nCheck the name, the network and any VPN")
         by_hand = " ".join(["ssh", *self._ssh_args, self.host])
-        if re.search(r"Host key|HOST IDENTIFICATION", said):
+        if re.search(r"Host key|HOST IDENTIFICATION", output):
             advice = f"Run `{by_hand}` and check the host's key"
-        elif self._needs_queue_entry(said):
+        elif self._needs_kerberos_ticket(output):
             advice = "Your Kerberos ticket is missing or has expired. Run `kinit`, then try again"
-        elif re.search(r"keyboard-interactive|password", said):
+        elif re.search(r"keyboard-interactive|password", output):
             advice = "If it needs a password or a second factor, run `gpuhop target check` in a terminal first"
         else:
             advice = f"Check that `{by_hand}` works. A certificate may have expired"
         self._failure = LoginFailed(f"{text}\n{advice}")
         return self._failure
 
-    def _needs_queue_entry(self, said: str) -> bool:
+    def _needs_kerberos_ticket(self, output: str) -> bool:
         """Tell whether a login failed because a Kerberos ticket is missing or has expired."""
-        if re.search(r"Ticket expired|Kerberos credentials|credentials? (has )?expired", said, re.IGNORECASE):
+        if re.search(r"Ticket expired|Kerberos credentials|credentials? (has )?expired", output, re.IGNORECASE):
             return True
-        if "gssapi" not in said:
+        if "gssapi" not in output:
             return False
         try:
             return run_command(["klist", "-s"], None).code != 0
         except FileNotFoundError:
-            return self._config.get("gssapiauthentication") == "yes" or "publickey" not in said
+            return self._config.get("gssapiauthentication") == "yes" or "publickey" not in output
 
     def _ssh(self, *options: str, flags: Sequence[str] = ()) -> list[str]:
         """Return the `ssh` command line for the host, with these -o options and flags."""
-        ours = [word for option in (*_NOT_A_LOGIN, *self._path_option, *options) for word in ("-o", option)]
+        ours = [argument for option in (*_NOT_A_LOGIN, *self._path_option, *options) for argument in ("-o", option)]
         return ["ssh", *flags, *ours, *self._ssh_args, "--", self.host]
 
 

@@ -139,13 +139,13 @@ def download_all(transport: Transport, downloads: list[Download]) -> list[str]:
     missed = []
     while waiting:
         batch: list[tuple[Download, int]] = []
-        room = _BATCH_BYTES
-        while waiting and room > 0 and len(batch) < _BATCH_FILES:
+        bytes_left = _BATCH_BYTES
+        while waiting and bytes_left > 0 and len(batch) < _BATCH_FILES:
             download = waiting.popleft()
             # Past the known end, so that a small file which has grown still comes in one piece.
             length = min(download.version.size - download.offset + 4096, _BATCH_BYTES)
             batch.append((download, length))
-            room -= length
+            bytes_left -= length
         answers = transport.call(chunks.read, [chunks.Range(d.path, d.offset, length) for d, length in batch])
         for (download, _), answer in zip(batch, answers, strict=True):
             if answer and answer.version == download.version:

@@ -60,11 +60,11 @@ class CloudBackend(PodBackend):
         found = [rental for rental in map(rentals.find, names) if rental]
         mirrors = [Mirror(folder) for folder in {each.folder for each in found} if folder and os.path.isdir(folder)]
         # A pod with an open record is left to the refresh, which also records how it ended.
-        is_open = {pod_record.name for mirror in mirrors for pod_record in mirror.open_records()}
+        open_names = {pod_record.name for mirror in mirrors for pod_record in mirror.open_records()}
         others = [
             rental
             for rental in found
-            if rental.name not in is_open and (rental.folder or not submissions.may_be_alive(rental.renter))
+            if rental.name not in open_names and (rental.folder or not submissions.may_be_alive(rental.renter))
         ]
         self._is_following = False
         with self._provider.short_timeouts():
@@ -165,7 +165,7 @@ class CloudBackend(PodBackend):
         pod_record.place["address"] = list(address)
         folder = control_folder(pod_record.name)
         connection.send(f"{folder}/runner.pyz", bundle.shrink(f"{mirror.folder}/{paths.RUNNER}"))
-        connection.send_archive(mirror, spec.capsule or "", mirror.must_bring_outputs(pod_record))
+        connection.send_archive(mirror, spec.capsule or "", mirror.must_send_outputs(pod_record))
         spec = spec._replace(deadline=pod_record.deadline + self._provider.clock_skew())
         pod_record.has_started = True
         pod_record.set_state("running", None)
@@ -188,8 +188,8 @@ class CloudBackend(PodBackend):
                         f"it was rented with another {self._provider.key_name}, and this one does not show it"
                     )
                 instance = self._provider.instance(pod_record.native_id)  # The list may lag.
-            for double in (each for each in same_name if each is not instance):
-                self._end_leftover(double, "is a double")
+            for duplicate in (each for each in same_name if each is not instance):
+                self._end_leftover(duplicate, "is a double")
             if instance or pod_record.native_id:
                 state = "running" if instance and not instance.is_stopped else "ended"
                 native_id = instance.id if instance else pod_record.native_id
@@ -212,14 +212,14 @@ class CloudBackend(PodBackend):
                 self._end_leftover(instance, "had not ended itself")
                 return native._replace(state="ended", ended=time.time())
             if time.time() < pod_record.deadline:
-                return self._unreached(pod_record, native, error)
+                return self._state_if_unreachable(pod_record, native, error)
             phase = "overdue"
         manifest = mirror.exit_manifest(pod_record)
-        is_unserved = pod_record.awaits_capsule or time.time() - pod_record.asked > ssh.boot_time(self.target)
+        is_job_overdue = pod_record.awaits_capsule or time.time() - pod_record.asked > ssh.boot_time(self.target)
         if phase == "overdue":
             pod_record.last_words, pod_record.ending_cause = "its pod is past its cost limit", Cause.COST_LIMIT
             self._end_leftover(instance, "is past its cost limit")
-        elif phase == "waiting" and is_unserved:
+        elif phase == "waiting" and is_job_overdue:
             pod_record.last_words = "its pod was never given its job"
             self._end_leftover(instance, "was never given its job")
         elif phase == "ending" and manifest and time.time() + self._provider.clock_skew() - manifest.time > 1:
@@ -235,7 +235,7 @@ class CloudBackend(PodBackend):
         """Bring the mirror up to date over SSH, and return what the pod is doing: waiting, running or ending."""
         connection = self.connections.to_pod(pod_record)
         phase = connection.phase()
-        connection.catch_up(mirror, pod_record, afresh=pod_record.name not in self._followed)
+        connection.catch_up(mirror, pod_record, from_start=pod_record.name not in self._followed)
         self._followed.add(pod_record.name)
         if mirror.exit_manifest(pod_record):
             self._collect(mirror, pod_record, connection)
@@ -255,7 +255,7 @@ class CloudBackend(PodBackend):
             watchdog.CANNOT_END in line for line in self._provider.log_tail(pod_record.native_id or "", _LOG_LINES)
         )
 
-    def _unreached(self, pod_record: PodRecord, native: PodState, error: Unreachable) -> PodState:
+    def _state_if_unreachable(self, pod_record: PodRecord, native: PodState, error: Unreachable) -> PodState:
         """Return the state to report for a pod that is listed as running but cannot be reached."""
         if pod_record.name not in self._followed:
             return native._replace(state="unknown", reason=f"its pod runs, but {error}")

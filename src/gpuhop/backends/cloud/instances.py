@@ -33,7 +33,7 @@ echo 'gpuhop: this image has no Python 3.6 or later'
 def rent(provider: Provider, request: InstanceRequest, offers: list[Offer]) -> Instance:
     """Create an instance from the first offer that is accepted. Its rental file must exist already."""
     refusal: OfferRefused = SoldOut("it is sold out")
-    may_yet_come = False
+    may_still_appear = False
     try:
         for offer in offers:
             try:
@@ -41,17 +41,17 @@ def rent(provider: Provider, request: InstanceRequest, offers: list[Offer]) -> I
             except OfferRefused as error:
                 refusal = error
             except Unanswered:  # Never retried: the instance may exist before it is listed.
-                may_yet_come = True
+                may_still_appear = True
                 if found := _find_soon(provider, lambda: named(provider, request.name)):
                     return found
                 raise
         raise refusal
     except KeyboardInterrupt:
-        may_yet_come = True  # In case a second Ctrl-C interrupts the search.
-        may_yet_come = not _end_if_it_comes(provider, request.name)
+        may_still_appear = True  # In case a second Ctrl-C interrupts the search.
+        may_still_appear = not _terminate_if_created(provider, request.name)
         raise
     finally:
-        if not may_yet_come:
+        if not may_still_appear:
             rentals.mark_answered(request.name)
 
 
@@ -93,7 +93,7 @@ def _find_soon(provider: Provider, find: Callable[[], list[Found]]) -> Found | N
     return found[0] if found else None
 
 
-def _end_if_it_comes(provider: Provider, name: str) -> bool:
+def _terminate_if_created(provider: Provider, name: str) -> bool:
     """Wait for the instance of an interrupted request, and end it. Tell whether it was found and ended."""
     log.info(f"{provider.title} has been asked for a pod already; waiting for it, in order to end it")
     is_ended = False

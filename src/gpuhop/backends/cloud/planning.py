@@ -24,7 +24,7 @@ def plan(provider: Provider, job: Job, submission: Submission, proposed: Volume 
     volume = provider.find_volume() or proposed
     datacenters = _datacenters(provider, volume)
     offers = provider.offers(settings, datacenters)
-    request.check_prepared_lasts(job, settings, [provider.mount])
+    request.check_prepared_persists(job, settings, [provider.mount])
     needs_volume = request.needs_storage(job, settings, provider.mount)
     if not volume and ("volume_size" in config or needs_volume):
         if needs_volume and not settings.prepare:

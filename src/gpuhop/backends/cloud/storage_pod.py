@@ -61,7 +61,7 @@ def start(provider: Provider, volume_id: str | None, datacenters: list[str]) -> 
     except BaseException:
         end()
         raise
-    connection.leave = end
+    connection.on_close = end
     return connection
 
 

@@ -39,7 +39,7 @@ from .kubectl import Kubectl
 _SECRET_BYTES = 1 << 20
 _STORAGE_POD_TIMEOUT_SECONDS = 600.0
 _SECONDS_BEFORE_EVENTS = 5.0
-_RIGHTS = ("create jobs", "delete jobs", "list pods", "create secrets", "patch secrets", "delete secrets")
+_PERMISSIONS = ("create jobs", "delete jobs", "list pods", "create secrets", "patch secrets", "delete secrets")
 
 
 class KubernetesBackend(LogStreamBackend):
@@ -80,7 +80,7 @@ class KubernetesBackend(LogStreamBackend):
                 "Set its `volume` to a claim, or --mount the data and give its absolute path"
             )
         mounts = [*manifest.target_mounts(self._config), *request.mounts(settings.mounts)]
-        request.check_prepared_lasts(job, settings, [m.path for m in mounts if not m.is_read_only])
+        request.check_prepared_persists(job, settings, [m.path for m in mounts if not m.is_read_only])
         product = self._product(settings.gpu_type) if settings.gpu_type else None
         jobs = {}
         for shard in submission.shards or range(job.shards):
@@ -89,7 +89,7 @@ class KubernetesBackend(LogStreamBackend):
             jobs[shard] = self._patched(made, settings.patch)
         advice = sharing_advice(settings.per_gpu or 1, settings.mps)
         if not is_durable and not settings.stage:
-            advice.append(self._warn_of_no_storage(settings))
+            advice.append(self._no_storage_warning(settings))
         if settings.requeue and nodes > 1:
             advice.append("a job of several nodes is requeued only while a client follows it, or at the next `wait`")
         scripts = [(shard, json.dumps(made, indent=2)) for shard, made in jobs.items()]
@@ -128,13 +128,13 @@ class KubernetesBackend(LogStreamBackend):
             where = self.pinned().settings
             return f"Kubernetes {version}, context {where.get('context', '-')}, namespace {where.get('namespace', '-')}"
 
-        def rights() -> str:
+        def permissions() -> str:
             asked = [
-                *map(str.split, _RIGHTS),
+                *map(str.split, _PERMISSIONS),
                 ["get", "pods", "--subresource=log"],
                 ["create", "pods", "--subresource=exec"],
             ]
-            if denied := [" ".join(words) for words in asked if not self._may(words)]:
+            if denied := [" ".join(action) for action in asked if not self._is_allowed(action)]:
                 raise GpuhopError(f"you may not: {', '.join(denied)}")
             return "you may make Jobs and Secrets, and read and enter pods"
 
@@ -156,18 +156,18 @@ class KubernetesBackend(LogStreamBackend):
 
         return [
             HealthCheck("cluster", cluster, "Check `context` and `kubeconfig`", is_vital=True),
-            HealthCheck("rights", rights, "Check `namespace`, or ask the cluster's administrator"),
+            HealthCheck("rights", permissions, "Check `namespace`, or ask the cluster's administrator"),
             HealthCheck("storage", claims, "Check `volume`, `mounts` and `root`"),
             HealthCheck("request", accepted, "Check `namespace`, `scheduler`, `queue` and `patch`"),
         ]
 
-    def _may(self, words: list[str]) -> bool:
+    def _is_allowed(self, action: list[str]) -> bool:
         """Tell whether `kubectl auth can-i` allows an action."""
         with contextlib.suppress(GpuhopError):
-            return self._kubectl.run("auth", "can-i", *words).startswith("yes")
+            return self._kubectl.run("auth", "can-i", *action).startswith("yes")
         return False
 
-    def _warn_of_no_storage(self, settings: Settings) -> str:
+    def _no_storage_warning(self, settings: Settings) -> str:
         """Return the warning for a job on a target that has no volume."""
         wait = formatting.duration(request.linger(self._config))
         return (
@@ -214,8 +214,8 @@ class KubernetesBackend(LogStreamBackend):
             peers = [f"{pod_record.name}-{node}.{pod_record.name}" for node in range(nodes)]
             spec = spec._replace(peers=peers, attempt=shard_state.next_attempt(mirror.folder))
         contents = {"runner.pyz": bundle.shrink(f"{mirror.folder}/{paths.RUNNER}")}
-        room = _SECRET_BYTES - len(contents["runner.pyz"]) - len(files.dumps([spec, dict(secrets)])) - 2048
-        spec = self._route_archive(mirror, pod_record, spec, contents, room)
+        max_bytes = _SECRET_BYTES - len(contents["runner.pyz"]) - len(files.dumps([spec, dict(secrets)])) - 2048
+        spec = self._route_archive(mirror, pod_record, spec, contents, max_bytes)
         contents["order"] = files.pack({**spec._asdict(), "secrets": dict(secrets)})
         extras = [manifest.secret(pod_record.name, contents), *[manifest.service(pod_record.name)] * (nodes > 1)]
         mirror.save(pod_record)
@@ -225,16 +225,16 @@ class KubernetesBackend(LogStreamBackend):
             self._upload_when_running(mirror, pod_record)
 
     def _route_archive(
-        self, mirror: Mirror, pod_record: PodRecord, spec: PodSpec, contents: dict[str, bytes], room: int
+        self, mirror: Mirror, pod_record: PodRecord, spec: PodSpec, contents: dict[str, bytes], max_bytes: int
     ) -> PodSpec:
         """Choose how the job archive reaches the pod, and return the spec with the archive's path.
 
         It is added to the Secret's `contents` if it fits. Otherwise it is uploaded to the volume or, with no volume,
         later by a client that waits for the pod.
         """
-        small = _Bounded(room)
+        small = _BoundedBuffer(max_bytes)
         with contextlib.suppress(OverflowError):
-            archive.pack(mirror.folder, small, mirror.must_bring_outputs(pod_record))
+            archive.pack(mirror.folder, small, mirror.must_send_outputs(pod_record))
             contents["capsule"] = small.getvalue()
             return spec._replace(capsule=f"{manifest.SECRET_PATH}/capsule")
         if not pod_record.is_durable:
@@ -242,8 +242,8 @@ class KubernetesBackend(LogStreamBackend):
             return spec
         path = f"{spec.folder}/{paths.SUBMISSIONS}/{pod_record.submission}.capsule"
         if all(other.submission != pod_record.submission for other in mirror.pod_records()):
-            helper = self.connections.to_storage(pod_record)
-            helper.send_archive(mirror, path, mirror.must_bring_outputs(pod_record))
+            storage_pod = self.connections.to_storage(pod_record)
+            storage_pod.send_archive(mirror, path, mirror.must_send_outputs(pod_record))
             self.connections.close_storage(pod_record.volume)  # It may hold a claim that only one node can mount.
         return spec._replace(capsule=path)
 
@@ -256,13 +256,13 @@ class KubernetesBackend(LogStreamBackend):
         try:
             self._kubectl.run("create", "--filename=-", document=everything)
         except GpuhopError as error:
-            self._remove(pod_record, "secret", "service", quietly=True)
+            self._remove(pod_record, "secret", "service", ignore_errors=True)
             raise GpuhopError(f"nothing was submitted: {error}") from None
         try:
             made = self._kubectl.json("create", "--filename=-", document=job)
         except GpuhopError as error:
             if not isinstance(error, Unreachable) or isinstance(error, LoginFailed):
-                self._remove(pod_record, "secret", "service", quietly=True)
+                self._remove(pod_record, "secret", "service", ignore_errors=True)
                 raise GpuhopError(f"the cluster refused the job: {error}") from None
             time.sleep(2)
             made = self._kubectl.json("get", "job", pod_record.name, "--ignore-not-found")
@@ -276,14 +276,18 @@ class KubernetesBackend(LogStreamBackend):
     def _upload_when_running(self, mirror: Mirror, pod_record: PodRecord) -> None:
         """Wait until the shard's pods run and have been sent the job archive."""
         log.info(f"job {mirror.id} is too large for a Secret and there is no `volume`, so this waits for its pod")
-        told, backoff = None, Backoff(0.65, 15.0, factor=1.3)
+        logged_reason, backoff = None, Backoff(0.65, 15.0, factor=1.3)
         while pod_record.awaits_capsule and not pod_record.is_closed and not mirror.is_cancelled(pod_record):
             backoff.sleep()
             self._sync_other_shards(mirror, pod_record)
             for error in self._refresh_locked([(mirror, pod_record)], may_reuse=False, may_rent=True).values():
                 raise Unreachable(str(error))
-            if pod_record.state == "queued" and pod_record.reason != told and pod_record.cause is not Cause.STARTING:
-                log.info(f"job {mirror.id} is queued: {(told := pod_record.reason)}")
+            if (
+                pod_record.state == "queued"
+                and pod_record.reason != logged_reason
+                and pod_record.cause is not Cause.STARTING
+            ):
+                log.info(f"job {mirror.id} is queued: {(logged_reason := pod_record.reason)}")
 
     def _query(self, pod_records: Sequence[PodRecord]) -> dict[str, PodState]:
         selector = f"--selector={manifest.NAME_LABEL} in ({','.join(pod_record.name for pod_record in pod_records)})"
@@ -292,23 +296,23 @@ class KubernetesBackend(LogStreamBackend):
         for job in (item for item in items if item["kind"] == "Job"):
             name = job["metadata"]["name"]
             pods = [i for i in items if i["kind"] == "Pod" and i["metadata"]["labels"][manifest.NAME_LABEL] == name]
-            memory = next(pod_record.place for pod_record in pod_records if pod_record.name == name)
-            found[name] = native = states.pod_state(job, pods, memory.get("failing_since"))
+            place = next(pod_record.place for pod_record in pod_records if pod_record.name == name)
+            found[name] = native = states.pod_state(job, pods, place.get("failing_since"))
             if any(map(states.has_start_fault, pods)):
-                memory.setdefault("failing_since", time.time())
+                place.setdefault("failing_since", time.time())
             if native.cause is Cause.STARTING and states.age(job) > _SECONDS_BEFORE_EVENTS:
                 event = self._last_event(pods[-1] if pods else job)
                 if event:
                     found[name] = native._replace(reason=f"{native.reason}{event}", cause=None)
         return found
 
-    def _last_event(self, thing: Json) -> str:
+    def _last_event(self, resource: Json) -> str:
         """Return ": " and the newest event of a Job or a pod, or "" if there is none.
 
         An exceeded quota, a failed mount and a slow pull show nowhere else.
         """
         with contextlib.suppress(GpuhopError, IndexError):
-            selector = f"--field-selector=involvedObject.uid={thing['metadata']['uid']}"
+            selector = f"--field-selector=involvedObject.uid={resource['metadata']['uid']}"
             events = self._kubectl.json("get", "events", selector)["items"]
             return f": {sorted(events, key=lambda event: event.get('lastTimestamp') or '')[-1].get('message')}"
         return ""
@@ -321,7 +325,7 @@ class KubernetesBackend(LogStreamBackend):
         running = [name for name, pod in pods.items() if states.is_running(pod)]
         pod_record.place["pod"] = running[-1] if running else None
         if "capsules" in pod_record.place or pod_record.awaits_capsule:  # A requeued pod needs it too.
-            self._deliver(mirror, pod_record, running)
+            self._send_archive_to_pods(mirror, pod_record, running)
         self._read_log_streams(mirror, pod_record, native, pods)
         exit_manifest = mirror.exit_manifest(pod_record)
         if (
@@ -341,7 +345,7 @@ class KubernetesBackend(LogStreamBackend):
             self._schedule.reset()
         return native
 
-    def _deliver(self, mirror: Mirror, pod_record: PodRecord, running: list[str]) -> None:
+    def _send_archive_to_pods(self, mirror: Mirror, pod_record: PodRecord, running: list[str]) -> None:
         """Send the job archive to each running pod that has not had it."""
         served = pod_record.place.setdefault("capsules", [])
         for pod in (pod for pod in running if pod not in served):
@@ -363,22 +367,26 @@ class KubernetesBackend(LogStreamBackend):
         raise GpuhopError(f"{self.target.name} has no storage that outlasts a pod. Set its `volume` to a claim")
 
     def _start_storage_pod(self, pod_record: PodRecord) -> PodConnection:
-        helper = PodRecord(f"gpuhop-helper-{os.urandom(4).hex()}", 0, 0, time.time())
-        made = self._patched(manifest.helper(helper.name, pod_record.place["image"], self._config), [])
+        storage_pod = PodRecord(f"gpuhop-helper-{os.urandom(4).hex()}", 0, 0, time.time())
+        made = self._patched(manifest.storage_pod(storage_pod.name, pod_record.place["image"], self._config), [])
         log.info(f"reaching the storage of {self.target.name} through a small pod")
         self._kubectl.run("create", "--filename=-", document=made)
         try:
             backoff = Backoff(0.4, 10.0, factor=1.3)
-            while not (native := self._query([helper]).get(helper.name)) or native.state != "running":
-                if not native or native.state == "ended" or time.time() - helper.asked > _STORAGE_POD_TIMEOUT_SECONDS:
+            while not (native := self._query([storage_pod]).get(storage_pod.name)) or native.state != "running":
+                if (
+                    not native
+                    or native.state == "ended"
+                    or time.time() - storage_pod.asked > _STORAGE_POD_TIMEOUT_SECONDS
+                ):
                     why = native and (native.failure.reason if native.failure else native.reason)
                     raise GpuhopError(f"the pod that was to reach the storage did not start: {why or 'it has ended'}")
                 backoff.sleep()
         except BaseException:
-            self._remove(helper, "job", quietly=True)
+            self._remove(storage_pod, "job", ignore_errors=True)
             raise
         connector = self._kubectl.connector(next(iter(native.detail)))
-        return PodConnection(connector, helper.name, self.storage_root(), lambda: self._remove(helper, "job"))
+        return PodConnection(connector, storage_pod.name, self.storage_root(), lambda: self._remove(storage_pod, "job"))
 
     def _end(self, pod_record: PodRecord) -> None:
         self._remove(pod_record, "job", "secret", "service")
@@ -391,25 +399,25 @@ class KubernetesBackend(LogStreamBackend):
 
         A finished Job is kept, so that the user can inspect it.
         """
-        self._remove(pod_record, *["job"] * native.is_stuck, "secret", "service", quietly=not native.is_stuck)
+        self._remove(pod_record, *["job"] * native.is_stuck, "secret", "service", ignore_errors=not native.is_stuck)
 
-    def _remove(self, pod_record: PodRecord, *kinds: str, quietly: bool = False) -> None:
-        """Delete the shard's objects of these kinds. With `quietly`, ignore a failure."""
+    def _remove(self, pod_record: PodRecord, *kinds: str, ignore_errors: bool = False) -> None:
+        """Delete the shard's objects of these kinds. With `ignore_errors`, ignore a failure."""
         names = [
             f"{kind}/{pod_record.name}" for kind in kinds if kind != "service" or pod_record.place.get("nodes", 1) > 1
         ]
-        with contextlib.suppress(*[GpuhopError] * quietly):
+        with contextlib.suppress(*[GpuhopError] * ignore_errors):
             self._kubectl.run("delete", *names, "--ignore-not-found", "--wait=false")
 
 
-class _Bounded(io.BytesIO):
+class _BoundedBuffer(io.BytesIO):
     """This buffer raises OverflowError when a write would exceed its size limit."""
 
-    def __init__(self, room: int) -> None:
+    def __init__(self, max_bytes: int) -> None:
         super().__init__()
-        self._room = room
+        self._max_bytes = max_bytes
 
     def write(self, data: Any) -> int:
-        if self.tell() + len(data) > self._room:
+        if self.tell() + len(data) > self._max_bytes:
             raise OverflowError
         return super().write(data)

@@ -19,8 +19,10 @@ def cluster_capacity(kubectl: Kubectl, config: Mapping[str, Any]) -> Capacity:
     selector = ",".join(config.get("node_selector", []))
     nodes = _if_allowed(kubectl, "nodes", f"--selector={selector}")
     pods = _if_allowed(kubectl, "pods", "--all-namespaces", _LIVE)
-    sees_all = pods is not None
-    return assess(nodes, pods if pods is not None else kubectl.json("get", "pods", _LIVE)["items"], sees_all, config)
+    sees_all_pods = pods is not None
+    return assess(
+        nodes, pods if pods is not None else kubectl.json("get", "pods", _LIVE)["items"], sees_all_pods, config
+    )
 
 
 def _if_allowed(kubectl: Kubectl, *what: str) -> list[Json] | None:
@@ -33,36 +35,36 @@ def _if_allowed(kubectl: Kubectl, *what: str) -> list[Json] | None:
     return None
 
 
-def assess(nodes: list[Json] | None, pods: list[Json], sees_all: bool, config: manifest.Config) -> Capacity:
+def assess(nodes: list[Json] | None, pods: list[Json], sees_all_pods: bool, config: manifest.Config) -> Capacity:
     """Return the capacity that these nodes and pods imply.
 
-    `nodes` is None if they cannot be listed. `sees_all` says that `pods` covers every namespace.
+    `nodes` is None if they cannot be listed. `sees_all_pods` says that `pods` covers every namespace.
     """
     resource = config.get("gpu_resource", "nvidia.com/gpu")
     held: dict[str, list[Holder]] = {}
     used: dict[str, int] = {}
     waiting = set()
     for pod in pods:
-        about, whole = pod["metadata"], _whole_gpus(pod["spec"], resource)
-        if not whole and not about.get("annotations", {}).keys() & {"gpu-fraction", "gpu-memory"}:
+        metadata, whole = pod["metadata"], _whole_gpus(pod["spec"], resource)
+        if not whole and not metadata.get("annotations", {}).keys() & {"gpu-fraction", "gpu-memory"}:
             continue
         if place := pod["spec"].get("nodeName"):
             # A GPU that is shared in fractions is held whole by a pod of the scheduler's.
-            held.setdefault(place, []).append(Holder(about["namespace"], about["name"], whole or None))
+            held.setdefault(place, []).append(Holder(metadata["namespace"], metadata["name"], whole or None))
             used[place] = used.get(place, 0) + whole
         else:
-            waiting.add((about.get("ownerReferences") or [about])[0]["uid"])
+            waiting.add((metadata.get("ownerReferences") or [metadata])[0]["uid"])
     listed = []
     for node in (node for node in nodes or [] if _amount(node["status"].get("capacity"), resource)):
         name, labels, status = node["metadata"]["name"], node["metadata"].get("labels", {}), node["status"]
         obstacle = _obstacle(node, [*config.get("tolerations", []), resource])
         spare = max(_amount(status.get("allocatable"), resource) - used.get(name, 0), 0)
-        free = 0 if obstacle else spare if sees_all else None
+        free = 0 if obstacle else spare if sees_all_pods else None
         gpus = Gpus(labels.get(manifest.PRODUCT_LABEL), free, _amount(status["capacity"], resource))
         pools = [labels[key] for key in _POOL_LABELS if key in labels]
         listed.append(Node(name, obstacle or "ready", [gpus], pools, held.get(name, [])))
-    notes = [f"you may list only your namespace's pods. Of its jobs, {len(waiting)} wait"] * (not sees_all)
-    found = capacity.of_nodes(listed, len(waiting) if sees_all else None, notes)
+    notes = [f"you may list only your namespace's pods. Of its jobs, {len(waiting)} wait"] * (not sees_all_pods)
+    found = capacity.of_nodes(listed, len(waiting) if sees_all_pods else None, notes)
     if nodes is None:
         holders = [holder for each in held.values() for holder in each]
         return found._replace(gpus=capacity.UNKNOWN, holders=holders, notes=["you may not list nodes", *notes])
@@ -84,9 +86,9 @@ def _whole_gpus(spec: Json, resource: str) -> int:
     def count(container: Json) -> int:
         return _amount(container.get("resources", {}).get("limits"), resource)
 
-    starters = spec.get("initContainers", [])
-    sidecars = [each for each in starters if each.get("restartPolicy") == "Always"]
-    return max([sum(map(count, [*spec["containers"], *sidecars])), *map(count, starters)])
+    init_containers = spec.get("initContainers", [])
+    sidecars = [each for each in init_containers if each.get("restartPolicy") == "Always"]
+    return max([sum(map(count, [*spec["containers"], *sidecars])), *map(count, init_containers)])
 
 
 def _obstacle(node: Json, tolerations: list[str]) -> str | None:

@@ -49,12 +49,12 @@ class Kubectl:
         if not done.code:
             return done.out
         lines = done.err.strip().splitlines()
-        said = " ".join([line for line in lines if not re.match(r"[EWI]\d{4} ", line)] or lines[-1:])[-1500:]
-        if _LOGGED_OUT.search(said):
-            raise LoginFailed(f"the cluster does not accept your login. kubectl says: {said}\n{self._how_to_log_in}")
-        if _NO_ANSWER.search(said) and not re.search(r"is invalid|Forbidden|BadRequest|denied", said):
-            raise Unreachable(f"the cluster does not answer. kubectl says: {said}")
-        raise GpuhopError(f"kubectl says: {said}")
+        output = " ".join([line for line in lines if not re.match(r"[EWI]\d{4} ", line)] or lines[-1:])[-1500:]
+        if _LOGGED_OUT.search(output):
+            raise LoginFailed(f"the cluster does not accept your login. kubectl says: {output}\n{self._how_to_log_in}")
+        if _NO_ANSWER.search(output) and not re.search(r"is invalid|Forbidden|BadRequest|denied", output):
+            raise Unreachable(f"the cluster does not answer. kubectl says: {output}")
+        raise GpuhopError(f"kubectl says: {output}")
 
     def json(self, *arguments: str, document: object = None) -> Any:
         """Run `kubectl`, and return its output parsed as JSON, or None if it printed nothing."""

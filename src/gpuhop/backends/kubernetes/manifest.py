@@ -25,7 +25,7 @@ SECONDS_TO_END = 20  # After the grace time, for the runner to write its result.
 _KEEP_FINISHED_SECONDS = 7 * 86400
 _SECONDS_TO_START = 1800  # The cluster counts the image's pull as running time.
 _RUNAI_SCHEDULER = "runai-scheduler"
-_SERVE_CLIENT = """
+_WAIT_WHILE_IN_USE = """
 import os, sys, time
 born = time.time()
 while time.time() - (os.path.getmtime(sys.argv[1]) if os.path.exists(sys.argv[1]) else born) < 90: time.sleep(1)
@@ -104,9 +104,9 @@ def job(name: str, settings: Settings, config: Config, product: str | None, requ
     return _object("batch/v1", "Job", metadata, name, spec={**spec, "template": {"metadata": metadata, "spec": pod}})
 
 
-def helper(name: str, image: str, config: Config) -> Json:
+def storage_pod(name: str, image: str, config: Config) -> Json:
     """Return the Job of a storage pod, which has no GPUs, mounts the storage, and ends once no client uses it."""
-    pod = _pod(image, config, ["-c", _SERVE_CLIENT, f"{control_folder(name)}/attended"], Settings())
+    pod = _pod(image, config, ["-c", _WAIT_WHILE_IN_USE, f"{control_folder(name)}/attended"], Settings())
     pod["terminationGracePeriodSeconds"] = 0
     # A namespace with a quota refuses a pod that names no resources.
     pod["containers"][0]["resources"] = {

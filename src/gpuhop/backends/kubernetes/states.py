@@ -13,9 +13,11 @@ from ..pods.backend import PodState
 from ..pods.request import NO_PYTHON
 from .manifest import CONTAINER
 
-_HOPELESS = ("InvalidImageName", "ErrImageNeverPull")
+_FATAL_REASONS = ("InvalidImageName", "ErrImageNeverPull")
 _PULL_FAULTS = ("ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError")
-_LASTING = re.compile(r"not found|denied|unauthorized|manifest unknown|does not exist|no match for platform", re.I)
+_PERMANENT_PULL_ERROR = re.compile(
+    r"not found|denied|unauthorized|manifest unknown|does not exist|no match for platform", re.I
+)
 _PULL_TIMEOUT_SECONDS = 20.0
 
 
@@ -26,19 +28,19 @@ def pod_state(job: Json, pods: list[Json], failing_since: float | None) -> PodSt
     """
     name = job["metadata"]["name"]
     pods = sorted(pods, key=lambda pod: (-_node(pod), pod["metadata"]["creationTimestamp"]))
-    begun = {pod["metadata"]["name"]: pod for pod in pods if _state(pod).keys() & {"running", "terminated"}}
+    started = {pod["metadata"]["name"]: pod for pod in pods if _state(pod).keys() & {"running", "terminated"}}
     live = [pod for pod in pods if pod["status"].get("phase") not in ("Succeeded", "Failed")]
     status = job.get("status", {})
     conditions = {each["type"]: each for each in status.get("conditions", []) if each["status"] == "True"}
     failed = conditions.get("Failed") or conditions.get("FailureTarget")
     if (failed or conditions.keys() & {"Complete", "SuccessCriteriaMet"}) and not any(map(is_running, live)):
-        return PodState(name, "ended", None, failed and _failure(failed, pods), bool(begun) or not pods, begun)
+        return PodState(name, "ended", None, failed and _failure(failed, pods), bool(started) or not pods, started)
     for pod in live:
         if fault := _start_fault(pod, failing_since):
-            return PodState(name, "ended", None, fault, len(pods) > len(live), begun, is_stuck=True)
+            return PodState(name, "ended", None, fault, len(pods) > len(live), started, is_stuck=True)
     waiting = [pod for pod in live if not is_running(pod)]
     if not waiting and (live or (pods and not _is_to_be_replaced(job, pods[-1]))):
-        return PodState(name, "running", None, None, True, begun)
+        return PodState(name, "running", None, None, True, started)
     again = "requeued; " if status.get("failed") or len(pods) > len(live) else ""
     if waiting:
         reason, cause = _why_waiting(waiting[0])
@@ -46,22 +48,22 @@ def pod_state(job: Json, pods: list[Json], failing_since: float | None) -> PodSt
         reason, cause = "the Job is suspended", None
     else:
         reason, cause = "the cluster has made no pod for it yet", Cause.STARTING
-    return PodState(name, "queued", again + reason, None, bool(begun or again), begun, cause=cause)
+    return PodState(name, "queued", again + reason, None, bool(started or again), started, cause=cause)
 
 
 def is_running(pod: Json) -> bool:
     return "running" in _state(pod)
 
 
-def age(thing: Json) -> float:
+def age(resource: Json) -> float:
     """Return the seconds since a Job or a pod was created."""
-    return time.time() - datetime.fromisoformat(thing["metadata"]["creationTimestamp"]).timestamp()
+    return time.time() - datetime.fromisoformat(resource["metadata"]["creationTimestamp"]).timestamp()
 
 
 def _is_to_be_replaced(job: Json, pod: Json) -> bool:
     """Tell whether the Job will replace a pod that asked for a requeue or was evicted."""
-    asks = _state(pod).get("terminated", {}).get("exitCode") == REQUEUE_EXIT or _disruption(pod)
-    return bool(job["spec"].get("backoffLimitPerIndex") and asks)
+    is_requeued = _state(pod).get("terminated", {}).get("exitCode") == REQUEUE_EXIT or _disruption(pod)
+    return bool(job["spec"].get("backoffLimitPerIndex") and is_requeued)
 
 
 def _node(pod: Json) -> int:
@@ -95,7 +97,7 @@ def _start_fault(pod: Json, failing_since: float | None) -> Outcome | None:
     waiting = _state(pod).get("waiting", {})
     reason, message = waiting.get("reason"), waiting.get("message", "")
     is_overdue = failing_since and time.time() - failing_since > _PULL_TIMEOUT_SECONDS
-    if reason in _HOPELESS or (reason in _PULL_FAULTS and (is_overdue or _LASTING.search(message))):
+    if reason in _FATAL_REASONS or (reason in _PULL_FAULTS and (is_overdue or _PERMANENT_PULL_ERROR.search(message))):
         if "Image" in reason:
             return Outcome("failed", f"its image cannot be pulled ({reason}): {message}", Cause.IMAGE_PULL)
         return Outcome("failed", f"its container cannot be made ({reason}): {message}")

@@ -80,7 +80,7 @@ class ModalBackend(LogStreamBackend):
         for mount in mounts:
             if mount.source.startswith("/") or mount.source == self._volume_name or mount.holds(_ROOT):
                 raise GpuhopError(f"on Modal, a mount is VOLUME:DST, of another Volume than the one at {_ROOT}")
-        request.check_prepared_lasts(job, settings, [_ROOT, *(m.path for m in mounts if not m.is_read_only)])
+        request.check_prepared_persists(job, settings, [_ROOT, *(m.path for m in mounts if not m.is_read_only)])
         count = settings.gpus or 0
         gpu, rate = self._prices.gpu(settings.gpu_type or prices.DEFAULT_GPU, count) if count else (None, 0.0)
         cpus = settings.cpus or settings.slots or _CPUS_PER_GPU * count or 2
@@ -115,8 +115,8 @@ class ModalBackend(LogStreamBackend):
 
     def capacity(self) -> Capacity:
         known = prices.Prices(self._config)
-        if isinstance(known.trouble, Unreachable):
-            raise known.trouble
+        if isinstance(known.error, Unreachable):
+            raise known.error
         notes = ["Modal does not tell its stock. CPUs and memory cost extra"]
         if not known.is_live:
             notes.append("the prices are built in, since Modal would not give the workspace's own")
@@ -215,7 +215,9 @@ class ModalBackend(LogStreamBackend):
         self, modal: Any, plan: Plan, pod_record: PodRecord, arguments: list[str], secrets: Mapping[str, str]
     ) -> Any:
         machine: Machine = plan.placement
-        login = modal.Secret.from_name(self._config["registry"], **self._where) if "registry" in self._config else None
+        registry_secret = (
+            modal.Secret.from_name(self._config["registry"], **self._where) if "registry" in self._config else None
+        )
         volumes = {_ROOT: self._volume(self._volume_name)}
         for source, path, is_read_only in machine.mounts:
             volume = self._volume(source)
@@ -224,7 +226,7 @@ class ModalBackend(LogStreamBackend):
             *("sh", "-c", f"exec 2>&1{FIND_PYTHON}", "gpuhop", *arguments),
             app=self._app,
             name=pod_record.name,
-            image=modal.Image.from_registry(plan.container, secret=login).entrypoint([]),
+            image=modal.Image.from_registry(plan.container, secret=registry_secret).entrypoint([]),
             secrets=[modal.Secret.from_dict(dict(secrets))] if secrets else [],
             timeout=pod_record.place["seconds"],
             gpu=machine.gpu,
@@ -272,7 +274,7 @@ class ModalBackend(LogStreamBackend):
         return [*request.mounts(self._config.get("mounts", [])), request.Mount(self._volume_name, _ROOT)]
 
     def _access(self, is_written: bool) -> Access:
-        rate = formatting.money(self._prices.host(connections.HELPER_CORES, connections.HELPER_MEGABYTES))
+        rate = formatting.money(self._prices.host(connections.STORAGE_POD_CORES, connections.STORAGE_POD_MEGABYTES))
         terms = [("machine", f"a small Sandbox at {rate} an hour, for as long as the copy takes")]
         return super()._access(is_written)._replace(terms=terms)
 

@@ -11,11 +11,11 @@ from ...transport.rpc import Command
 from ..pods.connection import NotSaved, PodConnection
 from . import exec, sdk
 
-HELPER_CORES, HELPER_MEGABYTES = 0.5, 1024
-_HELPER_IMAGE = "python:3.12-slim"
-_UNATTENDED_SECONDS = 90
+STORAGE_POD_CORES, STORAGE_POD_MEGABYTES = 0.5, 1024
+_STORAGE_POD_IMAGE = "python:3.12-slim"
+_HEARTBEAT_TIMEOUT_SECONDS = 90
 _TIMEOUT_SECONDS = 600.0
-_SERVE_CLIENT = """
+_WAIT_WHILE_IN_USE = """
 import os, sys, time
 heard, patience, born = sys.argv[1], float(sys.argv[2]), time.time()
 while time.time() - (os.path.getmtime(heard) if os.path.exists(heard) else born) < patience: time.sleep(1)
@@ -32,13 +32,13 @@ def start_storage_pod(app: Any, volumes: dict[str, Any], root: str, longest_seco
     name = f"gpuhop-helper-{os.urandom(4).hex()}"
     with sdk.calling() as modal:
         sandbox = modal.Sandbox.create(
-            *("sh", "-c", FIND_PYTHON, "gpuhop", "-c", _SERVE_CLIENT, exec.HEARD, str(_UNATTENDED_SECONDS)),
+            *("sh", "-c", FIND_PYTHON, "gpuhop", "-c", _WAIT_WHILE_IN_USE, exec.HEARD, str(_HEARTBEAT_TIMEOUT_SECONDS)),
             app=app,
             name=name,
-            image=modal.Image.from_registry(_HELPER_IMAGE).entrypoint([]),
+            image=modal.Image.from_registry(_STORAGE_POD_IMAGE).entrypoint([]),
             timeout=longest_seconds,
-            cpu=(HELPER_CORES, HELPER_CORES),
-            memory=(HELPER_MEGABYTES, HELPER_MEGABYTES),
+            cpu=(STORAGE_POD_CORES, STORAGE_POD_CORES),
+            memory=(STORAGE_POD_MEGABYTES, STORAGE_POD_MEGABYTES),
             volumes=volumes,
         )
         try:
@@ -63,9 +63,9 @@ def _commit(sandbox_id: str) -> None:
     This runs in a separate process, since at exit the SDK has already shut down.
     """
     try:
-        done = run_command([*exec.ARGV, "end", sandbox_id], 2 * _UNATTENDED_SECONDS, own_session=True)
-        trouble = done.err.strip()[-500:] if done.code else ""
+        done = run_command([*exec.ARGV, "end", sandbox_id], 2 * _HEARTBEAT_TIMEOUT_SECONDS, own_session=True)
+        problem = done.err.strip()[-500:] if done.code else ""
     except NoAnswer:
-        trouble = "Modal does not answer"
-    if trouble:
-        raise NotSaved(f"the Volume may lack what was written until {sandbox_id} ends by itself. {trouble}")
+        problem = "Modal does not answer"
+    if problem:
+        raise NotSaved(f"the Volume may lack what was written until {sandbox_id} ends by itself. {problem}")

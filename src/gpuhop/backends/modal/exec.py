@@ -20,9 +20,9 @@ from . import sdk
 
 ARGV = (sys.executable, "-P", "-m", "gpuhop.backends.modal.exec")
 HEARD = "/tmp/gpuhop-heard"  # In the Sandbox. It is touched for as long as any client is connected.
-_BEAT_SECONDS = 15.0
-_PARTING_SECONDS = 10.0
-_BEAT, _END_OF_INPUT = 0, -1  # Sent in place of a frame's size.
+_HEARTBEAT_SECONDS = 15.0
+_DISCONNECT_SECONDS = 10.0
+_HEARTBEAT, _END_OF_INPUT = 0, -1  # Sent in place of a frame's size.
 
 # Modal keeps a command running when its client has gone. So the command runs under this relay, which closes its pipes,
 # as sshd would, once the frames from this program stop.
@@ -32,7 +32,7 @@ child = subprocess.Popen(sys.argv[1:], stdin=subprocess.PIPE, stdout=subprocess.
 def take(count):
     data = b""
     while len(data) < count:
-        part = select.select([0], [], [], {6 * _BEAT_SECONDS})[0] and os.read(0, count - len(data))
+        part = select.select([0], [], [], {6 * _HEARTBEAT_SECONDS})[0] and os.read(0, count - len(data))
         if not part: os._exit(1)
         data += part
     return data
@@ -41,7 +41,7 @@ def feed():
         size, = struct.unpack("!i", take(4))
         data = take(size)
         with contextlib.suppress(OSError, ValueError):
-            if size == {_BEAT}: open("{HEARD}", "w").close()
+            if size == {_HEARTBEAT}: open("{HEARD}", "w").close()
             elif size == {_END_OF_INPUT}: child.stdin.close()
             else: child.stdin.write(data); child.stdin.flush()
 threading.Thread(target=feed, daemon=True).start()
@@ -53,15 +53,15 @@ os._exit(child.wait() & 255)
 
 def main() -> NoReturn:
     action, sandbox_id, *command = sys.argv[1:]
-    lifeline = _outlive_a_kill() if action == "exec" else None
+    parent_pipe = _fork_to_survive_kill() if action == "exec" else None
     try:
         with sdk.calling() as modal:
             sandbox = modal.Sandbox.from_id(sandbox_id)
-            if lifeline is None:
+            if parent_pipe is None:
                 sandbox.terminate(wait=True)
                 os._exit(0)
             process = sandbox.exec("sh", "-c", FIND_PYTHON, "gpuhop", "-c", _RELAY, *command, text=False)
-            code = _Session(process, lifeline).run()
+            code = _Session(process, parent_pipe).run()
         if code == NO_PYTHON_EXIT:
             raise GpuhopError("its image has no Python 3.6 or later")
     except GpuhopError as error:
@@ -70,33 +70,33 @@ def main() -> NoReturn:
     os._exit(code & 255)
 
 
-def _outlive_a_kill() -> int:
+def _fork_to_survive_kill() -> int:
     """Fork, and in the child return a pipe that closes when the parent has died.
 
     A transport disconnects with SIGKILL, so the child does the work, and the parent only waits for it.
     """
-    lifeline, held = os.pipe()
+    parent_pipe, write_end = os.pipe()
     if child := os.fork():
         os.close(0)
         os.close(1)
         os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) & 255)
-    os.close(held)
-    return lifeline
+    os.close(write_end)
+    return parent_pipe
 
 
 class _Session:
     """A `_Session` copies this process's standard streams to and from the relay in the Sandbox."""
 
-    def __init__(self, process: Any, lifeline: int) -> None:
+    def __init__(self, process: Any, parent_pipe: int) -> None:
         self._process = process
-        self._lifeline = lifeline
+        self._parent_pipe = parent_pipe
         self._sending = threading.Lock()
 
     def run(self) -> int:
         """Copy the streams until the command's output ends, and return its exit code."""
         self._input = _background(self._pass_input)
         errors = _background(lambda: _copy(self._process.stderr, 2))
-        _background(self._beat)
+        _background(self._send_heartbeats)
         _background(self._await_kill)
         if not _copy(self._process.stdout, 1):
             self._hang_up()
@@ -108,10 +108,10 @@ class _Session:
             self._send(len(data), data)
         self._send(_END_OF_INPUT)
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while True:
-            self._send(_BEAT)
-            time.sleep(_BEAT_SECONDS)
+            self._send(_HEARTBEAT)
+            time.sleep(_HEARTBEAT_SECONDS)
 
     def _send(self, size: int, data: bytes = b"") -> None:
         with self._sending:
@@ -120,7 +120,7 @@ class _Session:
 
     def _await_kill(self) -> None:
         """Wait for the parent process to die, and then disconnect."""
-        os.read(self._lifeline, 1)
+        os.read(self._parent_pipe, 1)
         self._input.join(1.0)
         self._hang_up()
 
@@ -132,15 +132,15 @@ class _Session:
                 self._process.stdin.write_eof()
                 self._process.stdin.drain()
 
-        _background(tell_relay).join(_PARTING_SECONDS)
+        _background(tell_relay).join(_DISCONNECT_SECONDS)
         os._exit(1)
 
 
 def _read_ready() -> bytes:
     """Read all the standard input that has arrived, since each frame costs a round trip and a pipe holds little."""
     data = part = os.read(0, 1 << 20)
-    patience = 0.002 if len(data) >= 4096 else 0.0
-    while part and len(data) < 1 << 20 and select.select([0], [], [], patience)[0]:
+    timeout = 0.002 if len(data) >= 4096 else 0.0
+    while part and len(data) < 1 << 20 and select.select([0], [], [], timeout)[0]:
         data += (part := os.read(0, 1 << 20))
     return data
 

@@ -16,13 +16,13 @@ class _Gpu(NamedTuple):
 
     key: str  # Its name in the workspace's rates.
     rate: float | None  # Dollars an hour, used if the workspace's rates are unavailable.
-    most: int = 8
+    max_count: int = 8
 
 
 _GPUS = {
     "T4": _Gpu("t4", 0.59),
     "L4": _Gpu("l4", 0.80),
-    "A10": _Gpu("a10g", 1.10, most=4),
+    "A10": _Gpu("a10g", 1.10, max_count=4),
     "L40S": _Gpu("l40s", 1.95),
     "A100-40GB": _Gpu("a100_40gb", 2.10),
     "A100-80GB": _Gpu("a100_80gb", 2.50),
@@ -40,16 +40,16 @@ class Prices:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         pairs = (pair.partition("=") for pair in config.get("gpu_prices", []))
-        self._own = {name.upper(): parsers.dollars(price) for name, _, price in pairs}
+        self._configured = {name.upper(): parsers.dollars(price) for name, _, price in pairs}
         self._live: dict[str, float] = {}
-        self.names = list({**_GPUS, **self._own})
-        self.trouble: GpuhopError | None = None
+        self.names = list({**_GPUS, **self._configured})
+        self.error: GpuhopError | None = None
         try:
             with sdk.calling() as modal:
                 rates = modal.Workspace.from_context().billing.rates()
                 self._live = {key: float(rates[key]) for key in rates if "_hour_cost" in key}
         except GpuhopError as error:
-            self.trouble = error
+            self.error = error
 
     @property
     def is_live(self) -> bool:
@@ -68,8 +68,8 @@ class Prices:
             raise GpuhopError(f"'{wanted}' names no one GPU of Modal's. It has: {', '.join(fits or known)}")
         name = fits[0] + name[len(base) :]
         gpu = _GPUS.get(fits[0], _Gpu("", None))
-        if count > gpu.most:
-            raise GpuhopError(f"a Sandbox has at most {gpu.most} of {name}")
+        if count > gpu.max_count:
+            raise GpuhopError(f"a Sandbox has at most {gpu.max_count} of {name}")
         rate = self.rate(fits[0])
         if rate is None:
             raise GpuhopError(
@@ -80,7 +80,7 @@ class Prices:
     def rate(self, name: str) -> float | None:
         """Return the hourly price of one GPU, or None if it is unknown."""
         gpu = _GPUS.get(name, _Gpu("", None))
-        return self._own.get(name) or self._live.get(f"gpu_hour_cost_{gpu.key}") or gpu.rate
+        return self._configured.get(name) or self._live.get(f"gpu_hour_cost_{gpu.key}") or gpu.rate
 
     def host(self, cores: float, megabytes: int) -> float:
         """Return the hourly price of a Sandbox's cores and memory."""

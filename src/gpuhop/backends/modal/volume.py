@@ -78,12 +78,12 @@ def _matching(mirror: Mirror, entries: dict[str, Any], globs: list[str] | None) 
 
     The usual matching code runs over a tree of placeholder files, so patterns mean the same as on other targets.
     """
-    with tempfile.TemporaryDirectory() as outline:
+    with tempfile.TemporaryDirectory() as placeholders:
         for name, entry in entries.items():
-            with open(path := destination(outline, name), "wb") as file:
+            with open(path := destination(placeholders, name), "wb") as file:
                 file.truncate(entry.size if mirror.job.keeps_edits else 0)
             os.utime(path, (entry.mtime, entry.mtime))
         for name in (paths.JOB, *[paths.MANIFEST] * mirror.job.snapshot):
-            shutil.copyfile(f"{mirror.folder}/{name}", f"{outline}/{name}")
-        found = outputs.find(outline, globs, 0, mirror.job.total, is_mirror=True).files.values()
-        return [os.path.relpath(path, outline) for path, *_ in found]
+            shutil.copyfile(f"{mirror.folder}/{name}", f"{placeholders}/{name}")
+        found = outputs.find(placeholders, globs, 0, mirror.job.total, is_mirror=True).files.values()
+        return [os.path.relpath(path, placeholders) for path, *_ in found]

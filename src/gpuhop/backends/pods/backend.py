@@ -30,7 +30,7 @@ from .store import MirrorStore
 
 LATE_ARRIVAL_SECONDS = 3600.0  # How long a request that got no answer may still turn into a pod.
 _SYNC_SECONDS = 2.0
-_LAST_MOMENTS_SECONDS = 5.0  # From a pod's exit manifest to the end of its bill.
+_SHUTDOWN_SECONDS = 5.0  # From a pod's exit manifest to the end of its bill.
 _LARGE_BYTES = 64 << 20
 
 
@@ -126,7 +126,7 @@ class PodBackend(Backend):
         return request.locate(typed, base)
 
     def access(self, path: str, is_written: bool) -> Access:
-        volumes.check_lasts(self.target.name, path, self._volumes(), is_written)
+        volumes.check_is_persistent(self.target.name, path, self._volumes(), is_written)
         return self._access(is_written)
 
     @contextlib.contextmanager
@@ -197,8 +197,8 @@ class PodBackend(Backend):
         with mirror.lock(wait=True):
             for pod_record in mirror.open_records():
                 submissions.mark_cancelled(mirror.folder, pod_record.submission)
-                is_at_work = pod_record.state in ("running", "unknown") and not pod_record.awaits_capsule
-                if not (is_at_work and self._has_heard_cancel(mirror, pod_record)):
+                is_running = pod_record.state in ("running", "unknown") and not pod_record.awaits_capsule
+                if not (is_running and self._deliver_cancel(mirror, pod_record)):
                     self._drop(mirror, pod_record)
 
         # Once the runner has stopped, the time that its files take to arrive does not count.
@@ -212,7 +212,7 @@ class PodBackend(Backend):
             for pod_record in mirror.open_records():
                 self._drop(mirror, pod_record)
 
-    def _has_heard_cancel(self, mirror: Mirror, pod_record: PodRecord) -> bool:
+    def _deliver_cancel(self, mirror: Mirror, pod_record: PodRecord) -> bool:
         """Ask a pod to stop, a few times if need be, and tell whether it could be reached."""
         errors = []
 
@@ -249,13 +249,13 @@ class PodBackend(Backend):
         again, and `may_rent` allows a storage pod to be started.
         """
         with contextlib.ExitStack() as locks:
-            busy = [
+            unfinished = [
                 mirror for mirror in mirrors if any(not pod_record.is_closed for pod_record in mirror.pod_records())
             ]
-            ours = [mirror for mirror in busy if locks.enter_context(mirror.lock(wait=False))]
+            locked = [mirror for mirror in unfinished if locks.enter_context(mirror.lock(wait=False))]
             pairs = [
                 (mirror, pod_record)
-                for mirror in ours
+                for mirror in locked
                 for pod_record in mirror.pod_records()
                 if not pod_record.is_closed
             ]
@@ -265,7 +265,7 @@ class PodBackend(Backend):
         self, pairs: list[tuple[Mirror, PodRecord]], may_reuse: bool, may_rent: bool
     ) -> dict[str, GpuhopError]:
         """Do the work of `_refresh` for records whose mirrors the caller has locked."""
-        before, troubles = copy.deepcopy([pod_record for _, pod_record in pairs]), {}
+        before, errors = copy.deepcopy([pod_record for _, pod_record in pairs]), {}
         if pairs and not (may_reuse and all(pod_record.name in self._pod_states for _, pod_record in pairs)):
             self._pod_states = self._query([pod_record for _, pod_record in pairs])
             self._schedule.record_query()
@@ -273,11 +273,11 @@ class PodBackend(Backend):
             try:
                 self._reconcile_pod(mirror, pod_record, may_rent)
             except GpuhopError as error:
-                troubles[mirror.id] = error
+                errors[mirror.id] = error
             finally:
                 if pod_record != former:
                     mirror.save(pod_record)
-        return troubles
+        return errors
 
     def _sync_other_shards(self, mirror: Mirror, launching: PodRecord) -> None:
         """Update a job's other shards while one is being launched.
@@ -329,7 +329,7 @@ class PodBackend(Backend):
                 return
             self._read_storage(mirror, pod_record)
         if not native.ended and (exit_manifest := mirror.exit_manifest(pod_record)) and pod_record.is_durable:
-            pod_record.ended = min(pod_record.ended, exit_manifest.time + _LAST_MOMENTS_SECONDS)
+            pod_record.ended = min(pod_record.ended, exit_manifest.time + _SHUTDOWN_SECONDS)
         self._close(mirror, pod_record)
 
     def _read_storage(self, mirror: Mirror, pod_record: PodRecord) -> None:

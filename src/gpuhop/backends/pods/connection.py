@@ -36,11 +36,11 @@ class Storage(Protocol):
 
 
 class PodConnection:
-    """A `PodConnection` calls endpoints in one pod. `leave` is called when it is closed."""
+    """A `PodConnection` calls endpoints in one pod. `on_close` is called when it is closed."""
 
-    def __init__(self, connector: Connector, name: str, root: str, leave: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, connector: Connector, name: str, root: str, on_close: Callable[[], None] = lambda: None) -> None:
         self.name = name
-        self.leave = leave
+        self.on_close = on_close
         self.transport = ShellTransport(connector, root)
         self._connector = connector
         self._root = root
@@ -77,9 +77,9 @@ class PodConnection:
             is_over.set()
             self.close()
 
-    def catch_up(self, mirror: Mirror, pod_record: PodRecord, afresh: bool = True) -> None:
-        """Bring the mirror's logs and journals up to date. Unless `afresh`, go on from this session's last call."""
-        known = mirror.sizes_without_gaps(pod_record) if afresh else None
+    def catch_up(self, mirror: Mirror, pod_record: PodRecord, from_start: bool = True) -> None:
+        """Bring the mirror's logs and journals up to date. Unless `from_start`, go on from this session's last call."""
+        known = mirror.sizes_without_gaps(pod_record) if from_start else None
         while True:
             answer = self.transport.call(
                 log_stream.changes, self._folder(mirror), pod_record.submission, pod_record.shard, known
@@ -98,12 +98,12 @@ class PodConnection:
             known = None
 
     def gather(self, mirror: Mirror, globs: list[str] | None) -> list[str]:
-        self.note_access(mirror)
+        self.record_if_shared(mirror)
         found = self.transport.call(outputs.kept, self._folder(mirror), globs)
         downloads = [Download(name, mirror.path_for(name), entry) for name, entry in found.items()]
         return download_all(self.transport, [download for download in downloads if not download.is_up_to_date()])
 
-    def note_access(self, mirror: Mirror) -> None:
+    def record_if_shared(self, mirror: Mirror) -> None:
         """Record in the mirror if others can write to the real folder of a `map`, whose results are pickles."""
         if mirror.job.tasks.get("is_map") and not self.transport.call(file_access.is_private, self._folder(mirror)):
             mirror.mark_shared()
@@ -117,10 +117,10 @@ class PodConnection:
     def send_archive(self, mirror: Mirror, path: str, with_outputs: bool) -> None:
         """Upload the job archive to `path` while it is packed, since a pod gives up after a long silence."""
         manifest = file_access.read(f"{mirror.folder}/{paths.MANIFEST}", 0, -1)
-        there = self.transport.call(archive.held, self._folder(mirror), manifest) if manifest else []
+        already_there = self.transport.call(archive.held, self._folder(mirror), manifest) if manifest else []
         upload = Upload(self.transport, mirror.id, mode=0o600)
         with upload.open(path) as file:
-            archive.pack(mirror.folder, file, with_outputs, there, level=1)
+            archive.pack(mirror.folder, file, with_outputs, already_there, level=1)
         upload.flush()
 
     def send(self, path: str, data: bytes) -> None:
@@ -141,7 +141,7 @@ class PodConnection:
     def close(self) -> None:
         self.transport.hang_up()
         try:
-            self.leave()
+            self.on_close()
         except NotSaved:
             raise
         except GpuhopError:  # It ends by itself.

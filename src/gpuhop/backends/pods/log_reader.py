@@ -21,7 +21,7 @@ class LogStreamBackend(PodBackend):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._tails: dict[str, dict[str, Tail]] = {}
-        self._cut_off: dict[str, float] = {}
+        self._closed_at: dict[str, float] = {}
 
     def _open_tail(self, pod: Any, follow: bool) -> tuple[Tail, bool]:
         """Return a reader of the pod's output from its beginning, and whether the stream will end by itself."""
@@ -33,22 +33,22 @@ class LogStreamBackend(PodBackend):
         follows = self._is_following and native.state != "ended"
         for name, source in list(tails.items()):
             self._drain(mirror, pod_record, name, source, native)
-            if source.is_spent or not follows:
+            if source.is_exhausted or not follows:
                 tails.pop(name).stop()
-                if name not in self._cut_off:
+                if name not in self._closed_at:
                     self._schedule.reset()
-                self._cut_off[name] = time.monotonic()
+                self._closed_at[name] = time.monotonic()
         for name in (name for name in pods if name not in tails):
             if not follows:
                 self._read_once(mirror, pod_record, name, pods[name], native)
-            elif time.monotonic() - self._cut_off.get(name, -_REOPEN_SECONDS) >= _REOPEN_SECONDS:
+            elif time.monotonic() - self._closed_at.get(name, -_REOPEN_SECONDS) >= _REOPEN_SECONDS:
                 tails[name], _ = self._open_tail(pods[name], follow=True)
 
     def _read_once(self, mirror: Mirror, pod_record: PodRecord, name: str, pod: Any, native: PodState) -> None:
         """Read a pod's output until it ends or goes silent, and then close the stream."""
         source, will_end = self._open_tail(pod, follow=False)
         until = time.monotonic() + _LONGEST_READ_SECONDS
-        while not source.is_spent and source.quiet_for < _QUIET_SECONDS[will_end]:
+        while not source.is_exhausted and source.idle_seconds < _QUIET_SECONDS[will_end]:
             if not will_end and time.monotonic() > until:
                 break
             time.sleep(0.02)

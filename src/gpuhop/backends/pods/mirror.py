@@ -144,7 +144,7 @@ class Mirror:
     def is_cancelled(self, pod_record: PodRecord) -> bool:
         return os.path.exists(f"{self.folder}/{paths.cancellation(pod_record.submission)}")
 
-    def must_bring_outputs(self, pod_record: PodRecord) -> bool:
+    def must_send_outputs(self, pod_record: PodRecord) -> bool:
         """Tell whether the job archive must include outputs, because the pod cannot see what earlier pods wrote.
 
         Those are this job's pods, or those of the job that --from names.

@@ -71,13 +71,13 @@ def needs_storage(job: Job, settings: Settings, root: str) -> bool:
     return any(path.startswith(f"{root}/") for path in job.inputs) or bool(settings.prepare and not job.inputs)
 
 
-def check_prepared_lasts(job: Job, settings: Settings, lasting: Sequence[str]) -> None:
-    """Refuse a --prepare none of whose --data paths is under one of the persistent folders in `lasting`."""
-    is_kept = any(Mount("", top).holds(path) for top in lasting for path in job.inputs)
+def check_prepared_persists(job: Job, settings: Settings, persistent: Sequence[str]) -> None:
+    """Refuse a --prepare none of whose --data paths is under one of the persistent folders in `persistent`."""
+    is_kept = any(Mount("", top).holds(path) for top in persistent for path in job.inputs)
     if settings.prepare and job.inputs and not is_kept:
         raise GpuhopError(
             f"what --prepare puts in {job.inputs[0]} would go with its pod. Give --data a relative path, "
-            f"or one under {' or '.join(lasting)}"
+            f"or one under {' or '.join(persistent)}"
         )
 
 

@@ -59,7 +59,7 @@ class MirrorStore(JobStore):
             return super().is_private()
         for pod in (pod for pod in self._mirror.pod_records() if pod.state == "running" and pod.is_durable):
             with contextlib.suppress(GpuhopError):  # Then nothing can be read from it either.
-                self._backend.connections.to_pod(pod).note_access(self._mirror)
+                self._backend.connections.to_pod(pod).record_if_shared(self._mirror)
         return not self._mirror.was_shared() and super().is_private()
 
     def has_unfetched_outputs(self) -> bool:

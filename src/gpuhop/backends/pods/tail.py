@@ -20,7 +20,7 @@ class Tail:
         self._stop = stop
         self._chunks: deque[bytes] = deque()
         self._partial = b""
-        self._heard_at = time.monotonic()
+        self._received_at = time.monotonic()
         self._thread = threading.Thread(target=self._read, args=[chunks], daemon=True)
         self._thread.start()
         # Exit handlers run last to first, so this precedes that of an SDK, which fails on a read that still waits.
@@ -32,14 +32,14 @@ class Tail:
         self._stop()
 
     @property
-    def is_spent(self) -> bool:
+    def is_exhausted(self) -> bool:
         """Tell whether the stream has ended and all its data has been taken."""
         return not self._thread.is_alive() and not self._chunks
 
     @property
-    def quiet_for(self) -> float:
+    def idle_seconds(self) -> float:
         """This is the number of seconds since data last arrived, or 0 while some is unread."""
-        return 0.0 if self._chunks else time.monotonic() - self._heard_at
+        return 0.0 if self._chunks else time.monotonic() - self._received_at
 
     def lines(self) -> list[bytes]:
         """Return the whole lines that have arrived since the last call."""
@@ -53,7 +53,7 @@ class Tail:
                 while len(self._chunks) >= _MOST_CHUNKS_HELD:
                     time.sleep(0.02)
                 self._chunks.append(chunk)
-                self._heard_at = time.monotonic()
+                self._received_at = time.monotonic()
 
 
 def apply(mirror: Mirror, pod_record: PodRecord, pod: str, lines: list[bytes], fill_gap: Callable[[], bool]) -> None:

@@ -7,7 +7,7 @@ from ...remote.system.errors import GpuhopError
 from .request import Mount
 
 
-def check_lasts(target: str, path: str, mounts: Sequence[Mount], is_written: bool) -> None:
+def check_is_persistent(target: str, path: str, mounts: Sequence[Mount], is_written: bool) -> None:
     """Refuse a path that is on no mount, and so would be lost with the storage pod, or a write to a read-only one."""
     holders = [mount for mount in mounts if path.startswith("/") and mount.holds(os.path.normpath(path))]
     if not holders:

@@ -53,15 +53,15 @@ class RunaiBackend(Backend):
             raise GpuhopError(f"`{key}` is for a runai target that has no `root`, and so goes through kubectl")
         if not re.fullmatch(r"[\w@%+./-]+", record.folder):
             raise GpuhopError(f"runai cannot pass on the path {record.folder}. Choose a `root` with a plain name")
-        request_as = settings._replace(node_pool=settings.node_pool or self._config.get("node_pools", []))
+        with_pools = settings._replace(node_pool=settings.node_pool or self._config.get("node_pools", []))
         image, mounts = request.image(settings, self._config), self._mounts(settings.mounts)
         commands = {}
         for shard in submission.shards or range(job.shards):
             name = paths.unique_name(job.id, submission.number, shard)
             script = ["sh", f"{record.folder}/{paths.pod_spec(submission.number, shard)}.sh"]
             as_user = self._config.get("run_as_user", True)
-            commands[shard] = self._cli.submit_arguments(name, image, request_as, mounts, as_user, script)
-        scripts = [(shard, shlex.join(["runai", *words])) for shard, words in commands.items()]
+            commands[shard] = self._cli.submit_arguments(name, image, with_pools, mounts, as_user, script)
+        scripts = [(shard, shlex.join(["runai", *arguments])) for shard, arguments in commands.items()]
         advice = sharing_advice(settings.per_gpu or 1, settings.mps)
         description = request.describe(settings, len(commands), "Run:ai workload")
         return Plan(submission._replace(settings=settings), description, advice, scripts, image, placement=commands)
@@ -141,7 +141,7 @@ class RunaiBackend(Backend):
         self._schedule.reset_on_change(job.state for job in jobs)
         unsettled = [shard.state.name for job in jobs for shard in job.shards if states.is_unsettled(shard)]
         if unsettled and (not is_polling or self._schedule.is_due or not self._workloads.keys() >= set(unsettled)):
-            self._ask(unsettled)
+            self._query_workloads(unsettled)
             # Run:ai first: once it says that a workload has ended, the folder is final.
             jobs = self.transport.call(runai.states, folders)
         return jobs
@@ -176,7 +176,7 @@ class RunaiBackend(Backend):
             ending = workload or Workload("deleted")
             self.transport.call(runai.save_ending, shard.folder, shard.submission, shard.shard, ending)
 
-    def _ask(self, names: list[str]) -> None:
+    def _query_workloads(self, names: list[str]) -> None:
         """Ask Run:ai about these workloads, and store its answer or its error."""
         self._schedule.record_query()
         try:

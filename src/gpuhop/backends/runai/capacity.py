@@ -21,24 +21,24 @@ class _Workload(NamedTuple):
 
 
 def cluster_capacity(runai: cli.Runai, config: Mapping[str, Any]) -> Capacity:
-    is_first = runai.generation == 1
+    is_v1 = runai.generation == 1
     notes = ["waiting jobs and holders are those of the projects that you may see"]
     try:
-        said = runai.run(["list", "nodes"] if is_first else ["node", "list", "--json"])
-        nodes = first_nodes(said) if is_first else second_nodes(said)
+        output = runai.run(["list", "nodes"] if is_v1 else ["node", "list", "--json"])
+        nodes = first_nodes(output) if is_v1 else second_nodes(output)
     except Failed as error:
         if not _DENIED.search(str(error)):
             raise
         nodes = None
         notes.append(f"you may not list nodes. {error}")
-    listing = ["list", "jobs"] if is_first else ["workload", "list", "--json"]
+    listing = ["list", "jobs"] if is_v1 else ["workload", "list", "--json"]
     try:
-        said = runai.run([*listing, "-A"])
+        output = runai.run([*listing, "-A"])
     except Failed:
-        said = runai.run([*listing, *(["-p", config["project"]] if "project" in config else [])])
+        output = runai.run([*listing, *(["-p", config["project"]] if "project" in config else [])])
         notes[0] = "waiting jobs and holders are those of your project"
-    workloads = _first_workloads(said) if is_first else _second_workloads(said)
-    is_cut_short = not is_first and cli._json(said).get("nextToken")
+    workloads = _v1_workloads(output) if is_v1 else _v2_workloads(output)
+    is_cut_short = not is_v1 and cli._json(output).get("nextToken")
     working = [each for each in workloads if not each.is_waiting and each.holder.gpus != 0]
     placed = [node._replace(holders=[w.holder for w in working if w.node == node.name]) for node in nodes or []]
     found = capacity.of_nodes(placed, None if is_cut_short else sum(each.is_waiting for each in workloads), notes)
@@ -49,16 +49,16 @@ def cluster_capacity(runai: cli.Runai, config: Mapping[str, Any]) -> Capacity:
     )
 
 
-def first_nodes(said: str) -> list[Node]:
+def first_nodes(output: str) -> list[Node]:
     """Parse the first generation's table of nodes.
 
     Its groups of columns, such as GPU, are named in a line above the titles and separated by bars.
     """
-    lines = said.splitlines()
+    lines = output.splitlines()
     top = next((n for n, line in enumerate(lines) if line.startswith("NAME ")), 0)
     groups = [name.strip() for name in lines[top - 1].split("│")] if top else []
-    if not top and "No available node" not in said:
-        raise Failed(f"runai's list of nodes cannot be read: {said[:300]}")
+    if not top and "No available node" not in output:
+        raise Failed(f"runai's list of nodes cannot be read: {output[:300]}")
     if "GPU" not in groups:
         return [Node(line.split()[0], line.split()[1].lower(), capacity.UNKNOWN) for line in _body(lines, top)]
     at, nodes = groups.index("GPU"), []
@@ -71,12 +71,12 @@ def first_nodes(said: str) -> list[Node]:
     return nodes
 
 
-def second_nodes(said: str) -> list[Node]:
+def second_nodes(output: str) -> list[Node]:
     """Parse the second generation's JSON list of nodes.
 
     A user's setting switches the rows to another shape, with only the chosen columns.
     """
-    listed, nodes = cli._json(said), []
+    listed, nodes = cli._json(output), []
     if listed.get("nextToken"):
         raise Failed("runai listed only some of the nodes")
     for row in listed.get("nodes") or []:
@@ -94,12 +94,12 @@ def _node(name: str, state: str | None, gpus: Gpus) -> Node:
     return Node(name, state, [gpus if state == "ready" else gpus._replace(free=None if state == "unknown" else 0)])
 
 
-def _first_workloads(said: str) -> list[_Workload]:
+def _v1_workloads(output: str) -> list[_Workload]:
     """Parse the first generation's table of jobs, and return those that ask for GPUs."""
-    lines, found = said.splitlines(), []
+    lines, found = output.splitlines(), []
     top = next((n for n, line in enumerate(lines) if line.startswith("NAME ")), None)
     if top is None:
-        raise Failed(f"runai's list of jobs cannot be read: {said[:300]}")
+        raise Failed(f"runai's list of jobs cannot be read: {output[:300]}")
     columns = [(match[0], match.start()) for match in re.finditer(r"\S+( \S+)*", lines[top])]
     for line in lines[top + 1 :]:
         row = {title: line[start:].split("  ")[0] for title, start in columns}
@@ -111,10 +111,10 @@ def _first_workloads(said: str) -> list[_Workload]:
     return found
 
 
-def _second_workloads(said: str) -> list[_Workload]:
+def _v2_workloads(output: str) -> list[_Workload]:
     """Parse the second generation's JSON list, and return the workloads that wait, run or hold GPUs."""
     found = []
-    for row in cli._json(said).get("workloads") or []:
+    for row in cli._json(output).get("workloads") or []:
         phase = str(row.get("phase") or row.get("status")).lower()
         gpus = row["allocatedResources"].get("gpu", 0) if row.get("allocatedResources") else None
         if phase in ("pending", "running") or gpus:

@@ -16,7 +16,7 @@ from ...transport import Transport
 from ..pods.request import Mount
 
 _SECONDS_TO_END = 20
-_KIND, _WORKSPACE = ("training", "standard"), ("workspace",)
+_TRAINING, _WORKSPACE = ("training", "standard"), ("workspace",)
 
 
 class Runai:
@@ -31,14 +31,14 @@ class Runai:
     @functools.cached_property
     def generation(self) -> int:
         """This is 1 or 2. Both generations call themselves 2.x, so it is inferred from the shape of their output."""
-        said = self._transport.call(runai.run, ["version"]).output
-        if "runai-cli/" in said:
+        output = self._transport.call(runai.run, ["version"]).output
+        if "runai-cli/" in output:
             return 2
-        return 1 if "BuildDate" in said or "--gpu-devices-request" not in self._help else 2
+        return 1 if "BuildDate" in output or "--gpu-devices-request" not in self._help else 2
 
     @functools.cached_property
     def _help(self) -> str:
-        return self._transport.call(runai.run, [*_KIND, "submit", "--help"]).output
+        return self._transport.call(runai.run, [*_TRAINING, "submit", "--help"]).output
 
     def run(self, arguments: Sequence[str]) -> str:
         """Run `runai`, and return what it printed. Raise `Failed` if it fails."""
@@ -48,11 +48,11 @@ class Runai:
         self, name: str, image: str, settings: Settings, mounts: list[Mount], as_user: bool, command: list[str]
     ) -> list[str]:
         """Return the arguments of `runai` that submit a workload, and remember the workload's kind."""
-        flags = self._first_flags(settings, mounts) if self.generation == 1 else self._second_flags(settings, mounts)
+        flags = self._v1_flags(settings, mounts) if self.generation == 1 else self._v2_flags(settings, mounts)
         retries = str(settings.max_requeues * settings.requeue)
         flags += ["--large-shm", "--backoff-limit", retries, *["--run-as-user"] * as_user]
         flags += ["--interactive"] * (settings.is_shell and self.generation == 1)
-        self._kinds[name] = _WORKSPACE if settings.is_shell else _KIND
+        self._kinds[name] = _WORKSPACE if settings.is_shell else _TRAINING
         return [*self._verb(name, "submit"), name, *self._project, "-i", image, *flags, "--command", "--", *command]
 
     def describe_arguments(self, name: str) -> list[str]:
@@ -66,20 +66,20 @@ class Runai:
             return {row[0]: row[1].lower() for row in rows if len(row) > 1 and row[0].startswith("gpuhop-")}
         listed = _json(self.run(["workload", "list", "--json", *self._project])).get("workloads") or []
         ours = [row for row in listed if row.get("name", "").startswith("gpuhop-")]
-        self._kinds.update({row["name"]: _WORKSPACE if row.get("type") == "Workspace" else _KIND for row in ours})
+        self._kinds.update({row["name"]: _WORKSPACE if row.get("type") == "Workspace" else _TRAINING for row in ours})
         return {row["name"]: str(row.get("phase") or row.get("status")).lower() for row in ours}
 
     def describe(self, name: str) -> Json | None:
         """Return a workload's description, or None if there is no such workload."""
         try:
-            return _json(self._ask_about(name, ["describe", "job"], "-o", "json"))
+            return _json(self._run_on_workload(name, ["describe", "job"], "-o", "json"))
         except NoSuchWorkload:
             return None
 
     def log_tail(self, name: str) -> str:
         """Return the last line of a workload's log, or "" if it cannot be read."""
         try:
-            return "".join(self._ask_about(name, ["logs"], "--tail", "5").splitlines()[-1:])
+            return "".join(self._run_on_workload(name, ["logs"], "--tail", "5").splitlines()[-1:])
         except LoggedOut:
             raise
         except Failed:
@@ -87,14 +87,14 @@ class Runai:
 
     def delete(self, name: str) -> None:
         with contextlib.suppress(NoSuchWorkload):
-            self._ask_about(name, ["delete", "job"])
+            self._run_on_workload(name, ["delete", "job"])
 
     def forwarder(self, name: str) -> list[str]:
         """Return the command line that forwards a port to a workload. The caller appends LOCAL:REMOTE."""
         self.describe(name)  # This finds out the workload's kind, which `_verb` needs.
         return ["runai", *self._verb(name, "port-forward"), name, *self._project, "--port"]
 
-    def _ask_about(self, name: str, verb: list[str], *flags: str) -> str:
+    def _run_on_workload(self, name: str, verb: list[str], *flags: str) -> str:
         """Run a command on one workload, and return its output.
 
         The second generation has a separate command for each kind of workload. If the kind is unknown, this tries a
@@ -105,15 +105,15 @@ class Runai:
         except NoSuchWorkload:
             if self.generation == 1 or name in self._kinds:
                 raise
-        said = self.run([*_WORKSPACE, verb[0], name, *self._project, *flags])
+        output = self.run([*_WORKSPACE, verb[0], name, *self._project, *flags])
         self._kinds[name] = _WORKSPACE
-        return said
+        return output
 
     def _verb(self, name: str, verb: str, *noun: str) -> list[str]:
         """Return the subcommand for an action on a workload, as this generation spells it."""
-        return [verb, *noun] if self.generation == 1 else [*self._kinds.get(name, _KIND), verb]
+        return [verb, *noun] if self.generation == 1 else [*self._kinds.get(name, _TRAINING), verb]
 
-    def _first_flags(self, settings: Settings, mounts: list[Mount]) -> list[str]:
+    def _v1_flags(self, settings: Settings, mounts: list[Mount]) -> list[str]:
         """Return the first generation's flags for resources and mounts."""
         flags = ["-g", f"{settings.gpu_fraction or settings.gpus:g}"] if settings.gpus else []
         flags += ["--cpu", str(settings.cpus)] if settings.cpus else []
@@ -128,7 +128,7 @@ class Runai:
                 flags += ["--pvc", f"{source}:{path}" + ":ro" * is_read_only]
         return flags
 
-    def _second_flags(self, settings: Settings, mounts: list[Mount]) -> list[str]:
+    def _v2_flags(self, settings: Settings, mounts: list[Mount]) -> list[str]:
         """Return the second generation's flags for resources and mounts."""
         grace = f"{math.ceil(settings.grace) + _SECONDS_TO_END}s"
         flags = ["--termination-grace-period", grace] if "--termination-grace-period" in self._help else []
@@ -141,7 +141,7 @@ class Runai:
         flags += ["--cpu-core-request", str(settings.cpus)] if settings.cpus else []
         for flag in ("--cpu-memory-request", "--cpu-memory-limit") if settings.mem else ():
             flags += [flag, _megabytes(settings.mem or 0)]
-        flags += [word for pool in settings.node_pool for word in ("--node-pools", pool)]
+        flags += [argument for pool in settings.node_pool for argument in ("--node-pools", pool)]
         for source, path, is_read_only in mounts:
             if source.startswith("/"):
                 flags += ["--host-path", f"path={source},mount={path}" + ",readwrite" * (not is_read_only)]
@@ -154,20 +154,20 @@ class Runai:
 
 def explain(description: Json) -> str:
     """Return why a workload waits or has failed, as far as its description says."""
-    said = [description.get("general", {}).get("phaseMessage")]
-    said += [event.get("message") for event in (description.get("events") or [])[-1:] if isinstance(event, dict)]
-    said += [each.get("status") for each in (description.get("instances") or [])[-1:]]
-    return "; ".join(dict.fromkeys(filter(None, said)))
+    messages = [description.get("general", {}).get("phaseMessage")]
+    messages += [event.get("message") for event in (description.get("events") or [])[-1:] if isinstance(event, dict)]
+    messages += [each.get("status") for each in (description.get("instances") or [])[-1:]]
+    return "; ".join(dict.fromkeys(filter(None, messages)))
 
 
 def _megabytes(size: int) -> str:
     return f"{math.ceil(size / 10**6)}M"
 
 
-def _json(said: str) -> Json:
+def _json(output: str) -> Json:
     """Parse the JSON object in runai's output. Upgrade notices may come before it and after it."""
     try:
-        found: Json = json.JSONDecoder().raw_decode(said, said.index("{"))[0]
+        found: Json = json.JSONDecoder().raw_decode(output, output.index("{"))[0]
     except ValueError:
-        raise Failed(f"runai's answer is not JSON: {said[:300]}") from None
+        raise Failed(f"runai's answer is not JSON: {output[:300]}") from None
     return found

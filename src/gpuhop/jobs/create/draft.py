@@ -23,7 +23,7 @@ from . import commit, preflight, sources, workspace
 from .parent import Inheritance, Parent
 
 _TASKS_TO_INSPECT = 20
-_HOLD = ["sleep", str(2**31 - 1)]
+_SLEEP_FOREVER = ["sleep", str(2**31 - 1)]
 
 
 class Draft(NamedTuple):
@@ -58,7 +58,7 @@ def create_draft(
     find_commit = commit.ask(os.getcwd())
     target, options, parent = _resolve(kind, named_job, flags, warn)
     if is_shell := kind == "shell":
-        kind, options = "run", {"name": "shell", **options, "command": _HOLD}
+        kind, options = "run", {"name": "shell", **options, "command": _SLEEP_FOREVER}
         if options.get("nodes", 1) > 1 and backends.connect(target).kind.runs_pods:
             raise GpuhopError(f"on {target.name} a shell has one pod. Leave out --nodes")
     check_capabilities(options, backends.connect(target).kind.capabilities, target.name)
@@ -82,14 +82,14 @@ def create_draft(
     )
     backend.transport.warm_up()
     commands = [] if make else [task.argv for task in sources.first_tasks(source, _TASKS_TO_INSPECT)]
-    words, scripts = [word for argv in commands for word in argv], entry_points.of_job(commands)
+    arguments, scripts = [argument for argv in commands for argument in argv], entry_points.of_job(commands)
     settings = settings._replace(entries=scripts, checks_data=is_probe)
-    sources.point_out_gpu_choice(words, settings.setup, warn)
-    if settings.smoke and (advice := stages.hard_coded_processes(words)):
+    sources.warn_of_gpu_choice(arguments, settings.setup, warn)
+    if settings.smoke and (advice := stages.hard_coded_processes(arguments)):
         warn(advice)
-    words += [*settings.setup, settings.prepare or ""]
-    place = workspace.choose(backend, options, words, warn)
-    trial_place = workspace.for_smoke(backend, options, place, words, warn) if settings.smoke else place
+    arguments += [*settings.setup, settings.prepare or ""]
+    place = workspace.choose(backend, options, arguments, warn)
+    smoke_place = workspace.for_smoke(backend, options, place, arguments, warn) if settings.smoke else place
     inheritance = Inheritance([], None)
     if parent and kind == "sweep":
         inheritance = parent.inheritance(source, options, warn)
@@ -127,9 +127,9 @@ def create_draft(
     )
     planned = plan_stages(record, job, Submission(1, settings), None, warn)
     if settings.smoke:
-        trial = planned[-2].job._replace(workdir=trial_place.workdir, snapshot=trial_place.snapshot is not None)
-        planned[-2] = planned[-2]._replace(job=trial)
-    return Draft(JobHandle(record), job, source, place, trial_place, planned, options, parent)
+        smoke_job = planned[-2].job._replace(workdir=smoke_place.workdir, snapshot=smoke_place.snapshot is not None)
+        planned[-2] = planned[-2]._replace(job=smoke_job)
+    return Draft(JobHandle(record), job, source, place, smoke_place, planned, options, parent)
 
 
 def _stages(
@@ -183,18 +183,18 @@ def _resolve(kind: str, named_job: str | None, flags: Options, warn: Warn) -> tu
 
 def _with_tacc_variables(options: Options, base: Settings) -> tuple[Options, Settings]:
     """Fill in options that were left out from the environment variables of TACC's launcher."""
-    stand_ins = {}
+    defaults = {}
     workdir = os.environ.get("LAUNCHER_WORKDIR")
     if workdir:
-        stand_ins["workdir"] = workdir
+        defaults["workdir"] = workdir
     job_file = os.environ.get("LAUNCHER_JOB_FILE")
     if job_file and not options.keys() & sources.OPTIONS:
         in_workdir = os.path.join(workdir or "", job_file)
-        stand_ins["file"] = in_workdir if os.path.exists(in_workdir) and not os.path.exists(job_file) else job_file
+        defaults["file"] = in_workdir if os.path.exists(in_workdir) and not os.path.exists(job_file) else job_file
     # Inside one of our own tasks, LAUNCHER_PPN describes the enclosing sweep.
     if os.environ.get("LAUNCHER_PPN") and "GPUHOP_TASK" not in os.environ:
         try:
             base = base._replace(tasks_per_node=parsers.positive(os.environ["LAUNCHER_PPN"]))
         except ValueError as error:
             raise GpuhopError(f"LAUNCHER_PPN: {error}") from None
-    return {**stand_ins, **options}, base
+    return {**defaults, **options}, base

@@ -89,7 +89,7 @@ class Parent:
         }
         if not pairs:
             warn(f"--unfinished: no task has the parameters or the line of one of job {self.id}, so all of them run")
-        for change in (change for change, is_so in changes.items() if is_so and done):
+        for change in (change for change, has_changed in changes.items() if has_changed and done):
             warn(
                 f"{change} of job {self.id}. What succeeded there is carried over: "
                 f"{formatting.count(len(done), 'task')}. To run them all, leave out --unfinished"

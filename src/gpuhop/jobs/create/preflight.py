@@ -59,22 +59,22 @@ def of_target(backend: Backend, job: Job, will_prepare: bool) -> list[Finding]:
 
 def enforce(found: Iterable[Finding], settings: Settings, warn: Callable[[str], None], is_dry: bool = False) -> None:
     """Show the warnings, and raise if there are errors that --allow does not name. A dry run only shows them."""
-    standing = [each for each in found if each.code not in settings.allow]
-    for line in _some([each for each in standing if each.severity == WARNING]):
+    not_allowed = [each for each in found if each.code not in settings.allow]
+    for line in _describe_first([each for each in not_allowed if each.severity == WARNING]):
         warn(line)
     if is_dry:
-        for line in _some(findings.errors(standing)):
+        for line in _describe_first(findings.errors(not_allowed)):
             warn(f"this would stop the job: {line}")
-    elif stoppers := findings.errors(standing):
-        allow = " ".join(f"--allow {code}" for code in dict.fromkeys(each.code for each in stoppers))
+    elif errors := findings.errors(not_allowed):
+        allow = " ".join(f"--allow {code}" for code in dict.fromkeys(each.code for each in errors))
         lines = [
-            f"the checks found {formatting.count(len(stoppers), 'error')}, so nothing was started:",
-            *_some(stoppers),
+            f"the checks found {formatting.count(len(errors), 'error')}, so nothing was started:",
+            *_describe_first(errors),
         ]
         raise GpuhopError("\n  ".join(lines) + f"\nTo go ahead anyway, add {allow}")
 
 
-def _some(found: list[Finding]) -> list[str]:
+def _describe_first(found: list[Finding]) -> list[str]:
     """Describe the first few findings, and say how many more there are."""
     more = [f"and {len(found) - _MOST_SHOWN:,} more, which `gpuhop check` lists"] * (len(found) > _MOST_SHOWN)
     return [each.describe() for each in found[:_MOST_SHOWN]] + more

@@ -14,13 +14,20 @@ from ..submit import Confirm, submit
 from .draft import create_draft
 
 # These override what the config sets for real jobs.
-_PLAIN = {"command": ["true"], "name": "probe", "gpus": GpuRequest(None, 0), "keep": [], "data": [], "no-check": False}
+_PROBE_OPTIONS = {
+    "command": ["true"],
+    "name": "probe",
+    "gpus": GpuRequest(None, 0),
+    "keep": [],
+    "data": [],
+    "no-check": False,
+}
 
 
 @contextlib.contextmanager
 def run(target: Target, flags: dict[str, Any], yes: bool, confirm: Confirm) -> Iterator[tuple[JobHandle, Status]]:
     """Run a probe job on the target, yield its handle and its last status, and then delete it."""
-    flags = {**_PLAIN, "prepare": None, "smoke": None, "nodes": 1, "requeue": False, "on": target.name, **flags}
+    flags = {**_PROBE_OPTIONS, "prepare": None, "smoke": None, "nodes": 1, "requeue": False, "on": target.name, **flags}
     if all(path.startswith("/") for path in flags["data"]):  # No snapshot is needed.
         flags.update({"in-place": True, "workdir": "/"})
     draft = create_draft("run", None, {**flags, "yes": True} if yes else flags, lambda warning: None, is_probe=True)

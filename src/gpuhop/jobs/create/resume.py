@@ -22,8 +22,8 @@ def plan_resume(
     record = handle.record
     for task in only:
         handle.check_task(task)
-    if misfits := [name for name in flags if record.kind not in OPTIONS[name].commands]:
-        raise GpuhopError(f"--{misfits[0]} is not an option of `{record.kind}`, which started job {record.id}")
+    if wrong_options := [name for name in flags if record.kind not in OPTIONS[name].commands]:
+        raise GpuhopError(f"--{wrong_options[0]} is not an option of `{record.kind}`, which started job {record.id}")
     check_capabilities(flags, handle.backend.kind.capabilities, record.target.name)
     status = handle.status()
     if status.needs_submit and not flags.keys() - _NOT_SETTINGS and not only:

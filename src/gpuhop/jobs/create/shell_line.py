@@ -32,7 +32,7 @@ def without_final_ampersand(line: str) -> str:
     return f"{line[: tokens[-2].end]} {line[tokens[-1].end :].lstrip()}".rstrip()
 
 
-def seen_through_tee(line: str) -> str:
+def with_exit_code_through_tee(line: str) -> str:
     """Return a line that does the same, and exits with the code of what a final `| tee` reads from.
 
     That is the one command before `tee`, as without that ending, and not the whole pipeline, as under `pipefail`.
@@ -43,7 +43,7 @@ def seen_through_tee(line: str) -> str:
     commands = _last_pipeline(tokens)
     if len(commands) == 1 and commands[0][0].text + commands[0][-1].text in ("()", "{}"):
         start, end = commands[0][0].end, commands[0][-1].start
-        inside = seen_through_tee(line[start:end])
+        inside = with_exit_code_through_tee(line[start:end])
         return (
             line if inside == line[start:end] else f"{line[:start]} {inside.rstrip().removesuffix(';')}; {line[end:]}"
         )

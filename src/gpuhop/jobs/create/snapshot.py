@@ -75,17 +75,17 @@ def take(root: str, links: dict[str, str], limit: int) -> Snapshot:
     return Snapshot(root, {"files": entries, "links": found_links, "folders": [], "root": root}, found)
 
 
-def left_out(snapshot: Snapshot, workdir: str, words: Sequence[str]) -> list[str]:
+def left_out(snapshot: Snapshot, workdir: str, arguments: Sequence[str]) -> list[str]:
     """Return the paths that the commands name which are in the project, but not in the snapshot."""
     present = [*snapshot.manifest["files"], *snapshot.manifest["links"]]
     links = tuple(f"{link}/" for link in snapshot.manifest["links"])
     missing = []
-    for word in dict.fromkeys(re.split(r"[\s=,;'\"<>|&()]+", " ".join(words))):
-        path = os.path.normpath(os.path.join(workdir, word))
+    for argument in dict.fromkeys(re.split(r"[\s=,;'\"<>|&()]+", " ".join(arguments))):
+        path = os.path.normpath(os.path.join(workdir, argument))
         if path.startswith(("/", "..")) or path in (".", workdir) or not os.path.exists(f"{snapshot.root}/{path}"):
             continue
         if not f"{path}/".startswith(links) and not any(f"{each}/".startswith(f"{path}/") for each in present):
-            missing.append(word)
+            missing.append(argument)
     return missing
 
 

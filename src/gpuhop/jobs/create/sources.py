@@ -62,10 +62,10 @@ def first_tasks(source: Source, most: int) -> list[Task]:
     return [tasks[number] for number in range(min(most, source.total))]
 
 
-def point_out_gpu_choice(words: list[str], setup: Sequence[str], warn: Callable[[str], None]) -> None:
+def warn_of_gpu_choice(arguments: list[str], setup: Sequence[str], warn: Callable[[str], None]) -> None:
     """Warn if a command or --setup sets CUDA_VISIBLE_DEVICES."""
     choice = re.compile(r"(?<![\w$])CUDA_VISIBLE_DEVICES=(?![\"']?\$\{?CUDA_VISIBLE)")
-    if any(map(choice.search, words)):
+    if any(map(choice.search, arguments)):
         warn("a command sets CUDA_VISIBLE_DEVICES itself, so it will not run on the GPU that it is given. Remove that")
     if any(map(choice.search, setup)):
         warn("--setup sets CUDA_VISIBLE_DEVICES, but each task gets its own. To choose GPUs, export it before gpuhop")
@@ -94,7 +94,7 @@ def _from_command(argv: list[str], axes: list[grid.Axis], path: str | None, warn
     for oddity in grid.oddities(argv, axes, [*columns, *(axis.name for axis in axes)]) if axes or columns else []:
         warn(oddity)
     tasks = {"argv": argv, "columns": list(columns), "axes": [axis._asdict() for axis in axes]}
-    script = next((word for word in argv if not _LAUNCHERS.fullmatch(os.path.basename(word))), argv[0])
+    script = next((argument for argument in argv if not _LAUNCHERS.fullmatch(os.path.basename(argument))), argv[0])
     return Source(tasks, total, rows, _stem(script if re.fullmatch(r"[\w./+-]+", script) else argv[0]))
 
 

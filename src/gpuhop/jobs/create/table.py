@@ -46,7 +46,7 @@ def convert(path: str, argv: Sequence[str], rows: IO[bytes], warn: Callable[[str
     longest = dict.fromkeys(used.values(), "")
     # Before the named columns, pandas writes its index.
     may_hold_values = {*range(named[0]), *named}
-    twins, odd_rows = _Twins(header, list(used), where), OddRows(header)
+    duplicates, odd_rows = _DuplicateRows(header, list(used), where), OddRows(header)
     total = 0
     has_warned = False
     for number, cells in records:
@@ -60,7 +60,7 @@ def convert(path: str, argv: Sequence[str], rows: IO[bytes], warn: Callable[[str
                 f"{delimiter!r}"
             )
         if len(used) < len(may_hold_values):
-            twins.check(number, cells)
+            duplicates.check(number, cells)
         odd_rows.add(number, cells)
         values = [cells[position] for position in used]
         for name, value in zip(longest, values, strict=True):
@@ -98,7 +98,7 @@ def _used_columns(header: list[str], argv: Sequence[str], where: str, warn: Call
     return used
 
 
-class _Twins:
+class _DuplicateRows:
     """This check refuses two rows that differ only in columns that the command does not use."""
 
     def __init__(self, header: list[str], used: list[int], where: str) -> None:

@@ -60,7 +60,7 @@ def convert(path: str, file_format: str, spool: IO[bytes], rows: IO[bytes], warn
 def keeping_exit_code(row: Json) -> Json:
     """Return the row in a form in which its program's failure cannot pass for a success."""
     line = shell_line.without_final_ampersand(row["line"])
-    script = shell_line.seen_through_tee(line)
+    script = shell_line.with_exit_code_through_tee(line)
     return {**row, "line": line} if script == line else {**row, "line": line, "script": script}
 
 

@@ -23,10 +23,10 @@ class Workspace(NamedTuple):
     inputs: list[str]
 
 
-def choose(backend: Backend, options: Options, words: Sequence[str], warn: Callable[[str], None]) -> Workspace:
+def choose(backend: Backend, options: Options, arguments: Sequence[str], warn: Callable[[str], None]) -> Workspace:
     """Return the job's workspace: the live folder, or a snapshot of the project.
 
-    `words` are those of the first commands, which are searched for files that the snapshot leaves out.
+    `arguments` are those of the first commands, which are searched for files that the snapshot leaves out.
     """
     target, must_exist = backend.target, "prepare" not in options
     wants_copy = options.get("snapshot") or options.get("task-dirs")
@@ -48,25 +48,28 @@ def choose(backend: Backend, options: Options, words: Sequence[str], warn: Calla
     inside = os.path.relpath(here, root)
     links, inputs = _link_data(backend, root, inside, data, must_exist)
     taken = snapshot.take(root, links, target.settings.get("max_snapshot", snapshot.DEFAULT_LIMIT))
-    for path in snapshot.left_out(taken, inside, words):
+    for path in snapshot.left_out(taken, inside, arguments):
         warn(f"the command names {path}, which is left out of the snapshot. If it is an input, add --data {path}")
-    leaving = [path for path, to in taken.manifest["links"].items() if to.startswith("/") and path not in links]
-    if leaving and not is_here(backend):
-        warn(f"{leaving[0]} links out of the project, so it may lead nowhere on {target.name}. Name inputs with --data")
+    outside_links = [path for path, to in taken.manifest["links"].items() if to.startswith("/") and path not in links]
+    if outside_links and not is_here(backend):
+        warn(
+            f"{outside_links[0]} links out of the project, so it may lead nowhere on {target.name}. "
+            "Name inputs with --data"
+        )
     if is_elsewhere:
         return Workspace(_live(backend, typed, [], "image" in options, must_exist).workdir, taken, inputs)
     return Workspace(inside, taken, inputs)
 
 
 def for_smoke(
-    backend: Backend, options: Options, own: Workspace, words: Sequence[str], warn: Callable[[str], None]
+    backend: Backend, options: Options, own: Workspace, arguments: Sequence[str], warn: Callable[[str], None]
 ) -> Workspace:
     """Return the workspace of the smoke stage.
 
     It is a snapshot even if the job uses the live folder, so that the job does not load the smoke stage's checkpoint.
     """
     if not own.snapshot and not options.get("in-place"):
-        return choose(backend, {**options, "snapshot": True}, words, warn)
+        return choose(backend, {**options, "snapshot": True}, arguments, warn)
     if os.path.isabs(own.workdir):
         warn(f"the smoke stage runs in {own.workdir} too, so what it writes there is not kept apart")
     return own
@@ -88,7 +91,7 @@ def in_data_folder(backend: Backend, typed: str) -> str:
         raise GpuhopError(f"{typed} is not within the project. Give its absolute path on {backend.target.name}")
     if relative != ".":
         return data_paths(backend, [typed])[0]
-    return root if backend.kind.is_local else _lasting(backend, root)
+    return root if backend.kind.is_local else _data_folder(backend, root)
 
 
 def is_here(backend: Backend) -> bool:
@@ -126,16 +129,16 @@ def _link_data(
             raise GpuhopError(f"--data {typed} is not within the project. Give its absolute path on {target.name}")
         else:
             is_local = backend.kind.is_local or (is_here(backend) and os.path.exists(f"{root}/{relative}"))
-            ((path, exists),) = backend.locate([relative], root if is_local else _lasting(backend, root))
+            ((path, exists),) = backend.locate([relative], root if is_local else _data_folder(backend, root))
         if must_exist and not exists:
-            raise GpuhopError(f"--data: {path} does not exist on {target.name}.{_how_to_fill(target, typed, path)}")
+            raise GpuhopError(f"--data: {path} does not exist on {target.name}.{_copy_advice(target, typed, path)}")
         if relative:
             links[relative] = path
         inputs.append(path)
     return links, inputs
 
 
-def _lasting(backend: Backend, root: str) -> str:
+def _data_folder(backend: Backend, root: str) -> str:
     """Return the project's data folder on the target. The hash tells apart projects of one name."""
     import hashlib
 
@@ -143,7 +146,7 @@ def _lasting(backend: Backend, root: str) -> str:
     return f"{backend.storage_root()}/data/{name}-{hashlib.sha256(os.fsencode(root)).hexdigest()[:8]}"
 
 
-def _how_to_fill(target: Target, typed: str, path: str) -> str:
+def _copy_advice(target: Target, typed: str, path: str) -> str:
     """Return advice on copying a missing input to the target, or "" if it is not on this machine either."""
     import shlex
 

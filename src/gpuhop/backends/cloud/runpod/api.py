@@ -47,7 +47,7 @@ class Api:
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.url: str = config.get("api_url", _DEFAULT_URL).rstrip("/").removesuffix("/v2")
         self.timeout: float = config.get("api_timeout", 30.0)
-        self.is_brief = False  # Set for incidental queries, which must not hold up the user's command.
+        self.has_short_timeouts = False  # Set for incidental queries, which must not hold up the user's command.
         self.skew = 0.0  # How far RunPod's clock is ahead of ours.
 
     @functools.cached_property
@@ -89,18 +89,18 @@ class Api:
             if error.status != 404:
                 raise
 
-    def log_tail(self, pod_id: str, most: int) -> Sequence[str]:
+    def log_tail(self, pod_id: str, max_lines: int) -> Sequence[str]:
         """Return the last lines of the pod's own log, or as many as arrive without a long wait."""
         import httpx
 
         lines = []
         with (
             contextlib.suppress(httpx.HTTPError, ValueError, KeyError),
-            self._client.stream("GET", f"pods/{pod_id}/logs", params={"tail": most}, timeout=2.0) as answer,
+            self._client.stream("GET", f"pods/{pod_id}/logs", params={"tail": max_lines}, timeout=2.0) as response,
         ):
-            for line in answer.iter_lines():
+            for line in response.iter_lines():
                 lines += [json.loads(line[5:])["line"].strip()] if line.startswith("data:") else []
-                if len(lines) == most:
+                if len(lines) == max_lines:
                     break
         return lines
 
@@ -115,55 +115,55 @@ class Api:
         """Send a request, with retries, and return its JSON. Raise Refused, NoAnswer or LoginFailed."""
         import httpx
 
-        fault: GpuhopError | None = None
+        failure: GpuhopError | None = None
         pause, backoff = 0.0, Backoff(0.5, 8.0, factor=2)
-        for _ in range(2 if self.is_brief else _TRIES):
+        for _ in range(2 if self.has_short_timeouts else _TRIES):
             time.sleep(pause)
-            pause, timeout = backoff.next_pause(), min(self.timeout, 5.0) if self.is_brief else self.timeout
+            pause, timeout = backoff.next_pause(), min(self.timeout, 5.0) if self.has_short_timeouts else self.timeout
             try:
-                answer = self._client.request(method, path, params=query, json=body, timeout=timeout)
-                self._set_clock(answer.headers.get("Date"))
-                if answer.is_success:
-                    document: Json = answer.json() if answer.content else {}
+                response = self._client.request(method, path, params=query, json=body, timeout=timeout)
+                self._update_skew(response.headers.get("Date"))
+                if response.is_success:
+                    document: Json = response.json() if response.content else {}
                     return document
             except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-                fault = NoAnswer(str(error)) if method != "POST" else Refused(0, f"no connection: {error}")
+                failure = NoAnswer(str(error)) if method != "POST" else Refused(0, f"no connection: {error}")
                 continue
             except (httpx.HTTPError, ValueError) as error:
-                fault = NoAnswer(str(error) or type(error).__name__)
+                failure = NoAnswer(str(error) or type(error).__name__)
             else:
-                status, detail = answer.status_code, _detail(answer)
+                status, detail = response.status_code, _detail(response)
                 if status == 401:
                     raise LoginFailed(f"RunPod does not accept the key: {detail}. Check RUNPOD_API_KEY")
                 if status < 500 and status != 429:
                     raise Refused(status, detail)
-                fault = NoAnswer(f"{detail} ({status})")
+                failure = NoAnswer(f"{detail} ({status})")
                 if status == 429:
-                    wait = answer.headers.get("Retry-After", "")
+                    wait = response.headers.get("Retry-After", "")
                     pause = float(wait) if wait.isdigit() else pause
-                    fault = Refused(status, f"{detail}; try again in {pause:g} s") if method == "POST" else fault
-                    if pause > (2.0 if self.is_brief else _LONGEST_RETRY_AFTER_SECONDS):
+                    failure = Refused(status, f"{detail}; try again in {pause:g} s") if method == "POST" else failure
+                    if pause > (2.0 if self.has_short_timeouts else _LONGEST_RETRY_AFTER_SECONDS):
                         break
                     continue
             if method == "POST":
                 break
-        assert fault
-        raise fault
+        assert failure
+        raise failure
 
-    def _set_clock(self, date: str | None) -> None:
+    def _update_skew(self, date: str | None) -> None:
         """Update `skew` from the Date header of a response. A small difference counts as none."""
         with contextlib.suppress(ValueError):
             skew = parsedate_to_datetime(date or "").timestamp() - time.time()
             self.skew = skew if abs(skew) > _TOLERATED_SKEW_SECONDS else 0.0
 
 
-def _detail(answer: "httpx.Response") -> str:
+def _detail(response: "httpx.Response") -> str:
     """Return the error message of a response."""
     try:
-        problem = answer.json()
+        problem = response.json()
         return "; ".join([problem.get("detail") or problem["title"], *problem.get("errors", [])])
     except (ValueError, KeyError, AttributeError, TypeError):
-        return answer.reason_phrase
+        return response.reason_phrase
 
 
 def _key() -> str:

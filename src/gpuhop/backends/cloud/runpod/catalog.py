@@ -62,10 +62,12 @@ def find_volume(api: Api, wanted: str, config: Config) -> Volume | None:
 
 def propose_volume(api: Api, name: str, config: Config, found: Offers) -> Volume:
     """Return a volume to create in a datacenter that has the GPU and, if possible, CPU pods for cheap work."""
-    holders = {each["id"] for each in api.list("catalog/datacenters", "dataCenters") if each["networkVolumeTypes"]}
+    with_volumes = {each["id"] for each in api.list("catalog/datacenters", "dataCenters") if each["networkVolumeTypes"]}
     with_cpus = {offer.datacenter for offer in _cpus(api, config, Settings()).in_stock}
     fits = [
-        o.datacenter for o in found.within(config.get("datacenters", []) or sorted(holders)) if o.datacenter in holders
+        o.datacenter
+        for o in found.within(config.get("datacenters", []) or sorted(with_volumes))
+        if o.datacenter in with_volumes
     ]
     if not fits:
         raise GpuhopError(f"no datacenter with volumes has {found.sample.label} in stock{found.describe_stock()}")
@@ -87,12 +89,14 @@ def _gpus(api: Api, config: Config, settings: Settings, datacenters: list[str]) 
         raise GpuhopError(f"a pod of the {tier} cloud has at most {gpu['maxCount'][tier]} of {gpu['name']}")
     default, cuda = _FOR_AMD if "AMD" in gpu["id"] else _FOR_B300 if "B300" in gpu["id"] else _DEFAULT
     image = request.image(settings, config, default)
-    wishes = {
+    requirements = {
         "minCudaVersion": cuda if image == default else None,
         "minVcpuCountPerGpu": settings.cpus and math.ceil(settings.cpus / count),
         "minRamPerGpu": settings.mem and math.ceil(settings.mem / count / _GB),
     }
-    hardware = {"gpu": {"id": gpu["id"], "count": count, **{key: value for key, value in wishes.items() if value}}}
+    hardware = {
+        "gpu": {"id": gpu["id"], "count": count, **{key: value for key, value in requirements.items() if value}}
+    }
     sample = Offer(hardware, f"{count} x {gpu['name']} ({gpu['memory']} GB)", gpu["price"][tier] * count, None, "none")
     return Offers(_in_stock(gpu, sample), sample, image, gpu["id"], reports_gpu_use="AMD" not in gpu["id"])
 

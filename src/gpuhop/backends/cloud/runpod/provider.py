@@ -133,11 +133,11 @@ class Runpod(Provider):
 
     @contextlib.contextmanager
     def short_timeouts(self) -> Iterator[None]:
-        self._api.is_brief = True
+        self._api.has_short_timeouts = True
         try:
             yield
         finally:
-            self._api.is_brief = False
+            self._api.has_short_timeouts = False
 
     def disk_gb(self, offer: Offer) -> int:
         asked = super().disk_gb(offer)
