@@ -22,7 +22,7 @@ _TIMEOUT_SECONDS = 60.0
 _PR_SET_PDEATHSIG = 1
 
 
-class _Line(NamedTuple):
+class _Stream(NamedTuple):
     """This is a two-way byte stream to the attach server."""
 
     read: Callable[[], bytes]
@@ -64,41 +64,43 @@ def connect(
     with contextlib.ExitStack() as stack:
         errors = stack.enter_context(tempfile.TemporaryFile())
         if forwarder:
-            line = stack.enter_context(_through_port(forwarder, address, errors))
+            stream = stack.enter_context(_through_port(forwarder, address, errors))
         elif local_socket.is_here(address.socket):
-            line = stack.enter_context(_of_socket(local_socket.connect(address.socket)))
+            stream = stack.enter_context(_socket_stream(local_socket.connect(address.socket)))
         elif address.slurm_job:
-            line = stack.enter_context(_through_scheduler(folder, address, errors))
+            stream = stack.enter_context(_through_scheduler(folder, address, errors))
         else:
             raise GpuhopError(f"the job runs on {address.host}, and cannot be entered from {os.uname().nodename}")
         greeting = b""
         while greeting.count(b"\n") < 2:
-            data = line.read()
+            data = stream.read()
             if not data:
-                raise GpuhopError(f"the job cannot be entered: {_said(errors) or 'its attach server does not answer'}")
+                raise GpuhopError(
+                    f"the job cannot be entered: {_error_tail(errors) or 'its attach server does not answer'}"
+                )
             greeting += data
         if not greeting.startswith(mux.HELLO):
             raise GpuhopError("the job was submitted by a newer gpuhop. Upgrade this one")
-        facts, _, rest = greeting[len(mux.HELLO) :].partition(b"\n")
-        wire.write(writer, Attached(files.loads(facts)["network"]))
+        header, _, rest = greeting[len(mux.HELLO) :].partition(b"\n")
+        wire.write(writer, Attached(files.loads(header)["network"]))
 
-        def inward() -> None:
+        def copy_to_server() -> None:
             with contextlib.suppress(OSError, ValueError):
                 for data in iter(lambda: reader.read1(mux.CHUNK_BYTES), b""):  # type: ignore[attr-defined]
-                    line.write(data)
+                    stream.write(data)
             with contextlib.suppress(OSError, ValueError):
-                line.write(b"")
+                stream.write(b"")
 
-        mux.in_background(inward)
+        mux.in_background(copy_to_server)
         with contextlib.suppress(OSError):
             writer.write(rest)
-            for data in iter(line.read, b""):
+            for data in iter(stream.read, b""):
                 writer.write(data)
                 writer.flush()
 
 
 @contextlib.contextmanager
-def _of_socket(connection: socket.socket) -> Iterator[_Line]:
+def _socket_stream(connection: socket.socket) -> Iterator[_Stream]:
     """Wrap a connected socket, and close it at the end."""
 
     def write(data: bytes) -> None:
@@ -114,11 +116,11 @@ def _of_socket(connection: socket.socket) -> Iterator[_Line]:
             return b""
 
     with connection:
-        yield _Line(read, write)
+        yield _Stream(read, write)
 
 
 @contextlib.contextmanager
-def _through_scheduler(folder: str, address: AttachAddress, errors: IO[bytes]) -> Iterator[_Line]:
+def _through_scheduler(folder: str, address: AttachAddress, errors: IO[bytes]) -> Iterator[_Stream]:
     """Run the job's own `runner.pyz knock` inside the allocation, and talk to that."""
     assert address.scheduler and address.slurm_job
     prefix, env = schedulers.load(address.scheduler).exec_command(address.slurm_job, address.slurm_node)
@@ -134,11 +136,11 @@ def _through_scheduler(folder: str, address: AttachAddress, errors: IO[bytes]) -
             else:
                 process.terminate()
 
-        yield _Line(lambda: next(filter(None, map(local_socket.from_line, replies)), b""), write)
+        yield _Stream(lambda: next(filter(None, map(local_socket.from_line, replies)), b""), write)
 
 
 @contextlib.contextmanager
-def _through_port(forwarder: List[str], address: AttachAddress, errors: IO[bytes]) -> Iterator[_Line]:
+def _through_port(forwarder: List[str], address: AttachAddress, errors: IO[bytes]) -> Iterator[_Stream]:
     """Run the service's port forwarder, connect through it, and send the token."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -152,21 +154,23 @@ def _through_port(forwarder: List[str], address: AttachAddress, errors: IO[bytes
                 break
             except OSError:
                 if process.poll() is not None or time.monotonic() > until:
-                    raise GpuhopError(f"{forwarder[0]} forwards no port: {_said(errors)}") from None
+                    raise GpuhopError(f"{forwarder[0]} forwards no port: {_error_tail(errors)}") from None
                 time.sleep(0.1)
         if not sockets.is_ours(connection):
             connection.close()
             raise GpuhopError(f"another user's process took port {port} before {forwarder[0]} could. Try again")
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sendall((address.token or "").encode())
-        with _of_socket(connection) as line:
-            yield line
+        with _socket_stream(connection) as stream:
+            yield stream
 
 
 @contextlib.contextmanager
 def _running(argv: List[str], env: Json, output: Any, errors: IO[bytes]) -> Iterator["subprocess.Popen[bytes]"]:
     """Run a helper process for as long as the block lasts."""
-    process = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=output, stderr=errors, env=env, preexec_fn=_tie)
+    process = subprocess.Popen(
+        argv, stdin=subprocess.PIPE, stdout=output, stderr=errors, env=env, preexec_fn=_tie_to_parent
+    )
     try:
         yield process
     finally:
@@ -174,7 +178,7 @@ def _running(argv: List[str], env: Json, output: Any, errors: IO[bytes]) -> Iter
         process.wait()
 
 
-def _tie() -> None:
+def _tie_to_parent() -> None:
     """Put a child out of reach of the terminal's Ctrl-C and, on Linux, have it end with this process."""
     os.setsid()
     with contextlib.suppress(ImportError, OSError, AttributeError):
@@ -183,6 +187,6 @@ def _tie() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
 
 
-def _said(errors: IO[bytes]) -> str:
+def _error_tail(errors: IO[bytes]) -> str:
     """Return the end of a helper's error output."""
     return os.fsdecode(os.pread(errors.fileno(), 65536, 0)).strip()[-1000:]

@@ -46,13 +46,13 @@ def relay_lines(address: str) -> None:
         sys.exit(f"the job's socket, {address}, is not on {os.uname().nodename}")
     connection = connect(address)
 
-    def inward() -> None:
+    def copy_to_socket() -> None:
         with contextlib.suppress(OSError):
             for line in sys.stdin.buffer:
                 connection.sendall(from_line(line) or b"")
         os._exit(0)
 
-    in_background(inward)
+    in_background(copy_to_socket)
     with contextlib.suppress(OSError):
         for data in iter(lambda: connection.recv(CHUNK_BYTES), b""):
             sys.stdout.buffer.write(to_line(data))

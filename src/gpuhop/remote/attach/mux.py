@@ -21,7 +21,7 @@ OPEN, DATA, ERRORS, END, MESSAGE, CLOSE, TAKEN, PING, BYE = range(9)
 CHUNK_BYTES = 1 << 16
 PING_SECONDS = 4.0
 _SILENCE_SECONDS = 40.0
-_FRAMES_UNDER_WAY = 32
+_FRAMES_IN_FLIGHT = 32
 _HEADER = struct.Struct("!IBI")
 
 
@@ -32,7 +32,7 @@ class Channel:
         self.multiplexer = multiplexer
         self._number = number
         self._inbox: "queue.Queue[Tuple[int, bytes]]" = queue.Queue()
-        self._credit = threading.Semaphore(_FRAMES_UNDER_WAY)
+        self._credit = threading.Semaphore(_FRAMES_IN_FLIGHT)
         self.is_closed = False
 
     def send(self, kind: int, data: bytes = b"") -> bool:
@@ -89,7 +89,7 @@ class Multiplexer:
         self._hang_up = hang_up
         self._outbox: "queue.Queue[Optional[bytes]]" = queue.Queue()
         self._numbers = itertools.count(1)
-        self._heard_at = time.monotonic()
+        self._received_at = time.monotonic()
         self.channels: Dict[int, Channel] = {}
         self.is_down = threading.Event()
         self.has_heard_bye = False
@@ -98,7 +98,7 @@ class Multiplexer:
     @property
     def silent_for(self) -> float:
         """Return the seconds since the last frame arrived."""
-        return time.monotonic() - self._heard_at
+        return time.monotonic() - self._received_at
 
     def open(self, request: Json) -> Channel:
         number = next(self._numbers)
@@ -116,11 +116,11 @@ class Multiplexer:
     def run(self, on_open: Callable[[Channel, Json], None] = lambda channel, request: channel.close()) -> None:
         """Read and route frames until the stream ends or goes silent. `on_open` gets a thread of its own."""
         in_background(self._write)
-        in_background(self._keep_pulse)
+        in_background(self._keep_alive)
         with contextlib.suppress(OSError, ValueError, struct.error):
             while True:
                 number, kind, size = _HEADER.unpack(self._reader.read(_HEADER.size))
-                data, self._heard_at = self._reader.read(size), time.monotonic()
+                data, self._received_at = self._reader.read(size), time.monotonic()
                 if len(data) < size:
                     break
                 self.has_heard_bye = self.has_heard_bye or kind == BYE
@@ -148,7 +148,7 @@ class Multiplexer:
                 self._writer.write(frame)
                 self._writer.flush()
 
-    def _keep_pulse(self) -> None:
+    def _keep_alive(self) -> None:
         """Send pings, and close the stream if the other end goes silent."""
         while not self.is_down.wait(PING_SECONDS):
             self.post(0, PING)

@@ -23,7 +23,7 @@ from .address import AttachConfig
 from .context import ExecContext
 from .mux import Channel, Multiplexer, in_background
 
-_TURN_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
 def main() -> None:
@@ -42,7 +42,7 @@ class _AttachServer:
         self._terminals: List[terminals.Terminal] = []
         self._lock = threading.Lock()
         self._is_closing = False
-        self._unseen = b""  # The last output of a program that ended with no client attached.
+        self._unseen_output = b""  # The last output of a program that ended with no client attached.
 
     def serve(self) -> None:
         """Serve until the agent is gone, and record the clients' activity for --idle-stop."""
@@ -52,7 +52,7 @@ class _AttachServer:
             in_background(self._accept, socket.fromfd(fd, family, socket.SOCK_STREAM))
         parent, marker_file = os.getppid(), f"{self._config.folder}/{paths.last_attached(self._config.start)}"
         while os.getppid() == parent:
-            time.sleep(_TURN_SECONDS)
+            time.sleep(_POLL_SECONDS)
             if any(multiplexer.has_been_used for multiplexer in self._multiplexers) or any(
                 t.has_printed for t in self._terminals
             ):
@@ -76,11 +76,11 @@ class _AttachServer:
     def _accept(self, listener: socket.socket) -> None:
         while True:
             try:
-                in_background(self._attend, listener.accept()[0])
+                in_background(self._serve_connection, listener.accept()[0])
             except OSError:
-                time.sleep(_TURN_SECONDS)
+                time.sleep(_POLL_SECONDS)
 
-    def _attend(self, connection: socket.socket) -> None:
+    def _serve_connection(self, connection: socket.socket) -> None:
         """Serve one connection. On the TCP port, it must first send the token."""
         with contextlib.suppress(OSError), connection:
             reader, writer = connection.makefile("rb"), connection.makefile("wb")
@@ -91,10 +91,10 @@ class _AttachServer:
             connection.sendall(mux.HELLO + files.dumps({"network": mux.network()}))
             multiplexer = Multiplexer(reader, writer, lambda: connection.shutdown(socket.SHUT_RDWR))
             self._multiplexers.append(multiplexer)
-            multiplexer.run(self._answer)
+            multiplexer.run(self._serve_request)
             self._multiplexers.remove(multiplexer)
 
-    def _answer(self, channel: Channel, request: Json) -> None:
+    def _serve_request(self, channel: Channel, request: Json) -> None:
         """Serve the request with which a client has opened a channel."""
         context, wanted = self._context, request["wants"]
         if wanted == "program":
@@ -134,7 +134,7 @@ class _AttachServer:
         screen = b""
         try:
             if "size" in request:
-                unseen, self._unseen = self._unseen, b""
+                unseen, self._unseen_output = self._unseen_output, b""
                 channel.send(mux.DATA, unseen)
                 terminal = terminals.Terminal(self._context, argv, request)
                 terminal.attach(channel, request["size"])
@@ -149,16 +149,20 @@ class _AttachServer:
             code = 127 if isinstance(error, FileNotFoundError) else 126
         if self._is_closing or last is None:
             return
-        is_typed_at = "size" in request and not request["argv"]
-        is_heard = last.tell({"exit": code})
+        is_interactive = "size" in request and not request["argv"]
+        is_delivered = last.tell({"exit": code})
         if screen:
-            self._unseen = screen + b"\r\ngpuhop: that ended with exit code %d, while nobody was there\r\n" % code
-        if request["ends_job"] and last is channel and (is_heard or not is_typed_at):
-            self._log(screen)
-            os.write(1, b"%d\n" % (0 if is_typed_at else code))  # A shell's code is only that of the last thing typed.
+            self._unseen_output = (
+                screen + b"\r\ngpuhop: that ended with exit code %d, while nobody was there\r\n" % code
+            )
+        if request["ends_job"] and last is channel and (is_delivered or not is_interactive):
+            self._append_to_log(screen)
+            os.write(
+                1, b"%d\n" % (0 if is_interactive else code)
+            )  # A shell's code is only that of the last thing typed.
         last.close()
 
-    def _log(self, screen: bytes) -> None:
+    def _append_to_log(self, screen: bytes) -> None:
         """Append a terminal's last output to the newest task log."""
         with contextlib.suppress(OSError, ValueError):
             logs = [entry.path for entry in os.scandir(f"{self._config.folder}/{paths.LOGS}")]

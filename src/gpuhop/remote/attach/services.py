@@ -72,11 +72,11 @@ class Services:
         self._warnings = []
         if name == "jupyter":
             self._private_ports[port] = sockets.reserve_on_ipv6(port)
-            argv, env, facts = self._jupyter(port, argument)
+            argv, env, reply = self._jupyter(port, argument)
         else:
             argv = self._program("tensorboard", "tensorboard")
             argv += ["--logdir", argument, "--host", "127.0.0.1", "--port", str(port)]
-            env, facts = {}, {"path": ""}
+            env, reply = {}, {"path": ""}
         path = f"{self._logs}/{name}.log"
         with open(path, "ab") as log:
             process = self._context.start(argv, env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
@@ -85,8 +85,8 @@ class Services:
             with socket.socket() as probe:
                 if not probe.connect_ex(("127.0.0.1", port)) and sockets.is_ours(probe):
                     if self._warnings:
-                        facts["warning"] = "\n".join(dict.fromkeys(self._warnings))
-                    return process, reservation, dict(facts, port=port)
+                        reply["warning"] = "\n".join(dict.fromkeys(self._warnings))
+                    return process, reservation, dict(reply, port=port)
             time.sleep(0.1)
         process.kill()
         raise GpuhopError(f"{name} did not start: {log_tail(path, 3) or 'it said nothing'}")
@@ -96,7 +96,7 @@ class Services:
         context, token = self._context, os.urandom(24).hex()
         argv = self._program("jupyter-lab", "jupyterlab")
         argv += ["--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}", "--ServerApp.port_retries=0"]
-        facts: Json = {"path": f"/lab?token={token}"}
+        reply: Json = {"path": f"/lab?token={token}"}
         kernel, name = self._kernel(), re.sub(r"[^a-z0-9._-]", "-", project.lower())
         if kernel:
             spec = {"argv": kernel + ["-f", "{connection_file}"], "display_name": project, "language": "python"}
@@ -106,7 +106,7 @@ class Services:
             self._warnings.append("the project's Python lacks ipykernel, so it is no kernel. Install that there, or uv")
         # The token stays off the command line, and out of the home folder.
         folders = os.pathsep.join(filter(None, [f"{context.private}/jupyter", context.env.get("JUPYTER_PATH")]))
-        return argv, {"JUPYTER_TOKEN": token, "JUPYTER_PATH": folders, "JUPYTER_RUNTIME_DIR": context.private}, facts
+        return argv, {"JUPYTER_TOKEN": token, "JUPYTER_PATH": folders, "JUPYTER_RUNTIME_DIR": context.private}, reply
 
     def _kernel(self) -> Optional[List[str]]:
         """Return the command for a kernel in the project's Python, or None if there can be none."""

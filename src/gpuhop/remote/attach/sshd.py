@@ -34,14 +34,14 @@ def command(context: ExecContext, keys: Json) -> List[str]:
         with contextlib.suppress(OSError):
             os.makedirs("/run/sshd", exist_ok=True)
     folder = os.urandom(4).hex()
-    place = files.dumps({"env": context.env, "workdir": context.workdir, "shell": context.shell()})
+    session_config = files.dumps({"env": context.env, "workdir": context.workdir, "shell": context.shell()})
     session = [
         sys.executable,
         "-I",
         "-S",
         sys.argv[0],
         "ssh-session",
-        context.write(f"{folder}/place", os.fsdecode(place)),
+        context.write(f"{folder}/place", os.fsdecode(session_config)),
     ]
     config = {
         "HostKey": context.write(f"{folder}/host", keys["host_key"]),
@@ -63,13 +63,13 @@ def session(path: str) -> None:
 
     This is what sshd runs for each session.
     """
-    place = files.loads(files.read_bytes(path))
+    session_config = files.loads(files.read_bytes(path))
     own = {name: value for name, value in os.environ.items() if name.startswith("SSH_") or name == "TERM"}
-    typed = own.pop("SSH_ORIGINAL_COMMAND", None)
-    argv = place["shell"] if typed is None else [place["shell"][0], "-c", typed]
-    os.chdir(place["workdir"])
+    requested = own.pop("SSH_ORIGINAL_COMMAND", None)
+    argv = session_config["shell"] if requested is None else [session_config["shell"][0], "-c", requested]
+    os.chdir(session_config["workdir"])
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    os.execvpe(argv[0], argv, {**place["env"], **own})
+    os.execvpe(argv[0], argv, {**session_config["env"], **own})
 
 
 def _program(context: ExecContext) -> str:

@@ -32,7 +32,7 @@ def apply(folder: str, manifest: Json) -> Synced:
             os.unlink(f"{top}/{path}")
     for path, destination in manifest["links"].items():
         if old["links"].get(path) != destination:
-            set_aside += _make_way(top, path, None, "")
+            set_aside += _clear_path(top, path, None, "")
             os.symlink(destination, f"{top}/{path}")
             changed += 1
     for path, (digest, size, mode, _) in manifest["files"].items():
@@ -43,7 +43,7 @@ def apply(folder: str, manifest: Json) -> Synced:
         # Python and make know a changed file by its time, to the second.
         modified = max(int(time.time()), former[3] + 1 if former else 0)
         blobs.copy(folder, digest, f"{folder}/.synced", path)
-        set_aside += _make_way(top, path, former, digest)
+        set_aside += _clear_path(top, path, former, digest)
         os.replace(f"{folder}/.synced", f"{top}/{path}")
         os.chmod(f"{top}/{path}", mode)
         os.utime(f"{top}/{path}", (modified, modified))
@@ -53,7 +53,7 @@ def apply(folder: str, manifest: Json) -> Synced:
     return Synced(manifest, changed, set_aside)
 
 
-def _make_way(top: str, path: str, sent: Optional[List[object]], digest: str) -> List[str]:
+def _clear_path(top: str, path: str, sent: Optional[List[object]], digest: str) -> List[str]:
     """Clear a path for a new file, and create its folders.
 
     Return the new name of what was in the way, if that was worth keeping.
@@ -61,7 +61,7 @@ def _make_way(top: str, path: str, sent: Optional[List[object]], digest: str) ->
     full = f"{top}/{path}"
     parent = os.path.dirname(path)
     if not os.path.isdir(f"{top}/{parent}"):
-        moved = _make_way(top, parent, None, "")
+        moved = _clear_path(top, parent, None, "")
         os.mkdir(f"{top}/{parent}")
         return moved
     with contextlib.suppress(OSError):

@@ -26,7 +26,7 @@ def run_piped(context: ExecContext, argv: List[str], channel: Channel) -> int:
     process = context.start(argv, {}, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0)
     assert process.stdout and process.stderr
 
-    def feed() -> None:
+    def copy_input() -> None:
         assert process.stdin
         for kind, data in iter(channel.receive, (CLOSE, b"")):
             with contextlib.suppress(OSError, ValueError):
@@ -36,7 +36,7 @@ def run_piped(context: ExecContext, argv: List[str], channel: Channel) -> int:
                     data = data[process.stdin.write(data) :]
         process.stdin.close()
 
-    in_background(feed)
+    in_background(copy_input)
     pumps = [
         in_background(channel.pump, functools.partial(os.read, stream.fileno()), kind)
         for stream, kind in ((process.stdout, DATA), (process.stderr, ERRORS))
@@ -46,7 +46,7 @@ def run_piped(context: ExecContext, argv: List[str], channel: Channel) -> int:
             pump.join(0.2)
     if channel.is_closed:
         processes.signal_all([-process.pid], signal.SIGHUP)
-    return _as_a_shell_says(process.wait())
+    return _shell_exit_code(process.wait())
 
 
 class Terminal:
@@ -86,7 +86,7 @@ class Terminal:
         if former:  # So that a full-screen program draws itself anew.
             with contextlib.suppress(OSError):
                 os.killpg(os.tcgetpgrp(self._master) or self._process.pid, signal.SIGWINCH)
-        in_background(self._type, channel)
+        in_background(self._copy_input, channel)
 
     def run(self) -> int:
         """Copy the program's output until it ends, and return its exit code.
@@ -98,16 +98,16 @@ class Terminal:
             has_ended = self._process.poll() is not None
             last_reads -= has_ended
             if select.select([self._master], [], [], 0 if has_ended else 0.1)[0]:
-                if not self._copy():
+                if not self._copy_output():
                     break
             elif has_ended:
                 break
-        code = _as_a_shell_says(self._process.wait())
+        code = _shell_exit_code(self._process.wait())
         master, self._master = self._master, -1
         os.close(master)
         return code
 
-    def _copy(self) -> bool:
+    def _copy_output(self) -> bool:
         """Copy one chunk of output to the client, and tell whether there was one."""
         try:
             data = os.read(self._master, CHUNK_BYTES)
@@ -121,7 +121,7 @@ class Terminal:
             channel.send(DATA, data)
         return bool(data)
 
-    def _type(self, channel: Channel) -> None:
+    def _copy_input(self, channel: Channel) -> None:
         """Pass a client's input and changes of size to the terminal, until its channel closes."""
         for kind, data in iter(channel.receive, (CLOSE, b"")):
             with contextlib.suppress(OSError):
@@ -140,6 +140,6 @@ def _take_terminal() -> None:
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
 
-def _as_a_shell_says(code: int) -> int:
+def _shell_exit_code(code: int) -> int:
     """Convert a return code to a shell's exit code, in which a signal is 128 plus its number."""
     return 128 - code if code < 0 else code

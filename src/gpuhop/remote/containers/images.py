@@ -36,8 +36,8 @@ def after_setup(setup: List[str], script: str, timeout: float, env: Optional[Map
 
 def runtimes(setup: List[str]) -> List[str]:
     """Return the container runtimes that this machine has, best first."""
-    words = after_setup(setup, _LIST_RUNTIMES, 120).out.replace("singularity", "apptainer").splitlines()
-    return [name for name in ("apptainer", "pyxis", "edf", "docker", "podman") if f"found {name}" in words]
+    lines = after_setup(setup, _LIST_RUNTIMES, 120).out.replace("singularity", "apptainer").splitlines()
+    return [name for name in ("apptainer", "pyxis", "edf", "docker", "podman") if f"found {name}" in lines]
 
 
 class Resolved(NamedTuple):
@@ -144,9 +144,9 @@ def pull_into_file(root: str, image: str, path: str, setup: List[str], architect
 
 
 def _pull(image: str, script: str, setup: List[str]) -> None:
-    answer = after_setup(setup, script, _PULL_SECONDS)
-    if answer.code:
-        raise GpuhopError(f"cannot pull {image} on {os.uname().nodename}:\n{answer.output[-1500:]}")
+    completed = after_setup(setup, script, _PULL_SECONDS)
+    if completed.code:
+        raise GpuhopError(f"cannot pull {image} on {os.uname().nodename}:\n{completed.output[-1500:]}")
 
 
 def _pinned(folder: str, image: str, runtime: str) -> str:

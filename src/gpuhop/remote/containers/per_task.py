@@ -10,7 +10,7 @@ from . import runtime_commands
 
 # All arrives on standard input: that keeps secrets off the command line, and runtimes from recoding arguments.
 # An engine carries the two output streams apart, and may reorder them, so they are joined inside.
-_ENTER = 'exec 2>&1; eval "$(cat)"'
+_RUN_STDIN = 'exec 2>&1; eval "$(cat)"'
 
 
 def export_script(variables: Mapping[str, str]) -> str:
@@ -37,12 +37,12 @@ class WrappingSpawner(Spawner):
         with tempfile.TemporaryFile() as file:
             file.write(os.fsencode(script))
             file.seek(0)
-            argv = [*command, "sh", "-c", _ENTER]
+            argv = [*command, "sh", "-c", _RUN_STDIN]
             return super().start(launch._replace(argv=argv, env=env, cwd="/", input_fd=file.fileno()))
 
-    def clean_up(self, marks: Mapping[str, str]) -> None:
+    def clean_up(self, marker_variables: Mapping[str, str]) -> None:
         """Remove the containers of the task that has these marker variables, or else of the whole start."""
-        runtime_commands.remove(self._container.runtime, [self._container.label, *_labels(marks)])
+        runtime_commands.remove(self._container.runtime, [self._container.label, *_labels(marker_variables)])
 
 
 def _labels(env: Mapping[str, str]) -> List[str]:

@@ -45,7 +45,7 @@ class GpuLocks:
         self._folder = environ.get("GPUHOP_LOCK_DIR") or "/tmp/gpuhop-locks"
         # Two allocations on a node can both see a GPU 0, and a job inside a task divides that task's GPUs.
         enclosing = [allocation_id or environ.get("SLURM_JOB_ID", ""), environ.get("GPUHOP_JOB", "")]
-        self._scope = _plain("+".join([os.uname().nodename] + enclosing))
+        self._scope = _sanitize("+".join([os.uname().nodename] + enclosing))
         self._queue_entry = f"{self._scope}.waits.{time.time():.6f}.{job_id}"
         self._held: Dict[str, _Lock] = {}
         self._promised_since: Dict[str, float] = {}
@@ -59,7 +59,7 @@ class GpuLocks:
         # No lock is held while nvidia-smi, which can be slow, is asked.
         blocked = self._held_by_others(wanted)
         if share or len(wanted) - len(blocked) >= least:
-            blocked.update(_foreign_work([gpu for gpu in wanted if gpu.key not in blocked]))
+            blocked.update(_used_by_other_programs([gpu for gpu in wanted if gpu.key not in blocked]))
         if not share:
             blocked.update(self._owed_to_earlier_jobs({gpu.key for gpu in wanted}.difference(blocked)))
         usable = sorted((gpu for gpu in wanted if share or gpu.key not in blocked), key=lambda gpu: gpu.key in blocked)
@@ -75,19 +75,19 @@ class GpuLocks:
 
     def descriptors(self, gpus: Sequence[Gpu]) -> List[int]:
         """Return the descriptors of these GPUs' locks, for tasks to inherit."""
-        claims = [self._held[gpu.key] for gpu in gpus]
-        return [each.fd for each in claims if each.fd is not None] + [
-            each.socket.fileno() for each in claims if each.socket
+        locks = [self._held[gpu.key] for gpu in gpus]
+        return [each.fd for each in locks if each.fd is not None] + [
+            each.socket.fileno() for each in locks if each.socket
         ]
 
     def release(self, gpus: Sequence[Gpu]) -> None:
         for gpu in gpus:
-            claim = self._held.pop(gpu.key)
-            if claim.socket:
-                lock_sockets.release(claim.socket)
-            if claim.fd is not None:
-                fcntl.flock(claim.fd, fcntl.LOCK_UN)  # Closing would not do if a daemon of the task's kept a copy.
-                os.close(claim.fd)
+            lock = self._held.pop(gpu.key)
+            if lock.socket:
+                lock_sockets.release(lock.socket)
+            if lock.fd is not None:
+                fcntl.flock(lock.fd, fcntl.LOCK_UN)  # Closing would not do if a daemon of the task's kept a copy.
+                os.close(lock.fd)
 
     def enqueue(self, candidates: Sequence[Gpu], least: int) -> None:
         """Tell later jobs what this one waits for. The queue entry expires unless this is repeated."""
@@ -133,7 +133,7 @@ class GpuLocks:
             elif holder is None and lock_files.is_held_by_a_runner(self._folder, self._file_name(gpu)):
                 holder = ""
             if holder is not None:
-                job_id = _plain(holder.strip(" \0"))
+                job_id = _sanitize(holder.strip(" \0"))
                 held[gpu.key] = f"is held by gpuhop job {job_id}" if job_id else "is held by another gpuhop job"
         return held
 
@@ -143,8 +143,8 @@ class GpuLocks:
         if fd is not None and not share and _is_held_by_a_job(fd):
             os.close(fd)
             return False
-        claim = self._held[gpu.key] = _Lock(fd, lock_sockets.hold(self._socket_name(gpu), self._job_id))
-        if fd is None and claim.socket is None:
+        lock = self._held[gpu.key] = _Lock(fd, lock_sockets.hold(self._socket_name(gpu), self._job_id))
+        if fd is None and lock.socket is None:
             raise GpuhopError(
                 f"cannot claim GPU {gpu.label}: {self._folder}/{self._file_name(gpu)} cannot be used. "
                 "Set GPUHOP_LOCK_DIR to a folder on a local disk"
@@ -165,20 +165,20 @@ class GpuLocks:
         for name, entry in self.queue_entries().items():
             keys = [key for key in entry["keys"] if key in free and key not in owed][: entry["least"]]
             if len(keys) == entry["least"] and (name < self._queue_entry or self._held):
-                owed.update(dict.fromkeys(keys, f"is promised to gpuhop job {_plain(name.rpartition('.')[2])}"))
+                owed.update(dict.fromkeys(keys, f"is promised to gpuhop job {_sanitize(name.rpartition('.')[2])}"))
         # A job takes a free GPU within a second, so a queue entry that goes on asking for one belongs to no job.
         now = time.monotonic()
         self._promised_since = {key: self._promised_since.get(key, now) for key in owed}
         return {key: why for key, why in owed.items() if now - self._promised_since[key] < _QUEUE_ENTRY_LIFE_SECONDS}
 
     def _file_name(self, gpu: Gpu) -> str:
-        return f"{self._scope}.{_plain(gpu.key)}"
+        return f"{self._scope}.{_sanitize(gpu.key)}"
 
     def _socket_name(self, gpu: Gpu) -> str:
         return lock_sockets.lock_name(os.path.join(self._folder, self._file_name(gpu)))
 
 
-def _plain(text: str) -> str:
+def _sanitize(text: str) -> str:
     """Replace the characters that are not safe in a lock's name."""
     return re.sub(r"[^\w+-]", "_", text)
 
@@ -210,13 +210,13 @@ def _is_held_by_a_job(fd: int) -> bool:
             return False
         if _try_lock(fd, fcntl.LOCK_SH):
             fcntl.flock(fd, fcntl.LOCK_UN)
-            takers = [lock.pid for lock in lock_files.shared_locks() if lock.inode == os.fstat(fd).st_ino]
-            return not (takers and all(map(lock_files.is_another_program, takers)))
+            holder_pids = [lock.pid for lock in lock_files.shared_locks() if lock.inode == os.fstat(fd).st_ino]
+            return not (holder_pids and all(map(lock_files.is_another_program, holder_pids)))
         time.sleep(0.01)
     return False
 
 
-def _foreign_work(gpus: Sequence[Gpu]) -> Dict[str, str]:
+def _used_by_other_programs(gpus: Sequence[Gpu]) -> Dict[str, str]:
     """Return, by key, a phrase that names the program on each GPU that is computing."""
     keys = {gpu.key for gpu in gpus if gpu.is_whole_card}
     return {

@@ -56,14 +56,14 @@ class Daemon:
 
         A server appears when the first client does.
         """
-        answer = self._tell("get_server_list")
-        if answer.code or "Cannot find" in answer.output:
+        completed = self._control("get_server_list")
+        if completed.code or "Cannot find" in completed.output:
             return None
-        return [word for word in answer.out.split() if word.isdigit()]
+        return [word for word in completed.out.split() if word.isdigit()]
 
     def clients(self, servers: Sequence[str]) -> Set[int]:
         """Return the process ids of those servers' clients."""
-        words = (word for server in servers for word in self._tell(f"get_client_list {server}").out.split())
+        words = (word for server in servers for word in self._control(f"get_client_list {server}").out.split())
         return {int(word) for word in words if word.isdigit()}
 
     def detach_clients(self, pids: Set[int]) -> None:
@@ -71,16 +71,16 @@ class Daemon:
 
         A client that dies with work in flight can hang all the others.
         """
-        for row in (line.split() for line in self._tell("ps").out.splitlines()):
+        for row in (line.split() for line in self._control("ps").out.splitlines()):
             if len(row) >= 3 and row[0].isdigit() and int(row[0]) in pids:
-                self._tell(f"terminate_client {row[2]} {row[0]}")
+                self._control(f"terminate_client {row[2]} {row[0]}")
 
     def stop(self) -> None:
         import shutil
 
         if self._watchdog:
             processes.signal_all([-self._watchdog], signal.SIGKILL)
-        self._tell("quit")
+        self._control("quit")
         wait_until(lambda: not self._processes(), 2.0, 0.02)
         shutdown.end_all(shutdown.Target(self._processes), grace=2.0)
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -117,8 +117,8 @@ class Daemon:
                 break
             time.sleep(0.02)
         logs = [read_bytes(f"{self._folder}/log/{name}") for name in list_folder(f"{self._folder}/log")]
-        words = os.fsdecode(b"".join(logs)).strip()[-500:] or "it said nothing"
-        raise GpuhopError(f"the MPS daemon for {devices} did not start: {words}\nTry without --mps")
+        output = os.fsdecode(b"".join(logs)).strip()[-500:] or "it said nothing"
+        raise GpuhopError(f"the MPS daemon for {devices} did not start: {output}\nTry without --mps")
 
     def _processes(self) -> Set[int]:
         return processes.marked({_PIPE: self.variables[_PIPE]})
@@ -126,7 +126,7 @@ class Daemon:
     def _environment(self) -> Dict[str, str]:
         return dict(os.environ, **self.variables)
 
-    def _tell(self, command: str) -> Completed:
+    def _control(self, command: str) -> Completed:
         """Send the daemon a control command. A failure to run it comes back as exit code 1."""
         try:
             return run_command([CONTROL], _COMMAND_SECONDS, command + "\n", self._environment())

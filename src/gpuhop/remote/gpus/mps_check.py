@@ -17,47 +17,47 @@ _LONGEST_PAUSE_SECONDS = 30.0
 class MpsCheck:
     """This polls one device's daemon, and tells the user whether its tasks use MPS."""
 
-    def __init__(self, loop: Loop, daemon: Daemon, label: str, note: Callable[[str], None]) -> None:
+    def __init__(self, loop: Loop, daemon: Daemon, label: str, notify: Callable[[str], None]) -> None:
         self._loop = loop
         self._daemon = daemon
         self._label = label
-        self._note = note
-        self._verdict: Optional[str] = None
-        self._outsider: Optional[int] = None
+        self._notify = notify
+        self._conclusion: Optional[str] = None
+        self._bypassing_pid: Optional[int] = None
         self._backoff = Backoff(_FIRST_CHECK_SECONDS, _LONGEST_PAUSE_SECONDS)
         loop.after(self._backoff.next_pause(), self._check)
 
     def finish(self) -> None:
         """Stop polling, and report whether MPS was used if nothing has been reported yet."""
         self._loop.cancel(self._check)
-        if self._verdict is None:
+        if self._conclusion is None:
             # Short tasks can slip between two checks, but only a client makes a server start.
-            self._say("tasks used MPS" if self._daemon.servers() else "no task was seen using MPS")
+            self._report("tasks used MPS" if self._daemon.servers() else "no task was seen using MPS")
 
     def _check(self) -> None:
         servers = self._daemon.servers()
         if servers is None:
-            self._say("the MPS daemon does not answer, so new tasks run without MPS")
+            self._report("the MPS daemon does not answer, so new tasks run without MPS")
             return
-        if self._verdict is None:
+        if self._conclusion is None:
             if self._daemon.clients(servers):
-                self._say("tasks are using MPS")
+                self._report("tasks are using MPS")
             else:
                 with contextlib.suppress(NoAnswer):
-                    self._look_for_outsider()
+                    self._check_for_bypass()
         self._loop.after(self._backoff.next_pause(), self._check)
 
-    def _look_for_outsider(self) -> None:
+    def _check_for_bypass(self) -> None:
         """Report a task that computes without MPS.
 
         It must be seen twice in a row: the first time, it may be a client that is just connecting.
         """
         ours = processes.marked(self._daemon.variables)
-        outsider = next((work.pid for work in nvidia.computations() if work.pid in ours), None)
-        if outsider and outsider == self._outsider:
-            self._say(f"a task (pid {outsider}) computes without MPS. Does it change CUDA_MPS_PIPE_DIRECTORY?")
-        self._outsider = outsider
+        bypassing_pid = next((work.pid for work in nvidia.computations() if work.pid in ours), None)
+        if bypassing_pid and bypassing_pid == self._bypassing_pid:
+            self._report(f"a task (pid {bypassing_pid}) computes without MPS. Does it change CUDA_MPS_PIPE_DIRECTORY?")
+        self._bypassing_pid = bypassing_pid
 
-    def _say(self, verdict: str) -> None:
-        self._verdict = verdict
-        self._note(f"{self._label}: {verdict}")
+    def _report(self, conclusion: str) -> None:
+        self._conclusion = conclusion
+        self._notify(f"{self._label}: {conclusion}")

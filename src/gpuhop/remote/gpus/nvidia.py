@@ -52,15 +52,15 @@ def cards() -> List[Card]:
     """Return the NVIDIA cards, or none on a machine that has none. A broken driver is an error."""
     if not which("nvidia-smi"):
         return []
-    answer = _smi("--query-gpu=index,uuid,pci.bus_id,compute_mode,name", _CSV)
-    if "No devices were found" in answer.output:
+    completed = _smi("--query-gpu=index,uuid,pci.bus_id,compute_mode,name", _CSV)
+    if "No devices were found" in completed.output:
         return []
-    found = parse_cards(answer.out)
-    if answer.code or (not found and answer.out.strip()):
+    found = parse_cards(completed.out)
+    if completed.code or (not found and completed.out.strip()):
         raise JobError(
-            f"the NVIDIA driver on {os.uname().nodename} is not working. nvidia-smi says:\n{answer.output}\n"
+            f"the NVIDIA driver on {os.uname().nodename} is not working. nvidia-smi says:\n{completed.output}\n"
             "Repair the driver (after an upgrade, a reboot does), or run without GPUs: -g 0",
-            Cause.DRIVER_MISMATCH if "mismatch" in answer.output else Cause.NO_GPU,
+            Cause.DRIVER_MISMATCH if "mismatch" in completed.output else Cause.NO_GPU,
         )
     return found
 

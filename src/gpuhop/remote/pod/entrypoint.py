@@ -21,7 +21,7 @@ from ..system.errors import GpuhopError, explain
 from . import archive, heartbeat, pod_start
 from .log_stream import WHOLE, Chunk, LogStreamWriter, sizes, to_line
 
-_TURN_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 # A pod's log is rotated at 10 MB, unless the cluster says otherwise, and only the newest part can be read.
 _RECAP_EVERY_BYTES = 2 << 20
 _SAFE_FROM_ROTATION_BYTES = 8 << 20
@@ -60,7 +60,7 @@ class _Pod:
         self._printed = 0
         self._recap_at = 0
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self._pass_on)
+            signal.signal(number, self._forward_signal)
 
     def run(self) -> int:
         """Run the job, unless it has run already, and return the pod's exit code."""
@@ -75,14 +75,14 @@ class _Pod:
         self._lines = len(former)  # A gap in the numbers tells the client that there is more on the storage.
         self._await_peers()
         writer = LogStreamWriter(self._folder, spec.shard, sizes(self._folder))
-        code = self._attend(writer)
+        code = self._run_runner(writer)
         if not self._node:
-            self._close(writer)
+            self._finish(writer)
         elif code:
-            self._tell_why()
+            self._print_failure()
         return code
 
-    def _pass_on(self, number: int, frame: object) -> None:
+    def _forward_signal(self, number: int, frame: object) -> None:
         """Pass a stop signal on to the runner, or exit if there is none yet."""
         self._is_evicted = True
         if self._runner is None:
@@ -92,12 +92,12 @@ class _Pod:
     def _unpack(self) -> None:
         """Wait for the job archive and unpack it, unless there is none or that has been done."""
         spec = self._spec
-        mark = f"{self._folder}/{paths.unpacked(spec.submission)}"
+        marker_file = f"{self._folder}/{paths.unpacked(spec.submission)}"
         path = spec.capsule
         if path is None:
             return
-        self._wait(lambda: os.path.exists(path) or os.path.exists(mark), spec.linger)
-        if os.path.exists(mark):
+        self._wait(lambda: os.path.exists(path) or os.path.exists(marker_file), spec.linger)
+        if os.path.exists(marker_file):
             return
         if not os.path.exists(path):
             raise GpuhopError("no client came to upload the job's code")
@@ -106,7 +106,7 @@ class _Pod:
         parent = read_job(self._folder).parent
         if parent and spec.is_durable and not starts.list_starts(self._folder):
             inherit.copy_outputs(f"{os.path.dirname(self._folder)}/{parent}", self._folder)
-        files.write_atomically(mark, b"")
+        files.write_atomically(marker_file, b"")
         if not spec.peers:
             with contextlib.suppress(OSError):
                 os.unlink(path)
@@ -120,17 +120,17 @@ class _Pod:
             while not all(map(_resolves, self._spec.peers)):
                 time.sleep(0.5)
 
-    def _attend(self, writer: LogStreamWriter) -> int:
+    def _run_runner(self, writer: LogStreamWriter) -> int:
         """Run the runner, print the log stream meanwhile, and return the runner's exit code."""
         spec = self._spec
         argv = [sys.executable, "-I", "-S", sys.argv[0], self._folder, str(spec.submission), str(spec.shard), "--pod"]
         env = {**os.environ, SPEC_VARIABLE: os.fsdecode(files.dumps(spec._asdict()))}
         self._runner = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=2, env=env, start_new_session=True)
-        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._await_cancel, daemon=True).start()
         code = None
         while code is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                code = self._runner.wait(_TURN_SECONDS)
+                code = self._runner.wait(_POLL_SECONDS)
             if spec.feeds and self._node:
                 self._print(writer.growth(paths.task_log(0, spec.attempt, self._node)))
             elif spec.feeds:
@@ -139,13 +139,13 @@ class _Pod:
                     self._recap()
         return 128 - code if code < 0 else code
 
-    def _listen(self) -> None:
+    def _await_cancel(self) -> None:
         """Wait for a cancel on standard input, which is how it comes where no command can be run in the pod."""
         with contextlib.suppress(OSError):
             if os.read(0, 100).startswith(b"cancel"):
                 submissions.mark_cancelled(self._folder, self._spec.submission)
 
-    def _close(self, writer: LogStreamWriter) -> None:
+    def _finish(self, writer: LogStreamWriter) -> None:
         """Print the kept files if they are small, write the exit manifest, and wait for a client if need be."""
         spec = self._spec
         kept = outputs.kept(self._folder)
@@ -190,18 +190,18 @@ class _Pod:
             self._printed += sys.stdout.buffer.write(to_line(self._lines, chunk, compress))
         sys.stdout.buffer.flush()
 
-    def _tell_why(self) -> None:
+    def _print_failure(self) -> None:
         """Print why this pod failed. The client never reads the start of a second or later pod."""
-        said: Dict[float, str] = {}
+        reasons: Dict[float, str] = {}
         for name in os.listdir(f"{self._folder}/{paths.STARTS}"):
             owner = starts.read_optional(f"{self._folder}/{paths.owner(name)}") or {}
             summary = starts.read_optional(f"{self._folder}/{paths.summary(name)}")
             if summary and owner.get("host") == os.uname().nodename:
                 setup = starts.log_tail(f"{self._folder}/{paths.setup_log(name, 0)}", 3)
-                said[summary["updated"]] = summary["reason"] + (
+                reasons[summary["updated"]] = summary["reason"] + (
                     f": {setup}" if setup and not summary["exit_code"] else ""
                 )
-        print(said[max(said)] if said else "its runner died")
+        print(reasons[max(reasons)] if reasons else "its runner died")
 
     def _wait(self, is_over: Callable[[], bool], seconds: float, extends: bool = True) -> None:
         """Wait until `is_over` holds, for at most `seconds`. With `extends`, wait on while a client is connected."""
@@ -209,7 +209,7 @@ class _Pod:
         while seconds and not is_over():
             if time.monotonic() > until and not (extends and heartbeat.has_client(self._spec.name)):
                 return
-            time.sleep(_TURN_SECONDS)
+            time.sleep(_POLL_SECONDS)
 
 
 def _resolves(name: str) -> bool:

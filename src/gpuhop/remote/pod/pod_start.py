@@ -52,8 +52,8 @@ def fit(spec: PodSpec, job: Job, settings: Settings) -> Settings:
         os.environ[pool.CUDA] = ",".join(map(str, range(settings.gpus)))
     env = dict(settings.env)
     if spec.peers:
-        meeting = rendezvous(spec.peers[0], _MASTER_PORT, len(spec.peers), node(spec))
-        env = {**meeting, **env, **chosen_by_user(env)}
+        rendezvous_env = rendezvous(spec.peers[0], _MASTER_PORT, len(spec.peers), node(spec))
+        env = {**rendezvous_env, **env, **chosen_by_user(env)}
     # A container sees all of its host's cores.
     slots = settings.slots or (settings.cpus if job.kind == "sweep" and not settings.gpus else None)
     return settings._replace(image=None, mounts=[], nodes=None, share=True, env=env, slots=slots)

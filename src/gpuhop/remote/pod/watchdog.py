@@ -81,8 +81,8 @@ def _serve(config: Config) -> None:
 
     A job comes only from the client, and once. So a container that is restarted cannot run it again.
     """
-    control_folder, marks = config.control_folder, [config.control_folder + "/running", *config.markers]
-    if any(map(os.path.exists, marks)):
+    control_folder, marker_files = config.control_folder, [config.control_folder + "/running", *config.markers]
+    if any(map(os.path.exists, marker_files)):
         return
     give_up = min(config.give_up, time.time() + config.seconds_to_get_a_job)
     while not os.path.exists(control_folder + "/order"):
@@ -91,10 +91,10 @@ def _serve(config: Config) -> None:
         if time.time() > min(give_up, config.deadline):
             return
         time.sleep(0.1)
-    for mark in marks:
-        _touch(mark)
-    with open(control_folder + "/order", "rb") as order:
-        deadline = min(config.deadline, json.loads(order.read().decode("latin-1"))["deadline"])
+    for marker_file in marker_files:
+        _touch(marker_file)
+    with open(control_folder + "/order", "rb") as spec_file:
+        deadline = min(config.deadline, json.loads(spec_file.read().decode("latin-1"))["deadline"])
     with open(control_folder + "/log", "wb") as log:
         argv = [sys.executable, "-I", "-S", control_folder + "/runner.pyz", "pod", control_folder + "/order"]
         job = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
@@ -130,8 +130,8 @@ def _request(step: Step) -> bool:
         request = urllib.request.Request(
             _expand(step.url), _expand(step.body).encode() or None, headers, method=step.method
         )
-        with urllib.request.urlopen(request, timeout=15, context=_trust()) as answer:
-            return b'"errors"' not in answer.read()  # GraphQL reports a failure with status 200.
+        with urllib.request.urlopen(request, timeout=15, context=_tls_context()) as response:
+            return b'"errors"' not in response.read()  # GraphQL reports a failure with status 200.
     except Exception:
         return False
 
@@ -140,7 +140,7 @@ def _expand(text: str) -> str:
     return string.Template(text).safe_substitute(os.environ)
 
 
-def _trust() -> ssl.SSLContext:
+def _tls_context() -> ssl.SSLContext:
     """Return a TLS context that also trusts pip's certificates, since a bare image has no others."""
     context = ssl.create_default_context()
     for top in _CERTIFICATES:

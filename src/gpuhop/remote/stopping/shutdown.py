@@ -59,7 +59,7 @@ class Shutdown:
         """Take the next step, and return whether every process is gone."""
         now = time.monotonic()
         if now < self._kill_at:
-            self._attend_to_parents()
+            self._signal_due_children()
             self._release_wrappers()
             self._programs = set(filter(self._is_alive, self._programs))
             if self._programs or self._wrappers or self._parents:
@@ -108,7 +108,7 @@ class Shutdown:
         self._send([pid], self._number)
         self._programs.add(pid)
 
-    def _attend_to_parents(self) -> None:
+    def _signal_due_children(self) -> None:
         """Signal and resume the children that have become due."""
         for parent in list(self._parents):
             due = parent.due_children()
@@ -135,9 +135,9 @@ class Shutdown:
                 del self._wrappers[pid]
                 self._release(pid)
             elif not any(map(procfs.has_failed, children)):
-                self._let_serve(pid)
+                self._resume_briefly(pid)
 
-    def _let_serve(self, wrapper: int) -> None:
+    def _resume_briefly(self, wrapper: int) -> None:
         """Let a paused wrapper run for a moment, if a program below it is waiting for it.
 
         torchrun holds the store through which its ranks make a process group, and mpirun copies their output.

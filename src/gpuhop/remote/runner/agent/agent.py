@@ -40,7 +40,7 @@ class Agent:
         self._settings = config.settings
         self._tasks = NodeTasks(loop, self._relay, config)
         self._devices: Optional[Devices] = None
-        self._preflight = Preflight(loop, self._settings, send, self._passed)
+        self._preflight = Preflight(loop, self._settings, send, self._preflight_passed)
         self._listener = AttachListener(loop, config, self._get_launch, lambda code: send(messages.ShellEnded(code)))
         self._sampler = sampler.Sampler(loop, self._settings, self._gpus_and_tasks, send)
         self._busy_slots: Set[int] = set()
@@ -74,7 +74,7 @@ class Agent:
             self._busy_slots.discard(message.slot)
         self._send(message)
 
-    def _note(self, text: str) -> None:
+    def _notify(self, text: str) -> None:
         self._send(messages.Notice(text))
 
     def _open(self) -> None:
@@ -86,7 +86,7 @@ class Agent:
         owner = owner_name(self._job.id, self._config.start)
         tasks = self._layout.slots if self._settings.ranks_per_gpu else self._config.tasks
         self._devices = Devices(
-            self._loop, owner, self._settings, self._layout, tasks, self._note, self._config.allocation_id
+            self._loop, owner, self._settings, self._layout, tasks, self._notify, self._config.allocation_id
         )
         self._acquire()
 
@@ -106,11 +106,11 @@ class Agent:
         obstacles = self._devices.obstacles
         if not is_first:
             for label in sorted({slot.device.label for slot in slots}):
-                self._note(f"{label} is free now, and joins the sweep")
-            self._offer(slots)
+                self._notify(f"{label} is free now, and joins the sweep")
+            self._offer_slots(slots)
         elif slots:
             if obstacles:
-                self._note("passed over: " + "; ".join(obstacles))
+                self._notify("passed over: " + "; ".join(obstacles))
             self._send(messages.Granted(self._layout.slots, self._layout.slot_is_core))
             self._sampler.start(lambda: None if self._is_closing else self._guarded(self._run_setup))
         else:
@@ -133,7 +133,7 @@ class Agent:
         busy = [gpu for slot in self._busy_slots for gpu in self._devices.slots[slot].device.gpus]
         return [(gpu, busy.count(gpu)) for gpu in gpus]
 
-    def _offer(self, slots: List[Slot]) -> None:
+    def _offer_slots(self, slots: List[Slot]) -> None:
         """Tell the coordinator that these slots are ready, and poll for more GPUs if the job can use them."""
         assert self._devices
         if slots:
@@ -168,11 +168,11 @@ class Agent:
     def _run_preflight(self) -> None:
         assert self._devices
         if self._config.node or self._config.task_container:
-            self._passed()
+            self._preflight_passed()
         else:
             self._preflight.start(self._tasks.launch_for_helper(self._devices), self._devices.gpus, self._config.folder)
 
-    def _passed(self) -> None:
+    def _preflight_passed(self) -> None:
         """Open the attach socket and offer the slots, now that the preflight checks have passed."""
         assert self._devices
         try:
@@ -185,7 +185,7 @@ class Agent:
                 if self._settings.is_shell
                 else messages.Notice(reason)
             )
-        self._offer(self._devices.slots)
+        self._offer_slots(self._devices.slots)
 
     def _get_launch(self) -> Launch:
         assert self._devices
@@ -195,9 +195,9 @@ class Agent:
         from .inspection import inspect_node
 
         assert self._devices
-        marks = {START_VARIABLE: owner_name(self._job.id, self._config.start)}
+        marker_variables = {START_VARIABLE: owner_name(self._job.id, self._config.start)}
         path = self._tasks.launch_for_helper(self._devices).env.get("PATH")
-        self._send(messages.Inspected(inspect_node(self._config.node_name, self._devices.gpus, marks, path)))
+        self._send(messages.Inspected(inspect_node(self._config.node_name, self._devices.gpus, marker_variables, path)))
 
     def _run(self, message: messages.RunTask) -> None:
         assert self._devices

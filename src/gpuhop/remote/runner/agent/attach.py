@@ -22,17 +22,17 @@ class AttachListener:
     """This owns a node's attach socket, and its port if the job needs one."""
 
     def __init__(
-        self, loop: Loop, config: AgentConfig, get_launch: Callable[[], Launch], left: Callable[[int], None]
+        self, loop: Loop, config: AgentConfig, get_launch: Callable[[], Launch], on_shell_ended: Callable[[int], None]
     ) -> None:
         """Choose the socket's address, without opening it.
 
-        `get_launch` returns the variables and the folder for an attached client's programs. The other callback gets the
+        `get_launch` returns the variables and the folder for an attached client's programs. `on_shell_ended` gets the
         exit code when the job's own shell has ended.
         """
         self._loop = loop
         self._config = config
         self._get_launch = get_launch
-        self._left = left
+        self._on_shell_ended = on_shell_ended
         self._listeners: List[socket.socket] = []
         self._token = os.urandom(16).hex() if config.attach_by_port else None
         owner = owner_name(config.job.id, config.start)
@@ -94,7 +94,7 @@ class AttachListener:
             return
         finally:
             os.close(writer)
-        self._loop.on_readable(reader, lambda: self._hear(reader))
+        self._loop.on_readable(reader, lambda: self._read_shell_exit(reader))
         self._loop.on_exit(pid, lambda code: self._loop.after(_PAUSE_SECONDS, self._await_connection))
 
     def _attach_config(self, fds: List[int], launch: Launch) -> AttachConfig:
@@ -112,10 +112,10 @@ class AttachListener:
             launch_prefix=config.launch_prefix,
         )
 
-    def _hear(self, reader: int) -> None:
+    def _read_shell_exit(self, reader: int) -> None:
         """Read the exit code of the job's own shell, if the attach server has printed one."""
-        said = os.read(reader, 100).split()
+        output = os.read(reader, 100).split()
         self._loop.forget(reader)
         os.close(reader)
-        if said:
-            self._left(int(said[0]))
+        if output:
+            self._on_shell_ended(int(output[0]))

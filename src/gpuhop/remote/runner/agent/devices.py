@@ -47,20 +47,20 @@ class Devices:
         settings: Settings,
         layout: Layout,
         tasks: int,
-        note: Callable[[str], None],
+        notify: Callable[[str], None],
         allocation_id: str,
     ) -> None:
         self._loop = loop
         self._owner = owner
         self._settings = settings
         self._layout = layout
-        self._note = note
+        self._notify = notify
         self._tasks = tasks
-        self._most = min(layout.most_devices, tasks)
+        self._most_devices = min(layout.most_devices, tasks)
         self._locks = GpuLocks(owner.partition("-")[0], os.environ, allocation_id) if layout.gpus_per_device else None
         binds = self._locks and settings.bind and hasattr(os, "sched_setaffinity")
         self._cores = cores.by_gpu(layout.pool.gpus, cores.allowed()) if binds else {}
-        open_files.make_room(settings, layout, tasks)
+        open_files.raise_limit(settings, layout, tasks)
         self._opened = 0
         self.open: Dict[int, Device] = {}
         self.slots: List[Slot] = []
@@ -69,7 +69,7 @@ class Devices:
     @property
     def can_grow(self) -> bool:
         """Tell whether the job could use more devices than it has opened."""
-        return self._opened < self._most
+        return self._opened < self._most_devices
 
     @property
     def gpus(self) -> List[Gpu]:
@@ -82,10 +82,10 @@ class Devices:
         """
         size = self._layout.gpus_per_device
         if self._locks is None:
-            return self._open_slots([self._open_device([]) for _ in range(self._most)])
+            return self._open_slots([self._open_device([]) for _ in range(self._most_devices)])
         candidates = self._layout.candidates
-        least = size * (1 if self._opened else min(self._layout.least_devices, self._most))
-        most = size * (self._most - self._opened)
+        least = size * (1 if self._opened else min(self._layout.least_devices, self._most_devices))
+        most = size * (self._most_devices - self._opened)
         gpus, self.obstacles = self._locks.take(candidates, least, most, size, self._settings.share)
         if gpus or self._opened:
             self._locks.dequeue()
@@ -119,7 +119,7 @@ class Devices:
         self._opened += 1
         if self._settings.mps:
             device.mps = Daemon.start(self._owner, [gpu.key for gpu in gpus])
-            device.mps_check = MpsCheck(self._loop, device.mps, device.label, self._note)
+            device.mps_check = MpsCheck(self._loop, device.mps, device.label, self._notify)
             device.variables.update(device.mps.variables)
             device.keep_fds += device.mps.lifeline
         return device
@@ -127,11 +127,11 @@ class Devices:
     def _open_slots(self, devices: List[Device]) -> List[Slot]:
         """Add the slots of these devices, and return them. Their numbers go round the devices in turn."""
         first = len(self.slots)
-        each = self._layout.tasks_per_device
-        for position in range(min(each, self._tasks)):
+        tasks_per_device = self._layout.tasks_per_device
+        for position in range(min(tasks_per_device, self._tasks)):
             for device in devices:
                 if len(self.slots) < self._layout.slots:
                     near = list(dict.fromkeys(c for gpu in device.gpus for c in self._cores.get(gpu.key, ())))
-                    cpus = cores.share(near, position, each) if near else []
+                    cpus = cores.share(near, position, tasks_per_device) if near else []
                     self.slots.append(Slot(len(self.slots), device, cpus, Port()))
         return self.slots[first:]

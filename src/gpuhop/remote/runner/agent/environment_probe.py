@@ -40,19 +40,19 @@ def command(
 def parse(output: bytes) -> Optional[Json]:
     """Return the probe's report with its tokens masked, or None if the output holds none."""
     try:
-        facts: Json = json.loads(output.rpartition(_MARK)[2].partition(b"\n")[0].decode())
-        facts["variables"] = {name: masked(value) for name, value in facts["variables"].items()}
+        report: Json = json.loads(output.rpartition(_MARK)[2].partition(b"\n")[0].decode())
+        report["variables"] = {name: masked(value) for name, value in report["variables"].items()}
     except (ValueError, LookupError, TypeError):
         return None
-    return facts
+    return report
 
 
-def judge(facts: Json, wants_gpus: bool, is_paid: bool, was_asked: bool) -> List[Finding]:
+def judge(report: Json, wants_gpus: bool, is_paid: bool, was_asked: bool) -> List[Finding]:
     """Return the findings in the probe's report.
 
     GPUs that PyTorch cannot use are an error if they are paid for, or were asked for and have an NVIDIA driver.
     """
-    return environment.judge(facts, wants_gpus, is_paid or (was_asked and os.path.exists("/dev/nvidiactl")))
+    return environment.judge(report, wants_gpus, is_paid or (was_asked and os.path.exists("/dev/nvidiactl")))
 
 
 def _find_python(program: str, env: Mapping[str, str], workdir: str) -> Optional[str]:

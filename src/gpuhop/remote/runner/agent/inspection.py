@@ -14,22 +14,24 @@ _MOST_PROCESSES = 8
 _TIMEOUT_SECONDS = 3.0
 
 
-def inspect_node(name: str, gpus: List[Gpu], marks: Mapping[str, str], path: Optional[str]) -> NodeInspection:
+def inspect_node(
+    name: str, gpus: List[Gpu], marker_variables: Mapping[str, str], path: Optional[str]
+) -> NodeInspection:
     """Return each GPU's load and, if py-spy is on `path`, the stacks of the job's Python processes."""
     loads = {}
     with contextlib.suppress(NoAnswer):
         loads = nvidia.loads() if gpus else {}
     rows = [[gpu.label, *loads.get(gpu.key, (None, None))] for gpu in gpus]
-    spy = which("py-spy", path)
-    return NodeInspection(name, rows, _stacks(spy, marks) if spy else None)
+    py_spy = which("py-spy", path)
+    return NodeInspection(name, rows, _stacks(py_spy, marker_variables) if py_spy else None)
 
 
-def _stacks(spy: str, marks: Mapping[str, str]) -> List[str]:
+def _stacks(py_spy: str, marker_variables: Mapping[str, str]) -> List[str]:
     stacks = []
-    for pid in [pid for pid in sorted(processes.marked(dict(marks))) if _is_python(pid)][:_MOST_PROCESSES]:
+    for pid in [pid for pid in sorted(processes.marked(dict(marker_variables))) if _is_python(pid)][:_MOST_PROCESSES]:
         try:  # Without --nonblocking it would pause the process.
             stacks.append(
-                run_command([spy, "dump", "--nonblocking", "--pid", str(pid)], _TIMEOUT_SECONDS).output[:4000]
+                run_command([py_spy, "dump", "--nonblocking", "--pid", str(pid)], _TIMEOUT_SECONDS).output[:4000]
             )
         except NoAnswer:
             break

@@ -21,8 +21,8 @@ _DRAIN_SECONDS = 2.0
 _CAT = ["sh", "-c", "trap '' TERM INT HUP USR1 USR2; exec cat 2>/dev/null"]
 
 
-class Output:
-    """An `Output` is a pipe to a log file. The process writes to `fd`."""
+class LogPipe:
+    """A `LogPipe` is a pipe to a log file. The process writes to `fd`."""
 
     def __init__(self, loop: Loop, path: str, failed: Callable[[Failed], None]) -> None:
         self._loop = loop
@@ -33,7 +33,7 @@ class Output:
         self._has_cat = False
         os.set_blocking(self._reader, False)
 
-    def __enter__(self) -> "Output":
+    def __enter__(self) -> "LogPipe":
         """Begin the block within which the process must be started."""
         return self
 
@@ -49,10 +49,10 @@ class Output:
                 break
         self._done = done
         if self._has_cat:
-            self._loop.after(_DRAIN_SECONDS, self._report)
+            self._loop.after(_DRAIN_SECONDS, self._call_done)
         else:
             self._hand_over()
-            self._report()
+            self._call_done()
 
     def _copy(self) -> bool:
         """Copy one chunk from the pipe to the log, and tell whether there was one."""
@@ -61,7 +61,7 @@ class Output:
         except BlockingIOError:
             return False
         if not data:
-            self._let_go()
+            self._close()
             return False
         try:
             while data:
@@ -83,24 +83,24 @@ class Output:
             return
         self._has_cat = True
         self._loop.on_exit(pid, self._cat_exited)
-        self._let_go()
+        self._close()
 
     def _cat_exited(self, code: int) -> None:
         self._has_cat = False
         if 0 < code < 128:
             reason = f"cannot write to {self._log.name}: the disk is full, or the quota is used up"
             self._failed(Failed(reason, Cause.DISK_FULL))
-        self._report()
+        self._call_done()
 
-    def _let_go(self) -> None:
+    def _close(self) -> None:
         self._loop.cancel(self._hand_over)
         self._loop.forget(self._reader)
         os.close(self._reader)
         self._log.close()
 
-    def _report(self) -> None:
+    def _call_done(self) -> None:
         """Call the callback that `finish` was given, at most once."""
-        self._loop.cancel(self._report)
+        self._loop.cancel(self._call_done)
         done, self._done = self._done, None
         if done:
             done()

@@ -34,9 +34,9 @@ def _candidates() -> List[str]:
         rows = [line.split(":", 2) for line in os.fsdecode(read_bytes("/proc/self/cgroup")).splitlines()]
     except OSError:
         return []
-    first = [f"/sys/fs/cgroup/memory{path}/memory.oom_control" for _, kinds, path in rows if kinds == "memory"]
-    second = [f"/sys/fs/cgroup{path}/memory.events" for _, kinds, path in rows if not kinds]
+    v1_files = [f"/sys/fs/cgroup/memory{path}/memory.oom_control" for _, kinds, path in rows if kinds == "memory"]
+    v2_files = [f"/sys/fs/cgroup{path}/memory.events" for _, kinds, path in rows if not kinds]
     if "KUBERNETES_SERVICE_HOST" in os.environ:  # A container sees its own cgroup at the top.
         return ["/sys/fs/cgroup/memory/memory.oom_control", "/sys/fs/cgroup/memory.events"]
     # Any other cgroup holds other programs too, and its count says nothing.
-    return [path for path in first + second if "/job_" in path or "slurm" in path]
+    return [path for path in v1_files + v2_files if "/job_" in path or "slurm" in path]

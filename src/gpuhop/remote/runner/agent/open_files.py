@@ -16,20 +16,20 @@ _FOR_A_GPU = 3  # Its two locks, and its MPS daemon's pipe.
 
 def check(settings: Settings, layout: Layout, tasks: int) -> int:
     """Return how many open files the job needs, or refuse it if the hard limit is lower."""
-    each = _FOR_A_WARM_TASK if settings.warm else _FOR_A_TASK
+    per_task = _FOR_A_WARM_TASK if settings.warm else _FOR_A_TASK
     fixed = _FOR_THE_RUNNER + _FOR_A_GPU * layout.most_devices * layout.gpus_per_device
     slots = min(layout.slots, tasks)
-    needed, hard = fixed + each * slots, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    needed, hard = fixed + per_task * slots, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     if 0 <= hard < needed:
         option = "--per-gpu" if layout.gpus_per_device else "--slots"
         raise GpuhopError(
             f"{slots:,} tasks at once need {needed:,} open files, and the limit on {os.uname().nodename} is {hard:,} "
-            f"(ulimit -Hn). That allows {max(hard - fixed, 0) // each:,} tasks: lower {option}, or raise the limit"
+            f"(ulimit -Hn). That allows {max(hard - fixed, 0) // per_task:,} tasks: lower {option}, or raise the limit"
         )
     return needed
 
 
-def make_room(settings: Settings, layout: Layout, tasks: int) -> None:
+def raise_limit(settings: Settings, layout: Layout, tasks: int) -> None:
     """Raise the soft limit to twice what is needed, as far as the hard one allows."""
     wanted = 2 * check(settings, layout, tasks)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -28,7 +28,7 @@ class Preflight:
         self._settings = settings
         self._send = send
         self._passed: Optional[Callable[[], None]] = passed
-        self._when_over: Callable[[], None] = lambda: None
+        self._on_finished: Callable[[], None] = lambda: None
         self._probe: Optional[Capture] = None
 
     def start(self, launch: Launch, gpus: List[Gpu], folder: str) -> None:
@@ -63,7 +63,7 @@ class Preflight:
 
         It is killed at once if `is_early`, and otherwise after a short wait.
         """
-        self._passed, self._when_over = None, done
+        self._passed, self._on_finished = None, done
         if self._probe:
             self._loop.after(0 if is_early else _AFTER_THE_TASKS_SECONDS, self._probe.kill)
         else:
@@ -72,18 +72,18 @@ class Preflight:
     def _exited(self, code: int, output: bytes) -> None:
         """Report what the probe found. A probe that fails finds nothing."""
         self._probe = None
-        facts, settings, found = environment_probe.parse(output), self._settings, []
-        if facts:
-            self._send(messages.EnvironmentProbed(facts))
+        report, settings, found = environment_probe.parse(output), self._settings, []
+        if report:
+            self._send(messages.EnvironmentProbed(report))
             wants_gpus = bool(self._gpus) or settings.is_for_gpus
             found = (
-                environment_probe.judge(facts, wants_gpus, bool(settings.budget), bool(settings.gpus))
+                environment_probe.judge(report, wants_gpus, bool(settings.budget), bool(settings.gpus))
                 if self._passed
                 else []
             )
         if self._report(found):
             self._pass()
-        self._when_over()
+        self._on_finished()
 
     def _report(self, found: List[Finding]) -> bool:
         """Send the findings to the coordinator, and tell whether the job may go on."""

@@ -33,14 +33,14 @@ class Hooks(NamedTuple):
 class ProcessGroup:
     """This monitors the processes of one task, and stops them on request or at a time limit."""
 
-    def __init__(self, loop: Loop, pid: int, marks: Dict[str, str], grace: float, hooks: Hooks) -> None:
+    def __init__(self, loop: Loop, pid: int, marker_variables: Dict[str, str], grace: float, hooks: Hooks) -> None:
         """Monitor the group that `pid` leads.
 
         The marker variables find members that have left the group, as torchrun's do.
         """
         self._loop = loop
         self._pid = pid
-        self._marks = marks
+        self._marker_variables = marker_variables
         self._grace = grace
         self._hooks = hooks
         self._began = time.monotonic()
@@ -71,13 +71,13 @@ class ProcessGroup:
             self._loop.after(shutdown.POLL_SECONDS, self._check)
 
     def _members(self) -> Set[int]:
-        return processes.marked(self._marks, group=self._pid)
+        return processes.marked(self._marker_variables, group=self._pid)
 
     def _own_members(self, members: Set[int]) -> Set[int]:
         """Leave out a container runtime, which would pass a signal on a second time, or end the container at once."""
         if not self._hooks.is_wrapped:
             return members
-        return processes.with_descendants(processes.carrying(self._marks, members), members)
+        return processes.with_descendants(processes.carrying(self._marker_variables, members), members)
 
     def _leader_exited(self, code: int) -> None:
         self._code = code

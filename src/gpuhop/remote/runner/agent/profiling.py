@@ -23,7 +23,7 @@ def variables(settings: Settings, folder: str, env: Environment) -> Environment:
     }
 
 
-def obstacle(argv: Sequence[str], workdir: str) -> Optional[str]:
+def pythonpath_warning(argv: Sequence[str], workdir: str) -> Optional[str]:
     """Return a warning if the command, or a shell script that it names, takes the hook off PYTHONPATH."""
     texts = {"the command": " ".join(argv)}
     for word in texts["the command"].split():

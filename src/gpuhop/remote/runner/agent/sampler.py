@@ -34,7 +34,7 @@ class Sampler:
         self._loop = loop
         self._gpus = gpus
         self._send = send
-        self._watch_seconds = interval(settings)
+        self._monitor_interval = interval(settings)
         self._is_smoke = settings.stage == "smoke"
         self._smi = BackgroundCommand(loop, nvidia.POLL_TIMEOUT_SECONDS)
         self._least_memory: Dict[str, int] = {}
@@ -48,26 +48,26 @@ class Sampler:
             self._after_first = then
             self._sample()
             return
-        if self._watch_seconds or any(gpu.key.startswith("GPU-") for gpu, _ in self._gpus()):
-            self._wait()
+        if self._monitor_interval or any(gpu.key.startswith("GPU-") for gpu, _ in self._gpus()):
+            self._schedule_next()
         then()
 
     def stop(self) -> None:
         self._loop.cancel(self._sample)
         self._smi.cancel()
 
-    def _wait(self) -> None:
+    def _schedule_next(self) -> None:
         """Schedule the next sample."""
         pause = min(max((time.monotonic() - self._began) / _PAUSES_PER_AGE, _QUICKEST_SECONDS), _SLOWEST_SECONDS)
-        self._loop.after(min(pause, self._watch_seconds or pause), self._sample)
+        self._loop.after(min(pause, self._monitor_interval or pause), self._sample)
 
     def _sample(self) -> None:
         if self._gpus():
-            self._smi.ask(nvidia.LOADS, self._loaded)
+            self._smi.ask(nvidia.LOADS, self._on_loads)
         else:
             self._report("", "")
 
-    def _loaded(self, loads: str) -> None:
+    def _on_loads(self, loads: str) -> None:
         if self._is_smoke and loads:
             self._smi.ask(nvidia.COMPUTATIONS, lambda computations: self._report(loads, computations))
         else:
@@ -77,19 +77,19 @@ class Sampler:
         """Send a sample, made from the output of two nvidia-smi queries."""
         gpus, readings = self._gpus(), nvidia.parse_readings(loads)
         computing = {work.uuid for work in nvidia.parse_computations(computations)}
-        held, cards, known = False, [], []
+        held, cards, percents = False, [], []
         for gpu, tasks in gpus:
             percent, megabytes, capacity = readings.get(gpu.key, (None, None, None))
             held = held or gpu.key in computing
             if megabytes is not None:  # In a container, nvidia-smi often lists no processes.
                 self._least_memory[gpu.key] = min(self._least_memory.get(gpu.key, megabytes), megabytes)
                 held = held or megabytes - self._least_memory[gpu.key] > _SMALLEST_CONTEXT_MB
-            known += [] if percent is None else [percent]
+            percents += [] if percent is None else [percent]
             cards.append(messages.GpuSample(gpu.label, percent, megabytes, capacity, tasks))
-        busy = any(known) or (None if len(known) < len(gpus) else False)
+        busy = any(percents) or (None if len(percents) < len(gpus) else False)
         former, self._sampled_at = self._sampled_at, time.monotonic()
         seconds = self._sampled_at - former
-        self._wait()  # First, since the sample may stop the job, and us with it.
+        self._schedule_next()  # First, since the sample may stop the job, and us with it.
         self._send(messages.UsageSample(cards, busy, held, seconds))
         then, self._after_first = self._after_first, None
         if then:

@@ -20,7 +20,7 @@ from ..messages import AgentConfig
 from ..orphans import START_VARIABLE, open_marker_file, owner_name
 from . import task_env
 from .devices import Devices, Slot
-from .log_pipe import Output
+from .log_pipe import LogPipe
 from .memory import OomCounter
 from .process_group import Exit, Hooks, ProcessGroup
 
@@ -47,14 +47,14 @@ class NodeTasks:
         self._is_wrapped = config.task_container is not None
         self._spawner = self._choose_spawner()
         self._env = self._base_environment()
-        self._chosen = chosen_by_user(settings.env)
+        self._user_rendezvous = chosen_by_user(settings.env)
         self._oom = OomCounter()
-        self._untraced_kills = -self._oom.kills()
+        self._unattributed_kills = -self._oom.kills()
         self._running: Dict[int, ProcessGroup] = {}
         self._marker_fds = open_marker_file(self._owner)
         self._is_profiled = settings.profile and not settings.stage
         self._forks = self._choose_forks() if settings.warm else None
-        self._unborn: Dict[int, Slot] = {}  # The slots whose tasks wait for a fork.
+        self._awaiting_fork: Dict[int, Slot] = {}  # The slots whose tasks wait for a fork.
         self._started = 0
         self._shell_code: Optional[int] = None
         self._may_have_orphans = False
@@ -72,19 +72,19 @@ class NodeTasks:
         self, commands: Sequence[str], log: str, devices: Devices, done: Callable[[int, Optional[Environment]], None]
     ) -> None:
         """Run the setup commands. What they export becomes the environment of every task."""
-        output = self._output(log)
+        log_pipe = self._open_log(log)
 
         def ended(code: int, env: Optional[Environment]) -> None:
             if env is not None:
                 changed = {name: value for name, value in env.items() if self._env.get(name) != value}
-                self._chosen.update(chosen_by_user(changed))
+                self._user_rendezvous.update(chosen_by_user(changed))
                 self._env = {**env, **self._fixed_variables()}
-            output.finish(lambda: done(code, env))
+            log_pipe.finish(lambda: done(code, env))
 
         self._may_have_orphans = True
-        claims = [fd for device in devices.open.values() for fd in device.keep_fds]
-        with output:
-            launch = Launch([], {**self._env, **devices.variables_for_all()}, self._workdir, output.fd, claims)
+        lock_fds = [fd for device in devices.open.values() for fd in device.keep_fds]
+        with log_pipe:
+            launch = Launch([], {**self._env, **devices.variables_for_all()}, self._workdir, log_pipe.fd, lock_fds)
             setup.run(self._loop, self._spawner, commands, launch, ended)
 
     def launch_for_helper(self, devices: Devices) -> Launch:
@@ -117,36 +117,41 @@ class NodeTasks:
             return
 
         def forked(start: Optional[Callable[[Launch], int]]) -> None:
-            if self._unborn.pop(slot.number, None):
+            if self._awaiting_fork.pop(slot.number, None):
                 try:
                     self._start(slot, message, launch, start)
                 except OSError as error:
                     self._send(messages.failed(error))
 
         copy = workspace.own_copy(self._folder, self._job, task) if self._job.task_dirs else None
-        self._unborn[slot.number] = slot
+        self._awaiting_fork[slot.number] = slot
         self._forks.obtain(launch._replace(argv=message.argv), copy, forked)
 
     def _start(
-        self, slot: Slot, message: messages.RunTask, launch: Launch, warmly: Optional[Callable[[Launch], int]]
+        self, slot: Slot, message: messages.RunTask, launch: Launch, start_warm: Optional[Callable[[Launch], int]]
     ) -> None:
         """Start a task's process. A command that cannot be run ends the task with 126 or 127, as in a shell."""
         task, argv = message.task, launch.argv
-        with self._output(message.log) as output:
-            kills, launch = self._oom.kills(), launch._replace(log_fd=output.fd)
+        with self._open_log(message.log) as log_pipe:
+            kills, launch = self._oom.kills(), launch._replace(log_fd=log_pipe.fd)
             try:
                 pid = 0
                 with contextlib.suppress(ConnectionError):  # The fork was killed before it began.
-                    pid = warmly(launch) if warmly else 0
+                    pid = start_warm(launch) if start_warm else 0
                 pid = pid or self._spawner.start(launch)
             except OSError as error:
                 if error.errno not in _TASK_FAULTS or error.filename == self._workdir:
                     raise
-                os.write(output.fd, os.fsencode(f"gpuhop: cannot run {argv[0][:200]}: {_why_not(argv[0], error)}\n"))
+                os.write(
+                    log_pipe.fd,
+                    os.fsencode(f"gpuhop: cannot run {argv[0][:200]}: {_explain_start_error(argv[0], error)}\n"),
+                )
                 failure = Exit(_NOT_FOUND if error.errno == errno.ENOENT else _NOT_RUNNABLE, 0.0, None)
-                self._loop.after(0, lambda: output.finish(lambda: self._ended(slot, failure, ran_out_of_memory=False)))
+                self._loop.after(
+                    0, lambda: log_pipe.finish(lambda: self._ended(slot, failure, ran_out_of_memory=False))
+                )
             else:
-                self._watch(slot, task, pid, kills, output)
+                self._monitor(slot, task, pid, kills, log_pipe)
 
     def prepare_ranks(self, slots: List[Slot], message: messages.PrepareRanks) -> None:
         """Write a script for each of the node's ranks, as `runner/ranks.py` describes."""
@@ -182,14 +187,14 @@ class NodeTasks:
                 finish()
 
         def finish() -> None:
-            if self._untraced_kills + self._oom.kills() > 0 and not self._rank_folder:
-                self._note("the job ran out of memory, and a process was killed that no task can be blamed for")
+            if self._unattributed_kills + self._oom.kills() > 0 and not self._rank_folder:
+                self._notify("the job ran out of memory, and a process was killed that no task can be blamed for")
             done()
 
         if self._forks:
             self._forks.close()
-        while self._unborn:
-            self._ended(self._unborn.popitem()[1], Exit(0, 0.0, "interrupted"), ran_out_of_memory=False)
+        while self._awaiting_fork:
+            self._ended(self._awaiting_fork.popitem()[1], Exit(0, 0.0, "interrupted"), ran_out_of_memory=False)
         self._when_idle = stop_orphans
         for group in self._running.values():
             group.stop("interrupted", number, terminated)
@@ -217,16 +222,16 @@ class NodeTasks:
 
     def _choose_forks(self) -> Optional["Forks"]:
         if self._is_wrapped:
-            self._note("--warm: tasks run cold, since the image has no Python that the runner could use")
+            self._notify("--warm: tasks run cold, since the image has no Python that the runner could use")
             return None
         if self._is_profiled:
             if not self._config.node:
-                self._note("--warm: tasks run cold, since --profile must be there when Python starts")
+                self._notify("--warm: tasks run cold, since --profile must be there when Python starts")
             return None
         from .warm import Forks
 
         log = paths.warm_log(self._config.start)
-        return Forks(self._loop, self._folder, self._settings.preload, lambda: self._output(log), self._note)
+        return Forks(self._loop, self._folder, self._settings.preload, lambda: self._open_log(log), self._notify)
 
     def _base_environment(self) -> Environment:
         env = {"PYTHONUNBUFFERED": "1"}  # Python holds back what it prints to a file, and the log should be live.
@@ -253,7 +258,7 @@ class NodeTasks:
         own = task_env.for_slot(slot, self._env, cores)
         if self._settings.debug:
             own.update(task_env.for_debugging(self._settings.debug, out))
-        return {**self._env, **own, **given, **self._chosen, "GPUHOP_OUT": out}
+        return {**self._env, **own, **given, **self._user_rendezvous, "GPUHOP_OUT": out}
 
     def _profiled(self, env: Environment, argv: Sequence[str]) -> Environment:
         """Return the environment with the profiler's variables added, if the job is profiled."""
@@ -262,31 +267,31 @@ class NodeTasks:
         from . import profiling
 
         is_first = env["GPUHOP_TASK"] == "0" and env.get("RANK", env["PET_NODE_RANK"]) == "0"
-        warning = is_first and profiling.obstacle(argv, self._workdir)
+        warning = is_first and profiling.pythonpath_warning(argv, self._workdir)
         if warning:
-            self._note(warning)
+            self._notify(warning)
         if self._job.parent and env["GPUHOP_ATTEMPT"] == "0":
             profiling.drop_inherited(env["GPUHOP_OUT"])
         return {**env, **profiling.variables(self._settings, self._folder, env)}
 
-    def _watch(self, slot: Slot, task: int, pid: int, kills_before: int, output: Output) -> None:
+    def _monitor(self, slot: Slot, task: int, pid: int, kills_before: int, log_pipe: LogPipe) -> None:
         """Monitor a task that has just started, and decide at its end whether it ran out of memory."""
-        marks = {START_VARIABLE: self._owner, "GPUHOP_TASK": str(task)}
+        marker_variables = {START_VARIABLE: self._owner, "GPUHOP_TASK": str(task)}
         began_alone = not self._running
         self._started += 1
         ordinal = self._started
 
         def gone(result: Exit) -> None:
             if result.stopped:
-                self._spawner.clean_up(marks)
+                self._spawner.clean_up(marker_variables)
             kills = self._oom.kills() - kills_before
             is_to_blame = kills > 0 and (result.code == _KILLED or (began_alone and ordinal == self._started))
             if is_to_blame:
-                self._untraced_kills -= kills
-            output.finish(lambda: self._ended(slot, result, is_to_blame))
+                self._unattributed_kills -= kills
+            log_pipe.finish(lambda: self._ended(slot, result, is_to_blame))
 
         def lingering() -> None:
-            self._note(
+            self._notify(
                 f"the command of task {task} has ended, but it left processes running (group {pid}). "
                 f"{slot.device.label} stays taken until they end"
             )
@@ -294,7 +299,9 @@ class NodeTasks:
         hooks = Hooks(gone, lingering, is_wrapped=self._is_wrapped)
         if slot.device.mps:
             hooks = hooks._replace(before_kill=slot.device.mps.detach_clients)
-        group = self._running[slot.number] = ProcessGroup(self._loop, pid, marks, self._settings.grace, hooks)
+        group = self._running[slot.number] = ProcessGroup(
+            self._loop, pid, marker_variables, self._settings.grace, hooks
+        )
         if self._settings.task_time:
             group.limit(self._settings.task_time)
 
@@ -308,10 +315,10 @@ class NodeTasks:
 
     def _stop_orphans(self, number: signal.Signals, terminated: Set[int], done: Callable[[], None]) -> None:
         """Stop ranks, a setup that still runs, and whatever was left in the background."""
-        marks = {START_VARIABLE: self._owner}
+        marker_variables = {START_VARIABLE: self._owner}
 
         def without_runtimes(pids: Set[int]) -> Set[int]:
-            return processes.with_descendants(processes.carrying(marks, pids) | self._ranks(), pids)
+            return processes.with_descendants(processes.carrying(marker_variables, pids) | self._ranks(), pids)
 
         def detach(pids: Set[int]) -> None:
             for daemon in self._rank_daemons:
@@ -328,18 +335,20 @@ class NodeTasks:
                 shutil.rmtree(self._rank_folder, ignore_errors=True)
             done()
 
-        target = shutdown.Target(lambda: processes.marked(marks, pids=self._ranks()), without_runtimes, detach)
+        target = shutdown.Target(
+            lambda: processes.marked(marker_variables, pids=self._ranks()), without_runtimes, detach
+        )
         stopping = shutdown.Shutdown(target, number, self._settings.grace, terminated)
         advance()
 
-    def _output(self, log: str) -> Output:
-        return Output(self._loop, f"{self._folder}/{log}", self._send)
+    def _open_log(self, log: str) -> LogPipe:
+        return LogPipe(self._loop, f"{self._folder}/{log}", self._send)
 
-    def _note(self, text: str) -> None:
+    def _notify(self, text: str) -> None:
         self._send(messages.Notice(text))
 
 
-def _why_not(program: str, error: OSError) -> str:
+def _explain_start_error(program: str, error: OSError) -> str:
     """Explain why a program could not be run."""
     if error.errno == errno.ENOENT and "/" in program and os.path.exists(program):
         return "the interpreter on its #! line is missing, or the file has Windows line endings"

@@ -21,10 +21,10 @@ from ...system.link import Link
 from ...system.loop import Loop
 from ...system.spawn import Launch, Spawner
 from . import warm_commands
-from .log_pipe import Output
+from .log_pipe import LogPipe
 
 _MOST_SERVERS = 8
-_MOST_NOTES = 10
+_MOST_NOTICES = 10
 _MOST_DEATHS = 3  # In a row.
 _TIMEOUT_SECONDS = 900.0
 
@@ -43,9 +43,9 @@ class _Server:
         self.pid = 0
         self.env: Dict[str, str] = {}
         self.learned: Dict[str, str] = {}  # Modules in the order of their import, and their files.
-        self.taught = 0  # How many of the learned modules the running process has been sent.
+        self.learned_sent = 0  # How many of the learned modules the running process has been sent.
         self.banned: List[str] = []  # Libraries whose learned modules it must not import.
-        self.spoilers: Set[Tuple[str, str]] = set()  # Scripts whose imports cannot be shared, and their folders.
+        self.cold_scripts: Set[Tuple[str, str]] = set()  # Scripts whose imports cannot be shared, and their folders.
         self.sets: Dict[Tuple[str, str], Set[str]] = {}  # The variables that each script was seen to set.
         self.deaths = 0
 
@@ -54,22 +54,22 @@ class _Server:
         if self.control:
             self.control.close()
             processes.signal_all([-self.pid], signal.SIGTERM)
-        self.control, self.taught = None, 0
+        self.control, self.learned_sent = None, 0
 
 
 class Forks:
     """This starts the fork servers, and gets from them a warm process for each task."""
 
     def __init__(
-        self, loop: Loop, folder: str, preload: Sequence[str], log: Callable[[], Output], note: Callable[[str], None]
+        self, loop: Loop, folder: str, preload: Sequence[str], log: Callable[[], LogPipe], notify: Callable[[str], None]
     ) -> None:
         self._loop = loop
         self._folder = folder
         self._preload = preload
         self._log = log
-        self._note = note
+        self._notify = notify
         self._servers: Dict[Tuple[str, ...], _Server] = {}
-        self._said: Set[str] = set()
+        self._shown_notices: Set[str] = set()
         self._is_closed = False
 
     def obtain(self, launch: Launch, copy: Optional[OwnCopy], done: Callable[[Optional[Start]], None]) -> None:
@@ -82,10 +82,10 @@ class Forks:
             return
         command = warm_commands.parse(launch.argv, launch.env)
         if not self._loop.adopts:
-            self._cold("this system cannot hand a forked process over to the runner", done)
+            self._run_cold("this system cannot hand a forked process over to the runner", done)
             return
         if command is None:
-            self._cold("a command is not a plain `python SCRIPT`, `python -m` or `uv run`", done)
+            self._run_cold("a command is not a plain `python SCRIPT`, `python -m` or `uv run`", done)
             return
         cwd, program = os.path.normpath(os.path.join(launch.cwd, command.folder)), command.interpreter[0]
         depends_on_folder = "run" in command.interpreter or ("/" in program and not program.startswith("/"))
@@ -93,10 +93,10 @@ class Forks:
         script = cwd, command.arguments[0]
         server = self._server_for(key, command.interpreter, script)
         if server is None:
-            self._cold(f"the tasks have over {_MOST_SERVERS} different Pythons or lists of imports", done)
+            self._run_cold(f"the tasks have over {_MOST_SERVERS} different Pythons or lists of imports", done)
         elif depends_on_folder and copy:
-            self._cold("the tasks do not share one Python environment", done)
-        elif script in server.spoilers or server.deaths >= _MOST_DEATHS or not os.path.isdir(cwd):
+            self._run_cold("the tasks do not share one Python environment", done)
+        elif script in server.cold_scripts or server.deaths >= _MOST_DEATHS or not os.path.isdir(cwd):
             done(None)
         else:
             task = launch._replace(env={**launch.env, **command.env}, cwd=cwd)
@@ -152,9 +152,9 @@ class Forks:
         command: warm_commands.Command,
         copy: Optional[OwnCopy],
         done: Callable[[Optional[Start]], None],
-        again: Callable[[], None],
+        retry: Callable[[], None],
     ) -> None:
-        """Send a `ForkRequest` and handle the answers. `again` is called if the request must be repeated."""
+        """Send a `ForkRequest` and handle the answers. `retry` is called if the request must be repeated."""
         control = server.control or self._start(server, task)
         ours, theirs = socket.socketpair()
         with theirs, contextlib.suppress(ConnectionError):  # A dead server shows as a socket that closes.
@@ -165,7 +165,7 @@ class Forks:
             _send_fds(ours, [launch.log_fd, *launch.keep_fds])
             return pid
 
-        def hear(message: Union[Learned, OtherLibraries, Forked, Refused]) -> None:
+        def on_message(message: Union[Learned, OtherLibraries, Forked, Refused]) -> None:
             nonlocal is_answered
             is_answered = True
             self._loop.cancel(give_up)
@@ -174,43 +174,45 @@ class Forks:
                 server.learned.update(fresh)
                 server.sets.setdefault(script, set()).update(message.sets)
                 for name in message.large_libraries:
-                    self._say(
+                    self._notify_once(
                         f"each task imports {name} itself, since the script does not begin by importing it. "
                         f"If every task needs it, add --preload {name}"
                     )
             elif self._is_closed:
                 link.close()
             elif isinstance(message, OtherLibraries):
-                server.taught = 0  # It has not read the learned modules that came with this request.
+                server.learned_sent = 0  # It has not read the learned modules that came with this request.
                 if server.libraries is None:
                     server.libraries = message.libraries
                 elif server.libraries != message.libraries:
                     server.other_scripts[script] = message.libraries
-                again()
+                retry()
             elif isinstance(message, Forked):
                 server.deaths = 0
                 done(functools.partial(release, message.pid))
             else:
-                self._refused(server, control, message, script, done, again)
+                self._refused(server, control, message, script, done, retry)
 
         def closed() -> None:
             ours.close()
             self._loop.cancel(give_up)
             if not is_answered and not self._is_closed:
                 if server.control is control:
-                    self._mourn(server)
-                again()
+                    self._record_death(server)
+                retry()
 
         def give_up() -> None:
             server.deaths = _MOST_DEATHS
             link.close()
 
-        link = Link(self._loop, os.dup(ours.fileno()), os.dup(ours.fileno()), hear, closed)
+        link = Link(self._loop, os.dup(ours.fileno()), os.dup(ours.fileno()), on_message, closed)
         self._loop.after(_TIMEOUT_SECONDS, give_up)
         names = task.env.keys() | server.env.keys()
         env = {name: task.env.get(name) for name in names if task.env.get(name) != server.env.get(name)}
-        lessons = list(server.learned.items())[server.taught :] if len(server.learned) > server.taught else []
-        server.taught = len(server.learned)
+        newly_learned = (
+            list(server.learned.items())[server.learned_sent :] if len(server.learned) > server.learned_sent else []
+        )
+        server.learned_sent = len(server.learned)
         request = ForkRequest(
             interpreter=command.interpreter,
             mode=command.mode,
@@ -225,7 +227,7 @@ class Forks:
             left_to_tasks=server.left_to_tasks,
             sets=sorted(server.sets.get(script, ())),
             preload=self._preload,
-            learned=lessons,
+            learned=newly_learned,
             banned=server.banned,
         )
         link.send(request)
@@ -237,7 +239,7 @@ class Forks:
         message: Refused,
         script: Tuple[str, str],
         done: Callable[[Optional[Start]], None],
-        again: Callable[[], None],
+        retry: Callable[[], None],
     ) -> None:
         """Handle a refusal: try again without the library that is to blame, or else run the task cold."""
         library = message.learned_from
@@ -246,38 +248,40 @@ class Forks:
         if library:  # The rest is still worth having.
             server.banned.append(library)
             server.learned = {name: path for name, path in server.learned.items() if name.partition(".")[0] != library}
-            self._say(f"tasks import that part of {library} cold, since {message.reason}")
-            again()
+            self._notify_once(f"tasks import that part of {library} cold, since {message.reason}")
+            retry()
             return
         if message.leave_to_tasks:
             server.left_to_tasks.append(message.leave_to_tasks)
-            self._say(f"tasks import {message.leave_to_tasks}, and what follows it, cold, since {message.reason}")
-            again()
+            self._notify_once(
+                f"tasks import {message.leave_to_tasks}, and what follows it, cold, since {message.reason}"
+            )
+            retry()
             return
         if message.must_restart:
-            server.spoilers.add(script)
-        self._cold(message.reason, done)
+            server.cold_scripts.add(script)
+        self._run_cold(message.reason, done)
 
-    def _mourn(self, server: _Server) -> None:
+    def _record_death(self, server: _Server) -> None:
         """Count a server's death, and tell the user of it."""
         server.end()
         server.deaths += 1
         if server.deaths < _MOST_DEATHS:
-            self._say("the fork server died, and is replaced")
+            self._notify_once("the fork server died, and is replaced")
         else:
-            self._say("tasks run cold, since the fork server keeps dying or hangs. Its output is in warm.log")
+            self._notify_once("tasks run cold, since the fork server keeps dying or hangs. Its output is in warm.log")
 
-    def _cold(self, why: Optional[str], done: Callable[[Optional[Start]], None]) -> None:
+    def _run_cold(self, why: Optional[str], done: Callable[[Optional[Start]], None]) -> None:
         """Have the task run cold, and tell the user why."""
         if why:
-            self._say(f"tasks run cold where {why}")
+            self._notify_once(f"tasks run cold where {why}")
         done(None)
 
-    def _say(self, text: str) -> None:
+    def _notify_once(self, text: str) -> None:
         """Show the user a notice, unless it has been shown already or there have been too many."""
-        if text not in self._said and len(self._said) < _MOST_NOTES:
-            self._said.add(text)
-            self._note(f"--warm: {text}")
+        if text not in self._shown_notices and len(self._shown_notices) < _MOST_NOTICES:
+            self._shown_notices.add(text)
+            self._notify(f"--warm: {text}")
 
 
 def _send_fds(connection: socket.socket, fds: List[int]) -> None:

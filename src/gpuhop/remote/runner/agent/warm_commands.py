@@ -29,36 +29,36 @@ class Command(NamedTuple):
 def parse(argv: List[str], env: Mapping[str, str]) -> Optional[Command]:
     """Return the Python command in an argv or a `bash -c` line, or None if it cannot be run warm."""
     if argv[:3] == ["bash", "-c", "--"] and len(argv) == 4:
-        return _of_line(argv[3], env)
-    return _of_words(argv)
+        return _parse_line(argv[3], env)
+    return _parse_argv(argv)
 
 
-def _of_words(words: List[str]) -> Optional[Command]:
+def _parse_argv(argv: List[str]) -> Optional[Command]:
     """Parse `python ...` or `uv run ...`. Return None for any other command."""
-    at, interpreter = 1, words[:1]
-    if [word.rpartition("/")[2] for word in words[:2]] == ["uv", "run"]:
+    at, interpreter = 1, argv[:1]
+    if [word.rpartition("/")[2] for word in argv[:2]] == ["uv", "run"]:
         at = 2
-        while at < len(words) and (_UV_FLAG.fullmatch(words[at]) or _UV_OPTION.fullmatch(words[at])):
-            at += 1 if _UV_FLAG.fullmatch(words[at]) or "=" in words[at] else 2
-        first = "".join(words[at : at + 1])
+        while at < len(argv) and (_UV_FLAG.fullmatch(argv[at]) or _UV_OPTION.fullmatch(argv[at])):
+            at += 1 if _UV_FLAG.fullmatch(argv[at]) or "=" in argv[at] else 2
+        first = "".join(argv[at : at + 1])
         if _PYTHON.fullmatch(first):
-            at, interpreter = at + 1, words[: at + 1]
+            at, interpreter = at + 1, argv[: at + 1]
         elif first == "-m" or first.endswith(".py"):
-            interpreter = words[:at] + ["python"]
+            interpreter = argv[:at] + ["python"]
         else:
             return None
     elif not _PYTHON.fullmatch("".join(interpreter)):
         return None
     start = at
-    while at < len(words) and (words[at] in ("-W", "-X") or _PYTHON_FLAG.fullmatch(words[at])):
-        at += 2 if words[at] in ("-W", "-X") else 1
-    interpreter, rest = interpreter + words[start:at], words[at:]
+    while at < len(argv) and (argv[at] in ("-W", "-X") or _PYTHON_FLAG.fullmatch(argv[at])):
+        at += 2 if argv[at] in ("-W", "-X") else 1
+    interpreter, rest = interpreter + argv[start:at], argv[at:]
     if rest[:1] in (["-m"], ["-c"]) and rest[1:]:
         return Command(interpreter, rest[0], rest[1:], {})
     return Command(interpreter, "script", rest, {}) if rest and not rest[0].startswith("-") else None
 
 
-def _of_line(line: str, env: Mapping[str, str]) -> Optional[Command]:
+def _parse_line(line: str, env: Mapping[str, str]) -> Optional[Command]:
     """Parse a line of the form [cd DIR &&] [NAME=VALUE]... COMMAND, with quotes, plain variables and redirections."""
     if any(name == "BASH_ENV" or name.startswith(("BASH_FUNC_python", "BASH_FUNC_uv")) for name in env):
         return None
@@ -72,10 +72,10 @@ def _of_line(line: str, env: Mapping[str, str]) -> Optional[Command]:
         while re.match(r"[A-Za-z_]\w*=", tokens[0], re.ASCII):
             name, _, value = tokens.pop(0).partition("=")
             assigned[name] = _expand(value, {**env, **assigned})
-        words, redirects = _words_and_redirects(tokens, env)
+        argv, redirects = _argv_and_redirects(tokens, env)
     except (ValueError, IndexError, KeyError):
         return None
-    command = _of_words(words)
+    command = _parse_argv(argv)
     return command and command._replace(env=assigned, folder=folder, redirects=redirects)
 
 
@@ -92,8 +92,8 @@ def _tokens(line: str) -> List[str]:
     return tokens
 
 
-def _words_and_redirects(tokens: List[str], env: Mapping[str, str]) -> Tuple[List[str], List[Tuple[int, str, str]]]:
-    words, redirects = [], []
+def _argv_and_redirects(tokens: List[str], env: Mapping[str, str]) -> Tuple[List[str], List[Tuple[int, str, str]]]:
+    argv, redirects = [], []
     while tokens:
         token = tokens.pop(0)
         redirect = _REDIRECT.fullmatch(token)
@@ -104,8 +104,8 @@ def _words_and_redirects(tokens: List[str], env: Mapping[str, str]) -> Tuple[Lis
             redirects.append((fd, redirect.group(2) or "<", _expand(tokens.pop(0), env)))
             redirects += [(2, "&", "1")] * (redirect.group(1) == "&")
         else:
-            words.append(_expand(token, env))
-    return words, redirects
+            argv.append(_expand(token, env))
+    return argv, redirects
 
 
 def _expand(word: str, env: Mapping[str, str]) -> str:

@@ -41,7 +41,7 @@ class AgentHandle:
         self._config = config._replace(node_name=self.name)
         self._receive = receive
         self._pid: Optional[int] = None
-        self._has_spoken = False
+        self._has_sent_a_message = False
         self._was_told_to_close = False
         self._silent_seconds = 0.0
         self._deadlines: Dict[Optional[int], float] = {}  # By when each slot's task, or with None all, must be gone.
@@ -117,9 +117,9 @@ class AgentHandle:
     def _on_message(self, message: object) -> None:
         if self.is_closed:  # It has been given up, and its tasks may have run elsewhere.
             return
-        if self._pid and not self._has_spoken:  # Until then, its image may still be downloading.
+        if self._pid and not self._has_sent_a_message:  # Until then, its image may still be downloading.
             self._loop.after(HEARTBEAT_SECONDS, self._check_heartbeat)
-        self._has_spoken, self._silent_seconds = True, 0.0
+        self._has_sent_a_message, self._silent_seconds = True, 0.0
         if isinstance(message, messages.TaskEnded):
             self._deadlines.pop(message.slot, None)
         if isinstance(message, messages.Closed) and self._pid:
@@ -146,7 +146,9 @@ class AgentHandle:
         self._loop.cancel(self._check_heartbeat)
         if self.is_closed:
             return
-        if code == NO_PYTHON_EXIT and not (self._has_spoken or self._was_told_to_close or self._config.task_container):
+        if code == NO_PYTHON_EXIT and not (
+            self._has_sent_a_message or self._was_told_to_close or self._config.task_container
+        ):
             self.start(wraps_each_task=True)
         else:
             self._receive(self, messages.Closed(code))

@@ -8,7 +8,7 @@ from ...jobdir.spec import Job, Submission
 from ...jobdir.starts import Start
 from .recorder import Recorder
 
-Suits = Callable[[Hashable], bool]
+DeviceFilter = Callable[[Hashable], bool]
 
 
 class Backlog:
@@ -17,30 +17,30 @@ class Backlog:
     def __init__(self, fresh: Iterator[int]) -> None:
         self._fresh = fresh
         self._next_fresh = next(fresh, None)
-        self._again: "OrderedDict[int, Optional[Suits]]" = OrderedDict()
+        self._returned: "OrderedDict[int, Optional[DeviceFilter]]" = OrderedDict()
 
     def __bool__(self) -> bool:
-        return self._next_fresh is not None or bool(self._again)
+        return self._next_fresh is not None or bool(self._returned)
 
-    def put_back(self, task: int, suits: Optional[Suits] = None) -> None:
-        """Queue a task again, before the fresh ones. With `suits`, only a device that it accepts gets the task."""
-        self._again[task] = suits
+    def put_back(self, task: int, accepts: Optional[DeviceFilter] = None) -> None:
+        """Queue a task again, before the fresh ones. With `accepts`, only a device that it accepts gets the task."""
+        self._returned[task] = accepts
 
     def unpin(self) -> None:
         """Let every task that was put back run on any device."""
-        self._again = OrderedDict.fromkeys(self._again)
+        self._returned = OrderedDict.fromkeys(self._returned)
 
     def peek(self, device: Hashable) -> Optional[int]:
         """Return the next task that may run on this device, or None."""
-        for task, suits in self._again.items():
-            if suits is None or suits(device):
+        for task, accepts in self._returned.items():
+            if accepts is None or accepts(device):
                 return task
         return self._next_fresh
 
     def remove(self, task: int) -> None:
         """Remove the task that `peek` has returned."""
-        if task in self._again:
-            del self._again[task]
+        if task in self._returned:
+            del self._returned[task]
         else:
             self._next_fresh = next(self._fresh, None)
 

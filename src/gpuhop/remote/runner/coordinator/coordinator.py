@@ -67,7 +67,7 @@ class Coordinator:
         self._settings = submission.settings
         self._managed = managed
         self._allocation = allocation
-        self._marks = {START_VARIABLE: owner_name(job.id, start.name)}
+        self._marker_variables = {START_VARIABLE: owner_name(job.id, start.name)}
         self._nodes: List[AgentHandle] = []
         self._inspections = diagnostics.Inspections(start, self._nodes)
         self._usage = UsageLog(f"{start.folder}/{paths.usage(start.name)}")
@@ -124,9 +124,9 @@ class Coordinator:
                 settled()
             self._loop.turn()
         if self._settings.image:
-            shutdown.end_all(shutdown.Target(lambda: processes.marked(self._marks)), self._settings.grace)
+            shutdown.end_all(shutdown.Target(lambda: processes.marked(self._marker_variables)), self._settings.grace)
             runtime_commands.remove(
-                self._settings.container or "", [runtime_commands.start_label(self._marks[START_VARIABLE])]
+                self._settings.container or "", [runtime_commands.start_label(self._marker_variables[START_VARIABLE])]
             )
         self._usage.close()
         result = self._result()
@@ -187,7 +187,7 @@ class Coordinator:
         after = None if self._managed else self._submission.after
         outcome = starts.outcome(after) if after else "succeeded"
         if outcome == "succeeded":
-            self._guarded(self._set_out)
+            self._guarded(self._prepare_and_start)
         elif outcome:
             self.stop("failed", "the stage before it did not succeed")
         elif not self._stop:
@@ -195,7 +195,7 @@ class Coordinator:
                 self._set_state("queued", "waiting for the stage before it")
             self._loop.after(_STAGE_POLL_SECONDS, self._await_stage)
 
-    def _set_out(self) -> None:
+    def _prepare_and_start(self) -> None:
         """Prepare the workspace, start the monitors, check the data, and go on to start the agents."""
         workspace.prepare(self._start.folder, self._job)
         if self._settings.stage or self._settings.idle_stop:
@@ -240,7 +240,9 @@ class Coordinator:
                 self._guarded(lambda: self._start_nodes(exported))
 
         with open(f"{self._start.folder}/{paths.setup_log(self._start.name, 0)}", "ab") as log:
-            launch = Launch([], {**os.environ, "SHLVL": "1", **self._marks}, self._start.folder, log.fileno())
+            launch = Launch(
+                [], {**os.environ, "SHLVL": "1", **self._marker_variables}, self._start.folder, log.fileno()
+            )
             setup.run(self._loop, Spawner(), self._settings.target_setup, launch, ended)
 
     def _start_nodes(self, exported: Mapping[str, str]) -> None:

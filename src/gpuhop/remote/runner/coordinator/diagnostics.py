@@ -23,16 +23,16 @@ _MOST_FINDINGS = 50
 def record_findings(recorder: Recorder, found: Iterable[Finding], allowed: Iterable[str]) -> None:
     """Record the findings that are not allowed, and raise if one of them stops the job."""
     allowed = set(allowed)
-    standing = sorted((each for each in found if each.code not in allowed), key=lambda each: each.severity)
-    for finding in standing[:_MOST_FINDINGS]:
+    reported = sorted((each for each in found if each.code not in allowed), key=lambda each: each.severity)
+    for finding in reported[:_MOST_FINDINGS]:
         recorder.record({"event": "finding", **finding._asdict()})
-    if findings.errors(standing):
-        raise JobError(findings.refusal(findings.errors(standing)), Cause.CHECK_FAILED)
+    if findings.errors(reported):
+        raise JobError(findings.refusal(findings.errors(reported)), Cause.CHECK_FAILED)
 
 
-def write_environment(start: Start, facts: Json) -> None:
+def write_environment(start: Start, document: Json) -> None:
     with contextlib.suppress(OSError):
-        files.write_atomically(f"{start.folder}/{paths.environment(start.name)}", files.pack(facts), sync=False)
+        files.write_atomically(f"{start.folder}/{paths.environment(start.name)}", files.pack(document), sync=False)
 
 
 class Inspections:
@@ -52,17 +52,17 @@ class Inspections:
         path = f"{self._start.folder}/{paths.inspection_request(self._start.submission)}"
         with contextlib.suppress(OSError):
             token = files.read_bytes(path) if os.path.exists(path) else None
-            if token != self._token and self._asked():
+            if token != self._token and self._active_nodes():
                 self._token, self._answers = token, {}
-                for node in self._asked() if token else []:
+                for node in self._active_nodes() if token else []:
                     node.send(messages.Inspect())
 
     def answered(self, node: AgentHandle, answer: NodeInspection) -> None:
         """Take one agent's answer, and write them all once every agent has answered."""
         self._answers[node.number] = answer
-        if self._token and len(self._answers) >= len(self._asked()):
+        if self._token and len(self._answers) >= len(self._active_nodes()):
             inspection.answer(self._start.folder, self._start.name, self._token.decode(), list(self._answers.values()))
 
-    def _asked(self) -> List[AgentHandle]:
+    def _active_nodes(self) -> List[AgentHandle]:
         """Return the agents that have slots and are still running."""
         return [node for node in self._nodes if node.capacity and not node.is_closed]

@@ -119,7 +119,7 @@ class Dispatcher:
         if outcome in ("succeeded", "failed") and not self._is_closed:
             now = time.monotonic()
             for decision in self._health.record(device, task, outcome == "succeeded", message.seconds, now):
-                self._carry_out(decision)
+                self._apply_decision(decision)
 
     def lose(self, node: AgentHandle) -> bool:
         """Take back the tasks of a node that has gone, and tell whether the other nodes can go on."""
@@ -203,7 +203,7 @@ class Dispatcher:
         self._retries_used[task] = used + 1
         return True
 
-    def _carry_out(self, decision: HealthDecision) -> None:
+    def _apply_decision(self, decision: HealthDecision) -> None:
         """Queue the tasks that a `HealthDecision` names again, and retire its suspect if that is proved bad."""
         suspect = decision.suspect
         assert isinstance(suspect, _Device)

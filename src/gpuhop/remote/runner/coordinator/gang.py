@@ -138,13 +138,13 @@ class Gang:
 
     def _srun_exited(self, code: int) -> None:
         """End the task with the outcome that srun's exit code and error lines give."""
-        said = os.fsdecode(read_bytes(f"{self._start.folder}/{paths.runner_log(self._start.name)}"))
-        complaints = re.findall(r"^srun: error: (.*)", said, re.M)
+        output = os.fsdecode(read_bytes(f"{self._start.folder}/{paths.runner_log(self._start.name)}"))
+        errors = re.findall(r"^srun: error: (.*)", output, re.M)
         # srun reports the highest code, which is that of the ranks that it killed after the first failed.
-        first = re.search(r"Exited with exit code (\d+)", complaints[0]) if complaints else None
-        if code and complaints and not self._is_closed:
-            self._recorder.note(f"srun says: {complaints[0]}")
-        outcome = "oom" if code == 253 and "Out Of Memory" in said else "failed" if code else "succeeded"
+        first = re.search(r"Exited with exit code (\d+)", errors[0]) if errors else None
+        if code and errors and not self._is_closed:
+            self._recorder.note(f"srun says: {errors[0]}")
+        outcome = "oom" if code == 253 and "Out Of Memory" in output else "failed" if code else "succeeded"
         self._member_ended(_SRUN, outcome, int(first.group(1)) if code and first else code)
 
     def _member_ended(self, member: int, outcome: str, code: Optional[int]) -> None:

@@ -84,7 +84,7 @@ class Health:
         history = self._devices.get(device)
         if history is None:
             return []
-        self._weigh_second_opinion(device, task, succeeded)
+        self._weigh_rerun(device, task, succeeded)
         if succeeded:
             history.last_success = now
         else:
@@ -98,9 +98,9 @@ class Health:
             self._blamed.setdefault(task, device)
             if history.excess >= 0:
                 self._suspects[device] = history
-        return [decision for decision in map(self._judge, list(self._suspects)) if decision]
+        return [decision for decision in map(self._decide, list(self._suspects)) if decision]
 
-    def _weigh_second_opinion(self, ran_on: Hashable, task: int, succeeded: bool) -> None:
+    def _weigh_rerun(self, ran_on: Hashable, task: int, succeeded: bool) -> None:
         """Use a task's result to clear, or to prove bad, another device on which it failed."""
         for device, suspect in list(self._suspects.items()):
             if suspect.trial == task and not succeeded:
@@ -112,7 +112,7 @@ class Health:
             for device in {self._blamed.get(task, ran_on), *trials} - {ran_on}:
                 self._devices[device].is_proved_bad = True
 
-    def _judge(self, device: Hashable) -> Optional[HealthDecision]:
+    def _decide(self, device: Hashable) -> Optional[HealthDecision]:
         """Decide to retire a suspect, or to try one of its tasks on a witness. Return None if it is too early."""
         suspect = self._suspects[device]
         witness = next((key for key, other in self._devices.items() if self._is_witness(other, suspect)), None)

@@ -60,21 +60,21 @@ class Idle(Monitor):
     """This monitor stops a job that has been idle for as long as `--idle-stop` allows."""
 
     _active_at: Optional[float] = None
-    _signs: object = None
+    _last_activity: object = None
     _has_warned = False
 
     def usage(self, sample: UsageSample) -> None:
-        now, signs, limit = time.monotonic(), self._signs_of_life(), self._context.settings.idle_stop or 0.0
+        now, activity, limit = time.monotonic(), self._activity(), self._context.settings.idle_stop or 0.0
         if sample.is_busy is None and not self._has_warned:
             self._has_warned = True
             self._context.recorder.note("nvidia-smi does not say how busy the GPUs are, so --idle-stop cannot act")
-        if self._active_at is None or sample.is_busy is not False or signs != self._signs:
-            self._active_at, self._signs = now, signs
+        if self._active_at is None or sample.is_busy is not False or activity != self._last_activity:
+            self._active_at, self._last_activity = now, activity
         elif now - self._active_at >= limit:
             what = "its GPUs did nothing and it printed" if sample.gpus else "it printed"
             self._context.stop("failed", f"it was idle: {what} nothing for {formatting.duration(limit)} (--idle-stop)")
 
-    def _signs_of_life(self) -> object:
+    def _activity(self) -> object:
         """Return a value that changes whenever a log grows, a task starts or ends, or an attached client is active."""
         start, ledger = self._context.start, self._ledger
         logs = [paths.setup_log(start.name, node) for node in range(self._context.settings.nodes or 1)]
@@ -85,8 +85,13 @@ class Idle(Monitor):
         for log in logs:
             with contextlib.suppress(OSError):
                 size += os.path.getsize(f"{start.folder}/{log}")
-        visited = f"{start.folder}/{paths.last_attached(start.name)}"
-        return size, dict(ledger.running), ledger.counts(), os.path.exists(visited) and os.path.getmtime(visited)
+        last_attached = f"{start.folder}/{paths.last_attached(start.name)}"
+        return (
+            size,
+            dict(ledger.running),
+            ledger.counts(),
+            os.path.exists(last_attached) and os.path.getmtime(last_attached),
+        )
 
 
 class Smoke(Monitor):
@@ -101,7 +106,7 @@ class Smoke(Monitor):
         self._has_matched = False
         self._has_used_gpu: Optional[bool] = None  # None until the driver has reported it.
         self._needs_gpu: Optional[bool] = None  # None until there has been a sample of the running command.
-        self._look()
+        self._poll()
 
     def usage(self, sample: UsageSample) -> None:
         if 0 not in self._ledger.running:
@@ -117,14 +122,14 @@ class Smoke(Monitor):
             return result._replace(reason="the command exited 0")
         return result._replace(exit_code=0) if result.state == "succeeded" else result
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         """Stop the trial if its outcome is known, and otherwise poll again."""
         began, limit = self._ledger.running.get(0), self._context.settings.smoke or 0.0
         span = formatting.duration(limit)
         if began and self._pattern and self._matches():
             self._context.stop("succeeded", f"its log matched {self._pattern.pattern}")
         elif not began or time.time() - began < limit or self._needs_gpu is None:
-            self._context.loop.after(_SMOKE_POLL_SECONDS, self._look)
+            self._context.loop.after(_SMOKE_POLL_SECONDS, self._poll)
         elif self._pattern:
             self._context.stop("failed", f"its log did not match {self._pattern.pattern} within {span}")
         elif self._has_used_gpu or not self._needs_gpu:

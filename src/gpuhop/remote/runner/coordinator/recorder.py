@@ -35,7 +35,7 @@ class Recorder:
         self._summary = Summary(start.submission, ledger.counts(start.shard), time.time(), os.getpid())
         # Space that is given up at the end, so that a full disk can still be reported.
         self._reserve = f"{start.folder}/{paths.STARTS}/{start.name}/reserve"
-        self._attempt(lambda: files.write_atomically(self._reserve, os.urandom(_RESERVE_BYTES), sync=False))
+        self._try_write(lambda: files.write_atomically(self._reserve, os.urandom(_RESERVE_BYTES), sync=False))
 
     def record(self, event: Json) -> None:
         self.ledger.apply(event)
@@ -50,7 +50,7 @@ class Recorder:
     ) -> None:
         """Record the end of an attempt. On a full disk it counts as interrupted."""
         event = {"event": "ended", "task": task, "attempt": attempt, "outcome": outcome, "code": code}
-        if not self._has_room():
+        if not self._has_disk_space():
             event["outcome"] = "interrupted"
         elif retry:
             event["retry"] = True
@@ -65,7 +65,7 @@ class Recorder:
     def flush(self) -> None:
         """Write the buffered events to the journal, and schedule a new summary."""
         if self._lines:
-            self._attempt(self._append)
+            self._try_write(self._append)
             if not self._summary_is_due:
                 self._summary_is_due = True
                 self._loop.after(_SUMMARY_SECONDS, self.summarize)
@@ -73,14 +73,14 @@ class Recorder:
     def summarize(self) -> None:
         """Write the summary, and sync the journal now or soon. This repeats as a heartbeat."""
         self._summary_is_due = False
-        self._attempt(self._write_summary)
+        self._try_write(self._write_summary)
         self._loop.after(_HEARTBEAT_SECONDS, self.summarize)
         if time.monotonic() - self._synced_at > _SYNC_SECONDS:
             self._sync()
         else:
             self._loop.after(_SYNC_SECONDS, self._sync)
 
-    def _has_room(self) -> bool:
+    def _has_disk_space(self) -> bool:
         """Tell whether the disk has free space, and report a failure if not.
 
         On a full disk, a task that has just ended may have lost output without noticing.
@@ -120,14 +120,14 @@ class Recorder:
     def _sync(self) -> None:
         self._synced_at = time.monotonic()
         self._loop.cancel(self._sync)
-        self._attempt(lambda: os.fsync(self._start.journal_fd))
+        self._try_write(lambda: os.fsync(self._start.journal_fd))
 
     def _write_summary(self, sync: bool = False) -> None:
         summary = self._summary._replace(tasks=self.ledger.counts(self._start.shard), updated=time.time())
         path = f"{self._start.folder}/{paths.summary(self._start.name)}"
         files.write_atomically(path, files.pack(summary.to_json()), sync=sync)
 
-    def _attempt(self, write: Callable[[], None]) -> None:
+    def _try_write(self, write: Callable[[], None]) -> None:
         """Run a write, and pass its error to `on_failure`."""
         try:
             write()
