@@ -118,7 +118,8 @@ def check(target: Target) -> Iterator[Step]:
     It stops after a failed check that the others depend on.
     """
     backend = backends.connect(target)
-    for health_check in ([] if backend.kind.is_mirrored else _of_host(backend)) + backend.health_checks():
+    host_checks = [] if backend.kind.is_mirrored else _of_host(backend)
+    for health_check in host_checks + backend.health_checks():
         step = _step(health_check.name, health_check.run, health_check.fix)
         yield step
         if health_check.is_vital and not step.ok:

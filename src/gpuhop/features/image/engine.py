@@ -28,7 +28,8 @@ class Engine:
         Docker is often installed with its daemon down, or without permission for the user.
         """
         errors = []
-        for name in [wanted] if wanted else NAMES:
+        candidates = [wanted] if wanted else NAMES
+        for name in candidates:
             try:
                 if not shutil.which(name):
                     raise GpuhopError(f"{name} is not installed here, or not on PATH")
@@ -42,7 +43,8 @@ class Engine:
         """Build an image, check its architecture, and return its id."""
         options = [f"--platform=linux/{architecture}", f"--tag={name}", f"--file={file}"]
         options += [f"--build-arg={key}={value}" for key, value in arguments.items()]
-        options += ["--format=docker"] * (self.name == "podman")  # Older Enroot reads no OCI manifest.
+        if self.name == "podman":
+            options.append("--format=docker")  # Older Enroot reads no OCI manifest.
         emulation_hint = (
             f"If that says `exec format error`, install QEMU's binfmt, or build on an {architecture} machine"
         )
@@ -57,7 +59,7 @@ class Engine:
 
     def push(self, name: str) -> str:
         """Push an image, and return its digest in the registry."""
-        options = ["--digestfile=/dev/stdout"] * (self.name == "podman")
+        options = ["--digestfile=/dev/stdout"] if self.name == "podman" else []
         advice = f"Its words are above. If it was denied, run: {self.name} login {name.partition('/')[0]}"
         if digests := re.findall(r"sha256:[0-9a-f]{64}", self._run_streaming(["push", *options, name], advice)):
             return str(digests[-1])

@@ -50,7 +50,9 @@ def _large_in_commits(git: Git, changes: list[history.Change], sizes: dict[str, 
     added = [(sizes.get(after.blob, 0), after.path, commit) for commit, _, after in changes if after]
     for size, path, commit in sorted(each for each in added if each[0] > limit / 2):
         typed = _as_typed(git, path)
-        advice = f"Run: gpuhop repo drop {shlex.quote('./' * typed.startswith('-') + typed)}"
+        if typed.startswith("-"):
+            typed = f"./{typed}"
+        advice = f"Run: gpuhop repo drop {shlex.quote(typed)}"
         yield _large(path, size, limit, f"in the unpushed commit {commit[:10]}", advice)
 
 
@@ -87,7 +89,8 @@ def _attributes(git: Git, paths: list[str], *names: str) -> dict[str, list[str]]
     fields = git.fields("check-attr", "-z", "--stdin", *names, stdin=terminated(paths))
     found: dict[str, list[str]] = {path: [] for path in paths}
     for path, value in zip(fields[::3], fields[2::3], strict=True):
-        found[path] += [value] * (value != "unspecified")
+        if value != "unspecified":
+            found[path].append(value)
     return found
 
 
@@ -123,7 +126,8 @@ def _removal_advice(file: str, key: str, value: str, is_own_config: bool) -> str
     clean = urls.clean(value)
     command = ["git", "config", "--file", file, key, clean]
     if is_own_config and (remote := re.fullmatch(r"remote\.(.+)\.(push)?url", key)):
-        command = ["git", "remote", "set-url", *["--push"] * bool(remote[2]), remote[1], clean]
+        options = ["--push"] if remote[2] else []
+        command = ["git", "remote", "set-url", *options, remote[1], clean]
     return f"Run `{shlex.join(command)}`"
 
 
@@ -138,8 +142,9 @@ def _crlf(git: Git) -> Iterator[Finding]:
                 start = file.read(_SNIFF_BYTES)
         if b"\r\n" in start and b"\0" not in start:
             is_script = path.endswith(_SCRIPTS) or start.startswith(b"#!")
+            effect = ", which break a script," if is_script else ""
             message = (
-                f"it has Windows line endings{', which break a script,' * is_script} and no rule in .gitattributes. "
+                f"it has Windows line endings{effect} and no rule in .gitattributes. "
                 f"Add `* text=auto eol=lf` there, and run: perl -pi -e 's/\\r$//' {shlex.quote(_as_typed(git, path))}"
             )
             yield Finding(path, ERROR if is_script else WARNING, "crlf", message)

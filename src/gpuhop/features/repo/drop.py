@@ -40,15 +40,16 @@ def drop(git: Git, typed: Iterable[str]) -> Dropped:
     commits = history.unpushed(git, head, tips)
     # These are the published parents of the unpushed commits.
     bases = sorted({parent for parents in commits.values() for parent in parents} - commits.keys())
-    bases = bases if commits else [head]
+    if not commits:
+        bases = [head]
     _refuse_published(git, bases, wanted)
 
     changes = history.changes(git, commits, renames=True)
     sizes = history.sizes(git, (change.after.blob for change in changes if change.after))
     unwanted = _every_version(changes, sizes, wanted)
     for base in bases:
-        for version in history.files(git, base) & unwanted:
-            raise _published_error(version.path, base, ", its former name,")
+        if published := history.files(git, base) & unwanted:
+            raise _published_error(next(iter(published)).path, base, ", its former name,")
     tracked = sorted(each.path for each in history.files(git, head) & unwanted)
     status = git.status()
     for path in tracked:
@@ -99,7 +100,9 @@ def _relative_to_root(git: Git, typed: str) -> str:
 
 def _refuse_published(git: Git, bases: list[str], wanted: list[str]) -> None:
     """Raise if the history of the published commits `bases` contains one of the paths."""
-    for path in wanted if bases else []:
+    if not bases:
+        return
+    for path in wanted:
         if commit := git.line("rev-list", "-1", "--full-history", *bases, "--", *literal([path])):
             raise _published_error(path, commit)
 
@@ -123,9 +126,11 @@ def _every_version(changes: list[Change], sizes: dict[str, int], wanted: list[st
     for _, before, after in changes:
         if after:
             size = sizes.get(after.blob, 0)
-            # To git, any empty file is a rename of any other.
-            related = [before] if before and (size or before.path == after.path) else []
-            related += [first_of_large.setdefault(after.blob, after)] if size > history.MAX_SIZE / 2 else []
+            related = []
+            if before and (size or before.path == after.path):  # To git, any empty file is a rename of any other.
+                related.append(before)
+            if size > history.MAX_SIZE / 2:
+                related.append(first_of_large.setdefault(after.blob, after))
             linked[after].update(related)
             for each in related:
                 linked[each].add(after)

@@ -100,7 +100,7 @@ class Git:
     def branch(self) -> str | None:
         """Return the current branch, or None if HEAD is detached."""
         name = self.maybe("symbolic-ref", "--quiet", "HEAD")
-        return name and name.removeprefix("refs/heads/")
+        return None if name is None else name.removeprefix("refs/heads/")
 
     def status(self, untracked: bool = False) -> dict[str, str]:
         """Return git's two status letters, for the index and the disk, for each path with uncommitted work."""
@@ -122,7 +122,9 @@ class Git:
         self, arguments: Iterable[str], stdin: str = "", timeout: float | None = None
     ) -> subprocess.CompletedProcess[bytes]:
         argv = ["git", "--no-optional-locks", "--no-replace-objects", "-c", "log.showSignature=false"]
-        argv += [argument for setting in self._settings for argument in ("-c", setting)] + list(arguments)
+        for setting in self._settings:
+            argv += ["-c", setting]
+        argv += arguments
         try:
             return subprocess.run(
                 argv,

@@ -41,7 +41,8 @@ def without(git: Git, commits: dict[str, list[str]], unwanted: set[Version]) -> 
                 continue
             head, gap, message = git("cat-file", "commit", commit).partition("\n\n")
             headers = re.split(r"\n(?! )", head)
-            were_signed += any(header.startswith("gpgsig") for header in headers)
+            if any(header.startswith("gpgsig") for header in headers):
+                were_signed += 1
             headers = [header for header in headers if not _STALE_HEADER.match(header)]
             text = "\n".join([f"tree {tree}", *(f"parent {parent}" for parent in parents), *headers]) + gap + message
             new_ids[commit] = git.line("hash-object", "-t", "commit", "-w", "--stdin", stdin=text)

@@ -26,8 +26,12 @@ def fetch(git: Git, typed: str) -> Upstream:
             f"there is no remote '{typed}'. The remotes are: {', '.join(remotes) or 'none'}. "
             "Name one, or run: git remote add upstream URL"
         )
-    source = remote or (os.path.abspath(typed) if os.path.exists(typed) else typed)
-    branch = (remote and typed[len(remote) + 1 :]) or _default_branch(git, source)
+    if remote:
+        source = remote
+        branch = typed[len(remote) + 1 :] or _default_branch(git, source)
+    else:
+        source = os.path.abspath(typed) if os.path.exists(typed) else typed
+        branch = _default_branch(git, source)
     ref = f"refs/remotes/{remote}/{branch}" if remote else history.FETCHED
     git("fetch", "--quiet", "--no-recurse-submodules", "--", source, f"+refs/heads/{branch}:{ref}")
     commit = git.line("rev-parse", "--verify", ref)

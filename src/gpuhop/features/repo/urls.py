@@ -18,7 +18,10 @@ def secrets(text: str) -> list[str]:
     for login in _LOGIN.findall(text):
         name, _, password = login.partition(":")
         is_token = tokens.masked(name) != name or _TOO_LONG_FOR_A_NAME.fullmatch(name)
-        found += [name] * bool(is_token) + [password] * bool(password)
+        if is_token:
+            found.append(name)
+        if password:
+            found.append(password)
     return found
 
 

@@ -100,11 +100,12 @@ def curves(
                 steps.append("M" + " ".join(f"{x * _WIDTH:.0f},{y * _HEIGHT:.1f}" for x, y in places) + "h0")
         return tag("path", tag("title", line.label), d="".join(steps), class_=line.tone)
 
+    caption = f"{title} (log scale)" if is_log else title
     y_ticks = [tick for tick in _ticks(low, high) if not is_log or tick == round(tick)]
     rules = "".join(f"M0,{(high - tick) / (high - low) * _HEIGHT:.1f}h{_WIDTH}" for tick in y_ticks)
     return tag(
         "figure",
-        tag("figcaption", title + " (log scale)" * is_log),
+        tag("figcaption", caption),
         _axis(low, high, y_ticks, lambda tick: y_unit(10**tick if is_log else tick), "bottom"),
         _svg([tag("path", d=rules, class_="rule"), *map(path, lines)], _HEIGHT),
         tag("span"),
@@ -161,7 +162,9 @@ def _box(span: Span, row: int, length: float) -> Html:
 
 def _range(low: float, high: float) -> tuple[float, float]:
     """Return the limits of an axis, widened if they are equal or nearly so."""
-    margin = 0 if high - low > max(abs(high) * 1e-9, 1e-300) else max(abs(high) / 10, 1e-9) if high else 1
+    if high - low > max(abs(high) * 1e-9, 1e-300):
+        return low, high
+    margin = max(abs(high) / 10, 1e-9) if high else 1
     return low - margin, high + margin
 
 

@@ -63,7 +63,8 @@ def for_page(
     handle: JobHandle, status: Status, sweep: Sweep, whole_logs: bool, warnings: list[str]
 ) -> job_page.PageData:
     """Collect what the HTML page needs beyond the table: metric histories, GPU use, attempts and failures."""
-    names, max_bytes = job_page.drawn_metrics(sweep, metrics.COUNTERS), None if whole_logs else _BYTES_OF_A_CURVE
+    names = job_page.drawn_metrics(sweep, metrics.COUNTERS)
+    max_bytes = None if whole_logs else _BYTES_OF_A_CURVE
     histories = {
         task: handle.store.call(metrics.histories, task, attempts - 1, names, max_bytes)
         for task, _, attempts, *_ in (row.status for row in job_page.drawn_rows(sweep))

@@ -24,5 +24,7 @@ def _line(values: list[Value]) -> str:
 
 def _cell(value: Value) -> str:
     """Return a value as text, with an apostrophe before anything that a spreadsheet would run as a formula."""
-    text = "" if value is None else value if isinstance(value, str) else str(exact(value))
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else str(exact(value))
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -87,7 +87,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Value]]) -> Html:
     cells = [[_cell(value) for value in row] for row in rows]
     if not cells:
         return Html()
-    aligns = ["number" * any(row[at].key is not None for row in cells) for at in range(len(header))]
+    aligns = ["number" if any(row[at].key is not None for row in cells) else "" for at in range(len(header))]
     heads = (tag("th", tag("button", name), class_=align) for name, align in zip(header, aligns, strict=True))
     first = (
         tag("tr", *(tag("td", c.text, class_=f"{a} {c.tone}".strip()) for c, a in zip(row, aligns, strict=True)))

@@ -60,7 +60,8 @@ def drawn_rows(sweep: Sweep) -> list[Row]:
     """Return the tasks that get a curve: the best ones, and an even sample of the rest."""
     rows = [row for row in _in_order(sweep) if row.metrics]
     rest = rows[_COLOURED_CURVES:]
-    return rows[:_COLOURED_CURVES] + rest[:: math.ceil(len(rest) / (_MAX_CURVES - _COLOURED_CURVES)) or 1]
+    stride = max(math.ceil(len(rest) / (_MAX_CURVES - _COLOURED_CURVES)), 1)
+    return rows[:_COLOURED_CURVES] + rest[::stride]
 
 
 def render(page: PageData) -> Html:
@@ -90,7 +91,9 @@ def describe_best(best: Best) -> str:
 
 def _label(row: Row) -> str:
     text = " ".join(f"{name}={value}" for name, value in row.parameters.items()) or row.command
-    return f"task {row.status.task}, {text[:_LONGEST_LABEL]}{'...' * (len(text) > _LONGEST_LABEL)}"
+    if len(text) > _LONGEST_LABEL:
+        text = text[:_LONGEST_LABEL] + "..."
+    return f"task {row.status.task}, {text}"
 
 
 def _in_order(sweep: Sweep) -> list[Row]:
@@ -107,10 +110,15 @@ def _figures(page: PageData) -> list[tuple[str, str]]:
     pairs = [("State", status.state), ("Succeeded", f"{status.tasks.succeeded:,} of {status.tasks.total:,}")]
     others = {"Failed": status.tasks.failed, "Running": status.tasks.running, "Pending": status.tasks.pending}
     pairs += [(label, f"{number:,}") for label, number in others.items() if number]
-    pairs += [] if status.seconds is None else [("Time", formatting.duration(status.seconds))]
-    pairs += [("GPUs busy", f"{usage.percent:.0f}%")] if usage else []
-    pairs += [] if status.cost is None else [("Cost", formatting.money(status.cost))]
-    return pairs + ([("Of that, idle", formatting.money(usage.idle_cost))] if usage and usage.idle_cost else [])
+    if status.seconds is not None:
+        pairs.append(("Time", formatting.duration(status.seconds)))
+    if usage:
+        pairs.append(("GPUs busy", f"{usage.percent:.0f}%"))
+    if status.cost is not None:
+        pairs.append(("Cost", formatting.money(status.cost)))
+    if usage and usage.idle_cost:
+        pairs.append(("Of that, idle", formatting.money(usage.idle_cost)))
+    return pairs
 
 
 def _tasks(sweep: Sweep) -> Html:
@@ -167,7 +175,7 @@ def _curves(page: PageData) -> list[Html]:
 
 def _shared_counter(histories: list[list[Any]]) -> str | None:
     """Return the name of a counter, such as `step`, that every point has and that never decreases, or None."""
-    names = {step and step[0] for points in histories for _, _, step in points}
+    names = {step[0] if step else None for points in histories for _, _, step in points}
     if len(names) != 1 or None in names:
         return None
     runs = [[step[1] for _, _, step in points] for points in histories]

@@ -14,8 +14,10 @@ def shard_prefix(handle: JobHandle, start: str) -> str:
 
 def readings(handle: JobHandle, status: Status) -> list[usage.Reading]:
     """Return the readings of all of a job's starts, or none while the job is in a stage."""
+    if status.stage:
+        return []
     found = []
-    for start in () if status.stage else status.starts:
+    for start in status.starts:
         rows = JournalParser().feed(b"".join(handle.store.chunks(paths.usage(start))))
         found += usage.parse(rows, start, shard_prefix(handle, start))
     return found
@@ -23,7 +25,8 @@ def readings(handle: JobHandle, status: Status) -> list[usage.Reading]:
 
 def assess(handle: JobHandle, status: Status, found: list[usage.Reading] | None = None) -> usage.Usage | None:
     """Summarise a job's GPU use, from `found` if its readings have been read already."""
-    found = readings(handle, status) if found is None else found
+    if found is None:
+        found = readings(handle, status)
     if not found:
         return None
     cost = None if status.cost is None else status.cost - sum(stage.cost or 0 for stage in status.stages)

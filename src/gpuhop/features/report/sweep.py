@@ -109,7 +109,9 @@ class Sweep:
         sorted_by = {column.key: is_reversed for column, is_reversed in keys if column.kind == "metric"}
         self.metrics = self._choose(patterns, list(sorted_by))
         self.best = self._find_best(sorted_by)
-        self._key_metrics = [*sorted_by, *([self.best.metric] if self.best else [])]
+        self._key_metrics = list(sorted_by)
+        if self.best:
+            self._key_metrics.append(self.best.metric)
 
     def columns(self, most_metrics: int) -> list[Column]:
         """Return the columns to show, with only the `most_metrics` most interesting metrics."""
@@ -161,7 +163,7 @@ class Sweep:
         named = {column.name: column for column in self._columns}
         named.setdefault("time", named["seconds"])
         is_reversed = sort_key.startswith("-") and sort_key not in named
-        name = sort_key[is_reversed:]
+        name = sort_key[1:] if is_reversed else sort_key
         alike = [name] if name in named else [each for each in named if each.lower() == name.lower()]
         if len(alike) != 1:
             raise GpuhopError(f"--sort: there is no column '{name}'.{suggestion(name, named)} {_listed(named)}")
@@ -183,7 +185,8 @@ class Sweep:
         likeliest = sorted(
             directional, key=lambda name: (name in self._constants, _split_order(name), -self._counts[name])
         )
-        for metric in list(sorted_by)[:1] or likeliest:
+        candidates = list(sorted_by)[:1] if sorted_by else likeliest
+        for metric in candidates:
             known = _is_highest(metric)
             is_highest = sorted_by[metric] if known is None else known
             rows = [
@@ -213,15 +216,24 @@ def exact(value: float) -> float | str:
 
 def _sorted(rows: list[Row], column: Column, is_reversed: bool) -> list[Row]:
     """Sort rows by a column. Numbers come first, then text, NaN and blanks, in either direction."""
-    groups: list[list[tuple[object, Row]]] = [[], [], [], []]
+    numbers: list[tuple[float, Row]] = []
+    texts: list[tuple[str, Row]] = []
+    nans: list[Row] = []
+    blanks: list[Row] = []
     for row in rows:
         value = column.value(row)
         figure = number(value)
-        if figure is None:
-            groups[3 if value is None else 1].append((str(value), row))
+        if value is None:
+            blanks.append(row)
+        elif figure is None:
+            texts.append((str(value), row))
+        elif math.isnan(figure):
+            nans.append(row)
         else:
-            groups[2 if math.isnan(figure) else 0].append((0 if math.isnan(figure) else figure, row))
-    return [row for group in groups for _, row in sorted(group, key=itemgetter(0), reverse=is_reversed)]
+            numbers.append((figure, row))
+    numbers.sort(key=itemgetter(0), reverse=is_reversed)
+    texts.sort(key=itemgetter(0), reverse=is_reversed)
+    return [row for _, row in numbers] + [row for _, row in texts] + nans + blanks
 
 
 def _words(name: str) -> list[str]:
@@ -234,7 +246,11 @@ def _is_highest(name: str) -> bool | None:
     words = set(_words(name))
     if words & _NO_RESULT:
         return None
-    return False if words & _LOWER_IS_BETTER else True if words & _HIGHER_IS_BETTER else None
+    if words & _LOWER_IS_BETTER:
+        return False
+    if words & _HIGHER_IS_BETTER:
+        return True
+    return None
 
 
 def _split_order(name: str) -> int:
@@ -245,5 +261,5 @@ def _split_order(name: str) -> int:
 def _listed(names: Iterable[str]) -> str:
     """Return a sentence that lists the valid names, for an error message."""
     shown = [repr(name)[1:-1] for name in names]
-    more = ", ..." * (len(shown) > _NAMES_LISTED)
+    more = ", ..." if len(shown) > _NAMES_LISTED else ""
     return f"There are: {', '.join(shown[:_NAMES_LISTED])}{more}" if shown else "No task has reported a metric"

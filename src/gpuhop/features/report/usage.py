@@ -1,6 +1,7 @@
 """These functions work out how busy a job's GPUs were, and advise on how to use them better."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -59,14 +60,17 @@ class Usage(NamedTuple):
 
     def in_brief(self) -> str:
         """Return text such as "40% busy", followed by the peak memory and the cost of idle time if known."""
-        text = f"{self.percent:.0f}% busy" + " (counting others' work)" * self.is_shared
+        text = f"{self.percent:.0f}% busy"
+        if self.is_shared:
+            text += " (counting others' work)"
         fullest = max(self.gpus, key=lambda gpu: gpu.peak_megabytes or 0)
         if fullest.peak_megabytes and fullest.total_megabytes:
             text += (
                 f", with at most {fullest.peak_megabytes / 1024:.1f} of {fullest.total_megabytes / 1024:.0f} GB in use"
             )
         if self.idle_cost is not None:
-            text += f". Idle time cost {'about ' * (self.idle_cost >= 0.005)}{formatting.money(self.idle_cost)}"
+            about = "about " if self.idle_cost >= 0.005 else ""
+            text += f". Idle time cost {about}{formatting.money(self.idle_cost)}"
         return text
 
     def to_json(self) -> Json:
@@ -141,7 +145,9 @@ def _of_idle_gpus(idle: list[str], count: int, job: Job, settings: Settings, rea
     if len(idle) == count:
         subject = "Its GPU" if count == 1 else f"All {count} GPUs"
         return f"{subject} did nothing in any sample. If the code needs no GPU, use -g 0"
-    named = ", ".join(idle[:_GPUS_NAMED]) + ", ..." * (len(idle) > _GPUS_NAMED)
+    named = ", ".join(idle[:_GPUS_NAMED])
+    if len(idle) > _GPUS_NAMED:
+        named += ", ..."
     text = f"{len(idle)} of {count} GPUs did nothing ({named}). "
     used = count - len(idle)
     fewer = f"-g {used}" if (settings.nodes or 1) * job.shards == 1 else "fewer GPUs"
@@ -166,7 +172,7 @@ def _of_light_tasks(readings: list[Reading], job: Job, settings: Settings) -> li
     current_per_gpu = max(settings.per_gpu or settings.ranks_per_gpu or 1, round(max(each.tasks for each in readings)))
     if job.kind == "sweep" and (settings.gpus_per_task or 1) == 1 and share:
         memory = max((each.task_megabytes / each.capacity for each in readings if each.capacity), default=0)
-        by_tasks = -(-job.total // len({each.gpu for each in readings}))
+        by_tasks = math.ceil(job.total / len({each.gpu for each in readings}))
         fitting = min(int(_TARGET_PERCENT / share), int(_USABLE_MEMORY / (memory or 1e-9)), by_tasks, _MAX_PER_GPU)
         if fitting > current_per_gpu and not settings.tasks_per_node:
             held = f"and {max(memory, 0.01):.0%} of its memory. Try" if memory else "and if memory allows, try"

@@ -57,7 +57,8 @@ class _Side:
         gpus, ranks = steps * (len(profile.devices) or 1), steps * len(profile.ranks)
         self.parts: dict[tuple[str, str], tuple[float, float]] = {}
         for kind, part in _PARTS.items():
-            tally, divisor = profile.tally(part), ranks if kind == "operator" else gpus
+            tally = profile.tally(part)
+            divisor = ranks if kind == "operator" else gpus
             self.parts |= {(kind, key): (tally.total[key] / divisor, n / divisor) for key, n in tally.count.items()}
         self.figures: dict[str, float] = {
             **{key: getattr(profile.gpu, key) / gpus for key in _FIGURES if key in profile.gpu._fields},
@@ -93,11 +94,12 @@ class Difference:
     def headline(self) -> list[str]:
         """Return the few sentences that summarise the comparison."""
         a, b = self.figures["whole"]
-        how = f"{share(abs(b - a), a or 1).text} {'slower' if b > a else 'faster'} than"
+        if abs(self.percent) >= 0.05:
+            how = f"{share(abs(b - a), a or 1).text} {'slower' if b > a else 'faster'} than"
+        else:
+            how = "as fast as"
         per = f" a step ({formatting.count(self.steps[1], 'step')} against {self.steps[0]})" if self.per_step else ""
-        lines = [
-            f"B is {how if abs(self.percent) >= 0.05 else 'as fast as'} A: {time(b).text} against {time(a).text}{per}."
-        ]
+        lines = [f"B is {how} A: {time(b).text} against {time(a).text}{per}."]
         if self._has_gpu:
             lines.append(
                 f"GPU idle time {self._describe_change('idle')}, while kernels {self._describe_change('kernel_total')}."
@@ -123,8 +125,10 @@ class Difference:
             verb = "halved"
         elif a and 1.9 <= b / a <= 2.1:
             verb = "doubled"
+        elif a:
+            verb = f"{'rose' if b > a else 'fell'} by {share(abs(b - a), a).text}"
         else:
-            verb = f"{'rose' if b > a else 'fell'} by {share(abs(b - a), a).text}" if a else "appeared"
+            verb = "appeared"
         return f"{verb} ({time(a).text} to {time(b).text})"
 
     def tables(self, top: int) -> list[Table]:
@@ -132,7 +136,9 @@ class Difference:
             return [time(a), time(b), time(b - a, "+"), share(b - a, self.whole, "+")]
 
         def row(each: Change) -> list[Cell]:
-            calls = f"{number(each.calls_a).text} to " * (each.calls_a != each.calls_b) + number(each.calls_b).text
+            calls = number(each.calls_b).text
+            if each.calls_a != each.calls_b:
+                calls = f"{number(each.calls_a).text} to {calls}"
             return [*times(each.a, each.b), Cell(calls, each.calls_b), name(each.status), name(each.name, 60)]
 
         columns = ["A", "B", "CHANGE", "OF WHOLE"]

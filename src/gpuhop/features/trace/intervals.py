@@ -40,8 +40,10 @@ def between(intervals: Sequence[Interval]) -> Iterator[Interval]:
 
 def overlap(some: Iterable[Interval], others: Sequence[Interval]) -> int:
     """Return the time that two lists of intervals share. Each list must be sorted and disjoint."""
+    if not others:
+        return 0
     total = at = 0
-    for start, end in some if others else ():
+    for start, end in some:
         while at < len(others) and others[at][0] < end:
             total += max(0, min(end, others[at][1]) - max(start, others[at][0]))
             if others[at][1] > end:

@@ -227,4 +227,7 @@ def _cpu_activity(first: int, last: int, spans: list[tuple[Series, int, int]]) -
     times: Counter[tuple[str, tuple[str, str]]] = Counter()
     for time, _, each in inside:
         times[each.name, each.lane] += time
-    return next(((name, min(time, last - first)) for (name, _), time in times.most_common(1)), (None, 0))
+    if not times:
+        return None, 0
+    (name, _), time = times.most_common(1)[0]
+    return name, min(time, last - first)

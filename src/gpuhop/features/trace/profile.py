@@ -96,7 +96,9 @@ def _traces_in(top: str) -> list[str]:
         folders[:] = [name for name in folders if not name.startswith(".")]
         names = [name for name in names if name.endswith((".json", ".json.gz")) and not name.startswith(".")]
         names = [name for name in names if folder == top or "trace" in name]
-        copies = {name[:-3] for name in names if name.endswith(".gz")} | ({_JAX_COPY} if len(names) > 1 else set())
+        copies = {name[:-3] for name in names if name.endswith(".gz")}
+        if len(names) > 1:
+            copies.add(_JAX_COPY)
         found += [os.path.join(folder, name) for name in names if name not in copies]
     return sorted(found)
 
@@ -113,7 +115,8 @@ def _read(path: str, warnings: list[str], damaged: list[str]) -> Measures:
         why = "".join(f"\n{warning}" for warning in reader.warnings)
         raise NotATrace(f"{path} holds no event with a duration. Was the profiler running while the work was?{why}")
     warnings += reader.warnings + [f"{path}: left out {what}" for what in left_out]
-    damaged += [path] * bool(reader.warnings)
+    if reader.warnings:
+        damaged.append(path)
     named = _RANK_IN_NAME.search(os.path.basename(path))
     rank = int(named[1]) if named and reader.rank is None else reader.rank
     return measure(path, rank, collector.events, series)

@@ -33,8 +33,6 @@ _METADATA_BYTES = 1 << 24
 class NotATrace(GpuhopError):
     """The file is not a usable Chrome trace."""
 
-    pass
-
 
 class Args(msgspec.Struct, gc=False):
     """`Args` holds the few of an event's arguments that are used."""
@@ -84,7 +82,10 @@ class Reader:
             chunk = self._read(max(PIECE_BYTES, len(rest)))
             has_more = bool(chunk)
             data = rest + chunk
-            events, rest = (has_more and self._decode_whole_events(data)) or self._decode_one_by_one(data)
+            decoded = self._decode_whole_events(data) if has_more else None
+            if decoded is None:
+                decoded = self._decode_one_by_one(data)
+            events, rest = decoded
             yield events
         if self._is_closed:
             self._read_rank(rest + self._read(_METADATA_BYTES))

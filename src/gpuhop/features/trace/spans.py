@@ -131,7 +131,7 @@ class Collector:
 
     def _pair(self, edges: list[Event[Any]]) -> Iterator[Event[Any]]:
         """Yield a complete event for each pair of a begin ("B") and an end ("E") event of one lane."""
-        timed = [edge for edge in edges if edge.ts is not None and edge.ts == edge.ts]
+        timed = [edge for edge in edges if edge.ts is not None and edge.ts == edge.ts]  # NaN is not equal to itself.
         self._untimed += len(edges) - len(timed)
         opened: list[Any] = []
         for edge in sorted(timed, key=lambda edge: edge.ts):  # type: ignore[arg-type, return-value]
@@ -148,13 +148,16 @@ class Collector:
 
     def _classify(self, key: tuple[Any, ...], times: "array[int]") -> Series | None:
         """Return the series for a group of spans, or None if they only repeat or cover other events."""
-        category, name = (key[0] or "").lower(), "" if key[1] is None else str(key[1])
-        lane, device = (str(key[2]), str(key[3])), None if key[4] is None else str(key[4])
+        category = (key[0] or "").lower()
+        name = "" if key[1] is None else str(key[1])
+        lane = (str(key[2]), str(key[3]))
+        device = None if key[4] is None else str(key[4])
         kind = _KINDS.get(category, CPU)
         if kind == CPU and (jax := _JAX_GPU.search(self._labels.get(lane[:1], ""))):
             if not self._labels.get(lane, "").startswith("Stream"):
                 return None  # The same work again, by operator and module.
-            kind, device = COPY if name.lower().startswith(("memcpy", "memset")) else KERNEL, jax[1]
+            kind = COPY if name.lower().startswith(("memcpy", "memset")) else KERNEL
+            device = jax[1]
         elif kind == CPU and (category == _JAX_STEP or _STEP.fullmatch(name)):
             kind = STEP
         elif kind == CPU and not category and name.startswith("$"):  # As JAX marks Python's functions.
@@ -186,9 +189,10 @@ def _name_devices(series: list[Series]) -> list[Series]:
 
     places = {(number(each), each.lane[0]) for each in series if each.kind in (KERNEL, COPY)}
     repeats = len(places) > len(dict(places))
-    return [
-        each._replace(device=f"{number(each)} (pid {each.lane[0]})" if repeats else number(each))
-        if each.kind in (KERNEL, COPY)
-        else each
-        for each in series
-    ]
+    named = []
+    for each in series:
+        if each.kind in (KERNEL, COPY):
+            device = f"{number(each)} (pid {each.lane[0]})" if repeats else number(each)
+            each = each._replace(device=device)
+        named.append(each)
+    return named

@@ -30,18 +30,23 @@ def microseconds(nanoseconds: float) -> int | float:
 
 def time(nanoseconds: float, sign: str = "") -> Cell:
     """Format a duration with about three digits, in a suitable unit. `sign` is a format sign, such as "+"."""
-    size, unit = next(
-        (pair for pair in _UNITS if abs(nanoseconds) >= pair[0]), (1, "ns") if nanoseconds else (1e3, "us")
-    )
+    fallback = (1, "ns") if nanoseconds else (1e3, "us")
+    size, unit = next((pair for pair in _UNITS if abs(nanoseconds) >= pair[0]), fallback)
     value = nanoseconds / size
-    digits = 0 if abs(value) >= 99.95 or not value else 1 if abs(value) >= 9.995 else 2
+    if abs(value) >= 99.95 or not value:
+        digits = 0
+    elif abs(value) >= 9.995:
+        digits = 1
+    else:
+        digits = 2
     return Cell(f"{value:{sign},.{digits}f} {unit}", nanoseconds)
 
 
 def share(part: float, whole: float, sign: str = "") -> Cell:
     """Format `part` as a percentage of `whole`."""
     percent = 100 * part / whole if whole else 0
-    return Cell(f"{percent:{sign}.{1 if 0 < abs(percent) < 9.95 else 0}f}%", percent)
+    digits = 1 if 0 < abs(percent) < 9.95 else 0
+    return Cell(f"{percent:{sign}.{digits}f}%", percent)
 
 
 def number(value: float) -> Cell:
@@ -52,5 +57,6 @@ def name(text: str, width: int = 80) -> Cell:
     """Shorten a name to `width`. A path keeps its end and a kernel's signature its start, since they differ there."""
     short = _NOISE.sub("", text) or "(no name)"
     if len(short) > width:
-        short = "..." + short[3 - width :] if "/" in short and "<" not in short else short[: width - 3] + "..."
+        is_path = "/" in short and "<" not in short
+        short = "..." + short[3 - width :] if is_path else short[: width - 3] + "..."
     return Cell(short, text)

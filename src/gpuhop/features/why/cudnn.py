@@ -50,7 +50,9 @@ class Summary:
     @property
     def last_fault(self) -> Json | None:
         """Return an error after which its thread did no more work, if there is one."""
-        pending = [*self._unresolved.values(), *filter(None, [self._fault])]
+        pending = list(self._unresolved.values())
+        if self._fault:
+            pending.append(self._fault)
         return next((fault for fault in pending if "NOT_SUPPORTED" not in fault["status"]), None)
 
     def to_json(self) -> Json:
@@ -69,7 +71,8 @@ class Summary:
         fault: Json = {"function": self._function, "severity": severity, "status": status, "reason": reason, "count": 0}
         fault = self._faults.setdefault((self._function, status, reason), fault)
         fault.update(count=fault["count"] + 1, line=line, text=text.decode(errors="replace"))
-        self._fault = self._fault or (fault if severity == "error" else None)
+        if self._fault is None and severity == "error":
+            self._fault = fault
 
     def _end_record(self, thread: tuple[int, int]) -> None:
         """Assign the current record to a thread. Any call but a clean-up resolves that thread's earlier error."""

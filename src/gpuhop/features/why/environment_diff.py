@@ -47,6 +47,9 @@ class Environment(NamedTuple):
 def from_probe(probe: Json, image: str | None = None, source: Json | None = None) -> Environment:
     """Build an environment from the JSON of an environment probe, the image's name and the code's git commit."""
     torch = probe.get("torch") or {}
+    commit = None
+    if source:
+        commit = source["commit"] + (" with edits" if source["has_edits"] else "")
     fields: Json = {
         "PyTorch version": torch.get("version"),
         "CUDA used to build PyTorch": torch.get("cuda"),
@@ -59,7 +62,7 @@ def from_probe(probe: Json, image: str | None = None, source: Json | None = None
         "GPU models and configuration": _count_gpus([name for name, _ in probe.get("gpus", [])]),
         "Nvidia driver version": probe.get("driver"),
         "Image": image,
-        "Commit": source and source["commit"] + " with edits" * source["has_edits"],
+        "Commit": commit,
     }
     packages = dict(sorted(probe.get("packages", {}).items()))
     return Environment(fields, packages, dict(sorted(probe.get("variables", {}).items())), probe.get("cpu", {}))
@@ -85,7 +88,8 @@ def parse(text: str) -> Environment | None:
     for line in filter(None, lines):
         name, value = (part.strip() for part in line.partition(":")[::2])
         if package := re.match(r"\[(pip3?|conda|uv)\]\s+([\w.-]+)(?:==|\s+\(?)(\d[^\s)]*)", line):
-            (conda if package[1] == "conda" else found.packages)[re.sub(r"[_.]+", "-", package[2]).lower()] = package[3]
+            packages = conda if package[1] == "conda" else found.packages
+            packages[re.sub(r"[_.]+", "-", package[2]).lower()] = package[3]
         elif name in _HEADINGS:
             section = _HEADINGS[name]
         elif section != "cpu" and (variable := re.fullmatch(r"([A-Z][A-Z0-9_]+)=(.*)", line)):
@@ -102,7 +106,8 @@ def parse(text: str) -> Environment | None:
             and ":" in line
             and (found.fields or name in (*_KEY_FIELDS, "OS"))
         ):
-            found.fields[name], open_field = _value(value), name if name in _MULTILINE_FIELDS else None
+            found.fields[name] = _value(value)
+            open_field = name if name in _MULTILINE_FIELDS else None
     if not found.fields.keys() & set(_KEY_FIELDS) and not found.packages:
         return None
     return found._replace(
@@ -162,6 +167,8 @@ def _normalise_field(name: str, value: str | None) -> str | None:
 
 def _count_gpus(names: list[str]) -> str | None:
     """Return text such as "2 x H100, A100", or None if there are no GPUs."""
-    return (
-        ", ".join(f"{names.count(name)} x " * (names.count(name) > 1) + name for name in dict.fromkeys(names)) or None
-    )
+    groups = []
+    for name in dict.fromkeys(names):
+        count = names.count(name)
+        groups.append(f"{count} x {name}" if count > 1 else name)
+    return ", ".join(groups) or None

@@ -30,13 +30,15 @@ def describe(handle: JobHandle, status: Status) -> Diagnosis:
     ]
     stacks = [stack for node in inspected.nodes for stack in node.stacks or []]
     known = [gpu["percent"] for gpu in gpus if gpu["percent"] is not None]
-    quiet = (
-        ""
-        if inspected.quiet_seconds is None
-        else f", and has printed nothing for {formatting.duration(inspected.quiet_seconds)}"
-    )
-    use = f" Its GPUs are {'idle' if not any(known) else f'{sum(known) // len(known)}% busy'}." if known else ""
-    found = of_cause("none", f"The job is running{quiet}.{use}")
+    summary = "The job is running"
+    if inspected.quiet_seconds is not None:
+        summary += f", and has printed nothing for {formatting.duration(inspected.quiet_seconds)}"
+    summary += "."
+    if any(known):
+        summary += f" Its GPUs are {sum(known) // len(known)}% busy."
+    elif known:
+        summary += " Its GPUs are idle."
+    found = of_cause("none", summary)
     if (inspected.quiet_seconds or 0) > _QUIET_SECONDS:
         found = found._replace(fix="If it hangs: gpuhop cancel {job}. With --idle-stop, that happens by itself.")
     if any(node.stacks is None for node in inspected.nodes):

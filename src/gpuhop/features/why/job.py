@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import re
 import signal
@@ -35,9 +36,10 @@ _BY_CAUSE = {
 def as_json(handle: JobHandle, status: Status, task: int | None = None, most_tasks: int = 200) -> Json:
     """Return a job's diagnosis as JSON, masking those of the job's secrets that are in this process's environment."""
     text = json.dumps(explain(handle, status, task, most_tasks).to_json(handle.record.id))
-    for name in handle.settings(status).secrets if status.shards else []:
-        if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
-            text = text.replace(json.dumps(value)[1:-1], "***")
+    if status.shards:
+        for name in handle.settings(status).secrets:
+            if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
+                text = text.replace(json.dumps(value)[1:-1], "***")
     found: Json = json.loads(text)
     return found
 
@@ -93,12 +95,18 @@ def _of_ended_job(handle: JobHandle, status: Status) -> Diagnosis:
             for node in range(handle.settings(status).nodes or 1)
         )
         found = max(setups, key=lambda each: each.strength)
-        found = found if found.cause != "none" else _of_log(handle, paths.setup_log(status.starts[-1], 0), True)
+        if found.cause == "none":
+            found = _of_log(handle, paths.setup_log(status.starts[-1], 0), True)
         return found._replace(summary=f"In --setup: {found.summary}")
     has_run = handle.record.kind == "run" and task_status.attempts > 0
     if has_run and status.state == "failed" and status.exit_code:
         return _of_task(handle, task_status._replace(state="failed", exit_code=status.exit_code))
-    cause = _BY_STATE.get(status.state) or (status.cause and _BY_CAUSE.get(status.cause)) or "unknown"
+    if status.state in _BY_STATE:
+        cause = _BY_STATE[status.state]
+    elif status.cause in _BY_CAUSE:
+        cause = _BY_CAUSE[status.cause]
+    else:
+        cause = "unknown"
     logged = _of_members(handle, task_status, has_failed=False) if has_run else of_cause("none")
     is_hang = (
         cause in ("time-limit", "unknown")
@@ -107,22 +115,17 @@ def _of_ended_job(handle: JobHandle, status: Status) -> Diagnosis:
     )
     if is_hang or (cause == "unknown" and logged.strength >= root_cause.CAUSE):
         return logged._replace(summary=f"{logged.summary} Then the job ended: {reason}.")
-    found = of_cause(
-        cause,
-        evidence=logged.evidence
-        if logged.cause == cause
-        else _last_lines(handle, task_status)
-        if has_run and cause == "unknown"
-        else [],
-    )
-    ending = f"The job ended as {status.state}: {reason}."
-    found = found._replace(
-        summary=ending
-        if cause == "unknown"
-        else f"{found.summary} ({reason})"
-        if cause != "cancelled"
-        else found.summary
-    )
+    if logged.cause == cause:
+        evidence = logged.evidence
+    elif has_run and cause == "unknown":
+        evidence = _last_lines(handle, task_status)
+    else:
+        evidence = []
+    found = of_cause(cause, evidence=evidence)
+    if cause == "unknown":
+        found = found._replace(summary=f"The job ended as {status.state}: {reason}.")
+    elif cause != "cancelled":
+        found = found._replace(summary=f"{found.summary} ({reason})")
     if status.cause is Cause.COST_LIMIT:
         return found._replace(fix="Raise the limit: gpuhop resume {job} --max-cost USD")
     return found
@@ -185,10 +188,13 @@ def _of_sweep(handle: JobHandle, most_tasks: int, running: Diagnosis | None) -> 
     ledger = handle.progress.ledger
     failed = sorted(itertools.chain(*map(ledger.tasks_in, FAILURES)))
     groups: dict[tuple[str, str], tuple[Diagnosis, list[int]]] = {}
-    for task in failed[:: -(-len(failed) // most_tasks)]:
+    stride = math.ceil(len(failed) / most_tasks)
+    for task in failed[::stride]:
         found = _of_task(handle, ledger.status(task, 0.0))
         is_vague = found.cause in ("python-exception", "unknown", "missing-module", "bad-command")
-        groups.setdefault((found.cause, re.sub(r"\d+", "", found.summary) * is_vague), (found, []))[1].append(task)
+        detail = re.sub(r"\d+", "", found.summary) if is_vague else ""
+        _, tasks = groups.setdefault((found.cause, detail), (found, []))
+        tasks.append(task)
     ranked = sorted(groups.values(), key=lambda group: -len(group[1]))
     listed = [{**found.to_json(handle.record.id), "tasks": tasks} for found, tasks in ranked]
     more = {"groups": listed, "failed": len(failed), **(running.more if running else {})}

@@ -82,7 +82,8 @@ def stretches(chunks: Iterable[bytes], first_line: int = 1) -> Iterator[Stretch]
         if len(latest) <= _BLOCKS_AT_THE_END:
             continue
         block, at = latest.popleft(), 0
-        for start, stop, sample_weight in [(0, len(block), 1)] if is_first else _windows(block, bytes_left > 0):
+        windows = [(0, len(block), 1)] if is_first else _windows(block, bytes_left > 0)
+        for start, stop, sample_weight in windows:
             line += block.count(b"\n", at, start)
             yield Stretch(line, _clean(block[start:stop]), sample_weight)
             at, bytes_left = start, bytes_left - (stop - start)
@@ -108,27 +109,30 @@ def _windows(block: bytes, may_search: bool) -> list[tuple[int, int, int]]:
     These are the ranges around errors, if `may_search` is set, and a sample from the end of the block.
     """
     spans = []
-    for marker in _ERROR_MARKERS if may_search else ():
-        at = -_AFTER_BYTES
-        for _ in range(_MARKERS_PER_BLOCK):
-            if (at := block.find(marker, at + _AFTER_BYTES)) < 0:
-                break
-            spans.append((max(at - _BEFORE_BYTES, 0), at + _AFTER_BYTES))
+    if may_search:
+        for marker in _ERROR_MARKERS:
+            at = -_AFTER_BYTES
+            for _ in range(_MARKERS_PER_BLOCK):
+                if (at := block.find(marker, at + _AFTER_BYTES)) < 0:
+                    break
+                spans.append((max(at - _BEFORE_BYTES, 0), at + _AFTER_BYTES))
     windows, done = [], 0
     for start, stop in sorted(spans):
         start = max(_line_start(block, start), done)
         done = max(_line_start(block, stop + _AFTER_BYTES), stop, done)
         windows.append((start, done, 1))
     sample = _line_start(block, len(block) - _SAMPLE_BYTES)
-    return windows + [(sample, len(block), (sample - done) // (len(block) - sample) + 1)] * (
-        done <= sample < len(block)
-    )
+    if done <= sample < len(block):
+        sample_weight = (sample - done) // (len(block) - sample) + 1
+        windows.append((sample, len(block), sample_weight))
+    return windows
 
 
 def _line_start(block: bytes, at: int) -> int:
     """Return the offset at which the line around `at` starts, or `at` itself if that start is far away."""
     at = min(max(at, 0), len(block))
-    return block.rfind(b"\n", max(at - _AFTER_BYTES, 0), at) + 1 or at
+    newline = block.rfind(b"\n", max(at - _AFTER_BYTES, 0), at)
+    return newline + 1 if newline >= 0 else at
 
 
 def without_escapes(text: str) -> str:

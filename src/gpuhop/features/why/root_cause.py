@@ -64,7 +64,8 @@ def _without_cudnn(blocks: Iterator[bytes], cudnn_summary: cudnn.Summary, line: 
     for count, block in enumerate(blocks):
         if cudnn_summary.version or count < 8:
             first, line = line, line + block.count(b"\n")
-            block = cudnn_summary.read(block, first) if cudnn_summary.version or cudnn.MARKER in block else block
+            if cudnn_summary.version or cudnn.MARKER in block:
+                block = cudnn_summary.read(block, first)
         yield block
 
 
@@ -83,11 +84,9 @@ def _choose(scanner: Scanner, has_failed: bool) -> Diagnosis:
         near = scanner.last_lines[-1].number - _NEAR_THE_END_LINES if scanner.last_lines else 0
         signs = [sign for sign in scanner.recovered() if sign.frames and sign.line.number > near][-1:]
     if not signs:
-        return (
-            of_cause("unknown", evidence=_log_tail(scanner))
-            if has_failed
-            else of_cause("none", None if scanner.last_lines else "The log is empty.")
-        )
+        if has_failed:
+            return of_cause("unknown", evidence=_log_tail(scanner))
+        return of_cause("none", None if scanner.last_lines else "The log is empty.")
     root = _root(signs)
     hint = next((h for h in scanner.hints.values() if _explains(h, root)), None)
     if hint:
@@ -191,7 +190,11 @@ def _to_diagnosis(sign: Sign, evidence: list[Line], strength: int) -> Diagnosis:
 
 def on_ranks(summary: str, ranks: Sequence[int], noun: str = "rank") -> str:
     """Return the summary with a suffix such as "(ranks 0-3)", if there are any ranks."""
-    return f"{summary.rstrip('.')} ({noun}{'s' * (len(ranks) > 1)} {spans(ranks)})." if ranks else summary
+    if not ranks:
+        return summary
+    if len(ranks) > 1:
+        noun += "s"
+    return f"{summary.rstrip('.')} ({noun} {spans(ranks)})."
 
 
 def spans(numbers: Sequence[int]) -> str:
@@ -202,4 +205,5 @@ def spans(numbers: Sequence[int]) -> str:
             runs[-1][1] = number
         else:
             runs.append([number, number])
-    return ", ".join(f"{a}-{b}" if b > a else str(a) for a, b in runs[:8]) + ", ..." * (len(runs) > 8)
+    text = ", ".join(f"{a}-{b}" if b > a else str(a) for a, b in runs[:8])
+    return f"{text}, ..." if len(runs) > 8 else text

@@ -71,9 +71,11 @@ def _key(source: str) -> str:
     """Return the longest run of literal characters outside any group of a regular expression, in lower case."""
     text, depth = "", 0
     for token in _TOKEN.findall(source):
-        depth += token == "("
+        if token == "(":
+            depth += 1
         if depth:
-            depth -= token == ")"
+            if token == ")":
+                depth -= 1
             text += "\0"
         elif token.startswith("(?"):
             text += "\0" + re.sub(r"^\(\?(=|-i:)", "", token[:-1]) + "\0"

@@ -94,10 +94,12 @@ class Scanner:
         prefix = line_kinds.PREFIX.match(line.text)
         body = line.text[prefix.end() :] if prefix else line.text
         found = line_kinds.RANK.search(prefix.group() + " ") if prefix else None
-        rank = found and found.group(found.lastindex or 0)
-        if rank not in self._parsers and len(self._parsers) >= _MAX_RANKS:
-            self._parsers.clear()
-        parser = self._parsers.get(rank) or self._parsers.setdefault(rank, TracebackParser())
+        rank = found.group(found.lastindex or 0) if found else None
+        parser = self._parsers.get(rank)
+        if parser is None:
+            if len(self._parsers) >= _MAX_RANKS:
+                self._parsers.clear()
+            parser = self._parsers[rank] = TracebackParser()
         if not parser.consume(line, body) and not self._is_sign(line, body, rank, parser, patterns):
             self._count_line(line, body, parser, sample_weight)
 
@@ -112,7 +114,8 @@ class Scanner:
             for sign in self._signs.values():
                 # A shell script prints that the job has finished whether or not it failed.
                 may_clear = sign.certainty != CERTAIN or not end["script"]
-                sign.is_cleared |= may_clear and self._has_printed_since(sign, _BEFORE_SUCCESS[sign.certainty])
+                if may_clear and self._has_printed_since(sign, _BEFORE_SUCCESS[sign.certainty]):
+                    sign.is_cleared = True
         elif line_kinds.PROGRESS.search(body):
             self._count = Count(progress + sample_weight, size + sample_weight * len(body), others)
             parser.message_lines = 0
@@ -137,10 +140,15 @@ class Scanner:
             return False
         found = matched[1] if matched and matched[0] is rule else None
         is_raised = frames is not None or is_in_message
+        if found is None:
+            subject = body.strip()
+        else:
+            groups = found.groups("")
+            subject = groups[0] if groups else ""
         sign = Sign(
             rule=rule,
             line=_excerpt(line, found.group() if found else ""),
-            subject=(found.groups("") or [""])[0] if found else body.strip(),
+            subject=subject,
             certainty=_certainty(rule, line, parser if is_raised else None),
             chain=parser.chain if is_raised else line.number,
             frames=frames or [],
@@ -192,10 +200,13 @@ def _rule_of(matched: tuple[Rule, re.Match[str]] | None, frames: Frames | None, 
     if frames and (rule is None or rule.weight in ("harmless", "hint")):
         return _IN_COMPILER if line_kinds.COMPILER.search(frames[-1][0]) else EXCEPTION
     if frames is None:
-        rule = rule or (_GENERIC_ERROR if line_kinds.GENERIC_ERROR.search(body) else None)
+        if rule is None and line_kinds.GENERIC_ERROR.search(body):
+            rule = _GENERIC_ERROR
         if rule is None or (rule.cause != "crlf" and line_kinds.SOURCE.match(body)):
             return None
-    return None if rule and rule.weight == "harmless" else rule or EXCEPTION
+    if rule is None:
+        return EXCEPTION
+    return None if rule.weight == "harmless" else rule
 
 
 def _certainty(rule: Rule, line: Line, parser: TracebackParser | None) -> int:

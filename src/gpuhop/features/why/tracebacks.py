@@ -70,7 +70,8 @@ class TracebackParser:
             is_named = bool(line_kinds.ANY_EXCEPTION.match(body) or line_kinds.EXCEPTION.search(body, 0, 300))
         if not is_named or (not frames and line_kinds.METRIC.search(body)):
             self._unrelated_lines += 1
-            self._frames = frames if self._unrelated_lines < _MAX_UNRELATED_LINES else None
+            if self._unrelated_lines >= _MAX_UNRELATED_LINES:
+                self._frames = None
             return None
         if frames is None and not self.message_lines:
             self._begin(line, body, continues=False)
@@ -83,12 +84,16 @@ class TracebackParser:
         self._preface = (0, "")
         if continues or preface == "chained":
             return
-        preface = preface if line.number - number < 100 else ""
-        self.chain, self.is_uncaught, self.is_of_thread = line.number, preface == "fatal", preface == "thread"
+        if line.number - number >= 100:
+            preface = ""
+        self.chain = line.number
+        self.is_uncaught = preface == "fatal"
+        self.is_of_thread = preface == "thread"
         self.is_ignored = preface == "ignored" or bool(line_kinds.WARNING.search(line.text[: -len(body)]))
 
     def _add_frame(self, frames: Frames, line: Line, frame: re.Match[str]) -> None:
-        path, function = (frame[n] or frame[n + 2] or frame[n + 4] for n in (1, 2))
+        path = frame[1] or frame[3] or frame[5]  # Each of the three formats has its own pair of groups.
+        function = frame[2] or frame[4] or frame[6]
         # A library's module-level `try`, as around an optional import, begins at <module> too.
         is_outermost = function in line_kinds.OUTERMOST and not (function == "<module>" and "-packages" in path)
         if not frames:
