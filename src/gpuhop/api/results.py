@@ -24,7 +24,9 @@ def follow_results(job_id: str, ordered: bool, return_exceptions: bool, progress
                 return
             error = outcome.error
             if outcome.is_unfinished:
-                error = job_failure = job_failure or failure(handle, view.status)
+                if job_failure is None:
+                    job_failure = failure(handle, view.status)
+                error = job_failure
             # If the job failed before it ran any call, raise that even with `return_exceptions`.
             is_yielded = return_exceptions and (error is not job_failure or any(handle.progress.ledger.attempts))
             if error is not None and not is_yielded:

@@ -76,7 +76,9 @@ def complete_from_config(section: str) -> Callable[[click.Context, click.Paramet
 
 def _declare(option: Option) -> Callable[[Function], Function]:
     """Return the click decorator for one option of the table."""
-    names = [*([option.short] if option.short else []), f"--{option.name}"]
+    names = [f"--{option.name}"]
+    if option.short:
+        names.insert(0, option.short)
     key = option.name.replace("-", "_")
     if option.metavar is None:
         # Each flag has an opposite, so that it can override a config file. Help lists only the first.

@@ -37,8 +37,10 @@ def run_program(connection: AttachConnection, request: Json, on_terminal: bool) 
                 if message.get("is_again"):
                     output.say("back in the terminal that was cut off\r")
                 code = message.get("exit", code)
-                if kind in (mux.DATA, mux.ERRORS):
-                    (output.write if kind == mux.DATA else output.write_error)(data)
+                if kind == mux.DATA:
+                    output.write(data)
+                elif kind == mux.ERRORS:
+                    output.write_error(data)
         finally:
             channel.close()
             input_thread.join(1)

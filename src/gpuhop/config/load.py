@@ -90,8 +90,9 @@ def parse_target(name: str, table: Table, kinds: Mapping[str, Kind], report: Cal
     elif kind.is_local != (name == "local"):
         report("only the target named local is of kind local")
     else:
-        for key in (key for key in kind.required if key not in table):
-            report(f"{key} is missing")
+        for key in kind.required:
+            if key not in table:
+                report(f"{key} is missing")
     of_any_kind = {setting.name: setting for each in kinds.values() for setting in each.settings}
     own = {setting.name: setting for setting in kind.settings} if kind else of_any_kind
     settings = {}

@@ -126,7 +126,8 @@ def never_used(name: str, used: list[str], names: list[str]) -> str:
     """Return the message for a parameter that the command does not use, with the nearest placeholder."""
     import difflib
 
-    spare = {each.lower(): each for each in [each for each in used if each not in names] or used}
+    unfilled = [each for each in used if each not in names]
+    spare = {each.lower(): each for each in unfilled or used}
     nearest = difflib.get_close_matches(name.lower(), spare, n=1, cutoff=0)
     hint = f" The nearest placeholder is {{{spare[nearest[0]]}}}." if nearest else ""
     return f"the command never uses the parameter '{name}'.{hint} Put {{{name}}} where its value goes, or remove it"

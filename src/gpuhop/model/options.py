@@ -154,7 +154,9 @@ def overlay(lower: Options, upper: Options) -> dict[str, Any]:
     if _asks_for_no_gpus(upper):
         displaced.update(_GPU_OPTIONS, ["gpus"])
     if _gpu_options(upper):
-        displaced.update(["slots"], ["gpus"] if _asks_for_no_gpus(lower) else [])
+        displaced.add("slots")
+        if _asks_for_no_gpus(lower):
+            displaced.add("gpus")
     if upper.get("in-place"):
         displaced.add("snapshot")
     if upper.get("snapshot"):
@@ -233,8 +235,12 @@ def check_capabilities(options: Options, capabilities: Collection[Can], target: 
     if "gpus" in options and options["gpus"].fraction:
         asked[f"-g {options['gpus'].fraction:g}"] = Can.FRACTIONS
     if refused := {flag: need for flag, need in asked.items() if need and need not in capabilities}:
-        why = "has no scheduler, so it " if Can.RESOURCES not in capabilities else ""
-        why = "charges nothing, so it " if Can.PAID in refused.values() else why
+        if Can.PAID in refused.values():
+            why = "charges nothing, so it "
+        elif Can.RESOURCES not in capabilities:
+            why = "has no scheduler, so it "
+        else:
+            why = ""
         raise GpuhopError(
             f"the target {target} {why}does not support {', '.join(refused)}. "
             "Choose another with --on; in gpuhop.toml, such options go under [on.TARGET]"

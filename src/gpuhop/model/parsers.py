@@ -224,7 +224,8 @@ def mount(text: str) -> str:
     match = re.fullmatch(r"([^:,]+)(?::(/[^:,]*)?)??(?::(ro|rw))?", text)
     if not match:
         raise ValueError(f"'{text}' is not SRC[:DST[:ro]], with an absolute DST and no commas")
-    return f"{match[1]}:{match[2] or ''}" + ":ro" * (match[3] == "ro")
+    suffix = ":ro" if match[3] == "ro" else ""
+    return f"{match[1]}:{match[2] or ''}{suffix}"
 
 
 def module(text: str) -> str:

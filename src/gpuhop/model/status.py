@@ -79,7 +79,9 @@ class Status(NamedTuple):
     @property
     def command_exit_code(self) -> int:
         """Return the code that a command which followed the job exits with."""
-        return 0 if self.state == "succeeded" else self.exit_code or 1
+        if self.state == "succeeded":
+            return 0
+        return self.exit_code or 1
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -25,10 +25,16 @@ def rows(planned: Sequence[PlannedStage]) -> list[tuple[str, str]]:
         found.append((plan.submission.settings.stage or "", f"{plan.description}; {_hourly(plan.rate)}, up to {share}"))
     found += [("machine", own.description), ("image", own.container or ""), ("price", _hourly(own.rate * shards))]
     seconds = seconds_bought(own)
-    source = "--max-cost" if settings.max_cost else "-t" if settings.time and not settings.requeue else "default"
+    if settings.max_cost:
+        source = "--max-cost"
+    elif settings.time and not settings.requeue:
+        source = "-t"
+    else:
+        source = "default"
     most = seconds + 3600 * sum(plan.submission.settings.budget or 0 for plan in stages) / own.rate / shards
     buys = f"buys {_minutes(most)} of that machine, from its start to its end"
-    buys += f", less what the stages use, which leaves at least {_minutes(seconds)}" * bool(stages)
+    if stages:
+        buys += f", less what the stages use, which leaves at least {_minutes(seconds)}"
     found.append(("limit", f"{formatting.money(settings.cost_limit or 0)} in all, by {source}. It {buys}"))
     if seconds < max(settings.time or 0, _TOO_SHORT_SECONDS):
         short = (

@@ -15,10 +15,10 @@ def describe(found: Json, with_evidence: bool = True) -> list[str]:
         tasks = group.get("tasks")
         which = f"{formatting.count(len(tasks), 'task')} ({root_cause.spans(tasks)}): " if tasks else ""
         rows.append(f"{which}{group['summary']} [{group['cause']}]")
-        rows += [f"  {each['line'] or '':>6} | {each['text']}" for each in group["evidence"] if with_evidence]
-        rows += [f"  Fix: {group['fix']}"] * (
-            group["cause"] != "none" or group["fix"] != root_cause.of_cause("none").fix
-        )
+        if with_evidence:
+            rows += [f"  {each['line'] or '':>6} | {each['text']}" for each in group["evidence"]]
+        if group["cause"] != "none" or group["fix"] != root_cause.of_cause("none").fix:
+            rows.append(f"  Fix: {group['fix']}")
     if len(found.get("groups", [])) > _GROUPS_SHOWN:
         rows.append(f"and {len(found['groups']) - _GROUPS_SHOWN} more causes, which --json lists")
     read = sum(len(group["tasks"]) for group in found.get("groups", []))
@@ -27,5 +27,7 @@ def describe(found: Json, with_evidence: bool = True) -> list[str]:
     for gpu in found.get("gpus", []):
         use = "nvidia-smi does not say" if gpu["percent"] is None else f"{gpu['percent']}% busy, {gpu['megabytes']} MB"
         rows.append(f"{gpu['node']} GPU {gpu['gpu']}: {use}".strip())
-    rows += found.get("stacks", []) + (cudnn.describe(found["cudnn"]) if "cudnn" in found else [])
+    rows += found.get("stacks", [])
+    if "cudnn" in found:
+        rows += cudnn.describe(found["cudnn"])
     return [output.plain(row) for row in rows]

@@ -44,11 +44,9 @@ def show(draft: Draft) -> None:
 
 def _plan_rows(draft: Draft) -> list[tuple[str, str]]:
     """Return the rows about a paid job's price, or for a free job, one row for each stage."""
-    return (
-        confirm.rows(draft.planned)
-        if draft.plan.rate
-        else [(stage.job.name, stage.plan.description) for stage in draft.planned[:-1]]
-    )
+    if draft.plan.rate:
+        return confirm.rows(draft.planned)
+    return [(stage.job.name, stage.plan.description) for stage in draft.planned[:-1]]
 
 
 def _details(draft: Draft) -> list[tuple[str, str]]:
@@ -59,7 +57,8 @@ def _details(draft: Draft) -> list[tuple[str, str]]:
         rows.append(("snapshot", f"{files}, {show_size(snapshot.size)}, from {snapshot.root}"))
     limits = (("time", settings.time), ("task-time", settings.task_time))
     rows += [(name, formatting.duration(seconds)) for name, seconds in limits if seconds]
-    rows += [("retries", str(settings.retries))] if settings.retries else []
+    if settings.retries:
+        rows.append(("retries", str(settings.retries)))
     rows += [("setup", command) for command in (*settings.target_setup, *settings.setup)]
     rows += [("env", f"{name}={value}") for name, value in settings.env.items()]
     rows += [("secret", name) for name in settings.secrets]

@@ -66,7 +66,11 @@ def one_line(text: str) -> str:
     if text.isprintable():
         return text
     text = _encode(text).decode(errors="replace")
-    return "".join(char if char.isprintable() else " " if char.isspace() else "?" for char in text)
+    return "".join(char if char.isprintable() else _replacement(char) for char in text)
+
+
+def _replacement(unprintable: str) -> str:
+    return " " if unprintable.isspace() else "?"
 
 
 def plain(text: str) -> str:

@@ -40,7 +40,7 @@ class ProgressLine(views.View):
             done = tasks.succeeded + tasks.failed
             filled = _BAR_WIDTH * done // tasks.total
             left = status.seconds * (tasks.total - done) / done if done and not status.has_ended else 0
-            eta = f", about {formatting.duration(round(left) or 1)} left" * bool(left)
+            eta = f", about {formatting.duration(round(left) or 1)} left" if left else ""
             self._draw(f"[{'#' * filled}{'-' * (_BAR_WIDTH - filled)}] {summary.describe_counts(tasks)}{eta}")
 
     def close(self) -> None:

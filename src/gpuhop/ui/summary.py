@@ -60,9 +60,12 @@ def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
     if use := gpu_use(handle, status):
         # A crash explains idle GPUs better than any advice.
         has_crashed = status.state in ("failed", "oom") and not status.tasks.succeeded
-        lines += [use.describe(), *([] if has_crashed else use.advice)]
+        lines.append(use.describe())
+        if not has_crashed:
+            lines += use.advice
     if status.stage:
-        lines += _stage_log(handle, status) if with_stage_log and status.state != "cancelled" else []
+        if with_stage_log and status.state != "cancelled":
+            lines += _stage_log(handle, status)
     elif status.record.kind == "sweep" and status.starts:
         lines += _failures(handle, status)
     if status.state not in ("succeeded", "cancelled") and status.shards:
@@ -115,8 +118,13 @@ def _stage_log(handle: JobHandle, status: Status) -> list[str]:
     """Return the log tail of the stage that the job ended in: its task's, or if that never ran, its setup's."""
     stage = handle.stages[status.stage or ""]
     starts, attempts = stage.status().starts, stage.progress.ledger.attempts[0]
-    log = paths.task_log(0, attempts - 1) if attempts else paths.setup_log(starts[-1], 0) if starts else None
-    tail = last_lines(stage.store, log, _LINES_OF_A_STAGE) if log else []
+    if attempts:
+        log = paths.task_log(0, attempts - 1)
+    elif starts:
+        log = paths.setup_log(starts[-1], 0)
+    else:
+        return []
+    tail = last_lines(stage.store, log, _LINES_OF_A_STAGE)
     return ["  | " + output.shorten(output.one_line(line), 300) for line in tail]
 
 

@@ -104,7 +104,8 @@ class PlainView(View):
         if event["event"] != "ended" or event["outcome"] == "interrupted":
             return
         has_failed = event["outcome"] != "succeeded"
-        self._failures += has_failed
+        if has_failed:
+            self._failures += 1
         if self._is_small or (has_failed and self._failures <= _FAILURES_AS_THEY_COME):
             self.say(describe_ending(self.handle, event))
 

@@ -98,6 +98,8 @@ def _report(tally: Tally) -> None:
     for each in tally.missed[:_MOST_WARNINGS]:
         output.warn(output.one_line(f"{each['path']} was left out, as {each['reason']}"))
     text = f"copied {formatting.count(tally.copied, 'file')}, {parsers.show_size(tally.sent)}, to {tally.destination}"
-    text += f"; {tally.skipped:,} already there" * bool(tally.skipped)
-    text += f"; {len(tally.missed):,} left out" * bool(tally.missed)
+    if tally.skipped:
+        text += f"; {tally.skipped:,} already there"
+    if tally.missed:
+        text += f"; {len(tally.missed):,} left out"
     output.say(output.one_line(text))

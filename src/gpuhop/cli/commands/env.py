@@ -33,7 +33,13 @@ def env(words: tuple[str, ...], on: str | None, with_cpu: bool, yes: bool, as_js
       gpuhop env diff train colleague.txt
     """
     is_diff = words[:1] == ("diff",)
-    if len(words) > (3 if is_diff else 0 if on else 1) or (is_diff and (on or len(words) < 3)):
+    if is_diff:
+        is_valid = len(words) == 3 and not on
+    elif on:
+        is_valid = not words
+    else:
+        is_valid = len(words) <= 1
+    if not is_valid:
         raise click.UsageError("Give a JOB, or --on TARGET, or diff A B.")
     if is_diff:
         _show_differences(words[1], words[2], with_cpu, yes, as_json)

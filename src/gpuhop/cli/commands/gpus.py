@@ -68,7 +68,10 @@ def gpus(on: str | None, watch: bool, every: float | None, timeout: float, as_js
         if as_json:
             output.show_json([_to_json(target, answers[target.name]) for target in targets])
         else:
-            output.show([*_describe(answers, on is not None), *[""] * watch])
+            lines = _describe(answers, on is not None)
+            if watch:
+                lines.append("")
+            output.show(lines)
 
     try:
         with contextlib.closing(query.poll(targets, timeout, every, clear_terminal)) as updates:
@@ -135,15 +138,18 @@ def _describe(answers: Answers, with_nodes: bool) -> list[str]:
     rows += [row for name, found in answers.items() for row in _rows(name, found)]
     lines = _table([row if is_priced else row[:5] for row in rows])
     answered = {name: found for name, found in answers.items() if found}
-    for found in answered.values() if with_nodes else ():
-        lines += _nodes(found)
+    if with_nodes:
+        for found in answered.values():
+            lines += _nodes(found)
     remarks = []
     for name, found in answered.items():
         remarks += [f"{name}: {output.plain(text)}" for text in filter(None, [found.error, *found.notes])]
         if found.quota is not None:
             quota_output = found.quota.expandtabs() or "its command printed nothing"
             remarks += [f"{name}: quota", *(f"  {line}" for line in output.plain(quota_output).splitlines())]
-    return lines + [""] * bool(remarks) + remarks
+    if remarks:
+        lines += ["", *remarks]
+    return lines
 
 
 def _rows(name: str, found: Capacity | None) -> list[list[str]]:
@@ -167,25 +173,26 @@ def _nodes(found: Capacity) -> list[str]:
         rows = [["NODE", "STATE", "IN", "GPU", "FREE", "TOTAL", "HELD BY"]]
         for node in found.nodes:
             rows += _node_rows([node.name, node.state, ",".join(node.groups) or "-"], node.gpus, node.holders)
-        rows += _node_rows(["?", "", ""], [], found.holders) if found.holders else []
-    return ["", *_table(rows)] if rows[1:] else []
+        if found.holders:
+            rows += _node_rows(["?", "", ""], [], found.holders)
+    return ["", *_table(rows)] if len(rows) > 1 else []
 
 
 def _node_rows(start: list[str], kinds: Sequence[Gpus], holders: Sequence[Holder]) -> list[list[str]]:
     """Return a node's rows: one for each type of GPU or each holder, whichever are more."""
-    return [
-        [
-            *([""] * 3 if number else start),
-            *(_count_cells(kinds[number]) if number < len(kinds) else [""] * 3),
-            _holder(holders[number]) if number < len(holders) else "",
-        ]
-        for number in range(max(len(kinds), len(holders)))
-    ]
+    rows = []
+    for number in range(max(len(kinds), len(holders))):
+        node_cells = start if number == 0 else ["", "", ""]
+        gpu_cells = _count_cells(kinds[number]) if number < len(kinds) else ["", "", ""]
+        holder_cell = _holder(holders[number]) if number < len(holders) else ""
+        rows.append([*node_cells, *gpu_cells, holder_cell])
+    return rows
 
 
 def _holder(holder: Holder) -> str:
     count = f" ({holder.gpus:g})" if holder.gpus and not holder.what.startswith("GPU ") else ""
-    return f"{holder.who}: " * bool(holder.who) + holder.what + count
+    who = f"{holder.who}: " if holder.who else ""
+    return who + holder.what + count
 
 
 def _count_cells(each: Gpus) -> list[str]:

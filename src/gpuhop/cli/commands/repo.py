@@ -122,5 +122,5 @@ def sync(upstream: str, rebase: bool, as_json: bool) -> None:
 
 def _names(names: list[str]) -> str:
     """Join the first few names with commas, and say how many more there are."""
-    more = f" and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
+    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
     return output.one_line(", ".join(names[:_MOST_NAMES])) + more

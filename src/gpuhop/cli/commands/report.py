@@ -73,13 +73,16 @@ def report(
             row._replace(metrics={n: v for n, v in row.metrics.items() if n in chosen}) if patterns else row
             for row in sweep.rows
         )
-        more = {"best": sweep.best and sweep.best.to_json(), "gpu_use": use and use.to_json()}
+        more = {"best": sweep.best.to_json() if sweep.best else None, "gpu_use": use.to_json() if use else None}
         output.show_json({**status.to_json(), **more, "task_list": [row.to_json() for row in shown]})
         return
     lines = [] if html else _table(sweep)
     remarks = [job_page.describe_best(sweep.best)] if sweep.best else []
-    remarks += [use.describe(), *use.advice] if use else []
-    output.show([*lines, *[""] * bool(lines and remarks), *map(output.one_line, remarks)])
+    if use:
+        remarks += [use.describe(), *use.advice]
+    if lines and remarks:
+        lines.append("")
+    output.show([*lines, *map(output.one_line, remarks)])
     if not sweep.metrics:
         output.say("no metrics were found. A task prints them as name=value, or writes $GPUHOP_OUT/metrics.json")
 
@@ -97,9 +100,13 @@ def _table(sweep: "Sweep") -> list[str]:
 
     def cell(column: "Column", row: "Row") -> str:
         value = column.value(row)
-        if value is None or isinstance(value, str):
-            return "-" if value is None else output.shorten(output.one_line(value), _WIDEST_CELL)
-        return formatting.duration(value) if (column.kind, column.key) == ("own", "seconds") else number(value)
+        if value is None:
+            return "-"
+        if isinstance(value, str):
+            return output.shorten(output.one_line(value), _WIDEST_CELL)
+        if (column.kind, column.key) == ("own", "seconds"):
+            return formatting.duration(value)
+        return number(value)
 
     columns = _columns(sweep, _METRICS_IN_A_TABLE)
     own = {"seconds": "TIME"}

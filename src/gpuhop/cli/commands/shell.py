@@ -59,7 +59,10 @@ def shell(job: str | None, command: list[str], syncs: bool, node: int, named: st
         if syncs or node:
             raise click.UsageError("--sync and --node need a JOB.")
         _start(named, options, command)
-    if rejected := sorted(options.keys() - _FOR_ANY_JOB) + ["job"] * bool(named):
+    rejected = sorted(options.keys() - _FOR_ANY_JOB)
+    if named:
+        rejected.append("job")
+    if rejected:
         raise click.UsageError(f"--{rejected[0]} is for a new job, so it cannot go with the JOB '{job}'.")
     if options.get("detach") and options.keys() & {"port", "tensorboard", "jupyter"}:
         raise click.UsageError("Ports last only while this command runs, so they cannot go with -d.")
@@ -124,27 +127,30 @@ def _run_session(
             handle.cancel()
         sys.exit(2)
     if only_serves:
-        output.say(f"there is no terminal, so this serves until {'the job ends, or ' * (not ends_job)}Ctrl-C")
+        until = "Ctrl-C" if ends_job else "the job ends, or Ctrl-C"
+        output.say(f"there is no terminal, so this serves until {until}")
         foreground.follow(handle, False, is_owner=ends_job, on_status=forwarder.reconcile)
     request = {"wants": "program", "argv": command, "ends_job": ends_job}
-    _end_session(
-        connection, terminal.run_program(connection, request, terminal.is_present()), ends_job, is_quiet=bool(command)
-    )
+    code = terminal.run_program(connection, request, terminal.is_present())
+    _end_session(connection, code, ends_job, is_quiet=bool(command))
 
 
 def _end_session(connection: AttachConnection, code: int | None, ends_job: bool, is_quiet: bool) -> NoReturn:
     """Close the connection, say what becomes of the job, and exit. `code` is None if the connection ended first."""
     handle = connection.handle
-    is_ending = ends_job if code is not None else bool(connection.multiplexer and connection.multiplexer.has_heard_bye)
+    if code is None:
+        is_ending = connection.multiplexer is not None and connection.multiplexer.has_heard_bye
+    else:
+        is_ending = ends_job
     connection.close()
     if is_ending or (code is None and handle.status_or_unknown().has_ended):
         job_code = foreground.wait_quietly(handle)
-        sys.exit((job_code or _DISCONNECTED_EXIT) if code is None else code or job_code)
+        if code is None:
+            sys.exit(job_code or _DISCONNECTED_EXIT)
+        sys.exit(code or job_code)
     if code is None:
-        output.say(
-            f"the connection dropped{': ' * bool(connection.error_output)}{connection.error_output}\n"
-            f"{_still_running_message(handle)}"
-        )
+        detail = f": {connection.error_output}" if connection.error_output else ""
+        output.say(f"the connection dropped{detail}\n{_still_running_message(handle)}")
         sys.exit(_DISCONNECTED_EXIT)
     if not is_quiet:
         output.say(_still_running_message(handle))

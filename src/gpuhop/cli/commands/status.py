@@ -144,14 +144,14 @@ def _heading(handle: "JobHandle", status: Status) -> list[str]:
     if status.native_id and id_label:
         rows.insert(1, (f"{id_label}:", status.native_id))
     if status.cost is not None:
-        so_far = f" so far, at {formatting.money(status.rate)} an hour" * bool(status.rate)
+        so_far = f" so far, at {formatting.money(status.rate)} an hour" if status.rate else ""
         rows.insert(-1, ("cost:", formatting.money(status.cost) + so_far))
     if use := gpu_use(handle, status):
         rows.insert(-1, ("gpus:", use.in_brief()))
-    for stage in (stage for stage in status.stages if stage.submission):
-        rows.insert(
-            -1, (f"{stage.record.name}:", stage.state + f": {output.one_line(stage.reason or '')}" * bool(stage.reason))
-        )
+    for stage in status.stages:
+        if stage.submission:
+            reason = f": {output.one_line(stage.reason)}" if stage.reason else ""
+            rows.insert(-1, (f"{stage.record.name}:", stage.state + reason))
     if status.state == "lost" and status.starts and not kinds.of(record.target).has_queue:
         rows.append(("note:", "interrupted tasks may still be running; `resume`, `cancel` and `rm` end them"))
     return [f"{name:<9}{value}" for name, value in rows] + [""]

@@ -106,12 +106,13 @@ def _describe(machine: "Machine") -> list[str]:
     rows = [("host:", machine.host), ("python:", machine.python)]
     if machine.gpus:
         rows.append(("GPUs:", machine.gpus))
-    for partition in machine.site.partitions if machine.site else []:
-        name = f"{partition.name} (default)" if partition.default else partition.name
-        gpus = "GPUs " + ", ".join(partition.gpus) if partition.gpus else "no GPUs"
-        rows.append(("partition:", f"{name}: {gpus}; up to {partition.time}"))
-    if machine.site and machine.site.accounts:
-        rows.append(("accounts:", ", ".join(machine.site.accounts)))
+    if machine.site:
+        for partition in machine.site.partitions:
+            name = f"{partition.name} (default)" if partition.default else partition.name
+            gpus = "GPUs " + ", ".join(partition.gpus) if partition.gpus else "no GPUs"
+            rows.append(("partition:", f"{name}: {gpus}; up to {partition.time}"))
+        if machine.site.accounts:
+            rows.append(("accounts:", ", ".join(machine.site.accounts)))
     rows.append(("containers:", ", ".join(machine.runtimes) or "none found"))
     rows += [("folder:", f"{folder.path}: {show_size(folder.free)} free") for folder in machine.folders]
     return [f"{name:<13}{value}" for name, value in rows]
@@ -133,7 +134,9 @@ def _as_json(machine: "Machine") -> Json:
 
 
 def _describe_step(target: str, step: "Step") -> str:
-    lines = [*step.detail.splitlines(), *filter(None, [step.fix])]
+    lines = step.detail.splitlines()
+    if step.fix:
+        lines.append(step.fix)
     return f"{'ok' if step.ok else 'FAILED':<8}{target}: {step.name}: " + "\n        ".join(lines)
 
 

@@ -136,7 +136,9 @@ def _describe(devices: list[str], found: list["Timing"]) -> list[str]:
 
 def _comparison(timing: "Timing", base: "Timing") -> str:
     text = f"{timing.ratio:,.2f}x slower" if timing.ratio >= 1 else f"{1 / timing.ratio:,.2f}x faster"
-    return text + ", within noise" * (timing.q1 <= base.q3 and base.q1 <= timing.q3)
+    if timing.q1 <= base.q3 and base.q1 <= timing.q3:
+        text += ", within noise"
+    return text
 
 
 def _time(seconds: float) -> str:

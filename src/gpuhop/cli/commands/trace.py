@@ -50,11 +50,14 @@ def trace(
       gpuhop trace diff before after --fail-above 5
     """
     is_diff = words[:1] == ("diff",)
-    if len(words) != 3 if is_diff else len(words) > 1:
+    is_valid = len(words) == 3 if is_diff else len(words) <= 1
+    if not is_valid:
         raise click.UsageError("Give one FILE, FOLDER or JOB, or diff A B.")
     if fail_above is not None and not is_diff:
         raise click.UsageError("--fail-above goes with diff A B.")
-    subjects: tuple[str | None, ...] = words[1:] if is_diff else words or (None,)
+    subjects: tuple[str | None, ...] = words[1:] if is_diff else words
+    if not subjects:
+        subjects = (None,)  # The latest job.
     if subjects.count("-") > 1:
         raise click.UsageError("Only one of A and B can be standard input.")
     if task is not None and all(map(_is_path, subjects)):

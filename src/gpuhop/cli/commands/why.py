@@ -41,8 +41,9 @@ def _of_file(path: str) -> Json:
     with open(sys.stdin.fileno() if path == "-" else path, "rb") as file:
         found = root_cause.diagnose(lines.blocks(file))
     without_job = {"unknown": "Read the log around those lines.", "python-exception": "Fix the code."}
-    is_usual = found.fix == root_cause.of_cause(found.cause).fix
-    return found._replace(fix=without_job.get(found.cause, found.fix) if is_usual else found.fix).to_json("JOB")
+    if found.cause in without_job and found.fix == root_cause.of_cause(found.cause).fix:
+        found = found._replace(fix=without_job[found.cause])
+    return found.to_json("JOB")
 
 
 def _of_job(wanted: str | None, task: int | None) -> Json:

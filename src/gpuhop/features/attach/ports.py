@@ -40,9 +40,12 @@ class Tunnel:
 def tunnels_for(settings: Settings, origin: str | None) -> list[Tunnel]:
     """Return the tunnels that the settings ask for. `origin` is the folder that the job was submitted from."""
     project = os.path.basename(paths.project_root(origin)) if origin else "project"
-    services = {"jupyter": settings.jupyter and (project or "project"), "tensorboard": settings.tensorboard}
-    found = [Tunnel(name, argument, _USUAL_PORTS[name]) for name, argument in services.items() if argument]
-    return found + [Tunnel(None, "", local, port) for local, port in dict.fromkeys(map(tuple, settings.port))]
+    tunnels = []
+    if settings.jupyter:
+        tunnels.append(Tunnel("jupyter", project or "project", _USUAL_PORTS["jupyter"]))
+    if settings.tensorboard:
+        tunnels.append(Tunnel("tensorboard", settings.tensorboard, _USUAL_PORTS["tensorboard"]))
+    return tunnels + [Tunnel(None, "", local, port) for local, port in dict.fromkeys(map(tuple, settings.port))]
 
 
 class Tunnels:
@@ -130,7 +133,8 @@ class Tunnels:
         # On the job's own machine, avoid its ports, or its server would find them taken.
         job_ports = [each.port for each in self.tunnels] if self._connection.shares_our_ports else []
         nearby = range(tunnel.wanted, min(tunnel.wanted + _NEARBY_PORTS, 65536))
-        listener = next(filter(None, map(_bind, [*(port for port in nearby if port not in job_ports), 0])), None)
+        candidates = [port for port in nearby if port not in job_ports] + [0]  # 0 lets the system choose.
+        listener = next(filter(None, map(_bind, candidates)), None)
         if listener is None:
             raise GpuhopError("no port is free on this machine's loopback address")
         tunnel.local = listener.getsockname()[1]

@@ -34,8 +34,9 @@ def add(record: Record, user: str) -> str:
     """Make a job's keys and its entry in the config file, and return its host name."""
     folder, host = job_ssh_folder(record.id), f"gpuhop-{record.id}"
     os.makedirs(folder, 0o700, exist_ok=True)
-    for key in (key for key in ("client", "host") if not os.path.exists(f"{folder}/{key}.pub")):
-        make_key(f"{folder}/{key}")
+    for key in ("client", "host"):
+        if not os.path.exists(f"{folder}/{key}.pub"):
+            make_key(f"{folder}/{key}")
     files.write_atomically(f"{folder}/known", f"{host} ".encode() + files.read_bytes(f"{folder}/host.pub"))
     proxy = ["env", f"GPUHOP_HOME={home()}", sys.executable, "-P", "-m", "gpuhop", "forward", "--sshd", record.id]
     options = {
@@ -49,7 +50,9 @@ def add(record: Record, user: str) -> str:
         "ControlPath": "none",
         "RemoteCommand": "none",
     }
-    names = [host, *[f"gpuhop-{record.name}"] * bool(re.fullmatch(r"[a-z0-9_.-]+", record.name))]
+    names = [host]
+    if re.fullmatch(r"[a-z0-9_.-]+", record.name):
+        names.append(f"gpuhop-{record.name}")
     lines = [f"Host {' '.join(names)}", *(f"    {key} {value.replace('%', '%%')}" for key, value in options.items())]
     files.write_atomically(f"{folder}/entry", os.fsencode("\n".join([*lines, ""])))
     _write_config()

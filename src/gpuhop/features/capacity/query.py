@@ -48,7 +48,9 @@ def poll(
                 variables = prompts.variables(target.name) if prompts and answers[target.name] is None else {}
                 workers[target.name], due[target.name] = _Worker(target, timeout, variables), math.inf
             pause = min(max(min(due.values()) - time.monotonic(), 0), _POLL_SECONDS)
-            sources: list[_Worker | socket.socket] = [*workers.values(), *([prompts.listener] if prompts else [])]
+            sources: list[_Worker | socket.socket] = list(workers.values())
+            if prompts:
+                sources.append(prompts.listener)
             ready = select.select(sources, [], [], pause)[0]
             for name, worker in list(workers.items()):
                 if worker.is_over(worker in ready):
@@ -101,7 +103,8 @@ class _Worker:
         if not is_readable:
             return time.monotonic() > self.deadline
         data = os.read(self.fileno(), 1 << 20)
-        self._output, self._has_ended = self._output + data, not data
+        self._output += data
+        self._has_ended = not data
         return self._has_ended
 
     def read_new_errors(self) -> str:

@@ -104,8 +104,8 @@ class Copy:
         If both ends are on one target, one pod serves both, since its volume may be one that only one node can mount.
         """
         if end.place not in self._transports:
-            is_shared = end.place == self._destination.place
-            end = self._destination if is_shared else end
+            if end.place == self._destination.place:
+                end = self._destination
             self._confirm(end)
             self._transports[end.place] = self._connections.enter_context(end.access.enter())
         return self._transports[end.place]

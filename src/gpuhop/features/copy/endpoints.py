@@ -46,11 +46,16 @@ def find(typed: str, is_written: bool, warn: Callable[[str], None]) -> End:
         raise GpuhopError(f"{error}. For a file here with a colon in its name, write ./{typed}") from None
     backend = backends.connect(target)
     is_relative = not path.startswith(("/", "~", "$"))
-    last_component = "." if not path else "" if path == "~" and is_written else path.rpartition("/")[2]
-    path = workspace.in_data_folder(backend, path) if is_relative else path
-    return End(
-        target, backend.access(path, is_written), path, not is_relative and not backend.kind.is_mirrored, last_component
-    )
+    if not path:
+        last_component = "."
+    elif path == "~" and is_written:
+        last_component = ""
+    else:
+        last_component = path.rpartition("/")[2]
+    if is_relative:
+        path = workspace.in_data_folder(backend, path)
+    expands = not is_relative and not backend.kind.is_mirrored
+    return End(target, backend.access(path, is_written), path, expands, last_component)
 
 
 def _local_end(typed: str) -> End:

@@ -50,9 +50,8 @@ class Line:
     def _connection_lost(self) -> Unreachable:
         """Close the stream, and return the error that says that the connection ended."""
         error_output = self._stream.close()
-        return Unreachable(
-            f"the connection to {self._place or 'this machine'} ended{': ' * bool(error_output)}{error_output}"
-        )
+        detail = f": {error_output}" if error_output else ""
+        return Unreachable(f"the connection to {self._place or 'this machine'} ended{detail}")
 
 
 def relay(sender: Line, receiver: Line, observe: Callable[[object], None]) -> None:

@@ -72,9 +72,14 @@ class Calls:
                 "that draws the same numbers. If they should differ, make it inside the function"
             )
         uses_this_python = kinds.of(target).is_local and "image" not in options and python is None
-        python = [os.fspath(python)] if isinstance(python, os.PathLike) else python
-        interpreter = shlex.split(python) if isinstance(python, str) else list(map(os.fspath, python or []))
-        interpreter = interpreter or [sys.executable if uses_this_python else "python3"]
+        if isinstance(python, os.PathLike):
+            interpreter = [os.fspath(python)]
+        elif isinstance(python, str):
+            interpreter = shlex.split(python)
+        else:
+            interpreter = list(map(os.fspath, python or []))
+        if not interpreter:
+            interpreter = [sys.executable if uses_this_python else "python3"]
         needs_python_check = (
             self.by_value and not uses_this_python and not _has_same_python(interpreter, target, options)
         )
@@ -155,7 +160,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.has_copied_a_generator = True
         reduced = super().reducer_override(thing)
         is_named = isinstance(thing, types.FunctionType | type)
-        module = thing.__name__ if isinstance(thing, types.ModuleType) else is_named and thing.__module__
+        module = None
+        if isinstance(thing, types.ModuleType):
+            module = thing.__name__
+        elif is_named:
+            module = thing.__module__
         if is_named and reduced is not NotImplemented and module != "builtins":
             self.by_value = self.by_value or thing.__qualname__
             if isinstance(thing, type):

@@ -188,7 +188,7 @@ def _with_source(traceback: str) -> str:
 
     def add(frame: re.Match[str]) -> str:
         line = linecache.getline(frame[1], int(frame[2])).strip()
-        return frame[0] + f"    {line}\n" * bool(line)
+        return f"{frame[0]}    {line}\n" if line else frame[0]
 
     return re.sub(r'(?m)^  File "(.*)", line (\d+), in .*\n(?!    )', add, traceback)
 
