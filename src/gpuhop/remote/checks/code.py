@@ -27,8 +27,12 @@ def check_file(path: str, suffix: str) -> List[Finding]:
     if not source:
         return []
     shebang = _SHEBANG.match(source)
-    language = "python" if suffix == "py" else "shell" if suffix in _SHELL_SUFFIXES else None
-    if shebang and not suffix:
+    language = None
+    if suffix == "py":
+        language = "python"
+    elif suffix in _SHELL_SUFFIXES:
+        language = "shell"
+    elif shebang and not suffix:
         language = "python" if shebang.group(1).startswith(b"python") else "shell"
     found = check_source(path, source, language)
     if found and language == "python" and _TEMPLATE.search(source):

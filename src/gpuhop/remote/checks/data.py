@@ -169,7 +169,8 @@ def _inspect_content(path: str, name: str, suffix: str, deep: bool, is_named: bo
     if deep and not (fault and fault.is_certain):
         from .deep import read_through
 
-        return (read_through(path, head) if suffix else None) or fault
+        if suffix:
+            return read_through(path, head) or fault
     return fault
 
 
@@ -191,6 +192,6 @@ def _gaps(folder: str, names: List[str]) -> Iterator[Finding]:
         width = min(map(len, numbers))
         missing = [f"{prefix}{n:0{width}}{of}{suffix}" for n in range(first, last + 1) if n not in have]
         if missing:
-            more = f" and {len(missing) - 3:,} more" * (len(missing) > 3)
+            more = f" and {len(missing) - 3:,} more" if len(missing) > 3 else ""
             what = f"its numbered shards lack {', '.join(missing[:3])}{more}. Get them, unless that is meant"
             yield Finding(folder, WARNING, "shard-gap", what)

@@ -28,7 +28,8 @@ def read_through(path: str, head: bytes) -> Optional[Fault]:
         if head.startswith(b"PK\x03\x04"):
             return _zip(path)
         is_packed = codec and kinds[-1] in ("gz", "tgz", "bz2", "xz", "tar")
-        with (importlib.import_module(codec or "").open if is_packed else open)(path, "rb") as stream:
+        open_file = importlib.import_module(codec or "").open if is_packed else open
+        with open_file(path, "rb") as stream:
             kind = kinds[-2] if is_packed and len(kinds) > 1 else kinds[-1]
             start = stream.read(512)
             stream.seek(0)
@@ -142,7 +143,7 @@ def _rows(stream: IO[bytes]) -> Optional[Fault]:
     for number, row in enumerate(iter(lambda: stream.readline(_LONGEST_ROW), b""), 1):
         if len(row) == _LONGEST_ROW:
             return _drain(stream)
-        fault = row.strip() and _why_not_json(row)
+        fault = _why_not_json(row) if row.strip() else None
         if fault and any(map(_why_not_json, row.strip().split(b"\r"))):
             return Fault("bad-format", f"line {number:,} {fault}")
     return None

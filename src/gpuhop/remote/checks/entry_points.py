@@ -28,16 +28,18 @@ def of_command(argv: Sequence[str]) -> Optional[Entry]:
     """Return the entry point of a command, or None if that cannot be told."""
     program, rest = os.path.basename(argv[0]), list(argv[1:])
     if program in _SHELLS:
-        rest = rest[next((n for n, word in enumerate(rest) if not re.fullmatch(r"-[eux]+", word)), len(rest)) :]
+        rest = _skip_options(rest, r"-[eux]+")
         if rest[:1] == ["-c"]:
-            return _of_line(rest[2] if rest[1:2] == ["--"] and rest[2:] else "".join(rest[1:2]))
+            if len(rest) > 2 and rest[1] == "--":
+                return _of_line(rest[2])
+            return _of_line(rest[1] if len(rest) > 1 else "")
         # A shell also looks for its script on PATH.
         return Entry(rest[0], "shell") if rest and not rest[0].startswith(("-", "+")) else None
     if program == "uv" and rest[:1] == ["run"] and rest[1:] and not rest[1].startswith("-"):
         inner = Entry(rest[1], "python") if rest[1].endswith(".py") and "://" not in rest[1] else of_command(rest[1:])
-        return inner and inner._replace(python=None)  # uv makes the environment as it starts.
+        return inner._replace(python=None) if inner else None  # uv makes the environment as it starts.
     if _PYTHON.fullmatch(program):
-        rest = rest[next((n for n, word in enumerate(rest) if not re.fullmatch(r"-[uBO]+", word)), len(rest)) :]
+        rest = _skip_options(rest, r"-[uBO]+")
         if rest[:1] == ["-m"] and rest[1:]:
             launched = _launched(rest[2:], argv[0]) if rest[1] in _LAUNCHING_MODULES else None
             return launched or Entry(None, "python", argv[0], rest[1])
@@ -45,6 +47,14 @@ def of_command(argv: Sequence[str]) -> Optional[Entry]:
     if program in _PYTHON_LAUNCHERS:
         return _launched(rest, argv[0] if program == "torchrun" else None)
     return Entry(argv[0]) if "/" in argv[0] else None
+
+
+def _skip_options(arguments: List[str], pattern: str) -> List[str]:
+    """Return the arguments from the first one that does not match the pattern."""
+    for index, argument in enumerate(arguments):
+        if not re.fullmatch(pattern, argument):
+            return arguments[index:]
+    return []
 
 
 def _launched(arguments: Sequence[str], python: Optional[str]) -> Optional[Entry]:
@@ -99,15 +109,18 @@ def check(
                     Finding(name, ERROR, "not-executable", f"it cannot be executed. Run: chmod +x {shlex.quote(name)}")
                 )
             if first_line.startswith(b"#!"):
-                language = (
-                    "python" if b"python3" in first_line else "shell" if re.search(rb"sh\b", first_line) else None
-                )
-                found += [code.crlf(name)] * (language != "shell" and first_line.endswith(b"\r"))
+                if b"python3" in first_line:
+                    language = "python"
+                elif re.search(rb"sh\b", first_line):
+                    language = "shell"
+                if language != "shell" and first_line.endswith(b"\r"):
+                    found.append(code.crlf(name))
         if language == "python" and (
             not parses or source.startswith(b"PK") or name.endswith(".pyc") or re.search("python2", entry.python or "")
         ):
             language = None
-        found += code.check_source(name, source, language, shares_gpus) if b"\0" not in source[:4] else []
+        if b"\0" not in source[:4]:
+            found += code.check_source(name, source, language, shares_gpus)
     found = [f._replace(severity=ERROR) if f.code == "token" else f for f in found if is_sent or f.code != "token"]
     return found if entry.is_certain else [each._replace(severity=WARNING) for each in found]
 

@@ -54,5 +54,5 @@ def errors(findings: Iterable[Finding], allowed: Collection[str] = ()) -> List[F
 
 def refusal(blocking: List[Finding]) -> str:
     """Return the reason for a job that those errors have stopped."""
-    more = f" (and {len(blocking) - 1:,} more)" * (len(blocking) > 1)
+    more = f" (and {len(blocking) - 1:,} more)" if len(blocking) > 1 else ""
     return f"{_STOPPED}: {blocking[0].describe()}{more}"

@@ -148,7 +148,8 @@ def _whole_lines(file: IO[bytes], start: int, end: int, size: int) -> Iterator[s
         block = file.read(min(_BLOCK_BYTES, end - at)).replace(b"\r", b"\n").replace(b"\b", b"\n")
         whole, ending, rest = (rest + block).rpartition(b"\n")
         if ending:
-            yield from filter(None, whole.decode("utf-8", "replace").split("\n")[is_cut:])
+            lines = whole.decode("utf-8", "replace").split("\n")
+            yield from filter(None, lines[1:] if is_cut else lines)
             is_cut = False
         if len(rest) > _BLOCK_BYTES:
             rest, is_cut = b"", True

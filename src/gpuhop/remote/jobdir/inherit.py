@@ -41,7 +41,9 @@ def _renumbered(path: str, new_numbers: Optional[Dict[str, str]]) -> Optional[st
 
 def _new_link_target(target: str, source: str, folder: str, new_numbers: Optional[Dict[str, str]]) -> str:
     """Return a link's new target: one that pointed into the old job's folder points to the copy."""
-    name = target.startswith(source + "/") and _renumbered(target[len(source) + 1 :], new_numbers)
+    if not target.startswith(source + "/"):
+        return target
+    name = _renumbered(target[len(source) + 1 :], new_numbers)
     return f"{folder}/{name}" if name else target
 
 

@@ -61,9 +61,10 @@ def find(folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirr
     unmatched = []
     for pattern in job.keep if globs is None else globs:
         names_our_folder = globs and first == 0 and pattern.split("/")[0] in (paths.OUT, paths.WORK, paths.LOGS)
+        searched = [*places, (folder, "")] if names_our_folder else places
         matches = [
             found.add(path, os.path.normpath(prefix + os.path.relpath(path, base)))
-            for base, prefix in places + [(folder, "")] * bool(names_our_folder)
+            for base, prefix in searched
             for path in glob.iglob(f"{glob.escape(base)}/{pattern}", recursive=True)
         ]
         if not any(matches):

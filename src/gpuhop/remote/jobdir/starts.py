@@ -57,9 +57,14 @@ def has_ended(folder: str, name: str) -> bool:
 def outcome(folder: str) -> Optional[str]:
     """Return the state in which a job's newest start ended, None while it runs, or "lost" if it left no result."""
     names = list_starts(folder)
-    is_alive = bool(names) and runner_is_alive(folder, names[-1]) is not False
-    summary = (read_optional(f"{folder}/{paths.summary(names[-1])}") if names else None) or {}
-    return summary["state"] if summary.get("ended") else None if is_alive else "lost"
+    if not names:
+        return "lost"
+    is_alive = runner_is_alive(folder, names[-1]) is not False
+    summary = read_optional(f"{folder}/{paths.summary(names[-1])}") or {}
+    if summary.get("ended"):
+        state: str = summary["state"]
+        return state
+    return None if is_alive else "lost"
 
 
 def runner_is_alive(folder: str, name: str) -> Optional[bool]:

@@ -52,7 +52,8 @@ def main() -> NoReturn:
         function, arguments = _load(entries, translate_path)
         value = function(*arguments)
     except (Exception, SystemExit) as error:
-        result.store_error(error.with_traceback(error.__traceback__ and error.__traceback__.tb_next))
+        trace = error.__traceback__.tb_next if error.__traceback__ else None  # Without this frame.
+        result.store_error(error.with_traceback(trace))
         sys.exit(calls.RAISED_EXIT)
     try:
         result.store({}, value)
@@ -154,11 +155,9 @@ class _Result:
         sys.stderr.write(text)
         summary = traceback.format_exception_only(type(error), error)[-1].strip()
         header = {"error": f"{explanation}: {summary}" if explanation else summary, "traceback": text}
-        forms = (
-            []
-            if explanation or isinstance(error, (SystemExit, StopIteration))
-            else [error, _ExceptionWithoutInit(error, self._picklable)]
-        )
+        forms: List[object] = []
+        if not explanation and not isinstance(error, (SystemExit, StopIteration)):
+            forms = [error, _ExceptionWithoutInit(error, self._picklable)]
         self.store(header, next((form for form in forms if self._round_trips(form, error)), None))
 
     def _round_trips(self, form: object, error: Optional[BaseException]) -> bool:

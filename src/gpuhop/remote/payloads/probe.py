@@ -57,7 +57,7 @@ def describe(request: "Json") -> "Json":
         "os": f"{release.group(1) if release else system.sysname} ({system.machine})",
         "kernel": system.release,
         "libc": os.confstr("CS_GNU_LIBC_VERSION") if os.path.exists("/etc/ld.so.cache") else None,
-        "cpu": {"Model name": cpu and cpu.group(1), "CPU(s)": str(os.cpu_count())},
+        "cpu": {"Model name": cpu.group(1) if cpu else None, "CPU(s)": str(os.cpu_count())},
         "packages": _packages(),
         "torch": _torch_build(),
         "variables": {
@@ -86,7 +86,9 @@ def _packages() -> "Dict[str, str]":
     """Return the version of each installed package. Folder names give them a hundred times quicker than pip."""
     found: Dict[str, str] = {}
     for folder in filter(os.path.isdir, sys.path):
-        for name in os.listdir(folder) if os.access(folder, os.R_OK) else []:
+        if not os.access(folder, os.R_OK):
+            continue
+        for name in os.listdir(folder):
             if name.endswith((".dist-info", ".egg-info")) and "-" in name[:-9]:
                 package, version = name.rpartition(".")[0].split("-")[:2]
                 found.setdefault(re.sub(r"[_.]+", "-", package).lower(), version)
@@ -130,7 +132,7 @@ def _confirm_torch(report: "Json") -> None:
     build = report["torch"]
     cuda = float(".".join((build["cuda"] or "0").split(".")[:2]))
     capabilities = [float(capability) for _, capability in report.get("gpus", []) if capability]
-    least = [12.8 if each >= 10 else 11.8 if each >= 9 else 11.0 if each >= 8 else 0 for each in capabilities]
+    least = [_least_cuda(each) for each in capabilities]
     is_old_card = any(each < (7.5 if cuda >= 12.8 else 5.0) for each in capabilities)
     is_old_driver = int((report.get("driver") or "999").split(".")[0]) < {11: 450, 12: 525}.get(int(cuda), 580)
     if build["version"] and not (cuda and (cuda < max([0, *least]) or is_old_card or is_old_driver)):
@@ -143,6 +145,17 @@ def _confirm_torch(report: "Json") -> None:
         build["architectures"] = list(torch.cuda.get_arch_list())
     except Exception:
         report["torch"] = build if build["version"] else None
+
+
+def _least_cuda(capability: float) -> float:
+    """Return the oldest CUDA version that supports a compute capability."""
+    if capability >= 10:
+        return 12.8
+    if capability >= 9:
+        return 11.8
+    if capability >= 8:
+        return 11.0
+    return 0
 
 
 class _ImportFollower:
@@ -161,7 +174,7 @@ class _ImportFollower:
     def enter(self, script: "Optional[str]", module: "Optional[str]", is_certain: bool) -> None:
         """Follow the imports of one entry point, which is a script or a module."""
         first = os.path.dirname(os.path.realpath(script)) if script else os.getcwd()
-        self._path = [first] * (not os.environ.get("PYTHONSAFEPATH")) + sys.path
+        self._path = list(sys.path) if os.environ.get("PYTHONSAFEPATH") else [first, *sys.path]
         self._is_certain, self._is_following = is_certain, True
         if module:
             self._import(module, "python -m", 0)
@@ -193,10 +206,8 @@ class _ImportFollower:
             source = "\n".join(lines[node.lineno - 1 : max(following - 1, node.lineno)])
             is_import = isinstance(node, (ast.Import, ast.ImportFrom))
             is_definition = isinstance(node, (ast.FunctionDef, ast.ClassDef))
-            if (
-                re.search(_CHANGES_PATH if is_definition else _CHANGES_PATH + _MAY_DO_ANYTHING, source)
-                and not is_import
-            ):
+            pattern = _CHANGES_PATH if is_definition else _CHANGES_PATH + _MAY_DO_ANYTHING
+            if not is_import and re.search(pattern, source):
                 self._is_following = False
 
     def _import(self, module: str, where: str, line: int) -> None:
@@ -216,15 +227,18 @@ class _ImportFollower:
             if all(each[2] != top for each in self._report["missing"]):
                 self._report["missing"].append([where, line, top, self._is_certain])
             return
-        origin = getattr(spec, "origin", None) or "".join(
-            list(getattr(spec, "submodule_search_locations", None) or [])[:1]
-        )
+        origin = getattr(spec, "origin", None)
+        if not origin:  # A namespace package has only folders.
+            folders = list(getattr(spec, "submodule_search_locations", None) or [])
+            origin = folders[0] if folders else ""
         if origin.startswith(self._path[0] + "/") and "-packages/" not in origin:  # The job's own.
             parts = module.split(".")
             for count in range(1, len(parts) + 1):
                 stem = os.path.join(self._path[0], *parts[:count])
-                for path in [each for each in (stem + "/__init__.py", stem + ".py") if os.path.isfile(each)][:1]:
-                    self._follow(path)
+                if os.path.isfile(stem + "/__init__.py"):
+                    self._follow(stem + "/__init__.py")
+                elif os.path.isfile(stem + ".py"):
+                    self._follow(stem + ".py")
         elif top in _EXTEND_THE_PATH:
             self._is_following = False
 

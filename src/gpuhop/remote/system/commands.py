@@ -11,8 +11,6 @@ NOT_FOUND = 127  # The exit code that a shell gives for a missing program.
 class NoAnswer(GpuhopError):
     """A command did not finish within its timeout."""
 
-    pass
-
 
 class Completed(NamedTuple):
     """This is the exit code and the output of a command that has finished."""

@@ -112,15 +112,18 @@ class _Receiver:
             parent = self._parent(name)
             try:
                 if kind == END_OF_FOLDER:
-                    self._ended += [entry] * bool(self._folders.pop(name))
+                    if self._folders.pop(name):
+                        self._ended.append(entry)
                 elif kind == FOLDER:
-                    self._folders[name] = None
-                    self._folders[name] = parent and self._open_folder(entry)
+                    self._folders[name] = None  # It stays left out if opening it fails.
+                    if parent:
+                        self._folders[name] = self._open_folder(entry)
                 elif kind == LINK and parent:
                     self._link(entry, parent)
                 elif kind == FILE and parent:
                     want = self._want(index, entry, parent)
-                    wants += [want] if want else []
+                    if want:
+                        wants.append(want)
             except OSError as error:
                 self._miss(name, error)
         return wants
@@ -231,8 +234,10 @@ class _Receiver:
 
 def _remove_old_parts(folder: _Folder, path: str, new_part: Optional[Part]) -> Optional[Part]:
     """Remove the parts that earlier copies left of a file. If the given part can take one over, return that part."""
+    if not folder.parts:
+        return None
     taken = None
-    for left in folder.parts.pop(partial_file.key(os.path.basename(path)), []) if folder.parts else []:
+    for left in folder.parts.pop(partial_file.key(os.path.basename(path)), []):
         if new_part and not taken and new_part.take_over(left):
             taken = new_part
         else:

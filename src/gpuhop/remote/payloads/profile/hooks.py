@@ -186,7 +186,7 @@ class _Hooks:
     def _on_signal(self, number: int, frame: Optional[FrameType]) -> None:
         # It may have interrupted a compiled function, and then torch.compile would take on what is called here.
         dynamo: Any = sys.modules.get("torch._C._dynamo.eval_frame")
-        former = dynamo and dynamo.set_eval_frame(None)
+        former = dynamo.set_eval_frame(None) if dynamo else None
         try:
             self._safely(self._fire_alarm, frame)
         finally:

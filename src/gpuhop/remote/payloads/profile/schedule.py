@@ -116,7 +116,8 @@ class Schedule:
             delay = self._steps + _STEPS_AFTER_COMPILING + 1 - self._first
             if delay > self._delay:
                 self._delay = delay
-                self._restarts += self.recording is not None
+                if self.recording is not None:
+                    self._restarts += 1
                 self.discard()
                 return
         if self.recording and not self.recording.is_by_steps:
@@ -129,10 +130,12 @@ class Schedule:
         if to_go <= 0 and self.recording and not self.recording.has_begun:
             self.recording.begin()
         if self._steps >= self._last + self._delay:
-            is_endless = self._delay >= _MOST_STEPS_OF_DELAY or self._restarts >= _MOST_RESTARTS
-            remark = ", though torch.compile keeps compiling" if is_endless else ", after compilation"
+            remark = ""
+            if self._delay and self._compilations:
+                is_endless = self._delay >= _MOST_STEPS_OF_DELAY or self._restarts >= _MOST_RESTARTS
+                remark = ", though torch.compile keeps compiling" if is_endless else ", after compilation"
             self.is_done = True
-            self._save(self._recorded_steps() + remark * bool(self._delay and self._compilations))
+            self._save(self._recorded_steps() + remark)
 
     def _has_compiled(self) -> bool:
         """Tell whether torch.compile has done any work since the last call."""
@@ -160,7 +163,9 @@ class Schedule:
         """Return why nothing was recorded and what to try, as a sentence that follows the script's name."""
         if self._steps and self._unit != "seconds":
             text = f"ended after {formatting.count(self._steps, 'step')}, and the window began at step "
-            text += f"{self._first + self._delay}" + ", after compilation" * bool(self._delay and self._compilations)
+            text += f"{self._first + self._delay}"
+            if self._delay and self._compilations:
+                text += ", after compilation"
             window = f"{max(2, self._steps - 2)}..{self._steps}" if self._steps > 1 and not self._delay else "0s..1m"
             return f"{text}. Try --profile-window {window}"
         if self._unit == "steps":

@@ -28,9 +28,11 @@ _THREAD_SETTERS = [
 
 def first_folder(mode: str, target: str, cwd: str) -> str:
     """Return the folder that Python would put first on `sys.path` for this script, `-m` module or `-c` code."""
-    return {"-c": "", "-m": os.path.realpath(cwd)}.get(
-        mode, os.path.dirname(os.path.realpath(os.path.join(cwd, target)))
-    )
+    if mode == "-c":
+        return ""
+    if mode == "-m":
+        return os.path.realpath(cwd)
+    return os.path.dirname(os.path.realpath(os.path.join(cwd, target)))
 
 
 def run(
@@ -107,10 +109,12 @@ def _reset_inherited_state() -> None:
 
 def _run_main(request: ForkRequest) -> int:
     """Run the script, module or code as `__main__`. Return its exit code, or minus the signal to die of."""
-    mode, (target, *rest), main = request.mode, request.arguments, _new_main()
+    mode = request.mode
+    target, *rest = request.arguments
+    main = _new_main()
     sys.argv[:] = [target if mode == "script" else mode, *rest]
     if hasattr(sys, "orig_argv"):
-        sys.orig_argv[-2:] = [mode] * (mode != "script") + request.arguments
+        sys.orig_argv[-2:] = request.arguments if mode == "script" else [mode, *request.arguments]
     try:
         if mode == "-m":
             runpy._run_module_as_main(target)  # type: ignore[attr-defined]
@@ -127,7 +131,7 @@ def _run_main(request: ForkRequest) -> int:
     except SystemExit as system_exit:
         return _exit_code(system_exit.code)
     except BaseException as error:
-        trace = error.__traceback__ and error.__traceback__.tb_next  # Without this frame.
+        trace = error.__traceback__.tb_next if error.__traceback__ else None  # Without this frame.
         try:
             sys.excepthook(type(error), error.with_traceback(trace), trace)
         except SystemExit as system_exit:

@@ -33,7 +33,8 @@ class _Server:
 
     def __init__(self) -> None:
         self._adds_folder = sys.path[:1] == [""]
-        del sys.path[: self._adds_folder]
+        if self._adds_folder:
+            del sys.path[0]
         self._own_folders = [path for path in sys.path if not modules.is_library("", path + "/")]
         self._libraries = imports.Libraries()
         self._scripts: Dict[Tuple[str, str, float], Script] = {}

@@ -71,8 +71,13 @@ class Libraries:
             spec = None
         if spec is None and is_preload and name not in sys.modules:
             raise CannotFork(f"--preload {name} names no module", must_restart=True)
-        path = spec.origin or "".join(list(spec.submodule_search_locations or [])[:1]) if spec else None
-        if not spec or not (is_preload or is_library(name, path)) or must_be_at not in (None, path):
+        if not spec:
+            return
+        path = spec.origin
+        if not path:  # A namespace package has only folders.
+            folders = list(spec.submodule_search_locations or [])
+            path = folders[0] if folders else ""
+        if not (is_preload or is_library(name, path)) or must_be_at not in (None, path):
             return
         threads = _python_threads()
         try:
@@ -166,16 +171,15 @@ class Libraries:
         early = {name.partition(".")[0] for name in script.first}
         late = sorted(name for name in (script.named | learned) - early if is_installed(sys.modules.get(name)))
         for name in sorted(script.sets):
-            readers = (
-                script.named.intersection(late)
-                if name == ANY_VARIABLE
-                else _COMPILED.intersection(late)
-                if _READ_AT_LOAD.match(name)
-                else []
-            )
+            readers: Set[str] = set()
+            if name == ANY_VARIABLE:
+                readers = script.named.intersection(late)
+            elif _READ_AT_LOAD.match(name):
+                readers = _COMPILED.intersection(late)
             reader = self._reads.get(name)
             if readers or (reader and reader not in script.first):
-                module, what = min(readers) if readers else reader or "", name.replace(ANY_VARIABLE, "variables")
+                module = min(readers, default=reader or "")
+                what = name.replace(ANY_VARIABLE, "variables")
                 raise CannotFork(f"the script sets {what}, which could change the import of {module}", module)
 
     def check_folder(self, folder: str) -> None:

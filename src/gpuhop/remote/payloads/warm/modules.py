@@ -35,7 +35,7 @@ def origin(top: str) -> str:
         spec = importlib.util.find_spec(top)
     except (ImportError, AttributeError, ValueError):
         return ""
-    return (spec and spec.origin) or ""
+    return spec.origin if spec and spec.origin else ""
 
 
 def file_of(module: object) -> str:

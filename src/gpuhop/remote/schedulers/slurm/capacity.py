@@ -101,11 +101,15 @@ def _read_queue(nodes: Dict[str, Node], counts_gpus: bool) -> int:
     for job, user, state, hosts, *tres in _rows(["squeue", "-a", "-r", "-t", "PD,R,CF,CG"], fields):
         if counts_gpus and not any(_requested_gpus(text) for text in tres):
             continue
-        waiting += state == "PD"
+        if state == "PD":
+            waiting += 1
         names = expand(hosts)
-        each = (_requested_gpus(tres[0]) or _requested_gpus(tres[2]) if len(names) == 1 else None) or _requested_gpus(
-            tres[1]
-        )
+        allocated, per_node, per_job = tres[:3]
+        each = None
+        if len(names) == 1:
+            each = _requested_gpus(allocated) or _requested_gpus(per_job)
+        if not each:
+            each = _requested_gpus(per_node)
         for name in (name for name in names if name in nodes):
             nodes[name] = nodes[name]._replace(holders=[*nodes[name].holders, Holder(user, f"job {job}", each)])
     return waiting

@@ -70,7 +70,11 @@ def asks_for_gpus(directives: Directives) -> bool:
 def gpus_per_node(directives: Directives, nodes: int) -> Optional[int]:
     """Return how many GPUs the flags ask for on each node, or None if they do not tell."""
     asked = [item for item in (directives.get("gres") or "").split(",") if _is_gpu(item)]
-    asked += (directives.get("gpus-per-node") or (nodes == 1 and directives.get("gpus")) or "").split(",")
+    per_node = directives.get("gpus-per-node")
+    if not per_node and nodes == 1:
+        per_node = directives.get("gpus")
+    if per_node:
+        asked += per_node.split(",")
     counts = [item.rpartition(":")[2] for item in asked if item]
     return sum(int(count) if count.isdigit() else 1 for count in counts) or None
 
