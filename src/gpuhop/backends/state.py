@@ -43,7 +43,7 @@ class Ending(NamedTuple):
 
 def of_plain_runner(shard: ShardState) -> Outcome:
     """Return the state of a shard where there is no scheduler to ask."""
-    pid = (shard.summary and shard.summary.pid) or shard.pid
+    pid = shard.summary.pid if shard.summary and shard.summary.pid else shard.pid
     return _of_plain_runner(shard)._replace(native_id=str(pid) if pid else None)
 
 

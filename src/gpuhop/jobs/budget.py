@@ -35,12 +35,9 @@ def allocate(plans: Sequence[Plan], shards: int, spent: float) -> list[Plan]:
     budgets = []
     for plan, need in zip(stages, needs, strict=True):
         smoke = plan.submission.settings.smoke if plan.submission.settings.stage == SMOKE else None
-        budgets.append(
-            min(
-                max(need, left * _LEAST_SHARE if settings.max_cost else 0),
-                left * (_SMOKE_SHARE if smoke else _PREPARE_SHARE),
-            )
-        )
+        least = left * _LEAST_SHARE if settings.max_cost else 0
+        most = left * (_SMOKE_SHARE if smoke else _PREPARE_SHARE)
+        budgets.append(min(max(need, least), most))
         if smoke and budgets[-1] < _cost(plan, smoke) and not settings.smoke_until:
             raise GpuhopError(
                 f"--smoke {formatting.duration(smoke)} costs {formatting.money(_cost(plan, smoke))}, which is over "
@@ -59,7 +56,11 @@ def seconds_bought(plan: Plan) -> float:
 def _need(stage: Plan) -> float:
     """Return what a stage costs if it takes as long as it may."""
     settings = stage.submission.settings
-    work = {PREPARE: _LONGEST_PREPARE_SECONDS, SMOKE: settings.smoke}.get(settings.stage or "") or 0.0
+    work = 0.0
+    if settings.stage == PREPARE:
+        work = _LONGEST_PREPARE_SECONDS
+    elif settings.stage == SMOKE:
+        work = settings.smoke or 0.0
     return _cost(stage, work + SECONDS_TO_SET_UP)
 
 

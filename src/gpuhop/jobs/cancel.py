@@ -16,7 +16,8 @@ def cancel(wanted: Sequence[Record]) -> list[Status | None]:
     ended: dict[str, Status] = {}
     for record in sorted(wanted, key=lambda record: states[record.id] != "queued"):
         try:
-            ended[record.id] = ended.get(record.id) or _cancel_one(JobHandle(record))
+            if record.id not in ended:
+                ended[record.id] = _cancel_one(JobHandle(record))
         except (GpuhopError, OSError) as error:
             log.error(f"cannot cancel job {record.id}: {explain_any(error)}")
     return [ended.get(record.id) for record in wanted]

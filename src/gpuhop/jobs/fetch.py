@@ -65,8 +65,9 @@ def fetch(store: JobStore, record: Record, globs: list[str] | None, to: str | No
 
 def log_result(fetched: Fetched) -> None:
     """Tell the user what was downloaded, and what was not."""
-    for pattern in [] if fetched.missed else fetched.unmatched:
-        log.warning(f"no file matches {pattern}")
+    if not fetched.missed:
+        for pattern in fetched.unmatched:
+            log.warning(f"no file matches {pattern}")
     for name in fetched.missed:
         log.warning(f"{name} could not be fetched: it kept changing, or is gone")
     if fetched.files:

@@ -93,11 +93,12 @@ class JobHandle:
                 status = self.status(observer.on_event, is_polling=True)
                 if status.is_unreadable:
                     raise GpuhopError(f"cannot follow job {self.record.id}: {status.reason}")
-                lost_since = (lost_since or time.monotonic()) if status.state == "lost" else None
-                if lost_since and time.monotonic() - lost_since < self._seconds_to_wait_for_result(
-                    status, has_answered
-                ):
-                    status = status._replace(state="running", reason=None, cause=None)
+                if status.state == "lost":
+                    lost_since = lost_since or time.monotonic()
+                    if time.monotonic() - lost_since < self._seconds_to_wait_for_result(status, has_answered):
+                        status = status._replace(state="running", reason=None, cause=None)
+                else:
+                    lost_since = None
                 observer.update(status)
             except Unreachable as error:
                 if not has_answered or isinstance(error, LoginFailed):

@@ -54,7 +54,7 @@ def copy_logs(
 def _stage_to_show(status: Status, follow: bool) -> str | None:
     """Return the stage whose output to show while the job itself has not started: the last that has run."""
     begun = [stage.record.name for stage in status.stages if stage.starts and stage.seconds is not None]
-    if not (status.stage or not status.starts) or not begun or (follow and not status.has_ended):
+    if (status.starts and not status.stage) or not begun or (follow and not status.has_ended):
         return None
     log.info(f"this is the output of the {begun[-1]} stage; the job itself has not started")
     return begun[-1]
@@ -72,8 +72,8 @@ def _show_attempt(handle: JobHandle, task: int | None, attempt: int, member: int
 
 
 def _show_setup(handle: JobHandle, status: Status, node: int, write: Write) -> None:
-    for start in status.starts[-1:]:
-        LogCopier(handle.store, paths.setup_log(start, node), write).finish()
+    if status.starts:
+        LogCopier(handle.store, paths.setup_log(status.starts[-1], node), write).finish()
     if status.has_ended and status.reason:
         log.info(f"job {status.record.id}: {status.state}: {status.reason}")
 

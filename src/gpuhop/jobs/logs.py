@@ -88,7 +88,11 @@ class LogStream:
         """Begin to follow the logs of one attempt of a task, one for each node or rank."""
         self.close(task)
         chosen = range(members) if self._only_member is None else [self._only_member]
-        prefix = f"[{task}] ".encode() if self._prefixed else b"" if len(chosen) > 1 else None
+        prefix = None
+        if self._prefixed:
+            prefix = f"[{task}] ".encode()
+        elif len(chosen) > 1:
+            prefix = b""
         logs = (paths.task_log(task, attempt, member) for member in chosen)
         self._open[task] = [LogCopier(self._store, log, self._write, prefix) for log in logs]
 

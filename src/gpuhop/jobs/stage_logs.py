@@ -29,7 +29,8 @@ class StageLogs:
                 self._copy(self._handle.stages[name], stage, self._write)
             if stage.state == "succeeded":
                 self._passed.add(name)
-                log.info(f"the {name} stage has passed" + f": {stage.reason}" * bool(stage.reason))
+                detail = f": {stage.reason}" if stage.reason else ""
+                log.info(f"the {name} stage has passed{detail}")
 
     def _copy(self, handle: JobHandle, stage: Status, write: Write) -> None:
         name, start = stage.record.name, stage.starts[-1]

@@ -54,8 +54,8 @@ def settings_of(settings: Settings, stage: str, record: Record) -> Settings:
         gpus_per_task=None,
         tasks_per_node=None,
         slots=None,
-        cpus=settings.cpus and -(-settings.cpus // share),
-        mem=settings.mem and settings.mem // share,
+        cpus=(settings.cpus + share - 1) // share if settings.cpus else settings.cpus,
+        mem=settings.mem // share if settings.mem else settings.mem,
     )
     if stage != SMOKE:
         # Many Slurm sites refuse a job that has no time limit.
@@ -63,11 +63,14 @@ def settings_of(settings: Settings, stage: str, record: Record) -> Settings:
             idle_stop=0.0, time=settings.time if kinds.of(record.target).scheduler else None
         )
     span = settings.smoke or 0.0
-    return one._replace(
-        gpus=0 if settings.slots else settings.gpus and 1,
-        env={**settings.env, **settings.smoke_env},
-        time=settings.time and max(min(settings.time, span + SECONDS_TO_SET_UP), span + 60),
-    )
+    gpus, time_limit = settings.gpus, settings.time
+    if settings.slots:
+        gpus = 0
+    elif gpus:
+        gpus = 1
+    if time_limit:
+        time_limit = max(min(time_limit, span + SECONDS_TO_SET_UP), span + 60)
+    return one._replace(gpus=gpus, env={**settings.env, **settings.smoke_env}, time=time_limit)
 
 
 def hard_coded_processes(arguments: Sequence[str]) -> str | None:

@@ -149,7 +149,7 @@ class ShellTransport:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._session = self._connector.session(self._errors)
         self._greeting = None
-        python = self._python and shlex.quote(self._python).replace("'~/", "~/'", 1)
+        python = shlex.quote(self._python).replace("'~/", "~/'", 1) if self._python else None
         arguments = shlex.join([bundle.file_name(), self._typed_root])
         tries = f"try {python}" if python else _SEARCH
         assert self._session.stdin
@@ -202,7 +202,8 @@ class ShellTransport:
         except (EOFError, OSError, ValueError):
             self.hang_up()
             output = self._error_output()
-            raise Unreachable(f"the connection to {self._connector.host} ended{': ' * bool(output)}{output}") from None
+            detail = f": {output}" if output else ""
+            raise Unreachable(f"the connection to {self._connector.host} ended{detail}") from None
         except BaseException:
             self.hang_up()
             raise

@@ -74,7 +74,9 @@ class Connection:
 
     def _log_in(self, may_prompt: bool) -> None:
         """Start the control master in the background."""
-        options = ["ControlMaster=auto", *["BatchMode=yes"] * (not may_prompt)]
+        options = ["ControlMaster=auto"]
+        if not may_prompt:
+            options.append("BatchMode=yes")
         unless_set = {
             "controlpersist": ("no", _IDLE_SECONDS),
             "serveraliveinterval": ("0", 15),

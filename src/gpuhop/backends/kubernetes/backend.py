@@ -170,11 +170,14 @@ class KubernetesBackend(LogStreamBackend):
     def _no_storage_warning(self, settings: Settings) -> str:
         """Return the warning for a job on a target that has no volume."""
         wait = formatting.duration(request.linger(self._config))
-        return (
+        warning = (
             f"{self.target.name} has no `volume`, so only logs, $GPUHOP_OUT and --keep files leave the pod. If "
             f"they are over 3 MB, it waits {wait} for a client, and then they are lost; so are those of a pod "
             "that is evicted while no client follows"
-        ) + ". A requeued job starts afresh" * settings.requeue
+        )
+        if settings.requeue:
+            warning += ". A requeued job starts afresh"
+        return warning
 
     def _product(self, wanted: str) -> str:
         """Return the value of the nodes' GPU product label that matches the requested GPU type."""
@@ -217,7 +220,9 @@ class KubernetesBackend(LogStreamBackend):
         max_bytes = _SECRET_BYTES - len(contents["runner.pyz"]) - len(files.dumps([spec, dict(secrets)])) - 2048
         spec = self._route_archive(mirror, pod_record, spec, contents, max_bytes)
         contents["order"] = files.pack({**spec._asdict(), "secrets": dict(secrets)})
-        extras = [manifest.secret(pod_record.name, contents), *[manifest.service(pod_record.name)] * (nodes > 1)]
+        extras = [manifest.secret(pod_record.name, contents)]
+        if nodes > 1:
+            extras.append(manifest.service(pod_record.name))
         mirror.save(pod_record)
         self._create(pod_record, plan.placement[pod_record.shard], extras)
         mirror.save(pod_record)
@@ -280,14 +285,16 @@ class KubernetesBackend(LogStreamBackend):
         while pod_record.awaits_capsule and not pod_record.is_closed and not mirror.is_cancelled(pod_record):
             backoff.sleep()
             self._sync_other_shards(mirror, pod_record)
-            for error in self._refresh_locked([(mirror, pod_record)], may_reuse=False, may_rent=True).values():
-                raise Unreachable(str(error))
+            errors = self._refresh_locked([(mirror, pod_record)], may_reuse=False, may_rent=True)
+            if errors:
+                raise Unreachable(str(errors[mirror.id]))
             if (
                 pod_record.state == "queued"
                 and pod_record.reason != logged_reason
                 and pod_record.cause is not Cause.STARTING
             ):
-                log.info(f"job {mirror.id} is queued: {(logged_reason := pod_record.reason)}")
+                logged_reason = pod_record.reason
+                log.info(f"job {mirror.id} is queued: {logged_reason}")
 
     def _query(self, pod_records: Sequence[PodRecord]) -> dict[str, PodState]:
         selector = f"--selector={manifest.NAME_LABEL} in ({','.join(pod_record.name for pod_record in pod_records)})"
@@ -379,7 +386,9 @@ class KubernetesBackend(LogStreamBackend):
                     or native.state == "ended"
                     or time.time() - storage_pod.asked > _STORAGE_POD_TIMEOUT_SECONDS
                 ):
-                    why = native and (native.failure.reason if native.failure else native.reason)
+                    why = None
+                    if native:
+                        why = native.failure.reason if native.failure else native.reason
                     raise GpuhopError(f"the pod that was to reach the storage did not start: {why or 'it has ended'}")
                 backoff.sleep()
         except BaseException:
@@ -399,15 +408,21 @@ class KubernetesBackend(LogStreamBackend):
 
         A finished Job is kept, so that the user can inspect it.
         """
-        self._remove(pod_record, *["job"] * native.is_stuck, "secret", "service", ignore_errors=not native.is_stuck)
+        if native.is_stuck:
+            self._remove(pod_record, "job", "secret", "service")
+        else:
+            self._remove(pod_record, "secret", "service", ignore_errors=True)
 
     def _remove(self, pod_record: PodRecord, *kinds: str, ignore_errors: bool = False) -> None:
         """Delete the shard's objects of these kinds. With `ignore_errors`, ignore a failure."""
         names = [
             f"{kind}/{pod_record.name}" for kind in kinds if kind != "service" or pod_record.place.get("nodes", 1) > 1
         ]
-        with contextlib.suppress(*[GpuhopError] * ignore_errors):
+        try:
             self._kubectl.run("delete", *names, "--ignore-not-found", "--wait=false")
+        except GpuhopError:
+            if not ignore_errors:
+                raise
 
 
 class _BoundedBuffer(io.BytesIO):

@@ -20,9 +20,9 @@ def cluster_capacity(kubectl: Kubectl, config: Mapping[str, Any]) -> Capacity:
     nodes = _if_allowed(kubectl, "nodes", f"--selector={selector}")
     pods = _if_allowed(kubectl, "pods", "--all-namespaces", _LIVE)
     sees_all_pods = pods is not None
-    return assess(
-        nodes, pods if pods is not None else kubectl.json("get", "pods", _LIVE)["items"], sees_all_pods, config
-    )
+    if pods is None:
+        pods = kubectl.json("get", "pods", _LIVE)["items"]
+    return assess(nodes, pods, sees_all_pods, config)
 
 
 def _if_allowed(kubectl: Kubectl, *what: str) -> list[Json] | None:
@@ -59,11 +59,15 @@ def assess(nodes: list[Json] | None, pods: list[Json], sees_all_pods: bool, conf
         name, labels, status = node["metadata"]["name"], node["metadata"].get("labels", {}), node["status"]
         obstacle = _obstacle(node, [*config.get("tolerations", []), resource])
         spare = max(_amount(status.get("allocatable"), resource) - used.get(name, 0), 0)
-        free = 0 if obstacle else spare if sees_all_pods else None
+        free = spare if sees_all_pods else None
+        if obstacle:
+            free = 0
         gpus = Gpus(labels.get(manifest.PRODUCT_LABEL), free, _amount(status["capacity"], resource))
         pools = [labels[key] for key in _POOL_LABELS if key in labels]
         listed.append(Node(name, obstacle or "ready", [gpus], pools, held.get(name, [])))
-    notes = [f"you may list only your namespace's pods. Of its jobs, {len(waiting)} wait"] * (not sees_all_pods)
+    notes = []
+    if not sees_all_pods:
+        notes.append(f"you may list only your namespace's pods. Of its jobs, {len(waiting)} wait")
     found = capacity.of_nodes(listed, len(waiting) if sees_all_pods else None, notes)
     if nodes is None:
         holders = [holder for each in held.values() for holder in each]

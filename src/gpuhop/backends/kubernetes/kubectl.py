@@ -66,7 +66,9 @@ class Kubectl:
 
     def tail(self, pod: str, follow: bool) -> Tail:
         """Start reading the pod's log from its beginning."""
-        argv = [*self._argv, "logs", pod, f"--container={CONTAINER}", *["--follow"] * follow]
+        argv = [*self._argv, "logs", pod, f"--container={CONTAINER}"]
+        if follow:
+            argv.append("--follow")
         null = subprocess.DEVNULL
         process = subprocess.Popen(argv, stdin=null, stdout=subprocess.PIPE, stderr=null, start_new_session=True)
         assert process.stdout

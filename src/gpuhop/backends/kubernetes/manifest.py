@@ -51,9 +51,10 @@ def root(config: Config) -> str:
 
 def target_mounts(config: Config) -> list[request.Mount]:
     """Return the mounts that every pod of the target gets, including its `volume` at the root."""
-    return request.mounts(
-        [*config.get("mounts", []), *([f"{config['volume']}:{root(config)}"] if "volume" in config else [])]
-    )
+    typed = list(config.get("mounts", []))
+    if "volume" in config:
+        typed.append(f"{config['volume']}:{root(config)}")
+    return request.mounts(typed)
 
 
 def volume(config: Config) -> str | None:
@@ -85,6 +86,7 @@ def job(name: str, settings: Settings, config: Config, product: str | None, requ
         pod["subdomain"] = name
     metadata = _pod_metadata(name, config, settings)
     container["resources"] = _resources(settings, config)
+    expected_codes = [0, REQUEUE_EXIT] if requeues else [0]
     rules = [
         {
             "action": "Count" if requeues else "FailJob",
@@ -92,14 +94,16 @@ def job(name: str, settings: Settings, config: Config, product: str | None, requ
         },
         {
             "action": "FailJob",
-            "onExitCodes": {"containerName": CONTAINER, "operator": "NotIn", "values": [0, *[REQUEUE_EXIT] * requeues]},
+            "onExitCodes": {"containerName": CONTAINER, "operator": "NotIn", "values": expected_codes},
         },
     ]
     spec: Json = {"completionMode": "Indexed", "completions": nodes, "parallelism": nodes}
     if requeues:
         count = "metadata.annotations['batch.kubernetes.io/job-index-failure-count']"
         container["env"] = [{"name": RESTARTS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": count}}}]
-    spec["backoffLimitPerIndex" if requeues else "backoffLimit"] = settings.max_requeues * requeues
+        spec["backoffLimitPerIndex"] = settings.max_requeues
+    else:
+        spec["backoffLimit"] = 0
     spec.update(podFailurePolicy={"rules": rules}, ttlSecondsAfterFinished=_KEEP_FINISHED_SECONDS)
     return _object("batch/v1", "Job", metadata, name, spec={**spec, "template": {"metadata": metadata, "spec": pod}})
 
@@ -162,8 +166,10 @@ def _pod_metadata(name: str, config: Config, settings: Settings) -> Json:
         labels["priorityClassName"] = "build"  # Their class for interactive work, which is not preempted.
     if pools:
         labels[f"{prefix}/node-pool"] = pools[0]
-    fraction = {"annotations": {"gpu-fraction": f"{settings.gpu_fraction:g}"}} if settings.gpu_fraction else {}
-    return {"labels": labels, **fraction}
+    metadata: Json = {"labels": labels}
+    if settings.gpu_fraction:
+        metadata["annotations"] = {"gpu-fraction": f"{settings.gpu_fraction:g}"}
+    return metadata
 
 
 def _pod(image: str, config: Config, arguments: list[str], settings: Settings) -> Json:
@@ -174,7 +180,7 @@ def _pod(image: str, config: Config, arguments: list[str], settings: Settings) -
         "nodeSelector": dict(pair.split("=", 1) for pair in config.get("node_selector", [])),
         "tolerations": [_toleration(text) for text in config.get("tolerations", [])],
         "imagePullSecrets": [{"name": name} for name in config.get("pull_secrets", [])],
-        "securityContext": config.get("run_as_user") and {"runAsUser": os.getuid(), "runAsGroup": os.getgid()},
+        "securityContext": {"runAsUser": os.getuid(), "runAsGroup": os.getgid()} if config.get("run_as_user") else None,
     }
     pod: Json = {"restartPolicy": "Never", "enableServiceLinks": False, "containers": [container]}
     pod.update({key: value for key, value in optional.items() if value})
@@ -201,14 +207,20 @@ def _mount(pod: Json, name: str, source: Json, path: str, is_read_only: bool = F
     if all(mount["mountPath"] != path for mount in mounts):
         if all(mount["name"] != name for mount in mounts):
             pod.setdefault("volumes", []).append({"name": name, **source})
-        mounts.append({"name": name, "mountPath": path, **({"readOnly": True} if is_read_only else {})})
+        entry: Json = {"name": name, "mountPath": path}
+        if is_read_only:
+            entry["readOnly"] = True
+        mounts.append(entry)
 
 
 def _resources(settings: Settings, config: Config) -> Json:
     limits = {"memory": f"{math.ceil(settings.mem / (1 << 20))}Mi"} if settings.mem else {}
     if settings.gpus and not settings.gpu_fraction:
         limits[config.get("gpu_resource", "nvidia.com/gpu")] = str(settings.gpus)
-    return {"limits": limits, "requests": {**limits, **({"cpu": str(settings.cpus)} if settings.cpus else {})}}
+    requests = dict(limits)
+    if settings.cpus:
+        requests["cpu"] = str(settings.cpus)
+    return {"limits": limits, "requests": requests}
 
 
 def _toleration(text: str) -> Json:
@@ -216,4 +228,7 @@ def _toleration(text: str) -> Json:
     rest, _, effect = text.partition(":")
     key, equals, value = rest.partition("=")
     match = {"operator": "Equal", "value": value} if equals else {"operator": "Exists"}
-    return {"key": key, **match, **({"effect": effect} if effect else {})}
+    toleration = {"key": key, **match}
+    if effect:
+        toleration["effect"] = effect
+    return toleration

@@ -34,7 +34,8 @@ def pod_state(job: Json, pods: list[Json], failing_since: float | None) -> PodSt
     conditions = {each["type"]: each for each in status.get("conditions", []) if each["status"] == "True"}
     failed = conditions.get("Failed") or conditions.get("FailureTarget")
     if (failed or conditions.keys() & {"Complete", "SuccessCriteriaMet"}) and not any(map(is_running, live)):
-        return PodState(name, "ended", None, failed and _failure(failed, pods), bool(started) or not pods, started)
+        failure = _failure(failed, pods) if failed else None
+        return PodState(name, "ended", None, failure, bool(started) or not pods, started)
     for pod in live:
         if fault := _start_fault(pod, failing_since):
             return PodState(name, "ended", None, fault, len(pods) > len(live), started, is_stuck=True)

@@ -84,16 +84,21 @@ class ModalBackend(LogStreamBackend):
         count = settings.gpus or 0
         gpu, rate = self._prices.gpu(settings.gpu_type or prices.DEFAULT_GPU, count) if count else (None, 0.0)
         cpus = settings.cpus or settings.slots or _CPUS_PER_GPU * count or 2
-        megabytes = math.ceil(settings.mem / (1 << 20)) if settings.mem else _MEGABYTES_PER_GPU * count or 2048 * cpus
-        machine = Machine(gpu and f"{gpu}:{count}", cpus / 2, megabytes, mounts)  # A core is two CPUs.
+        if settings.mem:
+            megabytes = math.ceil(settings.mem / (1 << 20))
+        else:
+            megabytes = _MEGABYTES_PER_GPU * count if count else 2048 * cpus
+        machine = Machine(f"{gpu}:{count}" if gpu else None, cpus / 2, megabytes, mounts)  # A core is two CPUs.
         pods = len(submission.shards or range(job.shards))
-        what = f"{count} x {gpu}, " * bool(gpu) + f"{cpus} CPUs and {megabytes / 1024:g} GB"
+        what = f"{cpus} CPUs and {megabytes / 1024:g} GB"
+        if gpu:
+            what = f"{count} x {gpu}, {what}"
         terms = [("storage", f"the Volume {self._volume_name}, which gpuhop never deletes")]
-        terms += [("prices", "built in, since Modal would not give the workspace's own")] * (not self._prices.is_live)
+        if not self._prices.is_live:
+            terms.append(("prices", "built in, since Modal would not give the workspace's own"))
         advice = sharing_advice(settings.per_gpu or 1, settings.mps)
-        advice += [
-            "on Modal a job is requeued only while a client follows it, or at the next `wait`"
-        ] * settings.requeue
+        if settings.requeue:
+            advice.append("on Modal a job is requeued only while a client follows it, or at the next `wait`")
         return Plan(
             submission._replace(settings=settings._replace(gpu_type=gpu, cpus=settings.cpus if count else cpus)),
             f"a Sandbox with {what}" if pods == 1 else f"{pods} Sandboxes, each with {what}",
@@ -107,10 +112,10 @@ class ModalBackend(LogStreamBackend):
     def cancel(self, status: Status, grace: float) -> None:
         mirror = Mirror(status.record.folder)
         submissions.mark_cancelled(mirror.folder, status.submission)
-        for pod_record in (
-            pod_record for pod_record in mirror.pod_records() if not pod_record.native_id and not pod_record.is_closed
-        ):
-            self._end(pod_record)  # The command that waits for it to be scheduled holds the mirror's lock until then.
+        for pod_record in mirror.open_records():
+            if not pod_record.native_id:
+                # The command that waits for it to be scheduled holds the mirror's lock until then.
+                self._end(pod_record)
         super().cancel(status, grace)
 
     def capacity(self) -> Capacity:

@@ -141,7 +141,8 @@ def _read_ready() -> bytes:
     data = part = os.read(0, 1 << 20)
     timeout = 0.002 if len(data) >= 4096 else 0.0
     while part and len(data) < 1 << 20 and select.select([0], [], [], timeout)[0]:
-        data += (part := os.read(0, 1 << 20))
+        part = os.read(0, 1 << 20)
+        data += part
     return data
 
 

@@ -36,7 +36,8 @@ class VolumeStorage:
                     or name.endswith(("owner.json", "environment.json"))
                     or (name.endswith("summary.json") and (exit_manifest in entries or not has_result))
                 )
-                if "/." not in name and (entry.size > known.get(name, -1) if is_growing else is_document):
+                is_wanted = entry.size > known.get(name, -1) if is_growing else is_document
+                if "/." not in name and is_wanted:
                     self._copy(mirror, name, entry)
 
     def gather(self, mirror: Mirror, globs: list[str] | None) -> list[str]:
@@ -83,7 +84,8 @@ def _matching(mirror: Mirror, entries: dict[str, Any], globs: list[str] | None) 
             with open(path := destination(placeholders, name), "wb") as file:
                 file.truncate(entry.size if mirror.job.keeps_edits else 0)
             os.utime(path, (entry.mtime, entry.mtime))
-        for name in (paths.JOB, *[paths.MANIFEST] * mirror.job.snapshot):
+        documents = [paths.JOB, paths.MANIFEST] if mirror.job.snapshot else [paths.JOB]
+        for name in documents:
             shutil.copyfile(f"{mirror.folder}/{name}", f"{placeholders}/{name}")
         found = outputs.find(placeholders, globs, 0, mirror.job.total, is_mirror=True).files.values()
         return [os.path.relpath(path, placeholders) for path, *_ in found]

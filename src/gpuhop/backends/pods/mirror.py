@@ -87,7 +87,10 @@ class PodRecord:
 
     @property
     def cost(self) -> float:
-        return self.rate * max((self.ended or time.time()) - self.began, 0) / 3600 if self.began else 0.0
+        if not self.began:
+            return 0.0
+        seconds = max((self.ended or time.time()) - self.began, 0)
+        return self.rate * seconds / 3600
 
 
 class Mirror:
@@ -194,7 +197,8 @@ class Mirror:
         """Write a chunk of the log stream to its file. It is safe to apply a chunk twice."""
         path = self.path_for(chunk.path)
         if chunk.at == log_stream.WHOLE:
-            files.write_atomically(path, chunk.data, sync=False, mode=chunk.stamp[1] | 0o600 if chunk.stamp else 0o666)
+            mode = chunk.stamp[1] | 0o600 if chunk.stamp else 0o666
+            files.write_atomically(path, chunk.data, sync=False, mode=mode)
             if chunk.stamp:
                 os.utime(path, ns=(chunk.stamp[0], chunk.stamp[0]))
             return

@@ -49,7 +49,8 @@ class RunaiBackend(Backend):
         settings = request.with_gpu_count(submission.settings)
         if settings.gpu_type:
             raise GpuhopError("on Run:ai the node pool chooses the type of GPU. Use --node-pool, and -g with a number")
-        for key in self._config.keys() & {"namespace", "context", "kubeconfig", "linger"}:
+        if kubectl_keys := self._config.keys() & {"namespace", "context", "kubeconfig", "linger"}:
+            key = next(iter(kubectl_keys))
             raise GpuhopError(f"`{key}` is for a runai target that has no `root`, and so goes through kubectl")
         if not re.fullmatch(r"[\w@%+./-]+", record.folder):
             raise GpuhopError(f"runai cannot pass on the path {record.folder}. Choose a `root` with a plain name")
@@ -129,7 +130,8 @@ class RunaiBackend(Backend):
         volume = [f"{self._config['volume']}:{root}"] if "volume" in self._config else []
         mounts = request.mounts([*self._config.get("mounts", []), *volume, *typed])
         holders = sorted((mount for mount in mounts if mount.holds(root)), key=lambda mount: len(mount.path))
-        for source, path, is_read_only in holders[-1:]:
+        if holders:
+            source, path, is_read_only = holders[-1]
             if not is_read_only and (source == path or not source.startswith("/")):
                 return mounts
         return [*(mount for mount in mounts if mount.path != root), request.Mount(root, root)]

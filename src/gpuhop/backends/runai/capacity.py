@@ -35,7 +35,8 @@ def cluster_capacity(runai: cli.Runai, config: Mapping[str, Any]) -> Capacity:
     try:
         output = runai.run([*listing, "-A"])
     except Failed:
-        output = runai.run([*listing, *(["-p", config["project"]] if "project" in config else [])])
+        project = ["-p", config["project"]] if "project" in config else []
+        output = runai.run([*listing, *project])
         notes[0] = "waiting jobs and holders are those of your project"
     workloads = _v1_workloads(output) if is_v1 else _v2_workloads(output)
     is_cut_short = not is_v1 and cli._json(output).get("nextToken")
@@ -91,7 +92,11 @@ def second_nodes(output: str) -> list[Node]:
 
 def _node(name: str, state: str | None, gpus: Gpus) -> Node:
     state = (state or "unknown").lower()
-    return Node(name, state, [gpus if state == "ready" else gpus._replace(free=None if state == "unknown" else 0)])
+    if state == "unknown":
+        gpus = gpus._replace(free=None)
+    elif state != "ready":
+        gpus = gpus._replace(free=0)
+    return Node(name, state, [gpus])
 
 
 def _v1_workloads(output: str) -> list[_Workload]:

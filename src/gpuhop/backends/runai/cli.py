@@ -49,9 +49,12 @@ class Runai:
     ) -> list[str]:
         """Return the arguments of `runai` that submit a workload, and remember the workload's kind."""
         flags = self._v1_flags(settings, mounts) if self.generation == 1 else self._v2_flags(settings, mounts)
-        retries = str(settings.max_requeues * settings.requeue)
-        flags += ["--large-shm", "--backoff-limit", retries, *["--run-as-user"] * as_user]
-        flags += ["--interactive"] * (settings.is_shell and self.generation == 1)
+        retries = settings.max_requeues if settings.requeue else 0
+        flags += ["--large-shm", "--backoff-limit", str(retries)]
+        if as_user:
+            flags.append("--run-as-user")
+        if settings.is_shell and self.generation == 1:
+            flags.append("--interactive")
         self._kinds[name] = _WORKSPACE if settings.is_shell else _TRAINING
         return [*self._verb(name, "submit"), name, *self._project, "-i", image, *flags, "--command", "--", *command]
 
@@ -116,16 +119,18 @@ class Runai:
     def _v1_flags(self, settings: Settings, mounts: list[Mount]) -> list[str]:
         """Return the first generation's flags for resources and mounts."""
         flags = ["-g", f"{settings.gpu_fraction or settings.gpus:g}"] if settings.gpus else []
-        flags += ["--cpu", str(settings.cpus)] if settings.cpus else []
-        flags += (
-            ["--memory", _megabytes(settings.mem), "--memory-limit", _megabytes(settings.mem)] if settings.mem else []
-        )
-        flags += ["--node-pools", ",".join(settings.node_pool)] if settings.node_pool else []
+        if settings.cpus:
+            flags += ["--cpu", str(settings.cpus)]
+        if settings.mem:
+            flags += ["--memory", _megabytes(settings.mem), "--memory-limit", _megabytes(settings.mem)]
+        if settings.node_pool:
+            flags += ["--node-pools", ",".join(settings.node_pool)]
         for source, path, is_read_only in mounts:
             if source.startswith("/"):
                 flags += ["-v", f"{source}:{path}:{'ro' if is_read_only else 'rw'}"]
             else:
-                flags += ["--pvc", f"{source}:{path}" + ":ro" * is_read_only]
+                suffix = ":ro" if is_read_only else ""
+                flags += ["--pvc", f"{source}:{path}{suffix}"]
         return flags
 
     def _v2_flags(self, settings: Settings, mounts: list[Mount]) -> list[str]:
@@ -138,13 +143,16 @@ class Runai:
             flags += ["--gpu-request-type", "portion", portion, f"{settings.gpu_fraction:g}"]
         elif settings.gpus:
             flags += ["--gpu-devices-request", str(settings.gpus)]
-        flags += ["--cpu-core-request", str(settings.cpus)] if settings.cpus else []
-        for flag in ("--cpu-memory-request", "--cpu-memory-limit") if settings.mem else ():
-            flags += [flag, _megabytes(settings.mem or 0)]
-        flags += [argument for pool in settings.node_pool for argument in ("--node-pools", pool)]
+        if settings.cpus:
+            flags += ["--cpu-core-request", str(settings.cpus)]
+        if settings.mem:
+            flags += ["--cpu-memory-request", _megabytes(settings.mem), "--cpu-memory-limit", _megabytes(settings.mem)]
+        for pool in settings.node_pool:
+            flags += ["--node-pools", pool]
         for source, path, is_read_only in mounts:
             if source.startswith("/"):
-                flags += ["--host-path", f"path={source},mount={path}" + ",readwrite" * (not is_read_only)]
+                suffix = "" if is_read_only else ",readwrite"
+                flags += ["--host-path", f"path={source},mount={path}{suffix}"]
             elif is_read_only:
                 raise GpuhopError(f"this runai cannot mount the claim {source} read-only. Leave out :ro")
             else:

@@ -75,14 +75,15 @@ def create_draft(
         options, base = _with_tacc_variables(options, base)
     settings = to_settings(options, base)
     read_secrets(settings)
-    source = (
-        (make and make(target, options))
-        or (parent and parent.source(kind, options))
-        or sources.read(kind, options, warn)
-    )
+    source = make(target, options) if make else None
+    if source is None and parent:
+        source = parent.source(kind, options)
+    if source is None:
+        source = sources.read(kind, options, warn)
     backend.transport.warm_up()
     commands = [] if make else [task.argv for task in sources.first_tasks(source, _TASKS_TO_INSPECT)]
-    arguments, scripts = [argument for argv in commands for argument in argv], entry_points.of_job(commands)
+    arguments = [argument for argv in commands for argument in argv]
+    scripts = entry_points.of_job(commands)
     settings = settings._replace(entries=scripts, checks_data=is_probe)
     sources.warn_of_gpu_choice(arguments, settings.setup, warn)
     if settings.smoke and (advice := stages.hard_coded_processes(arguments)):

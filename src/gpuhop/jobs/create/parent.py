@@ -49,11 +49,9 @@ class Parent:
         job = self._handle.job
         if job.snapshot and options.get("in-place"):
             raise GpuhopError(f"--from: job {self.id} ran in a snapshot, so this one must too. Leave out --in-place")
-        return (
-            {**options, "snapshot": True, "task-dirs": job.task_dirs or options.get("task-dirs", False)}
-            if job.snapshot
-            else options
-        )
+        if not job.snapshot:
+            return options
+        return {**options, "snapshot": True, "task-dirs": job.task_dirs or options.get("task-dirs", False)}
 
     def source(self, kind: str, options: Options) -> sources.Source | None:
         """Return the parent's tasks, or None if the new job has its own or cannot reuse them."""

@@ -53,7 +53,8 @@ def of_target(backend: Backend, job: Job, will_prepare: bool) -> list[Finding]:
                 path for path in job.inputs if not backend.kind.runs_pods or path.startswith(backend.storage_root())
             ]
             found += backend.transport.call(preflight.inputs, seen)
-        found += backend.transport.call(preflight.quota, quota) if quota else []
+        if quota:
+            found += backend.transport.call(preflight.quota, quota)
     return found
 
 
@@ -76,5 +77,7 @@ def enforce(found: Iterable[Finding], settings: Settings, warn: Callable[[str], 
 
 def _describe_first(found: list[Finding]) -> list[str]:
     """Describe the first few findings, and say how many more there are."""
-    more = [f"and {len(found) - _MOST_SHOWN:,} more, which `gpuhop check` lists"] * (len(found) > _MOST_SHOWN)
-    return [each.describe() for each in found[:_MOST_SHOWN]] + more
+    lines = [each.describe() for each in found[:_MOST_SHOWN]]
+    if len(found) > _MOST_SHOWN:
+        lines.append(f"and {len(found) - _MOST_SHOWN:,} more, which `gpuhop check` lists")
+    return lines

@@ -44,9 +44,9 @@ def with_exit_code_through_tee(line: str) -> str:
     if len(commands) == 1 and commands[0][0].text + commands[0][-1].text in ("()", "{}"):
         start, end = commands[0][0].end, commands[0][-1].start
         inside = with_exit_code_through_tee(line[start:end])
-        return (
-            line if inside == line[start:end] else f"{line[:start]} {inside.rstrip().removesuffix(';')}; {line[end:]}"
-        )
+        if inside == line[start:end]:
+            return line
+        return f"{line[:start]} {inside.rstrip().removesuffix(';')}; {line[end:]}"
     tees = 0
     while tees < len(commands) - 1 and _is_tee(commands[-1 - tees]):
         tees += 1
@@ -83,7 +83,10 @@ def _last_pipeline(tokens: list[Token]) -> list[list[Token]]:
                 inside.pop()
         elif text == "(" or (begins_a_command and text in _OPENING_WORDS):
             inside.append(text)
-        elif inside and (inside[-1] == "(" if text == ")" else begins_a_command and text in _CLOSING_WORDS):
+        elif inside and text == ")":
+            if inside[-1] == "(":
+                inside.pop()
+        elif inside and begins_a_command and text in _CLOSING_WORDS:
             inside.pop()
         previous = text
     return commands if all(commands) and not inside else []

@@ -71,7 +71,8 @@ def commands(lines: Iterable[str], where: str) -> Iterator[Line]:
     for number, raw in enumerate(lines, 1):
         line = raw.rstrip("\n")
         bare = line.strip()
-        launcher_id += bool(bare)  # TACC's launcher numbers comments, but not empty lines.
+        if bare:  # TACC's launcher numbers comments, but not empty lines.
+            launcher_id += 1
         if bare.startswith("#") or not bare:
             if re.match(r"#DISBATCH\b", bare, re.IGNORECASE):
                 raise GpuhopError(f"{where}, line {number}: #DISBATCH directives are not supported: {bare}")
@@ -87,7 +88,8 @@ def commands(lines: Iterable[str], where: str) -> Iterator[Line]:
         whole = Line(line.lstrip(), number, launcher_id)
         if unfinished:
             whole = unfinished._replace(command=f"{unfinished.command}\n{line}")
-        unfinished = whole if (len(line) - len(line.rstrip("\\"))) % 2 else None
+        backslashes = len(line) - len(line.rstrip("\\"))
+        unfinished = whole if backslashes % 2 else None
         if not unfinished:
             yield (whole if whole.command.rstrip().endswith("\\") else whole._replace(command=whole.command.rstrip()))
         elif len(whole.command) > grid.LONGEST_ARGUMENT:

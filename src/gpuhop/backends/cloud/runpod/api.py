@@ -99,7 +99,8 @@ class Api:
             self._client.stream("GET", f"pods/{pod_id}/logs", params={"tail": max_lines}, timeout=2.0) as response,
         ):
             for line in response.iter_lines():
-                lines += [json.loads(line[5:])["line"].strip()] if line.startswith("data:") else []
+                if line.startswith("data:"):
+                    lines.append(json.loads(line[5:])["line"].strip())
                 if len(lines) == max_lines:
                     break
         return lines
@@ -119,7 +120,8 @@ class Api:
         pause, backoff = 0.0, Backoff(0.5, 8.0, factor=2)
         for _ in range(2 if self.has_short_timeouts else _TRIES):
             time.sleep(pause)
-            pause, timeout = backoff.next_pause(), min(self.timeout, 5.0) if self.has_short_timeouts else self.timeout
+            pause = backoff.next_pause()
+            timeout = min(self.timeout, 5.0) if self.has_short_timeouts else self.timeout
             try:
                 response = self._client.request(method, path, params=query, json=body, timeout=timeout)
                 self._update_skew(response.headers.get("Date"))
@@ -140,8 +142,10 @@ class Api:
                 failure = NoAnswer(f"{detail} ({status})")
                 if status == 429:
                     wait = response.headers.get("Retry-After", "")
-                    pause = float(wait) if wait.isdigit() else pause
-                    failure = Refused(status, f"{detail}; try again in {pause:g} s") if method == "POST" else failure
+                    if wait.isdigit():
+                        pause = float(wait)
+                    if method == "POST":
+                        failure = Refused(status, f"{detail}; try again in {pause:g} s")
                     if pause > (2.0 if self.has_short_timeouts else _LONGEST_RETRY_AFTER_SECONDS):
                         break
                     continue

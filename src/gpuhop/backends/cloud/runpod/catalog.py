@@ -87,18 +87,25 @@ def _gpus(api: Api, config: Config, settings: Settings, datacenters: list[str]) 
     gpu = _choose([each for each in listed if each[tier] and each["price"][tier]], settings, tier, datacenters)
     if count > gpu["maxCount"][tier]:
         raise GpuhopError(f"a pod of the {tier} cloud has at most {gpu['maxCount'][tier]} of {gpu['name']}")
-    default, cuda = _FOR_AMD if "AMD" in gpu["id"] else _FOR_B300 if "B300" in gpu["id"] else _DEFAULT
+    default, cuda = _default_image(gpu["id"])
     image = request.image(settings, config, default)
     requirements = {
         "minCudaVersion": cuda if image == default else None,
-        "minVcpuCountPerGpu": settings.cpus and math.ceil(settings.cpus / count),
-        "minRamPerGpu": settings.mem and math.ceil(settings.mem / count / _GB),
+        "minVcpuCountPerGpu": math.ceil(settings.cpus / count) if settings.cpus else None,
+        "minRamPerGpu": math.ceil(settings.mem / count / _GB) if settings.mem else None,
     }
     hardware = {
         "gpu": {"id": gpu["id"], "count": count, **{key: value for key, value in requirements.items() if value}}
     }
     sample = Offer(hardware, f"{count} x {gpu['name']} ({gpu['memory']} GB)", gpu["price"][tier] * count, None, "none")
     return Offers(_in_stock(gpu, sample), sample, image, gpu["id"], reports_gpu_use="AMD" not in gpu["id"])
+
+
+def _default_image(gpu_id: str) -> tuple[str, str | None]:
+    """Return the default image for a GPU type, and the CUDA version that its host must have."""
+    if "AMD" in gpu_id:
+        return _FOR_AMD
+    return _FOR_B300 if "B300" in gpu_id else _DEFAULT
 
 
 def _choose(gpus: list[Json], settings: Settings, tier: str, datacenters: list[str]) -> Json:
@@ -115,7 +122,8 @@ def _choose(gpus: list[Json], settings: Settings, tier: str, datacenters: list[s
     fits = [gpu for gpu in gpus if wanted.lower() in (gpu["id"].lower(), gpu["name"].lower())]
     for keys in (["name"], ["id"], ["id", "name"]):
         named = {" ".join(gpu[key] for key in keys): gpu for gpu in gpus}
-        fits = fits or [named[name] for name in gpu_names.fitting(wanted, named)]
+        if not fits:
+            fits = [named[name] for name in gpu_names.fitting(wanted, named)]
     if len(fits) == 1:
         return fits[0]
     listing = ", ".join(
