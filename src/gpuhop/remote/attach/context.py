@@ -64,8 +64,10 @@ class ExecContext:
 
         Images know few terminals, and editors refuse one that they do not know.
         """
+        if self.is_wrapped:
+            return "xterm"
         tops = [*_TERMINFO, self.env.get("TERMINFO", ""), f"{self.env['HOME']}/.terminfo"]
-        for term in filter(None, () if self.is_wrapped else (name, "xterm-256color")):
+        for term in filter(None, (name, "xterm-256color")):
             letters = (term[0], f"{ord(term[0]):x}")
             if any(os.path.exists(f"{top}/{letter}/{term}") for top in tops for letter in letters):
                 return term

@@ -53,9 +53,8 @@ class _AttachServer:
         parent, marker_file = os.getppid(), f"{self._config.folder}/{paths.last_attached(self._config.start)}"
         while os.getppid() == parent:
             time.sleep(_POLL_SECONDS)
-            if any(multiplexer.has_been_used for multiplexer in self._multiplexers) or any(
-                t.has_printed for t in self._terminals
-            ):
+            has_traffic = any(multiplexer.has_been_used for multiplexer in self._multiplexers)
+            if has_traffic or any(terminal.has_printed for terminal in self._terminals):
                 for multiplexer in self._multiplexers:
                     multiplexer.has_been_used = False
                 for terminal in self._terminals:
@@ -166,7 +165,6 @@ class _AttachServer:
         """Append a terminal's last output to the newest task log."""
         with contextlib.suppress(OSError, ValueError):
             logs = [entry.path for entry in os.scandir(f"{self._config.folder}/{paths.LOGS}")]
-            with open(
-                max((log for log in logs if log.rpartition("/")[2].count(".") == 2), key=os.path.getmtime), "ab"
-            ) as log:
+            task_logs = [path for path in logs if path.rpartition("/")[2].count(".") == 2]
+            with open(max(task_logs, key=os.path.getmtime), "ab") as log:
                 log.write(screen)

@@ -114,14 +114,12 @@ class Services:
         if uv and lock:
             return [uv, "run", "--project", os.path.dirname(lock), "--with", "ipykernel", "python", *launcher]
         python = self._nearest(".venv/bin/python") or self._context.find("python3")
-        if (
-            python
-            and not run_command(
-                [python, "-c", "import ipykernel_launcher"], _TIMEOUT_SECONDS, env=self._context.env
-            ).code
-        ):
+        if not python:
+            return None
+        check = run_command([python, "-c", "import ipykernel_launcher"], _TIMEOUT_SECONDS, env=self._context.env)
+        if not check.code:
             return [python, *launcher]
-        if python and uv:
+        if uv:
             return [uv, "run", "--no-project", "--python", python, "--with", "ipykernel", "python", *launcher]
         return None
 

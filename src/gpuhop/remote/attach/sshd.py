@@ -74,7 +74,9 @@ def session(path: str) -> None:
 
 def _program(context: ExecContext) -> str:
     """Return the path of sshd, or raise if the job has none."""
-    found = None if context.is_wrapped else context.find("sshd") or which("sshd", "/usr/sbin:/sbin:/usr/local/sbin")
+    found = None
+    if not context.is_wrapped:
+        found = context.find("sshd") or which("sshd", "/usr/sbin:/sbin:/usr/local/sbin")
     if not found:
         raise GpuhopError(
             "--ssh needs sshd and Python where the job runs. Use an image with openssh-server, "

@@ -96,7 +96,8 @@ class Terminal:
         last_reads = 64  # What it left in the background may never stop printing.
         while last_reads:
             has_ended = self._process.poll() is not None
-            last_reads -= has_ended
+            if has_ended:
+                last_reads -= 1
             if select.select([self._master], [], [], 0 if has_ended else 0.1)[0]:
                 if not self._copy_output():
                     break

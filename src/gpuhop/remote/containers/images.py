@@ -60,8 +60,9 @@ def resolve(folder: str, job: Job, settings: Settings) -> Resolved:
         image = os.path.abspath(image)
     if image.startswith("/") and not os.path.exists(image):
         raise GpuhopError(f"the image {image} does not exist on {host}")
-    runtime = settings.container or _BY_SUFFIX.get(suffix) or ("apptainer" if os.path.isdir(image) else None)
-    runtime = runtime or choose(list(settings.target_setup), settings.is_scheduled)
+    runtime = settings.container or _BY_SUFFIX.get(suffix)
+    if not runtime:
+        runtime = "apptainer" if os.path.isdir(image) else choose(list(settings.target_setup), settings.is_scheduled)
     if runtime in runtime_commands.SRUN_PLUGINS and not (settings.is_scheduled or os.environ.get("SLURM_JOB_ID")):
         raise GpuhopError(f"{runtime} works only through Slurm. Use a slurm target, or another kind of image")
     if _BY_SUFFIX.get(suffix, runtime) != runtime or (runtime in runtime_commands.ENGINES and image.startswith("/")):
@@ -75,7 +76,7 @@ def resolve(folder: str, job: Job, settings: Settings) -> Resolved:
     if missing and not settings.is_scheduled:  # A cluster's nodes may have disks that its login node lacks.
         raise GpuhopError(missing[0])
     settings = settings._replace(image=_pinned(folder, image, runtime), container=runtime, mounts=mounts)
-    container = container_for(folder, job, settings, "nvidia" * (settings.gpus != 0), [])
+    container = container_for(folder, job, settings, "" if settings.gpus == 0 else "nvidia", [])
     for mount in container.mounts:
         if "," in mount or mount.count(":") > 2 or mount.split(":")[2:] not in ([], ["ro"]):
             raise GpuhopError(f"a container cannot mount a path that holds a comma or a colon: {mount}")
@@ -126,13 +127,13 @@ def pull_into_file(root: str, image: str, path: str, setup: List[str], architect
     is_foreign = machine not in (None, os.uname().machine)  # Older versions lack the flag.
     if suffix == ".sqsh":
         script = "enroot import"
-        arguments = ["--arch", str(machine)] * is_foreign
+        arguments = ["--arch", str(machine)] if is_foreign else []
         # Enroot knows Docker Hub only as the registry that is left out.
         arguments += ["--output", tmp, "docker://" + re.sub(r"^docker\.io#", "", runtime_commands.pyxis_name(image))]
     else:
         script = f"export APPTAINER_CACHEDIR=${{APPTAINER_CACHEDIR:-{shlex.quote(f'{root}/cache/apptainer')}}}\n"
         script += '"$(command -v apptainer || command -v singularity || echo apptainer)" pull'
-        arguments = ["--arch", str(architecture)] * is_foreign
+        arguments = ["--arch", str(architecture)] if is_foreign else []
         arguments += [tmp, image if "://" in image else f"docker://{image}"]
     os.makedirs(os.path.dirname(path), exist_ok=True)
     try:

@@ -15,8 +15,12 @@ def container_for(folder: str, job: Job, settings: Settings, gpus: str, more: Li
     assert settings.container and settings.image
     # /tmp holds the GPU locks and the MPS pipes.
     shared = ["/tmp", os.path.expanduser("~"), workspace.root(folder), *more]
-    shared += [path for path in [os.environ.get("GPUHOP_LOCK_DIR")] if path and os.path.isdir(path)]
-    shared += list(job.inputs) + ([] if job.snapshot or not os.path.isdir(job.workdir) else [job.workdir])
+    lock_folder = os.environ.get("GPUHOP_LOCK_DIR")
+    if lock_folder and os.path.isdir(lock_folder):
+        shared.append(lock_folder)
+    shared += job.inputs
+    if not job.snapshot and os.path.isdir(job.workdir):
+        shared.append(job.workdir)
     taken = [mount.split(":")[1] for mount in settings.mounts]
     mounts: List[str] = []
     for path in sorted(set(shared) - {"/"}):

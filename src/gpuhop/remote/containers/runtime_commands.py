@@ -62,7 +62,9 @@ class Container(NamedTuple):
         shares_ipc = self.runtime == "docker" or os.path.isdir("/dev/mqueue")
         argv += ["--ipc=host" if shares_ipc else "--volume=/dev/shm:/dev/shm"]
         if self.runtime == "podman":
-            argv += ["--userns=keep-id"] * bool(os.getuid()) + ["--security-opt=label=disable"]
+            if os.getuid() != 0:
+                argv.append("--userns=keep-id")
+            argv.append("--security-opt=label=disable")
         else:
             argv += [f"--user={os.getuid()}:{os.getgid()}", *(f"--group-add={group}" for group in os.getgroups())]
         if self.gpus == "amd":

@@ -52,7 +52,7 @@ def plan(settings: Settings, is_sweep: bool, environ: Mapping[str, str], given: 
             why = f"{pool.variable} names none" if pool.inherited else "nvidia-smi lists none, or is missing"
             instead = "--slots N runs N tasks at once on the CPUs" if is_sweep else "-g 0 runs on the CPUs"
             raise JobError(f"{option} needs a GPU, and {os.uname().nodename} has none: {why}. {instead}", Cause.NO_GPU)
-    asked = settings.slots or settings.tasks_per_node if is_sweep else 1
+    asked = (settings.slots or settings.tasks_per_node) if is_sweep else 1
     allotted = environ.get("SLURM_CPUS_ON_NODE", "")  # Not every site confines a job to its cores.
     slots = asked or (int(allotted) if allotted.isdigit() else len(cores.allowed()))
     return Layout(pool, [], 0, 1, 1, slots, slots, slot_is_core=not asked)
@@ -64,13 +64,15 @@ def _gpu_layout(settings: Settings, is_sweep: bool, pool: Pool) -> Layout:
     gpus = [gpu for gpu in gpus if not (gpu.card and gpu.card.mode == "prohibited")]
     if not gpus:
         raise GpuhopError("every GPU here is in the compute mode Prohibited. Ask the administrator, or use -g 0")
-    per_device = (settings.gpus_per_task if is_sweep or settings.ranks_per_gpu else settings.gpus) or 1
+    divides_gpus = is_sweep or bool(settings.ranks_per_gpu)
+    per_device = (settings.gpus_per_task if divides_gpus else settings.gpus) or 1
     needed = max(settings.gpus or 0, per_device)
     if needed > len(gpus):
         source = pool.variable if pool.inherited else "this machine"
         labels = ", ".join(gpu.label for gpu in gpus)
         raise GpuhopError(f"{needed} GPUs were asked for, but {source} offers {len(gpus)} ({labels})")
-    most = (settings.gpus or (len(gpus) if is_sweep or settings.ranks_per_gpu else 1)) // per_device
+    default_gpus = len(gpus) if divides_gpus else 1
+    most = (settings.gpus or default_gpus) // per_device
     tasks_per_device = settings.per_gpu or settings.ranks_per_gpu or 1
     slots = most * tasks_per_device
     if settings.tasks_per_node:
@@ -80,7 +82,8 @@ def _gpu_layout(settings: Settings, is_sweep: bool, pool: Pool) -> Layout:
     _check_sharing(gpus, settings, tasks_per_device)
     if per_device > 1 and any(gpu.id.startswith("MIG-") for gpu in gpus):
         raise GpuhopError("a process can use only one MIG slice. Ask for one GPU for each task")
-    return Layout(pool, gpus, per_device, tasks_per_device, most if settings.gpus or not is_sweep else 1, most, slots)
+    least = most if settings.gpus or not is_sweep else 1
+    return Layout(pool, gpus, per_device, tasks_per_device, least, most, slots)
 
 
 def _check_sharing(gpus: List[Gpu], settings: Settings, tasks_per_device: int) -> None:

@@ -64,21 +64,21 @@ class GpuLocks:
             blocked.update(self._owed_to_earlier_jobs({gpu.key for gpu in wanted}.difference(blocked)))
         usable = sorted((gpu for gpu in wanted if share or gpu.key not in blocked), key=lambda gpu: gpu.key in blocked)
         taken: List[Gpu] = []
-        for gpu in usable if len(usable) >= least else []:
-            if len(taken) < most and self._lock(gpu, share):
-                taken.append(gpu)
+        if len(usable) >= least:
+            for gpu in usable:
+                if len(taken) < most and self._lock(gpu, share):
+                    taken.append(gpu)
         kept = len(taken) // step * step if len(taken) >= least else 0
         self.release(taken[kept:])
-        return Grant(
-            taken[:kept], [f"GPU {g.label} {blocked[g.key]}" for g in wanted if g.key in blocked and not share]
-        )
+        obstacles = [] if share else [f"GPU {gpu.label} {blocked[gpu.key]}" for gpu in wanted if gpu.key in blocked]
+        return Grant(taken[:kept], obstacles)
 
     def descriptors(self, gpus: Sequence[Gpu]) -> List[int]:
         """Return the descriptors of these GPUs' locks, for tasks to inherit."""
         locks = [self._held[gpu.key] for gpu in gpus]
-        return [each.fd for each in locks if each.fd is not None] + [
-            each.socket.fileno() for each in locks if each.socket
-        ]
+        file_fds = [lock.fd for lock in locks if lock.fd is not None]
+        socket_fds = [lock.socket.fileno() for lock in locks if lock.socket]
+        return file_fds + socket_fds
 
     def release(self, gpus: Sequence[Gpu]) -> None:
         for gpu in gpus:
@@ -219,9 +219,11 @@ def _is_held_by_a_job(fd: int) -> bool:
 def _used_by_other_programs(gpus: Sequence[Gpu]) -> Dict[str, str]:
     """Return, by key, a phrase that names the program on each GPU that is computing."""
     keys = {gpu.key for gpu in gpus if gpu.is_whole_card}
+    if not keys:
+        return {}
     return {
         work.uuid: f"is in use by {_describe(work.program, work.pid)}"
-        for work in (nvidia.computations() if keys else [])
+        for work in nvidia.computations()
         if work.uuid in keys
     }
 

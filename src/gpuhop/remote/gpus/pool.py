@@ -127,7 +127,9 @@ def _count_amd_gpus() -> int:
     found = 0
     for node in list_folder(KFD_NODES):
         try:
-            found += bool(re.search(rb"^simd_count [1-9]", read_bytes(f"{KFD_NODES}/{node}/properties"), re.M))
+            properties = read_bytes(f"{KFD_NODES}/{node}/properties")
         except OSError:  # Hidden from this cgroup.
             continue
+        if re.search(rb"^simd_count [1-9]", properties, re.M):
+            found += 1
     return found

@@ -159,7 +159,8 @@ class _Pod:
         else:
             seconds = _DRAIN_SECONDS if spec.linger and not spec.feeds and heartbeat.has_client(spec.name) else 0.0
         was_evicted = self._is_evicted
-        seconds = min(seconds, _EVICTED_SECONDS) if was_evicted else seconds
+        if was_evicted:
+            seconds = min(seconds, _EVICTED_SECONDS)
         exit_manifest = ExitManifest(
             kept={name: output.version for name, output in kept.items()},
             has_more=outputs.has_others(self._folder, kept),
@@ -172,9 +173,12 @@ class _Pod:
         if spec.feeds:
             self._recap()
             self._print(writer.document(path), compress=True)
-        self._wait(
-            lambda: self._is_evicted > was_evicted or heartbeat.is_released(spec.name), seconds, not spec.is_durable
-        )
+
+        def is_over() -> bool:
+            is_newly_evicted = self._is_evicted and not was_evicted
+            return is_newly_evicted or heartbeat.is_released(spec.name)
+
+        self._wait(is_over, seconds, extends=not spec.is_durable)
 
     def _recap(self) -> None:
         """Print all that the job's state rests on again, for a reader of a log that has been rotated."""
@@ -198,9 +202,8 @@ class _Pod:
             summary = starts.read_optional(f"{self._folder}/{paths.summary(name)}")
             if summary and owner.get("host") == os.uname().nodename:
                 setup = starts.log_tail(f"{self._folder}/{paths.setup_log(name, 0)}", 3)
-                reasons[summary["updated"]] = summary["reason"] + (
-                    f": {setup}" if setup and not summary["exit_code"] else ""
-                )
+                detail = f": {setup}" if setup and not summary["exit_code"] else ""
+                reasons[summary["updated"]] = summary["reason"] + detail
         print(reasons[max(reasons)] if reasons else "its runner died")
 
     def _wait(self, is_over: Callable[[], bool], seconds: float, extends: bool = True) -> None:

@@ -55,7 +55,8 @@ def fit(spec: PodSpec, job: Job, settings: Settings) -> Settings:
         rendezvous_env = rendezvous(spec.peers[0], _MASTER_PORT, len(spec.peers), node(spec))
         env = {**rendezvous_env, **env, **chosen_by_user(env)}
     # A container sees all of its host's cores.
-    slots = settings.slots or (settings.cpus if job.kind == "sweep" and not settings.gpus else None)
+    default_slots = settings.cpus if job.kind == "sweep" and not settings.gpus else None
+    slots = settings.slots or default_slots
     return settings._replace(image=None, mounts=[], nodes=None, share=True, env=env, slots=slots)
 
 
@@ -110,4 +111,6 @@ class PodStart(ManagedStart):
     def leave(self, result: Result) -> int:
         """Return the runner's exit code, which is REQUEUE_EXIT only if the service is to make the pod again."""
         code = super().leave(result)
-        return REQUEUE_EXIT if result.requeue and self._spec.is_requeued else 1 if code == REQUEUE_EXIT else code
+        if result.requeue and self._spec.is_requeued:
+            return REQUEUE_EXIT
+        return 1 if code == REQUEUE_EXIT else code

@@ -176,7 +176,8 @@ class Shutdown:
 
     def _terminate_leftovers(self, left: Set[int], now: float) -> None:
         """Send TERM to the processes that are left. What a process starts in answer to TERM is left to it."""
-        self._drained_at = self._drained_at or now + _DRAIN_SECONDS
+        if self._drained_at is None:
+            self._drained_at = now + _DRAIN_SECONDS
         answering = {pid for pid in left if (pid, signal.SIGTERM) in self._sent}
         if now < self._drained_at:
             left = {pid for pid in self._target.narrow(left) if not procfs.reads_a_pipe(pid)}

@@ -151,7 +151,8 @@ class Agent:
     def _run_setup(self) -> None:
         assert self._devices
         # With an image, the target's setup has already run, outside it.
-        commands = [*([] if self._settings.image else self._settings.target_setup), *self._settings.setup]
+        target_setup = [] if self._settings.image else self._settings.target_setup
+        commands = [*target_setup, *self._settings.setup]
         if commands:
             log = paths.setup_log(self._config.start, self._config.node)
             self._tasks.set_up(commands, log, self._devices, self._setup_ended)
@@ -180,11 +181,10 @@ class Agent:
         except OSError as error:
             self._listener.close()
             reason = f"the job cannot be entered: {explain(error, '/tmp')}"
-            self._send(
-                messages.Failed(reason, as_job_error(error).cause)
-                if self._settings.is_shell
-                else messages.Notice(reason)
-            )
+            if self._settings.is_shell:
+                self._send(messages.Failed(reason, as_job_error(error).cause))
+            else:
+                self._send(messages.Notice(reason))
         self._offer_slots(self._devices.slots)
 
     def _get_launch(self) -> Launch:
@@ -216,7 +216,8 @@ class Agent:
         self._sampler.stop()
         self._listener.close()
         is_early, was_signalled = message.is_early, message.was_signalled
-        number = signal.Signals[message.signal or (self._settings.save_signal if was_signalled else "SIGTERM")]
+        default_signal = self._settings.save_signal if was_signalled else "SIGTERM"
+        number = signal.Signals[message.signal or default_signal]
         self._tasks.close(number, is_early, was_signalled, lambda: self._preflight.finish(is_early, self._finish))
 
     def _finish(self) -> None:

@@ -23,8 +23,10 @@ def command(
     named = next((entry.python for entry in entries if entry.python), None)
     python = _find_python(named, env, workdir) if named else None
     followed = [entry for entry in entries if python and entry.python == named]
-    python = python or _find_python(".venv/bin/python", env, workdir) if entries else None
-    python = python or _find_python("python3", env, workdir)
+    if not python and entries:
+        python = _find_python(".venv/bin/python", env, workdir)
+    if not python:
+        python = _find_python("python3", env, workdir)
     if python is None:
         return None
     request = {

@@ -21,8 +21,10 @@ class OomCounter:
                 break
 
     def kills(self) -> int:
+        if self._fd is None:
+            return 0
         try:
-            found = self._fd is not None and re.search(rb"^oom_kill (\d+)", os.pread(self._fd, 512, 0), re.M)
+            found = re.search(rb"^oom_kill (\d+)", os.pread(self._fd, 512, 0), re.M)
         except OSError:
             return 0
         return int(found.group(1)) if found else 0

@@ -44,8 +44,9 @@ class Preflight:
         )
         known = [Entry(*entry) for entry in settings.entries] if settings.check and not may_change else []
         found = environment.free_space(folder) if settings.check else []
-        for entry in known if settings.stage != "prepare" else []:
-            found += findings.errors(entry_points.check(entry, launch.cwd, parses=False))
+        if settings.stage != "prepare":
+            for entry in known:
+                found += findings.errors(entry_points.check(entry, launch.cwd, parses=False))
         if not self._report(found):
             return
         argv = environment_probe.command(
@@ -76,11 +77,8 @@ class Preflight:
         if report:
             self._send(messages.EnvironmentProbed(report))
             wants_gpus = bool(self._gpus) or settings.is_for_gpus
-            found = (
-                environment_probe.judge(report, wants_gpus, bool(settings.budget), bool(settings.gpus))
-                if self._passed
-                else []
-            )
+            if self._passed:
+                found = environment_probe.judge(report, wants_gpus, bool(settings.budget), bool(settings.gpus))
         if self._report(found):
             self._pass()
         self._on_finished()

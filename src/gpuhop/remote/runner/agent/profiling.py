@@ -31,7 +31,9 @@ def pythonpath_warning(argv: Sequence[str], workdir: str) -> Optional[str]:
             with contextlib.suppress(OSError), open(os.path.join(workdir, word), errors="replace") as script:
                 texts[word] = script.read(1 << 20)
     where = next((where for where, text in texts.items() if _REPLACES_PATH.search(text)), None)
-    return where and (
+    if where is None:
+        return None
+    return (
         f"--profile: {where} replaces PYTHONPATH, so nothing may be recorded. "
         "Add to it instead, as in PYTHONPATH=src:$PYTHONPATH"
     )

@@ -17,7 +17,8 @@ _PAUSES_PER_AGE = 30
 
 def interval(settings: Settings) -> Optional[float]:
     """Return how often the monitors need a sample, in seconds, or None if the job has no such monitor."""
-    spans = [span for span in (settings.idle_stop, settings.stage == "smoke" and settings.smoke) if span]
+    smoke = settings.smoke if settings.stage == "smoke" else None
+    spans = [span for span in (settings.idle_stop, smoke) if span]
     return min(max(min(spans) / 60, 0.25), _SLOWEST_SECONDS) if spans else None
 
 
@@ -84,9 +85,12 @@ class Sampler:
             if megabytes is not None:  # In a container, nvidia-smi often lists no processes.
                 self._least_memory[gpu.key] = min(self._least_memory.get(gpu.key, megabytes), megabytes)
                 held = held or megabytes - self._least_memory[gpu.key] > _SMALLEST_CONTEXT_MB
-            percents += [] if percent is None else [percent]
+            if percent is not None:
+                percents.append(percent)
             cards.append(messages.GpuSample(gpu.label, percent, megabytes, capacity, tasks))
-        busy = any(percents) or (None if len(percents) < len(gpus) else False)
+        busy: Optional[bool] = any(percents)
+        if not busy and len(percents) < len(gpus):
+            busy = None
         former, self._sampled_at = self._sampled_at, time.monotonic()
         seconds = self._sampled_at - former
         self._schedule_next()  # First, since the sample may stop the job, and us with it.

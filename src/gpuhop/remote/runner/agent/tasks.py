@@ -142,10 +142,8 @@ class NodeTasks:
             except OSError as error:
                 if error.errno not in _TASK_FAULTS or error.filename == self._workdir:
                     raise
-                os.write(
-                    log_pipe.fd,
-                    os.fsencode(f"gpuhop: cannot run {argv[0][:200]}: {_explain_start_error(argv[0], error)}\n"),
-                )
+                reason = _explain_start_error(argv[0], error)
+                os.write(log_pipe.fd, os.fsencode(f"gpuhop: cannot run {argv[0][:200]}: {reason}\n"))
                 failure = Exit(_NOT_FOUND if error.errno == errno.ENOENT else _NOT_RUNNABLE, 0.0, None)
                 self._loop.after(
                     0, lambda: log_pipe.finish(lambda: self._ended(slot, failure, ran_out_of_memory=False))
@@ -174,7 +172,10 @@ class NodeTasks:
         """Stop the task on a slot. With `code`, it has only held the slot for a shell, and takes that exit code."""
         if slot in self._running:
             self._shell_code = code
-            self._running[slot].stop("interrupted" if code is None else "failed" if code else "succeeded")
+            if code is None:
+                self._running[slot].stop("interrupted")
+            else:
+                self._running[slot].stop("failed" if code else "succeeded")
 
     def close(self, number: signal.Signals, is_early: bool, was_signalled: bool, done: Callable[[], None]) -> None:
         """Stop all that runs with the signal `number`. `was_signalled` says that a scheduler has sent us TERM."""
@@ -267,7 +268,7 @@ class NodeTasks:
         from . import profiling
 
         is_first = env["GPUHOP_TASK"] == "0" and env.get("RANK", env["PET_NODE_RANK"]) == "0"
-        warning = is_first and profiling.pythonpath_warning(argv, self._workdir)
+        warning = profiling.pythonpath_warning(argv, self._workdir) if is_first else None
         if warning:
             self._notify(warning)
         if self._job.parent and env["GPUHOP_ATTEMPT"] == "0":
@@ -307,7 +308,12 @@ class NodeTasks:
 
     def _ended(self, slot: Slot, result: Exit, ran_out_of_memory: bool) -> None:
         was_running = self._running.pop(slot.number, None)
-        outcome = result.stopped or ("oom" if ran_out_of_memory else "failed" if result.code else "succeeded")
+        if result.stopped:
+            outcome = result.stopped
+        elif ran_out_of_memory:
+            outcome = "oom"
+        else:
+            outcome = "failed" if result.code else "succeeded"
         code = result.code if self._shell_code is None else self._shell_code
         self._send(messages.TaskEnded(slot.number, outcome, code, result.seconds))
         if self._when_idle and was_running and not self._running:

@@ -76,7 +76,7 @@ def _parse_line(line: str, env: Mapping[str, str]) -> Optional[Command]:
     except (ValueError, IndexError, KeyError):
         return None
     command = _parse_argv(argv)
-    return command and command._replace(env=assigned, folder=folder, redirects=redirects)
+    return command._replace(env=assigned, folder=folder, redirects=redirects) if command else None
 
 
 def _tokens(line: str) -> List[str]:
@@ -100,9 +100,15 @@ def _argv_and_redirects(tokens: List[str], env: Mapping[str, str]) -> Tuple[List
         if token == "2>&1":
             redirects.append((2, "&", "1"))
         elif redirect:
-            fd = 0 if token == "<" else 2 if redirect.group(1) == "2" else 1
+            if token == "<":
+                fd = 0
+            elif redirect.group(1) == "2":
+                fd = 2
+            else:
+                fd = 1
             redirects.append((fd, redirect.group(2) or "<", _expand(tokens.pop(0), env)))
-            redirects += [(2, "&", "1")] * (redirect.group(1) == "&")
+            if redirect.group(1) == "&":
+                redirects.append((2, "&", "1"))
         else:
             argv.append(_expand(token, env))
     return argv, redirects

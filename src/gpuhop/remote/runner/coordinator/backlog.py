@@ -58,4 +58,5 @@ def reopen(start: Start, job: Job, submission: Submission, ledger: Ledger, recor
     if start.unseen:  # What those starts did is gone, though the client may have seen it.
         recorder.record({"event": "reopened", "shard": start.shard, "tasks": list(unfinished())})
 
-    return Backlog(unfinished()), ledger.counts(start.shard).pending if chosen is None else len(list(unfinished()))
+    count = ledger.counts(start.shard).pending if chosen is None else len(list(unfinished()))
+    return Backlog(unfinished()), count

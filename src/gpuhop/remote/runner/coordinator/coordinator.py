@@ -347,7 +347,8 @@ class Coordinator:
         elif others_can_go_on:
             self._recorder.note(f"node {node.name} is lost, and its tasks will run elsewhere")
         else:
-            cause = cause or (Cause.NODE_FAILURE if node.name else None)
+            if not cause and node.name:
+                cause = Cause.NODE_FAILURE
             self.stop("failed", f"the job's processes {where} were lost: {detail}", cause)
 
     def _set_state(self, state: str, reason: Optional[str]) -> None:
@@ -358,7 +359,8 @@ class Coordinator:
         self._recorder.set_state(state, reason)
         self._has_settled = True
         if state == "running":
-            self._limit = self._managed.limit() if self._managed else self._limit
+            if self._managed:
+                self._limit = self._managed.limit()
             if self._limit:
                 self._loop.after(self._limit.seconds, self._time_is_up)
 

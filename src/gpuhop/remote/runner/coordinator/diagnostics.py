@@ -54,8 +54,9 @@ class Inspections:
             token = files.read_bytes(path) if os.path.exists(path) else None
             if token != self._token and self._active_nodes():
                 self._token, self._answers = token, {}
-                for node in self._active_nodes() if token else []:
-                    node.send(messages.Inspect())
+                if token:
+                    for node in self._active_nodes():
+                        node.send(messages.Inspect())
 
     def answered(self, node: AgentHandle, answer: NodeInspection) -> None:
         """Take one agent's answer, and write them all once every agent has answered."""

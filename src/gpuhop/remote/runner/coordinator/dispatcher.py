@@ -130,9 +130,8 @@ class Dispatcher:
             self._health.remove(self._devices.pop(key))
         if not self._is_closed:
             self._record_devices()
-        return any(not each.is_closed and not each.capacity for each in self._nodes) or any(
-            not device.is_retired for device in self._devices.values()
-        )
+        awaits_a_node = any(not each.is_closed and not each.capacity for each in self._nodes)
+        return awaits_a_node or any(not device.is_retired for device in self._devices.values())
 
     def _start_one(self) -> bool:
         """Start one task if possible, and tell whether another call might start more."""

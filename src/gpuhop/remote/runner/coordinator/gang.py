@@ -67,7 +67,9 @@ class Gang:
         self._began = time.monotonic()
         nodes = [self._nodes[number] for number in sorted(self._nodes)]
         members = sum(node.capacity for node in nodes)
-        place = ",".join(node.name for node in nodes) + (f" GPU {','.join(self._gpus[0])}" if self._gpus[0] else "")
+        place = ",".join(node.name for node in nodes)
+        if self._gpus[0]:
+            place += f" GPU {','.join(self._gpus[0])}"
         self._recorder.record({"event": "devices", "shard": 0, "places": [place]})
         started = {"event": "started", "task": 0, "attempt": self._attempt, "place": place, "members": members}
         self._recorder.record(dict(started, time=round(time.time(), 3)))
@@ -144,7 +146,12 @@ class Gang:
         first = re.search(r"Exited with exit code (\d+)", errors[0]) if errors else None
         if code and errors and not self._is_closed:
             self._recorder.note(f"srun says: {errors[0]}")
-        outcome = "oom" if code == 253 and "Out Of Memory" in output else "failed" if code else "succeeded"
+        if code == 253 and "Out Of Memory" in output:
+            outcome = "oom"
+        elif code:
+            outcome = "failed"
+        else:
+            outcome = "succeeded"
         self._member_ended(_SRUN, outcome, int(first.group(1)) if code and first else code)
 
     def _member_ended(self, member: int, outcome: str, code: Optional[int]) -> None:

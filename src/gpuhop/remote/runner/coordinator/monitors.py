@@ -52,8 +52,12 @@ class Monitor:
 
 def choose(context: MonitorContext) -> List[Monitor]:
     """Return the monitors that the job's settings call for."""
-    kinds = [_STAGES[context.settings.stage]] if context.settings.stage in _STAGES else []
-    return [kind(context) for kind in kinds + [Idle] * bool(context.settings.idle_stop)]
+    monitors: List[Monitor] = []
+    if context.settings.stage in _STAGES:
+        monitors.append(_STAGES[context.settings.stage](context))
+    if context.settings.idle_stop:
+        monitors.append(Idle(context))
+    return monitors
 
 
 class Idle(Monitor):
@@ -86,12 +90,8 @@ class Idle(Monitor):
             with contextlib.suppress(OSError):
                 size += os.path.getsize(f"{start.folder}/{log}")
         last_attached = f"{start.folder}/{paths.last_attached(start.name)}"
-        return (
-            size,
-            dict(ledger.running),
-            ledger.counts(),
-            os.path.exists(last_attached) and os.path.getmtime(last_attached),
-        )
+        attached_at = os.path.getmtime(last_attached) if os.path.exists(last_attached) else 0.0
+        return size, dict(ledger.running), ledger.counts(), attached_at
 
 
 class Smoke(Monitor):
@@ -146,7 +146,8 @@ class Smoke(Monitor):
         log = f"{self._context.start.folder}/{paths.task_log(0, self._ledger.attempts[0] - 1)}"
         with contextlib.suppress(FileNotFoundError), open(log, "rb") as file:
             file.seek(self._offset)
-            for _ in range(os.fstat(file.fileno()).st_size - self._offset >> 20, -1, -1):
+            unread = os.fstat(file.fileno()).st_size - self._offset
+            for _ in range(unread // (1 << 20) + 1):
                 text = self._line + self._decoder.decode(file.read(1 << 20)).replace("\r", "\n")
                 self._has_matched = self._has_matched or bool(self._pattern.search(text))
                 self._line = text.rpartition("\n")[2][-_LONGEST_LINE:]

@@ -50,7 +50,12 @@ def describe(
     start: Start, job: Job, settings: Settings, allocation: Optional[Allocation], exported: Mapping[str, str]
 ) -> Placement:
     """Return the start's placement. `exported` is what the target's setup changed on the host."""
-    count = settings.nodes or (max(allocation.size(), 1) if allocation and job.kind == "sweep" else 1)
+    if settings.nodes:
+        count = settings.nodes
+    elif allocation and job.kind == "sweep":
+        count = max(allocation.size(), 1)
+    else:
+        count = 1
     needs_launcher = count > 1 or settings.ranks_per_gpu or settings.container in runtime_commands.SRUN_PLUGINS
     nodes = allocation.nodes()[:count] if allocation and needs_launcher else []
     caches = _caches(start.folder) if settings.caches or settings.image else {}
@@ -74,9 +79,9 @@ def _gpu_kind(found: Optional[pool.Pool], settings: Settings) -> str:
     if found.variable != pool.CUDA:
         return "amd"
     # An engine refuses to start with GPUs that no driver backs.
-    return (
-        "" if settings.container in runtime_commands.ENGINES and not any(gpu.card for gpu in found.gpus) else "nvidia"
-    )
+    if settings.container in runtime_commands.ENGINES and not any(gpu.card for gpu in found.gpus):
+        return ""
+    return "nvidia"
 
 
 def _caches(folder: str) -> Dict[str, str]:
