@@ -148,6 +148,6 @@ def test_a_helper_that_nobody_attends_ends_itself(hop, modal):
     with client(hop, "visit.phase(); os._exit(0)") as process:
         process.wait()
     until(lambda: not sessions(modal))
-    os.utime(modal.sandboxes[0].machine.root / exec.HEARD.lstrip("/"), (0, 0))
+    os.utime(modal.sandboxes[0].machine.root / exec.HEARTBEAT_FILE.lstrip("/"), (0, 0))
     until(lambda: not modal.running())
     assert modal.sandboxes[0].reason == "exited"

@@ -1,6 +1,6 @@
 """These helpers look at what a copy has left."""
 
-from gpuhop.features.copy.relay import Line
+from gpuhop.features.copy.relay import CopyStream
 from gpuhop.remote.transfer import protocol, receive
 from gpuhop.transport.local import LocalTransport
 
@@ -8,9 +8,9 @@ from gpuhop.transport.local import LocalTransport
 def offered(folder, *entries):
     """A receiver that has been offered these."""
     source = protocol.Source("/nowhere", "/nowhere", True, [])
-    line = Line("", LocalTransport("/", None).stream(receive.receive, str(folder), False, source, False))
+    line = CopyStream("", LocalTransport("/", None).stream(receive.receive, str(folder), False, source, False))
     line.read()
-    line.write(protocol.Landing("", merges=True, marks=False))
+    line.write(protocol.Arrival("", merges=True, marks=False))
     line.read()
     line.write(protocol.Listing([("d", "", 0, 0, 0o755), *entries]))
     line.read()

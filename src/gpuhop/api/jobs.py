@@ -70,7 +70,7 @@ class Job:
             except ValueError as error:
                 raise GpuhopError(str(error)) from None
             fetched = fetch.fetch(
-                handle.store, handle.record, patterns, os.fspath(to) if to else None, is_unasked=False
+                handle.store, handle.record, patterns, os.fspath(to) if to else None, is_automatic=False
             )
             if fetched.missed or (globs and fetched.unmatched):
                 what = "could not be fetched whole" if fetched.missed else "matches no file"

@@ -23,7 +23,7 @@ class Plan(NamedTuple):
     scripts: Sequence[tuple[int, str]] = ()  # By shard, where a scheduler takes one.
     container: str | None = None
     rate: float = 0.0  # Dollars an hour, for each shard.
-    terms: Sequence[tuple[str, str]] = ()  # What to know before paying, under headings.
+    cost_lines: Sequence[tuple[str, str]] = ()  # What to know before paying, under headings.
     placement: Any = None  # Data that the backend's `plan` passes to its `submit`.
 
     def with_settings(self, **changes: Any) -> "Plan":
@@ -37,14 +37,14 @@ class HealthCheck(NamedTuple):
     name: str
     run: Callable[[], str]
     fix: str | None = None
-    is_vital: bool = False  # The later ones depend on it.
+    is_required: bool = False  # The later ones depend on it.
 
 
 class Access(NamedTuple):
     """An `Access` opens a transport to a target's files, without a job."""
 
-    enter: Callable[[], contextlib.AbstractContextManager[Transport]]
-    terms: Sequence[tuple[str, str]] = ()  # What opening it costs, under headings.
+    connect: Callable[[], contextlib.AbstractContextManager[Transport]]
+    cost_lines: Sequence[tuple[str, str]] = ()  # What opening it costs, under headings.
 
     @classmethod
     def through(cls, transport: Transport) -> "Access":

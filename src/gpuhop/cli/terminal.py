@@ -71,7 +71,7 @@ def _raw_mode(channel: mux.Channel) -> Iterator[None]:
     """Put the terminal in raw mode and report its resizes to the job. Restore it afterwards, also on SIGTERM."""
 
     def resized(number: int, frame: object) -> None:
-        mux.in_background(lambda: channel.tell({"size": _size()}))
+        mux.in_background(lambda: channel.send_message({"size": _size()}))
 
     saved = termios.tcgetattr(0)
     former = {signal.SIGWINCH: signal.signal(signal.SIGWINCH, resized)}

@@ -25,7 +25,7 @@ def project_root(folder: str) -> str:
 def project_folder(start: str, warn: Callable[[str], None]) -> str | None:
     """Return the closest folder whose gpuhop.toml can be trusted. That file can run commands as this user."""
     folder = nearest(start, PROJECT_FILE)
-    while folder and (owner := ownership.stranger(os.path.join(folder, PROJECT_FILE), start)):
+    while folder and (owner := ownership.untrusted_owner(os.path.join(folder, PROJECT_FILE), start)):
         warn(f"{os.path.join(folder, PROJECT_FILE)} is ignored, since it belongs to another user ({owner})")
         folder = None if folder == os.path.dirname(folder) else nearest(os.path.dirname(folder), PROJECT_FILE)
     return folder

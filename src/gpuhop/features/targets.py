@@ -122,7 +122,7 @@ def check(target: Target) -> Iterator[Step]:
     for health_check in host_checks + backend.health_checks():
         step = _step(health_check.name, health_check.run, health_check.fix)
         yield step
-        if health_check.is_vital and not step.ok:
+        if health_check.is_required and not step.ok:
             return
 
 
@@ -136,7 +136,7 @@ def _of_host(backend: Backend) -> list[HealthCheck]:
         return f"{root} is writable, with {show_size(call(discovery.check_root, root))} free"
 
     health_checks = [
-        HealthCheck("login and Python", lambda: call(discovery.describe_python), is_vital=True),
+        HealthCheck("login and Python", lambda: call(discovery.describe_python), is_required=True),
         HealthCheck("root", check_root, "Free some space, or set `root` to a folder that you can write to"),
     ]
     if setup and not backend.kind.runs_pods:

@@ -47,7 +47,7 @@ def command(
 def collect(handle: JobHandle, statements: Sequence[str]) -> tuple[list[str], list[Timing]]:
     """Download a job's timings, and return the names of the GPUs that it used and each statement's statistics."""
     with tempfile.TemporaryDirectory() as folder:
-        fetch.fetch(handle.store, handle.record, None, folder, is_unasked=True)
+        fetch.fetch(handle.store, handle.record, None, folder, is_automatic=True)
         try:
             result = files.loads(files.read_bytes(f"{folder}/{paths.OUT}/0/{RESULT}"))
         except (FileNotFoundError, ValueError):

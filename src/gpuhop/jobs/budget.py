@@ -48,7 +48,7 @@ def allocate(plans: Sequence[Plan], shards: int, spent: float) -> list[Plan]:
     return [plan.with_settings(cost_limit=limit, budget=share) for plan, share in zip(plans, budgets, strict=True)]
 
 
-def seconds_bought(plan: Plan) -> float:
+def paid_seconds(plan: Plan) -> float:
     """Return how many seconds a plan's budget pays for."""
     return 3600 * (plan.submission.settings.budget or 0) / plan.rate
 

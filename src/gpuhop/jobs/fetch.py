@@ -33,10 +33,10 @@ def default_folder(record: Record) -> str:
     return f"{origin}/{OUT_FOLDER}/{record.id}"
 
 
-def fetch(store: JobStore, record: Record, globs: list[str] | None, to: str | None, is_unasked: bool) -> Fetched:
+def fetch(store: JobStore, record: Record, globs: list[str] | None, to: str | None, is_automatic: bool) -> Fetched:
     """Download the files that match the globs or, with none, those that the job keeps.
 
-    `is_unasked` says that the job has ended, and that the user typed no `fetch`.
+    `is_automatic` says that the job has ended, and that the user typed no `fetch`.
     """
     folder = os.path.abspath(to or default_folder(record))
     unmatched: list[str] | None = None
@@ -54,7 +54,7 @@ def fetch(store: JobStore, record: Record, globs: list[str] | None, to: str | No
             _make_out_folder(os.path.dirname(folder))
         downloads = [Download(name, destination(folder, name), output) for name, output in wanted.items()]
         waiting = [download for download in downloads if not download.is_up_to_date()]
-        if is_unasked:
+        if is_automatic:
             waiting = _protect_edited_files(waiting, store)
         missed += download_all(store.transport, waiting)
         arrived = [(download.path, download.version) for download in downloads if download.name not in missed]

@@ -136,7 +136,7 @@ class JobHandle:
         from . import fetch
 
         try:
-            fetched = fetch.fetch(self.store, self.record, None, None, is_unasked=True)
+            fetched = fetch.fetch(self.store, self.record, None, None, is_automatic=True)
         except (GpuhopError, OSError) as error:
             advice = f"To try again: gpuhop fetch {self.record.id}"
             log.warning(f"the job's files were not all downloaded: {explain_any(error)}\n{advice}")

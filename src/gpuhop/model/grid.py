@@ -78,7 +78,7 @@ def check_grid(argv: Sequence[str], axes: Sequence[Axis], columns: Mapping[str, 
     names = [*columns, *(axis.name for axis in axes)]
     used = placeholders(argv)
     problems = [f"the parameter '{name}' is given twice" for name in sorted(set(names)) if names.count(name) > 1]
-    problems += [never_used(name, used, names) for name in names if name not in used]
+    problems += [unused_parameter_message(name, used, names) for name in names if name not in used]
     if problems:
         raise GpuhopError("\n".join(problems))
     total = rows * math.prod(axis_size(axis.values) for axis in axes)
@@ -112,7 +112,7 @@ def check_length(argv: Sequence[str], where: str = "the command") -> None:
         raise GpuhopError(f"{where} is too long for the system to run ({sum(sizes):,} bytes). Put it in a script")
 
 
-def oddities(argv: Sequence[str], axes: Sequence[Axis], names: Sequence[str]) -> list[str]:
+def likely_mistakes(argv: Sequence[str], axes: Sequence[Axis], names: Sequence[str]) -> list[str]:
     """Return warnings about what is allowed, but is more often a mistake."""
     lone = [m[1] for m in (re.fullmatch(r"(?:[\w.-]+=)?\{([A-Za-z_]\w*)\}", word) for word in argv) if m]
     found = [f"{{{name}}} is not a parameter, so it stays as it is" for name in lone if name not in names]
@@ -122,7 +122,7 @@ def oddities(argv: Sequence[str], axes: Sequence[Axis], names: Sequence[str]) ->
     return found
 
 
-def never_used(name: str, used: list[str], names: list[str]) -> str:
+def unused_parameter_message(name: str, used: list[str], names: list[str]) -> str:
     """Return the message for a parameter that the command does not use, with the nearest placeholder."""
     import difflib
 

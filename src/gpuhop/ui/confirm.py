@@ -15,7 +15,7 @@ _TOO_SHORT_SECONDS = 300.0
 
 def rows(planned: Sequence[PlannedStage]) -> list[tuple[str, str]]:
     """Return the labelled rows that say what a paid job rents, its price and its spending limit."""
-    from ..jobs.budget import seconds_bought
+    from ..jobs.budget import paid_seconds
 
     *stages, own = (stage.plan for stage in planned)
     settings, shards = own.submission.settings, len(own.submission.shards or range(planned[-1].job.shards))
@@ -24,7 +24,7 @@ def rows(planned: Sequence[PlannedStage]) -> list[tuple[str, str]]:
         share = formatting.money(plan.submission.settings.budget or 0)
         found.append((plan.submission.settings.stage or "", f"{plan.description}; {_hourly(plan.rate)}, up to {share}"))
     found += [("machine", own.description), ("image", own.container or ""), ("price", _hourly(own.rate * shards))]
-    seconds = seconds_bought(own)
+    seconds = paid_seconds(own)
     if settings.max_cost:
         source = "--max-cost"
     elif settings.time and not settings.requeue:
@@ -43,7 +43,7 @@ def rows(planned: Sequence[PlannedStage]) -> list[tuple[str, str]]:
         found.append(("warning", f"that is {short}. --max-cost raises the limit"))
     if settings.idle_stop:
         found.append(("idle-stop", formatting.duration(settings.idle_stop)))
-    return [*found, *own.terms]
+    return [*found, *own.cost_lines]
 
 
 def confirm_plan(planned: Sequence[PlannedStage], yes: bool) -> None:

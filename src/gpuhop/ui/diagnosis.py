@@ -13,7 +13,7 @@ def describe(found: Json, with_evidence: bool = True) -> list[str]:
     rows = []
     for group in found.get("groups", [found])[:_GROUPS_SHOWN]:
         tasks = group.get("tasks")
-        which = f"{formatting.count(len(tasks), 'task')} ({root_cause.spans(tasks)}): " if tasks else ""
+        which = f"{formatting.count(len(tasks), 'task')} ({root_cause.format_ranges(tasks)}): " if tasks else ""
         rows.append(f"{which}{group['summary']} [{group['cause']}]")
         if with_evidence:
             rows += [f"  {each['line'] or '':>6} | {each['text']}" for each in group["evidence"]]

@@ -107,7 +107,7 @@ def _diagnosis(handle: JobHandle, status: Status) -> list[str]:
     from ..features.why.job import as_json
     from .diagnosis import describe
 
-    found = as_json(handle, status, most_tasks=_TASKS_DIAGNOSED)
+    found = as_json(handle, status, max_tasks=_TASKS_DIAGNOSED)
     if found["cause"] == "unknown" and len(found.get("groups", [])) < 2:
         return []
     first, *rest = describe(found, with_evidence="groups" not in found and status.cause is not Cause.CHECK_FAILED)

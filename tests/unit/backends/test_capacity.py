@@ -63,6 +63,9 @@ cpu   Ready     127.0.0.1   <none>    │ -
 g1    Ready     127.0.0.1   <none>    │ Tesla-T4
 g2    NotReady  127.0.0.1   <none>    │ Tesla-T4
 """
-    assert [node.gpus[0][:3] for node in runai.first_nodes(table)] == [("Tesla-T4", None, None), ("Tesla-T4", 0, None)]
+    assert [node.gpus[0][:3] for node in runai.parse_v1_nodes(table)] == [
+        ("Tesla-T4", None, None),
+        ("Tesla-T4", 0, None),
+    ]
     rows = [{"name": "g", "status": "Ready", "gpuType": "L4", "gpuAllocation": "N/A", "freeGpu": "N/A"}, {"name": "c"}]
-    assert [node.gpus[0][:3] for node in runai.second_nodes(json.dumps({"nodes": rows}))] == [("L4", None, None)]
+    assert [node.gpus[0][:3] for node in runai.parse_v2_nodes(json.dumps({"nodes": rows}))] == [("L4", None, None)]

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from copies import offered
-from gpuhop.features.copy.relay import Line
+from gpuhop.features.copy.relay import CopyStream
 from gpuhop.remote.system.errors import GpuhopError
 from gpuhop.remote.transfer import protocol, send
 from gpuhop.remote.transfer.protocol import CHUNK_BYTES, DROPPED
@@ -17,7 +17,7 @@ from trees import parts_in
 
 def test_a_file_that_changes_while_it_is_read_is_left_out(tmp_path):
     (tmp_path / "log").write_bytes(bytes(8 << 20))
-    line = Line("", LocalTransport("/", None).stream(send.send, str(tmp_path / "log"), False, False))
+    line = CopyStream("", LocalTransport("/", None).stream(send.send, str(tmp_path / "log"), False, False))
     line.read()
     line.write(protocol.Ready())
     line.read()

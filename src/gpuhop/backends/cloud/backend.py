@@ -309,7 +309,7 @@ class CloudBackend(PodBackend):
         place = {"datacenters": [volume.datacenter]}
         return Access(
             lambda: self._storage_pod_transport(instances.ensure_volume(self._provider, volume).id, place),
-            storage_pod.terms(self._provider, volume),
+            storage_pod.cost_lines(self._provider, volume),
         )
 
     def _start_storage_pod(self, pod_record: PodRecord) -> PodConnection:

@@ -49,7 +49,7 @@ def plan(provider: Provider, job: Job, submission: Submission, proposed: Volume 
     place = provider.describe_place(best.datacenter or " or ".join(datacenters) or "any datacenter")
     machine = f"{best.label} in {place}"
     pods = len(submission.shards or range(job.shards))
-    terms = [
+    cost_lines = [
         ("stock", best.stock if usable else "none, so it will be waited for"),
         *provider.price_notes(best.rate * pods),
         ("storage", _describe_storage(provider, volume)),
@@ -60,7 +60,7 @@ def plan(provider: Provider, job: Job, submission: Submission, proposed: Volume 
         sharing_advice(settings.per_gpu or 1, settings.mps),
         container=offers.image,
         rate=best.rate,
-        terms=terms,
+        cost_lines=cost_lines,
         placement=Choice(usable, datacenters, volume),
     )
 
@@ -89,8 +89,8 @@ def health_checks(provider: Provider) -> list[HealthCheck]:
         return f"the cheapest is {offers[0].label}, at {formatting.money(offers[0].rate)} an hour"
 
     return [
-        HealthCheck("account", account, None, is_vital=True),
-        HealthCheck("volumes", volumes, "Check `volume`", is_vital=True),
+        HealthCheck("account", account, None, is_required=True),
+        HealthCheck("volumes", volumes, "Check `volume`", is_required=True),
         HealthCheck("stock", stock, "Check `datacenters` and `volume`, or try later"),
     ]
 

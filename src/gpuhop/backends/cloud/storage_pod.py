@@ -25,7 +25,7 @@ def volume_for_copy(provider: Provider, is_written: bool) -> Volume:
     return provider.propose_volume(provider.offers(Settings(gpus=1), provider.target.settings.get("datacenters", [])))
 
 
-def terms(provider: Provider, volume: Volume) -> list[tuple[str, str]]:
+def cost_lines(provider: Provider, volume: Volume) -> list[tuple[str, str]]:
     """Return what a copy to or from the volume costs, under headings."""
     offers = _offers(provider, [volume.datacenter])
     if not offers:

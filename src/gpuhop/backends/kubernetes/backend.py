@@ -155,7 +155,7 @@ class KubernetesBackend(LogStreamBackend):
             return "a Job with one GPU would be accepted"
 
         return [
-            HealthCheck("cluster", cluster, "Check `context` and `kubeconfig`", is_vital=True),
+            HealthCheck("cluster", cluster, "Check `context` and `kubeconfig`", is_required=True),
             HealthCheck("rights", permissions, "Check `namespace`, or ask the cluster's administrator"),
             HealthCheck("storage", claims, "Check `volume`, `mounts` and `root`"),
             HealthCheck("request", accepted, "Check `namespace`, `scheduler`, `queue` and `patch`"),
@@ -188,7 +188,7 @@ class KubernetesBackend(LogStreamBackend):
         except GpuhopError:  # Few users may list nodes.
             return wanted
         known = {node["metadata"].get("labels", {}).get(manifest.PRODUCT_LABEL) for node in nodes} - {None}
-        fits = [wanted] if wanted in known else gpu_names.fitting(wanted, known)
+        fits = [wanted] if wanted in known else gpu_names.matching(wanted, known)
         if len(fits) == 1:
             return fits[0]
         if fits:

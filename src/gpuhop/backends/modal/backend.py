@@ -93,9 +93,9 @@ class ModalBackend(LogStreamBackend):
         what = f"{cpus} CPUs and {megabytes / 1024:g} GB"
         if gpu:
             what = f"{count} x {gpu}, {what}"
-        terms = [("storage", f"the Volume {self._volume_name}, which gpuhop never deletes")]
+        cost_lines = [("storage", f"the Volume {self._volume_name}, which gpuhop never deletes")]
         if not self._prices.is_live:
-            terms.append(("prices", "built in, since Modal would not give the workspace's own"))
+            cost_lines.append(("prices", "built in, since Modal would not give the workspace's own"))
         advice = sharing_advice(settings.per_gpu or 1, settings.mps)
         if settings.requeue:
             advice.append("on Modal a job is requeued only while a client follows it, or at the next `wait`")
@@ -105,7 +105,7 @@ class ModalBackend(LogStreamBackend):
             advice,
             container=request.image(settings, self._config),
             rate=rate + self._prices.host(machine.cores, megabytes),
-            terms=terms,
+            cost_lines=cost_lines,
             placement=machine,
         )
 
@@ -139,7 +139,7 @@ class ModalBackend(LogStreamBackend):
             return f"job folders last on {self._volume_name}"
 
         return [
-            HealthCheck("login", login, None, is_vital=True),
+            HealthCheck("login", login, None, is_required=True),
             HealthCheck("volume", volume, "Check `volume` and `environment`"),
         ]
 
@@ -280,8 +280,8 @@ class ModalBackend(LogStreamBackend):
 
     def _access(self, is_written: bool) -> Access:
         rate = formatting.money(self._prices.host(connections.STORAGE_POD_CORES, connections.STORAGE_POD_MEGABYTES))
-        terms = [("machine", f"a small Sandbox at {rate} an hour, for as long as the copy takes")]
-        return super()._access(is_written)._replace(terms=terms)
+        cost_lines = [("machine", f"a small Sandbox at {rate} an hour, for as long as the copy takes")]
+        return super()._access(is_written)._replace(cost_lines=cost_lines)
 
     def _start_storage_pod(self, pod_record: PodRecord) -> PodConnection:
         with sdk.calling():

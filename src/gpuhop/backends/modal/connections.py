@@ -32,7 +32,16 @@ def start_storage_pod(app: Any, volumes: dict[str, Any], root: str, longest_seco
     name = f"gpuhop-helper-{os.urandom(4).hex()}"
     with sdk.calling() as modal:
         sandbox = modal.Sandbox.create(
-            *("sh", "-c", FIND_PYTHON, "gpuhop", "-c", _WAIT_WHILE_IN_USE, exec.HEARD, str(_HEARTBEAT_TIMEOUT_SECONDS)),
+            *(
+                "sh",
+                "-c",
+                FIND_PYTHON,
+                "gpuhop",
+                "-c",
+                _WAIT_WHILE_IN_USE,
+                exec.HEARTBEAT_FILE,
+                str(_HEARTBEAT_TIMEOUT_SECONDS),
+            ),
             app=app,
             name=name,
             image=modal.Image.from_registry(_STORAGE_POD_IMAGE).entrypoint([]),

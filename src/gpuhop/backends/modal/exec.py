@@ -19,7 +19,7 @@ from ...remote.system.errors import GpuhopError
 from . import sdk
 
 ARGV = (sys.executable, "-P", "-m", "gpuhop.backends.modal.exec")
-HEARD = "/tmp/gpuhop-heard"  # In the Sandbox. It is touched for as long as any client is connected.
+HEARTBEAT_FILE = "/tmp/gpuhop-heard"  # In the Sandbox. It is touched for as long as any client is connected.
 _HEARTBEAT_SECONDS = 15.0
 _DISCONNECT_SECONDS = 10.0
 _HEARTBEAT, _END_OF_INPUT = 0, -1  # Sent in place of a frame's size.
@@ -41,7 +41,7 @@ def feed():
         size, = struct.unpack("!i", take(4))
         data = take(size)
         with contextlib.suppress(OSError, ValueError):
-            if size == {_HEARTBEAT}: open("{HEARD}", "w").close()
+            if size == {_HEARTBEAT}: open("{HEARTBEAT_FILE}", "w").close()
             elif size == {_END_OF_INPUT}: child.stdin.close()
             else: child.stdin.write(data); child.stdin.flush()
 threading.Thread(target=feed, daemon=True).start()

@@ -11,7 +11,7 @@ from ..pods.tail import Tail
 from . import sdk
 
 _LOG_ENTRIES = 20000
-_MOST_CHUNKS_QUEUED = 100
+_MAX_CHUNKS_QUEUED = 100
 _STOP_SECONDS = 5.0
 
 
@@ -44,7 +44,7 @@ def _read_in_background(chunks: AsyncIterator[bytes]) -> Tail:
     async def copy() -> None:
         async for chunk in chunks:
             received.put(chunk)
-            while received.qsize() >= _MOST_CHUNKS_QUEUED:
+            while received.qsize() >= _MAX_CHUNKS_QUEUED:
                 await asyncio.sleep(0.02)
 
     loop = asyncio.new_event_loop()

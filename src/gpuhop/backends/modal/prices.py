@@ -63,7 +63,7 @@ class Prices:
         """
         name = _ALIASES.get(wanted.upper(), wanted.upper())
         base, known = name.rstrip("!+"), self.names
-        fits = [base] if base in known else gpu_names.fitting(base, known)
+        fits = [base] if base in known else gpu_names.matching(base, known)
         if len(fits) != 1:
             raise GpuhopError(f"'{wanted}' names no one GPU of Modal's. It has: {', '.join(fits or known)}")
         name = fits[0] + name[len(base) :]

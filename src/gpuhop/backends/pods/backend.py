@@ -92,10 +92,10 @@ class PodBackend(Backend):
     def _access(self, is_written: bool) -> Access:
         """Return access to the target's volumes through a storage pod."""
         place = {"image": request.image(Settings(), self._config)}
-        terms = [("machine", "a small one without GPUs, for as long as the copy takes")]
+        cost_lines = [("machine", "a small one without GPUs, for as long as the copy takes")]
         return Access(
             lambda: self._storage_pod_transport(self._volumes()[-1].source, place),
-            terms if self.kind.charges else [],
+            cost_lines if self.kind.charges else [],
         )
 
     def _end(self, pod_record: PodRecord) -> None:

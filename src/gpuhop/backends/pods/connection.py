@@ -117,7 +117,7 @@ class PodConnection:
     def send_archive(self, mirror: Mirror, path: str, with_outputs: bool) -> None:
         """Upload the job archive to `path` while it is packed, since a pod gives up after a long silence."""
         manifest = file_access.read(f"{mirror.folder}/{paths.MANIFEST}", 0, -1)
-        already_there = self.transport.call(archive.held, self._folder(mirror), manifest) if manifest else []
+        already_there = self.transport.call(archive.stored_digests, self._folder(mirror), manifest) if manifest else []
         upload = Upload(self.transport, mirror.id, mode=0o600)
         with upload.open(path) as file:
             archive.pack(mirror.folder, file, with_outputs, already_there, level=1)

@@ -34,7 +34,7 @@ def outcome_of(mirror: Mirror, shard: ShardState, pod: PodRecord | None, is_run:
     if pod is None or (pod.native_id is None and not pod.failure):
         if shard.is_cancelled:
             return CANCELLED
-        if submissions.is_being_made(mirror.folder, shard.submission) and not (pod and pod.state == "ended"):
+        if submissions.is_being_submitted(mirror.folder, shard.submission) and not (pod and pod.state == "ended"):
             return Outcome("queued", pod.reason, pod.cause) if pod else STARTING
         return Outcome("lost", f"{service} does not know it: it was never submitted")
     if not pod.is_closed:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from ...remote.pod import log_stream
 from .mirror import Mirror, PodRecord
 
-_MOST_CHUNKS_HELD = 1000
+_MAX_CHUNKS_HELD = 1000
 
 
 class Tail:
@@ -50,7 +50,7 @@ class Tail:
     def _read(self, chunks: Iterable[bytes]) -> None:
         with contextlib.suppress(Exception):  # A stream that breaks is reopened, or its content is read from storage.
             for chunk in chunks:
-                while len(self._chunks) >= _MOST_CHUNKS_HELD:
+                while len(self._chunks) >= _MAX_CHUNKS_HELD:
                     time.sleep(0.02)
                 self._chunks.append(chunk)
                 self._received_at = time.monotonic()

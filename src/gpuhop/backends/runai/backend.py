@@ -120,7 +120,7 @@ class RunaiBackend(Backend):
             return f"{name} holds {len(self._cli.phases())} of gpuhop's workloads"
 
         return [
-            HealthCheck("runai", lambda: f"generation {self._cli.generation} of the command", None, is_vital=True),
+            HealthCheck("runai", lambda: f"generation {self._cli.generation} of the command", None, is_required=True),
             HealthCheck("project", project, "Run `runai login`, and check `project`"),
         ]
 

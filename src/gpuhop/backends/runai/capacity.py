@@ -25,7 +25,7 @@ def cluster_capacity(runai: cli.Runai, config: Mapping[str, Any]) -> Capacity:
     notes = ["waiting jobs and holders are those of the projects that you may see"]
     try:
         output = runai.run(["list", "nodes"] if is_v1 else ["node", "list", "--json"])
-        nodes = first_nodes(output) if is_v1 else second_nodes(output)
+        nodes = parse_v1_nodes(output) if is_v1 else parse_v2_nodes(output)
     except Failed as error:
         if not _DENIED.search(str(error)):
             raise
@@ -50,7 +50,7 @@ def cluster_capacity(runai: cli.Runai, config: Mapping[str, Any]) -> Capacity:
     )
 
 
-def first_nodes(output: str) -> list[Node]:
+def parse_v1_nodes(output: str) -> list[Node]:
     """Parse the first generation's table of nodes.
 
     Its groups of columns, such as GPU, are named in a line above the titles and separated by bars.
@@ -72,7 +72,7 @@ def first_nodes(output: str) -> list[Node]:
     return nodes
 
 
-def second_nodes(output: str) -> list[Node]:
+def parse_v2_nodes(output: str) -> list[Node]:
     """Parse the second generation's JSON list of nodes.
 
     A user's setting switches the rows to another shape, with only the chosen columns.

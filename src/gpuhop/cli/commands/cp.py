@@ -16,7 +16,7 @@ from ...remote.system import formatting
 from ...ui import output
 from ..arguments import json_option
 
-_MOST_WARNINGS = 20
+_MAX_WARNINGS = 20
 
 
 @click.command()
@@ -55,10 +55,10 @@ def cp(source: str, destination: str, checksum: bool, yes: bool, as_json: bool) 
 
 def _confirm(end: endpoints.End, yes: bool) -> None:
     """Ask for the user's agreement if reaching this end's files costs money."""
-    if end.access.terms:
+    if end.access.cost_lines:
         from ...ui import confirm
 
-        confirm.agree(f"to reach the files of {end.place}, this rents:", end.access.terms, yes)
+        confirm.agree(f"to reach the files of {end.place}, this rents:", end.access.cost_lines, yes)
 
 
 @contextlib.contextmanager
@@ -95,7 +95,7 @@ def _bar() -> Iterator[Callable[[int, int], None]]:
 
 
 def _report(tally: Tally) -> None:
-    for each in tally.missed[:_MOST_WARNINGS]:
+    for each in tally.missed[:_MAX_WARNINGS]:
         output.warn(output.one_line(f"{each['path']} was left out, as {each['reason']}"))
     text = f"copied {formatting.count(tally.copied, 'file')}, {parsers.show_size(tally.sent)}, to {tally.destination}"
     if tally.skipped:

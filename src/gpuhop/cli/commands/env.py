@@ -49,7 +49,7 @@ def env(words: tuple[str, ...], on: str | None, with_cpu: bool, yes: bool, as_js
     else:
         found = environment.of_job(JobHandle(records.find(words[0] if words else None)))
     if as_json:
-        output.show_json({key: value for key, value in found._asdict().items() if key != "is_whole"})
+        output.show_json({key: value for key, value in found._asdict().items() if key != "lists_all_packages"})
     else:
         output.show(map(output.one_line, render(found)))
 

@@ -29,7 +29,7 @@ def fetch(job: str | None, globs: tuple[str, ...], to: str | None, as_json: bool
     from ...jobs import fetch as fetching
 
     handle = JobHandle(records.find(job))
-    result = fetching.fetch(handle.store, handle.record, list(globs) or None, to, is_unasked=False)
+    result = fetching.fetch(handle.store, handle.record, list(globs) or None, to, is_automatic=False)
     fetching.log_result(result)
     if not result.files and not result.unmatched:
         output.say("the job has kept nothing. Name what to fetch, as in: gpuhop fetch JOB '*.pt'")

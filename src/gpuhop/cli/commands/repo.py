@@ -11,7 +11,7 @@ from ...ui import output
 from ..arguments import Parsed, json_option
 
 _CODES = ("large-file", "token", "crlf")
-_MOST_NAMES = 10
+_MAX_NAMES = 10
 
 
 @click.group()
@@ -44,7 +44,7 @@ def check(max_size: int | None, allow: tuple[str, ...], as_json: bool) -> None:
     from ...features.repo.git import Git
     from .check import report_findings
 
-    found = check.check(Git.around(os.getcwd()), max_size or history.MAX_SIZE)
+    found = check.check(Git.containing(os.getcwd()), max_size or history.MAX_SIZE)
     report_findings([each for each in found if each.code not in allow], as_json)
 
 
@@ -64,7 +64,7 @@ def drop(paths: tuple[str, ...], as_json: bool) -> None:
     from ...features.repo import drop
     from ...features.repo.git import Git
 
-    done = drop.drop(Git.around(os.getcwd()), paths)
+    done = drop.drop(Git.containing(os.getcwd()), paths)
     if as_json:
         output.show_json(done._asdict())
     else:
@@ -102,7 +102,7 @@ def sync(upstream: str, rebase: bool, as_json: bool) -> None:
     from ...features.repo import sync
     from ...features.repo.git import Git
 
-    done = sync.sync(Git.around(os.getcwd()), upstream, rebase)
+    done = sync.sync(Git.containing(os.getcwd()), upstream, rebase)
     if as_json:
         output.show_json(done._asdict())
     elif done.ok:
@@ -122,5 +122,5 @@ def sync(upstream: str, rebase: bool, as_json: bool) -> None:
 
 def _names(names: list[str]) -> str:
     """Join the first few names with commas, and say how many more there are."""
-    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
-    return output.one_line(", ".join(names[:_MOST_NAMES])) + more
+    more = f" and {len(names) - _MAX_NAMES:,} more" if len(names) > _MAX_NAMES else ""
+    return output.one_line(", ".join(names[:_MAX_NAMES])) + more

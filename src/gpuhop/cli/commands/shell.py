@@ -139,7 +139,7 @@ def _end_session(connection: AttachConnection, code: int | None, ends_job: bool,
     """Close the connection, say what becomes of the job, and exit. `code` is None if the connection ended first."""
     handle = connection.handle
     if code is None:
-        is_ending = connection.multiplexer is not None and connection.multiplexer.has_heard_bye
+        is_ending = connection.multiplexer is not None and connection.multiplexer.has_received_bye
     else:
         is_ending = ends_job
     connection.close()

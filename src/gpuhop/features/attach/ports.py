@@ -72,7 +72,7 @@ class Tunnels:
         if self._current_multiplexer and not self._connection.is_open:
             self._current_multiplexer = None
             if not status.has_ended and not (
-                self._connection.multiplexer and self._connection.multiplexer.has_heard_bye
+                self._connection.multiplexer and self._connection.multiplexer.has_received_bye
             ):
                 self._report_problem("the connection to the job's ports is broken; reconnecting")
         if self._current_multiplexer or time.monotonic() < self._retry_at:

@@ -15,7 +15,7 @@ from ...remote.system.files import Json
 from ...remote.transfer import protocol, receive, send
 from ...transport import LoginFailed, Transport, Unreachable
 from .endpoints import End
-from .relay import Line, relay
+from .relay import CopyStream, relay
 
 _RETRIES = 5  # The most in a row that make no progress.
 
@@ -81,16 +81,16 @@ class Copy:
         with contextlib.ExitStack() as streams:
             # The source first, so that nothing is rented or made for one that is missing.
             stream = self._connect(source).stream(send.send, source.path, source.expands, self._show is not None)
-            sender = streams.enter_context(contextlib.closing(Line(source.place, stream)))
+            sender = streams.enter_context(contextlib.closing(CopyStream(source.place, stream)))
             at_source = sender.read()
             stream = self._connect(destination).stream(
                 receive.receive, destination.path, destination.expands, at_source, self._compares
             )
-            receiver = streams.enter_context(contextlib.closing(Line(destination.place, stream)))
+            receiver = streams.enter_context(contextlib.closing(CopyStream(destination.place, stream)))
             at_destination = receiver.read()
             merges = at_source.is_folder and source.last_component in (".", "..")
             name = "" if merges else self._name_within(at_source, at_destination)
-            receiver.write(protocol.Landing(name, merges, marks=at_source.is_folder and not (name or merges)))
+            receiver.write(protocol.Arrival(name, merges, marks=at_source.is_folder and not (name or merges)))
             receiver.read()
             tally.source, tally.missed = source.show(at_source.path), []
             tally.destination = destination.show(
@@ -107,7 +107,7 @@ class Copy:
             if end.place == self._destination.place:
                 end = self._destination
             self._confirm(end)
-            self._transports[end.place] = self._connections.enter_context(end.access.enter())
+            self._transports[end.place] = self._connections.enter_context(end.access.connect())
         return self._transports[end.place]
 
     def _name_within(self, at_source: protocol.Source, at_destination: protocol.Destination) -> str:

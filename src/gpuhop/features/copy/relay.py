@@ -13,7 +13,7 @@ from ...remote.transfer import protocol
 from ...transport import Stream, Unreachable
 
 
-class Line:
+class CopyStream:
     """This is the message stream to one end of a copy. Its errors name the target that it leads to."""
 
     def __init__(self, place: str, stream: Stream) -> None:
@@ -54,7 +54,7 @@ class Line:
         return Unreachable(f"the connection to {self._place or 'this machine'} ended{detail}")
 
 
-def relay(sender: Line, receiver: Line, observe: Callable[[object], None]) -> None:
+def relay(sender: CopyStream, receiver: CopyStream, observe: Callable[[object], None]) -> None:
     """Pass messages between the two ends until the copy is done. `observe` sees those of both."""
     sender.write(protocol.Ready())
     while True:

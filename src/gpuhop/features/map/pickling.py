@@ -35,7 +35,7 @@ from ...remote.system.errors import GpuhopError
 
 _RUNNER = f"__import__('os').getenv('GPUHOP_OUT').rsplit('/', 2)[0] + '/{paths.RUNNER}'"
 _VERSION = "{}.{}".format(*sys.version_info)
-_MOST_HINTS = 50
+_MAX_HINTS = 50
 # The bytecode of a function's start, and of `import` statements.
 _IMPORT_STEPS = re.compile(
     r"RESUME|NOP|MAKE_CELL|COPY_FREE_VARS|LOAD_(CONST|SMALL_INT)|IMPORT_\w+|STORE_\w+|SWAP|POP_TOP"
@@ -90,7 +90,7 @@ class Calls:
         calls.write_index(self._file, self._ends)
         boot = payloads.boot(_RUNNER, "call")
         # The call exits before these lines. They tell the fork server what to import ahead.
-        hints = "".join(f"\nimport {name}" for name in list(self._modules)[:_MOST_HINTS])
+        hints = "".join(f"\nimport {name}" for name in list(self._modules)[:_MAX_HINTS])
         hints += "".join(
             f"\n{payloads.FOLDER_COMMENT}{json.dumps(os.path.relpath(folder))}" for folder in _import_path(root)
         )

@@ -38,7 +38,7 @@ class Git:
         self._settings = list(settings)
 
     @classmethod
-    def around(cls, folder: str) -> "Git":
+    def containing(cls, folder: str) -> "Git":
         """Return a `Git` for the checkout that contains this folder."""
         if not shutil.which("git"):
             raise GpuhopError("git is not installed here, or not on PATH")

@@ -36,7 +36,7 @@ def of_job(handle: JobHandle) -> Environment:
 
 def of_machine(target: Target) -> Environment:
     """Return the target's environment, as a job without an image or a --setup of its own would find it."""
-    find_commit = commit.ask(os.getcwd())
+    find_commit = commit.start_query(os.getcwd())
     probe = backends.connect(target).transport.call(preflight.describe, target.settings.get("setup", []))
     return environment_diff.from_probe(probe or {}, None, find_commit())
 

@@ -41,7 +41,7 @@ class Environment(NamedTuple):
     packages: dict[str, str | None]
     variables: dict[str, str | None]
     cpu: dict[str, str | None]
-    is_whole: bool = True  # False for PyTorch's report, which lists only some packages.
+    lists_all_packages: bool = True  # False for PyTorch's report, which lists only some packages.
 
 
 def from_probe(probe: Json, image: str | None = None, source: Json | None = None) -> Environment:
@@ -82,7 +82,7 @@ def parse(text: str) -> Environment | None:
     The report may have been quoted, indented, truncated, or pasted among other text.
     """
     lines = [re.sub(r"^[>\s]+", "", line).strip() for line in without_escapes(text).replace("\xa0", " ").splitlines()]
-    found = Environment({}, {}, {}, {}, is_whole="Packages:" in lines)
+    found = Environment({}, {}, {}, {}, lists_all_packages="Packages:" in lines)
     section, open_field = "fields", None
     conda: dict[str, str | None] = {}
     for line in filter(None, lines):
@@ -121,11 +121,11 @@ def differences(a: Environment, b: Environment, with_cpu: bool) -> list[Json]:
 
     A value that only one of the two kinds of report includes does not count as a difference.
     """
-    are_alike = a.is_whole == b.is_whole
+    are_alike = a.lists_all_packages == b.lists_all_packages
     fields = _differing(a.fields, b.fields, only_shared=True)
     packages = _differing(a.packages, b.packages, only_shared=not (a.packages and b.packages))
     if not are_alike:
-        partial = b if a.is_whole else a
+        partial = b if a.lists_all_packages else a
         packages = [row for row in packages if row["key"] in partial.packages or _IN_TORCH_REPORTS.search(row["key"])]
     packages = [
         row for row in packages if row["a"] is None or row["b"] is None or not _is_same_release(row["a"], row["b"])

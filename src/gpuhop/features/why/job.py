@@ -33,9 +33,9 @@ _BY_CAUSE = {
 }
 
 
-def as_json(handle: JobHandle, status: Status, task: int | None = None, most_tasks: int = 200) -> Json:
+def as_json(handle: JobHandle, status: Status, task: int | None = None, max_tasks: int = 200) -> Json:
     """Return a job's diagnosis as JSON, masking those of the job's secrets that are in this process's environment."""
-    text = json.dumps(explain(handle, status, task, most_tasks).to_json(handle.record.id))
+    text = json.dumps(explain(handle, status, task, max_tasks).to_json(handle.record.id))
     if status.shards:
         for name in handle.settings(status).secrets:
             if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
@@ -44,10 +44,10 @@ def as_json(handle: JobHandle, status: Status, task: int | None = None, most_tas
     return found
 
 
-def explain(handle: JobHandle, status: Status, task: int | None = None, most_tasks: int = 200) -> Diagnosis:
+def explain(handle: JobHandle, status: Status, task: int | None = None, max_tasks: int = 200) -> Diagnosis:
     """Diagnose a job, or one task of a sweep. `status` must be the handle's latest.
 
-    Of a sweep's failed tasks, at most `most_tasks` are diagnosed.
+    Of a sweep's failed tasks, at most `max_tasks` are diagnosed.
     """
     if status.stage and status.has_ended and status.state != "cancelled":
         stage = handle.stages[status.stage]
@@ -69,11 +69,11 @@ def explain(handle: JobHandle, status: Status, task: int | None = None, most_tas
         from .inspection import describe
 
         running = describe(handle, status)
-        return _of_sweep(handle, most_tasks, running) if has_failed_tasks else running
+        return _of_sweep(handle, max_tasks, running) if has_failed_tasks else running
     if blockers := findings.errors(handle.findings(status)):
         return _of_findings(blockers)
     if has_failed_tasks and status.exit_code:
-        return _of_sweep(handle, most_tasks, None)
+        return _of_sweep(handle, max_tasks, None)
     return _of_ended_job(handle, status)
 
 
@@ -183,12 +183,12 @@ def _last_lines(handle: JobHandle, task: TaskStatus) -> list[Line]:
     return list(_of_log(handle, paths.task_log(task.task, task.attempts - 1), True).evidence)
 
 
-def _of_sweep(handle: JobHandle, most_tasks: int, running: Diagnosis | None) -> Diagnosis:
+def _of_sweep(handle: JobHandle, max_tasks: int, running: Diagnosis | None) -> Diagnosis:
     """Return the most common diagnosis of a sweep's failed tasks, with all of the diagnoses under `groups`."""
     ledger = handle.progress.ledger
     failed = sorted(itertools.chain(*map(ledger.tasks_in, FAILURES)))
     groups: dict[tuple[str, str], tuple[Diagnosis, list[int]]] = {}
-    stride = math.ceil(len(failed) / most_tasks)
+    stride = math.ceil(len(failed) / max_tasks)
     for task in failed[::stride]:
         found = _of_task(handle, ledger.status(task, 0.0))
         is_vague = found.cause in ("python-exception", "unknown", "missing-module", "bad-command")

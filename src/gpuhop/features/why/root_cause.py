@@ -38,7 +38,7 @@ class Diagnosis(NamedTuple):
 
 def of_cause(cause: str, summary: str | None = None, evidence: Sequence[Line] = ()) -> Diagnosis:
     """Return a diagnosis with the cause's default fix and, unless one is given, its default summary."""
-    usual, fix = rules.wording(cause)
+    usual, fix = rules.default_text(cause)
     return Diagnosis(cause, summary or usual, fix, evidence, {"none": NOTHING, "unknown": ENDING}.get(cause, CAUSE))
 
 
@@ -181,7 +181,7 @@ def _log_tail(scanner: Scanner) -> list[Line]:
 
 def _to_diagnosis(sign: Sign, evidence: list[Line], strength: int) -> Diagnosis:
     """Build the diagnosis for a sign, filling in the placeholders of its summary and fix."""
-    usual, usual_fix = rules.wording(sign.rule.cause)
+    usual, usual_fix = rules.default_text(sign.rule.cause)
     summary = f"The program raised {sign.subject[:300]}" if sign.rule is EXCEPTION else sign.rule.summary or usual
     fix = (sign.rule.fix or usual_fix).replace("{package}", package_for(sign.subject))
     ranks = sorted(int(rank) for rank in sign.ranks if rank.isdigit())
@@ -194,10 +194,10 @@ def on_ranks(summary: str, ranks: Sequence[int], noun: str = "rank") -> str:
         return summary
     if len(ranks) > 1:
         noun += "s"
-    return f"{summary.rstrip('.')} ({noun} {spans(ranks)})."
+    return f"{summary.rstrip('.')} ({noun} {format_ranges(ranks)})."
 
 
-def spans(numbers: Sequence[int]) -> str:
+def format_ranges(numbers: Sequence[int]) -> str:
     """Format sorted numbers as ranges, such as "0-3, 7"."""
     runs: list[list[int]] = []
     for number in numbers:

@@ -37,7 +37,7 @@ def _document() -> dict[str, Any]:
         return tomllib.load(file)
 
 
-def wording(cause: str) -> tuple[str, str]:
+def default_text(cause: str) -> tuple[str, str]:
     """Return the default summary and fix of a cause."""
     summary, fix = _document()["causes"][cause]
     return summary, fix

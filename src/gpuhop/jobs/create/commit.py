@@ -11,7 +11,7 @@ from ...remote.system.files import Json
 _TIMEOUT_SECONDS = 2.0
 
 
-def ask(folder: str) -> Callable[[], Json | None]:
+def start_query(folder: str) -> Callable[[], Json | None]:
     """Start `git status`, and return a function that waits for the commit and whether there are edits.
 
     That function returns None outside a repository, or if git fails or is slow.

@@ -55,7 +55,7 @@ def create_draft(
 
     A probe job checks its data itself, and not in a stage. `make` gives the tasks, in place of the options.
     """
-    find_commit = commit.ask(os.getcwd())
+    find_commit = commit.start_query(os.getcwd())
     target, options, parent = _resolve(kind, named_job, flags, warn)
     if is_shell := kind == "shell":
         kind, options = "run", {"name": "shell", **options, "command": _SLEEP_FOREVER}

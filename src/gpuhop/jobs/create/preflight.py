@@ -12,7 +12,7 @@ from ...remote.system import formatting
 from ...remote.system.errors import GpuhopError
 from .workspace import Workspace
 
-_MOST_SHOWN = 10
+_MAX_SHOWN = 10
 
 
 def of_code(
@@ -77,7 +77,7 @@ def enforce(found: Iterable[Finding], settings: Settings, warn: Callable[[str], 
 
 def _describe_first(found: list[Finding]) -> list[str]:
     """Describe the first few findings, and say how many more there are."""
-    lines = [each.describe() for each in found[:_MOST_SHOWN]]
-    if len(found) > _MOST_SHOWN:
-        lines.append(f"and {len(found) - _MOST_SHOWN:,} more, which `gpuhop check` lists")
+    lines = [each.describe() for each in found[:_MAX_SHOWN]]
+    if len(found) > _MAX_SHOWN:
+        lines.append(f"and {len(found) - _MAX_SHOWN:,} more, which `gpuhop check` lists")
     return lines

@@ -92,7 +92,7 @@ def _from_command(argv: list[str], axes: list[grid.Axis], path: str | None, warn
             grid.check_filled(argv, [*columns, *(axis.name for axis in axes)], unused)
     total = grid.check_grid(argv, axes, columns, row_count)
     if axes or columns:
-        for oddity in grid.oddities(argv, axes, [*columns, *(axis.name for axis in axes)]):
+        for oddity in grid.likely_mistakes(argv, axes, [*columns, *(axis.name for axis in axes)]):
             warn(oddity)
     tasks = {"argv": argv, "columns": list(columns), "axes": [axis._asdict() for axis in axes]}
     script = next((argument for argument in argv if not _LAUNCHERS.fullmatch(os.path.basename(argument))), argv[0])

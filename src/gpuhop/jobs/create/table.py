@@ -92,7 +92,7 @@ def _used_columns(header: list[str], argv: Sequence[str], where: str, warn: Call
             warn(f"{where}: the column {name} fills {{{used[position]}}}")
     unused = [name for position, name in enumerate(header) if name and position not in used]
     if not used:
-        raise GpuhopError("\n".join(grid.never_used(name, placeholders, header) for name in unused))
+        raise GpuhopError("\n".join(grid.unused_parameter_message(name, placeholders, header) for name in unused))
     if unused:
         warn(f"{where}: the command does not use {', '.join(unused)}, so that is left out")
     return used

@@ -44,7 +44,7 @@ class Channel:
         self.multiplexer.post(self._number, kind, data)
         return True
 
-    def tell(self, message: Json) -> bool:
+    def send_message(self, message: Json) -> bool:
         """Send a JSON message. Return False if the channel is closed."""
         return self.send(MESSAGE, dumps(message))
 
@@ -92,7 +92,7 @@ class Multiplexer:
         self._received_at = time.monotonic()
         self.channels: Dict[int, Channel] = {}
         self.is_down = threading.Event()
-        self.has_heard_bye = False
+        self.has_received_bye = False
         self.has_been_used = False
 
     @property
@@ -123,7 +123,7 @@ class Multiplexer:
                 data, self._received_at = self._reader.read(size), time.monotonic()
                 if len(data) < size:
                     break
-                self.has_heard_bye = self.has_heard_bye or kind == BYE
+                self.has_received_bye = self.has_received_bye or kind == BYE
                 self.has_been_used = self.has_been_used or kind == DATA
                 if kind == OPEN:
                     self.channels[number] = Channel(self, number)

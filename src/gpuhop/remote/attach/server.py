@@ -104,17 +104,17 @@ class _AttachServer:
             if wanted == "port":
                 mux.splice(channel, self._services.connect(request["port"]))
             elif wanted == "service":
-                channel.tell(self._services.ensure(request["name"], request["argument"]))
+                channel.send_message(self._services.ensure(request["name"], request["argument"]))
             elif wanted == "user":
-                channel.tell({"user": sshd.user(context)})
+                channel.send_message({"user": sshd.user(context)})
             elif wanted == "sshd":
-                channel.tell({"exit": terminals.run_piped(context, sshd.command(context, request), channel)})
+                channel.send_message({"exit": terminals.run_piped(context, sshd.command(context, request), channel)})
             else:
                 raise GpuhopError("the job was submitted by an older gpuhop, which cannot do that")
         except GpuhopError as error:
-            channel.tell({"error": str(error)})
+            channel.send_message({"error": str(error)})
         except OSError as error:
-            channel.tell({"error": explain(error)})
+            channel.send_message({"error": explain(error)})
         channel.close()
 
     def _reattach(self, channel: Channel, request: Json) -> bool:
@@ -149,7 +149,7 @@ class _AttachServer:
         if self._is_closing or last is None:
             return
         is_interactive = "size" in request and not request["argv"]
-        is_delivered = last.tell({"exit": code})
+        is_delivered = last.send_message({"exit": code})
         if screen:
             self._unseen_output = (
                 screen + b"\r\ngpuhop: that ended with exit code %d, while nobody was there\r\n" % code

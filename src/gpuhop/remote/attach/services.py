@@ -147,7 +147,7 @@ class Services:
     def _may_run(self, folder: str, name: str) -> bool:
         """Tell whether a file's owner is trusted, and add a warning if not."""
         found = os.path.join(folder, name.partition("/")[0])
-        owner = ownership.stranger(found, self._context.workdir)
+        owner = ownership.untrusted_owner(found, self._context.workdir)
         if owner:
             self._warnings.append(f"{found} is ignored, since it belongs to another user ({owner})")
         return not owner

@@ -80,7 +80,7 @@ class Terminal:
             former, self.channel = self.channel, channel
             if former:
                 former.close()
-                channel.tell({"is_again": True})
+                channel.send_message({"is_again": True})
                 channel.send(DATA, self.screen)
         self._resize(size)
         if former:  # So that a full-screen program draws itself anew.

@@ -32,8 +32,8 @@ def identity() -> Tuple[int, int, str]:
 @wire.endpoint
 def runtime(chosen: Optional[str], setup: List[str], is_scheduled: bool) -> str:
     """Return the container runtime to build for. Raise if it needs enroot, and that is missing."""
-    name = chosen or images.choose(setup, is_scheduled)
-    if name in runtime_commands.SRUN_PLUGINS and images.after_setup(setup, "command -v enroot", 120).code:
+    name = chosen or images.choose_runtime(setup, is_scheduled)
+    if name in runtime_commands.SRUN_PLUGINS and images.run_after_setup(setup, "command -v enroot", 120).code:
         raise GpuhopError(
             f"making a .sqsh needs enroot, which was not found on {os.uname().nodename}. "
             "If a module provides it, add that to the target's `setup`"

@@ -25,7 +25,9 @@ case $help in *--environment=*) echo found edf;; esac
 """
 
 
-def after_setup(setup: List[str], script: str, timeout: float, env: Optional[Mapping[str, str]] = None) -> Completed:
+def run_after_setup(
+    setup: List[str], script: str, timeout: float, env: Optional[Mapping[str, str]] = None
+) -> Completed:
     """Run a bash script after the target's setup, as the job will, since that may be what provides a runtime."""
     login.adopt()
     steps = "".join(f"eval {shlex.quote(command)}\n" for command in setup)
@@ -36,7 +38,7 @@ def after_setup(setup: List[str], script: str, timeout: float, env: Optional[Map
 
 def runtimes(setup: List[str]) -> List[str]:
     """Return the container runtimes that this machine has, best first."""
-    lines = after_setup(setup, _LIST_RUNTIMES, 120).out.replace("singularity", "apptainer").splitlines()
+    lines = run_after_setup(setup, _LIST_RUNTIMES, 120).out.replace("singularity", "apptainer").splitlines()
     return [name for name in ("apptainer", "pyxis", "edf", "docker", "podman") if f"found {name}" in lines]
 
 
@@ -62,7 +64,9 @@ def resolve(folder: str, job: Job, settings: Settings) -> Resolved:
         raise GpuhopError(f"the image {image} does not exist on {host}")
     runtime = settings.container or _BY_SUFFIX.get(suffix)
     if not runtime:
-        runtime = "apptainer" if os.path.isdir(image) else choose(list(settings.target_setup), settings.is_scheduled)
+        runtime = (
+            "apptainer" if os.path.isdir(image) else choose_runtime(list(settings.target_setup), settings.is_scheduled)
+        )
     if runtime in runtime_commands.SRUN_PLUGINS and not (settings.is_scheduled or os.environ.get("SLURM_JOB_ID")):
         raise GpuhopError(f"{runtime} works only through Slurm. Use a slurm target, or another kind of image")
     if _BY_SUFFIX.get(suffix, runtime) != runtime or (runtime in runtime_commands.ENGINES and image.startswith("/")):
@@ -94,7 +98,7 @@ def is_pulled(folder: str, settings: Settings) -> bool:
     if settings.container not in runtime_commands.ENGINES or settings.is_scheduled:
         return True  # Each node pulls for itself.
     inspect = f"{settings.container} image inspect {shlex.quote(runtime_commands.without_scheme(image))}"
-    return not after_setup(list(settings.target_setup), inspect, 120).code
+    return not run_after_setup(list(settings.target_setup), inspect, 120).code
 
 
 @wire.endpoint
@@ -145,7 +149,7 @@ def pull_into_file(root: str, image: str, path: str, setup: List[str], architect
 
 
 def _pull(image: str, script: str, setup: List[str]) -> None:
-    completed = after_setup(setup, script, _PULL_SECONDS)
+    completed = run_after_setup(setup, script, _PULL_SECONDS)
     if completed.code:
         raise GpuhopError(f"cannot pull {image} on {os.uname().nodename}:\n{completed.output[-1500:]}")
 
@@ -165,7 +169,7 @@ def _absolute_mount(mount: str) -> str:
     return ":".join([source, destination or source, *flags])
 
 
-def choose(setup: List[str], is_scheduled: bool) -> str:
+def choose_runtime(setup: List[str], is_scheduled: bool) -> str:
     """Return the best runtime that this machine has and the job can use, or raise if there is none."""
     found = [name for name in runtimes(setup) if name != "edf" and (is_scheduled or name != "pyxis")]
     if not found:

@@ -4,7 +4,7 @@ import re
 from typing import Iterable, List
 
 
-def fitting(wanted: str, names: Iterable[str]) -> List[str]:
+def matching(wanted: str, names: Iterable[str]) -> List[str]:
     """Return the names that fit the wanted type.
 
     More than one means that it is ambiguous. `a100-80gb` and `rtx4090` fit their cards; `a10` does not fit an A100.

@@ -88,7 +88,7 @@ def visible_entries(value: str) -> List[str]:
 
 def of_type(gpus: List[Gpu], wanted: str) -> List[Gpu]:
     """Return the GPUs of the wanted type. Raise if it fits no name here, or several."""
-    matching = gpu_names.fitting(wanted, (gpu.name for gpu in gpus))
+    matching = gpu_names.matching(wanted, (gpu.name for gpu in gpus))
     if len(matching) == 1:
         return [gpu for gpu in gpus if gpu.name == matching[0]]
     names = ", ".join(matching or sorted({gpu.name or "a GPU of unknown type" for gpu in gpus}))

@@ -85,7 +85,7 @@ def check_root(root: str) -> int:
 @wire.endpoint
 def check_setup(setup: List[str]) -> str:
     """Run a target's setup commands, and raise GpuhopError if they fail."""
-    done = images.after_setup(setup, "true", 300)
+    done = images.run_after_setup(setup, "true", 300)
     if done.code:
         raise GpuhopError(done.output)
     return "runs"
@@ -97,7 +97,7 @@ def check_runtime(setup: List[str], runtime: str) -> str:
     if runtime not in images.runtimes(setup):
         raise GpuhopError(f"{runtime} was not found")
     if runtime in ("docker", "podman"):
-        done = images.after_setup(setup, f"{runtime} info >/dev/null", 120)
+        done = images.run_after_setup(setup, f"{runtime} info >/dev/null", 120)
         if done.code:
             raise GpuhopError(done.output)
     return runtime

@@ -14,11 +14,11 @@ from .metric_lines import Pair
 FILE = "metrics.json"
 COUNTERS = ("step", "global_step", "iter", "iteration", "epoch")
 
-_MOST_METRICS = 500
+_MAX_METRICS = 500
 _LARGEST_FILE = 16 << 20
 _BLOCK_BYTES = 1 << 18
 _WINDOWS = 32
-_MOST_POINTS = 200
+_MAX_POINTS = 200
 _CALL_SECONDS = 5.0  # A pod's session, or a user, must not be kept waiting for longer.
 
 
@@ -43,7 +43,7 @@ def last_values(folder: str, attempts: Sequence[Sequence[int]], most_bytes: Opti
                 last[name] = value
                 seen[name] = None
                 seen.move_to_end(name)
-                if len(last) > _MOST_METRICS:
+                if len(last) > _MAX_METRICS:
                     del last[seen.popitem(last=False)[0]]
         answers.append(LastValues(last, source.is_partial, source.fault))
         if time.monotonic() > deadline:
@@ -80,7 +80,7 @@ class _History:
         self._last = [(self._count + 1, value, counter)]
         if self._count % self._stride == 0:
             self._kept.append(self._last.pop())
-            if len(self._kept) > _MOST_POINTS:
+            if len(self._kept) > _MAX_POINTS:
                 self._kept, self._stride = self._kept[::2], self._stride * 2
         self._count += 1
 

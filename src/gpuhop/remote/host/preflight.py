@@ -61,7 +61,7 @@ def python_version(setup: List[str], python: str) -> str:
     from ..containers import images
 
     script = f"{shlex.quote(python)} -S -c \"import sys; print('\\n%d.%d' % sys.version_info[:2])\""
-    return images.after_setup(setup, script, _TIMEOUT_SECONDS).out.strip().rpartition("\n")[2]
+    return images.run_after_setup(setup, script, _TIMEOUT_SECONDS).out.strip().rpartition("\n")[2]
 
 
 @wire.endpoint

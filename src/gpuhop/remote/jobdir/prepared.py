@@ -31,7 +31,7 @@ def faults(inputs: List[str], settings: Settings) -> List[findings.Finding]:
     return data.check(inputs) if settings.check else []
 
 
-def open_up(folder: str, job: Job) -> None:
+def begin_filling(folder: str, job: Job) -> None:
     """Remove the stamp, and make the `--data` paths ready for the command to fill.
 
     A missing path with no suffix is made as a folder. Any other is left for the command to make.
@@ -45,7 +45,7 @@ def open_up(folder: str, job: Job) -> None:
             os.unlink(link)
 
 
-def seal(folder: str, job: Job, command: str) -> None:
+def finish_filling(folder: str, job: Job, command: str) -> None:
     """Check that the command has filled every `--data` path, and write the stamp."""
     for link, path in _links(folder, job).items():
         if os.path.lexists(link) and os.path.realpath(link) != os.path.realpath(path):

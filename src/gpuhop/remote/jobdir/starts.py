@@ -135,7 +135,7 @@ def claim(folder: str, shard: int, submission: int, former_is_dead: bool, unseen
     return Start(folder, shard, name, submission, former, fd, restarts + unseen, unseen)
 
 
-def claim_aside(folder: str, submission: int, member: int) -> Start:
+def claim_unlisted(folder: str, submission: int, member: int) -> Start:
     """Create a hidden start, which no reader sees, for a task's second and later pods. The first keeps the journal."""
     name, fd = _tmp_start(folder, submission)
     return Start(folder, 0, name, submission, [], fd, 0, member=member)

@@ -65,7 +65,7 @@ def may_be_alive(who: Optional[Json]) -> bool:
     return who is not None and processes.is_alive(who) is not False
 
 
-def is_being_made(folder: str, number: int) -> bool:
+def is_being_submitted(folder: str, number: int) -> bool:
     """Tell whether the command that claimed a submission may still be alive."""
     return may_be_alive((starts.read_optional(f"{folder}/{paths.submission(number)}") or {}).get("submitter"))
 

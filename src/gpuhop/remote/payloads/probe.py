@@ -26,7 +26,7 @@ _AFFECTS_CUDA = (
     "CUDA|CUDNN|CUBLAS|NCCL|NVIDIA|TORCH|PYTORCH|TRITON|XLA|JAX|TF_(?!VAR|CLI)|HIP_|ROCR|HSA|OMP_|MKL_|LD_|FI_|UCX_"
 )
 _SECRET = "TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|COOKIE|PWD|WEBHOOK"
-_MOST_FILES = 200
+_MAX_FILES = 200
 _EXTEND_THE_PATH = ("rootutils", "pyrootutils", "autoroot", "isaacsim", "isaaclab", "isaacgym", "setuptools")
 _CHANGES_PATH = r"sys\.(path|modules|meta_path)|path\.(append|insert|extend)|addsitedir|\bpip\b|setup_root"
 _MAY_DO_ANYTHING = r"|\bexec|os\.system|subprocess\.\w|\bexit\("
@@ -185,7 +185,7 @@ class _ImportFollower:
         """Parse one of the job's files, and check its top-level imports."""
         import ast
 
-        if path in self._seen or len(self._seen) >= _MOST_FILES:
+        if path in self._seen or len(self._seen) >= _MAX_FILES:
             return
         self._seen.add(path)
         name, text = os.path.relpath(path), _read(path)

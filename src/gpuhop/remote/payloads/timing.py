@@ -13,7 +13,7 @@ from typing import Any, Dict, List, Optional
 RESULT = "timeit.json"  # In $GPUHOP_OUT.
 
 _BATCH_SECONDS = 0.03  # Long enough that one wait for the device is lost in it.
-_MOST_ROUNDS, _FEWEST_ROUNDS = 21, 5
+_MAX_ROUNDS, _FEWEST_ROUNDS = 21, 5
 _SECONDS_FOR_EACH = 3.0
 
 
@@ -79,7 +79,7 @@ def _measure(setup: str, sources: List[str], repeat: Optional[int], number: Opti
     calls = [number or statement.calls_to_fill_a_batch() for statement in statements]
     samples: List[List[float]] = [[] for _ in statements]
     deadline = time.monotonic() + _SECONDS_FOR_EACH * len(statements)
-    for turn in range(repeat or _MOST_ROUNDS):
+    for turn in range(repeat or _MAX_ROUNDS):
         if not repeat and turn >= _FEWEST_ROUNDS and time.monotonic() > deadline:
             break
         # In turns, and each time in another order, so that a drifting clock or a neighbour weighs on all alike.

@@ -28,7 +28,7 @@ def digests(folder: str) -> List[str]:
 
 
 @wire.endpoint
-def held(folder: str, manifest: bytes) -> List[str]:
+def stored_digests(folder: str, manifest: bytes) -> List[str]:
     """Return the digests that need not be sent. The manifest is left here, so that no `rm` prunes them meanwhile."""
     os.makedirs(folder, exist_ok=True)
     if not os.path.exists(f"{folder}/{paths.MANIFEST}"):

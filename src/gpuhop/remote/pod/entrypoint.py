@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.1
 # A pod's log is rotated at 10 MB, unless the cluster says otherwise, and only the newest part can be read.
 _RECAP_EVERY_BYTES = 2 << 20
 _SAFE_FROM_ROTATION_BYTES = 8 << 20
-_MOST_KEPT_BYTES = 3 << 20
+_MAX_KEPT_BYTES = 3 << 20
 _EVICTED_SECONDS = 15.0
 _DRAIN_SECONDS = 30.0  # For a client that is following, where the storage lasts.
 
@@ -150,7 +150,7 @@ class _Pod:
         spec = self._spec
         kept = outputs.kept(self._folder)
         size = sum(version.size for _, version, _ in kept.values())
-        is_printed = spec.feeds and size <= _MOST_KEPT_BYTES and self._printed + 2 * size < _SAFE_FROM_ROTATION_BYTES
+        is_printed = spec.feeds and size <= _MAX_KEPT_BYTES and self._printed + 2 * size < _SAFE_FROM_ROTATION_BYTES
         if is_printed:
             for name, (path, version, mode) in kept.items():
                 self._print([Chunk(name, WHOLE, files.read_bytes(path), [version.modified, mode])], compress=True)

@@ -35,9 +35,9 @@ def node(spec: PodSpec) -> int:
 
 
 def claim(spec: PodSpec) -> Start:
-    """Claim a start for this pod. The second and later pods of a task get theirs from `starts.claim_aside`."""
+    """Claim a start for this pod. The second and later pods of a task get theirs from `starts.claim_unlisted`."""
     if node(spec):
-        return starts.claim_aside(spec.folder, spec.submission, node(spec))
+        return starts.claim_unlisted(spec.folder, spec.submission, node(spec))
     # Without lasting storage, only the service can tell that there were pods before this one.
     unseen = 0 if spec.is_durable else int(os.environ.get(RESTARTS_VARIABLE) or 0)
     start = starts.claim(spec.folder, spec.shard, spec.submission, former_is_dead=True, unseen=unseen)

@@ -19,7 +19,7 @@ class BackgroundCommand:
         self._is_current = False  # Whether that process was started for the current call of `ask`.
         self._callback: Optional[Callable[[str], None]] = None
 
-    def ask(self, argv: List[str], callback: Callable[[str], None]) -> None:
+    def start(self, argv: List[str], callback: Callable[[str], None]) -> None:
         """Start a command. The callback gets its output, which is empty if it could not start or took too long."""
         self._callback, self._is_current = callback, self._process is None
         if self._is_current:

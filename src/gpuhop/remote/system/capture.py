@@ -8,7 +8,7 @@ from . import processes
 from .loop import Loop
 from .spawn import Launch, Spawner
 
-_MOST_BYTES = 16 << 20
+_MAX_BYTES = 16 << 20
 
 
 class Capture:
@@ -51,7 +51,7 @@ class Capture:
         except BlockingIOError:
             return False
         self._output += data
-        if not data or len(self._output) > _MOST_BYTES:
+        if not data or len(self._output) > _MAX_BYTES:
             self._loop.forget(self._pipe)
             return False
         return True

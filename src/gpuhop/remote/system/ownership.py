@@ -5,7 +5,7 @@ import stat
 from typing import Optional
 
 
-def stranger(path: str, current_folder: str) -> Optional[str]:
+def untrusted_owner(path: str, current_folder: str) -> Optional[str]:
     """Return the name of the file's owner, unless that is this user, root, or the owner of the current folder.
 
     Whatever lies in the current folder itself is trusted too, unless everybody can write there.

@@ -68,7 +68,7 @@ def all_processes() -> Dict[int, Process]:
     return {process.pid: process for process in found if process}
 
 
-def carrying(variables: Dict[str, str], among: Iterable[int], marker_file: Optional[str] = None) -> Set[int]:
+def with_markers(variables: Dict[str, str], among: Iterable[int], marker_file: Optional[str] = None) -> Set[int]:
     """Return the PIDs that were started with these variables, or hold a file whose path begins with `marker_file`."""
     wanted = {os.fsencode(f"{name}={value}") for name, value in variables.items()}
     if HAS_PROC:
@@ -85,7 +85,7 @@ def marked(
     Their descendants and the rest of their process groups are included. This process's own group never is.
     """
     table = all_processes()
-    found = carrying(variables, table, marker_file).union(pid for pid in pids if pid in table)
+    found = with_markers(variables, table, marker_file).union(pid for pid in pids if pid in table)
     spared = {p.pid for p in table.values() if p.group == os.getpgrp()}
     found = found.union(p.pid for p in table.values() if p.group == group) - spared
     while True:

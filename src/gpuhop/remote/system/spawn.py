@@ -50,7 +50,7 @@ class Spawner:
                 return self._start(launch._replace(argv=argv))
         return self._start(launch)
 
-    def clean_up(self, marks: Mapping[str, str]) -> None:
+    def clean_up(self, marker_variables: Mapping[str, str]) -> None:
         """Remove whatever a stopped task has besides its processes."""
 
     def _start(self, launch: Launch) -> int:

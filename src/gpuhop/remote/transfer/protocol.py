@@ -2,7 +2,7 @@
 
 sender                 receiver
 Source
-                       Destination, then Ready after the client's Landing
+                       Destination, then Ready after the client's Arrival
 Total (after Ready)
 Listing         ->     Wanted         A batch of the source, depth first. This is the one round trip
 Contents        ->                    The wanted files, in order; many small ones to a message
@@ -44,7 +44,7 @@ class Destination(NamedTuple):
     is_marked: Optional[bool]  # Whether a copy made this very folder. None where the file system cannot tell.
 
 
-class Landing(NamedTuple):
+class Arrival(NamedTuple):
     """The client tells the receiver where the source lands."""
 
     name: str  # Its name within the destination, or "" if it becomes the destination.

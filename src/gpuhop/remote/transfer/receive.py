@@ -28,11 +28,11 @@ def receive(
     """
     path = login.expand(path) if expands else path
     wire.write(writer, protocol.Destination(path, os.path.isdir(path), _is_marked(path)))
-    landing = wire.read(reader)
-    top = _prepare_destination(path, landing.name, landing.merges, source)
+    arrival = wire.read(reader)
+    top = _prepare_destination(path, arrival.name, arrival.merges, source)
     # A folder that is there already, and was named as the destination, keeps its own mode.
-    keeps_top = landing.merges or (not landing.name and os.path.isdir(top) and not _is_marked(top))
-    if landing.marks and not os.path.lexists(top):
+    keeps_top = arrival.merges or (not arrival.name and os.path.isdir(top) and not _is_marked(top))
+    if arrival.marks and not os.path.lexists(top):
         os.mkdir(top, 0o700)
         with contextlib.suppress(OSError, AttributeError):
             os.setxattr(top, _MARK, b"1")

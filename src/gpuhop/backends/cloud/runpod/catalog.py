@@ -123,7 +123,7 @@ def _choose(gpus: list[Json], settings: Settings, tier: str, datacenters: list[s
     for keys in (["name"], ["id"], ["id", "name"]):
         named = {" ".join(gpu[key] for key in keys): gpu for gpu in gpus}
         if not fits:
-            fits = [named[name] for name in gpu_names.fitting(wanted, named)]
+            fits = [named[name] for name in gpu_names.matching(wanted, named)]
     if len(fits) == 1:
         return fits[0]
     listing = ", ".join(

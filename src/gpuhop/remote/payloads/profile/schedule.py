@@ -14,9 +14,9 @@ _STEPS = (5, 9)
 _SECONDS = (5.0, 7.0)
 _SECONDS_TO_WAIT_FOR_A_STEP = 120.0
 _STEPS_AFTER_COMPILING = 2
-_MOST_STEPS_OF_DELAY = 50
-_MOST_RESTARTS = 3
-_MOST_EMPTY_WINDOWS = 8
+_MAX_STEPS_OF_DELAY = 50
+_MAX_RESTARTS = 3
+_MAX_EMPTY_WINDOWS = 8
 
 
 class Schedule:
@@ -70,7 +70,7 @@ class Schedule:
             self.recording = Recording(self._with_stacks, is_by_steps=False)
             self.recording.begin()
             self.alarm_at = time.monotonic() + length
-        elif self._has_compiled() and self._restarts < _MOST_RESTARTS:
+        elif self._has_compiled() and self._restarts < _MAX_RESTARTS:
             self._restarts += 1
             self.discard()
             self.alarm_at = time.monotonic() + length
@@ -78,7 +78,7 @@ class Schedule:
             self.alarm_at, self.is_done = None, self._unit == "seconds"
         else:  # It is loading, or waiting for other threads or processes.
             self.empty_windows += 1
-            has_tries = self.empty_windows < _MOST_EMPTY_WINDOWS
+            has_tries = self.empty_windows < _MAX_EMPTY_WINDOWS
             self.alarm_at = time.monotonic() + length * 2**self.empty_windows if has_tries else None
 
     def stop_for_other_profiler(self) -> None:
@@ -112,7 +112,7 @@ class Schedule:
     def _follow_steps(self) -> None:
         """Prepare, begin or save the recording by the step count. Compilation postpones the window."""
         self.alarm_at = None
-        if self._has_compiled() and self._delay < _MOST_STEPS_OF_DELAY and self._restarts < _MOST_RESTARTS:
+        if self._has_compiled() and self._delay < _MAX_STEPS_OF_DELAY and self._restarts < _MAX_RESTARTS:
             delay = self._steps + _STEPS_AFTER_COMPILING + 1 - self._first
             if delay > self._delay:
                 self._delay = delay
@@ -132,7 +132,7 @@ class Schedule:
         if self._steps >= self._last + self._delay:
             remark = ""
             if self._delay and self._compilations:
-                is_endless = self._delay >= _MOST_STEPS_OF_DELAY or self._restarts >= _MOST_RESTARTS
+                is_endless = self._delay >= _MAX_STEPS_OF_DELAY or self._restarts >= _MAX_RESTARTS
                 remark = ", though torch.compile keeps compiling" if is_endless else ", after compilation"
             self.is_done = True
             self._save(self._recorded_steps() + remark)

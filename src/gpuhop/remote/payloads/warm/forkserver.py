@@ -19,7 +19,7 @@ from .learning import Learner
 from .protocol import Forked, ForkRequest, Learned, OtherLibraries, Refused
 from .scripts import ANY_VARIABLE, Script
 
-_MOST_FDS = 64
+_MAX_FDS = 64
 
 
 def main() -> None:
@@ -181,6 +181,6 @@ def _receive_fds(connection: socket.socket) -> List[int]:
     """Return the next descriptors that arrive, or an empty list once the other end has closed."""
     fds = array.array("i")
     with contextlib.suppress(OSError):
-        for _, _, data in connection.recvmsg(1, socket.CMSG_SPACE(_MOST_FDS * fds.itemsize))[1]:
+        for _, _, data in connection.recvmsg(1, socket.CMSG_SPACE(_MAX_FDS * fds.itemsize))[1]:
             fds.frombytes(data)
     return list(fds)

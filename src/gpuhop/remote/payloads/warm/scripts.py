@@ -12,7 +12,7 @@ from ...jobdir.payloads import FOLDER_COMMENT
 from . import modules
 
 ANY_VARIABLE = "*"
-_MOST_FILES = 200
+_MAX_FILES = 200
 _SETS_VARIABLE = re.compile(
     r"""environ\[\s*(?:['"](\w+)['"]|[^\]]*)\s*\]\s*\+?=(?!=)|(?:environ\.(?:setdefault|pop)|putenv)\(\s*(?:['"](\w+)['"])?"""
     r"|environ\.update\(|environ\s*\|=|load_dotenv\("
@@ -139,7 +139,7 @@ class Script:
         for count in range(1, len(parts) + 1):
             path = self._own_file(parts[:count])
             is_new = path not in self._seen or (is_certain and not self._seen[path])
-            if path and is_new and len(self._seen) < _MOST_FILES:
+            if path and is_new and len(self._seen) < _MAX_FILES:
                 self._seen[path] = is_certain
                 package = parts[: count if path.endswith("/__init__.py") else count - 1]
                 self._follow(_read(path), ".".join(package), is_certain)

@@ -10,7 +10,7 @@ from ...jobdir.inspection import NodeInspection
 from ...system import processes
 from ...system.commands import NoAnswer, run_command, which
 
-_MOST_PROCESSES = 8
+_MAX_PROCESSES = 8
 _TIMEOUT_SECONDS = 3.0
 
 
@@ -28,7 +28,7 @@ def inspect_node(
 
 def _stacks(py_spy: str, marker_variables: Mapping[str, str]) -> List[str]:
     stacks = []
-    for pid in [pid for pid in sorted(processes.marked(dict(marker_variables))) if _is_python(pid)][:_MOST_PROCESSES]:
+    for pid in [pid for pid in sorted(processes.marked(dict(marker_variables))) if _is_python(pid)][:_MAX_PROCESSES]:
         try:  # Without --nonblocking it would pause the process.
             stacks.append(
                 run_command([py_spy, "dump", "--nonblocking", "--pid", str(pid)], _TIMEOUT_SECONDS).output[:4000]

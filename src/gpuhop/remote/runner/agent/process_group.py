@@ -77,7 +77,7 @@ class ProcessGroup:
         """Leave out a container runtime, which would pass a signal on a second time, or end the container at once."""
         if not self._hooks.is_wrapped:
             return members
-        return processes.with_descendants(processes.carrying(self._marker_variables, members), members)
+        return processes.with_descendants(processes.with_markers(self._marker_variables, members), members)
 
     def _leader_exited(self, code: int) -> None:
         self._code = code

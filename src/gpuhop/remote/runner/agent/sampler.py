@@ -64,13 +64,13 @@ class Sampler:
 
     def _sample(self) -> None:
         if self._gpus():
-            self._smi.ask(nvidia.LOADS, self._on_loads)
+            self._smi.start(nvidia.LOADS, self._on_loads)
         else:
             self._report("", "")
 
     def _on_loads(self, loads: str) -> None:
         if self._is_smoke and loads:
-            self._smi.ask(nvidia.COMPUTATIONS, lambda computations: self._report(loads, computations))
+            self._smi.start(nvidia.COMPUTATIONS, lambda computations: self._report(loads, computations))
         else:
             self._report(loads, "")
 

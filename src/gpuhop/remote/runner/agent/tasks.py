@@ -324,7 +324,7 @@ class NodeTasks:
         marker_variables = {START_VARIABLE: self._owner}
 
         def without_runtimes(pids: Set[int]) -> Set[int]:
-            return processes.with_descendants(processes.carrying(marker_variables, pids) | self._ranks(), pids)
+            return processes.with_descendants(processes.with_markers(marker_variables, pids) | self._ranks(), pids)
 
         def detach(pids: Set[int]) -> None:
             for daemon in self._rank_daemons:

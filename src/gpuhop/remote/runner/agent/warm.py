@@ -23,9 +23,9 @@ from ...system.spawn import Launch, Spawner
 from . import warm_commands
 from .log_pipe import LogPipe
 
-_MOST_SERVERS = 8
-_MOST_NOTICES = 10
-_MOST_DEATHS = 3  # In a row.
+_MAX_SERVERS = 8
+_MAX_NOTICES = 10
+_MAX_DEATHS = 3  # In a row.
 _TIMEOUT_SECONDS = 900.0
 
 Start = Callable[[Launch], int]
@@ -93,10 +93,10 @@ class Forks:
         script = cwd, command.arguments[0]
         server = self._server_for(key, command.interpreter, script)
         if server is None:
-            self._run_cold(f"the tasks have over {_MOST_SERVERS} different Pythons or lists of imports", done)
+            self._run_cold(f"the tasks have over {_MAX_SERVERS} different Pythons or lists of imports", done)
         elif depends_on_folder and copy:
             self._run_cold("the tasks do not share one Python environment", done)
-        elif script in server.cold_scripts or server.deaths >= _MOST_DEATHS or not os.path.isdir(cwd):
+        elif script in server.cold_scripts or server.deaths >= _MAX_DEATHS or not os.path.isdir(cwd):
             done(None)
         else:
             task = launch._replace(env={**launch.env, **command.env}, cwd=cwd)
@@ -126,7 +126,7 @@ class Forks:
     def _get_or_add(
         self, key: Tuple[str, ...], interpreter: List[str], libraries: Optional[List[str]]
     ) -> Optional[_Server]:
-        if key not in self._servers and len(self._servers) < _MOST_SERVERS:
+        if key not in self._servers and len(self._servers) < _MAX_SERVERS:
             self._servers[key] = _Server(interpreter, libraries)
         return self._servers.get(key)
 
@@ -202,7 +202,7 @@ class Forks:
                 retry()
 
         def give_up() -> None:
-            server.deaths = _MOST_DEATHS
+            server.deaths = _MAX_DEATHS
             link.close()
 
         link = Link(self._loop, os.dup(ours.fileno()), os.dup(ours.fileno()), on_message, closed)
@@ -266,7 +266,7 @@ class Forks:
         """Count a server's death, and tell the user of it."""
         server.end()
         server.deaths += 1
-        if server.deaths < _MOST_DEATHS:
+        if server.deaths < _MAX_DEATHS:
             self._notify_once("the fork server died, and is replaced")
         else:
             self._notify_once("tasks run cold, since the fork server keeps dying or hangs. Its output is in warm.log")
@@ -279,7 +279,7 @@ class Forks:
 
     def _notify_once(self, text: str) -> None:
         """Show the user a notice, unless it has been shown already or there have been too many."""
-        if text not in self._shown_notices and len(self._shown_notices) < _MOST_NOTICES:
+        if text not in self._shown_notices and len(self._shown_notices) < _MAX_NOTICES:
             self._shown_notices.add(text)
             self._notify(f"--warm: {text}")
 

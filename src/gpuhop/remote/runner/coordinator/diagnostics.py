@@ -17,14 +17,14 @@ from .. import messages
 from .agent_handle import AgentHandle
 from .recorder import Recorder
 
-_MOST_FINDINGS = 50
+_MAX_FINDINGS = 50
 
 
 def record_findings(recorder: Recorder, found: Iterable[Finding], allowed: Iterable[str]) -> None:
     """Record the findings that are not allowed, and raise if one of them stops the job."""
     allowed = set(allowed)
     reported = sorted((each for each in found if each.code not in allowed), key=lambda each: each.severity)
-    for finding in reported[:_MOST_FINDINGS]:
+    for finding in reported[:_MAX_FINDINGS]:
         recorder.record({"event": "finding", **finding._asdict()})
     if findings.errors(reported):
         raise JobError(findings.refusal(findings.errors(reported)), Cause.CHECK_FAILED)

@@ -163,11 +163,11 @@ class Prepare(Monitor):
         if not settings.prepare_again and prepared.is_current(folder, list(job.inputs), settings):
             self._context.stop("succeeded", "its data was there already")
         else:
-            prepared.open_up(folder, job)
+            prepared.begin_filling(folder, job)
 
     def conclude(self, result: Result) -> Result:
         if self._ledger.counts().succeeded:
-            prepared.seal(self._context.start.folder, self._context.job, self._context.settings.prepare or "")
+            prepared.finish_filling(self._context.start.folder, self._context.job, self._context.settings.prepare or "")
             found = prepared.faults(list(self._context.job.inputs), self._context.settings)
             diagnostics.record_findings(self._context.recorder, found, self._context.settings.allow)
         return result._replace(exit_code=0) if result.state == "succeeded" else result
