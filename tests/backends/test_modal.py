@@ -96,21 +96,21 @@ def sessions(modal):
 
 
 def client(hop, script):
-    """A program with a helper's session, as `visit`."""
+    """Start a program that has a connection to a storage pod, as `connection`."""
     opening = """
 import atexit, os
 from gpuhop.backends.modal.backend import ModalBackend
-from gpuhop.backends.pods.mirror import Note
+from gpuhop.backends.pods.mirror import PodRecord
 from gpuhop.model.target import Target
-visit = ModalBackend(Target("there", "modal", {}))._start_helper(Note("none", 0, 0, 0.0))
+connection = ModalBackend(Target("there", "modal", {}))._start_storage_pod(PodRecord("none", 0, 0, 0.0))
 """
     return subprocess.Popen([sys.executable, "-c", opening + script], env=hop.env, cwd=hop.cwd)
 
 
-def test_a_helper_needs_no_job_and_is_ended_even_at_exit(hop, modal):
+def test_a_storage_pod_needs_no_job_and_is_ended_even_at_exit(hop, modal):
     data = random.Random(0).randbytes(3 << 20)
     hop.write("f", data)
-    script = "atexit.register(visit.close); visit.send('/gpuhop/f', open('f', 'rb').read())"
+    script = "atexit.register(connection.close); connection.send('/gpuhop/f', open('f', 'rb').read())"
     with client(hop, script) as process:
         assert process.wait() == 0
     assert (modal.volume_path("gpuhop") / "f").read_bytes() == data
@@ -124,7 +124,7 @@ def test_a_session_carries_bytes_both_ways_and_ends_with_either_side(hop, modal,
         monkeypatch.setenv(name, value)
 
     def session(script):
-        opened = stack.enter_context(connections.door(modal.sandboxes[0].id).session(subprocess.PIPE))
+        opened = stack.enter_context(connections.connector(modal.sandboxes[0].id).session(subprocess.PIPE))
         opened.stdin.write(b"{ echo up; %s; exit; }\n" % script)
         opened.stdin.flush()
         assert opened.stdout.readline() == b"up\n"
@@ -144,8 +144,8 @@ def test_a_session_carries_bytes_both_ways_and_ends_with_either_side(hop, modal,
         assert cut.stdout.read() == b""
 
 
-def test_a_helper_that_nobody_attends_ends_itself(hop, modal):
-    with client(hop, "visit.phase(); os._exit(0)") as process:
+def test_a_storage_pod_without_a_heartbeat_ends_itself(hop, modal):
+    with client(hop, "connection.phase(); os._exit(0)") as process:
         process.wait()
     until(lambda: not sessions(modal))
     os.utime(modal.sandboxes[0].machine.root / exec.HEARTBEAT_FILE.lstrip("/"), (0, 0))

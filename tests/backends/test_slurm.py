@@ -293,7 +293,7 @@ if os.path.exists("../cut"):
     sys.exit(255)
 ssh = subprocess.Popen(["/usr/bin/ssh", *sys.argv[1:]], stdin=subprocess.PIPE, bufsize=0)
 while data := os.read(0, 65536):
-    is_the_step = b'"function": "{step}"' in data
+    is_the_step = b':{step}"' in data
     if is_the_step:
         open("../cut", "w").close()
     ssh.stdin.write(data[: 60 if is_the_step and not {delivered} else None])
@@ -306,7 +306,7 @@ os.close(0)
 
 @pytest.mark.parametrize(
     ("step", "delivered"),
-    [("install_runner", True), ("create_job", True), ("put", False), ("submit", False), ("submit", True)],
+    [("install_runner", True), ("create_job", True), ("write", False), ("submit", False), ("submit", True)],
 )
 def test_a_connection_that_drops_at_any_step_leaves_one_job_or_none(site, slurm, step, delivered):
     slurm.write("code.py", "pass")

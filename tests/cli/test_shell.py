@@ -30,7 +30,7 @@ def test_a_real_terminal_whose_leaving_ends_the_job(hop):
     shell.type("false\n")
     assert shell.leave() == 1
     assert (hop.status()["state"], is_alive(left_behind)) == ("succeeded", False)
-    assert "cannot be entered" in hop("shell", shell.job, code=2).stderr
+    assert "cannot attach" in hop("shell", shell.job, code=2).stderr
 
 
 def test_a_shell_that_is_cut_off_goes_on_and_is_entered_again(hop):

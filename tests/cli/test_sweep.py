@@ -84,7 +84,7 @@ def test_pylauncher_files(hop):
         (["-p", "a=1", "-p", "a=2", "--", "echo", "{a}"], "", "given twice"),
         (["-f", "jobs", "-f", "jobs"], "true", "given twice"),
         (["--jobs", "2", "-f", "jobs"], "true", "has no scheduler"),
-        (["--nodes", "2", "-f", "jobs"], "true", "no Slurm allocation"),
+        (["--nodes", "2", "-f", "jobs"], "true", "not a Slurm allocation"),
         (["--", "echo"], "", "a sweep needs"),
         (["--slots", "2", "--per-gpu", "2", "-f", "jobs"], "true", "cannot go with --per-gpu"),
         (["-e", "CUDA_VISIBLE_DEVICES=0", "-f", "jobs"], "true", "gpuhop sets"),

@@ -71,7 +71,7 @@ def test_a_cut_trace_cannot_pass_a_gate_and_recordings_are_no_ranks(hop):
     hop.write("runs/host_1.1700000000.pt.trace.json", trace(1))
     whole = hop.write("runs/host_1.1700000900.pt.trace.json", trace(2))
     hop.write("cut.json", trace(2)[:300])
-    assert "cannot judge" in hop("trace", "diff", whole, "cut.json", "--fail-above", 5, code=2).stderr
+    assert "cannot compare" in hop("trace", "diff", whole, "cut.json", "--fail-above", 5, code=2).stderr
     done = hop("trace", "runs", "--json")
     assert (json.loads(done.stdout)["kernel_total_us"], "1 earlier recording" in done.stderr) == (18, True)
     assert "is no page" in hop("trace", whole, "--html", "cut.json", code=2).stderr

@@ -95,7 +95,9 @@ class _Reader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._offset = offset + (self._offset if whence == io.SEEK_CUR else 0)
+        if whence == io.SEEK_END:
+            raise io.UnsupportedOperation("the size of a file in a store is not known")
+        self._offset = self._offset + offset if whence == io.SEEK_CUR else offset
         return self._offset
 
     def readinto(self, buffer: Any) -> int:

@@ -16,7 +16,7 @@ from ..remote.system.files import list_folder
 _COMMANDS = {
     "run": ("run", "Run one command on a free GPU."),
     "sweep": ("run", "Run many tasks, one on each GPU at a time."),
-    "shell": ("shell", "Open a terminal beside the GPUs, or enter a job."),
+    "shell": ("shell", "Open a terminal beside the GPUs, or attach to a job."),
     "ls": ("status", "List jobs, newest first."),
     "status": ("status", "Show a job and its tasks."),
     "logs": ("logs", "Print what a job's tasks have printed."),
@@ -30,7 +30,7 @@ _COMMANDS = {
     "env": ("env", "Print an environment, or compare two."),
     "trace": ("trace", "Say where the time went, or what changed."),
     "timeit": ("timeit", "Time statements of PyTorch, JAX or plain Python."),
-    "report": ("report", "Table a sweep's parameters and metrics, or make a page of them."),
+    "report": ("report", "Show a sweep's parameters and metrics as a table or a page."),
     "target": ("target", "Add, list, check and remove the places where jobs run."),
     "gpus": ("gpus", "Show free GPUs, queues and prices on every target."),
     "forward": ("forward", "Forward a job's ports to this machine."),

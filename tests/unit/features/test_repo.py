@@ -20,3 +20,7 @@ from gpuhop.features.repo import urls
 def test_what_counts_as_a_secret(url, secret):
     assert urls.secrets(url) == ([secret] if secret else [])
     assert not secret or (secret not in urls.masked(url) and urls.clean(url) == "https://example.org/x")
+
+
+def test_a_clean_url_keeps_its_other_parameters():
+    assert urls.clean("https://example.org/x?token=abc&ref=main") == "https://example.org/x?ref=main"

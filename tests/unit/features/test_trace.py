@@ -58,7 +58,7 @@ def test_unions_agree_with_counting_each_microsecond(tmp_path_factory, spans):
 @pytest.mark.parametrize("size", [7, 90, 700])
 @pytest.mark.parametrize("indent", [None, 2])
 def test_pieces_may_end_anywhere(monkeypatch, size, indent):
-    monkeypatch.setattr(reading, "PIECE_BYTES", size)
+    monkeypatch.setattr(reading, "CHUNK_BYTES", size)
     names = [f'é{n} }},{{"ph": "X"}}, {{ ] \\' * (n % 4) for n in range(60)]
     events = [{**cpu(name, 1, 2), "args": {"shapes": [{"ph": "X"}] * 7}} for name in names]
     trace = {"before": [{}, {}] * 200, "traceEvents": events, "INFO": [{}, {}], "distributedInfo": {"rank": 3}}

@@ -85,7 +85,7 @@ def test_refusals(site, settings, words):
         asked(site, **settings)
 
 
-def judge(state, own=None, is_run=True, reason="None"):
+def outcome_of(state, own=None, is_run=True, reason="None"):
     shard = shards.shard(own)
     native = state and states.parse_rows(f"7|{state}|{reason}|{shard.name}")[shard.name]
     return batch.outcome_of(SCHEDULER, shard, SchedulerView(native, "7"), is_run, outage=None)
@@ -107,11 +107,11 @@ def judge(state, own=None, is_run=True, reason="None"):
     ],
 )
 def test_whose_word_counts(state, own, expected):
-    assert judge(state, own).state == expected
+    assert outcome_of(state, own).state == expected
 
 
 def test_a_fault_that_no_task_of_a_sweep_can_be_blamed_for_warns():
-    verdict = judge("OUT_OF_MEMORY", "succeeded", is_run=False)
+    verdict = outcome_of("OUT_OF_MEMORY", "succeeded", is_run=False)
     assert (verdict.state, "OUT_OF_MEMORY" in verdict.reason) == ("succeeded", True)
 
 
@@ -128,7 +128,7 @@ def test_a_fault_that_no_task_of_a_sweep_can_be_blamed_for_warns():
     ],
 )
 def test_waiting_in_plain_words(reason, words):
-    assert words in judge("PENDING", reason=reason).reason
+    assert words in outcome_of("PENDING", reason=reason).reason
 
 
 @pytest.mark.parametrize(

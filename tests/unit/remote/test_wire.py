@@ -59,7 +59,7 @@ def test_an_undeclared_type_is_refused(value):
     "name", ["system.files:write_atomically", "system.spawn:Spawner", "nowhere:Thing", "system.files:Nothing"]
 )
 def test_a_message_can_build_nothing_but_a_record(name):
-    with pytest.raises(ValueError, match="not a record|does not exist"):
+    with pytest.raises(ValueError, match=r"not a record|does not exist"):
         wire.read(io.BytesIO(b'{"\\u0000type": "%s", "fields": []}\n' % name.encode()))
 
 

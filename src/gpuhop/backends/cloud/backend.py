@@ -189,7 +189,7 @@ class CloudBackend(PodBackend):
                     )
                 instance = self._provider.instance(pod_record.native_id)  # The list may lag.
             for duplicate in (each for each in same_name if each is not instance):
-                self._end_leftover(duplicate, "is a double")
+                self._end_leftover(duplicate, "was a duplicate")
             if instance or pod_record.native_id:
                 state = "running" if instance and not instance.is_stopped else "ended"
                 native_id = instance.id if instance else pod_record.native_id

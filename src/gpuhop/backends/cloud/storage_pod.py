@@ -49,7 +49,7 @@ def start(provider: Provider, volume_id: str | None, datacenters: list[str]) -> 
         instance = instances.rent(provider, request, offers)
     except GpuhopError as error:
         rentals.close_rental(name)
-        raise GpuhopError(f"no CPU pod could be had in {datacenters[0]}: {error}. Try again later") from None
+        raise GpuhopError(f"no CPU pod is available in {datacenters[0]}: {error}. Try again later") from None
 
     def end() -> None:
         provider.terminate(instance.id)

@@ -136,7 +136,7 @@ class KubernetesBackend(LogStreamBackend):
             ]
             if denied := [" ".join(action) for action in asked if not self._is_allowed(action)]:
                 raise GpuhopError(f"you may not: {', '.join(denied)}")
-            return "you may make Jobs and Secrets, and read and enter pods"
+            return "you may make Jobs and Secrets, and read and exec into pods"
 
         def claims() -> str:
             for mount in manifest.target_mounts(self._config):

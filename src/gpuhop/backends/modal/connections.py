@@ -17,8 +17,9 @@ _HEARTBEAT_TIMEOUT_SECONDS = 90
 _TIMEOUT_SECONDS = 600.0
 _WAIT_WHILE_IN_USE = """
 import os, sys, time
-heard, patience, born = sys.argv[1], float(sys.argv[2]), time.time()
-while time.time() - (os.path.getmtime(heard) if os.path.exists(heard) else born) < patience: time.sleep(1)
+heartbeat, timeout, started = sys.argv[1], float(sys.argv[2]), time.time()
+while time.time() - (os.path.getmtime(heartbeat) if os.path.exists(heartbeat) else started) < timeout:
+    time.sleep(1)
 """
 
 

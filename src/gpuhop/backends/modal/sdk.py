@@ -35,6 +35,6 @@ def calling() -> Iterator[Any]:
     except (errors.ServiceError, errors.InternalError, errors.ConnectionError, errors.TimeoutError) as error:
         raise Unreachable(f"Modal does not answer: {error}") from None
     except (ConnectionError, TimeoutError) as error:
-        raise Unreachable(f"Modal does not answer: {error or 'timed out'}") from None
+        raise Unreachable(f"Modal does not answer: {str(error) or 'timed out'}") from None
     except errors.Error as error:
         raise GpuhopError(f"Modal says: {error}") from None

@@ -79,7 +79,7 @@ class PodBackend(Backend):
 
     def _connect(self, pod_record: PodRecord) -> PodConnection:
         """Open a connection to a running pod."""
-        raise GpuhopError(f"{self.service} lets no client into a running job")
+        raise GpuhopError(f"{self.service} does not support attaching to a running job")
 
     def _start_storage_pod(self, pod_record: PodRecord) -> PodConnection:
         """Start a small pod that mounts the job's storage, and return a connection to it."""
@@ -158,7 +158,7 @@ class PodBackend(Backend):
                         submissions.withdraw(mirror.folder, submission.number)
                         raise
                     self._close(mirror, pod_record, Outcome("failed", str(error)))
-                    log.warning(f"only {count} of the pods could be had. `resume` submits the rest: {error}")
+                    log.warning(f"only {count} of the pods were available. `resume` submits the rest: {error}")
                 failure = pod_record.failure_outcome if pod_record.is_closed else None
                 mirror.save(pod_record)
                 self._sync_other_shards(mirror, pod_record)

@@ -50,7 +50,7 @@ class RunaiBackend(Backend):
         if settings.gpu_type:
             raise GpuhopError("on Run:ai the node pool chooses the type of GPU. Use --node-pool, and -g with a number")
         if kubectl_keys := self._config.keys() & {"namespace", "context", "kubeconfig", "linger"}:
-            key = next(iter(kubectl_keys))
+            key = min(kubectl_keys)
             raise GpuhopError(f"`{key}` is for a runai target that has no `root`, and so goes through kubectl")
         if not re.fullmatch(r"[\w@%+./-]+", record.folder):
             raise GpuhopError(f"runai cannot pass on the path {record.folder}. Choose a `root` with a plain name")

@@ -86,7 +86,7 @@ def wait_and_attach(connection: AttachConnection) -> None:
     view = views.View(handle, write_setup=lambda data: None)
     for status in handle.watch():
         if status.has_ended:
-            raise GpuhopError(f"{summary.headline(status)}, so it cannot be entered")
+            raise GpuhopError(f"{summary.headline(status)}, so you cannot attach to it")
         if status.shards:
             connection.check_node(status)
         if status.needs_submit:

@@ -16,7 +16,7 @@ _MAX_NAMES = 10
 
 @click.group()
 def repo() -> None:
-    """Look after the git repository that you are in. Nothing is ever pushed.
+    """Check, clean up or sync the git repository that you are in. Nothing is ever pushed.
 
     \b
     Examples:
@@ -74,7 +74,7 @@ def drop(paths: tuple[str, ...], as_json: bool) -> None:
                 f"{done.emptied:,} left out as empty.",
                 f"Checked: no commit of {done.branch or 'HEAD'} holds it, and every other file is the same.",
                 "What was on disk is still there, untracked. Add it to .gitignore.",
-                f"The old commits are on {done.backup}. When you are content: git branch -D {done.backup}",
+                f"The old commits are on {done.backup}. Once you have checked the result: git branch -D {done.backup}",
             ]
         )
     if done.copies:

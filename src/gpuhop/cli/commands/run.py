@@ -90,7 +90,7 @@ def resume(job: str, tasks: tuple[int, ...], force: bool, **flags: Any) -> None:
     confirm_plan(planned, options.get("yes", False))
     output.say(f"resuming job {handle.record.id} ({handle.record.name})")
     if planned[-1].plan.submission.settings.is_shell:
-        output.say(f"to enter it: gpuhop shell {handle.record.id}")
+        output.say(f"to attach: gpuhop shell {handle.record.id}")
         options["detach"] = True
     with foreground.cancel_on_ctrl_c(handle, options.get("json", False)):
         submit_resume(handle, planned, force)

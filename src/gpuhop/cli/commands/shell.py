@@ -42,7 +42,7 @@ class _WithCommand(click.Command):
 @run.named_job
 @job_options("shell")
 def shell(job: str | None, command: list[str], syncs: bool, node: int, named: str | None, **flags: Any) -> None:
-    """Start a job and open a terminal in it, or enter JOB. With a COMMAND, run that there instead.
+    """Start a job and open a terminal in it, or attach to JOB. With a COMMAND, run that there instead.
 
     Leaving the shell that started a job ends the job, unless -d was given. A dropped connection does not.
 
@@ -160,7 +160,7 @@ def _end_session(connection: AttachConnection, code: int | None, ends_job: bool,
 def _still_running_message(handle: JobHandle) -> str:
     """Return the message that the job is still running, with the commands to attach to it and to end it."""
     job_id = handle.record.id
-    return f"job {job_id} goes on. To enter it: gpuhop shell {job_id}. To end it: gpuhop cancel {job_id}"
+    return f"job {job_id} goes on. To attach: gpuhop shell {job_id}. To end it: gpuhop cancel {job_id}"
 
 
 def _add_ssh_host(connection: AttachConnection) -> None:

@@ -66,7 +66,7 @@ def trace(
     profiles = [load(path) for path in paths]
     found = Difference(*profiles) if is_diff else profiles[0]
     if fail_above is not None and (damaged := [file for profile in profiles for file in profile.damaged]):
-        raise GpuhopError(f"{damaged[0]} is cut short or damaged, so --fail-above cannot judge it. Record it again")
+        raise GpuhopError(f"{damaged[0]} is cut short or damaged, so --fail-above cannot compare it. Record it again")
     if html is not None:
         _write_page(
             html, found, [os.path.basename(subject or "") or subject or "the latest job" for subject in subjects]

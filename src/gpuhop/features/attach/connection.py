@@ -85,7 +85,7 @@ class AttachConnection:
     def check_node(self, status: Status) -> None:
         """Refuse a node number that the job does not have, or that cannot be attached to."""
         if self._node and self.handle.backend.kind.runs_pods:
-            raise GpuhopError(f"on {status.record.target.name} only a job's first pod can be entered")
+            raise GpuhopError(f"on {status.record.target.name} you can attach only to a job's first pod")
         is_of_allocation = status.record.kind == "sweep" and "SLURM_JOB_ID" in os.environ
         if self._node and self._node >= (self.handle.settings(status).nodes or 1) and not is_of_allocation:
             raise GpuhopError(f"job {status.record.id} has no node {self._node}. They are counted from 0")

@@ -48,7 +48,7 @@ class Engine:
         emulation_hint = (
             f"If that says `exec format error`, install QEMU's binfmt, or build on an {architecture} machine"
         )
-        self._run_streaming(["build", *options, context], f"Its words are above. {emulation_hint}")
+        self._run_streaming(["build", *options, context], f"See its output above. {emulation_hint}")
         image_id, built_for = self._run("image", "inspect", "--format={{.Id}} {{.Architecture}}", name).split()
         if built_for != architecture:
             raise GpuhopError(
@@ -60,7 +60,7 @@ class Engine:
     def push(self, name: str) -> str:
         """Push an image, and return its digest in the registry."""
         options = ["--digestfile=/dev/stdout"] if self.name == "podman" else []
-        advice = f"Its words are above. If it was denied, run: {self.name} login {name.partition('/')[0]}"
+        advice = f"See its output above. If it was denied, run: {self.name} login {name.partition('/')[0]}"
         if digests := re.findall(r"sha256:[0-9a-f]{64}", self._run_streaming(["push", *options, name], advice)):
             return str(digests[-1])
         raise GpuhopError(f"{self.name} pushed {name}, but named no digest")

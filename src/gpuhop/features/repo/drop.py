@@ -67,7 +67,7 @@ def drop(git: Git, typed: Iterable[str]) -> Dropped:
         or git("rev-list", "-1", "--full-history", after, "--", *literal(wanted))
         or history.files(git, after) != history.files(git, head) - unwanted
     ):
-        raise GpuhopError("the rewritten commits did not pass the proof, so nothing was changed")
+        raise GpuhopError("the rewritten commits failed verification, so nothing was changed")
 
     backup = f"{_BACKUPS}/{(git.branch() or 'detached').replace('/', '-')}-{head[:10]}"
     _move(git, head, after, backup, tracked)

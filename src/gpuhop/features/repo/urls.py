@@ -36,4 +36,6 @@ def masked(text: str, known: Iterable[str] = ()) -> str:
 
 def clean(url: str) -> str:
     """Return a URL without its login and its secret query parameters."""
-    return _QUERY.sub("", _LOGIN.sub("", url))
+    base, _, query = _LOGIN.sub("", url).partition("?")
+    kept = "&".join(parameter for parameter in query.split("&") if not _QUERY.match(f"&{parameter}"))
+    return f"{base}?{kept}" if kept else base

@@ -14,7 +14,7 @@ import msgspec
 from ...remote.system import formatting
 from ...remote.system.errors import GpuhopError
 
-PIECE_BYTES = 1 << 18
+CHUNK_BYTES = 1 << 18
 
 _Time = TypeVar("_Time")
 _OPENING = re.compile(rb'\A(?:\xef\xbb\xbf)?\s*\[|"traceEvents"\s*:\s*\[')
@@ -79,7 +79,7 @@ class Reader:
                 raise NotATrace(
                     f"{self._name} has an event that is over {_LARGEST_EVENT_BYTES >> 20} MB or nested too deeply"
                 )
-            chunk = self._read(max(PIECE_BYTES, len(rest)))
+            chunk = self._read(max(CHUNK_BYTES, len(rest)))
             has_more = bool(chunk)
             data = rest + chunk
             decoded = self._decode_whole_events(data) if has_more else None
@@ -110,13 +110,13 @@ class Reader:
 
     def _skip_to_events(self) -> bytes:
         """Read past the opening bracket of the list of events, and return the bytes that were read beyond it."""
-        head = self._read(max(PIECE_BYTES, 1024))
+        head = self._read(max(CHUNK_BYTES, 1024))
         if not _START.match(head):
             what = f"it begins {head[:30]!r}" if head.strip() else "it is empty"
             raise NotATrace(f"{self._name} is not a Chrome trace: {what}. Give a .json or .json.gz file")
         while not (opening := _OPENING.search(head)):
             self._read_rank(head)
-            if not (chunk := self._read(PIECE_BYTES)):
+            if not (chunk := self._read(CHUNK_BYTES)):
                 raise NotATrace(
                     f"{self._name} is not a Chrome trace: it has no traceEvents. `gpuhop run --profile` records one"
                 )

@@ -70,13 +70,13 @@ def connect(
         elif address.slurm_job:
             stream = stack.enter_context(_through_scheduler(folder, address, errors))
         else:
-            raise GpuhopError(f"the job runs on {address.host}, and cannot be entered from {os.uname().nodename}")
+            raise GpuhopError(f"the job runs on {address.host}, and cannot be reached from {os.uname().nodename}")
         greeting = b""
         while greeting.count(b"\n") < 2:
             data = stream.read()
             if not data:
                 raise GpuhopError(
-                    f"the job cannot be entered: {_error_tail(errors) or 'its attach server does not answer'}"
+                    f"cannot attach to the job: {_error_tail(errors) or 'its attach server does not answer'}"
                 )
             greeting += data
         if not greeting.startswith(mux.HELLO):

@@ -89,7 +89,7 @@ class Services:
                     return process, reservation, dict(reply, port=port)
             time.sleep(0.1)
         process.kill()
-        raise GpuhopError(f"{name} did not start: {log_tail(path, 3) or 'it said nothing'}")
+        raise GpuhopError(f"{name} did not start: {log_tail(path, 3) or 'it printed nothing'}")
 
     def _jupyter(self, port: int, project: str) -> Tuple[List[str], Dict[str, str], Json]:
         """Return JupyterLab's command, its variables, and the answer for the client."""

@@ -193,5 +193,5 @@ def _gaps(folder: str, names: List[str]) -> Iterator[Finding]:
         missing = [f"{prefix}{n:0{width}}{of}{suffix}" for n in range(first, last + 1) if n not in have]
         if missing:
             more = f" and {len(missing) - 3:,} more" if len(missing) > 3 else ""
-            what = f"its numbered shards lack {', '.join(missing[:3])}{more}. Get them, unless that is meant"
+            what = f"its numbered shards lack {', '.join(missing[:3])}{more}. Add them, unless that is intended"
             yield Finding(folder, WARNING, "shard-gap", what)

@@ -24,7 +24,7 @@ def package_for(module: str) -> str:
     return _PACKAGES.get(module.partition(".")[0], module.partition(".")[0])
 
 
-def judge(report: Json, wants_gpus: bool, must_have_gpus: bool) -> List[Finding]:
+def check_report(report: Json, wants_gpus: bool, must_have_gpus: bool) -> List[Finding]:
     """Return the findings for a report of the probe.
 
     With `must_have_gpus`, the GPUs are real and were asked for, so a PyTorch that cannot use them is an error.

@@ -146,7 +146,7 @@ class GpuLocks:
         lock = self._held[gpu.key] = _Lock(fd, lock_sockets.hold(self._socket_name(gpu), self._job_id))
         if fd is None and lock.socket is None:
             raise GpuhopError(
-                f"cannot claim GPU {gpu.label}: {self._folder}/{self._file_name(gpu)} cannot be used. "
+                f"cannot lock GPU {gpu.label}: {self._folder}/{self._file_name(gpu)} cannot be used. "
                 "Set GPUHOP_LOCK_DIR to a folder on a local disk"
             )
         if not share and len(lock_sockets.holders().get(self._socket_name(gpu), ())) > 1:

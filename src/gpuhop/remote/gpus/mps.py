@@ -117,7 +117,7 @@ class Daemon:
                 break
             time.sleep(0.02)
         logs = [read_bytes(f"{self._folder}/log/{name}") for name in list_folder(f"{self._folder}/log")]
-        output = os.fsdecode(b"".join(logs)).strip()[-500:] or "it said nothing"
+        output = os.fsdecode(b"".join(logs)).strip()[-500:] or "it printed nothing"
         raise GpuhopError(f"the MPS daemon for {devices} did not start: {output}\nTry without --mps")
 
     def _processes(self) -> Set[int]:

@@ -34,7 +34,7 @@ def fit(settings: Settings, is_sweep: bool, tasks: int, scheduler_names: Sequenc
     allocation = schedulers.find_allocation(scheduler_names, os.environ)
     allocated = allocation.size() if allocation else 0
     if (settings.nodes or 1) > max(allocated, 1) or (settings.ranks_per_gpu and not allocated):
-        have = f"this allocation has {count(allocated, 'node')}" if allocated else "this is no Slurm allocation"
+        have = f"this allocation has {count(allocated, 'node')}" if allocated else "this is not a Slurm allocation"
         option = "--ranks-per-gpu" if settings.ranks_per_gpu and not allocated else f"--nodes {settings.nodes}"
         raise GpuhopError(f"{option} is not supported: {have}. Use --on with a slurm target")
     nodes = settings.nodes or (allocated if is_sweep else 1)
@@ -99,7 +99,7 @@ def start(
         output = os.fsencode(f"{argv[0]}: {error.strerror}")
     if not starts.of_submission(folder, 0, number):
         submissions.withdraw(folder, number)
-        raise GpuhopError(f"the runner did not start: {os.fsdecode(output).strip() or 'it said nothing'}")
+        raise GpuhopError(f"the runner did not start: {os.fsdecode(output).strip() or 'it printed nothing'}")
 
 
 @wire.endpoint

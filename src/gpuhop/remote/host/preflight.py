@@ -69,4 +69,4 @@ def machine(root: str, setup: Sequence[str]) -> List[Finding]:
     """Check the free space under the root, and the Python and GPUs that a job would get after the setup."""
     report = describe(setup) or {}
     has_gpus = bool(report.get("gpus"))
-    return environment.free_space(root) + environment.judge(dict(report, uses_compile=True), has_gpus, has_gpus)
+    return environment.free_space(root) + environment.check_report(dict(report, uses_compile=True), has_gpus, has_gpus)

@@ -203,7 +203,7 @@ class _Pod:
             if summary and owner.get("host") == os.uname().nodename:
                 setup = starts.log_tail(f"{self._folder}/{paths.setup_log(name, 0)}", 3)
                 detail = f": {setup}" if setup and not summary["exit_code"] else ""
-                reasons[summary["updated"]] = summary["reason"] + detail
+                reasons[summary["updated"]] = (summary["reason"] or "its runner failed") + detail
         print(reasons[max(reasons)] if reasons else "its runner died")
 
     def _wait(self, is_over: Callable[[], bool], seconds: float, extends: bool = True) -> None:

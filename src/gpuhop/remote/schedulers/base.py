@@ -164,7 +164,7 @@ class Scheduler:
 
     def exec_command(self, job_id: str, node: Optional[str]) -> Tuple[List[str], Dict[str, str]]:
         """Return the prefix and the environment with which a login node runs a command inside a job."""
-        raise GpuhopError(f"a job on {self.title} can be entered only from the node that it runs on")
+        raise GpuhopError(f"you can attach to a job on {self.title} only from the node that it runs on")
 
     def is_login_node(self) -> bool:
         """Tell whether this machine is set up to submit jobs, and is in none."""

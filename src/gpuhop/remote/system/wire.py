@@ -149,4 +149,7 @@ def _encode_items(items: Any) -> Any:
 
 def _find(name: str) -> Any:
     module, _, attribute = name.partition(":")
-    return getattr(importlib.import_module(_ROOT + module), attribute)
+    try:
+        return getattr(importlib.import_module(_ROOT + module), attribute)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"the message names {name}, which does not exist: {error}") from None

@@ -180,7 +180,7 @@ class Agent:
             self._listener.open()
         except OSError as error:
             self._listener.close()
-            reason = f"the job cannot be entered: {explain(error, '/tmp')}"
+            reason = f"cannot attach to the job: {explain(error, '/tmp')}"
             if self._settings.is_shell:
                 self._send(messages.Failed(reason, as_job_error(error).cause))
             else:

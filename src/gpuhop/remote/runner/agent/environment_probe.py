@@ -49,12 +49,12 @@ def parse(output: bytes) -> Optional[Json]:
     return report
 
 
-def judge(report: Json, wants_gpus: bool, is_paid: bool, was_asked: bool) -> List[Finding]:
+def check_report(report: Json, wants_gpus: bool, is_paid: bool, was_asked: bool) -> List[Finding]:
     """Return the findings in the probe's report.
 
     GPUs that PyTorch cannot use are an error if they are paid for, or were asked for and have an NVIDIA driver.
     """
-    return environment.judge(report, wants_gpus, is_paid or (was_asked and os.path.exists("/dev/nvidiactl")))
+    return environment.check_report(report, wants_gpus, is_paid or (was_asked and os.path.exists("/dev/nvidiactl")))
 
 
 def _find_python(program: str, env: Mapping[str, str], workdir: str) -> Optional[str]:

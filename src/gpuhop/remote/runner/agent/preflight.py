@@ -78,7 +78,7 @@ class Preflight:
             self._send(messages.EnvironmentProbed(report))
             wants_gpus = bool(self._gpus) or settings.is_for_gpus
             if self._passed:
-                found = environment_probe.judge(report, wants_gpus, bool(settings.budget), bool(settings.gpus))
+                found = environment_probe.check_report(report, wants_gpus, bool(settings.budget), bool(settings.gpus))
         if self._report(found):
             self._pass()
         self._on_finished()
