@@ -15,7 +15,7 @@ from harness import until
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # These need a target, PyTorch, a terminal, a repository or a file of the reader's. Their own tests run them.
 ELSEWHERE = re.compile(
     r"--on |gpuhop (target|cp|repo|shell|forward|trace|timeit|image build)|torchrun|^gpuhop sweep$|4242|theirs|ckpt|pip "
@@ -56,7 +56,7 @@ def test_every_example_is_a_valid_call():
     assert [text for text in helps if "gpuhop " not in text] == []
     examples = [line for text in helps for line in lines_of(text.partition("Example")[2])]
     examples += [line for page in PAGES for block in blocks(page, "sh") for line in lines_of(block)]
-    examples += re.findall(r"\| `(gpuhop [^`]*)` \|", (ROOT / "docs/cheat-sheet.md").read_text())
+    examples += re.findall(r"\| `(gpuhop [^`]*)` \|", (ROOT / "docs/guide/cheat-sheet.md").read_text())
     assert len(examples) > 100
     for example in examples:
         words = shlex.shlex(example, posix=True, punctuation_chars=True)

@@ -9,7 +9,7 @@ from gpuhop.model.options import OPTIONS
 from gpuhop.remote.checks.findings import CODES
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
 
 
 def test_links_lead_somewhere():
@@ -36,7 +36,7 @@ def test_the_table_of_capabilities_is_what_the_backends_declare():
     rows += [[can.value, *("yes" if can in each.capabilities else "-" for each in declared.values())] for can in Can]
     rows += [["Tested against", *(each.tested_on for each in declared.values())]]
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    assert table in (ROOT / "docs/targets.md").read_text(), f"docs/targets.md should have:\n{table}"
+    assert table in (ROOT / "docs/targets/README.md").read_text(), f"docs/targets/README.md should have:\n{table}"
 
 
 def test_the_demo(hop):
