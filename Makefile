@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 4
 
-.PHONY: demo test test-slow test-py36 test-clusters test-frameworks lint acceptance bench bench-clusters
+.PHONY: demo docs test test-slow test-py36 test-clusters test-frameworks lint acceptance bench bench-clusters
 
 $(BIN)/gpuhop: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -14,6 +14,9 @@ $(BIN)/gpuhop: pyproject.toml constraints.txt
 
 demo: $(BIN)/gpuhop
 	cd examples && PATH="$(CURDIR)/$(BIN):$$PATH" bash demo.sh
+
+docs: $(BIN)/gpuhop
+	$(BIN)/python docs/generate.py
 
 test: $(BIN)/gpuhop
 	$(PYTEST)

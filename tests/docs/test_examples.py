@@ -76,6 +76,7 @@ def test_the_examples_run(hop, page):
     hop.gpus(0 if page.stem == "checks" else 4)  # With GPUs, a PyTorch for CPUs is an error.
     hop.write("train.py", TRAIN)
     hop.write("commands.txt", "python train.py\n")
+    hop.write("fit.py", (ROOT / "examples/fit.py").read_text())
     hop.write("data/rows.jsonl", "{}\n")
     script = "\n".join(runnable(page)).replace("JOB", "train").replace("--from grid", "--from train")
     if re.search(r"\b(report|why train|resume|fetch|--from|env train)\b|--from", script):
