@@ -1,4 +1,7 @@
-"""This version beside the newest release, in one run: dispatch, warm starts, `map` and a repeated submit."""
+"""This version beside the newest release, in one run: dispatch, warm starts, `map` and a repeated submit.
+
+Give a commit as the argument to compare with that instead.
+"""
 
 import os
 import shutil
@@ -9,7 +12,7 @@ from pathlib import Path
 from measuring import race, report, seconds
 from warm import GPUHOP, SLOTS, STEP
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 
 import releases
 
@@ -26,7 +29,7 @@ WORK = {
 
 
 def main(scratch):
-    commit = releases.COMMITS[-1]
+    commit = sys.argv[1] if len(sys.argv) > 1 else releases.COMMITS[-1]
     (scratch / "release").mkdir()
     release = releases.install(commit, scratch / "release")
     Path("step.py").write_text(STEP)

@@ -39,7 +39,7 @@ def test_each_rule_takes_its_example(rule):
 
 def test_rules_are_quick_to_rule_out_and_every_cause_has_words():
     assert [pattern.source for pattern in rules.patterns() if len(pattern.key) < 4] == []
-    assert all(map(rules.wording, CODES.values()))
+    assert all(map(rules.default_text, CODES.values()))
 
 
 CHAIN = "\nDuring handling of the above exception, another exception occurred:\n\n"

@@ -15,7 +15,7 @@ def plan(rate, **settings):
 
 
 def budgets(plans, shards=1, spent=0.0):
-    return [each.submission.settings.budget for each in budget.allot(plans, shards, spent)]
+    return [each.submission.settings.budget for each in budget.allocate(plans, shards, spent)]
 
 
 def test_with_no_time_and_no_limit_the_default_is_split_among_shards():
