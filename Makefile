@@ -22,10 +22,10 @@ test: $(BIN)/gpuhop
 	$(PYTEST)
 
 test-slow: $(BIN)/gpuhop
-	$(PYTEST) -m 'slow and not cluster and not frameworks'
+	$(PYTEST) -m 'slow and not cluster and not frameworks and not acceptance'
 
 test-py36: $(BIN)/gpuhop .tools/py36/bin/python
-	RUNNER_PYTHON=$(CURDIR)/.tools/py36/bin/python $(PYTEST) -m 'runner and not cluster and not frameworks'
+	RUNNER_PYTHON=$(CURDIR)/.tools/py36/bin/python $(PYTEST) -m 'runner and not cluster and not frameworks and not acceptance'
 
 # In a network namespace of their own, since torchrun listens on every interface.
 ISOLATED := unshare --net sh -c 'ip link set lo up && ip addr add 127.0.0.2/8 dev lo && exec "$$@"' isolated

@@ -250,3 +250,13 @@ def test_an_argument_that_answers_for_any_attribute_is_sent(hop):
                 raise (AttributeError if name.startswith("__") else KeyError)(name)
         assert list(gpuhop.map(len, [Strict(a=1)])) == [1]
     """)
+
+
+def test_messages_are_printed_whatever_the_program_does_to_logging(hop):
+    done = hop.python("""
+        import logging
+        logging.basicConfig(level=logging.DEBUG)
+        logging.disable()
+        print(gpuhop.run(["true"]).wait().id)
+    """)
+    assert done.stderr.count(f"job {done.stdout.strip()} (true)") == 1

@@ -114,13 +114,15 @@ def get(job: str, /) -> Job:
         return Job(handle.record.id)
 
 
-def start_job(kind: str, keywords: Any, flags: Options, make: sources.Maker | None = None) -> Job:
-    """Submit a job. `keywords` are the caller's own, and `flags` are those parsed. `make` supplies a map's tasks."""
+def start_job(kind: str, keywords: Any, flags: Options, make_source: sources.Maker | None = None) -> Job:
+    """Submit a job. `keywords` are the caller's own, and `flags` are those parsed. `make_source` is for a map."""
     if calls.LOADING_VARIABLE in os.environ:
         raise GpuhopError('importing the function would start another job. Put that under `if __name__ == "__main__":`')
     with as_a_command():
         leftovers.end_all()
-        draft = create_draft(kind, keywords.get("job"), {**flags, "dry-run": False}, output.warn, make=make)
+        draft = create_draft(
+            kind, keywords.get("job"), {**flags, "dry-run": False}, output.warn, make_source=make_source
+        )
         handle = draft.handle
         try:
             submit(draft, confirm_plan)
@@ -130,7 +132,7 @@ def start_job(kind: str, keywords: Any, flags: Options, make: sources.Maker | No
                         break
         except KeyboardInterrupt:
             if records.exists(handle.record):
-                handle.stop()
+                handle.request_cancel()
             raise
     return Job(draft.job.id)
 

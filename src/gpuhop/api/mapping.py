@@ -115,7 +115,7 @@ def _finish_job(job: jobs.Job, has_all: bool) -> JobFailed | None:
     with open_job(job.id) as handle:
         if not has_all and not handle.status().has_ended:
             output.say(f"cancelling job {job.id}")
-            handle.stop()
+            handle.request_cancel()
         for status in handle.watch():
             if status.is_unreadable:
                 raise GpuhopError(status.reason)

@@ -82,7 +82,7 @@ class Backend:
         raise NotImplementedError
 
     def status(self, records: Sequence[Record], is_polling: bool = False) -> list[Status]:
-        """Return the status of many jobs, and start and stop nothing.
+        """Return the status of many jobs, and start and stop nothing. It may tidy the folder of an ended job.
 
         With `is_polling`, a scheduler's last answer may be used again.
         """

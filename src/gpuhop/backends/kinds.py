@@ -83,7 +83,7 @@ KINDS = {
         _settings(
             *_MACHINE, *_LOGIN, "partition", "account", "qos", "sbatch_args", "gpu_request", "mem_request", "prepare_on"
         ),
-        _MACHINE_CAN | _QUEUE_CAN | {Can.REQUEUE, Can.SLURM},
+        _MACHINE_CAN | _QUEUE_CAN | {Can.REQUEUE, Can.PARTITIONS, Can.SBATCH},
         id_label="slurm",
         scheduler="slurm",
         tested_on=_REAL,

@@ -83,7 +83,7 @@ def cancel_or_detach(handle: JobHandle, as_json: bool) -> None:
             output.say(f"job {job_id} goes on. To follow it again: gpuhop wait {job_id}")
             detach(handle, as_json)
     output.say(f"cancelling job {job_id}")
-    handle.stop()
+    handle.request_cancel()
 
 
 @contextlib.contextmanager

@@ -53,7 +53,7 @@ def _clean(file: IO[bytes], path: str) -> Iterator[bytes]:
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise GpuhopError(f"{label(path)} is a workbook or an archive. Save it as CSV or plain text")
     chunks: Iterator[bytes] = itertools.chain([head], iter(lambda: file.read(_CHUNK_BYTES), b""))
-    encoding = json.detect_encoding(head)  # It tells UTF-8 from UTF-16 and UTF-32 in any text, by the first bytes.
+    encoding = json.detect_encoding(head)  # It goes by the BOM, or else by the NUL bytes of the first character.
     if not encoding.startswith("utf-8"):
         chunks = (text.encode() for text in codecs.iterdecode(chunks, encoding))
     partial_line = b""

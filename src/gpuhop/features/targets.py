@@ -40,10 +40,11 @@ def discover(name: str, typed: dict[str, Any]) -> tuple[dict[str, Any], discover
         backends.connect(validate(name, table))
         return table, None
     by_scheduler = kinds.by_scheduler()
-    # A kind with a scheduler takes every setting that one without does.
-    provisional = validate(name, {"kind": next(iter(by_scheduler.values())), **typed})
     scheduler = typed_kind.scheduler if typed_kind else None
-    machine = transport_to(provisional).call(discovery.discover, [scheduler] if scheduler else list(by_scheduler))
+    candidates = [scheduler] if scheduler else _schedulers_that_take(typed) or list(by_scheduler)
+    # A kind with a scheduler takes every setting that one without does.
+    provisional = validate(name, {"kind": by_scheduler[candidates[0]], **typed})
+    machine = transport_to(provisional).call(discovery.discover, candidates)
     if scheduler and not machine.scheduler:
         command = schedulers.load(scheduler).submit_command
         raise GpuhopError(f"{command} was not found on {machine.host}, even in a login shell")
@@ -62,6 +63,15 @@ def discover(name: str, typed: dict[str, Any]) -> tuple[dict[str, Any], discover
     table.update(typed)
     validate(name, table)
     return table, machine
+
+
+def _schedulers_that_take(typed: dict[str, Any]) -> list[str]:
+    """Return the schedulers whose kinds have all of those settings."""
+    return [
+        scheduler
+        for scheduler, kind in kinds.by_scheduler().items()
+        if typed.keys() <= {"kind", *(setting.name for setting in kinds.KINDS[kind].settings)}
+    ]
 
 
 def validate(name: str, table: dict[str, Any]) -> Target:

@@ -161,7 +161,7 @@ class JobHandle:
         if not 0 <= task < self.record.total:
             raise GpuhopError(f"job {self.record.id} has no task {task}. Its tasks are 0 to {self.record.total - 1}")
 
-    def stop(self) -> None:
+    def request_cancel(self) -> None:
         """Have the backend cancel the job and its stages, once."""
         (own,) = self.backend.reconcile([self.record])
         if not own.submission and own.shards:
@@ -170,18 +170,18 @@ class JobHandle:
         if own.submission and (not own.has_ended or own.state == "lost"):
             self.backend.cancel(own, self.settings(own).grace)
         for stage in reversed(self.stages.values()):
-            stage.stop()
+            stage.request_cancel()
 
     def cancel(self) -> Status:
         """Stop the job, and wait until it has ended or cannot be asked."""
         stopped_as = _identity(self.status_or_unknown())
-        self.stop()
+        self.request_cancel()
         for status in self.watch():
             if status.has_ended or status.state == "unknown":
                 break
             if _identity(status) != stopped_as:  # It was still on its way to the scheduler.
                 stopped_as = _identity(status)
-                self.stop()
+                self.request_cancel()
         return status
 
     def remove(self, status: Status) -> None:
@@ -190,10 +190,10 @@ class JobHandle:
         for each in [*self.stages.values(), self]:
             each.store.call(submissions.check_is_newest, newest.get(each.record.id))
         if status.state == "lost" and status.starts:
-            self.stop()
-        self.delete(newest)
+            self.request_cancel()
+        self.delete_files(newest)
 
-    def delete(self, newest: Mapping[str, int] = {}) -> None:
+    def delete_files(self, newest: Mapping[str, int] = {}) -> None:
         """Delete the folders of the job and its stages, its record and its SSH keys.
 
         `newest` maps ids to submissions. A folder that has had a later submission is refused.
@@ -238,14 +238,14 @@ class JobHandle:
         )
         return plan_stages(self.record, self.job, submission, status, warn)
 
-    def _seconds_to_wait_for_result(self, lost: Status, has_just_ended: bool) -> float:
+    def _seconds_to_wait_for_result(self, lost: Status, was_polled_before: bool) -> float:
         """Return how long a job that seems lost still counts as running.
 
         On shared storage, a node's last writes can take a while to show.
         """
         if lost.cause is Cause.RESULT_NOT_VISIBLE:
             return _NFS_CACHE_SECONDS
-        return self.backend.late_file_seconds if has_just_ended else 0.0
+        return self.backend.late_file_seconds if was_polled_before else 0.0
 
 
 def _identity(status: Status) -> object:

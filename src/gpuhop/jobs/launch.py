@@ -42,7 +42,7 @@ def launch(planned: Sequence[PlannedStage], force: bool) -> None:
     """Submit as many of the stages as the target can chain. The rest wait for a client."""
     now, job_id = submitted_together(planned), planned[-1].record.id
     for stage in planned[len(now) :]:
-        stage.store.call(submissions.rewrite_draft, stage.plan.submission)
+        stage.store.call(submissions.rewrite_pending, stage.plan.submission)
     after = None
     for stage in now:
         plan = stage.plan._replace(submission=stage.plan.submission._replace(after=after))

@@ -88,7 +88,7 @@ def _discard(handle: JobHandle) -> None:
     """Delete the record and, if possible, the files of a job that was not submitted."""
     records.remove(handle.record)
     with contextlib.suppress(GpuhopError, OSError):
-        handle.delete()
+        handle.delete_files()
         handle.prune_code()
 
 

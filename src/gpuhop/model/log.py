@@ -2,4 +2,12 @@
 
 import logging
 
-log = logging.getLogger("gpuhop")
+
+class _Logger(logging.Logger):
+    """This logger is outside the logging config of the user's program, since it warns of lost files and of bills."""
+
+    def isEnabledFor(self, level: int) -> bool:
+        return level >= logging.INFO
+
+
+log = _Logger("gpuhop")

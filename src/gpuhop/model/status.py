@@ -69,7 +69,7 @@ class Status(NamedTuple):
 
     @property
     def has_passed_first_stage(self) -> bool:
-        return self.stages[0].state == "succeeded"
+        return bool(self.stages) and self.stages[0].state == "succeeded"  # An unknown job lists no stages.
 
     @property
     def last_active(self) -> float:

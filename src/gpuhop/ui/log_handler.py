@@ -19,8 +19,5 @@ _HANDLER = _Handler()
 
 
 def install() -> None:
-    """Have messages printed once, whatever the user's program has done to the logging config."""
+    """Have messages printed. A second call changes nothing."""
     log.addHandler(_HANDLER)
-    log.setLevel(logging.INFO)
-    log.propagate = False
-    log.disabled = False

@@ -265,6 +265,7 @@ class CloudBackend(PodBackend):
 
     def _connect(self, pod_record: PodRecord) -> PodConnection:
         # A list of instances may have no addresses, so the last one that worked is tried first.
+        # The first release stored none under this key, so the provider is asked.
         name, instance_id = pod_record.name, pod_record.native_id or ""
         known = SshAddress(*pod_record.place["address"]) if "address" in pod_record.place else None
         failure = Unreachable("it has no public address")

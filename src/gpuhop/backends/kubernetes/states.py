@@ -49,6 +49,8 @@ def pod_state(job: Json, pods: list[Json], failing_since: float | None) -> PodSt
         reason, cause = "the Job is suspended", None
     else:
         reason, cause = "the cluster has made no pod for it yet", Cause.STARTING
+    if again and cause is Cause.STARTING:  # A requeue is worth showing, which a first start is not.
+        cause = None
     return PodState(name, "queued", again + reason, None, bool(started or again), started, cause=cause)
 
 

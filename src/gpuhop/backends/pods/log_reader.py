@@ -10,7 +10,9 @@ from .backend import PodBackend, PodState
 from .mirror import Mirror, PodRecord
 from .tail import Tail
 
-_QUIET_SECONDS = {True: 20.0, False: 1.0}  # How long to wait on a silent stream, by whether it will end by itself.
+# How long to wait on a silent stream that will end by itself, and on one that will not.
+_QUIET_SECONDS_IF_FINITE = 20.0
+_QUIET_SECONDS_IF_ENDLESS = 1.0
 _LONGEST_READ_SECONDS = 5.0  # For a stream that will not end by itself.
 _REOPEN_SECONDS = 10.0
 
@@ -48,7 +50,8 @@ class LogStreamBackend(PodBackend):
         """Read a pod's output until it ends or goes silent, and then close the stream."""
         source, will_end = self._open_tail(pod, follow=False)
         until = time.monotonic() + _LONGEST_READ_SECONDS
-        while not source.is_exhausted and source.idle_seconds < _QUIET_SECONDS[will_end]:
+        quiet_seconds = _QUIET_SECONDS_IF_FINITE if will_end else _QUIET_SECONDS_IF_ENDLESS
+        while not source.is_exhausted and source.idle_seconds < quiet_seconds:
             if not will_end and time.monotonic() > until:
                 break
             time.sleep(0.02)

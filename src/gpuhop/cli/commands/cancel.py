@@ -1,5 +1,6 @@
 """This module defines the commands `cancel` and `rm`."""
 
+import contextlib
 import sys
 import time
 
@@ -77,10 +78,12 @@ def rm(jobs: tuple[str, ...], older_than: float | None, yes: bool, force: bool, 
     else:
         old = [record for record in records.newest_first(output.warn) if time.time() - record.created >= older_than]
         found = [status for status in statuses(old) if time.time() - status.last_active >= older_than]
-    results = remove(found, force, None if yes else _confirm_deleting_outputs)
+    try:
+        results = remove(found, force, None if yes else _confirm_deleting_outputs)
+    finally:
+        with contextlib.suppress(OSError):  # The disk may be full, and `rm` is the remedy for that.
+            ssh_hosts.drop_removed_jobs()
     removed = [status.record.id for status, result in zip(found, results, strict=True) if result is Removal.REMOVED]
-    if removed:
-        ssh_hosts.drop_removed_jobs()
     output.say(f"removed {formatting.count(len(removed), 'job')}")
     if as_json:
         output.show_json({"removed": removed})

@@ -49,11 +49,11 @@ def create_draft(
     flags: Options,
     warn: Warn,
     is_probe: bool = False,
-    make: sources.Maker | None = None,
+    make_source: sources.Maker | None = None,
 ) -> Draft:
     """Resolve the options, read the tasks, take the snapshot, run the checks and plan the job.
 
-    A probe job checks its data itself, and not in a stage. `make` gives the tasks, in place of the options.
+    A probe job checks its data itself, and not in a stage. `make_source` gives the tasks, in place of the options.
     """
     find_commit = commit.start_query(os.getcwd())
     target, options, parent = _resolve(kind, named_job, flags, warn)
@@ -75,13 +75,13 @@ def create_draft(
         options, base = _with_tacc_variables(options, base)
     settings = to_settings(options, base)
     read_secrets(settings)
-    source = make(target, options) if make else None
+    source = make_source(target, options) if make_source else None
     if source is None and parent:
         source = parent.source(kind, options)
     if source is None:
         source = sources.read(kind, options, warn)
     backend.transport.warm_up()
-    commands = [] if make else [task.argv for task in sources.first_tasks(source, _TASKS_TO_INSPECT)]
+    commands = [] if make_source else [task.argv for task in sources.first_tasks(source, _TASKS_TO_INSPECT)]
     arguments = [argument for argv in commands for argument in argv]
     scripts = entry_points.of_job(commands)
     settings = settings._replace(entries=scripts, checks_data=is_probe)

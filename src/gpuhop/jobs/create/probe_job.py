@@ -40,5 +40,5 @@ def run(target: Target, flags: dict[str, Any], yes: bool, confirm: Confirm) -> I
         yield handle, status
     finally:
         handle.cancel()
-        handle.delete()
+        handle.delete_files()
         handle.prune_code()

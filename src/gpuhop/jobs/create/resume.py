@@ -58,8 +58,8 @@ def submit_resume(handle: JobHandle, planned: Sequence[PlannedStage], force: boo
 
         outputs.unlink_fetched(handle.record.folder)
     for stage in planned:
-        if stage.plan.submission.number == 1:  # This undoes a cancel of the draft.
-            stage.store.call(submissions.rewrite_draft, stage.plan.submission)
+        if stage.plan.submission.number == 1:  # This undoes a cancel of submission 0.
+            stage.store.call(submissions.rewrite_pending, stage.plan.submission)
     launch.launch(planned, force)
 
 

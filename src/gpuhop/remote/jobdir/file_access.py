@@ -59,8 +59,8 @@ def put(path: str, data: bytes, mode: int = 0o666) -> None:
 
 
 @wire.endpoint
-def create_job(folder: str, runner: str, contents: Dict[str, bytes], draft: Submission) -> None:
-    """Create a job folder with the runner, the given files, and `draft` as submission 0."""
+def create_job(folder: str, runner: str, contents: Dict[str, bytes], pending: Submission) -> None:
+    """Create a job folder with the runner, the given files, and `pending` as submission 0."""
     os.makedirs(os.path.dirname(folder), exist_ok=True)
     os.mkdir(folder, 0o700)
     for name in (paths.SUBMISSIONS, paths.STARTS):
@@ -73,7 +73,7 @@ def create_job(folder: str, runner: str, contents: Dict[str, bytes], draft: Subm
         files.write_atomically(f"{folder}/{name}", data)
     # For as long as this process lives, others see a job that is being submitted, and not one that is lost.
     files.write_atomically(
-        f"{folder}/{paths.submission(0)}", files.pack(dict(draft.to_json(), submitter=processes.identity()))
+        f"{folder}/{paths.submission(0)}", files.pack(dict(pending.to_json(), submitter=processes.identity()))
     )
 
 

@@ -81,7 +81,6 @@ class Settings(NamedTuple):
     profile: bool = False
     profile_window: Sequence[Any] = ()  # "steps" or "seconds", from and to.
     profile_stacks: bool = False
-    # The runner does not read the rest.
     is_shell: bool = False  # Its task only holds the allocation.
     port: Sequence[Sequence[int]] = ()  # Pairs of a local port and one of the job's.
     tensorboard: Optional[str] = None

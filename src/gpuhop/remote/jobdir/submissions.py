@@ -71,7 +71,7 @@ def is_being_submitted(folder: str, number: int) -> bool:
 
 
 @wire.endpoint
-def rewrite_draft(folder: str, submission: Submission) -> None:
+def rewrite_pending(folder: str, submission: Submission) -> None:
     """Replace submission 0, which is never run. It holds the settings of a job or stage that is yet to be submitted."""
     files.write_atomically(
         f"{folder}/{paths.submission(0)}", files.pack(submission._replace(number=0, after=None).to_json())

@@ -23,7 +23,7 @@ from .log_stream import WHOLE, Chunk, LogStreamWriter, sizes, to_line
 
 _POLL_SECONDS = 0.1
 # A pod's log is rotated at 10 MB, unless the cluster says otherwise, and only the newest part can be read.
-_RECAP_EVERY_BYTES = 2 << 20
+_STATE_EVERY_BYTES = 2 << 20
 _SAFE_FROM_ROTATION_BYTES = 8 << 20
 _MAX_KEPT_BYTES = 3 << 20
 _EVICTED_SECONDS = 15.0
@@ -58,7 +58,7 @@ class _Pod:
         self._is_evicted = False
         self._lines = 0
         self._printed = 0
-        self._recap_at = 0
+        self._state_printed_at = 0
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._forward_signal)
 
@@ -132,11 +132,11 @@ class _Pod:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 code = self._runner.wait(_POLL_SECONDS)
             if spec.feeds and self._node:
-                self._print(writer.growth(paths.task_log(0, spec.attempt, self._node)))
+                self._print(writer.appended(paths.task_log(0, spec.attempt, self._node)))
             elif spec.feeds:
                 self._print(writer.chunks())
-                if self._printed > self._recap_at + _RECAP_EVERY_BYTES:
-                    self._recap()
+                if self._printed > self._state_printed_at + _STATE_EVERY_BYTES:
+                    self._print_state_again()
         return 128 - code if code < 0 else code
 
     def _await_cancel(self) -> None:
@@ -171,7 +171,7 @@ class _Pod:
         path = paths.exit_manifest(spec.submission, spec.shard)
         files.write_atomically(f"{self._folder}/{path}", files.pack(exit_manifest._asdict()))
         if spec.feeds:
-            self._recap()
+            self._print_state_again()
             self._print(writer.document(path), compress=True)
 
         def is_over() -> bool:
@@ -180,13 +180,13 @@ class _Pod:
 
         self._wait(is_over, seconds, extends=not spec.is_durable)
 
-    def _recap(self) -> None:
+    def _print_state_again(self) -> None:
         """Print all that the job's state rests on again, for a reader of a log that has been rotated."""
         for start in starts.list_starts(self._folder, self._spec.shard):
             for name, at in ((paths.owner(start), WHOLE), (paths.journal(start), 0), (paths.summary(start), WHOLE)):
                 with contextlib.suppress(FileNotFoundError):
                     self._print([Chunk(name, at, files.read_bytes(f"{self._folder}/{name}"))], compress=True)
-        self._recap_at = self._printed
+        self._state_printed_at = self._printed
 
     def _print(self, chunks: Iterable[Chunk], compress: bool = False) -> None:
         for chunk in chunks:

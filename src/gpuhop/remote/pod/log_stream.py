@@ -81,7 +81,7 @@ class LogStreamWriter:
             if start not in self._finished:
                 yield from self._of_start(start)
 
-    def growth(self, path: str, until: Optional[int] = None) -> Iterator[Chunk]:
+    def appended(self, path: str, until: Optional[int] = None) -> Iterator[Chunk]:
         """Yield what has been appended to a file since it was last sent, up to the offset `until`."""
         at = self._sent.get(path, 0)
         try:
@@ -116,15 +116,15 @@ class LogStreamWriter:
         for event in parser.feed(data):
             if event["event"] in ("started", "ended"):
                 for log in self._open_logs.pop(event["task"], []):
-                    yield from self.growth(log)
+                    yield from self.appended(log)
                     self._sent.pop(log, None)
             if event["event"] == "started":
                 members = range(event.get("members", 1))
                 self._open_logs[event["task"]] = [paths.task_log(event["task"], event["attempt"], m) for m in members]
         open_logs = [log for logs in self._open_logs.values() for log in logs]
         for log in [paths.setup_log(start, 0), paths.runner_log(start), paths.usage(start), *open_logs]:
-            yield from self.growth(log)
-        yield from self.growth(paths.journal(start), offset + len(data))
+            yield from self.appended(log)
+        yield from self.appended(paths.journal(start), offset + len(data))
         yield from summary
         if has_ended:
             self._finished.add(start)

@@ -19,7 +19,9 @@ from ..system.files import known_fields, loads
 from ..system.rendezvous import chosen_by_user, rendezvous
 
 _MASTER_PORT = "29500"
-_SECONDS_TO_HAND_OVER = {True: 30.0, False: 300.0}  # With storage that lasts, and without.
+# What is kept back from the budget, for the results to reach lasting storage or the client.
+_SECONDS_TO_SAVE = 30.0
+_SECONDS_TO_DOWNLOAD = 300.0
 # The image is thrown away, so PEP 668 has nothing to protect.
 _PIP = {"PIP_BREAK_SYSTEM_PACKAGES": "1", "UV_BREAK_SYSTEM_PACKAGES": "1", "PIP_ROOT_USER_ACTION": "ignore"}
 
@@ -92,7 +94,8 @@ class PodStart(ManagedStart):
         if self._spec.deadline is None:
             return own
         left = self._spec.deadline - time.time()
-        reserve = self._settings.grace + min(_SECONDS_TO_HAND_OVER[self._spec.is_durable], left / 10)
+        for_results = _SECONDS_TO_SAVE if self._spec.is_durable else _SECONDS_TO_DOWNLOAD
+        reserve = self._settings.grace + min(for_results, left / 10)
         seconds = max(left - reserve, left / 2, 0.001)
         if own and own.seconds <= seconds:
             return own

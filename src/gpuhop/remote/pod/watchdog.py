@@ -61,7 +61,7 @@ def main() -> None:
     try:
         os.makedirs(config.control_folder, 0o700, exist_ok=True)
         threading.Thread(target=_open_ssh, args=[config.control_folder], daemon=True).start()
-        _serve(config)
+        _await_and_run_job(config)
         _touch(config.control_folder + "/ending")
     finally:
         _end_instance([Step(*step) for step in config.steps])
@@ -76,7 +76,7 @@ def _open_ssh(control_folder: str) -> None:
     subprocess.call(["sh", "-c", _SSHD, "sh", control_folder], stdin=subprocess.DEVNULL)
 
 
-def _serve(config: Config) -> None:
+def _await_and_run_job(config: Config) -> None:
     """Wait for a job, and run it until it ends or the deadline comes.
 
     A job comes only from the client, and once. So a container that is restarted cannot run it again.

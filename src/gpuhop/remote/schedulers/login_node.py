@@ -152,7 +152,10 @@ def _history(scheduler: Scheduler, jobs: List[JobState], queue: Queue) -> Dict[s
 
 
 def _view(scheduler: Scheduler, shard: ShardState, queue: Queue) -> Tuple[ShardState, SchedulerView]:
-    """Return the shard with what more the folder says when it does not run, and the scheduler's view of it."""
+    """Return the shard with what more the folder says when it does not run, and the scheduler's view of it.
+
+    Once the shard has ended, this saves the scheduler's last state and removes the shard's secrets.
+    """
     saved = _saved_state(shard)
     native = queue.jobs.get(shard.name) or queue.history.get(shard.name) or saved
     view = SchedulerView(native, submitted_id(shard.folder, shard.submission, shard.shard))

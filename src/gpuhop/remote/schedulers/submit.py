@@ -1,6 +1,7 @@
 """This routine submits each shard of a job to a scheduler at most once."""
 
 import contextlib
+import os
 from typing import Callable, Dict, Optional, Sequence
 
 from ..jobdir import paths, secrets, submissions
@@ -32,6 +33,8 @@ def submit_shards(
             raise Unconfirmed(submissions.DROPPED)
         return
     for accepted, shard in enumerate(shards):
+        if os.path.exists(f"{folder}/{paths.cancellation(number)}"):  # This call outlives a client's Ctrl-C.
+            return
         try:
             secrets.store(folder, number, shard, secret_values)
             native_id = _submit_or_find(submit, find, shard)
@@ -66,10 +69,8 @@ def _submit_or_find(submit: Callable[[int], str], find: Callable[[int], Optional
 
 
 def _find_soon(find: Callable[[int], Optional[str]], shard: int) -> Optional[str]:
-    def try_find() -> Optional[str]:
-        try:
-            return find(shard)
-        except GpuhopError:
-            return None
-
-    return retry(try_find, _LOOKUPS, Backoff(1.0, 2.0, factor=2))
+    """Look a few times for a shard's id. Give up at an error, since each can take a whole timeout."""
+    try:
+        return retry(lambda: find(shard), _LOOKUPS, Backoff(1.0, 2.0, factor=2))
+    except GpuhopError:
+        return None

@@ -53,4 +53,8 @@ def run_command(
     except subprocess.TimeoutExpired:
         process.kill()  # Not waited for: one that hangs in a driver cannot be reaped.
         raise NoAnswer(f"{os.path.basename(argv[0])} gave no answer in {timeout:g} s") from None
+    except KeyboardInterrupt:
+        if not own_session:
+            process.kill()
+        raise
     return Completed(process.returncode, os.fsdecode(out), os.fsdecode(err))

@@ -68,8 +68,8 @@ class Coordinator:
         self._managed = managed
         self._allocation = allocation
         self._marker_variables = {START_VARIABLE: owner_name(job.id, start.name)}
-        self._nodes: List[AgentHandle] = []
-        self._inspections = diagnostics.Inspections(start, self._nodes)
+        self._agents: List[AgentHandle] = []
+        self._inspections = diagnostics.Inspections(start, self._agents)
         self._usage = UsageLog(f"{start.folder}/{paths.usage(start.name)}")
         self._placer: Union[Dispatcher, Gang, None] = None
         self._stop: Optional[_Stop] = None
@@ -79,7 +79,7 @@ class Coordinator:
         self._state = ""
         self._is_closing = False
         self._was_signalled = False
-        self._has_settled = False
+        self._must_release_launcher = False
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.on_signal(number, self._terminated)
         loop.on_signal(signal.SIGUSR1, self._time_is_up)
@@ -104,24 +104,24 @@ class Coordinator:
             messages.Closed: self._on_closed,
         }
 
-    def run(self, settled: Callable[[], None]) -> Result:
+    def run(self, release_launcher: Callable[[], None]) -> Result:
         """Run the start to its end, and return its result.
 
-        `settled` is called once the job runs, or it is known why it does not.
+        `release_launcher` is called once the job runs, or it is known why it does not.
         """
         self._guarded(self._begin)
         while True:
-            if self._placer and self._stop is None and all(node.is_ready for node in self._nodes):
+            if self._placer and self._stop is None and all(node.is_ready for node in self._agents):
                 self._guarded(self._placer.dispatch)
             if self._stop or (self._placer and self._placer.is_done):
                 self._close()
             self._recorder.flush()
             if self._is_over():
                 break
-            if self._has_settled:
-                self._has_settled = False
+            if self._must_release_launcher:
+                self._must_release_launcher = False
                 self._recorder.summarize()
-                settled()
+                release_launcher()
             self._loop.turn()
         if self._settings.image:
             shutdown.end_all(shutdown.Target(lambda: processes.marked(self._marker_variables)), self._settings.grace)
@@ -148,7 +148,7 @@ class Coordinator:
         if self._stop is None:
             self._stop = _Stop(state, reason, cause, first_signal)
             self._loop.after(0, lambda: None)  # So that the loop does not sleep on it.
-        if self._nodes:
+        if self._agents:
             self._close()
 
     def _guarded(self, action: Callable[[], None]) -> None:
@@ -164,7 +164,7 @@ class Coordinator:
 
     def _is_over(self) -> bool:
         has_ranks = isinstance(self._placer, Gang) and self._placer.has_processes
-        return self._is_closing and not has_ranks and all(node.is_closed for node in self._nodes)
+        return self._is_closing and not has_ranks and all(node.is_closed for node in self._agents)
 
     def _begin(self) -> None:
         start = self._start
@@ -214,7 +214,7 @@ class Coordinator:
         elif self._settings.image and self._settings.target_setup:
             self._set_up_host()
         else:
-            self._start_nodes({})
+            self._start_agents({})
 
     def _check_data(self) -> None:
         for path in self._job.inputs:
@@ -237,7 +237,7 @@ class Coordinator:
             elif self._stop is None:
                 exported = {n: value for n, value in env.items() if os.environ.get(n) != value and n != START_VARIABLE}
                 os.environ.update(exported)
-                self._guarded(lambda: self._start_nodes(exported))
+                self._guarded(lambda: self._start_agents(exported))
 
         with open(f"{self._start.folder}/{paths.setup_log(self._start.name, 0)}", "ab") as log:
             launch = Launch(
@@ -245,7 +245,7 @@ class Coordinator:
             )
             setup.run(self._loop, Spawner(), self._settings.target_setup, launch, ended)
 
-    def _start_nodes(self, exported: Mapping[str, str]) -> None:
+    def _start_agents(self, exported: Mapping[str, str]) -> None:
         """Choose between a `Gang` and a `Dispatcher`, and start an agent on each node."""
         where = placement.describe(self._start, self._job, self._settings, self._allocation, exported)
         count = len(where.nodes) or 1
@@ -256,7 +256,7 @@ class Coordinator:
             self._placer = Gang(self._loop, self._start, self._job, where, as_ranks, self._ledger, self._recorder)
         else:
             self._placer = Dispatcher(
-                self._loop, self._start, self._job, self._settings, self._nodes, self._backlog, self._recorder
+                self._loop, self._start, self._job, self._settings, self._agents, self._backlog, self._recorder
             )
         config = messages.AgentConfig(
             folder=self._start.folder,
@@ -273,13 +273,13 @@ class Coordinator:
         for number in range(count):
             node = AgentHandle(self._loop, where, config._replace(node=number), self._receive)
             node.start()
-            self._nodes.append(node)
+            self._agents.append(node)
 
     def _receive(self, node: AgentHandle, message: object) -> None:
         self._handlers[type(message)](node, message)
 
     def _with_node_name(self, node: AgentHandle, text: str) -> str:
-        return f"{node.name}: {text}" if len(self._nodes) > 1 else text
+        return f"{node.name}: {text}" if len(self._agents) > 1 else text
 
     def _on_task_ended(self, node: AgentHandle, message: messages.TaskEnded) -> None:
         assert self._placer
@@ -313,12 +313,12 @@ class Coordinator:
         self._inspections.answered(node, message.inspection)
 
     def _on_usage_sample(self, node: AgentHandle, message: messages.UsageSample) -> None:
-        self._usage.add(node.name if len(self._nodes) > 1 else "", message)
+        self._usage.add(node.name if len(self._agents) > 1 else "", message)
         for monitor in self._monitors:
             monitor.usage(message)
 
     def _on_shell_ended(self, node: AgentHandle, message: messages.ShellEnded) -> None:
-        for each in self._nodes:
+        for each in self._agents:
             each.send(messages.StopTask(0, message.code))
 
     def _on_notice(self, node: AgentHandle, message: messages.Notice) -> None:
@@ -333,7 +333,7 @@ class Coordinator:
         """Handle an agent's end. If that is unexpected, fail the start unless other nodes can take its tasks."""
         assert self._placer
         node.is_closed = True
-        others_can_go_on = self._placer.lose(node) and not all(each.is_closed for each in self._nodes)
+        others_can_go_on = self._placer.lose(node) and not all(each.is_closed for each in self._agents)
         where = f"on {node.name}" if node.name else "in the container"
         if message.reason:
             self._recorder.note(f"the processes {where} are given up: {message.reason}")
@@ -357,7 +357,7 @@ class Coordinator:
             return
         self._state = state
         self._recorder.set_state(state, reason)
-        self._has_settled = True
+        self._must_release_launcher = True
         if state == "running":
             if self._managed:
                 self._limit = self._managed.limit()
@@ -372,7 +372,7 @@ class Coordinator:
         if self._placer:
             self._placer.close(self._settings.grace)
         number = self._stop.signal if self._stop else "SIGTERM"
-        for node in self._nodes:
+        for node in self._agents:
             node.send(messages.Close(bool(self._stop), self._was_signalled, number))
 
     def _time_is_up(self) -> None:

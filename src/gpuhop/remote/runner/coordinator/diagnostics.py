@@ -43,7 +43,7 @@ class Inspections:
 
     def __init__(self, start: Start, nodes: List[AgentHandle]) -> None:
         self._start = start
-        self._nodes = nodes
+        self._agents = nodes
         self._token: Optional[bytes] = None
         self._answers: Dict[int, NodeInspection] = {}
 
@@ -66,4 +66,4 @@ class Inspections:
 
     def _active_nodes(self) -> List[AgentHandle]:
         """Return the agents that have slots and are still running."""
-        return [node for node in self._nodes if node.capacity and not node.is_closed]
+        return [node for node in self._agents if node.capacity and not node.is_closed]

@@ -58,7 +58,7 @@ class Dispatcher:
         self._start = start
         self._job = job
         self._settings = settings
-        self._nodes = nodes
+        self._agents = nodes
         self._ledger = recorder.ledger
         self._recorder = recorder
         self._tasks = TaskList(job.tasks, lambda: open(f"{start.folder}/{paths.TASKS}", "rb"))  # noqa: SIM115
@@ -76,7 +76,7 @@ class Dispatcher:
 
     def add_slots(self, node: AgentHandle, rows: List[SlotInfo]) -> None:
         for slot, number, label, has_gpu in rows:
-            place = f"{node.name} {label}" if len(self._nodes) > 1 else label
+            place = f"{node.name} {label}" if len(self._agents) > 1 else label
             device = self._devices.setdefault((node.number, number), _Device(node, number, place, has_gpu))
             device.idle_slots.append(slot)
             self._health.add(device, has_gpu)
@@ -130,7 +130,7 @@ class Dispatcher:
             self._health.remove(self._devices.pop(key))
         if not self._is_closed:
             self._record_devices()
-        awaits_a_node = any(not each.is_closed and not each.capacity for each in self._nodes)
+        awaits_a_node = any(not each.is_closed and not each.capacity for each in self._agents)
         return awaits_a_node or any(not device.is_retired for device in self._devices.values())
 
     def _start_one(self) -> bool:
@@ -174,7 +174,7 @@ class Dispatcher:
         node = device.node
         attempt = self._ledger.attempts[number]
         self._running[node.number, slot] = _Attempt(number, attempt, slots)
-        per_node = max(each.capacity for each in self._nodes)
+        per_node = max(each.capacity for each in self._agents)
         slot_number = str(node.number * per_node + slot)
         env = {"GPUHOP_TASK": str(number), "GPUHOP_SLOT": slot_number, "GPUHOP_ATTEMPT": str(attempt)}
         if self._job.kind == "sweep":
@@ -184,8 +184,8 @@ class Dispatcher:
                 LAUNCHER_HOST_ID=str(node.number),
                 LAUNCHER_NJOBS=str(self._job.tasks.get("lines", self._job.total)),
                 LAUNCHER_PPN=str(per_node),
-                LAUNCHER_NPROCS=str(per_node * len(self._nodes)),
-                LAUNCHER_NHOSTS=str(len(self._nodes)),
+                LAUNCHER_NPROCS=str(per_node * len(self._agents)),
+                LAUNCHER_NHOSTS=str(len(self._agents)),
             )
         now = round(time.time(), 3)
         event = {"event": "started", "task": number, "attempt": attempt, "place": device.label, "time": now}
@@ -230,9 +230,9 @@ class Dispatcher:
             return
         if all(device.is_retired or not device.busy for device in self._devices.values()):
             return
-        for node in self._nodes:
+        for node in self._agents:
             # Another node may be lost, and its tasks will need these.
-            idle = [key for key, d in self._devices.items() if d.has_gpu and not d.busy and len(self._nodes) == 1]
+            idle = [key for key, d in self._devices.items() if d.has_gpu and not d.busy and len(self._agents) == 1]
             for key in idle:
                 self._health.remove(self._devices.pop(key))
             node.send(messages.ReleaseDevices([number for _, number in idle]))

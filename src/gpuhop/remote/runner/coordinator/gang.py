@@ -46,7 +46,7 @@ class Gang:
         self._as_ranks = as_ranks
         self._recorder = recorder
         self._attempt = ledger.attempts[0]
-        self._nodes: Dict[int, AgentHandle] = {}
+        self._agents: Dict[int, AgentHandle] = {}
         self._gpus: Dict[int, List[str]] = {}
         self._awaited: Set[int] = set()
         self._running: Set[int] = set()
@@ -57,15 +57,15 @@ class Gang:
         self.is_done = False
 
     def add_slots(self, node: AgentHandle, rows: List[SlotInfo]) -> None:
-        self._nodes[node.number] = node
+        self._agents[node.number] = node
         self._gpus[node.number] = list(dict.fromkeys(label[4:] for _, _, label, has_gpu in rows if has_gpu))
 
     def dispatch(self) -> None:
         """Start the task, once every node has offered its slots."""
-        if self._began is not None or len(self._nodes) < len(self._placement.nodes):
+        if self._began is not None or len(self._agents) < len(self._placement.nodes):
             return
         self._began = time.monotonic()
-        nodes = [self._nodes[number] for number in sorted(self._nodes)]
+        nodes = [self._agents[number] for number in sorted(self._agents)]
         members = sum(node.capacity for node in nodes)
         place = ",".join(node.name for node in nodes)
         if self._gpus[0]:
@@ -108,7 +108,7 @@ class Gang:
         """Count a lost node's member as interrupted. Return False, since the other nodes cannot go on without it."""
         if node.number in self._running:
             self._member_ended(node.number, "interrupted", None)
-        if self._srun and _SRUN in self._running and all(each.is_closed for each in self._nodes.values()):
+        if self._srun and _SRUN in self._running and all(each.is_closed for each in self._agents.values()):
             processes.send([self._srun], signal.SIGCONT)
         return False
 
@@ -129,7 +129,7 @@ class Gang:
     def _start_member(self, node: AgentHandle, env: Dict[str, str]) -> None:
         assert self._placement.allocation
         env["GPUHOP_SLOT"] = str(node.number)
-        env.update(self._placement.allocation.member_variables(node.number, len(self._nodes)))
+        env.update(self._placement.allocation.member_variables(node.number, len(self._agents)))
         self._running.add(node.number)
         log = paths.task_log(0, self._attempt, node.number)
         node.send(messages.RunTask(0, 0, self._job.tasks["argv"], env, log))
@@ -160,9 +160,9 @@ class Gang:
         if outcome != "succeeded" and self._ending is None:
             self._ending = (outcome, code)
             if self._running and not self._is_closed:
-                self._recorder.note(f"the task ended badly on {self._nodes[member].name}, so it stops on every node")
+                self._recorder.note(f"the task ended badly on {self._agents[member].name}, so it stops on every node")
                 for number in self._running:
-                    self._nodes[number].send(messages.StopTask(0))
+                    self._agents[number].send(messages.StopTask(0))
         if not self._running:
             self._finish(*(self._ending or ("succeeded", 0)))
 

@@ -51,17 +51,17 @@ def _run(folder: str, number: int, shard: int, flags: List[str]) -> int:
     else:
         start = starts.claim(folder, shard, number, former_is_dead="--former-is-dead" in flags)
 
-    # Whoever started us reads errors from our output, until it is closed to say that the job has settled.
-    starter = [os.dup(1)]
+    # The launcher reads errors from our output. Closing that tells it that the job has started, or is queued.
+    launcher_pipes = [os.dup(1)]
     log = os.open(f"{folder}/{paths.runner_log(start.name)}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     os.dup2(log, 1)
     os.dup2(log, 2)
 
-    def settled() -> None:
-        while starter:
-            os.close(starter.pop())
+    def release_launcher() -> None:
+        while launcher_pipes:
+            os.close(launcher_pipes.pop())
 
-    result = Coordinator(Loop(), start, job, submission, managed, allocation).run(settled)
+    result = Coordinator(Loop(), start, job, submission, managed, allocation).run(release_launcher)
     return managed.leave(result) if managed else 0
 
 
