@@ -3,8 +3,14 @@
 The command, and the names in `__all__`, are the public interface. The sub-packages change without notice.
 """
 
+import sys
+
 __version__ = "0.1.0"
 __all__ = ["CallFailed", "GpuhopError", "Job", "JobFailed", "Status", "Unreachable", "get", "map", "run", "sweep"]
+
+# A user's pickles of the first release's errors name these modules.
+for _former in ("client", "client.call_results", "formats", "formats.errors"):
+    sys.modules[f"gpuhop.{_former}"] = sys.modules[__name__]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

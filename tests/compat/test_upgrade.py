@@ -1,6 +1,8 @@
 """Jobs that a release finished, left running or left queued are handled by today's client, with their own runner."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -145,3 +147,16 @@ def test_a_released_config_gives_the_same_targets_and_tasks(hop, old):
     for client in (old, hop):
         client("sweep", "--job", "train")
         assert hop.outputs() == [["0.10 1,2"], ["0.10 [3"], ["1e-4 1,2"], ["1e-4 [3"]]
+
+
+def test_what_a_program_pickled_still_loads(hop, old):
+    old.python("""
+        import os, pickle
+        results = gpuhop.map(os._exit, [3], return_exceptions=True)
+        saved = [*results, results.job, results.job.wait(), gpuhop.GpuhopError("a"), gpuhop.Unreachable("b")]
+        saved.append(gpuhop.JobFailed("c", saved[2]))
+        pickle.dump(saved, open("saved", "wb"))
+    """)
+    script = "import pickle; print(*(type(each).__name__ for each in pickle.load(open('saved', 'rb'))))"
+    loaded = subprocess.run([sys.executable, "-c", script], cwd=hop.cwd, env=hop.env, capture_output=True, text=True)
+    assert loaded.stdout == "CallFailed Job Status GpuhopError Unreachable JobFailed\n", loaded.stderr

@@ -19,6 +19,7 @@ from ..ui import output, views
 from ..ui.confirm import confirm_plan
 from .context import as_a_command, open_job
 from .keywords import AnyResumeOptions, Path, RunOptions, SweepOptions, to_flags
+from .status import JobFailed as JobFailed  # Pickles of the first release look for it here.
 from .status import Status, error_of
 
 

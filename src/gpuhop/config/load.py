@@ -161,7 +161,7 @@ class _File:
                     hint = " It belongs under [jobs.NAME]." if key == "command" else suggestion(key, known)
                     self._report(section, f"unknown key '{key}'.{hint}")
                 elif key == "yes" and self._is_project:
-                    raise ValueError("a project cannot answer for its user. Pass -y")
+                    raise ValueError("a project cannot set `yes`. Pass -y")
                 elif key == "on" and section.startswith("on."):
                     raise ValueError("this section already names the target")
                 else:

@@ -37,7 +37,7 @@ class _WithCommand(click.Command):
 
 @click.command(cls=_WithCommand)
 @job_argument()
-@click.option("--sync", "syncs", is_flag=True, help="First send a shell job today's code.")
+@click.option("--sync", "syncs", is_flag=True, help="First send the current code to a shell job.")
 @forward.node_option
 @run.named_job
 @job_options("shell")

@@ -40,6 +40,6 @@ def send(handle: JobHandle, say: Callable[[str], None]) -> None:
     if store.is_mirror:
         snapshot.send(taken, store.transport, record.folder)
         store.transport.call(file_access.put, f"{record.folder}/{paths.MANIFEST}", files.pack(done.manifest))
-    say(f"sent today's code: {formatting.count(done.changed, 'file')} changed")
+    say(f"sent the current code: {formatting.count(done.changed, 'file')} changed")
     for path in done.set_aside:
         say(f"warning: a file had been edited in the job too. That version is now {path}")

@@ -51,7 +51,7 @@ class Collector(Observer):
 
     def __init__(self, handle: JobHandle, ordered: bool, observer: Observer) -> None:
         if not handle.job.tasks.get("is_map"):
-            raise GpuhopError(f"job {handle.record.id} is no `map`, so it has no results. Try its logs, or fetch")
+            raise GpuhopError(f"job {handle.record.id} is not a `map`, so it has no results. Try its logs, or fetch")
         self._handle = handle
         self._check_is_private()
         self._ledger = handle.progress.ledger
