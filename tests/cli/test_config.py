@@ -58,7 +58,7 @@ def test_all_mistakes_are_reported_together(hop):
         "'targets'?",
         "'root'?",
         "cannot define targets",
-        "cannot answer",
+        "cannot set `yes`",
         "'per-gpu'?",
         "ambiguous",
         "true or false",
