@@ -46,7 +46,9 @@ def test_the_source_paths_in_the_developers_pages_exist(page):
     text = (ROOT / f"docs/development/{page}.md").read_text()
     paths = set(re.findall(r"`([a-z_/]+(?:/|\.py))`", text)) - {"remote/schedulers/pbs.py", "backends/cloud/mycloud.py"}
     existing = [
-        f"{path}/" if path.is_dir() else str(path) for top in ("src", "tests") for path in (ROOT / top).rglob("*")
+        f"{path}/" if path.is_dir() else str(path)
+        for top in ("src", "tests", "docs")
+        for path in (ROOT / top).rglob("*")
     ]
     existing.append(f"{ROOT}/tests/")
     assert paths

@@ -2,16 +2,18 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ..model.status import Record, Status
 from ..model.target import DEFAULT_ROOT, Target
-from ..remote.gpus.capacity import Capacity
 from ..remote.jobdir import file_access
 from ..remote.jobdir.spec import Job, Submission
 from ..transport import Transport
 from . import kinds
 from .store import JobStore
+
+if TYPE_CHECKING:
+    from ..remote.gpus.capacity import Capacity
 
 
 class Plan(NamedTuple):
@@ -92,7 +94,7 @@ class Backend:
         """Stop a job, and whatever a lost one left running. It is safe to repeat."""
         raise NotImplementedError
 
-    def capacity(self) -> Capacity:
+    def capacity(self) -> "Capacity":
         """Return the target's GPUs, queue or prices, for `gpus`."""
         raise NotImplementedError
 

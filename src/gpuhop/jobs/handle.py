@@ -26,7 +26,9 @@ from .observer import Observer
 from .plan import PlannedStage, Warn, plan_stages
 from .progress import Progress
 
-_POLL_SECONDS = {True: (0.02, 0.2), False: (0.1, 1.0)}  # The shortest and longest pause, by whether it is local.
+# The shortest and the longest pause between polls.
+_LOCAL_POLL_SECONDS = (0.02, 0.2)
+_REMOTE_POLL_SECONDS = (0.1, 1.0)
 _NFS_CACHE_SECONDS = 75.0
 _LONGEST_RECONNECT_SECONDS = 60.0
 
@@ -85,7 +87,7 @@ class JobHandle:
     def watch(self, observer: Observer | None = None) -> Iterator[Status]:
         """Yield the status several times a second, also through a lost connection. The last one has ended."""
         observer = observer or Observer()
-        quickest, slowest = _POLL_SECONDS[self.backend.kind.is_local]
+        quickest, slowest = _LOCAL_POLL_SECONDS if self.backend.kind.is_local else _REMOTE_POLL_SECONDS
         began, lost_since, has_answered = time.monotonic(), None, False
         reconnect = Backoff(1.0, _LONGEST_RECONNECT_SECONDS, factor=2)
         while True:

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 
 from ..backends.store import JobStore
-from ..remote.host.metric_lines import ESCAPE
 from ..remote.jobdir import paths
 from ..remote.system.files import Json
+from ..remote.system.formatting import without_escapes
 
 Write = Callable[[bytes], None]
 
@@ -121,6 +121,6 @@ class LogStream:
 
 def last_lines(store: JobStore, name: str, most: int) -> list[str]:
     """Return a log's last lines as a terminal would show them: without colours, and with progress bars' last frames."""
-    text = ESCAPE.sub("", store.read(name, -_TAIL_BYTES, _TAIL_BYTES).decode(errors="replace"))
+    text = without_escapes(store.read(name, -_TAIL_BYTES, _TAIL_BYTES).decode(errors="replace"))
     lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
     return [line for line in lines if line.strip()][-most:]

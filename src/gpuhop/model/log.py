@@ -1,13 +1,28 @@
-"""Code below `ui/` tells the user things through this logger, and `ui/log_handler.py` prints them."""
+"""Code below `ui/` tells the user things through `log`, and `ui/log_handler.py` prints them.
 
-import logging
+This is not `logging`, which the user's program may have disabled, since some messages warn of lost files and of bills.
+"""
 
-
-class _Logger(logging.Logger):
-    """This logger is outside the logging config of the user's program, since it warns of lost files and of bills."""
-
-    def isEnabledFor(self, level: int) -> bool:
-        return level >= logging.INFO
+from collections.abc import Callable
 
 
-log = _Logger("gpuhop")
+class Log:
+    """A log passes each message to its handler, with a prefix for its level."""
+
+    def __init__(self) -> None:
+        self.handler: Callable[[str], None] = lambda message: None
+
+    def info(self, message: str) -> None:
+        self.handler(message)
+
+    def warning(self, message: str) -> None:
+        self.handler(f"warning: {message}")
+
+    def error(self, message: str) -> None:
+        self.handler(f"error: {message}")
+
+    def critical(self, message: str) -> None:
+        self.handler(f"WARNING: {message}")
+
+
+log = Log()

@@ -1,23 +1,9 @@
-"""This handler prints what the layers below log, as gpuhop's other messages are printed."""
-
-import logging
+"""This module connects the log of the layers below to the terminal."""
 
 from ..model.log import log
 from . import output
 
-_PREFIXES = {logging.WARNING: "warning: ", logging.ERROR: "error: ", logging.CRITICAL: "WARNING: "}
-
-
-class _Handler(logging.Handler):
-    """This handler prints a log record to stderr, with a prefix for its level."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        output.say(_PREFIXES.get(record.levelno, "") + record.getMessage())
-
-
-_HANDLER = _Handler()
-
 
 def install() -> None:
-    """Have messages printed. A second call changes nothing."""
-    log.addHandler(_HANDLER)
+    """Have what is logged printed, as gpuhop's other messages are."""
+    log.handler = output.say

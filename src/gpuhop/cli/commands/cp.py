@@ -80,17 +80,19 @@ def _bar() -> Iterator[Callable[[int, int], None]]:
         bar.update(task, completed=done, total=total)
         bar.start()
 
-    def stop_bar(record: object = None) -> bool:
-        """Clear the bar. As a filter of the logger, this runs before each message, and lets it through."""
+    def stop_bar() -> None:
         if bar.live.is_started:
             bar.stop()
-        return True
 
-    log.addFilter(stop_bar)
+    def say_without_bar(message: str) -> None:
+        stop_bar()
+        say(message)
+
+    say, log.handler = log.handler, say_without_bar
     try:
         yield show
     finally:
-        log.removeFilter(stop_bar)
+        log.handler = say
         stop_bar()
 
 

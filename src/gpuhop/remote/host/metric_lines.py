@@ -4,11 +4,12 @@ import json
 import re
 from typing import Any, Iterator, List, Tuple
 
+from ..system.formatting import without_escapes
+
 Pair = Tuple[str, float]
 
 _LONGEST_NAME = 80
 _DEEPEST = 8
-ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)?)?")  # What a terminal would obey.
 _SPLIT = r"train(?:ing)?|val(?:id|idation)?|test|eval"
 _TAG = re.compile(rf"\[({_SPLIT})\]", re.IGNORECASE)
 _UNTAGGED = re.compile(rf"{_SPLIT}|(global_)?step|iter|epoch|lr", re.IGNORECASE)
@@ -52,7 +53,7 @@ class LineReader:
 
     def read(self, line: str) -> List[Pair]:
         if "\x1b" in line:
-            line = ESCAPE.sub("", line)
+            line = without_escapes(line)
         if self._is_in_traceback and _INDENTED.match(line):
             return []
         self._is_in_traceback = False

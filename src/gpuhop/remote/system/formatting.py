@@ -1,5 +1,6 @@
 """These functions format the numbers and phrases that the runner and the client both print."""
 
+import re
 import signal
 
 OUT_OF_MEMORY = "it ran out of memory. Ask for more with --mem"
@@ -37,3 +38,8 @@ def setup_failure(code: int) -> str:
 
 def money(dollars: float) -> str:
     return f"${dollars:,.2f}" if dollars >= 0.005 or not dollars else "under $0.01"
+
+
+def without_escapes(text: str) -> str:
+    """Return the text without the sequences that a terminal would obey."""
+    return re.sub(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)?)?", "", text)

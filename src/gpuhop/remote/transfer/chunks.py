@@ -64,8 +64,9 @@ def write(chunks: List[Chunk], job_id: str, mode: int, sync: bool) -> None:
 def write_at(path: str, offset: int, data: bytes, mode: int, sync: bool = False) -> None:
     """Replace all of a partial file from `offset` on with `data`. A link is never followed."""
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, mode), "wb") as file:
-        file.truncate(offset)
-        file.seek(offset)
+        if file.seek(0, os.SEEK_END) != offset:  # ext4 flushes a file when it is closed after a truncate to nothing.
+            file.truncate(offset)
+            file.seek(offset)
         file.write(data)
         if sync:
             file.flush()
