@@ -4,6 +4,7 @@ It takes JSON's types, tuples, bytes, and any NamedTuple or Enum that is defined
 is one line of JSON, followed by the bytes values that it holds. Both ends always run the same code.
 """
 
+import functools
 import importlib
 import json
 import os
@@ -147,6 +148,7 @@ def _encode_items(items: Any) -> Any:
     return [encode(item) for item in items]
 
 
+@functools.lru_cache(maxsize=None)
 def _find(name: str) -> Any:
     module, _, attribute = name.partition(":")
     try:
