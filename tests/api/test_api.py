@@ -52,6 +52,7 @@ def test_a_job_from_start_to_end_and_from_another_process(hop):
     assert hop.lines("here/f") == hop.lines(f"gpuhop-out/{job_id}/f") == ["0,1 1 p q"]
 
 
+@pytest.mark.slow
 def test_map_takes_every_kind_of_function_and_gives_each_call_a_process_and_a_gpu(hop):
     hop.gpus(2)
     hop.write("lib/helpers.py", "import gpuhop\nseen = []\ndef count(x):\n    seen.append(x)\n    return len(seen)")

@@ -106,6 +106,7 @@ def test_cancel_lets_a_task_save_and_is_no_success(on):
     assert on.json("wait", code=1)["tasks"]["succeeded"] == 0
 
 
+@pytest.mark.slow
 def test_a_time_limit_ends_even_a_stubborn_task(on):
     status = on.json("run", "-t", "4s", "--grace", "0.5", "--", "sh", "-c", "trap '' TERM; sleep 300", code=1)
     assert (status["state"], status["exit_code"]) == ("timeout", None)

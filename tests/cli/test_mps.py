@@ -25,6 +25,7 @@ def test_each_gpu_gets_a_private_daemon_that_ends_with_the_job(hop):
 
 
 @pytest.mark.parametrize("after_a_crash", [False, True])
+@pytest.mark.slow
 def test_a_client_keeps_its_gpu_while_it_saves_and_is_detached_before_a_kill(hop, after_a_crash):
     hop.gpus(1)
     script = "cuda-program 300 {on_term} & echo $! > {on_term}; wait"

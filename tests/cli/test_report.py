@@ -80,6 +80,7 @@ def wait_for_samples(hop, count):
 
 
 @pytest.mark.runner
+@pytest.mark.slow
 def test_a_job_says_which_gpus_did_nothing(hop):
     hop.gpus([card(n, **{"memory.total": 81920}) for n in range(4)])
     script = "CUDA_VISIBLE_DEVICES=0 cuda-program 300 & until [ -e go ]; do sleep 0.2; done; kill $!"

@@ -27,7 +27,8 @@ def test_fetch_follows_no_link_out_of_the_job_or_the_destination(hop):
     hop("fetch", "sh", "*.none", code=1)
 
 
-def test_a_large_sweep_comes_home_whole(hop):
+@pytest.mark.slow
+def test_a_large_sweep_is_fetched_whole(hop):
     hop.write("jobs", "/bin/true\n" * 2100 + "touch $GPUHOP_OUT/late.txt\n")
     job = hop.json("sweep", "-f", "jobs")["id"]
     assert files_in(hop.cwd / "gpuhop-out" / job) == ["out/2100/late.txt"]

@@ -170,6 +170,7 @@ def test_concurrent_tasks_have_their_own_slot_port_and_folder(hop):
     assert [len(set(column)) for column in zip(*hop.outputs(), strict=True)] == [4, 4, 4]
 
 
+@pytest.mark.slow
 def test_open_files_neither_leak_nor_run_out(hop):
     hop("sweep", "--slots", "1", "-f", "-", input="sleep 1.5; ls /proc/$PPID/fd | wc -l\n" * 3)
     assert max(int(lines[0]) for lines in hop.outputs()) - int(hop.outputs()[0][0]) < 2

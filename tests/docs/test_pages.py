@@ -80,6 +80,7 @@ def test_the_table_of_capabilities_is_what_the_backends_declare():
     assert table in (ROOT / "docs/targets/README.md").read_text(), f"docs/targets/README.md should have:\n{table}"
 
 
+@pytest.mark.slow
 def test_the_demo(hop):
     done = subprocess.run(["bash", "demo.sh"], cwd=ROOT / "examples", env=hop.env, capture_output=True, text=True)
     assert (done.returncode, done.stdout.count("loss=")) == (0, 12)

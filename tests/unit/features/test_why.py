@@ -134,6 +134,7 @@ def test_ranks_are_folded_and_a_traceback_is_cut_down():
 
 
 @pytest.mark.parametrize("filler", ["waiting for rank 2\n", "x" * 19])
+@pytest.mark.slow
 def test_a_cause_deep_inside_a_large_log(filler):
     found = why(filler * 300_000 + "\n" + crash(OOM) + filler * 300_000 + "\n" + TIMEOUT)
     assert (found.cause, found.evidence[-1].number) == ("cuda-oom", filler.count("\n") * 300_000 + 23)
