@@ -75,3 +75,4 @@ bench-clusters: $(BIN)/gpuhop
 	$(BIN)/pip install -q --upgrade --target .tools/submitit submitit
 	$(ISOLATED) $(BIN)/python benchmarks/cluster.py $(ARGS)
 	$(ISOLATED) $(BIN)/python benchmarks/copying.py
+	$(ISOLATED) $(BIN)/python benchmarks/latency.py

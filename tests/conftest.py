@@ -49,6 +49,22 @@ def site(hop, cluster):
 
 
 @pytest.fixture(scope="session")
+def awkward_cluster():
+    """Slurm 24.11, with the habits that `servers/awkward.py` lists."""
+    import servers
+
+    with servers.start(is_awkward=True) as started:
+        yield started
+
+
+@pytest.fixture
+def awkward_site(hop, awkward_cluster):
+    configured = Site(hop, awkward_cluster)
+    yield configured
+    configured.clean_up()
+
+
+@pytest.fixture(scope="session")
 def kubernetes():
     """One real Kubernetes, shared by all workers."""
     import kube

@@ -20,6 +20,7 @@ PLACES = {
 }
 # The fixture, and what makes the target of it.
 SERVICES = {
+    "slurm-24.11": ("awkward_site", lambda site: with_time_limit(site.add("there", "login"))),
     "kubernetes": ("pods", lambda pods: pods.target()),
     "kubernetes-volume": ("pods", lambda pods: pods.with_claim()),
     "runai-1": ("pods", lambda pods: pods.runai(1)),
@@ -30,6 +31,10 @@ SERVICES = {
     "toycloud": ("toycloud", lambda toycloud: None),
     "toyq": ("toyq", lambda make_target: make_target()),
 }
+
+
+def with_time_limit(hop):
+    hop.config.write_text(hop.config.read_text() + 'time = "5m"\n')
 
 
 def targets(names):

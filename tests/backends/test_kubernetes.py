@@ -192,7 +192,8 @@ def test_the_manifest_is_one_that_the_cluster_takes(pods):
         "me",
         {"pool": "a"},
     )
-    assert (len(pod["tolerations"]), pod["imagePullSecrets"]) == (2, [{"name": "hub"}])
+    assert [each["key"] for each in pod["tolerations"]] == ["gpu", "spot", "nvidia.com/gpu"]
+    assert pod["imagePullSecrets"] == [{"name": "hub"}]
     assert pod["containers"][0]["resources"] == {
         "limits": {"memory": "2048Mi"},
         "requests": {"cpu": "3", "memory": "2048Mi"},

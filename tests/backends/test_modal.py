@@ -151,3 +151,30 @@ def test_a_storage_pod_without_a_heartbeat_ends_itself(hop, modal):
     os.utime(modal.sandboxes[0].machine.root / exec.HEARTBEAT_FILE.lstrip("/"), (0, 0))
     until(lambda: not modal.running())
     assert modal.sandboxes[0].reason == "exited"
+
+
+def test_the_volume_is_spared_and_the_image_has_a_compiler(hop, modal):
+    show = ["-y", "--", "sh", "-c", "echo $UV_CACHE_DIR $TRITON_CACHE_DIR $HF_HOME; command -v gcc"]
+    uv, triton, models, _ = hop("run", *show).stdout.split()
+    assert (uv[:5], triton[:5], models) == ("/tmp/", "/tmp/", "/gpuhop/cache/huggingface")
+    filled = modal.volume_path("gpuhop") / "cache/uv"
+    filled.mkdir(parents=True)
+    (filled / "wheel").touch()
+    assert hop("run", *show).stdout.split()[0] == "/gpuhop/cache/uv"
+    hop("run", "-y", "--", "sh", "-c", "echo 'OSError: [Errno 28] No space left on device'; exit 1", code=1)
+    assert "500,000 files" in hop.json("why")["fix"]
+
+
+def test_what_the_plan_says_of_volumes_and_new_gpus(hop, modal):
+    def plan(*options):
+        done = hop("sweep", "--dry-run", "-p", "n=0..9", *options, "--", "true", "{n}")
+        return done.stdout + done.stderr
+
+    assert ["advises at most 5" in plan("--jobs", jobs) for jobs in (5, 6)] == [False, True]
+    assert "--python-env builds one" in plan("--setup", "uv sync")
+    assert "cuda13" in plan("-g", "b300:1")
+    assert ["built in" in plan("-g", gpu) for gpu in ("b300:1", "h100:1")] == [True, False]
+    assert "may bring a B300" in plan("-g", "B200+:1")
+    hop.target("there", kind="modal", volume_version=2)
+    assert "advises at most 5" not in plan("--jobs", 6)
+    assert "not v2 as requested" in hop("target", "check", "there", code=1).stdout

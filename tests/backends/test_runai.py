@@ -1,5 +1,6 @@
 """Both generations of the `runai` fake, whose jobs run in real pods."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -101,3 +102,26 @@ def test_a_workload_is_looked_for_whatever_the_error_says(pods, text):
     runai.fail_next("submit", after=True)
     assert hop("run", "--", "echo", "once").stdout == "once\n"
     assert len(pods.get("jobs")) == 1
+
+
+def test_a_workspace_does_not_restart_and_is_deleted_when_its_shell_ends(pods):
+    pods.runai(2)
+    hop = pods.hop
+    job = hop.start("shell")
+    (pod,) = until(lambda: pods.get("pods"))
+    assert pod["spec"]["restartPolicy"] == "Never"
+    hop("cancel", job)
+    hop("shell", "--", "true")
+    assert (hop.status()["state"], pods.get("jobs")) == ("succeeded", [])
+
+
+def test_the_newest_of_many_events_says_why_a_job_waits(pods):
+    pods.runai(2)
+    pods.hop.start("run", "-g", 1000, "--", "true")
+    (pod,) = until(lambda: pods.get("pods"))
+    about = {"kind": "Pod", **{key: pod["metadata"][key] for key in ("name", "namespace", "uid")}}
+    event = {"apiVersion": "v1", "kind": "Event", "involvedObject": about, "reason": "Unschedulable"}
+    events = [{**event, "metadata": {"name": f"z{n:02}"}, "message": f"event number {n}"} for n in range(60)]
+    manifest = pods.hop.write("events.json", json.dumps({"apiVersion": "v1", "kind": "List", "items": events}))
+    pods.cluster.kubectl("-n", pods.name, "create", "-f", manifest)
+    assert "event number 59" in pods.hop.status()["reason"]

@@ -188,9 +188,9 @@ def test_a_restarted_container_does_not_run_the_job_again(runpod):
 
 @pytest.mark.parametrize(("options", "words"), [([], "no public address"), (["--image", "lab/no-python"], "Python 3")])
 def test_a_pod_that_cannot_be_reached_is_ended(runpod, options, words):
-    hop = runpod.target(boot_time="60s" if options else "3s")
-    runpod.public_ip = bool(options)
-    runpod.pod_key_may = {"delete"} if options else set()
+    hop = runpod.target(boot_time="60s" if options else "8s")
+    runpod.hosts_without_address = 0 if options else 99
+    runpod.pod_key_may = {"delete"}
     assert words in hop.json("run", "-y", *options, "--", "true", code=1)["reason"]
 
 
@@ -344,3 +344,41 @@ def test_a_finished_pod_that_is_restarted_with_a_new_host_key_is_ended_by_the_ne
     until(lambda: pod.starts == 2)
     assert "ended the leftover pod" in hop("target", "ls").stderr
     assert (pod.status, hop.status()["state"]) == ("TERMINATED", "succeeded")
+
+
+def test_a_host_without_an_address_is_given_up_for_another(runpod):
+    hop = runpod.target(cloud="community", boot_time="12s")
+    runpod.hosts_without_address = 1
+    done = hop("run", "-y", "--image", "lab/non-root", "--", "id", "-u")
+    assert (done.stdout, "some hosts have no public address" in done.stderr, len(runpod.pods)) == ("0\n", True, 2)
+    assert hop.status()["cost"] >= 0.9 * runpod.bill()
+
+
+def test_the_default_image_can_download_models_and_keeps_its_ports_free(runpod):
+    program = "import os, hf_transfer; print(os.environ['HF_HUB_ENABLE_HF_TRANSFER'], os.path.exists('/run/nginx.pid'))"
+    assert runpod.target()("run", "-y", "--", "python3", "-c", program).stdout == "1 False\n"
+
+
+def test_waiting_for_stock_outlasts_every_wording_and_a_forbidden_datacenter(runpod):
+    hop = runpod.target()
+    runpod.set_stock(H100, None, 0, claimed=16)
+    runpod.set_stock(H100, "OC-AU-1", 0, claimed=1)
+    runpod.set_stock(H100, "US-KS-2", 0)
+    runpod.forbidden_places = {"OC-AU-1"}
+    client = hop.popen("run", "-y", "-g", "h100-sxm:1", "--wait-for-stock", "5m", "--", "true")
+    until(lambda: runpod.refusals >= 3 or client.poll() is not None)
+    runpod.set_stock(H100, "EU-RO-1", 1)
+    assert client.wait() == 0
+
+
+def test_a_new_volume_is_standard_and_where_the_image_can_run(runpod):
+    hop = runpod.target(volume_size="10G")
+    runpod.catalog.cuda["EU-RO-1"] = "12.4"
+    assert "EU-RO-1" not in str([node["name"] for node in hop.json("gpus")[0]["nodes"] if "H100" in str(node)])
+    hop("run", "-y", "--", "true")
+    assert [(volume.datacenter, volume.type) for volume in runpod.volumes] == [("US-KS-2", "STANDARD")]
+
+
+def test_a_stopped_pod_does_not_count_as_billing(runpod):
+    runpod.act(runpod.add_foreign_pod("old"), "stop", "account")
+    assert "0 pods billing" in runpod.target()("target", "check", "there").stdout

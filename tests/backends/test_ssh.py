@@ -50,14 +50,8 @@ def test_a_failed_login_is_tried_once_and_explained(site):
 
 
 def test_a_key_passphrase_is_asked_once_on_the_terminal(site):
-    hop = site.hop
-    config = site.cluster.ssh_config.read_text()
-    original = config.partition("IdentityFile ")[2].split()[0]
-    key = hop.write("../key", Path(original).read_bytes())
-    key.chmod(0o600)
-    subprocess.run(["ssh-keygen", "-q", "-p", "-N", "open sesame", "-f", key], check=True)
-    site.ssh_args[1] = str(hop.write("../ssh_config", config.replace(original, str(key))))
-    site.add("b", "gpubox")
+    with_passphrase(site)
+    hop = site.add("b", "gpubox")
     terminal = Terminal(hop, "run", "--", "echo", "inside")
     terminal.expect("passphrase")
     terminal.type("open sesame\n")
@@ -201,3 +195,46 @@ def test_ls_shows_what_another_client_has_done_to_a_job_that_had_succeeded(site)
     hop("ls", "--on", "there", env=elsewhere)
     hop("resume", job, "--task", 1, env=elsewhere, code=1)
     assert [each["state"] for each in hop.json("ls")] == ["failed"]
+
+
+def with_passphrase(site):
+    """Make the site's logins ask for the passphrase "open sesame"."""
+    config = site.cluster.ssh_config.read_text()
+    original = config.partition("IdentityFile ")[2].split()[0]
+    key = site.hop.write("../key", Path(original).read_bytes())
+    key.chmod(0o600)
+    subprocess.run(["ssh-keygen", "-q", "-p", "-N", "open sesame", "-f", key], check=True)
+    site.ssh_args[1] = str(site.hop.write("../ssh_config", config.replace(original, str(key))))
+
+
+def test_a_site_that_allows_one_session_on_a_connection_is_logged_in_to_again(site):
+    with_passphrase(site)
+    hop = site.add("b", "oldbox")
+    follower = Terminal(hop, "run", "--", "sh", "-c", hold(site))
+    follower.expect("passphrase")
+    follower.type("open sesame\n")
+    follower.expect("ready")
+    second = Terminal(hop, "status")
+    second.expect("passphrase")
+    second.type("open sesame\n")
+    second.expect("running")
+    (site.shared / "go").touch()
+    assert (second.finish(), follower.finish()) == (0, 0)
+
+
+def test_ls_asks_for_the_passphrases_of_several_targets_in_turn(site):
+    with_passphrase(site)
+    for name, host in (("a", "gpubox"), ("b", "oldbox")):
+        hop = site.add(name, host, default=False)
+        terminal = Terminal(hop, "run", "-d", "--on", name, "--", "sh", "-c", hold(site))
+        terminal.expect("passphrase")
+        terminal.type("open sesame\n")
+        assert terminal.finish() == 0
+    site.drop_connections()
+    terminal = Terminal(hop, "ls")
+    for _ in range(2):
+        terminal.expect("] Enter passphrase")
+        assert terminal.screen.count("passphrase") == 1
+        terminal.screen = ""
+        terminal.type("open sesame\n")
+    assert (terminal.finish(), terminal.screen.count("running")) == (0, 2)

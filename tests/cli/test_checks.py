@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from harness import card, until
+from harness import BIN, card, until
 
 pytestmark = [pytest.mark.runner, pytest.mark.slow]
 
@@ -126,6 +126,15 @@ def test_whether_pytorch_fits_the_gpu(hop, cuda, gpu, code, stops):
         for each in hop.json("check", code=None)["findings"]
         if each["code"] not in ("small-shm", "low-disk")
     ] == [code] * bool(code)
+
+
+def test_torch_compile_without_a_c_compiler(hop):
+    hop.gpus(1)
+    fake_torch(hop, "12.4", ["sm_80"])
+    run = ["run", "--setup", f"PATH={hop.folder}/bin:{BIN}", "--", "python3", "train.py"]
+    assert "[no-compiler]" in hop(*run).stderr
+    hop.write("../bin/gcc", "").chmod(0o755)
+    assert "[no-compiler]" not in hop(*run).stderr
 
 
 def test_quota(hop):

@@ -40,3 +40,11 @@ def test_mistakes_in_targets(hop):
     )
     error = hop.refused("target", "ls")
     assert all(words in error for words in ("'slurm'?", "host is missing", "qos is not a setting", "begin with '-'"))
+
+
+def test_the_check_finds_an_exceeded_quota(hop):
+    hop.config.write_text('[targets.local]\nquota = "echo /home/me 99G 100G"\n')
+    assert "ok      local: quota" in hop("target", "check", "local").stdout
+    hop.config.write_text('[targets.local]\nquota = "echo /home/me 101G* 100G"\n')
+    failure = hop("target", "check", "local", code=1).stdout
+    assert ("FAILED  local: quota" in failure, "101G*" in failure, "gpuhop rm" in failure) == (True, True, True)

@@ -49,7 +49,7 @@ def failure(handle: JobHandle, status: _Status) -> JobFailed:
 
     if status.stage == stages.PYTHON and status.exit_code:  # Resuming would not help.
         stage = handle.stages[status.stage]
-        log_tail = last_lines(stage.store, paths.task_log(0, 0), 3)
+        (log_tail,) = last_lines(stage.store, [paths.task_log(0, 0)], 3)
         return JobFailed(
             "\n".join([f"job {handle.record.id} was refused before it took a GPU:", *log_tail]), Status._of(status)
         )

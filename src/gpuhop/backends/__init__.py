@@ -10,9 +10,11 @@ from . import kinds
 
 if TYPE_CHECKING:
     from ..config.load import Config
+    from ..transport import Transport
     from .base import Backend
 
 _connected: dict[str, "Backend"] = {}
+open_transports: dict[str, "Transport"] = {}
 
 
 def connect(target: Target) -> "Backend":
@@ -24,6 +26,7 @@ def connect(target: Target) -> "Backend":
 
 def disconnect_all() -> None:
     _connected.clear()
+    open_transports.clear()
 
 
 def load_config(warn: Callable[[str], None] = lambda problem: None) -> "Config":

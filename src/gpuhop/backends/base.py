@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from ..model.status import Record, Status
 from ..model.target import DEFAULT_ROOT, Target
 from ..remote.jobdir import file_access
-from ..remote.jobdir.spec import Job, Submission
+from ..remote.jobdir.spec import Job, Settings, Submission
+from ..remote.system.errors import GpuhopError
 from ..transport import Transport
-from . import kinds
+from . import kinds, load_config, open_transports
 from .store import JobStore
 
 if TYPE_CHECKING:
@@ -42,6 +43,14 @@ class HealthCheck(NamedTuple):
     is_required: bool = False  # The later ones depend on it.
 
 
+class CheckFailed(GpuhopError):
+    """A health check has failed, and may know a better remedy than its usual one."""
+
+    def __init__(self, message: str, fix: str | None) -> None:
+        super().__init__(message)
+        self.fix = fix
+
+
 class Access(NamedTuple):
     """An `Access` opens a transport to a target's files, without a job."""
 
@@ -66,6 +75,7 @@ class Backend:
     """A backend runs jobs on one target. A subclass must define the first five methods."""
 
     late_file_seconds: ClassVar[float] = 0.0  # How long a job's last writes may take to show.
+    disk_full_advice: ClassVar[str] = ""  # What else a full disk can mean here.
 
     def __init__(self, target: Target, transport: Transport | None = None) -> None:
         self.target = target
@@ -113,6 +123,13 @@ class Backend:
         """Return the steps of `target check` that are specific to this backend."""
         return []
 
+    def default_settings(self) -> Settings:
+        """Return the settings that the config gives a job on this target."""
+        from ..model.options import to_settings
+
+        _, options = load_config().resolve("run", None, {"on": self.target.name})
+        return to_settings(options, Settings())
+
     def platform(self) -> Platform:
         """Return what `image build` must build for."""
         from ..remote.containers import built_images
@@ -123,6 +140,10 @@ class Backend:
     def can_adopt(self, job: Job) -> bool:
         """Tell whether a job that was found under the root belongs to this kind of target."""
         return job.target_kind == self.target.kind
+
+    def warm_up(self) -> None:
+        """Begin to connect, and to ask what a new job's plan needs, while the client has other work to do."""
+        self.transport.warm_up()
 
     def pinned(self) -> Target:
         """Return the target with the values that come from the environment filled in.
@@ -159,7 +180,12 @@ def transport_to(target: Target) -> Transport:
         from ..transport.rpc import ShellTransport
         from ..transport.ssh import Connection
 
-        return ShellTransport(Connection(settings["host"], settings.get("ssh_args", [])), root, settings.get("python"))
+        # A target shares its session with its pinned form and its login node.
+        host, ssh_args, python = settings["host"], settings.get("ssh_args", []), settings.get("python")
+        key = repr([target.name, host, ssh_args, root, python])
+        if key not in open_transports:
+            open_transports[key] = ShellTransport(Connection(host, ssh_args), root, python)
+        return open_transports[key]
     from ..transport.local import LocalTransport
 
     return LocalTransport(root, settings.get("python"))

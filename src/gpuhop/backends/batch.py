@@ -1,8 +1,10 @@
 """This backend runs jobs through any batch `Scheduler`, on this machine or behind an SSH login."""
 
+import functools
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+from ..config.paths import user_config
 from ..model.status import Record, Status
 from ..model.target import Target
 from ..remote import schedulers
@@ -10,14 +12,19 @@ from ..remote.gpus.capacity import Capacity
 from ..remote.jobdir import paths
 from ..remote.jobdir.result import RUNNING, STARTING, Outcome
 from ..remote.jobdir.shard_state import Liveness, ShardState
-from ..remote.jobdir.spec import Job, Submission
+from ..remote.jobdir.spec import Job, Settings, Submission
 from ..remote.schedulers import login_node
 from ..remote.schedulers.base import NativeState, Phase, Scheduler, ScriptHeader
 from ..remote.schedulers.login_node import BatchJob, Queue, SchedulerView
+from ..remote.schedulers.site import Defaults, Refusal
 from ..remote.system.formatting import count
+from ..transport.background import in_background
 from . import state
-from .base import Backend, HealthCheck, Plan, Platform, sharing_advice
+from .base import Backend, CheckFailed, HealthCheck, Plan, Platform, sharing_advice
 from .polling import PollSchedule
+
+_CPUS_PER_GPU = 4  # What the advice suggests.
+_OTHER_PYTHONS = ("python3", "/usr/bin/python3", "/usr/libexec/platform-python")
 
 
 class BatchBackend(Backend):
@@ -31,6 +38,19 @@ class BatchBackend(Backend):
         self._scheduler = schedulers.load(self.kind.scheduler)
         self._queue: Queue | None = None
         self._schedule = PollSchedule()
+        self._which = self._scheduler.name, target.settings  # How an endpoint finds the target's cluster.
+
+    @functools.cached_property
+    def _defaults(self) -> Callable[[], Defaults]:
+        """This waits for the site's defaults. They are asked for in the background, since a login shell is slow."""
+        self.transport.warm_up()
+        return in_background(lambda: self.transport.call(login_node.defaults, *self._which))
+
+    def warm_up(self) -> None:
+        _ = self._defaults
+
+    def pinned(self) -> Target:
+        return self.target._replace(settings={**self.target.settings, **self._defaults().settings})
 
     def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
         scheduler, config = self._scheduler, self.target.settings
@@ -40,10 +60,9 @@ class BatchBackend(Backend):
             for shard in submission.shards or range(job.shards)
         ]
         advice = sharing_advice(settings.per_gpu or settings.ranks_per_gpu or 1, settings.mps)
-        if settings.slots and not settings.cpus:
-            advice.append(
-                f"--slots {settings.slots} does not ask {scheduler.title} for CPUs. Add --cpus, or they may share one"
-            )
+        if not settings.stage:
+            cpus = scheduler.cpus_per_node(job, submission.settings, config, self._defaults())
+            advice += _cpu_advice(job, settings, cpus)
         description = f"{count(len(scripts), f'{scheduler.title} job')} of {count(settings.nodes or 1, 'node')}"
         if settings.gpus is not None:
             description += f" with {count(settings.gpus, 'GPU')}"
@@ -51,13 +70,12 @@ class BatchBackend(Backend):
 
     def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> None:
         self._queue = None
-        name = self._scheduler.name
-        self.store(record).call(login_node.submit, name, plan.submission, plan.scripts, dict(secrets), token)
+        self.store(record).call(login_node.submit, *self._which, plan.submission, plan.scripts, dict(secrets), token)
 
     def status(self, records: Sequence[Record], is_polling: bool = False) -> list[Status]:
         folders = [record.folder for record in records]
         former = self._queue if is_polling and not self._schedule.is_due else None
-        jobs, queue = self.transport.call(login_node.states, self._scheduler.name, folders, former)
+        jobs, queue = self.transport.call(login_node.states, *self._which, folders, former)
         if self._schedule.reset_on_change(job.state for job in jobs) and former:
             return self.status(records)
         if former is None:
@@ -67,10 +85,10 @@ class BatchBackend(Backend):
 
     def cancel(self, status: Status, grace: float) -> None:
         self._schedule.reset()
-        self.store(status.record).call(login_node.cancel, self._scheduler.name, grace)
+        self.store(status.record).call(login_node.cancel, *self._which, grace)
 
     def capacity(self) -> Capacity:
-        return self.transport.call(login_node.capacity, self._scheduler.name)
+        return self.transport.call(login_node.capacity, *self._which)
 
     def health_checks(self) -> list[HealthCheck]:
         scheduler = self._scheduler
@@ -78,7 +96,10 @@ class BatchBackend(Backend):
         def check_request() -> str:
             job = Job("check", "check", "run", 0.0, 1, {}, ".")
             header = self._header(self.transport.root(), job, 1, 0)
-            return self.transport.call(login_node.check_request, scheduler.name, job, self.target.settings, header)
+            settings = self.default_settings()
+            if refusal := self.transport.call(login_node.check_request, *self._which, job, settings, header):
+                raise CheckFailed(refusal.words, _remedy(self.target.name, refusal))
+            return "a job with the target's settings would be accepted"
 
         return [
             HealthCheck(
@@ -90,17 +111,22 @@ class BatchBackend(Backend):
 
     def platform(self) -> Platform:
         login = super().platform()
-        nodes = self.transport.call(login_node.architectures, self._scheduler.name, self.target.settings)
+        nodes = self.transport.call(login_node.architectures, *self._which)
         return login._replace(architectures=nodes or login.architectures)
 
     def _header(self, folder: str, job: Job, number: int, shard: int) -> ScriptHeader:
         """Return the name, log file and runner command for a shard's batch script."""
-        runner = [self.transport.python(), "-I", "-S", f"{folder}/{paths.RUNNER}", folder, str(number), str(shard)]
+        runner = ["-I", "-S", f"{folder}/{paths.RUNNER}", folder, str(number), str(shard), self._scheduler.runner_flag]
+        # The nodes may have another system, or other processors, than the login node.
+        pythons = dict.fromkeys(
+            [self.transport.python(), *(() if "python" in self.target.settings else _OTHER_PYTHONS)]
+        )
+        find_python = f"""for python in {shlex.join(pythons)}; do "$python" -I -S -c '' 2>/dev/null && break; done"""
         return ScriptHeader(
             name=paths.unique_name(job.id, number, shard),
             folder=folder,
             log=f"{folder}/{paths.scheduler_log(number, shard)}",
-            command=f"exec {shlex.join([*runner, self._scheduler.runner_flag])}",
+            command=f'{find_python}\nexec "$python" {shlex.join(runner)}',
         )
 
     def _status(self, record: Record, job: BatchJob, outage: str | None) -> Status:
@@ -110,6 +136,40 @@ class BatchBackend(Backend):
         ]
         status = state.combine(record, job.state, outcomes)
         return status._replace(is_final=status.is_final and not outage)
+
+
+def _cpu_advice(job: Job, settings: Settings, cpus: int | None) -> list[str]:
+    """Return a warning if the job's tasks will outnumber its CPUs, or its GPUs will have one CPU by default."""
+    gpus, nodes = settings.gpus or 0, settings.nodes or 1
+    if job.kind == "sweep":
+        slots = settings.slots or gpus // (settings.gpus_per_task or 1) * (settings.per_gpu or 1)
+        at_once = min(slots, -(-job.total // (job.shards * nodes)))
+    else:
+        at_once = gpus * (settings.ranks_per_gpu or 0)
+    if cpus is None:
+        return []
+    has = f"the job will get {count(cpus, 'CPU')}" + (" on each node" if nodes > 1 else "")
+    if at_once > cpus:
+        return [f"{has} for {at_once} tasks at a time. For more: --cpus {max(at_once, _CPUS_PER_GPU * gpus)}"]
+    if gpus and cpus == 1 and not settings.cpus:
+        return [f"{has}, which may leave its {count(gpus, 'GPU')} waiting. For more: --cpus {_CPUS_PER_GPU * gpus}"]
+    return []
+
+
+def _remedy(name: str, refusal: Refusal) -> str | None:
+    """Return what makes a refused job acceptable, if that is known."""
+    lines = []
+    if refusal.needs_time:
+        lines.append(
+            f"Every job here needs a time limit. Add one such as -t 1h to each, or put these lines in {user_config()}:"
+            f'\n[on.{name}]\ntime = "1h"'
+        )
+    if refusal.accounts:
+        lines.append(
+            f"Every job here needs an account, and you may use: {', '.join(refusal.accounts)}. "
+            f'Put account = "{refusal.accounts[0]}" under [targets.{name}] in {user_config()}'
+        )
+    return "\n".join(lines) or None
 
 
 def outcome_of(

@@ -16,10 +16,18 @@ _SETTINGS = {setting.name: setting for setting in (
             parsers.one_of("apptainer", "pyxis", "edf", "docker", "podman")),
     Setting("max_snapshot", "The largest snapshot to accept. The default is 200M.", parsers.size),
     Setting("quota", "A command that shows your disk quota, such as `quota -s`."),
+    Setting("mount_home", "Whether a container sees your home folder: true (the default) or false.", parsers.boolean),
+    Setting("model_caches", "Where HF_HOME and TORCH_HOME are: auto (the default), root or home.",
+            parsers.one_of("auto", "root", "home")),
+    Setting("compile_caches", "Where compiled kernels are cached: root, or node for the node's own disk.",
+            parsers.one_of("root", "node")),
+    Setting("cluster", "The cluster, where a login node serves several.", parsers.cluster),
+    Setting("slurm_conf", "In place of SLURM_CONF."),
     Setting("partition", "The default partition.", parsers.word),
     Setting("account", "The default account.", parsers.word),
     Setting("qos", "The default QOS.", parsers.word),
     Setting("sbatch_args", "A flag for every sbatch.", repeats=True),
+    Setting("srun_args", "A flag for every srun, such as --mpi=pmix.", parsers.srun_flag, repeats=True),
     Setting("gpu_request", "How GPUs are asked for: gres (the default), gpus-per-node, gpus or none.",
             parsers.one_of("gres", "gpus-per-node", "gpus", "none")),
     Setting("mem_request", "How memory is asked for: mem (the default), mem-per-cpu, mem-per-gpu or none.",
@@ -39,6 +47,8 @@ _SETTINGS = {setting.name: setting for setting in (
     Setting("pull_secrets", "A Secret for pulling images.", parsers.word, repeats=True),
     Setting("gpu_resource", "What GPUs are called. The default is nvidia.com/gpu.", parsers.word),
     Setting("patch", "A patch for every Job, in JSON or YAML.", repeats=True),
+    Setting("restricted", "Whether pods meet Pod Security's restricted level: true or false.", parsers.boolean),
+    Setting("limit_cpus", "Whether --cpus is also a limit, as some quotas demand: true or false.", parsers.boolean),
     Setting("project", "The project.", parsers.word),
     Setting("node_pools", "A default node pool.", parsers.word, repeats=True),
     Setting("run_as_user", "Whether pods run with your UID: true or false.", parsers.boolean),
@@ -52,6 +62,7 @@ _SETTINGS = {setting.name: setting for setting in (
     Setting("api_timeout", "How long an answer may take. The default is 30s.", parsers.time_limit),
     Setting("registry", "The stored credential for a private image.", parsers.word),
     Setting("environment", "The environment.", parsers.word),
+    Setting("volume_version", "That of a Volume that is created: 1 (the default) or 2.", parsers.one_of("1", "2")),
     Setting("gpu_prices", "TYPE=USD an hour, in place of the built-in price.", parsers.price, repeats=True),
 )}
 # fmt: on
@@ -59,14 +70,16 @@ _SETTINGS = {setting.name: setting for setting in (
 
 def _settings(*names: str) -> tuple[Setting, ...]:
     """Return those settings, and the ones that every kind has."""
-    return tuple(_SETTINGS[name] for name in (*names, "setup", "max_snapshot"))
+    return tuple(_SETTINGS[name] for name in (*names, "setup", "max_snapshot", "model_caches", "compile_caches"))
 
 
 PLAIN_MACHINE = "ssh"  # The kind of another machine that has no scheduler.
 
-_MACHINE = ("root", "python", "container", "quota")
+_MACHINE = ("root", "python", "container", "mount_home", "quota")
 _LOGIN = ("host", "ssh_args")
-_CLUSTER = ("root", "image", "volume", "mounts", "linger", "namespace", "context", "kubeconfig")
+_CLUSTER = ("root", "image", "volume", "mounts", "linger", "boot_time", "namespace", "context", "kubeconfig")
+_SLURM = ("cluster", "slurm_conf", "sbatch_args", "srun_args", "gpu_request", "mem_request", "prepare_on")
+_KUBECTL = ("node_selector", "tolerations", "scheduler", "queue", "pull_secrets", "gpu_resource", "patch")
 _RENTED = ("ssh_args", "image", "volume", "linger", "datacenters", "volume_size", "disk", "boot_time")
 # A machine has several nodes, and ranks, only inside an allocation.
 _MACHINE_CAN = frozenset({Can.NODES, Can.RANKS, Can.MOUNTS, Can.CHAINS})
@@ -80,9 +93,7 @@ KINDS = {
     ),
     "slurm": Kind(
         "batch:BatchBackend",
-        _settings(
-            *_MACHINE, *_LOGIN, "partition", "account", "qos", "sbatch_args", "gpu_request", "mem_request", "prepare_on"
-        ),
+        _settings(*_MACHINE, *_LOGIN, "partition", "account", "qos", *_SLURM),
         _MACHINE_CAN | _QUEUE_CAN | {Can.REQUEUE, Can.PARTITIONS, Can.SBATCH},
         id_label="slurm",
         scheduler="slurm",
@@ -90,9 +101,7 @@ KINDS = {
     ),
     "kubernetes": Kind(
         "kubernetes.backend:KubernetesBackend",
-        _settings(
-            *_CLUSTER, "node_selector", "tolerations", "scheduler", "queue", "pull_secrets", "gpu_resource", "patch"
-        ),
+        _settings(*_CLUSTER, *_KUBECTL, "restricted", "limit_cpus"),
         _QUEUE_CAN | {Can.REQUEUE, Can.NODES, Can.MOUNTS, Can.FRACTIONS, Can.NODE_POOLS, Can.PATCH},
         id_label="pod",
         runs_pods=True,
@@ -118,7 +127,7 @@ KINDS = {
     ),
     "modal": Kind(
         "modal.backend:ModalBackend",
-        _settings("image", "volume", "mounts", "registry", "environment", "gpu_prices"),
+        _settings("image", "volume", "mounts", "registry", "environment", "volume_version", "gpu_prices"),
         _QUEUE_CAN | {Can.REQUEUE, Can.MOUNTS, Can.PAID},
         id_label="pod",
         runs_pods=True,

@@ -1,15 +1,18 @@
 """A `JobStore` reads and removes a job's files, wherever they are."""
 
-import io
-from collections.abc import Callable, Iterator
-from typing import IO, Any, Concatenate
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Concatenate
 
-from ..remote.jobdir import file_access
+from ..remote.jobdir import file_access, reading
+from ..remote.jobdir.reading import Part
 from ..remote.system import files
 from ..remote.system.errors import GpuhopError
-from ..transport import Arguments, Result, Transport
+from ..transport import Arguments, Result, Transport, Unreachable
 
-_CHUNK_BYTES = 1 << 18
+_PRELOAD_BYTES = 1 << 18
 
 
 class JobStore:
@@ -20,6 +23,7 @@ class JobStore:
     def __init__(self, transport: Transport, path: str) -> None:
         self.transport = transport
         self.path = path
+        self._preloaded: dict[str, Callable[[], bytes | None]] = {}
 
     @property
     def real_path(self) -> str:
@@ -32,27 +36,56 @@ class JobStore:
         """Run an endpoint whose first argument is the job folder."""
         return self.transport.call(function, self.path, *args, **kwargs)
 
-    def read(self, name: str, offset: int, limit: int = _CHUNK_BYTES) -> bytes:
-        """Return up to `limit` bytes of a file, or b"" if it is missing. A negative offset counts from the end."""
-        return self.transport.call(file_access.read, f"{self.path}/{name}", offset, limit) or b""
+    def iterate(
+        self,
+        function: Callable[Concatenate[str, Arguments], Iterator[Result]],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Iterator[Result]:
+        """Yield the values of a generator endpoint whose first argument is the job folder."""
+        return self.transport.iterate(function, self.path, *args, **kwargs)
+
+    def read_all(self, parts: Sequence[Part]) -> Iterator[Iterator[bytes]]:
+        """Yield the chunks of each part in turn, in one round trip. A file that is missing is read as empty."""
+        if not parts:
+            return
+        batches = self.iterate(reading.read_parts, list(parts), not self.transport.is_local)
+        pieces = (piece for batch in batches for piece in batch.pieces())
+        for _, of_part in itertools.groupby(pieces, key=lambda piece: piece[0]):
+            yield (data for _, data in of_part if data)
 
     def chunks(self, name: str, offset: int = 0) -> Iterator[bytes]:
-        """Yield a file's content from `offset` to its current end."""
-        while data := self.read(name, offset):
-            yield data
-            offset += len(data)
-            if len(data) < _CHUNK_BYTES:
-                return
+        """Yield a file's content from `offset` to its current end. A negative offset counts from the end."""
+        for chunks in self.read_all([(name, offset)]):
+            yield from chunks
+
+    def preload(self, name: str) -> None:
+        """Ask for a small file that never changes, so that `document` needs no round trip of its own."""
+        if not self.transport.is_local and name not in self._preloaded:
+            self._preloaded[name] = self.transport.begin(file_access.read, f"{self.path}/{name}", 0, _PRELOAD_BYTES)
 
     def document(self, name: str) -> files.Json:
         """Read and parse a JSON file of the job folder."""
-        data = b"".join(self.chunks(name))
+        data = None
+        if name in self._preloaded:
+            with contextlib.suppress(Unreachable):  # The connection may be back by now.
+                data = self._preloaded.pop(name)()
+        if not data or len(data) == _PRELOAD_BYTES:
+            data = b"".join(self.chunks(name))
         if not data:
             raise GpuhopError(f"{self.path}/{name} is missing or empty")
         return files.unpack(data, f"{self.path}/{name}")
 
     def open(self, name: str) -> IO[bytes]:
-        return io.BufferedReader(_Reader(self, name), _CHUNK_BYTES)
+        """Open a file that never changes. One on another machine is downloaded first."""
+        if self.transport.is_local and os.path.exists(f"{self.path}/{name}"):
+            return open(f"{self.path}/{name}", "rb")
+        import tempfile
+
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        copy.writelines(self.chunks(name))
+        copy.seek(0)
+        return copy
 
     def gather(self, globs: list[str] | None) -> list[str]:
         """Make the job's outputs readable under `path`, and return the names of those that are unavailable."""
@@ -78,30 +111,3 @@ class JobStore:
     def remove(self, job_id: str, newest: int | None = None) -> None:
         """Delete the job's files. With `newest`, refuse a job that has had a later submission than that."""
         self.call(file_access.remove_job, job_id, newest)
-
-
-class _Reader(io.RawIOBase):
-    """A `_Reader` presents a file of a store as a raw, seekable stream."""
-
-    def __init__(self, store: JobStore, name: str) -> None:
-        self._store = store
-        self._name = name
-        self._offset = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence == io.SEEK_END:
-            raise io.UnsupportedOperation("the size of a file in a store is not known")
-        self._offset = self._offset + offset if whence == io.SEEK_CUR else offset
-        return self._offset
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._store.read(self._name, self._offset, len(buffer))
-        buffer[: len(data)] = data
-        self._offset += len(data)
-        return len(data)

@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ..model import grid, nesting
+from ..model import grid, nesting, parsers
 from ..model.options import OPTIONS, Options, overlay
 from ..model.spelling import suggestion
-from ..model.target import Kind, Target
+from ..model.target import Kind, Setting, Target
 from ..remote.system.errors import GpuhopError
 from . import paths, text_files
 from .paths import PROJECT_FILE, home
@@ -99,7 +99,7 @@ def parse_target(name: str, table: Table, kinds: Mapping[str, Kind], report: Cal
     for key, value in table.items():
         if key in own:
             try:
-                settings[key] = _parse_value(_as_text(key, value), own[key].parse, own[key].repeats)
+                settings[key] = _parse_value(_as_text(own[key], value), own[key].parse, own[key].repeats)
             except ValueError as error:
                 report(f"{key}: {error}")
         elif key in of_any_kind:
@@ -109,15 +109,15 @@ def parse_target(name: str, table: Table, kinds: Mapping[str, Kind], report: Cal
     return Target(name, str(typed), settings)
 
 
-def _as_text(key: str, value: Any) -> Any:
+def _as_text(setting: Setting, value: Any) -> Any:
     """Convert a setting that may be written as a table, or as true or false, to the text that its parser takes."""
-    if key == "patch" and isinstance(value, dict):
+    if setting.name == "patch" and isinstance(value, dict):
         import json
 
         return json.dumps(value, default=str)
-    if key in ("node_selector", "gpu_prices") and isinstance(value, dict):
+    if setting.name in ("node_selector", "gpu_prices") and isinstance(value, dict):
         return [f"{name}={_scalar(each)}" for name, each in value.items()]
-    return _scalar(value) if key == "run_as_user" else value
+    return _scalar(value) if setting.parse is parsers.boolean else value
 
 
 class _File:

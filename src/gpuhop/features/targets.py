@@ -1,32 +1,21 @@
-"""These functions add, remove and check targets."""
+"""These functions add and remove targets."""
 
 import os
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import tomlkit
 
 from .. import backends
 from ..backends import kinds
-from ..backends.base import Backend, HealthCheck, transport_to
+from ..backends.base import transport_to
 from ..config import load, paths, text_files
 from ..model import nesting
-from ..model.parsers import show_size
 from ..model.target import Target
 from ..remote import schedulers
 from ..remote.containers.runtime_commands import SRUN_PLUGINS
 from ..remote.host import discovery
-from ..remote.system.errors import GpuhopError, explain
+from ..remote.system.errors import GpuhopError
 from ..remote.system.files import write_atomically
-
-
-class Step(NamedTuple):
-    """A `Step` is the result of one health check of a target."""
-
-    name: str
-    ok: bool
-    detail: str
-    fix: str | None = None
 
 
 def discover(name: str, typed: dict[str, Any]) -> tuple[dict[str, Any], discovery.Machine | None]:
@@ -44,7 +33,7 @@ def discover(name: str, typed: dict[str, Any]) -> tuple[dict[str, Any], discover
     candidates = [scheduler] if scheduler else _schedulers_that_take(typed) or list(by_scheduler)
     # A kind with a scheduler takes every setting that one without does.
     provisional = validate(name, {"kind": by_scheduler[candidates[0]], **typed})
-    machine = transport_to(provisional).call(discovery.discover, candidates)
+    machine = transport_to(provisional).call(discovery.discover, candidates, provisional.settings)
     if scheduler and not machine.scheduler:
         command = schedulers.load(scheduler).submit_command
         raise GpuhopError(f"{command} was not found on {machine.host}, even in a login shell")
@@ -55,9 +44,12 @@ def discover(name: str, typed: dict[str, Any]) -> tuple[dict[str, Any], discover
     table.update({key: typed[key] for key in ("host", "ssh_args") if key in typed})
     best = machine.folders[0]
     table["root"] = f"{best.path}/.gpuhop" if best.is_home else f"{best.path}/gpuhop"
-    runtimes = [runtime for runtime in machine.runtimes if is_batch or runtime not in SRUN_PLUGINS]
+    # A login node's `docker` says nothing about the nodes.
+    runtimes = [runtime for runtime in machine.runtimes if runtime not in (("docker",) if is_batch else SRUN_PLUGINS)]
     if runtimes:
         table["container"] = runtimes[0]
+    if typed.get("container", table.get("container")) == "edf":
+        table["mount_home"] = False  # An EDF says what is mounted, and a home folder breaks its SSH hook.
     if is_batch and machine.site:
         table.update(machine.site.settings)
     table.update(typed)
@@ -120,50 +112,3 @@ def _restore_comments(before: str, after: str, comments: str) -> str:
     """Put back into `after` the comments that were deleted from `before` along with a table."""
     rest = before.rpartition(comments)[2] if comments else ""
     return after.removesuffix(rest) + comments + rest if after.endswith(rest) else after + comments
-
-
-def check(target: Target) -> Iterator[Step]:
-    """Run the target's health checks, from login to an accepted request, and yield each result.
-
-    It stops after a failed check that the others depend on.
-    """
-    backend = backends.connect(target)
-    host_checks = [] if backend.kind.is_mirrored else _of_host(backend)
-    for health_check in host_checks + backend.health_checks():
-        step = _step(health_check.name, health_check.run, health_check.fix)
-        yield step
-        if health_check.is_required and not step.ok:
-            return
-
-
-def _of_host(backend: Backend) -> list[HealthCheck]:
-    """Return the health checks of a target's machine: login, root folder, setup and container runtime."""
-    call, settings = backend.transport.call, backend.target.settings
-    setup = settings.get("setup", [])
-
-    def check_root() -> str:
-        root = backend.transport.root()
-        return f"{root} is writable, with {show_size(call(discovery.check_root, root))} free"
-
-    health_checks = [
-        HealthCheck("login and Python", lambda: call(discovery.describe_python), is_required=True),
-        HealthCheck("root", check_root, "Free some space, or set `root` to a folder that you can write to"),
-    ]
-    if setup and not backend.kind.runs_pods:
-        health_checks.append(
-            HealthCheck("setup", lambda: call(discovery.check_setup, setup), "Fix the target's `setup`")
-        )
-    if runtime := settings.get("container"):
-        fix = "Set `container` to a runtime that is there, or load it in `setup`"
-        health_checks.append(HealthCheck("container", lambda: call(discovery.check_runtime, setup, runtime), fix))
-    return health_checks
-
-
-def _step(name: str, run_check: Callable[[], str], fix: str | None) -> Step:
-    """Run one health check, and turn its error into a failed step."""
-    try:
-        return Step(name, True, run_check())
-    except GpuhopError as error:
-        return Step(name, False, str(error), fix)
-    except OSError as error:
-        return Step(name, False, explain(error), fix)

@@ -8,13 +8,11 @@ from ..backends.store import JobStore
 from ..model.log import log
 from ..model.parsers import show_size
 from ..model.status import Record
-from ..remote.jobdir import calls, outputs
+from ..remote.jobdir import outputs
 from ..remote.system import formatting
 from ..transport.transfer import Download, destination, download_all
 
 OUT_FOLDER = "gpuhop-out"
-
-_TASKS_PER_PAGE = 2000
 
 
 class Fetched(NamedTuple):
@@ -39,20 +37,18 @@ def fetch(store: JobStore, record: Record, globs: list[str] | None, to: str | No
     `is_automatic` says that the job has ended, and that the user typed no `fetch`.
     """
     folder = os.path.abspath(to or default_folder(record))
-    unmatched: list[str] | None = None
+    unmatched: list[str] = []
     missed = store.gather(globs)
     count = size = 0
-    for first in range(0, record.total, _TASKS_PER_PAGE):
-        found = store.call(outputs.find, globs, first, min(first + _TASKS_PER_PAGE, record.total), store.is_mirror)
-        unmatched = [pattern for pattern in found.unmatched if unmatched is None or pattern in unmatched]
+    for found in store.iterate(outputs.find_in_pages, globs, store.is_mirror):
+        unmatched = found.unmatched
         for name in found.skipped[:5]:
             log.warning(f"{name} is a link to a folder or out of the job, so it was not fetched")
-        wanted = {name: output for name, output in found.files.items() if not name.endswith(calls.RESULT)}
-        if not wanted:
+        if not found.files:
             continue
         if to is None:
             _make_out_folder(os.path.dirname(folder))
-        downloads = [Download(name, destination(folder, name), output) for name, output in wanted.items()]
+        downloads = [Download(name, destination(folder, name), output) for name, output in found.files.items()]
         waiting = [download for download in downloads if not download.is_up_to_date()]
         if is_automatic:
             waiting = _protect_edited_files(waiting, store)
@@ -60,7 +56,7 @@ def fetch(store: JobStore, record: Record, globs: list[str] | None, to: str | No
         arrived = [(download.path, download.version) for download in downloads if download.name not in missed]
         store.call(outputs.record_fetched, arrived)
         count, size = count + len(arrived), size + sum(version.size for _, version in arrived)
-    return Fetched(folder, count, size, unmatched or [], missed)
+    return Fetched(folder, count, size, unmatched, missed)
 
 
 def log_result(fetched: Fetched) -> None:

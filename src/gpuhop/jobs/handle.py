@@ -12,7 +12,6 @@ from ..model.log import log
 from ..model.status import Record, Status, unknown
 from ..remote.checks.findings import Finding
 from ..remote.jobdir import paths, submissions
-from ..remote.jobdir.journal import JournalParser
 from ..remote.jobdir.spec import Job, Settings, parse_submission
 from ..remote.jobdir.tasks import TaskList
 from ..remote.system import files
@@ -52,10 +51,16 @@ class JobHandle:
         self.record = record
         self.backend = backends.connect(record.target)
         self.store = self.backend.store(record)
+        self._settings: dict[int, Settings] = {}  # By submission.
 
     @functools.cached_property
     def job(self) -> Job:
         return files.known_fields(Job, self.store.document(paths.JOB))
+
+    @functools.cached_property
+    def manifest(self) -> Json:
+        """This lists the files of the job's snapshot, as it was when the handle first read it."""
+        return self.store.document(paths.MANIFEST)
 
     @functools.cached_property
     def tasks(self) -> TaskList:
@@ -71,8 +76,12 @@ class JobHandle:
 
     def status(self, on_event: Callable[[Json], None] = lambda event: None, is_polling: bool = False) -> Status:
         """Return the job's current status, checked against its journals. `on_event` gets their new events."""
+        if "job" not in self.__dict__:
+            self.store.preload(paths.JOB)
         (status,) = query.reconcile([self.record], is_polling)
         if status.starts:
+            if status.submission not in self._settings:
+                self.store.preload(paths.submission(status.submission))
             status = self.progress.catch_up(status, on_event)
         self.record = records.remember(status._replace(record=self.record))
         return status
@@ -148,15 +157,15 @@ class JobHandle:
 
     def settings(self, status: Status) -> Settings:
         """Return the settings of the submission that `status` describes."""
-        return parse_submission(self.store.document(paths.submission(status.submission))).settings
+        number = status.submission
+        if number not in self._settings or not number:  # Submission 0 can be written again.
+            self._settings[number] = parse_submission(self.store.document(paths.submission(number))).settings
+        return self._settings[number]
 
     def findings(self, status: Status) -> list[Finding]:
-        """Return the preflight findings of the newest start of each shard."""
-        newest = paths.newest_starts(status.starts)
-        events = (event for name in newest for event in JournalParser().feed(self.store.read(paths.journal(name), 0)))
-        return list(
-            dict.fromkeys(files.known_fields(Finding, event) for event in events if event["event"] == "finding")
-        )
+        """Return the preflight findings of the newest start of each shard. `status` must be the handle's latest."""
+        starts = map(self.progress.of_start, paths.newest_starts(status.starts))
+        return list(dict.fromkeys(files.known_fields(Finding, event) for each in starts for event in each.findings))
 
     def check_task(self, task: int) -> None:
         """Refuse a task number that the job does not have."""

@@ -99,6 +99,7 @@ def _show_tasks(
             stream.open(number, attempt, ledger.members.get(attempt, 1))
             if not (follow and number in ledger.running):
                 stream.close(number)
+    stream.copy()
     if not any(ledger.attempts[number] or ledger.states[number] == SUCCEEDED for number in numbers):
         what = "no task has" if task is None else f"task {task} has not"
         log.info(f"{what} started; job {status.record.id} is {status.state}")

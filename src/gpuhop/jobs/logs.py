@@ -1,10 +1,12 @@
 """These classes copy tasks' logs to a stream as they grow."""
 
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 
 from ..backends.store import JobStore
 from ..remote.jobdir import paths
+from ..remote.jobdir.reading import Part
 from ..remote.system.files import Json
 from ..remote.system.formatting import without_escapes
 
@@ -13,6 +15,7 @@ Write = Callable[[bytes], None]
 _TAIL_BYTES = 16 * 1024
 _LONGEST_HELD_LINE = 1 << 16
 _FRAME_SECONDS = 1.0
+_MOST_CLOSING = 50_000  # Bounds the memory that the logs of a very large sweep take.
 
 
 class LogCopier:
@@ -33,15 +36,24 @@ class LogCopier:
 
     def copy(self) -> None:
         """Write what has been added to the log since the last call."""
-        for chunk in self._store.chunks(self._name, self._offset):
+        self.take(self._store.chunks(*self.unread))
+
+    @property
+    def unread(self) -> Part:
+        return self._name, self._offset
+
+    def take(self, chunks: Iterable[bytes]) -> None:
+        """Write these chunks, which are the content of `unread`."""
+        for chunk in chunks:
             self._offset += len(chunk)
             if self._prefix is None:
                 self._write(chunk)
                 continue
-            *lines, self._partial_line = (self._partial_line + chunk).split(b"\n")
+            lines, newline, self._partial_line = (self._partial_line + chunk).rpartition(b"\n")
             if len(self._partial_line) > _LONGEST_HELD_LINE:
-                lines, self._partial_line = [*lines, self._partial_line], b""
-            self._write(b"".join(self._prefix + line + b"\n" for line in lines))
+                lines, newline, self._partial_line = lines + newline + self._partial_line, b"\n", b""
+            if newline:
+                self._write(self._prefix + lines.replace(b"\n", b"\n" + self._prefix) + b"\n")
             # A progress bar must not wait for its last frame.
             if not self._prefix and b"\r" in self._partial_line:
                 frames, _, rest = self._partial_line.rpartition(b"\r")
@@ -61,6 +73,9 @@ class LogCopier:
     def finish(self) -> None:
         """Write the rest of the log, including a last line that has no newline."""
         self.copy()
+        self.end_last_line()
+
+    def end_last_line(self) -> None:
         if self._partial_line:
             self._write((self._prefix or b"") + self._partial_line + b"\n")
             self._partial_line = b""
@@ -83,6 +98,7 @@ class LogStream:
         self._only_task = only_task
         self._only_member = only_member
         self._open: dict[int, list[LogCopier]] = {}
+        self._closing: deque[LogCopier] = deque()
 
     def open(self, task: int, attempt: int, members: int) -> None:
         """Begin to follow the logs of one attempt of a task, one for each node or rank."""
@@ -97,10 +113,10 @@ class LogStream:
         self._open[task] = [LogCopier(self._store, log, self._write, prefix) for log in logs]
 
     def close(self, task: int) -> None:
-        """Write the rest of a task's logs, and stop following them."""
-        for copier in self._open.get(task, []):
-            copier.finish()
-        self._open.pop(task, None)
+        """Stop following a task's logs. The next `copy` writes the rest of them."""
+        self._closing.extend(self._open.pop(task, []))
+        if len(self._closing) >= _MOST_CLOSING:
+            self.copy()
 
     def on_event(self, event: Json) -> None:
         if event["event"] == "started" and self._only_task in (None, event["task"]):
@@ -109,18 +125,26 @@ class LogStream:
             self.close(event["task"])
 
     def copy(self) -> None:
-        for copiers in self._open.values():
-            for copier in copiers:
-                copier.copy()
+        """Write what has been added to all the logs, in one round trip."""
+        copiers = [*self._closing, *(copier for each in self._open.values() for copier in each)]
+        for copier, chunks in zip(copiers, self._store.read_all([each.unread for each in copiers]), strict=True):
+            copier.take(chunks)
+            if self._closing:
+                self._closing.popleft().end_last_line()
+            else:
                 copier.show_progress()
 
     def finish(self) -> None:
         for task in list(self._open):
             self.close(task)
+        self.copy()
 
 
-def last_lines(store: JobStore, name: str, most: int) -> list[str]:
-    """Return a log's last lines as a terminal would show them: without colours, and with progress bars' last frames."""
-    text = without_escapes(store.read(name, -_TAIL_BYTES, _TAIL_BYTES).decode(errors="replace"))
-    lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
-    return [line for line in lines if line.strip()][-most:]
+def last_lines(store: JobStore, names: Sequence[str], most: int) -> list[list[str]]:
+    """Return each log's last lines as a terminal shows them: without colours, and with progress bars' last frames."""
+    tails = []
+    for chunks in store.read_all([(name, -_TAIL_BYTES) for name in names]):
+        text = without_escapes(b"".join(chunks).decode(errors="replace"))
+        lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
+        tails.append([line for line in lines if line.strip()][-most:])
+    return tails

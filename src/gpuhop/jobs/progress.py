@@ -1,7 +1,7 @@
 """This module reads a job's journals as they grow."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ..backends.state import DAMAGED
 from ..backends.store import JobStore
@@ -12,8 +12,8 @@ from ..remote.jobdir.spec import Job
 from ..remote.system.files import Json
 
 
-class _Cursor:
-    """A `_Cursor` records how far one journal has been read."""
+class StartProgress:
+    """This records how far one start's journal has been read, and those of its events that the ledger has not."""
 
     def __init__(self) -> None:
         self.parser = JournalParser()
@@ -21,6 +21,20 @@ class _Cursor:
         self.offset = 0
         self.submission = 0
         self.is_finished = False
+        self.findings: list[Json] = []
+        self.first_attempt: int | None = None  # Of the first task that it ran.
+        self.end: Json | None = None
+
+    def take_note(self, event: Json) -> None:
+        kind = event["event"]
+        if kind == "begin":
+            self.submission = event.get("submission", 0)
+        elif kind == "finding":
+            self.findings.append(event)
+        elif kind == "started" and self.first_attempt is None:
+            self.first_attempt = event["attempt"]
+        elif kind == "end":
+            self.end = event
 
 
 class Progress:
@@ -28,7 +42,7 @@ class Progress:
 
     def __init__(self, store: JobStore, job: Job) -> None:
         self._store = store
-        self._cursors: dict[str, _Cursor] = {}
+        self._cursors: dict[str, StartProgress] = {}
         self.ledger = Ledger.of(job)
 
     @property
@@ -36,17 +50,21 @@ class Progress:
         """This is the newest submission for which a runner has begun a journal."""
         return max((cursor.submission for cursor in self._cursors.values()), default=0)
 
+    def of_start(self, name: str) -> StartProgress:
+        return self._cursors.setdefault(name, StartProgress())
+
     def catch_up(self, status: Status, on_event: Callable[[Json], None] = lambda event: None) -> Status:
         """Apply the journals' new events, and return `status` with exact counts.
 
         `on_event` sees the events of the newest submission, each with its "start" added.
         """
         newest = paths.newest_starts(status.starts)
-        for name in status.starts:
-            cursor = self._cursors.setdefault(name, _Cursor())
-            if not cursor.is_finished:
-                self._read(name, cursor, status.submission, on_event)
-                cursor.is_finished = cursor.is_finished or name not in newest
+        unread = [name for name in status.starts if not self.of_start(name).is_finished]
+        journals = self._store.read_all([(paths.journal(name), self._cursors[name].offset) for name in unread])
+        for name, chunks in zip(unread, journals, strict=True):
+            cursor = self._cursors[name]
+            self._read(name, chunks, status.submission, on_event)
+            cursor.is_finished = cursor.is_finished or name not in newest
         if status.state in ("running", "unknown"):
             return status._replace(counted=self.ledger.counts())
         # Nothing runs, whatever a journal that was cut off says.
@@ -59,14 +77,15 @@ class Progress:
         self.ledger.interrupt()
         return status._replace(counted=counts)
 
-    def _read(self, name: str, cursor: _Cursor, submission: int, on_event: Callable[[Json], None]) -> None:
+    def _read(self, name: str, chunks: Iterable[bytes], submission: int, on_event: Callable[[Json], None]) -> None:
+        cursor = self._cursors[name]
         self._deliver(name, cursor, submission, on_event)
-        for chunk in self._store.chunks(paths.journal(name), cursor.offset):
+        for chunk in chunks:
             cursor.offset += len(chunk)
             cursor.events.extend(cursor.parser.feed(chunk))
             self._deliver(name, cursor, submission, on_event)
 
-    def _deliver(self, name: str, cursor: _Cursor, submission: int, on_event: Callable[[Json], None]) -> None:
+    def _deliver(self, name: str, cursor: StartProgress, submission: int, on_event: Callable[[Json], None]) -> None:
         """Apply the cursor's queued events to the ledger, and pass them to `on_event`.
 
         An event leaves the queue only once it is handled, which a dropped connection can prevent.
@@ -74,8 +93,7 @@ class Progress:
         while cursor.events:
             event = cursor.events[0]
             if self.ledger.apply(event):
-                if event["event"] == "begin":
-                    cursor.submission = event.get("submission", 0)
+                cursor.take_note(event)
                 if cursor.submission >= submission:
                     event["start"] = name
                     on_event(event)

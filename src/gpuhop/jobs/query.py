@@ -18,18 +18,26 @@ def statuses(wanted: Sequence[Record], may_prompt: bool = True) -> list[Status]:
     Unless `may_prompt`, no password is asked for a target whose jobs had all ended when they were last seen.
     """
     found: dict[str, Status] = {}
-    by_target: dict[str, list[Record]] = {}
-    for record in wanted:
-        by_target.setdefault(repr(record.target), []).append(record)
-    for group in by_target.values():
+    groups = _by_target(wanted)
+
+    def ask(target: Target) -> None:
+        group = groups[repr(target)]
         try:
             if not may_prompt and all(record.ending for record in group):
-                backends.connect(group[0].target).transport.forbid_prompts()
+                backends.connect(target).transport.forbid_prompts()
             for status in reconcile(group):
                 found[status.record.id] = status
                 records.remember(status)
         except GpuhopError as error:
             found.update({record.id: unreachable(record, error) for record in group})
+
+    targets = [group[0].target for group in groups.values()]
+    if len(targets) > 1:
+        from ..transport import parallel
+
+        parallel.for_each(targets, ask)
+    elif targets:
+        ask(targets[0])
     return [found[record.id] for record in wanted]
 
 
@@ -38,12 +46,11 @@ def reconcile(wanted: Sequence[Record], is_polling: bool = False) -> list[Status
 
     Every status that a command shows comes from here. See `Backend.reconcile`.
     """
-    by_target: dict[str, list[Record]] = {}  # A stage may run on the target's login node.
+    with_stages = []
     for record in wanted:
-        for each in [*(stages.record_of(record, stage) for stage in record.stages), record]:
-            by_target.setdefault(repr(each.target), []).append(each)
+        with_stages += [*(stages.record_of(record, stage) for stage in record.stages), record]
     found: dict[str, Status] = {}
-    for group in by_target.values():
+    for group in _by_target(with_stages).values():  # A stage may run on the target's login node.
         for status in backends.connect(group[0].target).reconcile(group, is_polling):
             found[status.record.id] = status
     result = []
@@ -68,12 +75,19 @@ def adopt(target: Target, known: Sequence[Record]) -> None:
     backend = backends.connect(target)
     if backend.kind.is_mirrored:
         return
-    root = backend.transport.root()
+    root, target = backend.transport.root(), backend.pinned()
     for job in backend.transport.call(shard_state.list_jobs, root, [record.id for record in known]):
         if backend.can_adopt(job) and job.id.isalnum():
             folder = f"{root}/jobs/{job.id}"
             record = Record(job.id, job.name, job.kind, job.created, job.total, folder, target)
             records.save(record._replace(stages=job.stages, login_stages=job.login_stages))
+
+
+def _by_target(wanted: Sequence[Record]) -> dict[str, list[Record]]:
+    groups: dict[str, list[Record]] = {}
+    for record in wanted:
+        groups.setdefault(repr(record.target), []).append(record)
+    return groups
 
 
 def _with_stages(own: Status, before: list[Status]) -> Status:

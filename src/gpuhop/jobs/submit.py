@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ..backends import kinds
 from ..model.log import log
-from ..remote.jobdir import file_access, paths
+from ..remote.jobdir import file_access, paths, snapshots
 from ..remote.system import files, formatting
 from ..remote.system.errors import GpuhopError
 from . import launch, query, records, stages
@@ -62,7 +62,11 @@ def _upload(draft: Draft, stage: PlannedStage) -> None:
             remember_stage(stage.backend, draft.python_env.digest, stage.plan.container or "", folder)
     # Submission 0 is never run. It lets `resume` submit a job whose client died just before doing so.
     unsubmitted = stage.plan.submission._replace(number=0)
-    transport.call(file_access.create_job, folder, transport.runner(), contents, unsubmitted)
+    runner, installed = transport.runner()
+    created = transport.begin(file_access.create_job, folder, runner, contents, unsubmitted)
+    missing = transport.begin(snapshots.missing, folder) if workspace.snapshot else list
+    installed()
+    created()
     for name, source in ((paths.TASKS, draft.source.rows), (paths.CALLS, draft.source.calls)):
         if source:
             from ..transport.transfer import Upload
@@ -75,7 +79,7 @@ def _upload(draft: Draft, stage: PlannedStage) -> None:
     if workspace.snapshot:
         from .create import snapshot
 
-        snapshot.send(workspace.snapshot, transport, folder)
+        snapshot.send(workspace.snapshot, transport, folder, missing())
     if draft.parent and stage.job.parent:
         draft.parent.copy_outputs(folder)
 

@@ -248,3 +248,18 @@ def pattern(text: str) -> str:
     if not text or text.startswith(("/", "~")) or ".." in text.split("/"):
         raise ValueError(f"'{text}' must lie within the job's working folder")
     return text.removeprefix("./") or "."
+
+
+def cluster(text: str) -> str:
+    if "," in text or text == "all":
+        raise ValueError("it names one cluster. Make a target for each")
+    return word(text)
+
+
+def srun_flag(text: str) -> str:
+    """Parse a flag for srun. Refuse one that would change a step's shape or take its input and output."""
+    if not text.startswith("--"):
+        raise ValueError("write each flag in its long form, with its value, as in --mpi=pmix")
+    if re.match(r"--(nodes|nodelist|ntasks|export|overlap|exclusive|label|input|output|error|pty|kill-on)", text):
+        raise ValueError(f"gpuhop relies on its own value of {text.partition('=')[0]}")
+    return text

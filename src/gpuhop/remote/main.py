@@ -10,6 +10,7 @@ runner.pyz pod FILE            Run as a pod's first process
 runner.pyz agent [NODE]        Run as one node's agent. With NODE, all nodes share its input and output
 runner.pyz python-env FOLDER IMAGE    Build a job's Python environment, and print the bash that activates it
 runner.pyz setup-turn ROOT FOLDER PID  Hold the lock for a setup command that installs packages
+runner.pyz own-gpus COMMAND...  Run Docker with the job's GPUs on this node
 runner.pyz door                Run as the attach server
 runner.pyz knock SOCKET        Relay standard input and output to an attach socket
 runner.pyz ssh-session FILE    Run a command for the job's own sshd
@@ -23,6 +24,7 @@ _COMMANDS = {
     "agent": (".runner.agent.process", "main"),
     "python-env": (".python_env.activate", "main"),
     "setup-turn": (".runner.setup_turn", "main"),
+    "own-gpus": (".containers.own_gpus", "main"),
     "door": (".attach.server", "main"),
     "knock": (".attach.local_socket", "relay_lines"),
     "ssh-session": (".attach.sshd", "session"),

@@ -1,6 +1,6 @@
 """A transport calls the endpoints of `remote/` on the machine that holds a job folder: here, or over SSH or exec."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from ..remote.system.errors import GpuhopError
@@ -37,6 +37,19 @@ class Transport(Protocol):
     def call(self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         """Run an endpoint. Its result has the same type, and any error is a GpuhopError, wherever it runs."""
 
+    def begin(
+        self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Callable[[], Result]:
+        """Send a call without waiting, so that it shares a round trip with the next. Calls run in order.
+
+        Return a function that waits for the result, which must be small.
+        """
+
+    def iterate(
+        self, function: Callable[Arguments, Iterator[Result]], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Iterator[Result]:
+        """Yield what a generator endpoint yields, in one round trip. Other calls may be made meanwhile."""
+
     def stream(self, function: Conversation[Arguments], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Stream:
         """Talk to the function over a session of its own, beside the one that serves calls."""
 
@@ -52,5 +65,5 @@ class Transport(Protocol):
     def python(self) -> str:
         """Return the path of the Python on the target that runs the runner."""
 
-    def runner(self) -> str:
-        """Return the path on the target of this release's `runner.pyz`, and install it if need be."""
+    def runner(self) -> tuple[str, Callable[[], None]]:
+        """Begin to install this release's `runner.pyz`. Return its path, and a function that raises if that failed."""

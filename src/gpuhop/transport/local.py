@@ -3,7 +3,7 @@
 import io
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ..remote.system import login, wire
 from ..remote.system.errors import GpuhopError, explain
@@ -29,6 +29,24 @@ class LocalTransport:
                 call = _through_wire(wire.Call(wire.endpoint_name(function), args, kwargs))
                 return _through_wire(function(*call.args, **call.kwargs))
             return function(*args, **kwargs)
+        except OSError as error:
+            raise GpuhopError(explain(error)) from error
+
+    def begin(
+        self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Callable[[], Result]:
+        result = self.call(function, *args, **kwargs)
+        return lambda: result
+
+    def iterate(
+        self, function: Callable[Arguments, Iterator[Result]], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Iterator[Result]:
+        try:
+            if _CHECKS_WIRE:
+                call = _through_wire(wire.Call(wire.endpoint_name(function), args, kwargs))
+                yield from map(_through_wire, function(*call.args, **call.kwargs))
+            else:
+                yield from function(*args, **kwargs)
         except OSError as error:
             raise GpuhopError(explain(error)) from error
 
@@ -68,12 +86,12 @@ class LocalTransport:
         """Return the configured Python, or else this one's real path: a virtual environment may not outlast a job."""
         return self._python or os.path.realpath(sys.executable)
 
-    def runner(self) -> str:
+    def runner(self) -> tuple[str, Callable[[], None]]:
         path = f"{self._root}/runners/{bundle.file_name()}"
         if not os.path.exists(path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             write_atomically(path, bundle.build())
-        return path
+        return path, lambda: None
 
 
 def _through_wire(value: Result) -> Result:

@@ -14,6 +14,7 @@ from ..remote.host.server import Greeting
 from ..remote.system import wire
 from ..remote.system.errors import GpuhopError
 from . import Arguments, Conversation, Result, Stream, Unreachable, bundle
+from .replies import Replies, Reply
 
 _MARK = b"@gpuhop:"
 _TOO_OLD = 86
@@ -71,6 +72,10 @@ class Connector(Protocol):
     def session(self, errors: IO[bytes]) -> "subprocess.Popen[bytes]":
         """Start a remote `sh` that reads its script from us. Every login shell parses that one command alike."""
 
+    def may_try_again(self, errors: str) -> bool:
+        """Tell whether another session may work, after one could not begin and left these errors."""
+        return False
+
 
 class Command(NamedTuple):
     """A `Command` is a connector that runs `argv` with `sh` appended."""
@@ -81,6 +86,9 @@ class Command(NamedTuple):
     def session(self, errors: IO[bytes]) -> "subprocess.Popen[bytes]":
         pipe = subprocess.PIPE
         return subprocess.Popen([*self.argv, "sh"], stdin=pipe, stdout=pipe, stderr=errors, start_new_session=True)
+
+    def may_try_again(self, errors: str) -> bool:
+        return False
 
 
 class ShellTransport:
@@ -94,16 +102,28 @@ class ShellTransport:
         self._python = python
         self._session: subprocess.Popen[bytes] | None = None
         self._greeting: Greeting | None = None
+        self._replies: Replies | None = None
         self._lock = threading.RLock()  # A program may follow its jobs from several threads.
 
     def call(self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         with self._lock:
-            requests, replies = self._open()
-            with self._hang_up_on_error():
-                wire.write(requests, wire.Call(wire.endpoint_name(function), args, kwargs))
-                reply = wire.read(replies)
-        result: Result = _unwrap(reply)
-        return result
+            return self.begin(function, *args, **kwargs)()
+
+    def begin(
+        self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Callable[[], Result]:
+        return self._send(wire.Call(wire.endpoint_name(function), args, kwargs), Reply(has_items=False))
+
+    def iterate(
+        self, function: Callable[Arguments, Iterator[Result]], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Iterator[Result]:
+        reply = Reply(has_items=True)
+        next_message = self._send(wire.Call(wire.endpoint_name(function), args, kwargs), reply)
+        try:
+            while isinstance(message := next_message(), wire.Item):
+                yield message.value
+        finally:
+            reply.is_abandoned = True
 
     def stream(self, function: Conversation[Arguments], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Stream:
         own = ShellTransport(self._connector, self._typed_root, self._python)
@@ -127,8 +147,10 @@ class ShellTransport:
     def python(self) -> str:
         return self._get_greeting().python
 
-    def runner(self) -> str:
-        return self.call(server.install_runner, self._get_greeting().bundle, self.root())
+    def runner(self) -> tuple[str, Callable[[], None]]:
+        source = self._get_greeting().bundle
+        path = f"{self.root()}/runners/{os.path.basename(source)}"
+        return path, self.begin(server.install_runner, source, path)
 
     def warm_up(self) -> None:
         with self._lock:
@@ -136,6 +158,29 @@ class ShellTransport:
                 self.hang_up()
             if self._session is None:
                 self._begin()
+
+    def _send(self, call: wire.Call, reply: Reply) -> Callable[[], Any]:
+        """Send a call, and return a function that waits for the next message of its reply."""
+        with self._lock:
+            with self._hang_up_on_error():
+                if self._replies and not self._replies.make_way():
+                    self.hang_up()
+            requests, _ = self._open()
+            replies = self._replies
+            assert replies
+            with self._hang_up_on_error():
+                wire.write(requests, call)
+                replies.expect(reply)
+
+        def next_message() -> Any:
+            with self._lock:
+                if replies is not self._replies and reply.kept is None:
+                    raise self._ended()
+                with self._hang_up_on_error():
+                    message = replies.next_message(reply)
+            return _unwrap(message)
+
+        return next_message
 
     def _get_greeting(self) -> Greeting:
         """Return the server's greeting, and connect first if need be."""
@@ -166,8 +211,14 @@ class ShellTransport:
             assert self._session and self._session.stdin and self._session.stdout
             requests, replies = self._session.stdin, self._session.stdout
             if not self._greeting:
-                with self._hang_up_on_error():
-                    self._greet(requests, replies)
+                try:
+                    with self._hang_up_on_error():
+                        self._greet(requests, replies)
+                except Unreachable:
+                    if not self._connector.may_try_again(self._error_output()):
+                        raise
+                    return self._open()
+                self._replies = Replies(replies)
             return requests, replies
 
     def _greet(self, requests: IO[bytes], replies: IO[bytes]) -> None:
@@ -201,19 +252,22 @@ class ShellTransport:
             yield
         except (EOFError, OSError, ValueError):
             self.hang_up()
-            output = self._error_output()
-            detail = f": {output}" if output else ""
-            raise Unreachable(f"the connection to {self._connector.host} ended{detail}") from None
+            raise self._ended() from None
         except BaseException:
             self.hang_up()
             raise
+
+    def _ended(self) -> Unreachable:
+        output = self._error_output()
+        detail = f": {output}" if output else ""
+        return Unreachable(f"the connection to {self._connector.host} ended{detail}")
 
     def _error_output(self) -> str:
         return os.fsdecode(os.pread(self._errors.fileno(), 65536, 0)).strip()[-1000:]
 
     def hang_up(self) -> None:
         """End the session. The next call starts a new one."""
-        session, self._session = self._session, None
+        session, self._session, self._replies = self._session, None, None
         if session and session.stdin:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 session.wait(0.2)

@@ -4,11 +4,13 @@ import contextlib
 import hashlib
 import os
 import re
-import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import IO
 
 from ..remote.system.commands import run_command
@@ -17,6 +19,7 @@ from . import LoginFailed, Unreachable
 from .rpc import Command
 
 _IDLE_SECONDS = 1800
+_OWN_IDLE_SECONDS = 10
 # The first value of an option wins. These undo what a config meant for logins would do.
 _NOT_A_LOGIN = (
     "RemoteCommand=none",
@@ -30,6 +33,23 @@ _NETWORK_FAULT = re.compile(
     r"|kex_exchange_identification|banner exchange|connect failed|Broken pipe"
 )
 _DENIED = re.compile(r"Permission denied|Too many authentication|Host key|HOST IDENTIFICATION|Authentication failed")
+# A jump host's ssh stays in our process group, and must outlive the Ctrl-C that cancels a job.
+_IGNORING_CTRL_C = ("sh", "-c", 'trap "" INT; exec "$@"', "gpuhop")
+
+# What a login gets beyond this process's environment. See `parallel.py`.
+login_variables: ContextVar[dict[str, str] | None] = ContextVar("login_variables", default=None)
+
+
+class _Login:
+    """The targets on one host share this, so that they log in once when they are asked at the same time."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.failure: Unreachable | None = None
+        self.failed_at = 0.0
+
+
+_logins: dict[tuple[str, ...], _Login] = {}
 
 
 class Connection:
@@ -41,11 +61,20 @@ class Connection:
         self._config: dict[str, str] = {}
         self._path_option: list[str] = []
         self._failure: LoginFailed | None = None
+        self._is_shared = True  # Whether other commands use the same master.
+        self._could_prompt = False
         self.may_prompt = True
 
     def session(self, errors: IO[bytes]) -> "subprocess.Popen[bytes]":
         self._ensure_open()
         return Command(self.host, self._ssh("ControlMaster=no", "BatchMode=yes")).session(errors)
+
+    def may_try_again(self, errors: str) -> bool:
+        """If the site allows only one session on a connection, and that is taken, log in again with a new one."""
+        if "Session open refused by peer" not in errors or not self._is_shared:
+            return False
+        self._is_shared, self.may_prompt = False, self._could_prompt
+        return True
 
     def _ensure_open(self) -> None:
         """Log in unless the master runs. After a LoginFailed, raise it again without trying."""
@@ -55,8 +84,21 @@ class Connection:
             self._read_config()
         # Only the first login may prompt: a later one could come when nobody is there to answer.
         may_prompt, self.may_prompt = self.may_prompt, False
-        if run_command(self._ssh(flags=["-O", "check"]), None).code:
-            self._log_in(may_prompt and _can_prompt())
+        if not self._is_shared:
+            self._path_option = [f"ControlPath={_socket_folder()}/{os.urandom(8).hex()}"]
+            self._log_in(self._could_prompt and _can_prompt(), [f"ControlPersist={_OWN_IDLE_SECONDS}"])
+            return
+        self._could_prompt = self._could_prompt or may_prompt
+        login, began = _logins.setdefault((self.host, *self._ssh_args), _Login()), time.monotonic()
+        with login.lock:
+            if login.failure and login.failed_at > began:
+                raise login.failure
+            try:
+                if run_command(self._ssh(flags=["-O", "check"]), None).code:
+                    self._log_in(may_prompt and _can_prompt(), [])
+            except Unreachable as error:
+                login.failure, login.failed_at = error, time.monotonic()
+                raise
 
     def _read_config(self) -> None:
         """Read the host's options with `ssh -G`, and choose a control socket if the user has none."""
@@ -72,9 +114,9 @@ class Connection:
             name = hashlib.sha256(os.fsencode(done.out)).hexdigest()[:16]
             self._path_option = [f"ControlPath={_socket_folder()}/{name}"]
 
-    def _log_in(self, may_prompt: bool) -> None:
+    def _log_in(self, may_prompt: bool, more_options: list[str]) -> None:
         """Start the control master in the background."""
-        options = ["ControlMaster=auto"]
+        options = ["ControlMaster=auto", *more_options]
         if not may_prompt:
             options.append("BatchMode=yes")
         unless_set = {
@@ -89,11 +131,11 @@ class Connection:
         with tempfile.TemporaryFile() as errors:
             null = subprocess.DEVNULL
             process = subprocess.Popen(
-                self._ssh(*options, flags=["-f", "-N"]),
+                [*_IGNORING_CTRL_C, *self._ssh(*options, flags=["-f", "-N"])],
                 stdin=null,
                 stdout=null,
                 stderr=errors,
-                preexec_fn=_ignore_ctrl_c,
+                env={**os.environ, **(login_variables.get() or {})},
             )
             try:
                 code = _wait_and_relay(process, errors, relay=may_prompt)
@@ -148,11 +190,6 @@ def _wait_and_relay(process: "subprocess.Popen[bytes]", errors: IO[bytes], relay
             return process.wait(1.0)
         if relay:
             shown += os.write(sys.stderr.fileno(), os.pread(errors.fileno(), 65536, shown))
-
-
-def _ignore_ctrl_c() -> None:
-    """Ignore SIGINT. A jump host's ssh stays in our process group, and must outlive the Ctrl-C that cancels a job."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _can_prompt() -> bool:

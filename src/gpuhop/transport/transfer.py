@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import io
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import IO, Any, cast
@@ -13,14 +14,13 @@ from ..remote.system.errors import GpuhopError
 from ..remote.transfer import chunks
 from . import Transport
 
-_BATCH_BYTES = 8 << 20
-_BATCH_FILES = 500
 _UPLOAD_BATCH_BYTES = 4 << 20
+_BATCHES_UNDER_WAY = 4
 _TRIES = 3
 
 
 class Upload:
-    """An upload sends files in batches, so that many small ones cost one round trip. `flush` sends the last."""
+    """An upload sends files in batches, and waits for the target only in `flush`."""
 
     def __init__(self, transport: Transport, job_id: str, mode: int = 0o666, sync: bool = False) -> None:
         self._transport = transport
@@ -29,6 +29,7 @@ class Upload:
         self._sync = sync
         self._batch: list[chunks.Chunk] = []
         self._size = 0
+        self._unconfirmed: deque[Callable[[], None]] = deque()
 
     @contextlib.contextmanager
     def open(self, path: str) -> Iterator[IO[bytes]]:
@@ -38,9 +39,15 @@ class Upload:
         self._add(chunks.Chunk(path, file.tell(), b"", is_last=True))
 
     def flush(self) -> None:
+        """Send the last batch, and wait until all are written."""
+        self._send(0)
+
+    def _send(self, most_unconfirmed: int) -> None:
         batch, self._batch, self._size = self._batch, [], 0
         if batch:
-            self._transport.call(chunks.write, batch, self._job_id, self._mode, self._sync)
+            self._unconfirmed.append(self._transport.begin(chunks.write, batch, self._job_id, self._mode, self._sync))
+        while len(self._unconfirmed) > most_unconfirmed:
+            self._unconfirmed.popleft()()
 
     def _add(self, chunk: chunks.Chunk) -> None:
         if self._batch and self._batch[-1].path == chunk.path and not self._batch[-1].is_last and chunk.is_last:
@@ -49,7 +56,7 @@ class Upload:
         self._batch.append(chunk)
         self._size += len(chunk.data)
         if self._size >= _UPLOAD_BATCH_BYTES:
-            self.flush()
+            self._send(_BATCHES_UNDER_WAY)
 
 
 class _UploadFile(io.RawIOBase):
@@ -107,7 +114,7 @@ class Download:
     def finish(self) -> None:
         """Give the partial file its mode, its time and its real name."""
         os.chmod(self.part, self.mode & 0o777 | 0o600)
-        os.utime(self.part, ns=(self.version.modified, self.version.modified))
+        os.utime(self.part, ns=(time.time_ns(), self.version.modified))
         os.replace(self.part, self.destination)
 
     def abandon(self) -> None:
@@ -134,32 +141,23 @@ def destination(folder: str, name: str) -> str:
 
 
 def download_all(transport: Transport, downloads: list[Download]) -> list[str]:
-    """Download the files in batches, and return the names of those that kept changing or disappeared."""
-    waiting = deque(downloads)
+    """Download the files in one stream, and return the names of those that kept changing or disappeared."""
     missed = []
-    while waiting:
-        batch: list[tuple[Download, int]] = []
-        bytes_left = _BATCH_BYTES
-        while waiting and bytes_left > 0 and len(batch) < _BATCH_FILES:
-            download = waiting.popleft()
-            # Past the known end, so that a small file which has grown still comes in one piece.
-            length = min(download.version.size - download.offset + 4096, _BATCH_BYTES)
-            batch.append((download, length))
-            bytes_left -= length
-        answers = transport.call(chunks.read, [chunks.Range(d.path, d.offset, length) for d, length in batch])
-        for (download, _), answer in zip(batch, answers, strict=True):
-            if answer and answer.version == download.version:
-                download.append(answer.data)
+    while downloads:
+        again = []
+        ranges = [chunks.Range(each.path, each.offset, each.version) for each in downloads]
+        for number, data, version in transport.iterate(chunks.read, ranges):
+            download = downloads[number]
+            if version == download.version:
+                download.append(data)
                 if download.offset == download.version.size:
                     download.finish()
-                    continue
-                if answer.data:
-                    waiting.appendleft(download)
-                    continue
+                continue
             download.abandon()
-            if answer and download.tries < _TRIES:
-                download.begin(answer.version)
-                waiting.appendleft(download)
+            if version and download.tries < _TRIES:
+                download.begin(version)
+                again.append(download)
             else:
                 missed.append(download.name)
+        downloads = again
     return missed

@@ -69,7 +69,7 @@ class LiveView(View):
         if failure := self._latest_failure:
             log = paths.task_log(failure["task"], failure["attempt"])
             parts.append(_line(f"latest failure: {self._failure_text}", "red"))
-            parts += [_line(f"  | {line}", "dim") for line in last_lines(self.handle.store, log, 1)]
+            parts += [_line(f"  | {line}", "dim") for line in last_lines(self.handle.store, [log], 1)[0]]
         return Group(*parts)
 
     def _render_places(self) -> RenderableType:

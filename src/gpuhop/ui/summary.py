@@ -125,7 +125,7 @@ def _stage_log(handle: JobHandle, status: Status) -> list[str]:
         log = paths.setup_log(starts[-1], 0)
     else:
         return []
-    tail = last_lines(stage.store, log, _LINES_OF_A_STAGE)
+    (tail,) = last_lines(stage.store, [log], _LINES_OF_A_STAGE)
     return ["  | " + output.shorten(output.one_line(line), 300) for line in tail]
 
 
@@ -135,10 +135,9 @@ def _failures(handle: JobHandle, status: Status) -> list[str]:
     first = (itertools.islice(ledger.tasks_in(state), _FAILURES_IN_REPORT) for state in FAILURES)
     lines = []
     shown = sorted(itertools.chain(*first))[:_FAILURES_IN_REPORT]
-    for number in shown:
-        task = ledger.status(number, 0.0)
-        lines.append("  " + _describe_task(handle, task))
-        tail = last_lines(handle.store, paths.task_log(number, task.attempts - 1), _LINES_PER_FAILURE)
+    logs = [paths.task_log(number, ledger.attempts[number] - 1) for number in shown]
+    for number, tail in zip(shown, last_lines(handle.store, logs, _LINES_PER_FAILURE), strict=True):
+        lines.append("  " + _describe_task(handle, ledger.status(number, 0.0)))
         lines += ["    | " + output.shorten(output.one_line(line), 300) for line in tail]
     job_id = status.record.id
     if status.tasks.failed > len(shown):

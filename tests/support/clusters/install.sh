@@ -51,6 +51,32 @@ install_from_conda_forge() {
     touch "$folder/.complete"
 }
 
+# Unpacks Debian 13's Slurm and Environment Modules, with their libraries, and installs nothing.
+unpack_from_debian_13() {
+    local folder=$prefix/debian-13 state apt
+    [ ! -e "$folder/.complete" ] || return 0
+    rm -rf "$folder"
+    state=$(mktemp -d)
+    mkdir -p "$folder" "$state"/{sources,lists/partial,archives/partial,debs}
+    touch "$state/status"
+    sed '/^$/q' /etc/apt/sources.list.d/debian.sources | sed 's/^Suites:.*/Suites: trixie/' >"$state/sources/13.sources"
+    apt=(-o Dir::Etc::sourcelist=/dev/null -o "Dir::Etc::sourceparts=$state/sources" -o "Dir::State=$state"
+        -o "Dir::State::status=$state/status" -o "Dir::Cache=$state" -o APT::Sandbox::User=root)
+    apt-get "${apt[@]}" update -qq
+    (
+        cd "$state/debs"
+        # This machine's sshd refuses a newer OpenSSL, and Slurm needs none.
+        apt-cache "${apt[@]}" depends --recurse --no-{recommends,suggests,conflicts,breaks,replaces,enhances} \
+            slurmctld slurmd slurm-client environment-modules |
+            grep -E '^(lib|zlib|slurm|tcl|environment-modules)' | grep -vE '^lib(ssl|pam|selinux|systemd)' |
+            xargs apt-get "${apt[@]}" download -qq
+        for package in *.deb; do dpkg-deb --extract "$package" "$folder"; done
+    )
+    for name in slurmctld slurmd slurmstepd; do ln -sf "$name-wlm" "$folder/usr/sbin/$name"; done
+    rm -rf "$state"
+    touch "$folder/.complete"
+}
+
 # For the Python of the test images, which is Debian's.
 install_notebooks() {
     local folder=$prefix/notebooks
@@ -67,6 +93,7 @@ if [ "$(id -u)" != 0 ]; then
     exit 1
 fi
 install_from_debian "${debian_packages[@]}"
+unpack_from_debian_13
 install_from_conda_forge apptainer apptainer
 # Its packages are kept, since the tests make a channel of them.
 CONDA_PKGS_DIRS=$prefix/conda-packages install_from_conda_forge conda conda python=3.12

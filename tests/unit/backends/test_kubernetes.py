@@ -75,3 +75,16 @@ def test_a_manifest_asks_for_what_the_job_needs_and_holds_none_of_the_users_text
         filter(None, (each.get("persistentVolumeClaim") for each in spec["volumes"]))
     ).items()
     assert "private" not in str(made)
+
+
+@pytest.mark.parametrize(
+    ("fault", "state"),
+    [
+        (states.StartFault(100, 900), "queued"),
+        (states.StartFault(901, 900), "ended"),
+        (states.StartFault(1, 900, "Failed to pull image: manifest unknown"), "ended"),
+    ],
+)
+def test_a_failing_pull_ends_a_job_only_if_it_lasts(fault, state):
+    backing_off = pod("Pending", waiting={"reason": "ImagePullBackOff", "message": "Back-off pulling image"})
+    assert states.pod_state(job(), [backing_off], fault).state == state

@@ -84,8 +84,8 @@ def test_a_huge_log_is_read_in_part_and_says_so(tmp_path):
 def test_a_line_that_is_cut_gives_no_metric_and_curves_are_thinned(tmp_path):
     write_task(tmp_path, b"".join(b"step=%d val_loss=12345\n" % n for n in range(5000)))
     for most in range(400, 430):
-        assert metrics.last_values(str(tmp_path), [(0, 0)], most)[0].metrics == {"step": 4999, "val_loss": 12345}
-    points = metrics.histories(str(tmp_path), 0, 0, ["val_loss"], None)["val_loss"]
+        assert next(metrics.last_values(str(tmp_path), [(0, 0)], most)).metrics == {"step": 4999, "val_loss": 12345}
+    points = next(metrics.histories(str(tmp_path), [(0, 0)], ["val_loss"], None))["val_loss"]
     assert (100 < len(points) <= 201, points[0][2], points[-1][2]) == (True, ("step", 0), ("step", 4999))
 
 

@@ -3,13 +3,14 @@
 import gzip
 import io
 import json
+import random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpuhop.features.trace import intervals, summary
 from gpuhop.features.trace import reader as reading
-from gpuhop.features.trace import summary
 from gpuhop.features.trace.diff import Difference
 from gpuhop.features.trace.profile import load
 from gpuhop.ui.trace_tables import summary_lines
@@ -53,6 +54,20 @@ def test_unions_agree_with_counting_each_microsecond(tmp_path_factory, spans):
     ]
     assert found["exposed_comm_us"] == len(ticks("NCCL") - ticks("gemm"))
     assert found["devices"] == len({span[3] for span in spans})
+
+
+@pytest.mark.parametrize("spans_per_window", [1, 300])
+def test_the_figures_do_not_depend_on_the_windows_of_time_or_the_order_of_events(
+    figures, monkeypatch, spans_per_window
+):
+    draw = random.Random(0)
+    events = [gpu(draw.choice(["gemm", "NCCL"]), draw.randrange(1, 9000), draw.randrange(12)) for _ in range(1000)]
+    for start in range(1, 9000, 30):
+        events += [cpu("outer", start, 25), cpu("inner", start, 10), cpu("inner", start + 12, 5)]
+    whole = figures([cpu("all", 1, 9000), *events])
+    monkeypatch.setattr(intervals, "SPANS_PER_WINDOW", spans_per_window)
+    draw.shuffle(events)
+    assert figures([cpu("all", 1, 9000), *events]) == whole
 
 
 @pytest.mark.parametrize("size", [7, 90, 700])

@@ -50,6 +50,18 @@ def test_gpus_near_the_same_cores_split_them_by_whole_cores(hop, monkeypatch):
     }
 
 
+def test_amd_gpus_get_the_cores_near_them(hop, monkeypatch):
+    """As on LUMI-G, the order of the GPUs is not that of the cores. Node 0 is a CPU, and 10 sorts after 9."""
+    hop.write("kfd/0/properties", "cpu_cores_count 16\nsimd_count 0\nlocation_id 0\ndomain 0\n")
+    for node, bus, near in [(9, 0xC1, "8-15"), (10, 0xD1, "0-7")]:
+        hop.write(f"kfd/{node}/properties", f"cpu_cores_count 0\nsimd_count 440\nlocation_id {bus << 8}\ndomain 0\n")
+        hop.write(f"bus/pci/devices/0000:{bus:x}:00.0/local_cpulist", near + "\n")
+    monkeypatch.setattr(cores, "SYS", str(hop.cwd))
+    monkeypatch.setattr(pool, "KFD_NODES", str(hop.cwd / "kfd"))
+    gpus = pool.discover({"ROCR_VISIBLE_DEVICES": "0,1"}).gpus
+    assert list(cores.by_gpu(gpus, set(range(16))).values()) == [list(range(8, 16)), list(range(8))]
+
+
 def test_unknown_answers_are_not_taken_for_values():
     assert nvidia.parse_cards("0, GPU-a, 0000000F:01:00.0, [N/A], NVIDIA GB10\n")[0].mode == ""
     assert nvidia.parse_topology("GPU0\t X \tN/A\t0\t\tN/A\nGPU1\tNV4\t X \t0-3,8-11\t0") == {"1": "0-3,8-11"}

@@ -14,14 +14,16 @@ GIGABYTE = 1 << 30
 
 def asked(site=None, **settings):
     directives, _ = script.request(JOB, Settings(**settings), site or {})
-    return {name: value for name, value in directives.items() if name not in ("nodes", "no-requeue")}
+    usual = [("nodes", str(settings.get("nodes", 1))), ("no-requeue", None), ("comment", "n"), ("ntasks-per-node", "1")]
+    assert "ntasks-per-node" in directives
+    return {name: value for name, value in directives.items() if (name, value) not in usual}
 
 
 def test_a_whole_script():
     directives, _ = script.request(JOB, Settings(time=12600, sbatch=["--exclusive"]), {"partition": "gpu"})
     header = ScriptHeader("gpuhop-abc-1", "/a b/5%/abc", "/a b/5%/abc/submissions/1.0.log", "exec runner")
     assert script.render(directives, header).splitlines() == [
-        "#!/bin/sh",
+        "#!/usr/bin/env bash",
         "#SBATCH --job-name=gpuhop-abc-1",
         '#SBATCH --output="/a b/5%%/abc/submissions/1.0.log"',
         "#SBATCH --open-mode=append",
@@ -31,7 +33,10 @@ def test_a_whole_script():
         "#SBATCH --time=3:30:00",
         "#SBATCH --partition=gpu",
         "#SBATCH --no-requeue",
+        "#SBATCH --ntasks-per-node=1",
+        "#SBATCH --comment=n",
         "#SBATCH --exclusive",
+        "unset SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_NODE",
         "exec runner",
     ]
 
@@ -48,7 +53,7 @@ def test_a_whole_script():
         (
             {"mem_request": "mem-per-cpu"},
             {"gpus": 0, "cpus": 4, "mem": 8 * GIGABYTE},
-            {"ntasks-per-node": "1", "cpus-per-task": "4", "mem-per-cpu": "2G"},
+            {"cpus-per-task": "4", "mem-per-cpu": "2G"},
         ),
         (
             {},

@@ -26,9 +26,10 @@ from ..pods.backend import LATE_ARRIVAL_SECONDS, PodBackend, PodState
 from ..pods.connection import PodConnection
 from ..pods.mirror import Mirror, PodRecord
 from . import instances, planning, rentals, ssh, storage_pod
-from .provider import Instance, InstanceRequest, Provider, SoldOut, SshAddress, Unanswered, Volume
+from .provider import Instance, InstanceRequest, NoAddress, Provider, SoldOut, SshAddress, Unanswered, Volume
 
 _LOG_LINES = 50
+_HOSTS_TO_TRY = 3
 
 
 class CloudBackend(PodBackend):
@@ -95,17 +96,25 @@ class CloudBackend(PodBackend):
             wanted = InstanceRequest(
                 pod_record.name, plan.container or "", pod_record.volume, pod_record.budget, markers
             )
-            if instance := self._rent_when_in_stock(mirror, pod_record, plan, wanted):
+            for tries_left in reversed(range(_HOSTS_TO_TRY)):
+                instance = self._rent_when_in_stock(mirror, pod_record, plan, wanted)
+                if instance is None:
+                    self._close(mirror, pod_record)
+                    return
                 self._record_instance(pod_record, instance)
-                self._send_job(mirror, pod_record, instance, spec, secrets)
-            else:
-                self._close(mirror, pod_record)
+                try:
+                    self._send_job(mirror, pod_record, instance, spec, secrets)
+                    return
+                except NoAddress:
+                    if not tries_left:
+                        raise
+                wanted = wanted._replace(budget=self._give_up_host(mirror, pod_record, instance))
         except GpuhopError as error:
-            if pod_record.native_id is None:
+            if pod_record.native_id is None and not pod_record.spent:
                 rentals.close_rental(pod_record.name)
                 raise
             failure = Outcome("failed", f"{error}. The pod has been ended")
-            if time.time() > pod_record.deadline:
+            if pod_record.native_id and time.time() > pod_record.deadline:
                 reason = "the cost limit was reached before the pod came up. The pod has been ended"
                 failure = Outcome("timeout", reason, Cause.COST_LIMIT)
             self._drop(mirror, pod_record, failure)
@@ -115,6 +124,17 @@ class CloudBackend(PodBackend):
             )
             log.info(f"the pod that job {mirror.id} was waiting for is given up. `gpuhop resume` asks again")
             raise
+
+    def _give_up_host(self, mirror: Mirror, pod_record: PodRecord, instance: Instance) -> float:
+        """End an instance that has no address, ready the record for another, and return the budget that is left."""
+        log.info(f"pod {instance.id} has no public address, so it is ended and another is rented")
+        self._provider.terminate(instance.id)
+        pod_record.spent = pod_record.cost
+        pod_record.native_id = pod_record.began = None
+        pod_record.place.setdefault("given_up", []).append(instance.id)
+        mirror.save(pod_record)
+        rentals.open_rental(pod_record.name, self.target, mirror.folder)
+        return pod_record.budget - pod_record.spent
 
     def _rent_when_in_stock(
         self, mirror: Mirror, pod_record: PodRecord, plan: Plan, wanted: InstanceRequest
@@ -148,7 +168,9 @@ class CloudBackend(PodBackend):
         """Store the instance's id and price in the record, and the time at which its budget runs out."""
         pod_record.native_id, pod_record.began = instance.id, pod_record.asked
         pod_record.rate = instance.rate or pod_record.rate
-        paid = instances.paid_seconds(self._provider, pod_record.budget, pod_record.rate, instance.disk_gb)
+        paid = instances.paid_seconds(
+            self._provider, pod_record.budget - pod_record.spent, pod_record.rate, instance.disk_gb
+        )
         pod_record.deadline = pod_record.asked + paid
 
     def _send_job(
@@ -183,7 +205,8 @@ class CloudBackend(PodBackend):
     def _query(self, pod_records: Sequence[PodRecord]) -> dict[str, PodState]:
         listed, found = self._provider.instances(), {}
         for pod_record in pod_records:
-            same_name = [each for each in reversed(listed) if each.name == pod_record.name]
+            given_up = pod_record.place.get("given_up", [])  # The list may lag.
+            same_name = [each for each in reversed(listed) if each.name == pod_record.name and each.id not in given_up]
             instance = next((each for each in same_name if pod_record.native_id in (None, each.id)), None)
             if instance is None and pod_record.native_id:
                 if pod_record.place["account"] != self._provider.account() and time.time() < pod_record.deadline:
@@ -218,7 +241,9 @@ class CloudBackend(PodBackend):
                 return self._state_if_unreachable(pod_record, native, error)
             phase = "overdue"
         manifest = mirror.exit_manifest(pod_record)
-        is_job_overdue = pod_record.awaits_capsule or time.time() - pod_record.asked > ssh.boot_time(self.target)
+        is_job_overdue = pod_record.awaits_capsule or time.time() - pod_record.asked > request.boot_time(
+            self.target.settings
+        )
         if phase == "overdue":
             pod_record.last_words, pod_record.ending_cause = "its pod is past its cost limit", Cause.COST_LIMIT
             self._end_leftover(instance, "is past its cost limit")

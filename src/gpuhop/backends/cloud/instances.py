@@ -14,6 +14,7 @@ from ...remote.pod import watchdog
 from ...remote.system import files
 from ...remote.system.backoff import wait_until
 from ...remote.system.errors import GpuhopError
+from ..pods import request as pod_request
 from . import rentals, ssh
 from .provider import Boot, Instance, InstanceRequest, Offer, OfferRefused, Provider, SoldOut, Unanswered, Volume
 
@@ -32,20 +33,22 @@ echo 'gpuhop: this image has no Python 3.6 or later'
 
 def rent(provider: Provider, request: InstanceRequest, offers: list[Offer]) -> Instance:
     """Create an instance from the first offer that is accepted. Its rental file must exist already."""
-    refusal: OfferRefused = SoldOut("it is sold out")
+    refusals: list[OfferRefused] = []
     may_still_appear = False
     try:
         for offer in offers:
             try:
                 return provider.create(request, offer, _boot(provider, request, offer))
             except OfferRefused as error:
-                refusal = error
+                refusals.append(error)
             except Unanswered:  # Never retried: the instance may exist before it is listed.
                 may_still_appear = True
                 if found := _find_soon(provider, lambda: named(provider, request.name)):
                     return found
                 raise
-        raise refusal
+        # If any was sold out, waiting may help, whatever the others said.
+        sold_out = [error for error in refusals if isinstance(error, SoldOut)]
+        raise (sold_out or refusals or [SoldOut("it is sold out")])[-1]
     except KeyboardInterrupt:
         may_still_appear = True  # In case a second Ctrl-C interrupts the search.
         may_still_appear = not _terminate_if_created(provider, request.name)
@@ -113,7 +116,7 @@ def _terminate_if_created(provider: Provider, name: str) -> bool:
 
 def _boot(provider: Provider, request: InstanceRequest, offer: Offer) -> Boot:
     """Return the script and the variables that start the watchdog on a new instance."""
-    now, boot_time = time.time() + provider.clock_skew(), ssh.boot_time(provider.target)
+    now, boot_time = time.time() + provider.clock_skew(), pod_request.boot_time(provider.target.settings)
     config = watchdog.Config(
         control_folder=control_folder(request.name),
         markers=request.markers,

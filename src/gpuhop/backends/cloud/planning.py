@@ -57,7 +57,7 @@ def plan(provider: Provider, job: Job, submission: Submission, proposed: Volume 
     return Plan(
         submission._replace(settings=settings._replace(gpu_type=offers.gpu_type)),
         f"{pods} pods, each {machine}" if pods > 1 else machine,
-        sharing_advice(settings.per_gpu or 1, settings.mps),
+        sharing_advice(settings.per_gpu or 1, settings.mps) + provider.warnings(),
         container=offers.image,
         rate=best.rate,
         cost_lines=cost_lines,

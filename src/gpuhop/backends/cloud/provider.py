@@ -21,6 +21,10 @@ class SoldOut(OfferRefused):
     """The offer is not in stock."""
 
 
+class NoAddress(GpuhopError):
+    """An instance runs on a host that cannot be reached from outside. Another host may do."""
+
+
 class Unanswered(Unreachable):
     """A request got no answer, and may have been carried out."""
 
@@ -89,6 +93,7 @@ class Instance(NamedTuple):
     is_terminated: bool = False  # It is stopped, and nothing of it is billed any more.
     datacenter: str | None = None
     disk_gb: int = 0
+    is_up: bool = False  # Its container is known to run, so its address should be there.
 
 
 class InstanceRequest(NamedTuple):
@@ -186,6 +191,10 @@ class Provider:
 
     def price_notes(self, rate: float) -> list[tuple[str, str]]:
         """Return more to know before paying that much an hour, under headings."""
+        return []
+
+    def warnings(self) -> list[str]:
+        """Return what to warn of before any job on this target."""
         return []
 
     def capacity(self) -> Capacity:

@@ -6,21 +6,18 @@ import time
 from collections.abc import Callable
 
 from ...config.paths import home
-from ...model.target import Target
 from ...remote.system import files, formatting
 from ...remote.system.backoff import Backoff
 from ...remote.system.errors import GpuhopError
 from ...transport import Unreachable
 from ...transport.keys import make_key
 from ...transport.rpc import Command
+from ..pods import request
 from ..pods.connection import PodConnection
 from . import rentals
-from .provider import Instance, Provider, SshAddress, Unanswered
+from .provider import Instance, NoAddress, Provider, SshAddress, Unanswered
 
-
-def boot_time(target: Target) -> float:
-    """Return how many seconds an instance may take to come up."""
-    return float(target.settings.get("boot_time", 900.0))
+_SECONDS_TO_GET_AN_ADDRESS = 90.0  # From the container's start.
 
 
 def root(provider: Provider) -> str:
@@ -57,9 +54,10 @@ def wait_and_connect(
     provider: Provider, instance: Instance, may_wait: Callable[[], bool]
 ) -> tuple[PodConnection, SshAddress]:
     """Wait for a new instance to come up, and return a connection to it and its address."""
-    limit = boot_time(provider.target)
+    limit = request.boot_time(provider.target.settings)
     until, backoff, why = time.time() + limit, Backoff(0.25, 5.0, factor=1.3), "it did not come up"
     current: Instance | None = instance
+    up_since = None
     while current and not current.is_stopped and time.time() < until and may_wait():
         if current.address:
             try:
@@ -68,11 +66,16 @@ def wait_and_connect(
                 why = str(error)
         else:
             why = f"it is {current.state.lower()}, and has no public address"
+            up_since = (up_since or time.time()) if current.is_up else None
+            if up_since and time.time() - up_since > min(_SECONDS_TO_GET_AN_ADDRESS, limit / 4):
+                raise NoAddress(f"the pod could not be reached: {why}")
         backoff.sleep()
         with contextlib.suppress(Unanswered):
             current = provider.instance(instance.id)
     if current is None:
-        raise GpuhopError("the pod ended itself before it could be reached. Does its image have Python 3 and sshd?")
+        raise GpuhopError(
+            f"the pod ended itself before it could be reached ({why}). Does its image have Python 3 and sshd?"
+        )
     message = f"the pod could not be reached within {formatting.duration(limit)}: {why}"
     if tail := " / ".join(provider.log_tail(instance.id, 3)):
         message += f". Its log ends: {tail}"

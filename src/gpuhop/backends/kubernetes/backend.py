@@ -18,6 +18,7 @@ from ...remote.gpus import gpu_names
 from ...remote.gpus.capacity import Capacity
 from ...remote.jobdir import paths, shard_state
 from ...remote.jobdir.pod_spec import PodSpec, control_folder
+from ...remote.jobdir.result import Outcome
 from ...remote.jobdir.spec import Job, Settings, Submission
 from ...remote.pod import archive
 from ...remote.system import files, formatting
@@ -33,13 +34,12 @@ from ..pods.connection import PodConnection
 from ..pods.log_reader import LogStreamBackend
 from ..pods.mirror import Mirror, PodRecord
 from ..pods.tail import Tail
-from . import manifest, states
+from . import admission, manifest, states
 from .kubectl import Kubectl
 
 _SECRET_BYTES = 1 << 20
 _STORAGE_POD_TIMEOUT_SECONDS = 600.0
 _SECONDS_BEFORE_EVENTS = 5.0
-_PERMISSIONS = ("create jobs", "delete jobs", "list pods", "create secrets", "patch secrets", "delete secrets")
 
 
 class KubernetesBackend(LogStreamBackend):
@@ -90,6 +90,11 @@ class KubernetesBackend(LogStreamBackend):
         advice = sharing_advice(settings.per_gpu or 1, settings.mps)
         if not is_durable and not settings.stage:
             advice.append(self._no_storage_warning(settings))
+        if nodes > 1:
+            wait = formatting.duration(request.boot_time(self._config))
+            advice.append(
+                f"pods are placed one by one. The first hold their GPUs for up to {wait}, and then the job fails"
+            )
         if settings.requeue and nodes > 1:
             advice.append("a job of several nodes is requeued only while a client follows it, or at the next `wait`")
         scripts = [(shard, json.dumps(made, indent=2)) for shard, made in jobs.items()]
@@ -126,49 +131,14 @@ class KubernetesBackend(LogStreamBackend):
         return Platform(user.get("runAsUser", 0), user.get("runAsGroup", 0), [chosen] if chosen else found)
 
     def health_checks(self) -> list[HealthCheck]:
-        def cluster() -> str:
-            version = self._kubectl.json("version")["serverVersion"]["gitVersion"]
-            where = self.pinned().settings
-            return f"Kubernetes {version}, context {where.get('context', '-')}, namespace {where.get('namespace', '-')}"
+        from . import health
 
-        def permissions() -> str:
-            asked = [
-                *map(str.split, _PERMISSIONS),
-                ["get", "pods", "--subresource=log"],
-                ["create", "pods", "--subresource=exec"],
-            ]
-            if denied := [" ".join(action) for action in asked if not self._is_allowed(action)]:
-                raise GpuhopError(f"you may not: {', '.join(denied)}")
-            return "you may make Jobs and Secrets, and read and exec into pods"
+        def first_job() -> Json:
+            wanted = self.default_settings()
+            settings = Settings(gpus=1, cpus=wanted.cpus, mem=wanted.mem)
+            return self._patched(manifest.job("gpuhop-check", settings, self._config, None, False), [])
 
-        def claims() -> str:
-            for mount in manifest.target_mounts(self._config):
-                if not mount.source.startswith("/"):
-                    self._kubectl.run("get", "persistentvolumeclaim", mount.source)
-            is_durable = manifest.volume(self._config) is not None
-            return (
-                f"job folders last, in {self.storage_root()}"
-                if is_durable
-                else "none, so only kept files outlast a pod"
-            )
-
-        def accepted() -> str:
-            made = self._patched(manifest.job("gpuhop-check", Settings(gpus=1), self._config, None, False), [])
-            self._kubectl.run("create", "--dry-run=server", "--filename=-", document=made)
-            return "a Job with one GPU would be accepted"
-
-        return [
-            HealthCheck("cluster", cluster, "Check `context` and `kubeconfig`", is_required=True),
-            HealthCheck("rights", permissions, "Check `namespace`, or ask the cluster's administrator"),
-            HealthCheck("storage", claims, "Check `volume`, `mounts` and `root`"),
-            HealthCheck("request", accepted, "Check `namespace`, `scheduler`, `queue` and `patch`"),
-        ]
-
-    def _is_allowed(self, action: list[str]) -> bool:
-        """Tell whether `kubectl auth can-i` allows an action."""
-        with contextlib.suppress(GpuhopError):
-            return self._kubectl.run("auth", "can-i", *action).startswith("yes")
-        return False
+        return health.checks(self._kubectl, self._config, lambda: self.pinned().settings, first_job)
 
     def _no_storage_warning(self, settings: Settings) -> str:
         """Return the warning for a job on a target that has no volume."""
@@ -176,7 +146,7 @@ class KubernetesBackend(LogStreamBackend):
         warning = (
             f"{self.target.name} has no `volume`, so only logs, $GPUHOP_OUT and --keep files leave the pod. If "
             f"they are over 3 MB, it waits {wait} for a client, and then they are lost; so are those of a pod "
-            "that is evicted while no client follows"
+            "that is evicted, or whose node an autoscaler removes, before a client has read them"
         )
         if settings.requeue:
             warning += ". A requeued job starts afresh"
@@ -212,13 +182,19 @@ class KubernetesBackend(LogStreamBackend):
     def _launch(self, mirror: Mirror, plan: Plan, pod_record: PodRecord, secrets: Mapping[str, str]) -> None:
         settings = plan.submission.settings
         nodes = settings.nodes or 1
+        if pod_record.shard == next(iter(plan.placement)):
+            self._check_admission(plan.placement[pod_record.shard])
         pod_record.volume = manifest.volume(self._config)
         pod_record.may_requeue = settings.requeue and nodes > 1 and plan.submission.requeues < settings.max_requeues
         pod_record.place = {"image": plan.container, "nodes": nodes}
         spec = self._spec(mirror, pod_record)._replace(feeds=True, is_requeued=settings.requeue and nodes == 1)
         if nodes > 1:
             peers = [f"{pod_record.name}-{node}.{pod_record.name}" for node in range(nodes)]
-            spec = spec._replace(peers=peers, attempt=shard_state.next_attempt(mirror.folder))
+            spec = spec._replace(
+                peers=peers,
+                attempt=shard_state.next_attempt(mirror.folder),
+                seconds_for_peers=request.boot_time(self._config),
+            )
         contents = {"runner.pyz": bundle.shrink(f"{mirror.folder}/{paths.RUNNER}")}
         max_bytes = _SECRET_BYTES - len(contents["runner.pyz"]) - len(files.dumps([spec, dict(secrets)])) - 2048
         spec = self._route_archive(mirror, pod_record, spec, contents, max_bytes)
@@ -231,6 +207,14 @@ class KubernetesBackend(LogStreamBackend):
         mirror.save(pod_record)
         if pod_record.awaits_capsule:
             self._upload_when_running(mirror, pod_record)
+
+    def _check_admission(self, job: Json) -> None:
+        try:
+            refusal = admission.try_pod(self._kubectl, job)
+        except Unreachable as error:
+            raise GpuhopError(f"nothing was submitted: {error}") from None
+        if refusal:
+            raise GpuhopError("the cluster would refuse the job's pod. " + "\n".join(refusal))
 
     def _route_archive(
         self, mirror: Mirror, pod_record: PodRecord, spec: PodSpec, contents: dict[str, bytes], max_bytes: int
@@ -307,25 +291,38 @@ class KubernetesBackend(LogStreamBackend):
             name = job["metadata"]["name"]
             pods = [i for i in items if i["kind"] == "Pod" and i["metadata"]["labels"][manifest.NAME_LABEL] == name]
             place = next(pod_record.place for pod_record in pod_records if pod_record.name == name)
-            found[name] = native = states.pod_state(job, pods, place.get("failing_since"))
-            if any(map(states.has_start_fault, pods)):
-                place.setdefault("failing_since", time.time())
-            if native.cause is Cause.STARTING and states.age(job) > _SECONDS_BEFORE_EVENTS:
-                event = self._last_event(pods[-1] if pods else job)
-                if event:
-                    found[name] = native._replace(reason=f"{native.reason}{event}", cause=None)
+            found[name] = native = states.pod_state(job, pods, self._start_fault(pods, place))
+            if native.state == "queued" and (native.cause is Cause.STARTING or not pods):
+                found[name] = self._with_last_event(native, job, pods)
         return found
 
-    def _last_event(self, resource: Json) -> str:
-        """Return ": " and the newest event of a Job or a pod, or "" if there is none.
+    def _start_fault(self, pods: list[Json], place: Json) -> states.StartFault | None:
+        """Return what is known of a pod that fails to start, and keep in `place` since when it has."""
+        failing = next(filter(states.has_start_fault, pods), None)
+        if failing is None:
+            place.pop("failing_since", None)
+            return None
+        seconds = time.time() - place.setdefault("failing_since", time.time())
+        pulls = [event["message"] for event in self._events(failing) if "Failed to pull" in event.get("message", "")]
+        return states.StartFault(seconds, request.boot_time(self._config), "".join(pulls[-1:]))
 
-        An exceeded quota, a failed mount and a slow pull show nowhere else.
-        """
-        with contextlib.suppress(GpuhopError, IndexError):
+    def _with_last_event(self, native: PodState, job: Json, pods: list[Json]) -> PodState:
+        """Add what only events show: a pod that was refused, an exceeded quota, a failed mount or a slow pull."""
+        events = self._events(pods[-1] if pods else job) if states.age(job) > _SECONDS_BEFORE_EVENTS else []
+        if not events:
+            return native
+        if refusal := admission.refusal_in_event(events[-1]):
+            failure = Outcome("failed", f"the cluster refuses its pod: {refusal}")
+            return native._replace(state="ended", reason=None, failure=failure, is_stuck=True, cause=None)
+        return native._replace(reason=f"{native.reason}: {events[-1].get('message')}", cause=None)
+
+    def _events(self, resource: Json) -> list[Json]:
+        """Return the events of a Job or a pod, oldest first, or none if they cannot be read."""
+        with contextlib.suppress(GpuhopError):
             selector = f"--field-selector=involvedObject.uid={resource['metadata']['uid']}"
             events = self._kubectl.json("get", "events", selector)["items"]
-            return f": {sorted(events, key=lambda event: event.get('lastTimestamp') or '')[-1].get('message')}"
-        return ""
+            return sorted(events, key=lambda event: event.get("lastTimestamp") or "")
+        return []
 
     def _open_tail(self, pod: Any, follow: bool) -> tuple[Tail, bool]:
         return self._kubectl.tail(pod["metadata"]["name"], follow), not follow
@@ -407,7 +404,7 @@ class KubernetesBackend(LogStreamBackend):
         self._end(pod_record)
 
     def _clean_up(self, pod_record: PodRecord, native: PodState) -> None:
-        """Delete the Secret and the Service, and the Job too if its pod cannot start.
+        """Delete the Secret and the Service, and the Job too if the cluster would keep it running for ever.
 
         A finished Job is kept, so that the user can inspect it.
         """

@@ -24,6 +24,7 @@ SECONDS_TO_END = 20  # After the grace time, for the runner to write its result.
 
 _KEEP_FINISHED_SECONDS = 7 * 86400
 _SECONDS_TO_START = 1800  # The cluster counts the image's pull as running time.
+_USER_IN_PLACE_OF_ROOT = 1000
 _RUNAI_SCHEDULER = "runai-scheduler"
 _WAIT_WHILE_IN_USE = """
 import os, sys, time
@@ -79,9 +80,13 @@ def job(name: str, settings: Settings, config: Config, product: str | None, requ
     pod["terminationGracePeriodSeconds"] = math.ceil(settings.grace) + SECONDS_TO_END
     if settings.time:  # The runner enforces the limit. This is a fallback for when it cannot.
         slack = settings.grace + request.linger(config) + _SECONDS_TO_START
+        slack += request.boot_time(config) if nodes > 1 else 0  # Its pods may wait that long for each other.
         pod["activeDeadlineSeconds"] = math.ceil(settings.time + slack)
     if product:
         pod["nodeSelector"] = {**pod.get("nodeSelector", {}), PRODUCT_LABEL: product}
+    if settings.gpus and all(each["key"] != _gpu_resource(config) for each in pod.get("tolerations", [])):
+        # GPU nodes often have this taint, and only an optional plugin tolerates it by itself.
+        pod.setdefault("tolerations", []).append({"key": _gpu_resource(config), "operator": "Exists"})
     if nodes > 1:
         pod["subdomain"] = name
     metadata = _pod_metadata(name, config, settings)
@@ -120,6 +125,13 @@ def storage_pod(name: str, image: str, config: Config) -> Json:
     metadata = _pod_metadata(name, config, Settings())
     spec = {"backoffLimit": 0, "ttlSecondsAfterFinished": 0, "activeDeadlineSeconds": 86400}
     return _object("batch/v1", "Job", metadata, name, spec={**spec, "template": {"metadata": metadata, "spec": pod}})
+
+
+def pod_of(job: Json) -> Json:
+    """Return a pod such as the Job would make."""
+    template = job["spec"]["template"]
+    metadata = {**template["metadata"], "name": job["metadata"]["name"]}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
 
 
 def secret(name: str, contents: Mapping[str, bytes]) -> Json:
@@ -184,6 +196,8 @@ def _pod(image: str, config: Config, arguments: list[str], settings: Settings) -
     }
     pod: Json = {"restartPolicy": "Never", "enableServiceLinks": False, "containers": [container]}
     pod.update({key: value for key, value in optional.items() if value})
+    if config.get("restricted"):
+        _restrict(pod)
     own = request.mounts(settings.mounts)
     for mount in own:
         if mount.holds(root(config)):
@@ -216,11 +230,24 @@ def _mount(pod: Json, name: str, source: Json, path: str, is_read_only: bool = F
 def _resources(settings: Settings, config: Config) -> Json:
     limits = {"memory": f"{math.ceil(settings.mem / (1 << 20))}Mi"} if settings.mem else {}
     if settings.gpus and not settings.gpu_fraction:
-        limits[config.get("gpu_resource", "nvidia.com/gpu")] = str(settings.gpus)
+        limits[_gpu_resource(config)] = str(settings.gpus)
     requests = dict(limits)
     if settings.cpus:
         requests["cpu"] = str(settings.cpus)
+        if config.get("limit_cpus"):
+            limits["cpu"] = str(settings.cpus)
     return {"limits": limits, "requests": requests}
+
+
+def _gpu_resource(config: Config) -> str:
+    return str(config.get("gpu_resource", "nvidia.com/gpu"))
+
+
+def _restrict(pod: Json) -> None:
+    """Make a pod meet Pod Security's restricted level. It runs with this user's ids, unless they are root's."""
+    user = {"runAsUser": os.getuid() or _USER_IN_PLACE_OF_ROOT, "runAsGroup": os.getgid() or _USER_IN_PLACE_OF_ROOT}
+    pod["securityContext"] = {**user, "runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    pod["containers"][0]["securityContext"] = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
 
 def _toleration(text: str) -> Json:

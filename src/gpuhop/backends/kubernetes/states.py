@@ -1,31 +1,33 @@
 """These functions derive a shard's `PodState` from its Kubernetes Job and pods."""
 
-import re
 import time
 from datetime import datetime
+from typing import NamedTuple
 
-from ...remote.jobdir.pod_spec import NO_PYTHON_EXIT, REQUEUE_EXIT
+from ...remote.jobdir.pod_spec import GAVE_UP, NO_PYTHON_EXIT, REQUEUE_EXIT
 from ...remote.jobdir.result import Outcome
 from ...remote.system import formatting
 from ...remote.system.causes import Cause
 from ...remote.system.files import Json
 from ..pods.backend import PodState
-from ..pods.request import NO_PYTHON
+from ..pods.request import NO_PYTHON, is_lasting_pull_error
 from .manifest import CONTAINER
 
 _FATAL_REASONS = ("InvalidImageName", "ErrImageNeverPull")
 _PULL_FAULTS = ("ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError")
-_PERMANENT_PULL_ERROR = re.compile(
-    r"not found|denied|unauthorized|manifest unknown|does not exist|no match for platform", re.I
-)
-_PULL_TIMEOUT_SECONDS = 20.0
+_SECONDS_TO_MAKE_A_CONTAINER = 20.0
 
 
-def pod_state(job: Json, pods: list[Json], failing_since: float | None) -> PodState:
-    """Return the state of a Job. Its `detail` holds the pods that have started, by name, with node 0's last.
+class StartFault(NamedTuple):
+    """This is what is known of a pod's failing to start, which may pass."""
 
-    `failing_since` is when a pod was first seen unable to start, which may be temporary.
-    """
+    seconds: float  # For how long it has been failing.
+    most_seconds: float  # How long a pull may go on failing.
+    events: str = ""  # They keep the registry's words, which a pod in back-off may no longer show.
+
+
+def pod_state(job: Json, pods: list[Json], start_fault: StartFault | None) -> PodState:
+    """Return the state of a Job. Its `detail` holds the pods that have started, by name, with node 0's last."""
     name = job["metadata"]["name"]
     pods = sorted(pods, key=lambda pod: (-_node(pod), pod["metadata"]["creationTimestamp"]))
     started = {pod["metadata"]["name"]: pod for pod in pods if _state(pod).keys() & {"running", "terminated"}}
@@ -37,9 +39,12 @@ def pod_state(job: Json, pods: list[Json], failing_since: float | None) -> PodSt
         failure = _failure(failed, pods) if failed else None
         return PodState(name, "ended", None, failure, bool(started) or not pods, started)
     for pod in live:
-        if fault := _start_fault(pod, failing_since):
+        if fault := _start_failure(pod, start_fault):
             return PodState(name, "ended", None, fault, len(pods) > len(live), started, is_stuck=True)
-    waiting = [pod for pod in live if not is_running(pod)]
+    held = [pod for pod in live if _is_held_by_a_sidecar(pod)]
+    if held and (len(held) == len(live) or any(_state(pod)["terminated"].get("exitCode") for pod in held)):
+        return PodState(name, "ended", None, _failure({}, held), True, started, is_stuck=True)
+    waiting = [pod for pod in live if not _state(pod).keys() & {"running", "terminated"}]
     if not waiting and (live or (pods and not _is_to_be_replaced(job, pods[-1]))):
         return PodState(name, "running", None, None, True, started)
     again = "requeued; " if status.get("failed") or len(pods) > len(live) else ""
@@ -80,6 +85,12 @@ def _state(pod: Json) -> Json:
     return next((each.get("state", {}) for each in statuses if each["name"] == CONTAINER), {})
 
 
+def _is_held_by_a_sidecar(pod: Json) -> bool:
+    """Tell whether gpuhop's container has ended, and one that the cluster added keeps the pod and its GPUs."""
+    states = [each.get("state", {}) for each in pod["status"].get("containerStatuses", [])]
+    return "terminated" in _state(pod) and any("terminated" not in state for state in states)
+
+
 def _disruption(pod: Json) -> str | None:
     """Return why the pod was evicted or preempted, or None if it was not."""
     if pod["status"].get("reason") == "Evicted":
@@ -95,12 +106,16 @@ def has_start_fault(pod: Json) -> bool:
     return _state(pod).get("waiting", {}).get("reason") in _PULL_FAULTS
 
 
-def _start_fault(pod: Json, failing_since: float | None) -> Outcome | None:
+def _start_failure(pod: Json, fault: StartFault | None) -> Outcome | None:
     """Return the failure of a pod that will never start, or None. Such a pod would hold its GPUs for ever."""
     waiting = _state(pod).get("waiting", {})
     reason, message = waiting.get("reason"), waiting.get("message", "")
-    is_overdue = failing_since and time.time() - failing_since > _PULL_TIMEOUT_SECONDS
-    if reason in _FATAL_REASONS or (reason in _PULL_FAULTS and (is_overdue or _PERMANENT_PULL_ERROR.search(message))):
+    is_overdue = False
+    if fault and reason in _PULL_FAULTS:
+        is_overdue = fault.seconds > (fault.most_seconds if "Image" in reason else _SECONDS_TO_MAKE_A_CONTAINER)
+        if is_lasting_pull_error(fault.events) and not is_lasting_pull_error(message):
+            message = fault.events
+    if reason in _FATAL_REASONS or (reason in _PULL_FAULTS and (is_overdue or is_lasting_pull_error(message))):
         if "Image" in reason:
             return Outcome("failed", f"its image cannot be pulled ({reason}): {message}", Cause.IMAGE_PULL)
         return Outcome("failed", f"its container cannot be made ({reason}): {message}")
@@ -130,6 +145,9 @@ def _failure(condition: Json, pods: list[Json]) -> Outcome | None:
     for pod in blamed:
         ended = _state(pod).get("terminated", {})
         code = ended.get("exitCode")
+        if ended.get("message", "").startswith(GAVE_UP):
+            advice = "Ask for fewer nodes, or raise the target's `boot_time`"
+            return Outcome("failed", f"{ended['message'].removeprefix(GAVE_UP)}. {advice}")
         if ended.get("reason") == "OOMKilled":
             return Outcome("oom", formatting.OUT_OF_MEMORY, exit_code=code)
         if why := _disruption(pod):

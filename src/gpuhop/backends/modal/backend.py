@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from ...model.log import log
 from ...model.status import Record, Status
+from ...remote.checks.package_commands import MAKES_ENVIRONMENT
 from ...remote.gpus.capacity import Capacity, Gpus
 from ...remote.jobdir import paths, submissions
 from ...remote.jobdir.pod_spec import FIND_PYTHON, NO_PYTHON_EXIT
 from ...remote.jobdir.result import Outcome
-from ...remote.jobdir.spec import Job, Submission
+from ...remote.jobdir.spec import Job, Settings, Submission
 from ...remote.pod import archive
 from ...remote.system import files, formatting
 from ...remote.system.causes import Cause
@@ -34,6 +35,8 @@ from .volume import VolumeStorage
 _APP = "gpuhop"
 _ROOT = "/gpuhop"
 _LONGEST_SECONDS = 86400
+_MOST_WRITERS = 5  # What Modal advises for a Volume of version 1.
+_IMAGE_FOR_B300 = "pytorch/pytorch:2.9.1-cuda13.0-cudnn9-devel"
 _CPUS_PER_GPU, _MEGABYTES_PER_GPU = 4, 16384
 _FAILURES = {
     "preempted": Outcome("preempted", "Modal preempted it"),
@@ -61,6 +64,10 @@ class ModalBackend(LogStreamBackend):
     """A `ModalBackend` creates, follows and terminates Sandboxes."""
 
     service = "Modal"
+    disk_full_advice = (
+        "A Volume of version 1 is also full at 500,000 files. Delete some, or set `volume` to a new name and "
+        "`volume_version` to 2"
+    )
 
     def storage_root(self) -> str:
         return _ROOT
@@ -94,20 +101,39 @@ class ModalBackend(LogStreamBackend):
         if gpu:
             what = f"{count} x {gpu}, {what}"
         cost_lines = [("storage", f"the Volume {self._volume_name}, which gpuhop never deletes")]
-        if not self._prices.is_live:
+        if not self._prices.are_live(gpu):
             cost_lines.append(("prices", "built in, since Modal would not give the workspace's own"))
-        advice = sharing_advice(settings.per_gpu or 1, settings.mps)
-        if settings.requeue:
-            advice.append("on Modal a job is requeued only while a client follows it, or at the next `wait`")
+        image = request.image(settings, self._config, _IMAGE_FOR_B300 if gpu == "B300" else request.DEFAULT_IMAGE)
+        if "compile_caches" not in self._config:
+            settings = settings._replace(compile_caches="auto")
         return Plan(
             submission._replace(settings=settings._replace(gpu_type=gpu, cpus=settings.cpus if count else cpus)),
             f"a Sandbox with {what}" if pods == 1 else f"{pods} Sandboxes, each with {what}",
-            advice,
-            container=request.image(settings, self._config),
+            self._advice(settings, gpu, image, pods),
+            container=image,
             rate=rate + self._prices.host(machine.cores, megabytes),
             cost_lines=cost_lines,
             placement=machine,
         )
+
+    def _advice(self, settings: Settings, gpu: str | None, image: str, pods: int) -> list[str]:
+        advice = sharing_advice(settings.per_gpu or 1, settings.mps)
+        if settings.requeue:
+            advice.append("on Modal a job is requeued only while a client follows it, or at the next `wait`")
+        if gpu == "B200+" and image == request.DEFAULT_IMAGE:
+            advice.append(f"B200+ may bring a B300, which needs CUDA 13. For that: --image {_IMAGE_FOR_B300}")
+        if self._config.get("volume_version") != "2":
+            if pods > _MOST_WRITERS:
+                advice.append(
+                    f"{pods} Sandboxes will write to one Volume, and Modal advises at most {_MOST_WRITERS}. "
+                    "Lower --jobs, or set `volume` to a new name and `volume_version` to 2"
+                )
+            if any(map(MAKES_ENVIRONMENT.search, settings.setup)):
+                advice.append(
+                    "--setup may put an environment on the Volume for each job, and many files slow every start. "
+                    "--python-env builds one that jobs share"
+                )
+        return advice
 
     def cancel(self, status: Status, grace: float) -> None:
         mirror = Mirror(status.record.folder)
@@ -157,7 +183,9 @@ class ModalBackend(LogStreamBackend):
         return sdk.load().App.lookup(_APP, create_if_missing=True, **self._where)
 
     def _volume(self, name: str) -> Any:
-        return sdk.load().Volume.from_name(name, create_if_missing=name == self._volume_name, **self._where)
+        is_own = name == self._volume_name
+        version = int(self._config["volume_version"]) if is_own and "volume_version" in self._config else None
+        return sdk.load().Volume.from_name(name, create_if_missing=is_own, version=version, **self._where)
 
     def _launch(self, mirror: Mirror, plan: Plan, pod_record: PodRecord, secrets: Mapping[str, str]) -> None:
         settings = plan.submission.settings

@@ -30,6 +30,7 @@ _GPUS = {
     "H100": _Gpu("h100", 3.95),
     "H200": _Gpu("h200", 4.54),
     "B200": _Gpu("b200", 6.25),
+    "B300": _Gpu("b300", 7.10),
 }
 _ALIASES = {"A10G": "A10", "A100": "A100-40GB", "H100-SXM": "H100"}
 _CORE_RATE, _GIB_RATE = 0.142, 0.024
@@ -55,6 +56,14 @@ class Prices:
     def is_live(self) -> bool:
         """Tell whether the workspace's rates could be read."""
         return bool(self._live)
+
+    def are_live(self, gpu: str | None) -> bool:
+        """Tell whether none of the prices of a Sandbox with that GPU is built in."""
+        name = (gpu or "").rstrip("!+")
+        keys = ["cpu_hour_cost_sandbox", "mem_gib_hour_cost_sandbox"]
+        if name and name not in self._configured:
+            keys.append(f"gpu_hour_cost_{_GPUS[name].key}")
+        return all(key in self._live for key in keys)
 
     def gpu(self, wanted: str, count: int) -> tuple[str, float]:
         """Return the GPU type as Modal spells it, and the hourly price of `count` of them.

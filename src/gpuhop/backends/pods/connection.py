@@ -80,22 +80,16 @@ class PodConnection:
     def catch_up(self, mirror: Mirror, pod_record: PodRecord, from_start: bool = True) -> None:
         """Bring the mirror's logs and journals up to date. Unless `from_start`, go on from this session's last call."""
         known = mirror.sizes_without_gaps(pod_record) if from_start else None
-        while True:
-            answer = self.transport.call(
-                log_stream.changes, self._folder(mirror), pod_record.submission, pod_record.shard, known
-            )
-            if answer is None:
-                known = mirror.sizes_without_gaps(pod_record)
-                continue
-            try:
-                for chunk in answer.chunks:
+        folder, number, shard = self._folder(mirror), pod_record.submission, pod_record.shard
+        try:
+            for chunk in self.transport.iterate(log_stream.changes, folder, number, shard, known):
+                if chunk is None:
+                    self.catch_up(mirror, pod_record)
+                else:
                     mirror.apply(chunk, pod_record)
-            except BaseException:
-                self.transport.hang_up()  # The other side counts those chunks as delivered.
-                raise
-            if not answer.has_more:
-                return
-            known = None
+        except BaseException:
+            self.transport.hang_up()  # The other side counts those chunks as delivered.
+            raise
 
     def gather(self, mirror: Mirror, globs: list[str] | None) -> list[str]:
         self.record_if_shared(mirror)

@@ -50,6 +50,7 @@ class PodRecord:
     has_gaps: bool = False
     rate: float = 0.0
     budget: float = 0.0
+    spent: float = 0.0  # On machines that were given up before this one.
     began: float | None = None  # When billing began.
     ended: float | None = None  # When billing ended.
     deadline: float = 0.0  # When its budget is spent.
@@ -88,9 +89,9 @@ class PodRecord:
     @property
     def cost(self) -> float:
         if not self.began:
-            return 0.0
+            return self.spent
         seconds = max((self.ended or time.time()) - self.began, 0)
-        return self.rate * seconds / 3600
+        return self.spent + self.rate * seconds / 3600
 
 
 class Mirror:

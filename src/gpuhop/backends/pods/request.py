@@ -1,6 +1,7 @@
 """These functions work out what a job asks of a pod, on any service."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,10 +9,14 @@ from ...remote.jobdir.spec import Job, Settings
 from ...remote.system import formatting
 from ...remote.system.errors import GpuhopError
 
-DEFAULT_IMAGE = "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime"
+DEFAULT_IMAGE = "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-devel"  # The runtime image has no C compiler for Triton.
 NO_PYTHON = "the image has no Python 3.6 or later, which the runner needs. Choose another with --image"
 
 _LINGER_SECONDS = 600.0
+_BOOT_SECONDS = 900.0
+_LASTING_PULL_ERROR = re.compile(
+    r"not found|denied|unauthorized|manifest unknown|does not exist|no match for platform", re.I
+)
 
 
 class Mount(NamedTuple):
@@ -44,6 +49,16 @@ def image(settings: Settings, config: Mapping[str, Any], default: str = DEFAULT_
 def linger(config: Mapping[str, Any]) -> float:
     """Return how many seconds a finished pod waits for a client to collect its files."""
     return float(config.get("linger", _LINGER_SECONDS))
+
+
+def boot_time(config: Mapping[str, Any]) -> float:
+    """Return how many seconds a pod may take to come up."""
+    return float(config.get("boot_time", _BOOT_SECONDS))
+
+
+def is_lasting_pull_error(message: str) -> bool:
+    """Tell whether an image will never be pulled. The kubelet tries again after other errors, such as a timeout."""
+    return bool(_LASTING_PULL_ERROR.search(message))
 
 
 def mounts(typed: Sequence[str]) -> list[Mount]:

@@ -84,7 +84,7 @@ class RunaiBackend(Backend):
     def reconcile(self, records: Sequence[Record], is_polling: bool = False) -> list[Status]:
         jobs = self._query(records, is_polling)
         for shard in (shard for job in jobs for shard in job.shards if not shard.saved):
-            self._clean_up(shard.state)
+            self._clean_up(shard.state, shard.is_shell)
         return self._statuses(records, jobs)
 
     def cancel(self, status: Status, grace: float) -> None:
@@ -144,9 +144,23 @@ class RunaiBackend(Backend):
         unsettled = [shard.state.name for job in jobs for shard in job.shards if states.is_unsettled(shard)]
         if unsettled and (not is_polling or self._schedule.is_due or not self._workloads.keys() >= set(unsettled)):
             self._query_workloads(unsettled)
+            for shard in (shard for job in jobs for shard in job.shards if shard.state.name in unsettled):
+                self._time_pull_failure(shard)
             # Run:ai first: once it says that a workload has ended, the folder is final.
             jobs = self.transport.call(runai.states, folders)
         return jobs
+
+    def _time_pull_failure(self, shard: RunaiShard) -> None:
+        """Keep track of how long a workload's image has failed to be pulled, and let it go on trying for a while."""
+        own = shard.state
+        workload = self._workloads.get(own.name)
+        if workload is None:
+            return
+        is_failing = states.fails_to_pull(workload)
+        if is_failing != (shard.failing_seconds is not None):
+            self.transport.call(runai.mark_pull_failure, own.folder, own.submission, own.shard, is_failing)
+        if is_failing and (shard.failing_seconds or 0) < request.boot_time(self._config):
+            self._workloads[own.name] = workload._replace(may_recover=states.may_recover(workload))
 
     def _statuses(self, records: Sequence[Record], jobs: list[RunaiJob]) -> list[Status]:
         def outcome(shard: RunaiShard) -> Outcome:
@@ -166,14 +180,15 @@ class RunaiBackend(Backend):
         output = self._cli.log_tail(name) if phase in states.ENDED else ""
         return Workload(phase, cli.explain(description), output, is_oom="OOMKilled" in str(description))
 
-    def _clean_up(self, shard: ShardState) -> None:
+    def _clean_up(self, shard: ShardState, is_shell: bool) -> None:
         """Once a shard is over, keep Run:ai from starting it again, and remove its secrets."""
         workload, has_result = self._workloads.get(shard.name), states.has_final_result(shard)
         if not (has_result or states.is_over(workload)):
             return
         has_succeeded = shard.summary is not None and shard.summary.state == "succeeded"
         with contextlib.suppress(runai.Failed):
-            if not has_succeeded and (has_result or (workload and workload.phase not in states.ENDED)):
+            may_restart = has_result or (workload and workload.phase not in states.ENDED)
+            if may_restart and (is_shell or not has_succeeded):  # A site may restart even a workspace that succeeded.
                 self._cli.delete(shard.name)
             ending = workload or Workload("deleted")
             self.transport.call(runai.save_ending, shard.folder, shard.submission, shard.shard, ending)

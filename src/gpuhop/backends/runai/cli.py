@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -38,7 +39,16 @@ class Runai:
 
     @functools.cached_property
     def _help(self) -> str:
-        return self._transport.call(runai.run, [*_TRAINING, "submit", "--help"]).output
+        return self._help_of(*_TRAINING, "submit")
+
+    @functools.cached_property
+    def _all_events(self) -> list[str]:
+        """These flags make a description end with the newest event. By default it has only the oldest 50."""
+        has_flag = self.generation == 2 and "--event-limit" in self._help_of(*_TRAINING, "describe")
+        return ["--event-limit", "-1"] if has_flag else []
+
+    def _help_of(self, *command: str) -> str:
+        return self._transport.call(runai.run, [*command, "--help"]).output
 
     def run(self, arguments: Sequence[str]) -> str:
         """Run `runai`, and return what it printed. Raise `Failed` if it fails."""
@@ -55,6 +65,8 @@ class Runai:
             flags.append("--run-as-user")
         if settings.is_shell and self.generation == 1:
             flags.append("--interactive")
+        elif settings.is_shell and "--restart-policy" in self._help_of(*_WORKSPACE, "submit"):
+            flags += ["--restart-policy", "Never"]  # Or it could hold its GPU after the shell has ended.
         self._kinds[name] = _WORKSPACE if settings.is_shell else _TRAINING
         return [*self._verb(name, "submit"), name, *self._project, "-i", image, *flags, "--command", "--", *command]
 
@@ -75,7 +87,7 @@ class Runai:
     def describe(self, name: str) -> Json | None:
         """Return a workload's description, or None if there is no such workload."""
         try:
-            return _json(self._run_on_workload(name, ["describe", "job"], "-o", "json"))
+            return _json(self._run_on_workload(name, ["describe", "job"], "-o", "json", *self._all_events))
         except NoSuchWorkload:
             return None
 
@@ -139,8 +151,8 @@ class Runai:
         flags = ["--termination-grace-period", grace] if "--termination-grace-period" in self._help else []
         if settings.gpu_fraction:
             newer = "--gpu-memory-portion-request"
-            portion = newer if newer in self._help else "--gpu-portion-request"
-            flags += ["--gpu-request-type", "portion", portion, f"{settings.gpu_fraction:g}"]
+            portion = [newer] if newer in self._help else ["--gpu-request-type", "portion", "--gpu-portion-request"]
+            flags += [*portion, f"{settings.gpu_fraction:g}"]
         elif settings.gpus:
             flags += ["--gpu-devices-request", str(settings.gpus)]
         if settings.cpus:
@@ -163,7 +175,10 @@ class Runai:
 def explain(description: Json) -> str:
     """Return why a workload waits or has failed, as far as its description says."""
     messages = [description.get("general", {}).get("phaseMessage")]
-    messages += [event.get("message") for event in (description.get("events") or [])[-1:] if isinstance(event, dict)]
+    events = [event.get("message") or "" for event in description.get("events") or [] if isinstance(event, dict)]
+    if events and re.search("Back-off pulling|ImagePullBackOff|ErrImagePull", events[-1]):
+        messages += [event for event in events if "Failed to pull" in event][-1:]  # It has the registry's words.
+    messages += events[-1:]
     messages += [each.get("status") for each in (description.get("instances") or [])[-1:]]
     return "; ".join(dict.fromkeys(filter(None, messages)))
 

@@ -8,10 +8,12 @@ from ...remote.schedulers.runai import RunaiShard, Workload
 from ...remote.system import formatting
 from ...remote.system.causes import Cause
 from .. import state
+from ..pods.request import is_lasting_pull_error
 
 ENDED = ("succeeded", "completed", "failed", "deleted", "timedout", "stopped", "error", "oomkilled", "evicted")
 
-_BAD_IMAGE = re.compile(r"ImagePullBackOff|ErrImageNeverPull|InvalidImageName|Back-off pulling image", re.I)
+_BAD_IMAGE = re.compile(r"ImagePullBackOff|ErrImage|InvalidImageName|Back-off pulling image|Failed to pull image", re.I)
+_BAD_NAME = re.compile(r"ErrImageNeverPull|InvalidImageName", re.I)
 
 
 def has_final_result(shard: ShardState) -> bool:
@@ -88,5 +90,14 @@ def _failure(workload: Workload) -> Outcome | None:
     return None
 
 
-def _has_bad_image(workload: Workload) -> bool:
+def fails_to_pull(workload: Workload) -> bool:
     return bool(_BAD_IMAGE.search(f"{workload.phase} {workload.detail}"))
+
+
+def may_recover(workload: Workload) -> bool:
+    """Tell whether a failed pull may work when it is tried again."""
+    return not (_BAD_NAME.search(f"{workload.phase} {workload.detail}") or is_lasting_pull_error(workload.detail))
+
+
+def _has_bad_image(workload: Workload) -> bool:
+    return fails_to_pull(workload) and not workload.may_recover

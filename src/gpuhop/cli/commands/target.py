@@ -17,7 +17,7 @@ from ...ui import output
 from ..arguments import Function, complete_from_config, json_option
 
 if TYPE_CHECKING:
-    from ...features.targets import Step
+    from ...features.target_check import Step
     from ...remote.host.discovery import Machine
 
 _complete_name = complete_from_config("targets")
@@ -70,7 +70,7 @@ def add(name: str, address: str | None, yes: bool, as_json: bool, **flags: Any) 
     import shlex
 
     from ...config import paths
-    from ...features import targets
+    from ...features import target_check, targets
 
     if name == "local" or not re.fullmatch(r"\w[\w.-]*", name):
         raise GpuhopError("a target's name is made of letters, digits, dots and dashes, and is not `local`")
@@ -87,7 +87,7 @@ def add(name: str, address: str | None, yes: bool, as_json: bool, **flags: Any) 
         ]
     table, machine = targets.discover(name, typed)
     targets.write(name, table)
-    steps = [] if machine else list(targets.check(targets.validate(name, table)))
+    steps = [] if machine else list(target_check.check(targets.validate(name, table)))
     if as_json:
         output.show_json(
             {
@@ -136,7 +136,7 @@ def _as_json(machine: "Machine") -> Json:
 def _describe_step(target: str, step: "Step") -> str:
     lines = step.detail.splitlines()
     if step.fix:
-        lines.append(step.fix)
+        lines += step.fix.splitlines()
     return f"{'ok' if step.ok else 'FAILED':<8}{target}: {step.name}: " + "\n        ".join(lines)
 
 
@@ -177,18 +177,20 @@ def list_targets(as_json: bool) -> None:
 @click.argument("names", metavar="[NAME]...", nargs=-1, shell_complete=_complete_name)
 @json_option
 def check(names: tuple[str, ...], as_json: bool) -> None:
-    """Check each step from login to a writable root, by default for every target. Exits 1 if one fails.
+    """Check what a first job needs, by default for every target. Exits 1 if a step fails.
+
+    On Slurm, the target's `setup` is tried in a small job.
 
     \b
     Example:
       gpuhop target check stat
     """
-    from ...features import targets
+    from ...features import target_check
 
     configured = backends.load_config()
     steps = []
     for each in [configured.target(name) for name in names or configured.targets]:
-        for step in targets.check(each):
+        for step in target_check.check(each):
             steps.append({"target": each.name, **step._asdict()})
             if not as_json:
                 output.show([_describe_step(each.name, step)])

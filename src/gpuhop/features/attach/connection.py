@@ -46,7 +46,13 @@ class AttachConnection:
                     f"job {record.id} runs, but cannot be attached to. An older gpuhop may have submitted it"
                 )
             return False
-        stream = live.transport.stream(connect.connect, live.path, point.address, live.port_forwarder(point.start))
+        stream = live.transport.stream(
+            connect.connect,
+            live.path,
+            point.address,
+            live.port_forwarder(point.start),
+            self.handle.record.target.settings,
+        )
         try:
             reply = wire.read(stream.reader)
         except (EOFError, OSError, ValueError):

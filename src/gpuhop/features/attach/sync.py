@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ...jobs.create import snapshot
 from ...jobs.handle import JobHandle
 from ...remote.attach import sync
-from ...remote.jobdir import file_access, paths
+from ...remote.jobdir import file_access, paths, snapshots
 from ...remote.system import files, formatting
 from ...remote.system.errors import GpuhopError
 
@@ -35,10 +35,11 @@ def send(handle: JobHandle, say: Callable[[str], None]) -> None:
     former = handle.store.document(paths.MANIFEST)
     data = {path: to for path, to in former["links"].items() if to in handle.job.inputs}
     taken = snapshot.take(former["root"], data, record.target.settings.get("max_snapshot", snapshot.DEFAULT_LIMIT))
-    snapshot.send(taken, live.transport, live.path)
+    hashes = [entry[0] for entry in taken.manifest["files"].values()]
+    snapshot.send(taken, live.transport, live.path, live.call(snapshots.missing, hashes))
     done = live.call(sync.apply, taken.manifest)
     if store.is_mirror:
-        snapshot.send(taken, store.transport, record.folder)
+        snapshot.send(taken, store.transport, record.folder, store.call(snapshots.missing, hashes))
         store.transport.call(file_access.put, f"{record.folder}/{paths.MANIFEST}", files.pack(done.manifest))
     say(f"sent the current code: {formatting.count(done.changed, 'file')} changed")
     for path in done.set_aside:

@@ -18,7 +18,7 @@ from ...model.log import log
 from ...model.target import Target
 from ...remote.gpus.capacity import Capacity
 from ...remote.system import formatting, wire
-from . import askpass
+from ...transport import askpass
 
 _POLL_SECONDS = 0.5
 

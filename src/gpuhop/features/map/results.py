@@ -15,18 +15,18 @@ from ...jobs.handle import JobHandle
 from ...jobs.logs import last_lines
 from ...jobs.observer import Observer
 from ...model.status import Status
-from ...remote.jobdir import calls, paths
+from ...remote.jobdir import calls, paths, reading
 from ...remote.jobdir.journal import FAILURES, SUCCEEDED
 from ...remote.jobdir.payloads import PACKAGE
 from ...remote.system import files, formatting
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
-from ...remote.transfer import chunks
 from ...transport import Unreachable
 from .pickling import sent_classes
 
-_BATCH = 100
-_FIRST_BYTES = 1 << 16
+_BATCH = 20_000
+_LONGEST_ATTEMPT_LINE = 20
+_LOG_LINES = 5
 _ENDED = (SUCCEEDED, *FAILURES)
 
 
@@ -73,19 +73,16 @@ class Collector(Observer):
             if not self._ordered and (status.has_ended or not number):
                 self._ended_tasks.extend(itertools.chain(*map(self._ledger.tasks_in, _ENDED)))
             while not status.is_unreadable and (batch := self._next_batch(status)):
+                delivered_before = self.delivered
                 try:
-                    contents = self._read(batch, status)
-                    if self._handle.store.is_mirror:  # Its real folder is known only as it is read.
-                        self._check_is_private()
+                    for task, outcome in self._read(batch, status):
+                        self._is_delivered[task] = True
+                        self.delivered += 1
+                        yield outcome
                 except Unreachable:
-                    if status.has_ended:
+                    if status.has_ended and self.delivered == delivered_before:
                         raise
-                    contents = []
-                for task, content in zip(batch, contents, strict=False):
-                    self._is_delivered[task] = True
-                    self.delivered += 1
-                    yield self._outcome(task, content)
-                if not contents:
+                if self.delivered == delivered_before:
                     break
         for _ in range(self._ledger.total - self.delivered):
             self.delivered += 1
@@ -109,26 +106,44 @@ class Collector(Observer):
         waiting = dict.fromkeys(itertools.islice(self._ended_tasks, _BATCH))
         return [task for task in waiting if states[task] in _ENDED and not self._is_delivered[task]]
 
-    def _read(self, batch: list[int], status: Status) -> list[bytes | None]:
-        """Return the batch's results, as far as they are visible yet, with None for a call that left none."""
+    def _read(self, batch: list[int], status: Status) -> Iterator[tuple[int, CallOutcome]]:
+        """Yield the batch's outcomes, as far as their results are visible yet. Only one result is held at a time."""
         store = self._handle.store
-        live = None if status.has_ended else store.live()
-        contents = self._read_once(batch, live or store)
+        source = (None if status.has_ended else store.live()) or store
+        batch, with_result = self._await_results(batch, status, source)
+        if store.is_mirror:  # Its real folder is known only as it is read.
+            self._check_is_private()
+        states, attempts = self._ledger.states, self._ledger.attempts
+        failed = [
+            task
+            for task in batch
+            if states[task] in FAILURES or (states[task] == SUCCEEDED and task not in with_result)
+        ]
+        logs = [paths.task_log(task, attempts[task] - 1) for task in failed]
+        tails = dict(zip(failed, last_lines(store, logs, _LOG_LINES), strict=True))
+        contents = source.read_all([(calls.result(task), 0) for task in batch if task in with_result])
+        for task in batch:
+            content = b"".join(next(contents)).partition(b"\n")[2] if task in with_result else None
+            yield task, self._outcome(task, content, tails.get(task, []))
+
+    def _await_results(self, batch: list[int], status: Status, source: JobStore) -> tuple[list[int], set[int]]:
+        """Return the start of the batch that can be delivered now, and which of its calls have left a result."""
+        with_result = self._with_result(batch, source)
         deadline = time.monotonic() + self._handle.backend.late_file_seconds
 
         def missing() -> list[int]:
-            pairs = enumerate(zip(batch, contents, strict=False))
-            return [at for at, (task, found) in pairs if found is None and self._should_have_result(task)]
+            return [task for task in batch if task not in with_result and self._should_have_result(task)]
 
         if not status.has_ended:
-            return contents[: min(missing(), default=len(batch))]
-        if missing() and store.is_mirror:
-            store.gather(None)
-            contents = self._read_once(batch, store)
-        while any(self._ledger.states[batch[at]] == SUCCEEDED for at in missing()) and time.monotonic() < deadline:
+            late = missing()
+            return batch[: batch.index(late[0])] if late else batch, with_result
+        if missing() and source.is_mirror:
+            source.gather(None)
+            with_result = self._with_result(batch, source)
+        while any(self._ledger.states[task] == SUCCEEDED for task in missing()) and time.monotonic() < deadline:
             time.sleep(0.5)
-            contents = self._read_once(batch, store)
-        return contents
+            with_result = self._with_result(batch, source)
+        return batch, with_result
 
     def _should_have_result(self, task: int) -> bool:
         """Tell whether a call ended in a way that leaves a result file."""
@@ -136,29 +151,21 @@ class Collector(Observer):
             self._ledger.status(task, 0.0).exit_code in (0, calls.RAISED_EXIT) and self._ledger.states[task] in _ENDED
         )
 
-    def _read_once(self, batch: list[int], store: JobStore) -> list[bytes | None]:
-        """Read the batch's result files once. A file that is missing, or is from an earlier attempt, gives None."""
-        answers = store.transport.call(
-            chunks.read, [chunks.Range(f"{store.path}/{calls.result(task)}", 0, _FIRST_BYTES) for task in batch]
-        )
-        contents: list[bytes | None] = []
-        for task, answer in zip(batch, answers, strict=True):
-            head, size = (answer.data, answer.version.size) if answer else (b"", 0)
-            attempt, _, content = head.partition(b"\n")
-            contents.append(content if attempt == b"%d" % (self._ledger.attempts[task] - 1) else None)
-            if contents[-1] and size > len(head):  # A large one ends the batch, so that only one is held.
-                rest = store.chunks(calls.result(task), len(head))
-                return [*contents[:-1], b"".join([content, *rest])]
-        return contents
+    def _with_result(self, batch: list[int], store: JobStore) -> set[int]:
+        """Return the calls that have a result file from their last attempt."""
+        lines = store.call(reading.first_lines, list(map(calls.result, batch)), _LONGEST_ATTEMPT_LINE)
+        return {
+            task for task, line in zip(batch, lines, strict=True) if line == b"%d\n" % (self._ledger.attempts[task] - 1)
+        }
 
-    def _outcome(self, task: int, content: bytes | None) -> CallOutcome:
+    def _outcome(self, task: int, content: bytes | None, log_tail: list[str]) -> CallOutcome:
         """Unpickle a call's result into its value or its error."""
         if self._ledger.states[task] not in _ENDED:
             return CallOutcome(is_unfinished=True)
         stream = io.BytesIO(content or b"")
         header = files.unpack(stream.readline(), f"the result of call {task}") if content else {}
         if not content or (self._ledger.states[task] != SUCCEEDED and "error" not in header):
-            return CallOutcome(error=self._crash(task))
+            return CallOutcome(error=self._crash(task, log_tail))
         try:
             value = _Unpickler(stream).load()
         except Exception as error:
@@ -170,13 +177,12 @@ class Collector(Observer):
             raised.__cause__ = RemoteTraceback(f"in {self._name(task)}\n{_with_source(header['traceback']).rstrip()}")
         return CallOutcome(error=raised)
 
-    def _crash(self, task: int) -> CallFailed:
+    def _crash(self, task: int, log_tail: list[str]) -> CallFailed:
         """Return the error for a call that left no usable result, with the tail of its log."""
         status = self._ledger.status(task, 0.0)
         how = {"timeout": "reached its task_time", "oom": "ran out of memory", "succeeded": "left no result"}.get(
             status.state, f"crashed with {formatting.exit_code(status.exit_code or 0)}"
         )
-        log_tail = last_lines(self._handle.store, paths.task_log(task, status.attempts - 1), 5)
         return CallFailed("\n  | ".join([f"{self._name(task)} {how}", *log_tail]))
 
     def _name(self, task: int) -> str:

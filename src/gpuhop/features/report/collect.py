@@ -3,7 +3,7 @@
 import contextlib
 import shlex
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ...jobs.handle import JobHandle
 from ...model.parsers import show_size
@@ -17,7 +17,6 @@ from ..why import job
 from . import job_page, samples
 from .sweep import Row, Sweep
 
-_TASKS_PER_CALL = 500
 _BYTES_IN_ALL = 64 << 20
 _MIN_BYTES, _MAX_BYTES = 16 << 10, 8 << 20  # The bounds on how much of one log is read.
 _BYTES_OF_A_CURVE = 1 << 20
@@ -40,10 +39,7 @@ def rows(handle: JobHandle, status: Status, whole_logs: bool, warn: Callable[[st
     if started and handle.store.is_mirror:
         _fetch_metrics_files(handle, status, warn)
     max_bytes = None if whole_logs else min(max(_BYTES_IN_ALL // (len(started) or 1), _MIN_BYTES), _MAX_BYTES)
-    answers: list[metrics.LastValues] = []
-    while batch := started[len(answers) : len(answers) + _TASKS_PER_CALL]:
-        attempts = [(row.status.task, row.status.attempts - 1) for row in batch]
-        answers += handle.store.call(metrics.last_values, attempts, max_bytes)
+    answers = list(handle.store.iterate(metrics.last_values, _last_attempts(started), max_bytes))
     for row, answer in zip(started, answers, strict=True):
         row.metrics.update(answer.metrics)
     faults = [answer.fault for answer in answers if answer.fault]
@@ -65,19 +61,25 @@ def for_page(
     """Collect what the HTML page needs beyond the table: metric histories, GPU use, attempts and failures."""
     names = job_page.drawn_metrics(sweep, metrics.COUNTERS)
     max_bytes = None if whole_logs else _BYTES_OF_A_CURVE
-    histories = {
-        task: handle.store.call(metrics.histories, task, attempts - 1, names, max_bytes)
-        for task, _, attempts, *_ in (row.status for row in job_page.drawn_rows(sweep))
-    }
+    drawn = _last_attempts(job_page.drawn_rows(sweep))
+    curves = handle.store.iterate(metrics.histories, drawn, names, max_bytes)
+    histories = {task: curve for (task, _), curve in zip(drawn, curves, strict=True)}
     readings = samples.readings(handle, status)
     sampled = {each.start: each.time for each in readings}
-    attempts = [each for start in status.starts for each in _attempts(handle, status, start, sampled.get(start, 0))]
+    attempts: list[job_page.Attempt] = []
+    journals = handle.store.read_all([(paths.journal(start), 0) for start in status.starts])
+    for start, chunks in zip(status.starts, journals, strict=True):
+        attempts += _attempts(handle, status, start, chunks, sampled.get(start, 0))
     causes = []
     if status.tasks.failed or (status.has_ended and status.state != "succeeded"):
         found = job.as_json(handle, status)
         causes = found.get("groups", [found])
     use = samples.assess(handle, status, readings)
     return job_page.PageData(status, sweep, use, readings, attempts, histories, causes, warnings)
+
+
+def _last_attempts(chosen: Iterable[Row]) -> list[tuple[int, int]]:
+    return [(row.status.task, row.status.attempts - 1) for row in chosen]
 
 
 def _fetch_metrics_files(handle: JobHandle, status: Status, warn: Callable[[str], None]) -> None:
@@ -88,14 +90,16 @@ def _fetch_metrics_files(handle: JobHandle, status: Status, warn: Callable[[str]
         warn(f"the tasks' {metrics.FILE} files may be missing: {error}")
 
 
-def _attempts(handle: JobHandle, status: Status, start: str, latest: float) -> Iterator[job_page.Attempt]:
+def _attempts(
+    handle: JobHandle, status: Status, start: str, journal: Iterable[bytes], latest: float
+) -> Iterator[job_page.Attempt]:
     """Yield the attempts in the journal of one start.
 
     `latest` is a time at which the start was alive. If it has died, its unfinished attempts end at the last such time.
     """
     parser, prefix = JournalParser(), samples.shard_prefix(handle, start)
     running: dict[int, job_page.Attempt] = {}
-    for event in (event for chunk in handle.store.chunks(paths.journal(start)) for event in parser.feed(chunk)):
+    for event in (event for chunk in journal for event in parser.feed(chunk)):
         with contextlib.suppress(KeyError, TypeError, ValueError):
             if event["event"] == "started":
                 began = float(event["time"])

@@ -17,8 +17,9 @@ def readings(handle: JobHandle, status: Status) -> list[usage.Reading]:
     if status.stage:
         return []
     found = []
-    for start in status.starts:
-        rows = JournalParser().feed(b"".join(handle.store.chunks(paths.usage(start))))
+    logs = handle.store.read_all([(paths.usage(start), 0) for start in status.starts])
+    for start, chunks in zip(status.starts, logs, strict=True):
+        rows = JournalParser().feed(b"".join(chunks))
         found += usage.parse(rows, start, shard_prefix(handle, start))
     return found
 

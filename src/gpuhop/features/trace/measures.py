@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from . import intervals
-from .spans import COPY, CPU, KERNEL, PYTHON, STEP, Interval, Series
+from .intervals import Intervals
+from .spans import COPY, CPU, KERNEL, PYTHON, STEP, Series
 
 BETWEEN_OPERATORS = "(outside any operator)"
 LONGEST_GAPS = 5
@@ -104,9 +105,9 @@ def measure(file: str, rank: int | None, events: int, series: list[Series]) -> M
     for name in sorted(on_device, key=lambda name: (len(name), name)):
         busy = intervals.union(on_device[name])
         devices.append(_device(name, on_device[name], busy, loading, awaiting))
-        longest = heapq.nlargest(LONGEST_GAPS, intervals.between(busy), key=lambda gap: gap[1] - gap[0])
-        gaps += [(end - start, start, name, busy[0][0]) for start, end in longest]
-    covered = [] if devices else intervals.union(cpu)
+        longest = heapq.nlargest(LONGEST_GAPS, busy.gaps(), key=lambda gap: gap[1] - gap[0])
+        gaps += [(end - start, start, name, busy.starts[0]) for start, end in longest]
+    covered = intervals.union([] if devices else cpu)
     steps = sorted((each for each in cpu if each.kind == STEP), key=lambda each: min(each.starts))
     return Measures(
         file=file,
@@ -120,10 +121,10 @@ def measure(file: str, rank: int | None, events: int, series: list[Series]) -> M
         spans=_tally(cpu),
         operators=_operators(cpu),
         lanes=len({each.lane for each in series}),
-        cpu_span=covered[-1][1] - covered[0][0] if covered else 0,
-        cpu_busy=intervals.length(covered),
-        loading=intervals.length(loading),
-        cpu_comm=intervals.length(intervals.union(each for each in cpu if each.name.startswith("gloo:"))),
+        cpu_span=covered.span,
+        cpu_busy=covered.length,
+        loading=loading.length,
+        cpu_comm=intervals.union(each for each in cpu if each.name.startswith("gloo:")).length,
     )
 
 
@@ -150,17 +151,15 @@ def _steps(steps: list[Series]) -> dict[str, int]:
     return found
 
 
-def _device(
-    name: str, series: list[Series], busy: list[Interval], loading: list[Interval], awaiting: list[Interval]
-) -> Device:
+def _device(name: str, series: list[Series], busy: Intervals, loading: Intervals, awaiting: Intervals) -> Device:
     """Compute one GPU's times from its spans, and from when the CPU was loading data or waiting for a GPU."""
 
     def covered(some: Iterable[Series]) -> int:
-        return intervals.length(intervals.union(some))
+        return intervals.union(some).length
 
     kernels = [each for each in series if each.kind == KERNEL]
     comm = [each for each in kernels if "nccl" in each.name.lower()]
-    span, busy_time, kernel_time = busy[-1][1] - busy[0][0], intervals.length(busy), covered(kernels)
+    span, busy_time, kernel_time = busy.span, busy.length, covered(kernels)
     compute = covered(each for each in kernels if "nccl" not in each.name.lower()) if comm else kernel_time
     return Device(
         name=name,
@@ -172,9 +171,9 @@ def _device(
         exposed_comm=kernel_time - compute,
         memory=covered(each for each in series if each.kind == COPY),
         exposed_memory=busy_time - kernel_time,
-        idle_for_data=intervals.overlap(intervals.between(busy), loading),
-        idle_while_awaited=intervals.overlap(intervals.between(busy), awaiting),
-        idle_in_short_gaps=sum(end - start for start, end in intervals.between(busy) if end - start < SHORT_GAP),
+        idle_for_data=intervals.overlap(busy.gaps(), loading),
+        idle_while_awaited=intervals.overlap(busy.gaps(), awaiting),
+        idle_in_short_gaps=sum(end - start for start, end in busy.gaps() if end - start < SHORT_GAP),
     )
 
 
@@ -207,7 +206,7 @@ def _explain_gaps(gaps: list[tuple[int, int, str, int]], cpu: list[Series]) -> l
         for each in cpu
         if each.kind != STEP and (each.lane in launchers or not launchers) and max(each.durations) > shortest
         for start, end in each.intervals()
-        if end - start > shortest
+        if end - start > shortest and any(start < at + time and at < end for time, at, _, _ in gaps)
     ]
     return [Gap(time, at - origin, device, *_cpu_activity(at, at + time, spans)) for time, at, device, origin in gaps]
 

@@ -5,7 +5,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
-from operator import add
+from operator import add, itemgetter, le
 from typing import Any, NamedTuple
 
 from ...remote.system import formatting
@@ -38,14 +38,14 @@ class Series(NamedTuple):
     category: str
     lane: tuple[str, str]
     device: str | None
-    times: "array[int]"  # Start, duration, start, duration...
+    times: memoryview  # Start, duration, start, duration... in the order of the starts.
 
     @property
-    def starts(self) -> "array[int]":
+    def starts(self) -> memoryview:
         return self.times[::2]
 
     @property
-    def durations(self) -> "array[int]":
+    def durations(self) -> memoryview:
         return self.times[1::2]
 
     def intervals(self) -> Iterator[Interval]:
@@ -164,7 +164,16 @@ class Collector:
             kind = PYTHON
         if kind is None or (category == "trace" and name.startswith("PyTorch Profiler")):
             return None
-        return Series(kind, name, category, lane, device if kind in (KERNEL, COPY) else None, times)
+        return Series(kind, name, category, lane, device if kind in (KERNEL, COPY) else None, _in_order(times))
+
+
+def _in_order(times: "array[int]") -> memoryview:
+    """Sort spans by their starts, in place. Those of one name and lane are usually in order already."""
+    view = memoryview(times)
+    if not all(map(le, view[::2], view[2::2])):
+        for at, (start, duration) in enumerate(sorted(zip(view[::2], view[1::2], strict=True), key=itemgetter(0))):
+            view[2 * at], view[2 * at + 1] = start, duration
+    return view
 
 
 def _plausible_duration(duration: float | None) -> float:

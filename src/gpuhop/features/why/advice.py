@@ -48,6 +48,8 @@ def values(handle: JobHandle, status: Status) -> dict[str, str]:
         found["gpu"] = "-g 1"
     if settings.image or settings.pod_image:
         found["in_image"] = ""
+    if handle.backend.disk_full_advice:
+        found["disk_full"] = handle.backend.disk_full_advice
     found["time"] = _doubled(settings.time or status.seconds)
     found["task_time"] = _doubled(settings.task_time)
     found["cost"] = str(math.ceil(2 * (settings.cost_limit or 1)))
@@ -78,7 +80,7 @@ def for_left_out_file(handle: JobHandle, found: Diagnosis) -> Diagnosis:
     texts = [line.text for line in found.evidence if _NOT_FOUND.search(line.text)]
     if not (texts and handle.job.snapshot):
         return found
-    manifest = handle.store.document(paths.MANIFEST)
+    manifest = handle.manifest
     root, workdir = manifest.get("root"), handle.job.workdir
     if root is None or os.path.isabs(workdir):
         return found

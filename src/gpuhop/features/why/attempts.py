@@ -5,25 +5,25 @@ from collections.abc import Callable
 from ...jobs.handle import JobHandle
 from ...model.status import Status
 from ...remote.jobdir import paths
-from ...remote.jobdir.journal import JournalParser
 from ...remote.system.files import Json
 from .root_cause import Diagnosis
 
 _MOST_ATTEMPTS = 30
 
 
-def list_attempts(handle: JobHandle, status: Status, of_logs: Callable[[int], Diagnosis]) -> list[Json]:
+def list_attempts(handle: JobHandle, status: Status, of_logs: Callable[[list[int]], list[Diagnosis]]) -> list[Json]:
     """Return a row for each start of the job's runner, or none if no shard has had more than one.
 
-    `of_logs` diagnoses the logs of a run's attempt, by its number.
+    `of_logs` diagnoses the logs of a run's attempts, by their numbers.
     """
     newest = paths.newest_starts(status.starts)
     if len(newest) == len(status.starts):
         return []
     rows = []
+    to_explain: dict[int, Json] = {}  # By attempt.
     for name in status.starts[-_MOST_ATTEMPTS:]:
-        events = list(JournalParser().feed(handle.store.read(paths.journal(name), 0)))
-        end = next((event for event in events if event["event"] == "end"), None)
+        progress = handle.progress.of_start(name)
+        end = progress.end
         if end is None:
             is_current = name in newest and status.state == "running"
             end = (
@@ -39,9 +39,10 @@ def list_attempts(handle: JobHandle, status: Status, of_logs: Callable[[int], Di
             "reason": end.get("reason"),
             "summary": None,
         }
-        started = next((event for event in events if event["event"] == "started"), None)
-        if started and handle.record.kind == "run" and end["state"] not in ("succeeded", "running"):
-            found = of_logs(started["attempt"])
-            row["summary"] = None if found.cause in ("none", "unknown", "cancelled") else found.summary
         rows.append(row)
+        has_run = progress.first_attempt is not None and handle.record.kind == "run"
+        if has_run and end["state"] not in ("succeeded", "running"):
+            to_explain[progress.first_attempt or 0] = row
+    for row, found in zip(to_explain.values(), of_logs(list(to_explain)), strict=True):
+        row["summary"] = None if found.cause in ("none", "unknown", "cancelled") else found.summary
     return rows

@@ -22,7 +22,7 @@ def of_job(handle: JobHandle) -> Environment:
     candidates = [(handle, status), *((handle.stages[stage.record.name], stage) for stage in reversed(status.stages))]
     for candidate, candidate_status in candidates:
         for start in reversed(candidate_status.starts):
-            if candidate.store.read(paths.environment(start), 0, 1):
+            if b"".join(candidate.store.chunks(paths.environment(start), -1)):
                 image = candidate.settings(candidate_status).image or candidate.settings(candidate_status).pod_image
                 return environment_diff.from_probe(
                     candidate.store.document(paths.environment(start)), image, handle.job.source

@@ -10,7 +10,7 @@ import signal
 from ...jobs.handle import JobHandle
 from ...model.status import Status
 from ...remote.checks import findings
-from ...remote.jobdir import file_access, paths
+from ...remote.jobdir import paths, reading
 from ...remote.jobdir.journal import FAILURES, TaskStatus
 from ...remote.system import formatting
 from ...remote.system.causes import Cause
@@ -42,7 +42,9 @@ def as_json(handle: JobHandle, status: Status, task: int | None = None, max_task
         document["groups"] = [{**each.to_json(values), "tasks": tasks} for each, tasks in document["groups"]]
     if task is None and not status.stage:
         last = handle.progress.ledger.status(0, 0.0)
-        rows = list_attempts(handle, status, lambda n: _of_members(handle, last._replace(attempts=n + 1), False))
+        rows = list_attempts(
+            handle, status, lambda numbers: _of_members(handle, [last._replace(attempts=n + 1) for n in numbers], False)
+        )
         if rows:
             document["attempts"] = rows
     text = json.dumps(document)
@@ -67,7 +69,9 @@ def explain(handle: JobHandle, status: Status, task: int | None = None, max_task
     if task is not None and handle.record.kind == "sweep":
         task_status = ledger.status(task, 0.0)
         is_failed = ledger.states[task] in FAILURES
-        return _of_task(handle, task_status) if is_failed else of_cause("none", f"Task {task} is {task_status.state}.")
+        if not is_failed:
+            return of_cause("none", f"Task {task} is {task_status.state}.")
+        return _of_tasks(handle, [task_status])[0]
     if status.state == "succeeded":
         return of_cause("none", "The job succeeded.")
     if status.state in ("queued", "unknown"):
@@ -102,13 +106,10 @@ def _of_ended_job(handle: JobHandle, status: Status) -> Diagnosis:
     """Diagnose a job that ended as a whole, by the scheduler's reason unless the log shows what led to it."""
     reason, task_status = status.reason or "", handle.progress.ledger.status(0, 0.0)
     if status.starts and status.cause in (Cause.SETUP_FAILED, Cause.PYTHON_ENV_FAILED):
-        setups = (
-            _of_log(handle, paths.setup_log(status.starts[-1], node), False)
-            for node in range(handle.settings(status).nodes or 1)
-        )
-        found = max(setups, key=lambda each: each.strength)
+        setups = [paths.setup_log(status.starts[-1], node) for node in range(handle.settings(status).nodes or 1)]
+        found = max(_of_logs(handle, setups, False), key=lambda each: each.strength)
         if found.cause == "none":
-            found = _of_log(handle, paths.setup_log(status.starts[-1], 0), True)
+            (found,) = _of_logs(handle, setups[:1], True)
         if status.cause is Cause.SETUP_FAILED:
             return advice.for_left_out_file(handle, found._replace(summary=f"In --setup: {found.summary}"))
         if found.cause == "no-network":
@@ -118,14 +119,14 @@ def _of_ended_job(handle: JobHandle, status: Status) -> Diagnosis:
         return found._replace(summary=f"The Python environment could not be built. {found.summary}")
     has_run = handle.record.kind == "run" and task_status.attempts > 0
     if has_run and status.state == "failed" and status.exit_code:
-        return _of_task(handle, task_status._replace(state="failed", exit_code=status.exit_code))
+        return _of_tasks(handle, [task_status._replace(state="failed", exit_code=status.exit_code)])[0]
     if status.state in _BY_STATE:
         cause = _BY_STATE[status.state]
     elif status.cause in _BY_CAUSE:
         cause = _BY_CAUSE[status.cause]
     else:
         cause = "unknown"
-    logged = _of_members(handle, task_status, has_failed=False) if has_run else of_cause("none")
+    logged = _of_members(handle, [task_status], has_failed=False)[0] if has_run else of_cause("none")
     is_hang = (
         cause in ("time-limit", "unknown")
         and logged.strength >= root_cause.SYMPTOM
@@ -149,13 +150,18 @@ def _of_ended_job(handle: JobHandle, status: Status) -> Diagnosis:
     return found
 
 
-def _of_task(handle: JobHandle, task: TaskStatus) -> Diagnosis:
-    """Diagnose a failed task from its state, its logs and its exit code."""
+def _of_tasks(handle: JobHandle, tasks: list[TaskStatus]) -> list[Diagnosis]:
+    """Diagnose each of these failed tasks."""
+    logged = _of_members(handle, tasks, has_failed=True)
+    return [_of_task(handle, task, found) for task, found in zip(tasks, logged, strict=True)]
+
+
+def _of_task(handle: JobHandle, task: TaskStatus, found: Diagnosis) -> Diagnosis:
+    """Diagnose a failed task from its state, its exit code, and what was found in its logs."""
     if task.state == "timeout":
         return of_cause("time-limit", "The task reached its --task-time.")._replace(
             fix="For twice the time: gpuhop resume {job} --task-time {task_time}"
         )
-    found = _of_members(handle, task, has_failed=True)
     found = advice.for_own_module(handle, advice.for_left_out_file(handle, found))
     code = task.exit_code or 0
     if task.state == "oom":
@@ -173,11 +179,20 @@ def _of_task(handle: JobHandle, task: TaskStatus) -> Diagnosis:
     return found._replace(summary=f"{found.summary} It ended with {formatting.exit_code(code)}.") if code else found
 
 
-def _of_members(handle: JobHandle, task: TaskStatus, has_failed: bool) -> Diagnosis:
-    """Diagnose the log of each node or rank of a task's last attempt, and return the strongest diagnosis."""
-    attempt = task.attempts - 1
-    members = range(min(handle.progress.ledger.members.get(attempt, 1), _MAX_MEMBERS))
-    found = [_of_log(handle, paths.task_log(task.task, attempt, member), has_failed) for member in members]
+def _of_members(handle: JobHandle, tasks: list[TaskStatus], has_failed: bool) -> list[Diagnosis]:
+    """Diagnose the last attempt of each task, from the logs of its nodes or ranks."""
+    logs_by_task = []
+    for task in tasks:
+        attempt = task.attempts - 1
+        members = range(min(handle.progress.ledger.members.get(attempt, 1), _MAX_MEMBERS))
+        logs_by_task.append([paths.task_log(task.task, attempt, member) for member in members])
+    found = iter(_of_logs(handle, list(itertools.chain(*logs_by_task)), has_failed))
+    return [_strongest([next(found) for _ in logs]) for logs in logs_by_task]
+
+
+def _strongest(found: list[Diagnosis]) -> Diagnosis:
+    """Return the strongest of the diagnoses of a task's nodes or ranks, and name those that have it."""
+    members = range(len(found))
     best = max(found, key=lambda each: (each.strength, each.cause != "cancelled"))
     if len(found) == 1:
         return best
@@ -190,16 +205,18 @@ def _of_members(handle: JobHandle, task: TaskStatus, has_failed: bool) -> Diagno
     )
 
 
-def _of_log(handle: JobHandle, name: str, has_failed: bool) -> Diagnosis:
-    """Diagnose the end of one log in the job folder."""
-    max_bytes = _LOG_BYTES[handle.record.kind]
-    offset, lines = handle.store.transport.call(file_access.count_lines, f"{handle.record.folder}/{name}", max_bytes)
-    return root_cause.diagnose(handle.store.chunks(name, offset), has_failed, lines + 1)
+def _of_logs(handle: JobHandle, names: list[str], has_failed: bool) -> list[Diagnosis]:
+    """Diagnose the end of each of these logs in the job folder."""
+    skipped = handle.store.call(reading.count_lines, names, _LOG_BYTES[handle.record.kind]) if names else []
+    logs = handle.store.read_all([(name, offset) for name, (offset, _) in zip(names, skipped, strict=True)])
+    return [
+        root_cause.diagnose(chunks, has_failed, lines + 1) for (_, lines), chunks in zip(skipped, logs, strict=True)
+    ]
 
 
 def _last_lines(handle: JobHandle, task: TaskStatus) -> list[Line]:
     """Return the evidence in the log of a task's last attempt. With no sign of a failure, that is its last lines."""
-    return list(_of_log(handle, paths.task_log(task.task, task.attempts - 1), True).evidence)
+    return list(_of_logs(handle, [paths.task_log(task.task, task.attempts - 1)], True)[0].evidence)
 
 
 def _of_sweep(handle: JobHandle, max_tasks: int, running: Diagnosis | None) -> Diagnosis:
@@ -208,8 +225,8 @@ def _of_sweep(handle: JobHandle, max_tasks: int, running: Diagnosis | None) -> D
     failed = sorted(itertools.chain(*map(ledger.tasks_in, FAILURES)))
     groups: dict[tuple[str, str], tuple[Diagnosis, list[int]]] = {}
     stride = math.ceil(len(failed) / max_tasks)
-    for task in failed[::stride]:
-        found = _of_task(handle, ledger.status(task, 0.0))
+    sample = failed[::stride]
+    for task, found in zip(sample, _of_tasks(handle, [ledger.status(task, 0.0) for task in sample]), strict=True):
         is_vague = found.cause in ("python-exception", "unknown", "missing-module", "bad-command")
         detail = re.sub(r"\d+", "", found.summary) if is_vague else ""
         _, tasks = groups.setdefault((found.cause, detail), (found, []))

@@ -16,7 +16,7 @@ NOTHING, ENDING, SYMPTOM, CAUSE, DECISIVE = range(5)
 
 _LIBRARY = re.compile(r"-packages|[/\\]lib(64)?[/\\](python|runpy)|^<|/bin/\w+$|[/\\]torch[/\\]", re.I)
 _PLACEHOLDER = re.compile(
-    r"(?<!\$)\{(job|new|again|mem|time|task_time|cost|per_gpu|requeue|mps|gpu|pip|pip_install|env_file|in_image)\}"
+    r"(?<!\$)\{(job|new|again|mem|time|task_time|cost|per_gpu|requeue|mps|gpu|pip|pip_install|env_file|in_image|disk_full)\}"
 )
 _OWN_FRAMES = 3
 _NEAR_THE_END_LINES = 40

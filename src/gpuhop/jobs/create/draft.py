@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from ...remote.python_env.spec import EnvSpec
 
 _TASKS_TO_INSPECT = 20
+_SETTINGS_OF_TARGET = ("srun_args", "mount_home", "model_caches", "compile_caches")
+_MANY_TASKS = 50_000  # Half of the smallest quota that is usual for a home folder, 100,000 files.
 _SLEEP_FOREVER = ["sleep", str(2**31 - 1)]
 
 
@@ -67,7 +69,6 @@ def create_draft(
         if options.get("nodes", 1) > 1 and backends.connect(target).kind.runs_pods:
             raise GpuhopError(f"on {target.name} a shell has one pod. Leave out --nodes")
     check_capabilities(options, backends.connect(target).kind.capabilities, target.name)
-    target = backends.connect(target).pinned()
     backend = backends.connect(target)
     base = Settings(
         target_setup=target.settings.get("setup", []),
@@ -75,6 +76,7 @@ def create_draft(
         is_shell=is_shell,
         is_scheduled=backend.kind.has_queue,
         container=target.settings.get("container") if "image" in options else None,
+        **{name: target.settings[name] for name in _SETTINGS_OF_TARGET if name in target.settings},
     )
     if kind == "sweep":
         options, base = _with_tacc_variables(options, base)
@@ -88,7 +90,12 @@ def create_draft(
     if source is None:
         source = sources.read(kind, options, warn)
     sources.check_placeholders(source, options, warn)
-    backend.transport.warm_up()
+    if source.total >= _MANY_TASKS and backend.has_lasting_storage():
+        warn(
+            f"each of the {source.total:,} tasks that prints leaves a log, and a quota may allow only 100,000 files. "
+            "Set the target's `root` to a scratch folder, or do more in each task"
+        )
+    backend.warm_up()
     commands = [] if make_source else [task.argv for task in sources.first_tasks(source, _TASKS_TO_INSPECT)]
     arguments = [argument for argv in commands for argument in argv]
     scripts = entry_points.of_job(commands)
@@ -138,6 +145,7 @@ def create_draft(
         found += framework_checks.check(job, settings, source, commands, local_folder)
         preflight.enforce(found, settings, warn, is_dry=options.get("dry-run", False))
     live_folder = None if job.snapshot else job.workdir
+    target = backend.pinned()
     record = Record(
         job.id, job.name, kind, job.created, job.total, folder, target, os.getcwd(), live_folder, None, job.stages
     )

@@ -1,4 +1,4 @@
-"""A probe job is a small job without GPUs that finds out what only a pod can tell, and is then deleted."""
+"""A probe job is a small job without GPUs that finds out what only a pod or a node can tell, and is then deleted."""
 
 import contextlib
 from collections.abc import Iterator
@@ -21,32 +21,34 @@ _PROBE_OPTIONS = {
     "keep": [],
     "data": [],
     "no-check": False,
+    "prepare": None,
+    "smoke": None,
+    "python-env": None,
+    "nodes": 1,
+    "requeue": False,
 }
 
 
 @contextlib.contextmanager
 def run(target: Target, flags: dict[str, Any], yes: bool, confirm: Confirm) -> Iterator[tuple[JobHandle, Status]]:
-    """Run a probe job on the target, yield its handle and its last status, and then delete it."""
-    flags = {
-        **_PROBE_OPTIONS,
-        "prepare": None,
-        "smoke": None,
-        "python-env": None,
-        "nodes": 1,
-        "requeue": False,
-        "on": target.name,
-        **flags,
-    }
-    if all(path.startswith("/") for path in flags["data"]):  # No snapshot is needed.
-        flags.update({"in-place": True, "workdir": "/"})
-    draft = create_draft("run", None, {**flags, "yes": True} if yes else flags, lambda warning: None, is_probe=True)
-    log.info(f"asking a small pod on {target.name}")
-    handle = submit(draft, confirm, announce=False)
-    try:
+    """Run a probe job in a pod, yield its handle and its last status, and then delete it."""
+    with submitted(target, {**flags, "yes": True} if yes else flags, confirm) as handle:
+        log.info(f"asking a small pod on {target.name}")
         status = handle.wait()
         if status.state != "succeeded" and not handle.findings(status):
             raise GpuhopError(f"the pod on {target.name} ended as {status.state}: {status.reason}")
         yield handle, status
+
+
+@contextlib.contextmanager
+def submitted(target: Target, flags: dict[str, Any], confirm: Confirm) -> Iterator[JobHandle]:
+    """Submit a probe job, yield its handle, and then cancel and delete it."""
+    flags = {**_PROBE_OPTIONS, "on": target.name, **flags}
+    if all(path.startswith("/") for path in flags["data"]):  # No snapshot is needed.
+        flags.update({"in-place": True, "workdir": "/"})
+    handle = submit(create_draft("run", None, flags, lambda warning: None, is_probe=True), confirm, announce=False)
+    try:
+        yield handle
     finally:
         handle.cancel()
         handle.delete_files()

@@ -14,7 +14,7 @@ from ...config.paths import home
 from ...model.parsers import show_size
 from ...remote.checks import tokens
 from ...remote.checks.findings import Finding
-from ...remote.jobdir import blobs, snapshots
+from ...remote.jobdir import blobs
 from ...remote.system.commands import run_command
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json, read_chunks
@@ -99,14 +99,11 @@ def left_out(snapshot: Snapshot, workdir: str, arguments: Sequence[str]) -> list
     return missing
 
 
-def send(snapshot: Snapshot, transport: Transport, folder: str) -> None:
-    """Upload the snapshot's files that the target lacks.
-
-    The manifest must be in the job folder already, which keeps `rm` from pruning what it names.
-    """
+def send(snapshot: Snapshot, transport: Transport, folder: str, missing: list[str]) -> None:
+    """Upload the snapshot's files that have these hashes, which `snapshots.missing` has returned."""
     sources = {entry[0]: path for path, entry in snapshot.manifest["files"].items()}
     upload = Upload(transport, os.path.basename(folder))
-    for digest in transport.call(snapshots.missing, folder, list(sources)):
+    for digest in missing:
         check = hashlib.sha256()
         with upload.open(f"{blobs.folder(folder)}/{digest}") as file:
             for chunk in read_chunks(f"{snapshot.root}/{sources[digest]}"):

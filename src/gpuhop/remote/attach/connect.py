@@ -12,6 +12,7 @@ from typing import IO, Any, Callable, Iterator, List, NamedTuple, Optional
 
 from .. import schedulers
 from ..jobdir import paths, starts
+from ..schedulers.base import Config
 from ..system import files, login, sockets, wire
 from ..system.errors import GpuhopError
 from ..system.files import Json
@@ -55,11 +56,16 @@ def find(folder: str, node: int) -> Optional[AttachPoint]:
 
 @wire.endpoint
 def connect(
-    reader: IO[bytes], writer: IO[bytes], folder: str, address: AttachAddress, forwarder: Optional[List[str]]
+    reader: IO[bytes],
+    writer: IO[bytes],
+    folder: str,
+    address: AttachAddress,
+    forwarder: Optional[List[str]],
+    config: Config,
 ) -> None:
     """Connect to the attach server, answer with `Attached`, and then relay bytes in both directions.
 
-    `forwarder` is a command that takes LOCAL:REMOTE.
+    `forwarder` is a command that takes LOCAL:REMOTE, and `config` has the target's settings.
     """
     with contextlib.ExitStack() as stack:
         errors = stack.enter_context(tempfile.TemporaryFile())
@@ -68,7 +74,7 @@ def connect(
         elif local_socket.is_here(address.socket):
             stream = stack.enter_context(_socket_stream(local_socket.connect(address.socket)))
         elif address.slurm_job:
-            stream = stack.enter_context(_through_scheduler(folder, address, errors))
+            stream = stack.enter_context(_through_scheduler(folder, address, config, errors))
         else:
             raise GpuhopError(f"the job runs on {address.host}, and cannot be reached from {os.uname().nodename}")
         greeting = b""
@@ -120,10 +126,10 @@ def _socket_stream(connection: socket.socket) -> Iterator[_Stream]:
 
 
 @contextlib.contextmanager
-def _through_scheduler(folder: str, address: AttachAddress, errors: IO[bytes]) -> Iterator[_Stream]:
+def _through_scheduler(folder: str, address: AttachAddress, config: Config, errors: IO[bytes]) -> Iterator[_Stream]:
     """Run the job's own `runner.pyz knock` inside the allocation, and talk to that."""
     assert address.scheduler and address.slurm_job
-    prefix, env = schedulers.load(address.scheduler).exec_command(address.slurm_job, address.slurm_node)
+    prefix, env = schedulers.load(address.scheduler, config).exec_command(address.slurm_job, address.slurm_node)
     relay = [os.path.realpath(sys.executable), "-I", "-S", f"{folder}/{paths.RUNNER}", "knock", address.socket]
     with _running([*prefix, *relay], env, subprocess.PIPE, errors) as process:
         requests, replies = process.stdin, process.stdout

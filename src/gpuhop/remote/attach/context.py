@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
-from ..containers import per_task, runtime_commands
+from ..containers import own_gpus, per_task, runtime_commands
 from ..jobdir import workspace
 from ..system.commands import which
 from .address import AttachConfig
@@ -91,9 +91,9 @@ class ExecContext:
         """
         container, step = self._config.task_container, list(self._config.launch_prefix)
         assert container
-        lines = ['rm "$0"', per_task.export_script(env), f"cd {shlex.quote(self.workdir)} || exit"]
+        lines = ['rm "$0"', per_task.export_script(env, container.defaults), f"cd {shlex.quote(self.workdir)} || exit"]
         script = self.write(os.urandom(4).hex(), "\n".join([*lines, "exec " + " ".join(map(shlex.quote, argv))]))
-        command = container.command(step + ["--pty"] if step and has_terminal else step)
+        command = own_gpus.filled(container.command(step + ["--pty"] if step and has_terminal else step), os.environ)
         if has_terminal and container.runtime in runtime_commands.ENGINES:
             command.insert(command.index("--interactive"), "--tty")
         return [*command, "sh", script], container.host_environment(os.environ), "/"

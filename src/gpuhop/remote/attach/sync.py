@@ -46,7 +46,7 @@ def apply(folder: str, manifest: Json) -> Synced:
         set_aside += _clear_path(top, path, former, digest)
         os.replace(f"{folder}/.synced", f"{top}/{path}")
         os.chmod(f"{top}/{path}", mode)
-        os.utime(f"{top}/{path}", (modified, modified))
+        files.set_modified(f"{top}/{path}", modified)
         manifest["files"][path] = [digest, size, mode, modified]
         changed += 1
     files.write_atomically(f"{folder}/{paths.MANIFEST}", files.pack(manifest))

@@ -128,6 +128,9 @@ def _torch(report: Json) -> Iterator[Finding]:
             f"it is built for CUDA {torch['cuda']}, which needs driver {least} or later, and this is {report['driver']}"
         )
         yield Finding(name, ERROR, "driver-mismatch", f"{what}. Install a build for an older CUDA")
+    if report.get("uses_compile") and "triton" in report.get("packages", {}) and report.get("has_compiler") is False:
+        what = "it needs a C compiler for torch.compile, and there is none. Load or install gcc, or use a -devel image"
+        yield Finding(f"Triton {report['packages']['triton']}", WARNING, "no-compiler", what)
     for gpu, text in dict(report.get("gpus", [])).items():
         capability, triton = _version(text), _version(report.get("packages", {}).get("triton"))
         if capability and torch.get("architectures") and not runs_on(capability, torch["architectures"]):

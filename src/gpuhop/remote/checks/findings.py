@@ -30,6 +30,7 @@ CODES = {
     "cpu-torch": "no-gpu",
     "arch-mismatch": "arch-mismatch",
     "driver-mismatch": "driver-mismatch",
+    "no-compiler": "compile-error",
     "triton-gb10": "compile-error",
     "compile-may-hang": "compile-error",
     "low-disk": "disk-full",

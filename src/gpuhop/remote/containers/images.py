@@ -8,11 +8,13 @@ from typing import List, Mapping, NamedTuple, Optional
 
 from ..jobdir import workspace
 from ..jobdir.spec import Job, Settings
-from ..system import conda, login, wire
+from ..system import conda, login, modules, wire
 from ..system.commands import Completed, run_command
 from ..system.errors import GpuhopError
 from . import runtime_commands
 from .mounts import container_for, image_file
+
+PULL_FAILED = 88
 
 _BY_SUFFIX = {".sif": "apptainer", ".simg": "apptainer", ".sqsh": "pyxis", ".squashfs": "pyxis", ".toml": "edf"}
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
@@ -30,7 +32,8 @@ def run_after_setup(
 ) -> Completed:
     """Run a bash script after the target's setup, as the job will, since that may be what provides a runtime."""
     login.adopt()
-    steps = conda.shell_functions(setup) + "".join(f"eval {shlex.quote(command)}\n" for command in setup)
+    steps = modules.shell_functions(setup) + conda.shell_functions(setup)
+    steps += "".join(f"eval {shlex.quote(command)}\n" for command in setup)
     return run_command(
         ["bash", "-c", f"set -e\n{steps}set +e\n{script}"], timeout, env=dict(env or os.environ, SHLVL="1")
     )
@@ -39,7 +42,7 @@ def run_after_setup(
 def runtimes(setup: List[str]) -> List[str]:
     """Return the container runtimes that this machine has, best first."""
     lines = run_after_setup(setup, _LIST_RUNTIMES, 120).out.replace("singularity", "apptainer").splitlines()
-    return [name for name in ("apptainer", "pyxis", "edf", "docker", "podman") if f"found {name}" in lines]
+    return [name for name in ("edf", "apptainer", "pyxis", "docker", "podman") if f"found {name}" in lines]
 
 
 class Resolved(NamedTuple):
@@ -62,11 +65,9 @@ def resolve(folder: str, job: Job, settings: Settings) -> Resolved:
         image = os.path.abspath(image)
     if image.startswith("/") and not os.path.exists(image):
         raise GpuhopError(f"the image {image} does not exist on {host}")
-    runtime = settings.container or _BY_SUFFIX.get(suffix)
-    if not runtime:
-        runtime = (
-            "apptainer" if os.path.isdir(image) else choose_runtime(list(settings.target_setup), settings.is_scheduled)
-        )
+    runtime, warnings = _runtime_for(image, settings), []
+    if settings.container == "edf" and runtime == "pyxis":
+        warnings.append(f"{image} is no EDF, so it runs without the hooks that an EDF turns on, such as NCCL's")
     if runtime in runtime_commands.SRUN_PLUGINS and not (settings.is_scheduled or os.environ.get("SLURM_JOB_ID")):
         raise GpuhopError(f"{runtime} works only through Slurm. Use a slurm target, or another kind of image")
     if _BY_SUFFIX.get(suffix, runtime) != runtime or (runtime in runtime_commands.ENGINES and image.startswith("/")):
@@ -85,7 +86,43 @@ def resolve(folder: str, job: Job, settings: Settings) -> Resolved:
         if "," in mount or mount.count(":") > 2 or mount.split(":")[2:] not in ([], ["ro"]):
             raise GpuhopError(f"a container cannot mount a path that holds a comma or a colon: {mount}")
     command = container.command(["srun"] if runtime in runtime_commands.SRUN_PLUGINS else [])
-    return Resolved(settings, " ".join(map(shlex.quote, command)), missing)
+    if _is_pulled_in_job(folder, settings):
+        warnings.append(f"Apptainer cannot be run on {host}, so the job will pull its image while it holds its nodes")
+    return Resolved(settings, " ".join(map(shlex.quote, command)), warnings + missing)
+
+
+def _runtime_for(image: str, settings: Settings) -> str:
+    """Return the runtime that the image's suffix calls for if the target has that, or else the target's own."""
+    setup, own = list(settings.target_setup), settings.container
+    wanted = _BY_SUFFIX.get(os.path.splitext(image)[1]) or ("apptainer" if os.path.isdir(image) and not own else None)
+    if own == "edf" and not wanted and re.search(r"[/:#]", image) and not image.startswith("/"):
+        wanted = "pyxis"  # A bare name is that of an EDF in ~/.edf.
+    if wanted and (own in (None, wanted) or wanted in runtimes(setup)):
+        return wanted
+    return own or choose_runtime(setup, settings.is_scheduled)
+
+
+def _is_pulled_in_job(folder: str, settings: Settings) -> bool:
+    """Tell whether an image is still to be pulled by an Apptainer that only the nodes have."""
+    return (
+        settings.is_scheduled
+        and is_missing(folder, settings)
+        and "apptainer" not in runtimes(list(settings.target_setup))
+    )
+
+
+def is_missing(folder: str, settings: Settings) -> bool:
+    """Tell whether the job runs in Apptainer, from a registry's image that has not been pulled."""
+    return settings.container == "apptainer" and not os.path.exists(image_file(folder, settings.image or ""))
+
+
+def pull_command(folder: str, image: str) -> str:
+    """Return the bash with which a job pulls its own image. It exits with PULL_FAILED if it cannot."""
+    path = image_file(folder, image)
+    tmp = f"{path}.{os.urandom(4).hex()}.sif"
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    pull_to_tmp = _file_script(workspace.root(folder), image, tmp, None)
+    return f"({pull_to_tmp}) && mv {shlex.quote(tmp)} {shlex.quote(path)} || exit {PULL_FAILED}"
 
 
 @wire.endpoint
@@ -94,7 +131,7 @@ def is_pulled(folder: str, settings: Settings) -> bool:
 
     image = settings.image or ""
     if settings.container == "apptainer":
-        return os.path.exists(image_file(folder, image))
+        return not is_missing(folder, settings) or _is_pulled_in_job(folder, settings)
     if settings.container not in runtime_commands.ENGINES or settings.is_scheduled:
         return True  # Each node pulls for itself.
     inspect = f"{settings.container} image inspect {shlex.quote(runtime_commands.without_scheme(image))}"
@@ -125,27 +162,30 @@ def pull_into_file(root: str, image: str, path: str, setup: List[str], architect
     `architecture` is spelled as Docker spells it.
     """
 
-    suffix = os.path.splitext(path)[1]
-    tmp = f"{path}.{os.urandom(4).hex()}{suffix}"
-    machine = _MACHINES.get(architecture or "", architecture)
-    is_foreign = machine not in (None, os.uname().machine)  # Older versions lack the flag.
-    if suffix == ".sqsh":
-        script = "enroot import"
-        arguments = ["--arch", str(machine)] if is_foreign else []
-        # Enroot knows Docker Hub only as the registry that is left out.
-        arguments += ["--output", tmp, "docker://" + re.sub(r"^docker\.io#", "", runtime_commands.pyxis_name(image))]
-    else:
-        script = f"export APPTAINER_CACHEDIR=${{APPTAINER_CACHEDIR:-{shlex.quote(f'{root}/cache/apptainer')}}}\n"
-        script += '"$(command -v apptainer || command -v singularity || echo apptainer)" pull'
-        arguments = ["--arch", str(architecture)] if is_foreign else []
-        arguments += [tmp, image if "://" in image else f"docker://{image}"]
+    tmp = f"{path}.{os.urandom(4).hex()}{os.path.splitext(path)[1]}"
     os.makedirs(os.path.dirname(path), exist_ok=True)
     try:
-        _pull(image, " ".join([script, *map(shlex.quote, arguments)]), setup)
+        _pull(image, _file_script(root, image, tmp, architecture), setup)
         os.replace(tmp, path)
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(tmp)
+
+
+def _file_script(root: str, image: str, path: str, architecture: Optional[str]) -> str:
+    """Return the bash that pulls an image into a file, with the program that the file's suffix calls for."""
+    machine = _MACHINES.get(architecture or "", architecture)
+    is_foreign = machine not in (None, os.uname().machine)  # Older versions lack the flag.
+    if path.endswith(".sqsh"):
+        script = "enroot import"
+        arguments = ["--arch", str(machine)] if is_foreign else []
+        arguments += ["--output", path, f"docker://{runtime_commands.pyxis_name(image)}"]
+    else:
+        script = f"export APPTAINER_CACHEDIR=${{APPTAINER_CACHEDIR:-{shlex.quote(f'{root}/cache/apptainer')}}}\n"
+        script += '"$(command -v apptainer || command -v singularity || echo apptainer)" pull'
+        arguments = ["--arch", str(architecture)] if is_foreign else []
+        arguments += [path, image if "://" in image else f"docker://{image}"]
+    return " ".join([script, *map(shlex.quote, arguments)])
 
 
 def _pull(image: str, script: str, setup: List[str]) -> None:
@@ -172,6 +212,8 @@ def _absolute_mount(mount: str) -> str:
 def choose_runtime(setup: List[str], is_scheduled: bool) -> str:
     """Return the best runtime that this machine has and the job can use, or raise if there is none."""
     found = [name for name in runtimes(setup) if name != "edf" and (is_scheduled or name != "pyxis")]
+    if is_scheduled and "docker" in found and run_after_setup(setup, "docker info", 120).code:
+        found.remove("docker")  # Many login nodes have only its client.
     if not found:
         raise GpuhopError(
             f"--image needs a container runtime, and none was found on {os.uname().nodename}. "

@@ -6,17 +6,24 @@ import shlex
 from typing import List, Mapping, Sequence
 
 from ..system.spawn import Launch, Spawner
-from . import runtime_commands
+from . import own_gpus, runtime_commands
 
 # All arrives on standard input: that keeps secrets off the command line, and runtimes from recoding arguments.
 # An engine carries the two output streams apart, and may reorder them, so they are joined inside.
 _RUN_STDIN = 'exec 2>&1; eval "$(cat)"'
 
 
-def export_script(variables: Mapping[str, str]) -> str:
-    """Return shell code that exports these variables, except those whose names a shell cannot take."""
-    pairs = (pair for pair in variables.items() if re.fullmatch(r"[A-Za-z_]\w*", pair[0], re.ASCII))
-    return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in pairs)
+def export_script(variables: Mapping[str, str], defaults: Mapping[str, str] = {}) -> str:
+    """Return shell code that exports these variables, except those whose names a shell cannot take.
+
+    One that still has its value from `defaults` is exported only if the shell has none of its own.
+    """
+    lines = []
+    for name, value in variables.items():
+        if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            unless_set = f'[ -n "${{{name}:-}}" ] || ' if defaults.get(name) == value else ""
+            lines.append(f"{unless_set}export {name}={shlex.quote(value)}\n")
+    return "".join(lines)
 
 
 class WrappingSpawner(Spawner):
@@ -30,9 +37,9 @@ class WrappingSpawner(Spawner):
     def start(self, launch: Launch) -> int:
         import tempfile
 
-        script = export_script(launch.env) + f"cd {shlex.quote(launch.cwd)} || exit\n"
+        script = export_script(launch.env, self._container.defaults) + f"cd {shlex.quote(launch.cwd)} || exit\n"
         script += f"exec {' '.join(map(shlex.quote, launch.argv))} </dev/null\n"
-        command = self._container.command(self._step, _labels(launch.env))
+        command = own_gpus.filled(self._container.command(self._step, _labels(launch.env)), os.environ)
         env = self._container.host_environment(os.environ)
         with tempfile.TemporaryFile() as file:
             file.write(os.fsencode(script))

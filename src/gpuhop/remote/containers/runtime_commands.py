@@ -10,6 +10,7 @@ from ..system.errors import GpuhopError
 
 ENGINES = ("docker", "podman")
 SRUN_PLUGINS = ("pyxis", "edf")
+OWN_GPUS = "--gpus=device=$CUDA_VISIBLE_DEVICES"  # `own_gpus.py` fills it in, on the node.
 
 # These variables describe the host's software, and would mislead the image's.
 HOST_ONLY = re.compile(
@@ -29,6 +30,10 @@ class Container(NamedTuple):
     gpus: str  # "nvidia", "amd", or "" for none
     label: str = "gpuhop"
     name: str = ""  # Under Pyxis, the steps that give one name share one container.
+    has_home: bool = True
+    is_scheduled: bool = False  # Then Docker must be told which GPUs are the job's: see `own_gpus.py`.
+    shares_namespace: bool = False  # Whether Apptainer's containers on a node share one user namespace, as MPI needs.
+    defaults: Mapping[str, str] = {}  # Variables that give way to the image's own, where each task gets a container.
 
     def command(self, node: Sequence[str], more_labels: Sequence[str] = ()) -> List[str]:
         """Return what goes before a command to run it inside. `node` is the `srun` that reaches a node, if needed."""
@@ -46,15 +51,17 @@ class Container(NamedTuple):
     def host_environment(self, environ: Mapping[str, str]) -> Dict[str, str]:
         """Return the environment in which to start the runtime, without the variables in HOST_ONLY."""
         env = {name: value for name, value in environ.items() if not HOST_ONLY.match(name)}
+        if self.runtime in SRUN_PLUGINS:
+            env = _without_library_path(env)
         if self.runtime == "pyxis" and self.gpus:  # Enroot adds the driver only when it sees these.
             env = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility", **env}
         return env
 
     def _apptainer(self) -> List[str]:
-        program = "singularity" if which("singularity") and not which("apptainer") else "apptainer"
         gpus = {"nvidia": ["--nv"], "amd": ["--rocm"], "": []}[self.gpus]
         binds = [word for mount in self.mounts for word in ("--bind", mount)]
-        return [program, "--quiet", "exec", *gpus, *binds, "--pwd", "/", self.image]
+        flags = [*([] if self.has_home else ["--no-home"]), *(["--sharens"] if self.shares_namespace else [])]
+        return [_apptainer_program(), "--quiet", "exec", *gpus, *flags, *binds, "--pwd", "/", self.image]
 
     def _engine(self, labels: Sequence[str]) -> List[str]:
         # The host's namespaces: its ports for torchrun, its /dev/shm for data loaders, its PIDs for nvidia-smi.
@@ -71,10 +78,33 @@ class Container(NamedTuple):
             argv += [f"--user={os.getuid()}:{os.getgid()}", *(f"--group-add={group}" for group in os.getgroups())]
         if self.gpus == "amd":
             argv += ["--device=/dev/kfd", "--device=/dev/dri"]
+        elif self.gpus and self.runtime == "docker":
+            argv.append(OWN_GPUS if self.is_scheduled else "--gpus=all")
         elif self.gpus:
-            argv += ["--gpus=all" if self.runtime == "docker" else "--device=nvidia.com/gpu=all"]
+            argv.append("--device=nvidia.com/gpu=all")
         argv += [f"--label={label}" for label in labels] + [f"--env={name}" for name in _FOR_ENGINES]
         return argv + [f"--volume={mount}" for mount in self.mounts] + [without_scheme(self.image)]
+
+
+def _without_library_path(env: Dict[str, str]) -> Dict[str, str]:
+    """Remove LD_LIBRARY_PATH, which Pyxis would pass into the image, unless srun itself cannot start without it."""
+    without = {name: value for name, value in env.items() if name != "LD_LIBRARY_PATH"}
+    with contextlib.suppress(GpuhopError, OSError):
+        if without != env and not run_command(["srun", "--version"], 60, env=without).code:
+            return without
+    return env
+
+
+def _apptainer_program() -> str:
+    return "singularity" if which("singularity") and not which("apptainer") else "apptainer"
+
+
+def can_share_namespace() -> bool:
+    """Tell whether this Apptainer has --sharens, which came with version 1.3."""
+    try:
+        return "--sharens" in run_command([_apptainer_program(), "exec", "--help"], 60).out
+    except (GpuhopError, OSError):
+        return False
 
 
 def start_label(owner: str) -> str:
@@ -112,9 +142,10 @@ def without_scheme(image: str) -> str:
 def pyxis_name(image: str) -> str:
     """Return an image's name as Pyxis takes it.
 
-    Before version 4, Enroot wants `#` between a registry and the image's path.
+    Before version 4, Enroot wants `#` between a registry and the image's path. It knows Docker Hub only as the
+    registry that is left out.
     """
-    name = without_scheme(image)
+    name = re.sub(r"^docker\.io[/#]", "", without_scheme(image))
     registry, slash, path = name.partition("/")
     is_registry = slash and "#" not in name and re.search(r"\w[.:]\w|^localhost$", registry)
     return f"{registry}#{path}" if is_registry else name

@@ -5,7 +5,7 @@ from typing import Dict, List, Optional, Sequence, Set
 
 from ..system.files import read_bytes
 from . import nvidia
-from .pool import Gpu
+from .pool import Gpu, amd_addresses
 
 SYS = "/sys"
 
@@ -50,7 +50,7 @@ def share(cores: Sequence[int], position: int, among: int) -> List[int]:
 def _near_cores(gpus: Sequence[Gpu]) -> Dict[str, Set[int]]:
     """Return the cores near each GPU, by key, from sysfs or else from nvidia-smi."""
     topology: Optional[Dict[str, str]] = None
-    near = {}
+    near, amd = {}, amd_addresses()
     for gpu in gpus:
         text = ""
         if gpu.card:
@@ -58,6 +58,8 @@ def _near_cores(gpus: Sequence[Gpu]) -> Dict[str, Set[int]]:
             if not text:
                 topology = nvidia.core_lists() if topology is None else topology
                 text = topology.get(gpu.card.number, "")
+        elif gpu.id.isdigit() and int(gpu.id) < len(amd):
+            text = _read(f"{SYS}/bus/pci/devices/{amd[int(gpu.id)]}/local_cpulist")
         near[gpu.key] = parse_list(text)
     return near
 

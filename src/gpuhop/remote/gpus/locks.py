@@ -32,6 +32,7 @@ class Grant(NamedTuple):
 
     gpus: List[Gpu]
     obstacles: List[str]  # Why the others could not be had.
+    remarks: List[str]  # What else computes on those that were taken.
 
 
 class GpuLocks:
@@ -50,19 +51,24 @@ class GpuLocks:
         self._held: Dict[str, _Lock] = {}
         self._promised_since: Dict[str, float] = {}
 
-    def take(self, candidates: Sequence[Gpu], least: int, most: int, step: int, share: bool) -> Grant:
+    def take(self, candidates: Sequence[Gpu], least: int, most: int, step: int, share: bool, are_own: bool) -> Grant:
         """Lock between `least` and `most` more GPUs, in multiples of `step`, or else none.
 
-        With `share`, GPUs that others use may be taken too, after the free ones.
+        With `share`, GPUs that others use may be taken too, after the free ones. `are_own` says that a scheduler has
+        given the candidates to the job. Then another program's process, which may never end, is no obstacle.
         """
         wanted = [gpu for gpu in candidates if gpu.key not in self._held]
         # No lock is held while nvidia-smi, which can be slow, is asked.
         blocked = self._held_by_others(wanted)
+        busy = {}
         if share or len(wanted) - len(blocked) >= least:
-            blocked.update(_used_by_other_programs([gpu for gpu in wanted if gpu.key not in blocked]))
+            busy = _used_by_other_programs([gpu for gpu in wanted if gpu.key not in blocked])
+        if not are_own:
+            blocked.update(busy)
         if not share:
             blocked.update(self._owed_to_earlier_jobs({gpu.key for gpu in wanted}.difference(blocked)))
-        usable = sorted((gpu for gpu in wanted if share or gpu.key not in blocked), key=lambda gpu: gpu.key in blocked)
+        usable = [gpu for gpu in wanted if share or gpu.key not in blocked]
+        usable.sort(key=lambda gpu: gpu.key in blocked or gpu.key in busy)
         taken: List[Gpu] = []
         if len(usable) >= least:
             for gpu in usable:
@@ -71,7 +77,8 @@ class GpuLocks:
         kept = len(taken) // step * step if len(taken) >= least else 0
         self.release(taken[kept:])
         obstacles = [] if share else [f"GPU {gpu.label} {blocked[gpu.key]}" for gpu in wanted if gpu.key in blocked]
-        return Grant(taken[:kept], obstacles)
+        remarks = [f"GPU {gpu.label} {busy[gpu.key]}" for gpu in taken[:kept] if gpu.key in busy and not share]
+        return Grant(taken[:kept], obstacles, remarks)
 
     def descriptors(self, gpus: Sequence[Gpu]) -> List[int]:
         """Return the descriptors of these GPUs' locks, for tasks to inherit."""

@@ -119,17 +119,20 @@ def _amd_pool(environ: Mapping[str, str]) -> Optional[Pool]:
     if inner_name in (HIP, ORDINAL):
         return Pool([Gpu(entry, entry) for entry in visible_entries(environ[inner_name])], inner_name, True)
     if inner_name is None and (which("rocminfo") or os.path.isdir("/opt/rocm")):
-        return Pool([Gpu(str(number), str(number)) for number in range(_count_amd_gpus())], ROCR)
+        return Pool([Gpu(str(number), str(number)) for number in range(len(amd_addresses()))], ROCR)
     return None
 
 
-def _count_amd_gpus() -> int:
-    found = 0
-    for node in list_folder(KFD_NODES):
+def amd_addresses() -> List[str]:
+    """Return the PCI address of each AMD GPU that this process may use, in the order in which ROCm numbers them."""
+    addresses = []
+    for node in sorted(filter(str.isdigit, list_folder(KFD_NODES)), key=int):
         try:
-            properties = read_bytes(f"{KFD_NODES}/{node}/properties")
+            text = read_bytes(f"{KFD_NODES}/{node}/properties").decode()
         except OSError:  # Hidden from this cgroup.
             continue
-        if re.search(rb"^simd_count [1-9]", properties, re.M):
-            found += 1
-    return found
+        properties = {name: int(value) for name, value in re.findall(r"^(\w+) (\d+)$", text, re.M)}
+        if properties.get("simd_count"):
+            bus, slot = divmod(properties.get("location_id", 0), 256)
+            addresses.append(f"{properties.get('domain', 0):04x}:{bus:02x}:{slot >> 3:02x}.{slot & 7}")
+    return addresses

@@ -8,13 +8,18 @@ from typing import List, NamedTuple, Optional, Sequence
 
 from .. import schedulers
 from ..containers import images
-from ..gpus import pool
+from ..gpus import nvidia, pool
+from ..schedulers.base import Config
 from ..schedulers.site import Site
 from ..system import files, login, wire
 from ..system.commands import which
 from ..system.errors import GpuhopError
 
 _SHARED_TYPES = re.compile(r"nfs|lustre|gpfs|beegfs|ceph|weka|panfs|cifs|fuse\.(gluster|daos|quobyte)")
+
+
+class NoToolkit(GpuhopError):
+    """A container engine runs, but cannot pass on the machine's GPUs."""
 
 
 class Folder(NamedTuple):
@@ -39,11 +44,12 @@ class Machine(NamedTuple):
 
 
 @wire.endpoint
-def discover(scheduler_names: Sequence[str]) -> Machine:
+def discover(scheduler_names: Sequence[str], config: Config) -> Machine:
     """Describe this machine, and the first of those schedulers that it has."""
     login.adopt()
     path = login.environment().get("PATH", "")
-    installed = (each for each in map(schedulers.load, scheduler_names) if which(each.submit_command, path))
+    known = (schedulers.load(name, config) for name in scheduler_names)
+    installed = (each for each in known if which(each.submit_command, path))
     scheduler = next(installed, None)
     gpus = None
     if scheduler is None:
@@ -100,7 +106,18 @@ def check_runtime(setup: List[str], runtime: str) -> str:
         done = images.run_after_setup(setup, f"{runtime} info >/dev/null", 120)
         if done.code:
             raise GpuhopError(done.output)
+        if pool.discover(os.environ).variable == pool.CUDA and nvidia.cards() and not _has_toolkit(setup, runtime):
+            raise NoToolkit(f"{runtime} cannot give a container the GPUs, since NVIDIA's Container Toolkit is missing")
     return runtime
+
+
+def _has_toolkit(setup: List[str], engine: str) -> bool:
+    """Tell whether an engine can honour the flag with which `runtime_commands` asks it for NVIDIA's GPUs."""
+    has_spec = "grep -qs nvidia.com/gpu /etc/cdi/* /var/run/cdi/*"
+    has_hook = "command -v nvidia-container-runtime-hook || command -v nvidia-cdi-hook"
+    has_runtime = "docker info --format '{{json .Runtimes}}' | grep -q nvidia"
+    script = has_spec if engine == "podman" else f"{has_hook} || {has_runtime}"
+    return not images.run_after_setup(setup, script, 120).code
 
 
 def _candidate_folders(must_be_shared: bool) -> List[Folder]:

@@ -23,7 +23,7 @@ def machine_capacity() -> Capacity:
     if not gpus:
         return of_nodes([], 0, [])
     gpu_locks, loads = locks.GpuLocks("onlooker", os.environ), nvidia.loads()
-    obstacles = gpu_locks.take(gpus, least=0, most=0, step=1, share=False).obstacles
+    obstacles = gpu_locks.take(gpus, least=0, most=0, step=1, share=False, are_own=False).obstacles
     parts, holders, notes = [], [], []
     for gpu in gpus:
         obstacle = next((text for text in obstacles if text.startswith(f"GPU {gpu.label} ")), None)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from collections import OrderedDict
 from typing import IO, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
@@ -19,7 +18,6 @@ _LARGEST_FILE = 16 << 20
 _BLOCK_BYTES = 1 << 18
 _WINDOWS = 32
 _MAX_POINTS = 200
-_CALL_SECONDS = 5.0  # A pod's session, or a user, must not be kept waiting for longer.
 
 
 class LastValues(NamedTuple):
@@ -31,9 +29,8 @@ class LastValues(NamedTuple):
 
 
 @wire.endpoint
-def last_values(folder: str, attempts: Sequence[Sequence[int]], most_bytes: Optional[int]) -> List[LastValues]:
-    """Return the metrics of as many of these pairs of task and attempt as there is time for."""
-    answers, deadline = [], time.monotonic() + _CALL_SECONDS
+def last_values(folder: str, attempts: Sequence[Sequence[int]], most_bytes: Optional[int]) -> Iterator[LastValues]:
+    """Yield the metrics of each of these pairs of task and attempt."""
     for task, attempt in attempts:
         source = _Source(folder, task, attempt, most_bytes)
         last: Dict[str, float] = {}
@@ -45,26 +42,26 @@ def last_values(folder: str, attempts: Sequence[Sequence[int]], most_bytes: Opti
                 seen.move_to_end(name)
                 if len(last) > _MAX_METRICS:
                     del last[seen.popitem(last=False)[0]]
-        answers.append(LastValues(last, source.is_partial, source.fault))
-        if time.monotonic() > deadline:
-            break
-    return answers
+        yield LastValues(last, source.is_partial, source.fault)
 
 
 @wire.endpoint
 def histories(
-    folder: str, task: int, attempt: int, names: List[str], most_bytes: Optional[int]
-) -> Dict[str, List[Tuple[int, float, Optional[Pair]]]]:
-    """Return evenly thinned points of each metric: a position, a value, and the counter on its line, if any."""
-    found = {name: _History() for name in names}
-    source = _Source(folder, task, attempt, most_bytes)
-    for pairs in source.lines(tail_share=1 / _WINDOWS):
-        counters = {name.lower(): (name, value) for name, value in pairs}
-        counter = next((counters[name] for name in COUNTERS if name in counters), None)
-        for name, value in pairs:
-            if name in found:
-                found[name].add(value, counter)
-    return {name: history.points() for name, history in found.items()}
+    folder: str, attempts: Sequence[Sequence[int]], names: List[str], most_bytes: Optional[int]
+) -> Iterator[Dict[str, List[Tuple[int, float, Optional[Pair]]]]]:
+    """Yield evenly thinned points of each metric, for each of these pairs of task and attempt.
+
+    A point is a position, a value, and the counter on its line, if any.
+    """
+    for task, attempt in attempts:
+        found = {name: _History() for name in names}
+        for pairs in _Source(folder, task, attempt, most_bytes).lines(tail_share=1 / _WINDOWS):
+            counters = {name.lower(): (name, value) for name, value in pairs}
+            counter = next((counters[name] for name in COUNTERS if name in counters), None)
+            for name, value in pairs:
+                if name in found:
+                    found[name].add(value, counter)
+        yield {name: history.points() for name, history in found.items()}
 
 
 class _History:

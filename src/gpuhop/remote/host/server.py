@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import sys
+from types import GeneratorType
 from typing import IO, Callable, NamedTuple, TypeVar, Union
 
 from ..pod import heartbeat
@@ -31,7 +32,7 @@ def serve(bundle: str, root: str) -> None:
         wire.write(replies, Greeting(_result_of(lambda: login.expand(root)), sys.executable, bundle))
         call = wire.read(requests)
         while not call.is_stream:
-            wire.write(replies, _result_of(functools.partial(_run, call)))
+            wire.write(replies, _result_of(functools.partial(_answer, call, replies)))
             call = wire.read(requests)
         run_stream(functools.partial(_run, call, requests, replies), replies)
     os._exit(0)
@@ -46,13 +47,22 @@ def run_stream(function: Callable[[], object], writer: IO[bytes]) -> None:
 
 
 @wire.endpoint
-def install_runner(bundle: str, root: str) -> str:
-    """Copy the bundle under the root, unless it is there, and return its path."""
-    path = f"{root}/runners/{os.path.basename(bundle)}"
+def install_runner(bundle: str, path: str) -> None:
+    """Copy the bundle to that path, unless it is there."""
     if not os.path.exists(path) or os.path.getsize(path) != os.path.getsize(bundle):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         files.write_atomically(path, files.read_bytes(bundle))
-    return path
+
+
+def _answer(call: wire.Call, replies: IO[bytes]) -> object:
+    """Run a call and return its result. If the endpoint is a generator, write each of its values at once."""
+    result = _run(call)
+    if not isinstance(result, GeneratorType):
+        return result
+    for value in result:
+        heartbeat.renew()
+        wire.write(replies, wire.Item(value))
+    return None
 
 
 def _run(call: wire.Call, *streams: IO[bytes]) -> object:

@@ -39,21 +39,6 @@ def is_private(folder: str) -> bool:
 
 
 @wire.endpoint
-def count_lines(path: str, but_last: int) -> Tuple[int, int]:
-    """Return the offset at which a file's last `but_last` bytes begin, and the number of lines before it."""
-    offset = max(os.path.getsize(path) - but_last, 0) if os.path.exists(path) else 0
-    if not offset:
-        return 0, 0
-    lines = at = 0
-    for chunk in files.read_chunks(path):
-        lines += chunk.count(b"\n", 0, offset - at)
-        at += len(chunk)
-        if at >= offset:
-            break
-    return offset, lines
-
-
-@wire.endpoint
 def put(path: str, data: bytes, mode: int = 0o666) -> None:
     files.write_atomically(path, data, mode=mode)
 

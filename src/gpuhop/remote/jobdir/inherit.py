@@ -6,7 +6,7 @@ import stat
 from typing import Dict, Optional
 
 from ..system import files, wire
-from . import paths
+from . import paths, starts
 from .outputs import written
 from .spec import Job, read_job
 
@@ -57,6 +57,9 @@ def _carry_logs(source: str, folder: str, job: Job, new_numbers: Dict[str, str])
             number = int(attempt) if attempt.isdigit() else paths.CARRIED_OVER
             last_attempts[int(task)] = max(number, last_attempts.get(int(task), number))
     os.makedirs(f"{folder}/{paths.LOGS}", exist_ok=True)
+    attempts = starts.replay(source, read_job(source), None, starts.list_starts(source)).attempts
     for former, number in last_attempts.items():
+        if number < attempts[former] - 1:  # The attempt that succeeded printed nothing, and so has no log.
+            continue
         copy = paths.task_log(int(new_numbers[str(former)]), paths.CARRIED_OVER)
         shutil.copy2(f"{source}/{paths.task_log(former, number)}", f"{folder}/{copy}")

@@ -7,8 +7,11 @@ import stat
 from typing import Any, Collection, Dict, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from ..system import files, wire
-from . import paths, workspace
+from . import calls, paths, workspace
 from .spec import Job, read_job
+
+_TASKS_AT_ONCE = 2000
+_FILES_PER_PAGE = 20000
 
 
 class Version(NamedTuple):
@@ -35,6 +38,21 @@ class Outputs(NamedTuple):
 
 
 @wire.endpoint
+def find_in_pages(folder: str, globs: Optional[List[str]], is_mirror: bool) -> Iterator[Outputs]:
+    """Yield what `find` finds for all tasks, apart from the results of a `map`. Only the last page has `unmatched`."""
+    total = read_job(folder).total
+    page, unmatched = Outputs({}, [], []), None
+    for first in range(0, total, _TASKS_AT_ONCE):
+        found = find(folder, globs, first, min(first + _TASKS_AT_ONCE, total), is_mirror)
+        unmatched = [pattern for pattern in found.unmatched if unmatched is None or pattern in unmatched]
+        page.files.update({name: output for name, output in found.files.items() if not name.endswith(calls.RESULT)})
+        page.skipped.extend(found.skipped)
+        if len(page.files) >= _FILES_PER_PAGE:
+            yield page
+            page = Outputs({}, [], [])
+    yield page._replace(unmatched=unmatched or [])
+
+
 def find(folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirror: bool = False) -> Outputs:
     """Find the files that match the globs or, with none, those that the job keeps.
 

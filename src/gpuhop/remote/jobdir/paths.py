@@ -55,6 +55,10 @@ def native_state(number: int, shard: int) -> str:
     return f"{SUBMISSIONS}/{number}.{shard}.verdict"
 
 
+def pull_failure(number: int, shard: int) -> str:
+    return f"{SUBMISSIONS}/{number}.{shard}.pull-failure"
+
+
 def pod_record(number: int, shard: int) -> str:
     return f"{SUBMISSIONS}/{number}.{shard}.pod"
 

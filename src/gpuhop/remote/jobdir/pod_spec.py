@@ -7,6 +7,7 @@ RESTARTS_VARIABLE = "GPUHOP_POD_RESTARTS"
 NODE_VARIABLE = "JOB_COMPLETION_INDEX"
 REQUEUE_EXIT = 75  # The exit code with which a pod asks to be made again.
 NO_PYTHON_EXIT = 86
+GAVE_UP = "gpuhop gave up: "  # Begins the termination message of a pod that never ran its task.
 
 # Runs its arguments with the image's Python.
 FIND_PYTHON = f"""
@@ -38,6 +39,7 @@ class PodSpec(NamedTuple):
     peers: Sequence[str] = ()  # The host names of a task that runs on several nodes.
     attempt: int = 0  # Of such a task.
     attach_by_port: bool = False  # Whether the service forwards ports, and cannot pipe input to a command.
+    seconds_for_peers: Optional[float] = None  # How long to hold GPUs while the task's other pods are not placed.
 
 
 class ExitManifest(NamedTuple):

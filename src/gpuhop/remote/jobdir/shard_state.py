@@ -193,6 +193,10 @@ def _read_summary(folder: str, start: str) -> Optional[Summary]:
 def _is_damaged(folder: str, start: str, summary: Summary) -> bool:
     """Tell whether a start's journal is missing, or has changed in size since it ended. Then its result is void."""
     try:
-        return os.stat(f"{folder}/{paths.journal(start)}").st_size != summary.journal_bytes
+        fd = os.open(f"{folder}/{paths.journal(start)}", os.O_RDONLY)  # NFS may answer a bare stat from its cache.
     except FileNotFoundError:
         return True
+    try:
+        return os.fstat(fd).st_size != summary.journal_bytes
+    finally:
+        os.close(fd)

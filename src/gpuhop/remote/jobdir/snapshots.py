@@ -3,7 +3,7 @@
 import contextlib
 import fcntl
 import os
-from typing import Iterable, Iterator, List
+from typing import Iterable, Iterator, List, Optional
 
 from ..system import files, wire
 from ..system.errors import GpuhopError
@@ -11,8 +11,10 @@ from . import blobs, paths
 
 
 @wire.endpoint
-def missing(folder: str, hashes: List[str]) -> List[str]:
-    """Return the hashes that the store lacks, or holds damaged. The job's manifest must name them already."""
+def missing(folder: str, hashes: Optional[List[str]] = None) -> List[str]:
+    """Return the hashes, by default those of the job's manifest, that the store lacks or holds damaged."""
+    if hashes is None:
+        hashes = [entry[0] for entry in files.read_json(f"{folder}/{paths.MANIFEST}")["files"].values()]
     os.makedirs(blobs.folder(folder), 0o700, exist_ok=True)
     with _lock(folder, fcntl.LOCK_SH):  # A prune that began before the manifest was there must end first.
         return [digest for digest in sorted(set(hashes)) if not blobs.is_sound(folder, digest)]

@@ -103,6 +103,10 @@ class Settings(NamedTuple):
     max_cost: Optional[float] = None  # As the user gave it.
     cost_limit: Optional[float] = None  # In force for the whole job.
     budget: Optional[float] = None  # What each shard of this submission may spend.
+    srun_args: Sequence[str] = ()
+    mount_home: bool = True
+    model_caches: str = "auto"  # See `runner/agent/caches.py`.
+    compile_caches: str = "root"
 
 
 def unknown_to_runner(job: Job, settings: Settings) -> List[str]:

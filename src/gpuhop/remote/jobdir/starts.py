@@ -78,7 +78,7 @@ def runner_is_alive(folder: str, name: str) -> Optional[bool]:
     return alive
 
 
-def replay(folder: str, job: Job, shard: int, names: List[str]) -> Ledger:
+def replay(folder: str, job: Job, shard: Optional[int], names: List[str]) -> Ledger:
     """Return the ledger of those starts' journals. Tasks that were still running count as interrupted."""
     ledger = Ledger.of(job, shard)
     for name in names:

@@ -59,7 +59,7 @@ def _unpack(folder: str, job: Job) -> None:
             copy = _with_parent(f"{tmp}/{path}")
             blobs.copy(folder, digest, copy, path)
             os.chmod(copy, mode)
-            os.utime(copy, (modified, modified))
+            files.set_modified(copy, modified)
         for path, destination in manifest["links"].items():
             os.symlink(destination, _with_parent(f"{tmp}/{path}"))
         for path in manifest["folders"] + ([] if os.path.isabs(job.workdir) else [job.workdir]):

@@ -60,6 +60,7 @@ def describe(request: "Json") -> "Json":
         "cpu": {"Model name": cpu.group(1) if cpu else None, "CPU(s)": str(os.cpu_count())},
         "packages": _packages(),
         "torch": _torch_build(),
+        "has_compiler": _has_compiler(),
         "variables": {
             name: value
             for name, value in os.environ.items()
@@ -72,6 +73,13 @@ def describe(request: "Json") -> "Json":
     if request["gpus"] != []:
         report.update(_gpus(request["gpus"]))
     return report
+
+
+def _has_compiler() -> bool:
+    """Tell whether Triton would find a C compiler."""
+    folders = os.environ.get("PATH", "").split(os.pathsep)
+    programs = (f"{folder}/{name}" for folder in folders for name in ("gcc", "clang"))
+    return bool(os.environ.get("CC")) or any(os.access(program, os.X_OK) for program in programs)
 
 
 def _read(path: str, most: int = 4 << 20) -> str:

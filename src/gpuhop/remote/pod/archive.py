@@ -58,7 +58,7 @@ def unpack(path: str, folder: str) -> None:
             tmp = f"{os.path.dirname(destination)}/.{os.urandom(6).hex()}.{os.path.basename(folder)}"
             with open(os.open(tmp, os.O_WRONLY | os.O_CREAT, member.mode | 0o644), "wb") as file:
                 shutil.copyfileobj(content, file)
-            os.utime(tmp, (member.mtime, member.mtime))
+            files.set_modified(tmp, member.mtime)
             os.replace(tmp, destination)
 
 

@@ -14,14 +14,15 @@ import time
 from typing import Callable, Dict, Iterable, Optional
 
 from ..jobdir import file_access, inherit, outputs, paths, starts, submissions
-from ..jobdir.pod_spec import SPEC_VARIABLE, ExitManifest, PodSpec, control_folder
+from ..jobdir.pod_spec import GAVE_UP, SPEC_VARIABLE, ExitManifest, PodSpec, control_folder
 from ..jobdir.spec import read_job
-from ..system import files
+from ..system import files, formatting
 from ..system.errors import GpuhopError, explain
 from . import archive, heartbeat, pod_start
 from .log_stream import WHOLE, Chunk, LogStreamWriter, sizes, to_line
 
 _POLL_SECONDS = 0.1
+_TERMINATION_MESSAGE = "/dev/termination-log"
 # A pod's log is rotated at 10 MB, unless the cluster says otherwise, and only the newest part can be read.
 _STATE_EVERY_BYTES = 2 << 20
 _SAFE_FROM_ROTATION_BYTES = 8 << 20
@@ -116,9 +117,17 @@ class _Pod:
 
         A peer's name resolves once it has been scheduled. torchrun would give up on one that queues for long.
         """
-        if self._spec.peers and _resolves("kubernetes.default.svc"):
-            while not all(map(_resolves, self._spec.peers)):
-                time.sleep(0.5)
+        peers, limit, began = self._spec.peers, self._spec.seconds_for_peers, time.monotonic()
+        if not (peers and _resolves("kubernetes.default.svc")):
+            return
+        while not all(map(_resolves, peers)):
+            if limit and time.monotonic() - began > limit:
+                placed = f"only {sum(map(_resolves, peers))} of its {len(peers)} pods were placed"
+                reason = f"{placed} within {formatting.duration(limit)}, and they were holding their GPUs"
+                with contextlib.suppress(OSError), open(_TERMINATION_MESSAGE, "w") as file:
+                    file.write(GAVE_UP + reason)
+                raise GpuhopError(reason)
+            time.sleep(0.5)
 
     def _run_runner(self, writer: LogStreamWriter) -> int:
         """Run the runner, print the log stream meanwhile, and return the runner's exit code."""

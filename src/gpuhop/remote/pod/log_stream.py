@@ -13,7 +13,6 @@ MARK = b"@gpuhop "
 WHOLE = -1
 
 _CHUNK_BYTES = 1 << 16
-_BATCH_BYTES = 4 << 20
 
 
 class Chunk(NamedTuple):
@@ -23,13 +22,6 @@ class Chunk(NamedTuple):
     at: int  # An offset, or WHOLE.
     data: bytes
     stamp: Optional[List[int]] = None  # The modification time and mode of a kept file.
-
-
-class Changes(NamedTuple):
-    """This is one batch of chunks."""
-
-    chunks: List[Chunk]
-    has_more: bool  # Whether more are ready.
 
 
 def to_line(number: int, chunk: Chunk, compress: bool = False) -> bytes:
@@ -130,32 +122,19 @@ class LogStreamWriter:
             self._finished.add(start)
 
 
-_writers: Dict[Tuple[str, int, int], Tuple[LogStreamWriter, Iterator[Chunk]]] = {}
+_writers: Dict[Tuple[str, int, int], LogStreamWriter] = {}
 
 
 @wire.endpoint
-def changes(folder: str, number: int, shard: int, known: Optional[Dict[str, int]]) -> Optional[Changes]:
-    """Return the next chunks, and whether more are ready.
-
-    Without `known`, continue from the last call, or return None if this process has had none.
-    """
+def changes(folder: str, number: int, shard: int, known: Optional[Dict[str, int]]) -> Iterator[Optional[Chunk]]:
+    """Yield the new chunks. Without `known`, go on from the last call, or yield None if this process has had none."""
     key = folder, number, shard
     if known is not None:
-        _writers[key] = LogStreamWriter(folder, shard, known), iter(())
-    if key not in _writers:
-        return None
-    writer, rest = _writers[key]
-    batch: List[Chunk] = []
-    size = 0
-    for source in (rest, _with_exit_manifest(writer, paths.exit_manifest(number, shard))):
-        for chunk in source:
-            batch.append(chunk)
-            size += len(chunk.data)
-            if size > _BATCH_BYTES:
-                _writers[key] = writer, source
-                return Changes(batch, has_more=True)
-    _writers[key] = writer, iter(())
-    return Changes(batch, has_more=False)
+        _writers[key] = LogStreamWriter(folder, shard, known)
+    if key in _writers:
+        yield from _with_exit_manifest(_writers[key], paths.exit_manifest(number, shard))
+    else:
+        yield None
 
 
 def _with_exit_manifest(writer: LogStreamWriter, path: str) -> Iterator[Chunk]:

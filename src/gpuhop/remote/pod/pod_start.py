@@ -1,14 +1,15 @@
 """This is what the runner does only in a pod, which runs the job's image already and holds just its own GPUs."""
 
 import os
+import pwd
 import time
 from array import array
 from typing import Optional
 
 from ..gpus import pool
-from ..jobdir import secrets, starts
+from ..jobdir import secrets, starts, workspace
 from ..jobdir.journal import Ledger
-from ..jobdir.pod_spec import NODE_VARIABLE, REQUEUE_EXIT, RESTARTS_VARIABLE, SPEC_VARIABLE, PodSpec
+from ..jobdir.pod_spec import NODE_VARIABLE, REQUEUE_EXIT, RESTARTS_VARIABLE, SPEC_VARIABLE, PodSpec, control_folder
 from ..jobdir.result import Result
 from ..jobdir.spec import Job, Settings
 from ..jobdir.starts import Start
@@ -49,6 +50,9 @@ def claim(spec: PodSpec) -> Start:
 def fit(spec: PodSpec, job: Job, settings: Settings) -> Settings:
     """Return the settings as they apply inside the pod, and adjust the environment to match."""
     os.environ.update({**_PIP, **os.environ})
+    _provide_user(spec)
+    if job.python_env:  # The image's setting is for the image's packages, and fails without its hf_transfer.
+        os.environ.pop("HF_HUB_ENABLE_HF_TRANSFER", None)
     found = pool.discover(os.environ) if settings.gpus else None
     if settings.gpus and found and not found.gpus and not found.inherited:  # The image has no nvidia-smi.
         os.environ[pool.CUDA] = ",".join(map(str, range(settings.gpus)))
@@ -60,6 +64,23 @@ def fit(spec: PodSpec, job: Job, settings: Settings) -> Settings:
     default_slots = settings.cpus if job.kind == "sweep" and not settings.gpus else None
     slots = settings.slots or default_slots
     return settings._replace(image=None, mounts=[], nodes=None, share=True, env=env, slots=slots)
+
+
+def _provide_user(spec: PodSpec) -> None:
+    """Give a UID that the image does not know a name and a home folder, which pip and torch.compile need."""
+    try:
+        pwd.getpwuid(os.getuid())
+    except KeyError:
+        for name in ("USER", "LOGNAME"):
+            os.environ.setdefault(name, f"uid{os.getuid()}")
+    home = os.environ.get("HOME", "/")
+    if home != "/" and os.access(home, os.W_OK):
+        return
+    os.environ["HOME"] = f"{workspace.root(spec.folder)}/home"
+    os.makedirs(os.environ["HOME"], exist_ok=True)
+    # That folder may last, and one job's packages must not reach the next.
+    packages = os.environ.setdefault("PYTHONUSERBASE", f"{control_folder(spec.name)}/python-user")
+    os.environ["PATH"] = f"{packages}/bin:{os.environ.get('PATH', os.defpath)}"
 
 
 class PodStart(ManagedStart):

@@ -68,12 +68,11 @@ def main() -> None:
 
 
 def _open_ssh(control_folder: str) -> None:
-    """Run sshd, and install it first if need be."""
-    with contextlib.suppress(OSError), open("/start.sh", "rb") as script:
-        if b"PUBLIC_KEY" in script.read():  # RunPod's own images.
-            subprocess.call(["bash", "/start.sh"], stdin=subprocess.DEVNULL)
-            return
+    """Run sshd, and install it first if need be. An image's own start script would take ports, or start much else."""
     subprocess.call(["sh", "-c", _SSHD, "sh", control_folder], stdin=subprocess.DEVNULL)
+    with contextlib.suppress(OSError), open("/start.sh", "rb") as script:
+        if b"PUBLIC_KEY" in script.read():  # The last resort, in RunPod's own images.
+            subprocess.call(["bash", "/start.sh"], stdin=subprocess.DEVNULL)
 
 
 def _await_and_run_job(config: Config) -> None:

@@ -177,6 +177,8 @@ class Signalled(NamedTuple):
 class RanksReady(NamedTuple):
     """This is the answer to `PrepareRanks`."""
 
+    variables: Dict[str, str]  # Those that the user has set and the launcher reads, such as the choice of MPI plugin.
+
 
 class TaskEnded(NamedTuple):
     """A task's whole process group is gone."""

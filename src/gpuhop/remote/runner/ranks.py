@@ -6,9 +6,8 @@ leaves its process id there in return, since an agent in a rootless container ca
 
 import os
 import shlex
-from typing import List, Mapping, Sequence, Set
+from typing import List, Sequence, Set
 
-from ..containers.per_task import export_script
 from ..system import processes
 from ..system.files import list_folder, read_bytes
 
@@ -37,9 +36,9 @@ def running(node_folder: str) -> Set[int]:
     return {rank.pid for rank, process in living if process and process.born == rank.born}
 
 
-def script(argv: Sequence[str], env: Mapping[str, str], cwd: str, log: str, cpus: Sequence[int]) -> bytes:
+def script(argv: Sequence[str], exports: str, cwd: str, log: str, cpus: Sequence[int]) -> bytes:
     """Return the script that the shim sources to run one rank."""
-    lines = [f"exec </dev/null >>{shlex.quote(log)} 2>&1", export_script(env), f"cd {shlex.quote(cwd)} || exit"]
+    lines = [f"exec </dev/null >>{shlex.quote(log)} 2>&1", exports, f"cd {shlex.quote(cwd)} || exit"]
     lines.append("set -- " + " ".join(map(shlex.quote, argv)))
     if cpus:
         lines += [

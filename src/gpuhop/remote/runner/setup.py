@@ -3,7 +3,7 @@
 import os
 from typing import Callable, List, Optional, Sequence
 
-from ..system import conda
+from ..system import conda, modules
 from ..system.capture import Capture
 from ..system.commands import run_command
 from ..system.loop import Loop
@@ -47,7 +47,13 @@ def environment_after(commands: Sequence[str], env: Environment, timeout: float)
 
 
 def _argv(commands: Sequence[str]) -> List[str]:
-    return ["bash", "-c", conda.shell_functions(commands) + _SCRIPT, "setup", *commands]
+    return [
+        "bash",
+        "-c",
+        modules.shell_functions(commands) + conda.shell_functions(commands) + _SCRIPT,
+        "setup",
+        *commands,
+    ]
 
 
 def _exported(code: int, exports: str) -> Optional[Environment]:

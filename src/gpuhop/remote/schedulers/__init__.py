@@ -6,12 +6,13 @@ The scheduler NAME is the module or package `NAME` of this package, which define
 import importlib
 from typing import Iterable, Mapping, Optional
 
-from .base import Allocation, Scheduler
+from .base import Allocation, Config, Scheduler
 
 
-def load(name: str) -> Scheduler:
+def load(name: str, config: Optional[Config] = None) -> Scheduler:
+    """Return the scheduler of that name. With a target's settings, its commands go to that target's cluster."""
     scheduler: Scheduler = importlib.import_module(f".{name}", __name__).SCHEDULER
-    return scheduler
+    return scheduler.for_target(config or {})
 
 
 def find_allocation(names: Iterable[str], environ: Mapping[str, str]) -> Optional[Allocation]:

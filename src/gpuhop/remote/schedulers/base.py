@@ -7,10 +7,10 @@ from ..jobdir.result import Outcome
 from ..jobdir.spec import Job, Settings
 from ..system.causes import Cause
 from ..system.errors import GpuhopError
+from .site import Defaults, Refusal, Site
 
 if TYPE_CHECKING:
     from ..gpus.capacity import Capacity
-    from .site import Site
 
 Config = Mapping[str, Any]  # A target's settings.
 
@@ -41,7 +41,7 @@ class ScriptHeader(NamedTuple):
     name: str  # `Scheduler.query` must report the job under this name.
     folder: str  # The working folder.
     log: str  # Where standard output and error are appended.
-    command: str  # The last line, quoted for sh. It must replace the shell, so that signals reach the runner.
+    command: str  # The last lines, for sh. They replace the shell, so that signals reach the runner.
 
 
 class Allocation:
@@ -65,6 +65,14 @@ class Allocation:
     def size(self) -> int:
         """Return how many nodes a job that is started here may spread over."""
         return len(self.nodes())
+
+    def with_step_flags(self, flags: Sequence[str]) -> "Allocation":
+        """Return an allocation that adds the user's flags to each command that starts something on its nodes."""
+        return self
+
+    def is_for_launcher(self, variable: str) -> bool:
+        """Tell whether a variable that the user has set for a job is read by the command of `rank_prefix` too."""
+        return False
 
     def launch_environment(self, environ: Mapping[str, str]) -> Dict[str, str]:
         """Return the environment for a command that begins with `launch_prefix` or `rank_prefix`."""
@@ -145,6 +153,10 @@ class Scheduler:
 
     # The rest have defaults.
 
+    def for_target(self, config: Config) -> "Scheduler":
+        """Return a scheduler whose commands go to the cluster that a target's settings name."""
+        return self
+
     @property
     def runner_flag(self) -> str:
         return f"--scheduler={self.name}"
@@ -179,16 +191,22 @@ class Scheduler:
         """Tell whether this machine is set up to submit jobs, and is in none."""
         return False
 
-    def describe_site(self) -> "Site":
+    def describe_site(self) -> Site:
         """Return what `target add` shows, and the settings that it chooses."""
-        from .site import Site
-
         return Site()
 
-    def check_request(self, job: Job, config: Config, header: ScriptHeader) -> str:
-        """Check for `target check` that the scheduler would take a job, and say what was found."""
+    def defaults(self) -> Defaults:
+        """Return what the site decides for a new job."""
+        return Defaults()
+
+    def cpus_per_node(self, job: Job, settings: Settings, config: Config, defaults: Defaults) -> Optional[int]:
+        """Return how many CPUs the job will get on each node, or None for whole nodes or an unknown number."""
+        return settings.cpus or 1
+
+    def check_request(self, job: Job, settings: Settings, config: Config, header: ScriptHeader) -> Optional[Refusal]:
+        """Return why the scheduler would refuse a job, if it would. Submit nothing."""
         self.query()
-        return "it answers"
+        return None
 
     def capacity(self) -> "Capacity":
         """Return the GPUs and the queue, for `gpus`."""

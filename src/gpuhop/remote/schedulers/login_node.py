@@ -8,12 +8,13 @@ from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 from ..gpus.capacity import Capacity
 from ..jobdir import file_access, paths, secrets, shard_state, starts, submissions
 from ..jobdir.shard_state import JobState, ShardState
-from ..jobdir.spec import Job, Submission
+from ..jobdir.spec import Job, Settings, Submission
 from ..system import files, wire
 from ..system.backoff import wait_until
 from ..system.errors import GpuhopError
 from . import load
 from .base import Config, NativeState, Phase, Scheduler, ScriptHeader
+from .site import Defaults, Refusal
 from .submit import submit_shards, submitted_id
 
 _LOG_TAIL_BYTES = 8192
@@ -49,13 +50,14 @@ class BatchJob(NamedTuple):
 def submit(
     folder: str,
     name: str,
+    config: Config,
     submission: Submission,
     scripts: Sequence[Tuple[int, str]],
     secret_values: Dict[str, str],
     token: str,
 ) -> None:
     """Submit a job's shards to the scheduler of that name. `scripts` pairs each shard with its script."""
-    scheduler, by_shard = load(name), dict(scripts)
+    scheduler, by_shard = load(name, config), dict(scripts)
 
     def submit_one(shard: int) -> str:
         path = f"{folder}/{paths.script(submission.number, shard, scheduler.script_suffix)}"
@@ -70,9 +72,9 @@ def submit(
 
 
 @wire.endpoint
-def states(name: str, folders: List[str], queue: Optional[Queue]) -> Tuple[List[BatchJob], Queue]:
+def states(name: str, config: Config, folders: List[str], queue: Optional[Queue]) -> Tuple[List[BatchJob], Queue]:
     """Return the state of those jobs, and the scheduler's answer. Given a former answer, ask it nothing."""
-    scheduler = load(name)
+    scheduler = load(name, config)
     # The scheduler first: once it says that a job has ended, the folder is final.
     current = queue or _ask(scheduler)
     jobs = shard_state.job_states(folders)
@@ -86,10 +88,10 @@ def states(name: str, folders: List[str], queue: Optional[Queue]) -> Tuple[List[
 
 
 @wire.endpoint
-def cancel(folder: str, name: str, grace: float) -> None:
+def cancel(folder: str, name: str, config: Config, grace: float) -> None:
     """Cancel a job. A runner is first asked to stop by itself, which keeps the grace period and MPS's safe order."""
-    scheduler = load(name)
-    (job,), queue = states(name, [folder], None)
+    scheduler = load(name, config)
+    (job,), queue = states(name, config, [folder], None)
     if queue.error:
         submissions.mark_cancelled(folder, job.state.submission)
         raise GpuhopError(f"{scheduler.title} does not answer: {queue.error}\nThe job will stop itself if it runs")
@@ -114,18 +116,23 @@ def cancel(folder: str, name: str, grace: float) -> None:
 
 
 @wire.endpoint
-def check_request(name: str, job: Job, config: Config, header: ScriptHeader) -> str:
-    return load(name).check_request(job, config, header)
+def defaults(name: str, config: Config) -> Defaults:
+    return load(name, config).defaults()
 
 
 @wire.endpoint
-def capacity(name: str) -> Capacity:
-    return load(name).capacity()
+def check_request(name: str, config: Config, job: Job, settings: Settings, header: ScriptHeader) -> Optional[Refusal]:
+    return load(name, config).check_request(job, settings, config, header)
+
+
+@wire.endpoint
+def capacity(name: str, config: Config) -> Capacity:
+    return load(name, config).capacity()
 
 
 @wire.endpoint
 def architectures(name: str, config: Config) -> List[str]:
-    return load(name).architectures(config)
+    return load(name, config).architectures(config)
 
 
 def _id_of_stage(folder: str) -> str:

@@ -12,7 +12,7 @@ from typing import Dict, List, NamedTuple, Optional, Sequence
 from ..jobdir import paths, secrets, shard_state, starts
 from ..jobdir.pod_spec import PodSpec
 from ..jobdir.shard_state import JobState, Liveness, ShardState
-from ..jobdir.spec import Submission
+from ..jobdir.spec import Submission, read_job
 from ..system import files, login, wire
 from ..system.backoff import Backoff, retry
 from ..system.commands import NOT_FOUND, Completed
@@ -50,6 +50,7 @@ class Workload(NamedTuple):
     detail: str = ""
     said: str = ""  # The last line of its log.
     is_oom: bool = False
+    may_recover: bool = False  # Whether its image may yet be pulled, though that has failed so far.
 
 
 class WorkloadRequest(NamedTuple):
@@ -67,6 +68,8 @@ class RunaiShard(NamedTuple):
     state: ShardState
     saved: Optional[Workload]  # How its workload ended, once a client has seen that.
     is_new: bool  # It was submitted so lately that Run:ai may not list it yet.
+    failing_seconds: Optional[float] = None  # For how long its image has been seen failing to be pulled.
+    is_shell: bool = False
 
 
 class RunaiJob(NamedTuple):
@@ -124,6 +127,16 @@ def states(folders: List[str]) -> List[RunaiJob]:
 
 
 @wire.endpoint
+def mark_pull_failure(folder: str, submission: int, shard: int, is_failing: bool) -> None:
+    """Record that a shard's image has begun to fail to be pulled, or no longer does."""
+    path = f"{folder}/{paths.pull_failure(submission, shard)}"
+    if is_failing:
+        files.write_atomically(path, files.pack({"since": time.time()}))
+    elif os.path.exists(path):
+        os.unlink(path)
+
+
+@wire.endpoint
 def save_ending(folder: str, submission: int, shard: int, workload: Workload) -> None:
     """Save how a shard's workload ended, and remove its secrets."""
     files.write_atomically(f"{folder}/{paths.native_state(submission, shard)}", files.pack(workload._asdict()))
@@ -175,4 +188,8 @@ def _read_shard(shard: ShardState) -> RunaiShard:
         is_new = shard.runner is Liveness.ALIVE
     else:
         is_new = time.time() - shard_state.submitted_at(shard) < _LISTED_WITHIN_SECONDS
-    return RunaiShard(shard, files.known_fields(Workload, saved) if saved else None, is_new)
+    if saved:
+        return RunaiShard(shard, files.known_fields(Workload, saved), is_new)
+    failure = starts.read_optional(f"{shard.folder}/{paths.pull_failure(shard.submission, shard.shard)}")
+    seconds = time.time() - failure["since"] if failure else None
+    return RunaiShard(shard, None, is_new, seconds, read_job(shard.folder).keeps_edits)

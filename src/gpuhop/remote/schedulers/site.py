@@ -1,6 +1,6 @@
-"""These records say what `target add` has found out about a scheduler."""
+"""These records say what has been found out about a scheduler's site."""
 
-from typing import Mapping, NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Optional, Sequence
 
 
 class Partition(NamedTuple):
@@ -18,3 +18,26 @@ class Site(NamedTuple):
     partitions: Sequence[Partition] = ()
     accounts: Sequence[str] = ()
     settings: Mapping[str, str] = {}  # The settings of a target that suit the site.
+
+
+class CpuDefaults(NamedTuple):
+    """These are the ways in which a partition gives a job more CPUs than it asks for."""
+
+    gives_whole_nodes: bool = False
+    cpus_per_gpu: int = 0
+    most_megabytes_per_cpu: int = 0
+
+
+class Defaults(NamedTuple):
+    """This is what the site and the user's login files decide for a job that is submitted now."""
+
+    settings: Mapping[str, str] = {}  # Those of a target that say which cluster it goes to.
+    cpus: Mapping[str, CpuDefaults] = {}  # By partition. The default one is also under "".
+
+
+class Refusal(NamedTuple):
+    """This says why a scheduler would not take a job."""
+
+    words: str
+    needs_time: bool = False
+    accounts: Optional[Sequence[str]] = None  # If it needs an account, those with which it is accepted.

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import time
 from typing import Any, Dict, Iterator, List, Type, TypeVar
 
 from .errors import GpuhopError
@@ -79,6 +80,11 @@ def read_chunks(path: str) -> Iterator[bytes]:
 
 def read_json(path: str) -> Json:
     return unpack(read_bytes(path), path)
+
+
+def set_modified(file: str, seconds: float) -> None:
+    """Set a file's modification time. Its access time is now, since sites purge scratch folders by that."""
+    os.utime(file, (time.time(), seconds))
 
 
 def list_folder(path: str) -> List[str]:

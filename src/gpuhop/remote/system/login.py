@@ -13,6 +13,7 @@ is_remote = False  # Set by the server. Otherwise this process is the client, an
 _VARIABLE = re.compile(r"(^|/)\$\{?[A-Za-z_]")
 _MARK = "gpuhop-environment"
 _FROM_CLIENT = re.compile(r"(HOME|USER|LOGNAME|SHELL|PATH|LANG|LC_\w+|TZ|KRB5CCNAME|SLURM_(CONF\w*|CLUSTERS))$")
+_OF_AN_ENCLOSING_JOB = re.compile(r"SLURM(?!_CONF|_CLUSTERS$|_JWT$)|SRUN_|PMIX?_|GPUHOP_(JOB|TASK|START)$")
 _SESSION_STATE = ("_", "SHLVL", "PWD", "OLDPWD", "SSH_AUTH_SOCK")
 
 
@@ -20,6 +21,8 @@ _SESSION_STATE = ("_", "SHLVL", "PWD", "OLDPWD", "SSH_AUTH_SOCK")
 def environment() -> Dict[str, str]:
     """Return the variables of a login shell or, if it fails, those that it was started with."""
     seed = {name: value for name, value in os.environ.items() if is_remote or _FROM_CLIENT.match(name)}
+    if "SLURM_JOB_ID" in seed or "GPUHOP_JOB" in seed:
+        seed = {name: value for name, value in seed.items() if not _OF_AN_ENCLOSING_JOB.match(name)}
     # On standard input, in syntax that every shell reads alike: tcsh takes -l only by itself.
     script = f"/bin/echo {_MARK}; /usr/bin/env -0; /bin/echo {_MARK}\n"
     try:

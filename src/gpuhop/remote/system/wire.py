@@ -33,6 +33,12 @@ class Call(NamedTuple):
     is_stream: bool = False  # Whether the function takes over the connection.
 
 
+class Item(NamedTuple):
+    """An item is one of the values that an endpoint yields. They come before its result."""
+
+    value: Any
+
+
 class Failure(NamedTuple):
     """A failure stands for an exception that was raised at the other end."""
 

@@ -1,24 +1,19 @@
 """These endpoints read and write files a batch of chunks at a time, over the connection that serves calls."""
 
 import os
-from typing import List, NamedTuple, Optional
+from typing import Iterator, List, NamedTuple, Optional, Tuple
 
 from ..jobdir.outputs import Version, version_of
 from ..system import wire
 
+_PIECE_BYTES = 1 << 20
+
 
 class Range(NamedTuple):
-    """A range is a part of a file that is to be read."""
+    """A range is the rest of one version of a file."""
 
     path: str
     offset: int
-    length: int
-
-
-class Content(NamedTuple):
-    """This is the content of a range, and the version that its file had just after it was read."""
-
-    data: bytes
     version: Version
 
 
@@ -32,17 +27,25 @@ class Chunk(NamedTuple):
 
 
 @wire.endpoint
-def read(ranges: List[Range]) -> List[Optional[Content]]:
-    """Return the content of each range, or None for a file that is gone."""
-    contents: List[Optional[Content]] = []
-    for path, offset, length in ranges:
+def read(ranges: List[Range]) -> Iterator[Tuple[int, bytes, Optional[Version]]]:
+    """Yield pieces of each range: its number, the data, and the version that the file had just after they were read.
+
+    A range ends early with another version if its file has changed, or with None if that is gone.
+    """
+    for number, (path, offset, wanted) in enumerate(ranges):
         try:
-            with open(path, "rb") as file:
+            with open(path, "rb", buffering=0) as file:
                 file.seek(offset)
-                contents.append(Content(file.read(length), version_of(os.fstat(file.fileno()))))
+                while True:
+                    data = file.read(min(wanted.size - offset, _PIECE_BYTES))
+                    offset += len(data)
+                    version = version_of(os.fstat(file.fileno()))
+                    is_short = not data and offset < wanted.size
+                    yield number, data, None if is_short and version == wanted else version
+                    if version != wanted or is_short or offset >= wanted.size:
+                        break
         except FileNotFoundError:
-            contents.append(None)
-    return contents
+            yield number, b"", None
 
 
 @wire.endpoint

@@ -9,6 +9,7 @@ import errno
 import hashlib
 import os
 import stat
+import time
 from typing import Dict, List, Union
 
 from . import protocol
@@ -39,10 +40,10 @@ def left_in(folder: str) -> Dict[str, List[str]]:
     return found
 
 
-def stamp(file: Union[int, str], time: int, mode: int) -> None:
+def stamp(file: Union[int, str], modified: int, mode: int) -> None:
     """Set a file's time and mode, where the file system has them and the file is the user's."""
     try:
-        os.utime(file, ns=(time, time))
+        os.utime(file, ns=(int(time.time() * 1e9), modified))  # Sites purge scratch folders by the access time.
         os.chmod(file, mode)
     except OSError as error:
         if error.errno not in _NOT_KEPT:

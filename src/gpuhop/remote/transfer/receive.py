@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import stat
+import time
 from typing import IO, Dict, List, NamedTuple, Optional, Tuple
 
 from ..system import login, wire
@@ -159,10 +160,10 @@ class _Receiver:
 
         These come last: filling a folder changes its time, and its mode may forbid filling it.
         """
-        for _, name, _, time, mode in self._ended:
+        for _, name, _, modified, mode in self._ended:
             if name or not self._merges:
                 passes_group_on = os.lstat(self._top + name).st_mode & stat.S_ISGID
-                partial_file.stamp(self._top + name, time, mode & _FOLDER_MODE | passes_group_on)
+                partial_file.stamp(self._top + name, modified, mode & _FOLDER_MODE | passes_group_on)
         self._ended = []
 
     def take_missed(self) -> List[Tuple[str, str]]:
@@ -192,7 +193,7 @@ class _Receiver:
         return _Folder(False, partial_file.left_in(path))
 
     def _link(self, entry: Entry, parent: _Folder) -> None:
-        _, name, leads_to, time, _ = entry
+        _, name, leads_to, modified, _ = entry
         path = self._top + name
         existing = _replaceable(path)
         _remove_old_parts(parent, path, None)
@@ -202,19 +203,19 @@ class _Receiver:
         tmp = partial_file.path_for(path, self._token)
         os.symlink(leads_to, tmp)
         with contextlib.suppress(OSError, NotImplementedError):
-            os.utime(tmp, ns=(time, time), follow_symlinks=False)
+            os.utime(tmp, ns=(int(time.time() * 1e9), modified), follow_symlinks=False)
         os.rename(tmp, path)
         self.copied += 1
 
     def _want(self, index: int, entry: Entry, parent: _Folder) -> Optional[Want]:
         """Return the request for a file, or None if it is already there with the same size and time."""
-        _, name, size, time, mode = entry
+        _, name, size, modified, mode = entry
         path, whole = self._top + name, None
         existing = None if parent.is_new else _replaceable(path)
         if existing and stat.S_ISREG(existing.st_mode) and existing.st_size == size:
-            if existing.st_mtime_ns == time and not self._compares:
+            if existing.st_mtime_ns == modified and not self._compares:
                 if (existing.st_mode ^ mode) & _FILE_MODE:
-                    partial_file.stamp(path, time, mode & _FILE_MODE)
+                    partial_file.stamp(path, modified, mode & _FILE_MODE)
                 _remove_old_parts(parent, path, None)
                 self.skipped += 1
                 return None

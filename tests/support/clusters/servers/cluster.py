@@ -55,21 +55,21 @@ class Cluster(Layout):
         slurm.wait_for_node(self, node)
 
     def save(self) -> None:
-        facts = {"root": self.root, "ports": self.ports, "cgroups": self.cgroups}
+        facts = {"root": self.root, "ports": self.ports, "cgroups": self.cgroups, "is_awkward": self.is_awkward}
         # The rest follows from those, and is here for people and shell scripts.
         for name in ("ssh_config", "slurm_conf", "shared", "sif", "sif_without_python"):
             facts[name] = getattr(self, name)
         for name in ("docker_image", "docker_image_without_python", "registry_image"):
             facts[name] = getattr(self, name)
         facts["hosts"] = {
-            host: {"user": self.user(host), "home": self.home(host), "bin": self.bin(host)} for host in SSH_HOSTS
+            host: {"user": self.user(host), "home": self.home(host), "bin": self.bin(host)} for host in self.ssh_hosts
         }
         write(self.json_path, json.dumps(facts, indent=2, default=str))
 
 
 def attach(json_path: str | Path) -> Cluster:
     facts = json.loads(Path(json_path).read_text())
-    return Cluster(Path(facts["root"]), facts["ports"], facts["cgroups"])
+    return Cluster(Path(facts["root"]), facts["ports"], facts["cgroups"], facts["is_awkward"])
 
 
 def _checked(node: str) -> str:

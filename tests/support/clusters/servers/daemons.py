@@ -13,7 +13,7 @@ from pathlib import Path
 
 from . import cgroups
 from .commands import run
-from .layout import Layout, write
+from .layout import NODES, Layout, write
 
 PATIENCE_SECONDS = 90
 
@@ -22,20 +22,28 @@ class ServerError(RuntimeError):
     pass
 
 
-def start(layout: Layout, name: str, script: list[str], hostname: str = "localhost", own_cgroups: bool = False) -> None:
+def start(
+    layout: Layout,
+    name: str,
+    script: list[str],
+    hostname: str = "localhost",
+    own_cgroups: bool = False,
+    own_network: bool = False,
+) -> None:
     """Runs the shell lines as a pretend machine with its own host name, mounts and processes."""
     if pid(layout, name):
         return
     inside = [f"hostname {hostname}", f"mount --bind {layout.root}/hosts /etc/hosts"]
     outside = [f"exec >>{layout.log(name)} 2>&1 </dev/null", "umask 022"]
-    namespaces = "--pid --mount --uts"
+    namespaces = "--pid --mount --uts" + " --net" * own_network
+    enter = f"nsenter --net --target {pid(layout, 'network')} " if layout.is_awkward and name in NODES else ""
     if own_cgroups:
         outside += [f"echo $$ >{folder}/cgroup.procs" for folder in cgroups.create(layout, name)]
         inside += cgroups.remount_lines(layout)
         namespaces += " --cgroup"
     boot = write(layout.root / "boot" / f"{name}.sh", inside + script)
     outside += [
-        f"setsid unshare {namespaces} --mount-proc --kill-child tini -- sh -e {boot} &",
+        f"setsid {enter}unshare {namespaces} --mount-proc --kill-child tini -- sh -e {boot} &",
         f"cat /proc/$!/stat >{_record(layout, name)}",
     ]
     run("setsid", "--wait", "sh", "-ec", "\n".join(outside), check=False)
@@ -85,9 +93,11 @@ def wait_until(layout: Layout, name: str, ready: Callable[[], object]) -> None:
 
 
 def wait_for_port(layout: Layout, name: str) -> None:
+    address = layout.address(name) if name in (*NODES, "slurmctld") else "127.0.0.1"
+
     def accepts() -> bool:
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", layout.ports[name])) == 0
+            return probe.connect_ex((address, layout.ports[name])) == 0
 
     wait_until(layout, name, accepts)
 

@@ -27,6 +27,18 @@ class Layout:
     root: Path
     ports: dict[str, int]
     cgroups: dict[str, str]  # For each controller, the cgroup of the process that started the cluster.
+    is_awkward: bool = False  # See awkward.py.
+
+    @property
+    def ssh_hosts(self) -> tuple[str, ...]:
+        return ("login",) if self.is_awkward else SSH_HOSTS
+
+    def address(self, host: str) -> str:
+        """On the awkward cluster the nodes have a network of their own, which leads only to the login node."""
+        if not self.is_awkward or host == "localhost":
+            return "127.0.0.1"
+        high, low = divmod(self.ports["slurmctld"], 256)
+        return f"10.{high}.{low}.{2 if host in NODES else 1}"
 
     def user(self, host: str) -> str:
         return f"{self.root.name}-{_account(host)}"

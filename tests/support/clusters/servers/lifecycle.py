@@ -22,11 +22,11 @@ PORTS = range(10000, 20000)  # Below those that outgoing connections take.
 
 
 @contextlib.contextmanager
-def start() -> Iterator[Cluster]:
+def start(is_awkward: bool = False) -> Iterator[Cluster]:
     _check_machine()
     with contextlib.ExitStack() as stack:
         with _readable_by_all():
-            cluster = Cluster(_new_state_folder(), _free_ports(), cgroups.current())
+            cluster = Cluster(_new_state_folder(), _free_ports(), cgroups.current(), is_awkward)
             cluster.save()
             stack.enter_context(_janitor(cluster))
             _bring_up(cluster)
@@ -48,6 +48,8 @@ def _bring_up(cluster: Cluster) -> None:
 
 def _start_hosts(cluster: Cluster) -> None:
     ssh.start(cluster)
+    if cluster.is_awkward:
+        return
     cluster.ssh("gpubox", engines.import_script("podman"))
     daemons.wait_until(cluster, "gpubox", lambda: cluster.ssh("gpubox", "docker info", check=False).returncode == 0)
     cluster.ssh("gpubox", engines.import_script("docker"))

@@ -58,4 +58,4 @@ def with_apptainer(layout: Layout) -> list[str]:
 def write_common_files(layout: Layout, hostnames: Iterable[str]) -> None:
     write(layout.root / "apptainer", APPTAINER_WRAPPER, 0o755)
     # A line each, or every name's canonical form would be the first.
-    write(layout.root / "hosts", [f"127.0.0.1 {name}" for name in ("localhost", *hostnames)])
+    write(layout.root / "hosts", [f"{layout.address(name)} {name}" for name in ("localhost", *hostnames)])

@@ -2,15 +2,18 @@
 
 import subprocess
 
-from . import daemons, machines, slurm_config
+from . import awkward, daemons, machines, slurm_config
 from .commands import run
 from .layout import NODES, SLURM_LOGINS, Layout
 
 
 def start(layout: Layout) -> None:
     _start_munge(layout)
-    _start_database(layout)
-    _start_accounting(layout)
+    if layout.is_awkward:
+        awkward.start_network(layout)
+    else:
+        _start_database(layout)
+        _start_accounting(layout)
     start_controller(layout)
     for node in NODES:
         start_node(layout, node)
@@ -19,13 +22,14 @@ def start(layout: Layout) -> None:
 
 
 def execute(layout: Layout, *argv: object, check: bool = True) -> subprocess.CompletedProcess[str]:
-    # Under the host name localhost, so that srun listens on loopback.
-    as_localhost = ("nsenter", "--uts", "--target", daemons.pid(layout, "munge"))
-    return run(*as_localhost, *argv, check=check, env={"SLURM_CONF": str(layout.slurm_conf)})
+    # Under the controller's host name, so that srun listens where the nodes reach it, and with its version of Slurm.
+    enter = ("nsenter", "--uts", *["--mount"] * layout.is_awkward, "--target", daemons.pid(layout, "munge"))
+    return run(*enter, *argv, check=check, env={"SLURM_CONF": str(layout.slurm_conf)})
 
 
 def start_controller(layout: Layout) -> None:
-    daemons.start(layout, "slurmctld", [_exec(layout, "slurmctld -D")])
+    script = [*awkward.boot_lines(layout), _exec(layout, "slurmctld -D")]
+    daemons.start(layout, "slurmctld", script, hostname=slurm_config.controller(layout))
     daemons.wait_for_port(layout, "slurmctld")
     daemons.wait_until(layout, "slurmctld", lambda: execute(layout, "sinfo", check=False).returncode == 0)
 
@@ -39,13 +43,14 @@ def stop_controller(layout: Layout) -> None:
 
 def start_node(layout: Layout, node: str) -> None:
     script = [
+        *awkward.boot_lines(layout),
         *machines.own_disk(layout, node),
         *machines.with_apptainer(layout),
         *machines.change_programs(without=machines.CONTAINER_ENGINES),
         "mkdir /run/slurmd",
         _exec(layout, f"slurmd -D -N {node}"),
     ]
-    daemons.start(layout, node, script, hostname=node, own_cgroups=True)
+    daemons.start(layout, node, script, hostname=node, own_cgroups=not layout.is_awkward)
 
 
 def wait_for_node(layout: Layout, node: str) -> None:
@@ -65,7 +70,8 @@ def _exec(layout: Layout, command: str) -> str:
 def _start_munge(layout: Layout) -> None:
     socket = slurm_config.munge_socket(layout)
     files = " ".join(f"--{kind}-file={socket.with_suffix('.' + kind)}" for kind in ("key", "pid", "seed"))
-    daemons.start(layout, "munge", [f"exec munged --foreground --force --socket={socket} {files}"])
+    script = [*awkward.boot_lines(layout), f"exec munged --foreground --force --socket={socket} {files}"]
+    daemons.start(layout, "munge", script, hostname=slurm_config.controller(layout))
     daemons.wait_until(layout, "munge", socket.exists)
 
 

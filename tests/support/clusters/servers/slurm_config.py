@@ -11,9 +11,19 @@ from .layout import NODES, Layout, write
 
 GPUS_PER_NODE = 4
 
+_AWKWARD = """\
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+JobSubmitPlugins=require_timelimit
+"""
+
 
 def munge_socket(layout: Layout) -> Path:
     return layout.slurm_conf.with_name("munge.sock")
+
+
+def controller(layout: Layout) -> str:
+    return "login" if layout.is_awkward else "localhost"
 
 
 def write_all(layout: Layout) -> None:
@@ -23,7 +33,8 @@ def write_all(layout: Layout) -> None:
     write(folder / "slurmdbd.conf", _slurmdbd_conf(layout, password), 0o600)
     write(folder / "grant.sql", [f"GRANT ALL ON slurm.* TO slurm@'127.0.0.1' IDENTIFIED BY '{password}';"], 0o600)
     write(folder / "munge.key", secrets.token_hex(64), 0o600)
-    write(folder / "cgroup.conf", ["CgroupPlugin=cgroup/v1", "ConstrainRAMSpace=yes", "ConstrainSwapSpace=yes"])
+    cgroups = ["CgroupPlugin=cgroup/v1", "ConstrainRAMSpace=yes", "ConstrainSwapSpace=yes"]
+    write(folder / "cgroup.conf", ["CgroupPlugin=disabled"] if layout.is_awkward else cgroups)
     write(folder / "gres.conf", [f"Name=gpu Type=h100 File={folder}/gpu[0-{GPUS_PER_NODE - 1}]"])
     for index in range(GPUS_PER_NODE):  # slurmd insists on a device for each GPU.
         os.mknod(folder / f"gpu{index}", stat.S_IFCHR | 0o666, os.stat(os.devnull).st_rdev)
@@ -34,7 +45,7 @@ def write_all(layout: Layout) -> None:
 
 def _slurm_conf(layout: Layout) -> str:
     folder = layout.slurm_conf.parent
-    nodes = "\n".join(f"NodeName={node} NodeAddr=127.0.0.1 Port={layout.ports[node]}" for node in NODES)
+    nodes = "\n".join(f"NodeName={node} NodeAddr={layout.address(node)} Port={layout.ports[node]}" for node in NODES)
     return f"""\
 ClusterName=test
 SlurmUser=root
@@ -44,16 +55,13 @@ SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile=/run/slurmd.pid
 SlurmdSpoolDir=/run/slurmd
 
-SlurmctldHost=localhost(127.0.0.1)
+SlurmctldHost={controller(layout)}({layout.address(controller(layout))})
 SlurmctldPort={layout.ports["slurmctld"]}
-# Listen on the address of the host's name, which is loopback.
+# Listen only on the address of the host's name.
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 # A requeued job waits for its old credential to expire.
 AuthInfo=socket={munge_socket(layout)},cred_expire=5
 
-ProctrackType=proctrack/cgroup
-TaskPlugin=task/cgroup
-JobAcctGatherType=jobacct_gather/linux
 KillWait=5
 MinJobAge=3600
 
@@ -64,14 +72,7 @@ SchedulerParameters=sched_interval=1,sched_min_interval=0,batch_sched_delay=0,bf
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 
-AccountingStorageType=accounting_storage/slurmdbd
-AccountingStorageHost=127.0.0.1
-AccountingStoragePort={layout.ports["slurmdbd"]}
-AccountingStoragePass={munge_socket(layout)}
-AccountingStorageEnforce=associations,qos
-AccountingStorageTRES=gres/gpu,gres/gpu:h100
-AccountingStoreFlags=job_comment
-
+{_AWKWARD if layout.is_awkward else _accounting_and_cgroups(layout)}
 GresTypes=gpu
 ReturnToService=2
 # The nodes claim more than the machine has.
@@ -82,6 +83,21 @@ NodeName=DEFAULT Gres=gpu:h100:{GPUS_PER_NODE} Features=h100
 PartitionName=gpu Nodes=ALL MaxTime=1-0 Default=YES
 PartitionName=debug Nodes=n1 MaxTime=30
 PartitionName=urgent Nodes=ALL PriorityTier=10 PreemptMode=OFF
+"""
+
+
+def _accounting_and_cgroups(layout: Layout) -> str:
+    return f"""\
+ProctrackType=proctrack/cgroup
+TaskPlugin=task/cgroup
+JobAcctGatherType=jobacct_gather/linux
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=127.0.0.1
+AccountingStoragePort={layout.ports["slurmdbd"]}
+AccountingStoragePass={munge_socket(layout)}
+AccountingStorageEnforce=associations,qos
+AccountingStorageTRES=gres/gpu,gres/gpu:h100
+AccountingStoreFlags=job_comment
 """
 
 

@@ -4,7 +4,7 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from . import daemons, engines, machines
+from . import awkward, daemons, engines, machines
 from .commands import run
 from .layout import AWKWARD_LOGINS, NODES, PREFIX, SLURM_LOGINS, SSH_HOSTS, Layout, write
 
@@ -16,12 +16,12 @@ def start(layout: Layout) -> None:
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", key, "-f", folder / key)
     host_key = (folder / "host_key.pub").read_text().strip()
     write(folder / "known_hosts", [f"[127.0.0.1]:{layout.ports[host]} {host_key}" for host in SSH_HOSTS])
-    for host in SSH_HOSTS:
+    for host in layout.ssh_hosts:
         config = write(folder / f"{host}.conf", _server_config(layout, host))
-        script = [*machines.own_disk(layout, host), *_software(layout, host)]
+        script = [*awkward.boot_lines(layout), *machines.own_disk(layout, host), *_software(layout, host)]
         script += ["mkdir /run/sshd", f"exec /usr/sbin/sshd -D -e -f {config}"]
         daemons.start(layout, host, script, hostname=host, own_cgroups=host == "gpubox")
-    for host in SSH_HOSTS:
+    for host in layout.ssh_hosts:
         daemons.wait_for_port(layout, host)
 
 
@@ -71,6 +71,7 @@ StrictModes no
 PrintMotd no
 PrintLastLog no
 MaxStartups 200
+MaxSessions {1 if host == "oldbox" else 10}
 PermitOpen {destinations}
 Subsystem sftp internal-sftp
 SetEnv {variables}

@@ -4,6 +4,7 @@ import fcntl
 import pwd
 from pathlib import Path
 
+from . import awkward
 from .commands import run
 from .layout import AWKWARD_LOGINS, PREFIX, SSH_HOSTS, Layout, write
 
@@ -11,7 +12,7 @@ BANNER = "echo '*** Welcome to the cluster. Maintenance is on Tuesday. ***'"
 
 
 def create(layout: Layout) -> None:
-    for host in SSH_HOSTS:
+    for host in layout.ssh_hosts:
         user, home = layout.user(host), layout.home(host)
         shell = host.removeprefix("login-") if host in AWKWARD_LOGINS else "bash"
         # sshd takes the default password field, "!", for a locked account.
@@ -19,6 +20,7 @@ def create(layout: Layout) -> None:
             "useradd", "--no-create-home", "--no-log-init", "-U", "-d", home, "-s", f"/bin/{shell}", "-p*", user
         )
         layout.bin(host).mkdir(parents=True)
+        home.mkdir(parents=True)
         for name, lines in _start_up_files(layout, host).items():
             write(home / name, lines)
         home.chmod(0o700)
@@ -45,7 +47,8 @@ def _edit_accounts(*argv: object) -> None:
 def _start_up_files(layout: Layout, host: str) -> dict[str, list[str]]:
     first = layout.bin(host)
     if host not in AWKWARD_LOGINS:
-        return {".profile": [f"export PATH={first}:$PATH"]}  # /etc/profile has just reset it.
+        site = awkward.profile(layout) if layout.is_awkward else []
+        return {".profile": [f"export PATH={first}:$PATH", *site]}  # /etc/profile has just reset it.
     slurm = layout.slurm_conf.with_name("bin")
     export = f"export PATH={first}:{slurm}:$PATH"
     own_shell = {

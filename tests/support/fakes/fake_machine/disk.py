@@ -66,6 +66,7 @@ class Mount:
     source: Path
     target: str
     read_only: bool = False
+    link: str | None = None  # A path that is to lead to `target`.
 
 
 @dataclass
@@ -74,12 +75,14 @@ class Disk:
     mounts: list[Mount] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)  # Executable when the text starts with #!.
     has_python: bool = True
+    has_compiler: bool = True
 
     def boot_lines(self, folder, hostname):
         """Shell lines that build the disk under `folder` and make it the root."""
         self._write_files(folder / "files", hostname)
         (folder / "root").mkdir()
         absent = NEVER_THERE + (() if self.has_python else ("/usr/bin/python*", "/usr/bin/pip*"))
+        absent += () if self.has_compiler else ("/usr/bin/cc", "/usr/bin/gcc", "/usr/bin/clang")
         lines = [
             f"cd {shlex.quote(str(folder))}",
             "mount -n -t tmpfs -o mode=755 disk root",
@@ -95,6 +98,11 @@ class Disk:
         for mount in sorted(self.mounts, key=lambda mount: mount.target):
             source, target = shlex.quote(f"/old{mount.source.resolve()}"), shlex.quote(mount.target)
             lines += [f"mkdir -p {target}", f"mount -n --bind -o {'ro' if mount.read_only else 'rw'} {source} {target}"]
+            if mount.link:
+                lines += [
+                    f"mkdir -p {shlex.quote(str(Path(mount.link).parent))}",
+                    f"ln -s {target} {shlex.quote(mount.link)}",
+                ]
         return [*lines, "umount -n -l /old", "rmdir /old"]
 
     def _write_files(self, folder, hostname):

@@ -33,7 +33,8 @@ def create(service, request):
     for secret_id in definition.secret_ids:
         env |= find(service.secrets, secret_id, "Secret")
     mounts = [_mount(service, mount) for mount in definition.volume_mounts]
-    sandbox = Sandbox(service, request, image, Disk(cards, mounts, has_python=image.has_python), env)
+    disk = Disk(cards, mounts, has_python=image.has_python, has_compiler=not image.tag.endswith("-runtime"))
+    sandbox = Sandbox(service, request, image, disk, env)
     service.sandboxes.append(sandbox)
     return {"sandbox_id": sandbox.id, "metadata": {"app_id": sandbox.app_id}}
 
@@ -118,7 +119,7 @@ def _mount(service, mount):
     if folder.is_symlink():
         raise invalid(f"{mount.sub_path} is not a directory")
     folder.mkdir(parents=True, exist_ok=True)
-    return Mount(folder, mount.mount_path, mount.read_only)
+    return Mount(folder, f"/__modal/volumes/{mount.volume_id}", mount.read_only, link=mount.mount_path)
 
 
 def _named(service, app_id, include_terminated):

@@ -4,14 +4,13 @@ from dataclasses import dataclass
 
 from .messages import Problem
 
-CUDA_VERSION = "12.8"
 MOST_GPUS = 8
 MOST_VCPUS = 32
 
-# Region and volume types.
+# Region, and volume types with the default first.
 DATACENTERS = {
     "EU-RO-1": ("EUROPE", ["STANDARD"]),
-    "US-KS-2": ("NORTH_AMERICA", ["STANDARD", "HIGH_PERFORMANCE"]),
+    "US-KS-2": ("NORTH_AMERICA", ["HIGH_PERFORMANCE", "STANDARD"]),
     "OC-AU-1": ("OCEANIA", []),
 }
 
@@ -94,11 +93,15 @@ class Catalog:
         self.free = {(gpu, place): 16 for gpu in self.gpus for place in DATACENTERS}
         self.free |= {(cpu, place): 256 for cpu in self.cpus for place in DATACENTERS}
         self.claimed = {}
+        self.cuda = dict.fromkeys(DATACENTERS, "12.8")  # What the hosts of each have.
 
     def describe_gpu(self, gpu, query):
         stock = self._stock(gpu, query, "count", MOST_GPUS)
         if "dataCenters" in stock:
-            stock["cudaVersions"] = [{"version": CUDA_VERSION, "available": True}] if gpu.maker == "NVIDIA" else []
+            versions = {self.cuda[place["id"]] for place in stock["dataCenters"]}
+            stock["cudaVersions"] = [
+                {"version": each, "available": True} for each in sorted(versions) if gpu.maker == "NVIDIA"
+            ]
         return gpu.describe() | stock
 
     def describe_cpu(self, cpu, query):
@@ -115,6 +118,9 @@ class Catalog:
                 ]
         return entry | {"compliance": [], "globalNetwork": False}
 
+    def has_cuda(self, offer, place, least):
+        return least is None or (offer.maker == "NVIDIA" and float(self.cuda[place]) >= float(least))
+
     def _shown(self, offer, place):
         return self.claimed.get((offer.id, place), self.free[offer.id, place])
 
@@ -127,7 +133,10 @@ class Catalog:
             raise Problem(400, "product is required with include=AVAILABILITY")
         count = int(query.get(count_key, 1))
         offered = count <= most and offer.price(query.get("cloud", "SECURE"))
-        pods = {place: self._shown(offer, place) // count if offered else 0 for place in DATACENTERS}
+        suited = [
+            place for place in DATACENTERS if offered and self.has_cuda(offer, place, query.get("minCudaVersion"))
+        ]
+        pods = {place: self._shown(offer, place) // count for place in suited}
         places = [{"id": place, "name": place, "availability": _level(fit)} for place, fit in pods.items() if fit]
         return {"availability": _level(sum(pods.values()))} | ({"dataCenters": places} if places else {})
 

@@ -13,7 +13,8 @@ class Container:
         self.machine = None
         self._network = Network()
         self._network.let_out(service.port)
-        is_mapped = service.public_ip and "22/tcp" in pod.body.get("ports", [])
+        is_mapped = service.hosts_without_address <= 0 and "22/tcp" in pod.body.get("ports", [])
+        service.hosts_without_address -= 1
         self.ssh_port = self._network.publish(22) if is_mapped else None
         self._variables = self._environment()
         self._stopping = threading.Event()
@@ -41,7 +42,7 @@ class Container:
                 pod.log.add("system", "start container")
                 self.machine = Machine(
                     self._service.folder / "machines",
-                    pod.order.argv,
+                    images.as_its_user(pod.body["image"], pod.env) + pod.order.argv,
                     hostname=pod.id,
                     disk=self._disk(),
                     env=self._variables,
@@ -79,4 +80,4 @@ class Container:
             variables |= {"RUNPOD_PUBLIC_IP": "127.0.0.1", "RUNPOD_TCP_PORT_22": self.ssh_port}
         if pod.order.volume:
             variables["RUNPOD_VOLUME_ID"] = pod.order.volume.id
-        return pod.env | variables
+        return images.environment(pod.body["image"]) | pod.env | variables

@@ -3,6 +3,7 @@
 START = r"""#!/bin/bash
 set -e
 echo "Pod Started"
+touch /run/nginx.pid
 if [[ $PUBLIC_KEY ]]; then
     mkdir -p ~/.ssh /run/sshd
     echo "$PUBLIC_KEY" >>~/.ssh/authorized_keys
@@ -38,14 +39,27 @@ def has_python(image):
     return "no-python" not in image
 
 
+def environment(image):
+    return {"HF_HUB_ENABLE_HF_TRANSFER": "1"} if _is_official(image) else {}
+
+
+def as_its_user(image, variables):
+    """What goes before the command of an image whose USER is not root."""
+    is_root = "non-root" not in image or variables.get("RUNPOD_POD_USER") == "0"
+    return [] if is_root else ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+
+
 def default_command(image):
     return ["/start.sh" if _is_official(image) else "/bin/bash"]
 
 
 def files(image, url):
-    return {"/usr/bin/runpodctl": RUNPODCTL.replace("@URL@", url)} | (
-        {"/start.sh": START} if _is_official(image) else {}
-    )
+    found = {"/usr/bin/runpodctl": RUNPODCTL.replace("@URL@", url)}
+    if _is_official(image):
+        found["/start.sh"] = START
+        if ":1.0.2-" not in image:
+            found["/usr/lib/python3/dist-packages/hf_transfer.py"] = ""
+    return found
 
 
 def _is_official(image):

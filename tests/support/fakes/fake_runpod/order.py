@@ -7,13 +7,15 @@ from . import catalog, images
 from .messages import Problem
 
 NO_CAPACITY = (
-    "There are no longer any instances available with the requested specifications. Please refresh and try again."
+    "There are no longer any instances available with the requested specifications. Please refresh and try again.",
+    "This machine does not have the resources to deploy your pod. Please try a different machine",
+    "There are no instances currently available",
 )
 
 
 class PodSpec:
     def __init__(self, body, service):
-        self.body = body
+        self.body, self._service = body, service
         if "templateId" in body:
             raise Problem(404, "template not found")
         if not (body.get("name") and body.get("image")):
@@ -36,9 +38,12 @@ class PodSpec:
     def place(self, free):
         """The first datacenter that can serve the order."""
         for place in self.places:
-            if self.cost and self._host_suits() and free[self.offer.id, place] >= self.count:
+            if place in self._service.forbidden_places:
+                raise Problem(403, "your account has no access to this data center")
+            if self.cost and self._host_suits(place) and free[self.offer.id, place] >= self.count:
                 return place
-        raise Problem(400, NO_CAPACITY)
+        self._service.refusals += 1
+        raise Problem(400, NO_CAPACITY[self._service.refusals % len(NO_CAPACITY)])
 
     def _read_hardware(self, offers):
         if ("gpu" in self.body) == ("cpu" in self.body):
@@ -83,18 +88,14 @@ class PodSpec:
         argv = parts.get("entrypoint", []) + parts.get("cmd", [])
         return args, argv or images.default_command(self.body["image"])
 
-    def _host_suits(self):
+    def _host_suits(self, place):
         if not self.gpu:
             return self.count <= catalog.MOST_VCPUS
-        wanted = self.body["gpu"]
+        wanted, cuda = self.body["gpu"], self._service.catalog.cuda[place]
         return (
             self.count <= catalog.MOST_GPUS
             and wanted.get("minRamPerGpu", 0) <= self.gpu.ram
             and wanted.get("minVcpuCountPerGpu", 0) <= self.gpu.vcpus
-            and _version(wanted.get("minCudaVersion", "0")) <= _version(catalog.CUDA_VERSION)
-            and catalog.CUDA_VERSION in (wanted.get("allowedCudaVersions") or [catalog.CUDA_VERSION])
+            and self._service.catalog.has_cuda(self.gpu, place, wanted.get("minCudaVersion"))
+            and cuda in (wanted.get("allowedCudaVersions") or [cuda])
         )
-
-
-def _version(text):
-    return [int(part) for part in text.split(".")]

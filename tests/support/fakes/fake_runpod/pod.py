@@ -3,7 +3,6 @@
 import secrets
 import time
 
-from .catalog import CUDA_VERSION
 from .container import Container
 from .logs import Log
 from .messages import timestamp
@@ -95,10 +94,10 @@ class Pod:
             **({"gpu": hardware | {"count": order.count}} if order.gpu else {"cpu": hardware}),
             "cloud": order.cloud,
             "dataCenterId": self.datacenter,
-            "cudaVersion": CUDA_VERSION if order.gpu else None,
+            "cudaVersion": self._service.catalog.cuda[self.datacenter] if order.gpu else None,
             "ssh": {"proxy": None, "direct": direct if port and not is_listed else None},
             "template": None,
-            "cost": order.cost if self.is_billing else 0,
+            "cost": order.cost,  # Also once it has stopped.
             "locked": False,
             "globalNetworking": {"enabled": False},
             "runtime": self._runtime(port) if status == "RUNNING" and not is_listed else None,

@@ -76,7 +76,8 @@ def list_volumes(service, request):
 @route("POST", "/network-volumes")
 def create_volume(service, request):
     body = request.body
-    volume = service.add_volume(body["name"], body["dataCenter"], body["size"], body.get("type", "STANDARD"))
+    default = next(iter(_one(DATACENTERS, body["dataCenter"], 400)[1]), "STANDARD")
+    volume = service.add_volume(body["name"], body["dataCenter"], body["size"], body.get("type", default))
     return Reply(201, volume.describe())
 
 

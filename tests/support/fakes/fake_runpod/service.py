@@ -39,7 +39,8 @@ class RunPod:
         self.balance = 1000.0
         self.forbidden_gpus = set()
         self.pod_key_may = {"delete", "terminate", "stop", "graphql", "runpodctl"}
-        self.public_ip = True
+        self.forbidden_places = set()
+        self.hosts_without_address = 0  # So many of the next pods get no public address.
         self.boot_delay = 0.1
         self.ssh_delay = 0.2
         self.restart_delay = 0.3
@@ -50,6 +51,7 @@ class RunPod:
         self.ssh_keys = []
 
         # For a test to read.
+        self.refusals = 0  # For want of capacity.
         self.pods = []
         self.foreign_pods = []
         self.volumes = []

@@ -8,9 +8,9 @@ from .api import Api
 def for_rent(api: Api, config: catalog.Config) -> Capacity:
     """Return the price and stock of each GPU type, overall and by datacenter."""
     tier, wanted = catalog.cloud(config), config.get("datacenters")
-    listed = api.list("catalog/gpus", "gpus", include="AVAILABILITY", product="POD", count=1, cloud=tier.upper())
+    listed = catalog.gpus_for_rent(api, config, 1, has_own_image="image" in config)
     rows, places = [], dict[str, list[Gpus]]()
-    for gpu in sorted((each for each in listed if each[tier] and each["price"][tier]), key=lambda g: g["price"][tier]):
+    for gpu in sorted(listed, key=lambda g: g["price"][tier]):
         row = Gpus(gpu["name"], price=gpu["price"][tier])
         levels = {each["id"]: each["availability"].lower() for each in gpu.get("dataCenters") or []}
         stock = gpu.get("availability", "").lower() or None

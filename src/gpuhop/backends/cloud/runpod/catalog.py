@@ -1,5 +1,6 @@
 """These functions choose what to rent from RunPod, and where."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -15,10 +16,11 @@ from .api import Api
 
 _LEVELS = ("HIGH", "MEDIUM", "LOW")
 # The image, and the CUDA that its host must have.
-_DEFAULT = ("runpod/pytorch:1.0.2-cu1281-torch280-ubuntu2404", "12.8")
+_DEFAULT = ("runpod/pytorch:1.0.3-cu1281-torch291-ubuntu2404", "12.8")
 _FOR_B300 = ("runpod/pytorch:1.0.3-cu1300-torch291-ubuntu2404", "13.0")
 _FOR_AMD = ("runpod/pytorch:2.4.0-py3.10-rocm6.1.0-ubuntu22.04", None)
 _DEFAULT_VOLUME_GB = 50
+VOLUME_TYPE = "STANDARD"  # Left out, it would be the datacenter's own default, which may cost more.
 _GB = 1 << 30
 
 Config = Mapping[str, Any]
@@ -62,7 +64,11 @@ def find_volume(api: Api, wanted: str, config: Config) -> Volume | None:
 
 def propose_volume(api: Api, name: str, config: Config, found: Offers) -> Volume:
     """Return a volume to create in a datacenter that has the GPU and, if possible, CPU pods for cheap work."""
-    with_volumes = {each["id"] for each in api.list("catalog/datacenters", "dataCenters") if each["networkVolumeTypes"]}
+    with_volumes = {
+        each["id"]
+        for each in api.list("catalog/datacenters", "dataCenters")
+        if VOLUME_TYPE in each["networkVolumeTypes"]
+    }
     with_cpus = {offer.datacenter for offer in _cpus(api, config, Settings()).in_stock}
     fits = [
         o.datacenter
@@ -83,8 +89,8 @@ def _volume(volume_id: str | None, name: str, size: int, datacenter: str) -> Vol
 def _gpus(api: Api, config: Config, settings: Settings, datacenters: list[str]) -> Offers:
     """Return the offers of the GPU type that fits the settings."""
     count, tier = settings.gpus or 1, cloud(config)
-    listed = api.list("catalog/gpus", "gpus", include="AVAILABILITY", product="POD", count=count, cloud=tier.upper())
-    gpu = _choose([each for each in listed if each[tier] and each["price"][tier]], settings, tier, datacenters)
+    listed = gpus_for_rent(api, config, count, has_own_image=bool(settings.image or "image" in config))
+    gpu = _choose(listed, settings, tier, datacenters)
     if count > gpu["maxCount"][tier]:
         raise GpuhopError(f"a pod of the {tier} cloud has at most {gpu['maxCount'][tier]} of {gpu['name']}")
     default, cuda = _default_image(gpu["id"])
@@ -99,6 +105,29 @@ def _gpus(api: Api, config: Config, settings: Settings, datacenters: list[str]) 
     }
     sample = Offer(hardware, f"{count} x {gpu['name']} ({gpu['memory']} GB)", gpu["price"][tier] * count, None, "none")
     return Offers(_in_stock(gpu, sample), sample, image, gpu["id"], reports_gpu_use="AMD" not in gpu["id"])
+
+
+def gpus_for_rent(api: Api, config: Config, count: int, has_own_image: bool) -> list[Json]:
+    """Return the catalog's GPUs. The stock of each counts only the hosts whose CUDA can run its default image."""
+    tier = cloud(config)
+
+    @functools.cache
+    def listing(least_cuda: str | None) -> dict[str, Json]:
+        query: dict[str, str | int] = {
+            "include": "AVAILABILITY",
+            "product": "POD",
+            "count": count,
+            "cloud": tier.upper(),
+        }
+        if least_cuda:
+            query["minCudaVersion"] = least_cuda
+        return {each["id"]: each for each in api.list("catalog/gpus", "gpus", **query)}
+
+    found = []
+    for gpu in (each for each in listing(None).values() if each[tier] and each["price"][tier]):
+        least_cuda = None if has_own_image else _default_image(gpu["id"])[1]
+        found.append(listing(least_cuda).get(gpu["id"], {**gpu, "availability": "NONE", "dataCenters": []}))
+    return found
 
 
 def _default_image(gpu_id: str) -> tuple[str, str | None]:

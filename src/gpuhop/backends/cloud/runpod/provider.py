@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -27,7 +28,8 @@ from ..provider import (
 from . import capacity, catalog
 from .api import Api, Refused
 
-_NO_STOCK = "There are no longer any instances available"
+# A refusal for capacity has no code, only these words.
+_NO_STOCK = re.compile(r"no (longer any )?instances (currently )?available|does not have the resources", re.I)
 _DISK_RATE_PER_GB = 0.10 / 730
 _POD = "${RUNPOD_POD_ID}"
 _SELF_TERMINATE = """
@@ -62,7 +64,7 @@ class Runpod(Provider):
             "cloud": catalog.cloud(self._config).upper() if "gpu" in offer.hardware else "SECURE",
             "disk": self.disk_gb(offer),
             "ports": ["22/tcp"],
-            "env": boot.env,
+            "env": {**boot.env, "RUNPOD_POD_USER": "0"},  # Only root can install and start sshd.
             "entrypoint": ["sh", "-c"],
             "cmd": [boot.script],
             **offer.hardware,
@@ -77,7 +79,7 @@ class Runpod(Provider):
             return _instance(self._api.create("pods", body))
         except Refused as error:
             if error.status in (400, 403):
-                error_class = SoldOut if _NO_STOCK in str(error) else OfferRefused
+                error_class = SoldOut if _NO_STOCK.search(str(error)) else OfferRefused
                 raise error_class(str(error)) from None
             if error.status == 402:
                 raise GpuhopError(f"{error}. It wants an hour's credit for a pod") from None
@@ -153,6 +155,14 @@ class Runpod(Provider):
     def price_notes(self, rate: float) -> list[tuple[str, str]]:
         return [("credit", f"RunPod wants {formatting.money(rate)}, an hour of the largest stage")]
 
+    def warnings(self) -> list[str]:
+        if catalog.cloud(self._config) != "community":
+            return []
+        return [
+            "in the community cloud some hosts have no public address, and gpuhop cannot ask for one. "
+            "Such a pod is paid for until that shows, and then another is tried"
+        ]
+
     def capacity(self) -> Capacity:
         return capacity.for_rent(self._api, self._config)
 
@@ -169,19 +179,21 @@ class Runpod(Provider):
         return catalog.propose_volume(self._api, self.volume_name(), self._config, offers)
 
     def create_volume(self, volume: Volume) -> str:
-        body = {"name": volume.name, "size": volume.size, "dataCenter": volume.datacenter}
+        body = {"name": volume.name, "size": volume.size, "dataCenter": volume.datacenter, "type": catalog.VOLUME_TYPE}
         return str(self._api.create("network-volumes", body)["id"])
 
 
 def _instance(pod: Json) -> Instance:
     direct = (pod.get("ssh") or {}).get("direct")
+    is_stopped = pod["status"] in ("EXITED", "ERROR", "TERMINATED")
     return Instance(
         id=pod["id"],
         name=pod["name"],
         state=pod["status"],
-        rate=pod.get("cost") or 0.0,
+        rate=0.0 if is_stopped else pod.get("cost") or 0.0,  # RunPod gives a stopped pod's price too.
         address=SshAddress(direct["host"], direct["port"], direct["username"]) if direct else None,
-        is_stopped=pod["status"] in ("EXITED", "ERROR", "TERMINATED"),
+        is_stopped=is_stopped,
+        is_up=bool(pod.get("runtime")),
         is_terminated=pod["status"] == "TERMINATED",
         datacenter=pod.get("dataCenterId"),
         disk_gb=pod.get("disk") or 0,

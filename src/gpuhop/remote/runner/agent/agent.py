@@ -7,8 +7,10 @@ import os
 import signal
 from typing import Any, Callable, Dict, List, Optional, Set, Tuple
 
+from ...containers import own_gpus
+from ...containers.runtime_commands import OWN_GPUS
 from ...gpus import layout, pool
-from ...jobdir import paths
+from ...jobdir import paths, workspace
 from ...system.commands import NoAnswer
 from ...system.errors import GpuhopError, as_job_error, explain
 from ...system.loop import Loop
@@ -16,7 +18,7 @@ from ...system.spawn import Environment, Launch
 from .. import messages
 from ..messages import AgentConfig
 from ..orphans import START_VARIABLE, owner_name
-from . import node_setup, sampler
+from . import caches, node_setup, sampler
 from .attach import AttachListener
 from .devices import Devices, Slot
 from .preflight import Preflight
@@ -31,6 +33,7 @@ class Agent:
     """An agent locks the node's GPUs, runs setup and the preflight checks, and then runs the tasks it is sent."""
 
     def __init__(self, loop: Loop, send: Callable[[object], None], config: AgentConfig) -> None:
+        config = _with_caches(config)
         self._loop = loop
         self._send = send
         self._config = config
@@ -80,7 +83,10 @@ class Agent:
         if self._is_closing:
             return
         self._tasks.check_workdir()
-        self._layout = layout.plan(self._settings, self._job.kind == "sweep", os.environ, self._config.pool)
+        given, container = self._config.pool, self._config.task_container
+        if given is None and container and OWN_GPUS in container.command([]):
+            given = own_gpus.by_uuid(pool.discover(os.environ))
+        self._layout = layout.plan(self._settings, self._job.kind == "sweep", os.environ, given)
         owner = owner_name(self._job.id, self._config.start)
         tasks = self._layout.slots if self._settings.ranks_per_gpu else self._config.tasks
         self._devices = Devices(
@@ -109,6 +115,8 @@ class Agent:
         elif slots:
             if obstacles:
                 self._notify("passed over: " + "; ".join(obstacles))
+            for remark in self._devices.remarks:
+                self._notify(f"{remark}, but it was given to this job, which uses it too")
             self._send(messages.Granted(self._layout.slots, self._layout.slot_is_core))
             self._sampler.start(lambda: None if self._is_closing else self._guarded(self._run_setup))
         else:
@@ -203,7 +211,7 @@ class Agent:
         assert self._devices
         self._busy_slots.update(slot.number for slot in self._devices.slots)
         self._tasks.prepare_ranks(self._devices.slots, message)
-        self._send(messages.RanksReady())
+        self._send(messages.RanksReady(self._tasks.variables_for_launcher()))
 
     def _close(self, message: messages.Close) -> None:
         self._is_closing = True
@@ -219,3 +227,14 @@ class Agent:
         if self._devices:
             self._guarded(self._devices.release_all)
         self._send(messages.Closed())
+
+
+def _with_caches(config: AgentConfig) -> AgentConfig:
+    """Return the config with the variables for caches. Only here, inside the image, are the image's own known."""
+    settings, container = config.settings, config.task_container
+    if not (settings.caches or settings.image):
+        return config
+    defaults = caches.defaults(workspace.root(config.folder), settings, {**os.environ, **config.env, **settings.env})
+    if container:
+        container = container._replace(defaults=defaults)
+    return config._replace(env={**defaults, **config.env}, task_container=container)

@@ -66,6 +66,7 @@ class Devices:
         self.open: Dict[int, Device] = {}
         self.slots: List[Slot] = []
         self.obstacles: List[str] = []
+        self.remarks: List[str] = []
 
     @property
     def can_grow(self) -> bool:
@@ -87,7 +88,8 @@ class Devices:
         candidates = self._layout.candidates
         least = size * (1 if self._opened else min(self._layout.least_devices, self._most_devices))
         most = size * (self._most_devices - self._opened)
-        gpus, self.obstacles = self._locks.take(candidates, least, most, size, self._settings.share)
+        share, are_own = self._settings.share, self._settings.is_scheduled
+        gpus, self.obstacles, self.remarks = self._locks.take(candidates, least, most, size, share, are_own)
         if gpus or self._opened:
             self._locks.dequeue()
         else:

@@ -4,6 +4,7 @@ It goes through a pipe, because `echo > /dev/stderr` would empty a file. The age
 second, which spares short tasks a process. Then `cat` takes over, and outlives a runner that is killed.
 """
 
+import contextlib
 import io
 import os
 from typing import Callable, Optional
@@ -24,10 +25,13 @@ _CAT = ["sh", "-c", "trap '' TERM INT HUP USR1 USR2; exec cat 2>/dev/null"]
 class LogPipe:
     """A `LogPipe` is a pipe to a log file. The process writes to `fd`."""
 
-    def __init__(self, loop: Loop, path: str, failed: Callable[[Failed], None]) -> None:
+    def __init__(self, loop: Loop, path: str, failed: Callable[[Failed], None], is_lazy: bool = False) -> None:
+        """With `is_lazy`, the file is not created until there is output, or the process has run for a while."""
         self._loop = loop
         self._failed = failed
-        self._log = io.FileIO(path, "a")
+        self._path = path
+        self._log = None if is_lazy else io.FileIO(path, "a")
+        self._is_copying = True
         self._reader, self.fd = os.pipe()
         self._done: Optional[Callable[[], None]] = None
         self._has_cat = False
@@ -45,7 +49,7 @@ class LogPipe:
     def finish(self, done: Callable[[], None]) -> None:
         """Call `done` once all that has been printed is in the log."""
         for _ in range(16):  # Bounded: a leftover process may never stop printing.
-            if self._log.closed or not self._copy():
+            if not self._is_copying or not self._copy():
                 break
         self._done = done
         if self._has_cat:
@@ -53,6 +57,23 @@ class LogPipe:
         else:
             self._hand_over()
             self._call_done()
+
+    def create(self) -> None:
+        """Create the log, if it does not exist yet."""
+        if self._log is None:
+            try:
+                self._log = io.FileIO(self._path, "a")
+            except OSError as error:
+                self._failed(messages.failed(error, self._path))
+            if self._log and not self._is_copying:
+                self._log.close()
+
+    def remove_if_empty(self) -> None:
+        """Remove the log if nothing is in it, and nothing can be written to it any more."""
+        if self._log and not self._is_copying and not self._has_cat:
+            with contextlib.suppress(OSError):
+                if not os.path.getsize(self._path):
+                    os.unlink(self._path)
 
     def _copy(self) -> bool:
         """Copy one chunk from the pipe to the log, and tell whether there was one."""
@@ -63,16 +84,19 @@ class LogPipe:
         if not data:
             self._close()
             return False
+        self.create()
         try:
-            while data:
+            while data and self._log:
                 data = data[self._log.write(data) :]
         except OSError as error:
-            self._failed(messages.failed(error, str(self._log.name)))
+            self._failed(messages.failed(error, self._path))
         return True
 
     def _hand_over(self) -> None:
         """Start `cat` to do the copying. If it cannot be started, the agent goes on copying."""
-        if self._log.closed or not which("cat"):
+        if self._is_copying:
+            self.create()
+        if not (self._is_copying and self._log and which("cat")):
             return
         os.set_blocking(self._reader, True)
         try:
@@ -88,7 +112,7 @@ class LogPipe:
     def _cat_exited(self, code: int) -> None:
         self._has_cat = False
         if 0 < code < 128:
-            reason = f"cannot write to {self._log.name}: the disk is full, or the quota is used up"
+            reason = f"cannot write to {self._path}: the disk is full, or the quota is used up"
             self._failed(Failed(reason, Cause.DISK_FULL))
         self._call_done()
 
@@ -96,7 +120,9 @@ class LogPipe:
         self._loop.cancel(self._hand_over)
         self._loop.forget(self._reader)
         os.close(self._reader)
-        self._log.close()
+        self._is_copying = False
+        if self._log:
+            self._log.close()
 
     def _call_done(self) -> None:
         """Call the callback that `finish` was given, at most once."""

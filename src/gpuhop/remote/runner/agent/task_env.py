@@ -44,6 +44,10 @@ class TaskEnvironment:
         if programs and which("python", env.get("PATH", "")) != f"{programs}/python":  # A module may bring its own.
             self.shared["PATH"] = f"{programs}:{env.get('PATH', '')}"
 
+    def chosen(self) -> Environment:
+        """Return the variables that the user has set, by -e or in a setup command."""
+        return {name: self.shared[name] for name in self._chosen if name in self.shared}
+
     def for_node(self) -> Environment:
         """Return the shared variables, and those that make Python import the project from its snapshot."""
         job = self._config.job

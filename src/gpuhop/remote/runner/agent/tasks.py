@@ -7,6 +7,7 @@ import signal
 from typing import TYPE_CHECKING, Callable, Dict, List, Optional, Sequence, Set
 
 from ...checks.findings import Finding
+from ...containers.per_task import WrappingSpawner, export_script
 from ...gpus.mps import Daemon
 from ...gpus.pool import CUDA
 from ...jobdir import paths, workspace
@@ -22,6 +23,7 @@ from ..messages import AgentConfig
 from ..orphans import START_VARIABLE, open_marker_file, owner_name
 from . import frameworks, launcher_options
 from .devices import Devices, Slot
+from .empty_files import EmptyFiles
 from .log_pipe import LogPipe
 from .memory import OomCounter
 from .process_group import Exit, Hooks, ProcessGroup
@@ -51,6 +53,7 @@ class NodeTasks:
         self._spawner = self._choose_spawner()
         self._env = TaskEnvironment(config, self._workdir)
         self._oom = OomCounter()
+        self._empty_files = EmptyFiles(loop, self._folder) if job.kind == "sweep" else None
         self._unattributed_kills = -self._oom.kills()
         self._running: Dict[int, ProcessGroup] = {}
         self._marker_fds = open_marker_file(self._owner)
@@ -145,7 +148,7 @@ class NodeTasks:
     ) -> None:
         """Start a task's process. A command that cannot be run ends the task with 126 or 127, as in a shell."""
         task, argv = message.task, launch.argv
-        with self._open_log(message.log) as log_pipe:
+        with self._open_log(message.log, is_lazy=bool(self._empty_files)) as log_pipe:
             kills, launch = self._oom.kills(), launch._replace(log_fd=log_pipe.fd)
             try:
                 pid = 0
@@ -172,6 +175,7 @@ class NodeTasks:
         os.mkdir(folder, 0o700)
         self._rank_folder = folder
         command = frameworks.read_command(message.argv, self._workdir)
+        defaults = self._config.task_container.defaults if self._config.task_container else {}
         for local, slot in enumerate(sorted(slots, key=lambda slot: slot.device.number)):
             rank = self._config.node * len(slots) + local
             env = self._profiled(self._env.for_rank(slot, command, message.env, rank, message.size), message.argv)
@@ -180,7 +184,11 @@ class NodeTasks:
             added.update(slot.device.variables)
             log = f"{self._folder}/{paths.task_log(0, message.attempt, rank)}"
             with open(f"{folder}/{local}", "wb") as file:
-                file.write(ranks.script(message.argv, added, self._workdir, log, slot.cpus))
+                file.write(ranks.script(message.argv, export_script(added, defaults), self._workdir, log, slot.cpus))
+
+    def variables_for_launcher(self) -> Environment:
+        """Return the variables of the user's that may be meant for the launcher of the ranks."""
+        return {name: value for name, value in self._env.chosen().items() if name.startswith(("SLURM_", "PMI"))}
 
     def stop(self, slot: int, code: Optional[int]) -> None:
         """Stop the task on a slot. With `code`, it has only held the slot for a shell, and takes that exit code."""
@@ -202,6 +210,8 @@ class NodeTasks:
                 finish()
 
         def finish() -> None:
+            if self._empty_files:
+                self._empty_files.remove_rest()
             if self._unattributed_kills + self._oom.kills() > 0 and not self._rank_folder:
                 self._notify("the job ran out of memory, and a process was killed that no task can be blamed for")
             done()
@@ -231,8 +241,6 @@ class NodeTasks:
     def _choose_spawner(self) -> Spawner:
         if self._config.task_container is None:
             return Spawner()
-        from ...containers.per_task import WrappingSpawner
-
         return WrappingSpawner(self._config.task_container, list(self._config.launch_prefix))
 
     def _choose_forks(self) -> Optional["Forks"]:
@@ -276,7 +284,14 @@ class NodeTasks:
             is_to_blame = kills > 0 and (result.code == _KILLED or (began_alone and ordinal == self._started))
             if is_to_blame:
                 self._unattributed_kills -= kills
-            log_pipe.finish(lambda: self._ended(slot, result, is_to_blame))
+            log_pipe.finish(lambda: logged(result, is_to_blame))
+
+        def logged(result: Exit, ran_out_of_memory: bool) -> None:
+            if self._empty_files and not (result.code or result.stopped or ran_out_of_memory):
+                self._empty_files.task_succeeded(task, log_pipe, marker_variables)
+            else:
+                log_pipe.create()
+            self._ended(slot, result, ran_out_of_memory)
 
         def lingering() -> None:
             self._notify(
@@ -334,8 +349,8 @@ class NodeTasks:
         stopping = shutdown.Shutdown(target, number, self._settings.grace, terminated)
         advance()
 
-    def _open_log(self, log: str) -> LogPipe:
-        return LogPipe(self._loop, f"{self._folder}/{log}", self._send)
+    def _open_log(self, log: str, is_lazy: bool = False) -> LogPipe:
+        return LogPipe(self._loop, f"{self._folder}/{log}", self._send, is_lazy)
 
     def _notify(self, text: str) -> None:
         self._send(messages.Notice(text))

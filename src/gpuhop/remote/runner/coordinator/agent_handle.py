@@ -105,7 +105,10 @@ class AgentHandle:
 
     def _start_process(self, command: List[str], container: Optional[Container]) -> None:
         argv = self._placement.on_node(self.number, command, container)
-        env, callbacks = self._placement.launch_environment(), Callbacks(self._on_message, self._exited)
+        env, callbacks = (
+            self._placement.launch_environment(self._config.settings.env),
+            Callbacks(self._on_message, self._exited),
+        )
         if self._placement.step_prefix:
             step = self._steps.in_container if container else self._steps.on_host
             self._process = step.join(self.name, argv, env, callbacks)

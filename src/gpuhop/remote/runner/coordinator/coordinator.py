@@ -213,7 +213,7 @@ class Coordinator:
             self._check_data()
         if self._stop or not self._task_count:
             self._close()
-        elif self._settings.image and self._settings.target_setup:
+        elif self._settings.image:
             self._set_up_host()
         else:
             self._start_agents({})
@@ -228,13 +228,24 @@ class Coordinator:
             diagnostics.record_findings(self._recorder, data.check(self._job.inputs), self._settings.allow)
 
     def _set_up_host(self) -> None:
-        """Run the target's setup, and then start the agents.
+        """Run the target's setup, pull the image if the login node could not, and then start the agents.
 
         That setup runs outside the image, since it may be what provides the container runtime.
         """
+        from ...containers import images
+
+        folder, commands = self._start.folder, list(self._settings.target_setup)
+        if images.is_missing(folder, self._settings) and not os.path.isabs(self._settings.image or ""):
+            commands.append(images.pull_command(folder, self._settings.image or ""))
+        if not commands:
+            self._start_agents({})
+            return
 
         def ended(code: int, env: Optional[Environment]) -> None:
-            if env is None:
+            if code == images.PULL_FAILED:
+                output = starts.log_tail(f"{folder}/{paths.setup_log(self._start.name, 0)}")
+                self.stop("failed", f"its image cannot be pulled on the node: {output}", Cause.IMAGE_PULL)
+            elif env is None:
                 self.stop("failed", formatting.setup_failure(code), Cause.SETUP_FAILED)
             elif self._stop is None:
                 exported = {n: value for n, value in env.items() if os.environ.get(n) != value and n != START_VARIABLE}
@@ -245,7 +256,7 @@ class Coordinator:
             launch = Launch(
                 [], {**os.environ, "SHLVL": "1", **self._marker_variables}, self._start.folder, log.fileno()
             )
-            setup.run(self._loop, Spawner(), self._settings.target_setup, launch, ended)
+            setup.run(self._loop, Spawner(), commands, launch, ended)
 
     def _start_agents(self, exported: Mapping[str, str]) -> None:
         """Choose between a `Gang` and a `Dispatcher`, and start an agent on each node."""
@@ -304,7 +315,7 @@ class Coordinator:
     def _on_ranks_ready(self, node: AgentHandle, message: messages.RanksReady) -> None:
         gang = self._placer
         assert isinstance(gang, Gang)
-        self._guarded(lambda: gang.ranks_are_ready(node))
+        self._guarded(lambda: gang.ranks_are_ready(node, message.variables))
 
     def _on_checked(self, node: AgentHandle, message: messages.Checked) -> None:
         self._guarded(lambda: diagnostics.record_findings(self._recorder, message.findings, self._settings.allow))

@@ -6,6 +6,7 @@ import signal
 import time
 from typing import Dict, List, Optional, Set, Tuple
 
+from ...containers.runtime_commands import can_share_namespace
 from ...jobdir import paths, placeholders
 from ...jobdir.journal import Ledger
 from ...jobdir.spec import Job
@@ -88,17 +89,20 @@ class Gang:
             else:
                 self._start_member(node, env)
 
-    def ranks_are_ready(self, node: AgentHandle) -> None:
+    def ranks_are_ready(self, node: AgentHandle, variables: Dict[str, str]) -> None:
         """Record that a node has written its ranks' scripts, and start `srun` once all have."""
         self._awaited.discard(node.number)
         if self._awaited or self._is_closed:
             return
         assert self._placement.allocation
         step = self._placement.allocation.rank_prefix(self._placement.nodes, node.capacity)
-        if self._placement.container:
-            step = self._placement.container.command(step)
+        container = self._placement.container
+        if container and container.runtime == "apptainer" and node.capacity > 1:
+            container = container._replace(shares_namespace=can_share_namespace())
+        if container:
+            step = container.command(step)
         argv = [*step, *ranks.shim(owner_name(self._job.id, self._start.name))]
-        self._srun = Spawner().start(Launch(argv, self._placement.launch_environment(), "/", 2))
+        self._srun = Spawner().start(Launch(argv, self._placement.launch_environment(variables), "/", 2))
         self._running.add(_SRUN)
         self._loop.on_exit(self._srun, self._srun_exited)
 
@@ -147,7 +151,7 @@ class Gang:
         first = re.search(r"Exited with exit code (\d+)", errors[0]) if errors else None
         if code and errors and not self._is_closed:
             self._recorder.note(f"srun says: {errors[0]}")
-        if code == 253 and "Out Of Memory" in output:
+        if code and "Out Of Memory" in output:  # The manual promises code 253, but srun turns that into 1.
             outcome = "oom"
         elif code:
             outcome = "failed"

@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import sys
 from typing import Dict, List, Mapping, NamedTuple, Optional
 
-from ...containers import runtime_commands
+from ...containers import own_gpus, runtime_commands
 from ...containers.mounts import container_for
 from ...containers.runtime_commands import Container
 from ...gpus import pool
-from ...jobdir import workspace
+from ...jobdir import paths
 from ...jobdir.spec import Job, Settings
 from ...jobdir.starts import Start
 from ...schedulers.base import Allocation
@@ -16,26 +17,16 @@ from ...system import link
 from ...system.commands import run_command
 from ...system.errors import GpuhopError
 from ...system.rendezvous import RANK_VARIABLES
+from ..agent import caches
 from ..orphans import owner_name
 
 _REMOVE_SECONDS = 30.0
-_CACHES = {
-    "UV_CACHE_DIR": "uv",
-    "UV_PYTHON_INSTALL_DIR": "uv-python",
-    "PIP_CACHE_DIR": "pip",
-    "HF_HOME": "huggingface",
-    "TORCH_HOME": "torch",
-    "TORCH_EXTENSIONS_DIR": "torch-extensions",
-    "TORCHINDUCTOR_CACHE_DIR": "inductor",
-    "TRITON_CACHE_DIR": "triton",
-    "CUDA_CACHE_PATH": "cuda",
-}
-_FOLLOW_XDG = ("UV_CACHE_DIR", "PIP_CACHE_DIR", "HF_HOME", "TORCH_HOME", "TORCH_EXTENSIONS_DIR")
 
 
 class Placement(NamedTuple):
     """A placement is a start's nodes, its container and its variables."""
 
+    runner: str  # The job's runner.pyz.
     allocation: Optional[Allocation]
     nodes: List[str]  # Empty for this host alone, which needs no launcher.
     container: Optional[Container]
@@ -46,11 +37,17 @@ class Placement(NamedTuple):
     def on_node(self, node: int, command: List[str], container: Optional[Container]) -> List[str]:
         """Return what runs an agent's command on that node, or in the shared step."""
         launcher, shell = self.launch_prefix(node), []
+        is_plugin = container is not None and container.runtime in runtime_commands.SRUN_PLUGINS
         if self.allocation and self.step_prefix:
-            launcher, shell = self.step_prefix, link.on_shared_link(self.allocation.node_variable)
-        if container and container.runtime in runtime_commands.SRUN_PLUGINS:
+            # An image may have no bash. On the host, dash would drop exported functions such as `module`.
+            shell = link.on_shared_link(self.allocation.node_variable, "sh" if is_plugin else "bash")
+            launcher = self.step_prefix
+        if container and is_plugin:
             return [*container.command(launcher), *shell, *command]
-        return [*launcher, *shell, *(container.command([]) if container else []), *command]
+        runtime = container.command([]) if container else []
+        if runtime_commands.OWN_GPUS in runtime:
+            runtime = [sys.executable, "-I", "-S", self.runner, "own-gpus", *runtime]
+        return [*launcher, *shell, *runtime, *command]
 
     def launch_prefix(self, node: int) -> List[str]:
         """Return what goes before a command to run it on that node."""
@@ -67,9 +64,12 @@ class Placement(NamedTuple):
                 launcher = self.allocation.step_prefix(self.nodes) or []
                 run_command([*launcher, *remove], _REMOVE_SECONDS, env=self.launch_environment())
 
-    def launch_environment(self) -> Dict[str, str]:
-        """Return the environment for the launcher or the container runtime."""
-        env = self.allocation.launch_environment(os.environ) if self.allocation else dict(os.environ)
+    def launch_environment(self, chosen: Mapping[str, str] = {}) -> Dict[str, str]:
+        """Return the environment for the launcher or the container runtime. `chosen` is what the user has set."""
+        env = dict(os.environ)
+        if self.allocation:
+            env.update({name: value for name, value in chosen.items() if self.allocation.is_for_launcher(name)})
+            env = self.allocation.launch_environment(env)
         return self.container.host_environment(env) if self.container else env
 
 
@@ -85,24 +85,29 @@ def describe(
         count = 1
     needs_launcher = count > 1 or settings.ranks_per_gpu or settings.container in runtime_commands.SRUN_PLUGINS
     nodes = allocation.nodes()[:count] if allocation and needs_launcher else []
-    caches = _caches(start.folder) if settings.caches or settings.image else {}
-    variables = {**caches, **{name: os.environ[name] for name in settings.secrets if name in os.environ}}
+    runner = f"{start.folder}/{paths.RUNNER}"
+    if allocation:
+        allocation = allocation.with_step_flags(settings.srun_args)
+    own_caches = caches.chosen(os.environ)
+    variables = {**own_caches, **{name: os.environ[name] for name in settings.secrets if name in os.environ}}
     variables.update({name: os.environ[name] for name in RANK_VARIABLES if name in os.environ and nodes})
     is_one_task = job.kind == "run" and count > 1 and not settings.ranks_per_gpu
     step_prefix = allocation.step_prefix(nodes) if allocation and is_one_task else None
     if not settings.image:
-        return Placement(allocation, nodes, None, variables, None, step_prefix)
+        return Placement(runner, allocation, nodes, None, variables, None, step_prefix)
     for name, value in exported.items():
         if not runtime_commands.HOST_ONLY.match(name) and not name.endswith("PATH"):
             variables.setdefault(name, value)
     found = None if settings.gpus == 0 or settings.slots else pool.discover(os.environ)
-    own_folders = [path for path in caches.values() if os.path.exists(path)]
+    own_folders = [path for path in own_caches.values() if os.path.exists(path)]
     container = container_for(start.folder, job, settings, _gpu_kind(found, settings), own_folders)
     owner = owner_name(job.id, start.name)
     # Ranks are a step of their own, and get the container that --setup has changed only by its name.
     name = f"gpuhop-{owner}" if settings.ranks_per_gpu and settings.container == "pyxis" else ""
     container = container._replace(label=runtime_commands.start_label(owner), name=name)
-    return Placement(allocation, nodes, container, variables, None if count > 1 else found, step_prefix)
+    if runtime_commands.OWN_GPUS in container.command([]) and found:
+        found = own_gpus.by_uuid(found)
+    return Placement(runner, allocation, nodes, container, variables, None if count > 1 else found, step_prefix)
 
 
 def _gpu_kind(found: Optional[pool.Pool], settings: Settings) -> str:
@@ -115,15 +120,3 @@ def _gpu_kind(found: Optional[pool.Pool], settings: Settings) -> str:
     if settings.container in runtime_commands.ENGINES and not any(gpu.card for gpu in found.gpus):
         return ""
     return "nvidia"
-
-
-def _caches(folder: str) -> Dict[str, str]:
-    """Return the variables that put persistent caches under the target's root, unless the user has chosen others."""
-    chosen = {name: os.environ[name] for name in [*_CACHES, "XDG_CACHE_HOME"] if os.environ.get(name)}
-    left_alone = _FOLLOW_XDG if "XDG_CACHE_HOME" in chosen else ()
-    caches = {name: f"{workspace.root(folder)}/cache/{sub}" for name, sub in _CACHES.items() if name not in left_alone}
-    # Moving HF_HOME would otherwise hide the user's login.
-    token = os.path.expanduser("~/.cache/huggingface/token")
-    if "HF_HOME" in caches and "HF_HOME" not in chosen and os.path.exists(token):
-        caches["HF_TOKEN_PATH"] = os.environ.get("HF_TOKEN_PATH", token)
-    return {**caches, **chosen}

@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Dict, List, Mapping, Optional
+from typing import Dict, List, Mapping, Optional, Sequence
 
 from ...jobdir.result import Outcome
 from ...system.commands import run_command, which
@@ -15,7 +15,7 @@ _QUERY_SECONDS = 10.0
 # What would make a step smaller than the job, or lay it out for another.
 _STEP_SHAPING = re.compile(
     r"SLURM_(NTASKS|NPROCS|NNODES|CPUS_PER_TASK|TRES_(PER_TASK|BIND)|GPUS_PER_TASK|GPUS$|[CG]PU_BIND|MEM_BIND"
-    r"|DISTRIBUTION|LABELIO|UNBUFFEREDIO|EXACT|STD(IN|OUT|ERR)MODE|PTY_|EXPORT_ENV)|SRUN_"
+    r"|DISTRIBUTION|LABELIO|UNBUFFEREDIO|EXACT|STD(IN|OUT|ERR)MODE|PTY_|EXPORT_ENV|CLUSTERS$)|SRUN_"
 )
 
 
@@ -23,13 +23,18 @@ class SlurmAllocation(Allocation):
     scheduler = "slurm"
     node_variable = "SLURMD_NODENAME"
 
-    def __init__(self, environ: Mapping[str, str]) -> None:
+    def __init__(self, environ: Mapping[str, str], step_flags: Sequence[str] = ()) -> None:
         self._environ = environ
+        self._step_flags = step_flags
         self.id = environ["SLURM_JOB_ID"]
         self.node = environ.get(self.node_variable, "")
 
     def nodes(self) -> List[str]:
-        done = run_command(["scontrol", "show", "hostnames", self._environ["SLURM_JOB_NODELIST"]], _TIMEOUT_SECONDS)
+        done = run_command(
+            ["scontrol", "show", "hostnames", self._environ["SLURM_JOB_NODELIST"]],
+            _TIMEOUT_SECONDS,
+            env=_for_own_cluster(),
+        )
         if done.code or not done.out.split():
             raise GpuhopError(f"cannot list the job's nodes. scontrol says: {done.output}")
         return done.out.split()
@@ -41,14 +46,20 @@ class SlurmAllocation(Allocation):
         return int(nodes) if nodes.isdigit() and not is_share and which("srun") else 0
 
     def launch_prefix(self, node: str) -> List[str]:
-        return [*_step([node], 1), "--mpi=none"]
+        return [*self._step([node], 1), "--mpi=none"]
 
     def step_prefix(self, nodes: List[str]) -> List[str]:
         # A node that cannot start its command, as when an image fails there, would otherwise be awaited for ever.
-        return [*_step(nodes, 1), "--mpi=none", "--kill-on-bad-exit=1", "--wait=0"]
+        return [*self._step(nodes, 1), "--mpi=none", "--kill-on-bad-exit=1", "--wait=0"]
 
     def rank_prefix(self, nodes: List[str], per_node: int) -> List[str]:
-        return [*_step(nodes, per_node), "--kill-on-bad-exit=1", "--distribution=block"]
+        return [*self._step(nodes, per_node), "--kill-on-bad-exit=1", "--distribution=block"]
+
+    def with_step_flags(self, flags: Sequence[str]) -> Allocation:
+        return SlurmAllocation(self._environ, flags)
+
+    def is_for_launcher(self, variable: str) -> bool:
+        return variable.startswith(("SLURM_MPI_", "SLURM_NETWORK", "SLURM_PMI", "PMIX_", "PMI_"))
 
     def launch_environment(self, environ: Mapping[str, str]) -> Dict[str, str]:
         return {name: value for name, value in environ.items() if not _STEP_SHAPING.match(name)}
@@ -84,28 +95,40 @@ class SlurmAllocation(Allocation):
 
     def _own_field(self, name: str) -> str:
         """Return a field of squeue's row for this job, or "" if squeue gives none."""
-        env = {key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SLURM_TIME_FORMAT"))}
         try:
-            return run_command(["squeue", "-h", "-j", self.id, "-O", name], _QUERY_SECONDS, env=env).out.strip()
+            argv = ["squeue", "-h", "-j", self.id, "-O", name]
+            return run_command(argv, _QUERY_SECONDS, env=_for_own_cluster()).out.strip()
         except (GpuhopError, OSError):
             return ""
 
     def _act_on_own_job(self, *command: str) -> None:
         """Run a command that ends this process if it works."""
-        done = run_command([*command, self.id], _TIMEOUT_SECONDS)
+        done = run_command([*command, self.id], _TIMEOUT_SECONDS, env=_for_own_cluster())
         if done.code:
             raise GpuhopError(f"{' '.join(command)} failed: {done.output}")
 
+    def _step(self, nodes: List[str], tasks_per_node: int) -> List[str]:
+        """Return the start of an `srun` whose tasks have all of the job's CPUs and GPUs on these nodes."""
+        return [
+            "srun",
+            "--overlap",
+            "--cpu-bind=none",
+            "--export=ALL",
+            f"--nodes={len(nodes)}",
+            f"--nodelist={','.join(nodes)}",
+            f"--ntasks={len(nodes) * tasks_per_node}",
+            f"--ntasks-per-node={tasks_per_node}",
+            *self._gpu_flags(),
+            *self._step_flags,
+        ]
 
-def _step(nodes: List[str], tasks_per_node: int) -> List[str]:
-    """Return the start of an `srun` whose tasks have all of the job's CPUs and GPUs on these nodes."""
-    return [
-        "srun",
-        "--overlap",
-        "--cpu-bind=none",
-        "--export=ALL",
-        f"--nodes={len(nodes)}",
-        f"--nodelist={','.join(nodes)}",
-        f"--ntasks={len(nodes) * tasks_per_node}",
-        f"--ntasks-per-node={tasks_per_node}",
-    ]
+    def _gpu_flags(self) -> List[str]:
+        """Return the flags that give a step the node's GPUs, where it would not inherit them from the job."""
+        count = self._environ.get("SLURM_GPUS_ON_NODE", "")
+        return [f"--gres=gpu:{count}"] if count.isdigit() and int(count) else []
+
+
+def _for_own_cluster() -> Dict[str, str]:
+    """Return the environment for a command about this job, without the user's formats and choice of cluster."""
+    unwanted = ("SQUEUE_", "SCANCEL_", "SLURM_TIME_FORMAT", "SLURM_CLUSTERS")
+    return {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}

@@ -5,7 +5,7 @@ from typing import Dict, List, Optional, Sequence
 
 from ...gpus.capacity import UNKNOWN, Capacity, Gpus, Holder, Node, by_type, of_nodes
 from ...system.errors import GpuhopError
-from . import commands
+from .commands import Commands
 
 _NODE_FIELDS = ("NodeList", "Partition", "Available", "CPUsState", "Gres", "GresUsed")
 _TRES_FIELDS = ("tres-alloc", "tres-per-node", "tres-per-job", "tres-per-task", "tres-per-socket")
@@ -15,20 +15,20 @@ _TAKES_JOBS = re.compile(
 )
 
 
-def cluster_capacity() -> Capacity:
+def cluster_capacity(commands: Commands) -> Capacity:
     try:
-        rows = _rows(["sinfo", "-N"], (*_NODE_FIELDS, "StateComplete"))
+        rows = _rows(commands, ["sinfo", "-N"], (*_NODE_FIELDS, "StateComplete"))
     except GpuhopError as error:
         if "format" not in str(error):
             raise
         rows = []
     if not rows or not rows[0][-1]:  # Slurm 20.11 lacks that field.
-        rows = _rows(["sinfo", "-N"], (*_NODE_FIELDS, "StateLong"))
+        rows = _rows(commands, ["sinfo", "-N"], (*_NODE_FIELDS, "StateLong"))
     nodes = parse_nodes(rows)
     counts_gpus = any(node.gpus for node in nodes.values())
     waiting, notes = None, []
     try:
-        waiting = _read_queue(nodes, counts_gpus)
+        waiting = _read_queue(commands, nodes, counts_gpus)
         if re.search(r"^PrivateData\s*=.*\bjobs\b", commands.run(["scontrol", "show", "config"]).out, re.M):
             notes.append(f"Slurm shows only your own jobs, of which {waiting} wait")
             waiting = None
@@ -42,7 +42,7 @@ def cluster_capacity() -> Capacity:
     return found._replace(gpus=found.gpus or UNKNOWN)
 
 
-def _rows(command: List[str], fields: Sequence[str]) -> List[List[str]]:
+def _rows(commands: Commands, command: List[str], fields: Sequence[str]) -> List[List[str]]:
     """Run sinfo or squeue for those fields, and return the cells of each row."""
     done = commands.run([*command, "-h", "-O", ",".join(f"{field}:|" for field in fields)])
     if done.code:
@@ -94,11 +94,11 @@ def _counts(text: str, name: str) -> Dict[str, int]:
     return counts
 
 
-def _read_queue(nodes: Dict[str, Node], counts_gpus: bool) -> int:
+def _read_queue(commands: Commands, nodes: Dict[str, Node], counts_gpus: bool) -> int:
     """Add to each node the jobs that hold it, and return how many jobs wait."""
     waiting = 0
     fields = ("JobArrayID", "UserName", "StateCompact", "NodeList", *_TRES_FIELDS)
-    for job, user, state, hosts, *tres in _rows(["squeue", "-a", "-r", "-t", "PD,R,CF,CG"], fields):
+    for job, user, state, hosts, *tres in _rows(commands, ["squeue", "-a", "-r", "-t", "PD,R,CF,CG"], fields):
         if counts_gpus and not any(_requested_gpus(text) for text in tres):
             continue
         if state == "PD":

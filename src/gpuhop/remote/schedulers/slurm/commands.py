@@ -1,39 +1,55 @@
-"""These functions run Slurm's commands in an environment that cannot change their meaning."""
+"""This module runs Slurm's commands on one cluster, in an environment that cannot change their meaning."""
 
 import os
 import re
-from typing import Dict, Sequence
+from typing import Dict, Mapping, Sequence
 
 from ...system import login
 from ...system.commands import Completed
+from ...system.errors import GpuhopError
+from ..base import Config
 
 CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 
 _TIMEOUT_SECONDS = 120.0
-# What an enclosing job, or the user's own output formats, would leak into ours.
-_LEAKS = re.compile(
-    r"SLURM(?!_CONF|_CLUSTERS$|_JWT$)|SRUN_|PMIX?_|SQUEUE_|SACCT_|SINFO_|SCANCEL_|GPUHOP_(JOB|TASK|START)$"
-)
+_VARIABLES = {"cluster": "SLURM_CLUSTERS", "slurm_conf": "SLURM_CONF"}  # By the target's setting.
+# What an enclosing job, or the user's own output formats, would leak into a query.
+_LEAKS = re.compile(r"SLURM(?!_CONF|_CLUSTERS$|_JWT$)|SRUN_|PMIX?_|SQUEUE_|SACCT_|SINFO_|SCANCEL_")
 _USERS_DEFAULTS = ("SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS", "SBATCH_RESERVATION", "SBATCH_CONSTRAINT")
 
 
-def run(argv: Sequence[str]) -> Completed:
-    """Run a command. A login shell can be slow, so it is consulted only if Slurm cannot be found without it."""
-    has_config = "SLURM_CONF" in os.environ or any(map(os.path.exists, CONFIGS))
-    env = login.environment_for(argv[0]) if has_config else login.environment()
-    return login.run(argv, _TIMEOUT_SECONDS, env=without_leaks(env))
+class Commands:
+    """This runs Slurm's commands for one target."""
 
+    def __init__(self, config: Config) -> None:
+        self._variables = {variable: config[name] for name, variable in _VARIABLES.items() if name in config}
 
-def sbatch(script: str, *options: str) -> Completed:
-    """Run sbatch in the login shell's environment, with the script as its input."""
-    # SBATCH_* variables outrank the script, so only those about which it is silent may stay.
-    env = {
-        name: value
-        for name, value in login.environment().items()
-        if not name.startswith("SBATCH_") or (name in _USERS_DEFAULTS and f"#SBATCH --{name[7:].lower()}" not in script)
-    }
-    return login.run(["sbatch", *options], _TIMEOUT_SECONDS, script, without_leaks(env))
+    def run(self, argv: Sequence[str], timeout: float = _TIMEOUT_SECONDS) -> Completed:
+        """Run a command. A login shell can be slow, so it is consulted only if Slurm cannot be found without it."""
+        has_config = "SLURM_CONF" in {**os.environ, **self._variables} or any(map(os.path.exists, CONFIGS))
+        env = login.environment_for(argv[0]) if has_config else login.environment()
+        return login.run(argv, timeout, env=self.without_leaks(env))
 
+    def sbatch(self, script: str, *options: str) -> Completed:
+        """Run sbatch in the login shell's environment, which the job inherits, with the script as its input."""
+        # SBATCH_* variables outrank the script, so only those about which it is silent may stay.
+        env = {
+            name: value
+            for name, value in login.environment().items()
+            if not name.startswith("SBATCH_")
+            or (name in _USERS_DEFAULTS and f"#SBATCH --{name[7:].lower()}" not in script)
+        }
+        return login.run(["sbatch", *options], _TIMEOUT_SECONDS, script, {**env, **self._variables})
 
-def without_leaks(env: Dict[str, str]) -> Dict[str, str]:
-    return {name: value for name, value in env.items() if not _LEAKS.match(name)}
+    def without_leaks(self, env: Mapping[str, str]) -> Dict[str, str]:
+        return {**{name: value for name, value in env.items() if not _LEAKS.match(name)}, **self._variables}
+
+    def settings_from_login(self) -> Dict[str, str]:
+        """Return the settings with which every command goes where `sbatch` goes, though only that has a login shell."""
+        env = {**login.environment(), **self._variables}
+        found = {name: env[variable] for name, variable in _VARIABLES.items() if env.get(variable)}
+        if "," in found.get("cluster", "") or found.get("cluster") == "all":
+            raise GpuhopError(f"SLURM_CLUSTERS is {found['cluster']}. Set the target's `cluster` to one of them")
+        if found.get("slurm_conf") == os.environ.get("SLURM_CONF"):
+            found.pop("slurm_conf", None)
+        return found

@@ -1,4 +1,4 @@
-"""These functions ask Slurm about its partitions, accounts and processors, for `target add` and `image build`."""
+"""These functions ask Slurm about its partitions, accounts, defaults and processors."""
 
 import os
 import re
@@ -6,27 +6,79 @@ from typing import Dict, List, Optional
 
 from ...system import login
 from ...system.errors import GpuhopError
-from ..site import Partition, Site
-from . import commands
+from ..site import CpuDefaults, Partition, Site
+from .commands import Commands
+
+_QUICK_SECONDS = 10.0  # For what a job can be submitted without.
+_PARTITIONS_TO_TRY = 5
 
 
-def describe_site() -> Site:
+def describe_site(commands: Commands) -> Site:
     listed = commands.run(["sinfo", "-h", "-o", "%P|%l|%G"])
     if listed.code:
         raise GpuhopError(f"Slurm is installed on {os.uname().nodename}, but sinfo says: {listed.output}")
-    partitions = parse_partitions(listed.out)
-    done = commands.run(["sacctmgr", "-n", "-P", "show", "associations", f"user={login.user()}", "format=account"])
-    accounts = [] if done.code else sorted(set(done.out.split()))
-
-    settings = {}
-    with_gpus = [partition for partition in partitions if partition.gpus]
-    if with_gpus:
-        settings["partition"] = max(with_gpus, key=lambda each: (each.default, "gpu" in each.name)).name
-    else:
+    partitions, found = parse_partitions(listed.out), accounts(commands)
+    settings = {"account": found[0]} if len(found) == 1 else {}
+    if not any(partition.gpus for partition in partitions):
         settings["gpu_request"] = "none"
-    if len(accounts) == 1:
-        settings["account"] = accounts[0]
-    return Site(partitions, accounts, settings)
+    else:
+        needed = _needed_partition(commands, partitions, found)
+        settings.update({"partition": needed} if needed else {})
+    return Site(partitions, found, settings)
+
+
+def accounts(commands: Commands) -> List[str]:
+    """Return the accounts that this user may charge."""
+    done = commands.run(["sacctmgr", "-n", "-P", "show", "associations", f"user={login.user()}", "format=account"])
+    return [] if done.code else sorted(set(done.out.split()))
+
+
+def _needed_partition(commands: Commands, partitions: List[Partition], own_accounts: List[str]) -> Optional[str]:
+    """Return the partition that a GPU job must name, if any. Many sites choose one by the job's time or QOS."""
+
+    def is_accepted(*flags: str) -> bool:
+        account = [f"--account={name}" for name in own_accounts[:1]]
+        request = ["--test-only", "--nodes=1", "--ntasks-per-node=1", "--gres=gpu:1", "--time=1", *account, *flags]
+        return not commands.sbatch("#!/bin/sh\n", *request).code
+
+    if is_accepted():
+        return None
+    ranked = sorted((each for each in partitions if each.gpus), key=lambda p: (not p.default, "gpu" not in p.name))
+    accepted = (each for each in ranked[:_PARTITIONS_TO_TRY] if is_accepted(f"--partition={each.name}"))
+    chosen = next(accepted, ranked[0])
+    return None if chosen.default else chosen.name
+
+
+def cpu_defaults(commands: Commands) -> Dict[str, CpuDefaults]:
+    """Return how each partition adds CPUs, as `Defaults.cpus` does, or nothing if Slurm does not say."""
+    config = commands.run(["scontrol", "show", "config"], _QUICK_SECONDS)
+    if config.code:
+        return {}
+    partitions = commands.run(["scontrol", "--oneliner", "show", "partitions"], _QUICK_SECONDS)
+    found = parse_cpu_defaults(config.out, partitions.out)
+    preferred = login.environment().get("SBATCH_PARTITION")
+    if preferred:
+        found[""] = found.get(preferred, CpuDefaults(gives_whole_nodes=True))
+    return found
+
+
+def parse_cpu_defaults(config: str, partitions: str) -> Dict[str, CpuDefaults]:
+    """Parse the output of `scontrol show config`, and of `scontrol --oneliner show partitions`."""
+
+    def number(name: str, line: str) -> int:
+        match = re.search(rf"\b{name} *= *(\d+)", f"{line}\n{config}")  # The partition's value comes first.
+        return int(match.group(1)) if match else 0
+
+    found = {}
+    for line in partitions.splitlines():
+        fields = dict(re.findall(r"(?<!\S)(\w+)=(\S*)", line))
+        is_whole = "select/linear" in config or bool(re.search(r"OverSubscribe=EXCLUSIVE|Exclusive=(NODE|TOPO)", line))
+        defaults = CpuDefaults(is_whole, number("DefCpuPerGPU", line), number("MaxMemPerCPU", line))
+        if "PartitionName" in fields:
+            found[fields["PartitionName"]] = defaults
+        if fields.get("Default") == "YES":
+            found[""] = defaults
+    return found
 
 
 def parse_partitions(text: str) -> List[Partition]:
@@ -40,7 +92,7 @@ def parse_partitions(text: str) -> List[Partition]:
     return list(partitions.values())
 
 
-def node_architectures(partition: Optional[str]) -> List[str]:
+def node_architectures(commands: Commands, partition: Optional[str]) -> List[str]:
     """Return the processor types of the partition's nodes, or of those with GPUs if it has any.
 
     A login node may be of another type.

@@ -26,7 +26,7 @@ _REFUSED = {
     "requeue": "use gpuhop's --requeue",
     "signal": "use --requeue and --save-signal",
     "test-only": "use --dry-run, or `gpuhop target check`",
-    "clusters": "make a target on that cluster's login node",
+    "clusters": "set the target's `cluster`",
     "container-image": "use --image",
     "environment": "use --image",
     **dict.fromkeys(("open-mode", "parsable", "quiet", "wait", "wrap", "help", "usage", "version"), _OURS),
@@ -44,7 +44,14 @@ _OVERLAPPING = {
     ("ntasks-per-node", "ntasks", "ntasks-per-gpu"): "--cpus or --ranks-per-gpu",
     ("no-requeue", "requeue"): "--requeue",
 }
-_KNOWN = {*_SHORT.values(), *_REFUSED, *_GPU_FLAGS, "gres", *(name for names in _OVERLAPPING for name in names)}
+_KNOWN = {
+    *_SHORT.values(),
+    *_REFUSED,
+    *_GPU_FLAGS,
+    "gres",
+    "comment",
+    *(name for names in _OVERLAPPING for name in names),
+}
 _JOINERS = {"gres": ",", "constraint": "&", "exclude": ","}
 
 
@@ -65,6 +72,10 @@ def parse(arguments: Sequence[str]) -> Directives:
 def asks_for_gpus(directives: Directives) -> bool:
     gres = (directives.get("gres") or "").split(",")
     return any(name in directives for name in _GPU_FLAGS) or any(map(_is_gpu, gres))
+
+
+def counts_tasks(directives: Directives) -> bool:
+    return any(name.startswith(("ntasks", "tasks-per-node")) or name == "gpus-per-task" for name in directives)
 
 
 def gpus_per_node(directives: Directives, nodes: int) -> Optional[int]:

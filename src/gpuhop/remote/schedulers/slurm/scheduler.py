@@ -8,11 +8,12 @@ from ...jobdir.spec import Job, Settings
 from ...system import login
 from ...system.errors import GpuhopError, Unconfirmed
 from ..base import Allocation, Config, NativeState, Phase, Scheduler, ScriptHeader
-from . import commands, states
+from ..site import Defaults, Refusal, Site
+from . import states
+from .commands import CONFIGS, Commands
 
 if TYPE_CHECKING:
     from ...gpus.capacity import Capacity
-    from ..site import Site
 
 _SUBMITTED = r"(?m)^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$"
 _NO_ANSWER = r"(?i)timed out|timeout|send/recv|Zero Bytes|receive failure|Connection reset|gave no answer"
@@ -26,6 +27,12 @@ class Slurm(Scheduler):
     settings_to_check = "`partition`, `account`, `qos` and `gpu_request`"
     success_state = "COMPLETED"
     failures = states.FAILURES
+
+    def __init__(self, config: Config) -> None:
+        self._commands = Commands(config)
+
+    def for_target(self, config: Config) -> Scheduler:
+        return Slurm(config)
 
     @property
     def runner_flag(self) -> str:
@@ -43,34 +50,43 @@ class Slurm(Scheduler):
         directives, _ = request(job, settings, config)
         return render(directives, header)
 
+    def cpus_per_node(self, job: Job, settings: Settings, config: Config, defaults: Defaults) -> Optional[int]:
+        from .cpus import per_node
+        from .script import request
+
+        directives, fitted = request(job, settings, config)
+        return per_node(directives, fitted, config, defaults.cpus)
+
     def submit(self, script: str, after: Optional[str]) -> str:
         dependency = [f"--dependency=afterok:{after}", "--kill-on-invalid-dep=yes"] if after else []
-        done = commands.sbatch(script, "--parsable", *dependency)
+        done = self._commands.sbatch(script, "--parsable", *dependency)
         ids: List[str] = re.findall(_SUBMITTED, done.out)
         if ids and not done.code:
             return ids[-1]
         if done.code <= 0 or re.search(_NO_ANSWER, done.output):
             raise Unconfirmed(done.output)
-        raise GpuhopError(f"Slurm refused the job:\n{done.err.strip() or done.output}")
+        raise GpuhopError(f"Slurm refused the job:\n{done.err.strip() or done.output}{_advice(done.output, script)}")
 
     def query(self) -> Dict[str, NativeState]:
-        done = commands.run(["squeue", "-h", "-a", "-t", "all", "-u", login.user(), "-o", "%i|%T|%r|%j"])
+        done = self._commands.run(["squeue", "-h", "-a", "-t", "all", "-u", login.user(), "-o", "%i|%T|%r|%j"])
         if done.code:
             raise GpuhopError(done.output)
         return states.parse_rows(done.out)
 
     def history(self, ids: Sequence[str]) -> Dict[str, NativeState]:
-        done = commands.run(["sacct", "-n", "-P", "-X", "-j", ",".join(ids), "-o", "JobID,State,ExitCode,JobName"])
+        done = self._commands.run(
+            ["sacct", "-n", "-P", "-X", "-j", ",".join(ids), "-o", "JobID,State,ExitCode,JobName"]
+        )
         # Accounting can lag, or miss an ending, and squeue has just said that these jobs are not live.
         return {name: job for name, job in states.parse_rows(done.out).items() if job.phase is Phase.ENDED}
 
     def cancel(self, ids: Sequence[str]) -> None:
-        done = commands.run(["scancel", *ids])
+        done = self._commands.run(["scancel", *ids])
         if done.code and not re.search("already complet|Invalid job id", done.output):
             raise GpuhopError(f"scancel failed: {done.output}")
 
     def request_stop(self, ids: Sequence[str]) -> None:
-        commands.run(["scancel", "--batch", "--signal=USR2", *ids])
+        self._commands.run(["scancel", "--batch", "--signal=USR2", *ids])
 
     def allocation(self, environ: Mapping[str, str]) -> Optional[Allocation]:
         if not environ.get("SLURM_JOB_ID"):
@@ -91,35 +107,68 @@ class Slurm(Scheduler):
         argv = ["srun", f"--jobid={job_id}", "--overlap", "--nodes=1", "--ntasks=1", "--mpi=none", "--chdir=/"]
         if node:
             argv.append(f"--nodelist={node}")
-        return [*argv, "--cpu-bind=none"], commands.without_leaks(login.environment())
+        return [*argv, "--cpu-bind=none"], self._commands.without_leaks(login.environment())
 
     def is_login_node(self) -> bool:
-        configs = (os.environ.get("SLURM_CONF", ""), *commands.CONFIGS)
+        configs = (os.environ.get("SLURM_CONF", ""), *CONFIGS)
         return not os.environ.get("SLURM_JOB_ID") and any(map(os.path.exists, configs))
 
-    def check_request(self, job: Job, config: Config, header: ScriptHeader) -> str:
-        # Some sites refuse a job that has no time limit.
-        has_limit = any(flag.startswith(("-t", "--time")) for flag in config.get("sbatch_args", []))
-        script = self.script(job, Settings(time=None if has_limit else 60), config, header)
-        done = commands.sbatch(script, "--test-only")
-        if done.code:
-            raise GpuhopError(done.err.strip() or done.output)
-        return "a job with the target's settings would be accepted"
+    def check_request(self, job: Job, settings: Settings, config: Config, header: ScriptHeader) -> Optional[Refusal]:
+        """Try the job, and then with a time limit or an account. Sites word their refusals as they like."""
+        from .discovery import accounts
 
-    def describe_site(self) -> "Site":
+        def refusal(time: Optional[float], account: Optional[str]) -> Optional[str]:
+            script = self.script(job, settings._replace(time=time, account=account), config, header)
+            done = self._commands.sbatch(script, "--test-only")
+            return (done.err.strip() or done.output) if done.code else None
+
+        words = refusal(settings.time, settings.account)
+        if words is None:
+            return None
+        script = self.script(job, settings, config, header)
+        times = [settings.time] if "#SBATCH --time=" in script else [None, 60.0]
+        if len(times) > 1 and refusal(60.0, settings.account) is None:
+            return Refusal(words, needs_time=True)
+        if re.search(_NO_ANSWER, words) or any(
+            flag.startswith(("-A", "--acc")) for flag in config.get("sbatch_args", [])
+        ):
+            return Refusal(words)
+        own = accounts(self._commands)
+        for time in times:
+            accepted = [account for account in own if refusal(time, account) is None]
+            if accepted:
+                return Refusal(words, time != settings.time, accepted)
+        return Refusal(words)
+
+    def describe_site(self) -> Site:
         from .discovery import describe_site
 
-        return describe_site()
+        return describe_site(self._commands)
+
+    def defaults(self) -> Defaults:
+        from .discovery import cpu_defaults
+
+        settings = self._commands.settings_from_login()
+        return Defaults(settings, cpu_defaults(Commands(settings)))
 
     def architectures(self, config: Config) -> List[str]:
         from .discovery import node_architectures
 
-        return node_architectures(config.get("partition"))
+        return node_architectures(self._commands, config.get("partition"))
 
     def capacity(self) -> "Capacity":
         from .capacity import cluster_capacity
 
-        return cluster_capacity()
+        return cluster_capacity(self._commands)
 
 
-SCHEDULER = Slurm()
+def _advice(refusal: str, script: str) -> str:
+    """Return a line with the option that a refused job lacks, or "" if Slurm's words name none."""
+    if re.search(r"(?i)time ?limit|walltime|--time", refusal) and "#SBATCH --time=" not in script:
+        return "\nAdd a time limit, such as -t 1h"
+    if re.search(r"(?i)account", refusal) and "#SBATCH --account=" not in script:
+        return "\nAdd --account. `gpuhop target check` lists the accounts that you may use"
+    return ""
+
+
+SCHEDULER = Slurm({})

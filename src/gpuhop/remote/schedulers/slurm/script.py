@@ -44,6 +44,10 @@ def request(job: Job, settings: Settings, config: Config) -> Tuple[Directives, S
     ours["requeue" if settings.requeue else "no-requeue"] = None
     if job.kind == "sweep" and nodes > 1:
         ours["no-kill"] = None  # The other nodes go on if one fails.
+    if not flags.counts_tasks(theirs):
+        ours.setdefault("ntasks-per-node", "1")  # Some sites refuse --nodes without a number of tasks.
+    if "comment" not in theirs:
+        ours["comment"] = "".join(char if char.isprintable() else " " for char in job.name)
     return flags.merge(ours, theirs), settings._replace(gpus=gpus, nodes=nodes)
 
 
@@ -53,10 +57,12 @@ def render(directives: Directives, header: ScriptHeader) -> str:
         raise GpuhopError(f"Slurm cannot write a log under {header.folder!r}. Choose a `root` without backslashes")
     log = header.log.replace("%", "%%")
     everything = {"job-name": header.name, "output": log, "open-mode": "append", "chdir": header.folder, **directives}
-    lines = ["#!/bin/sh"]
+    lines = ["#!/usr/bin/env bash"]  # Dash would drop exported functions, such as `module`.
     for key, value in everything.items():
         flag, separator = (f"--{key}", "=") if len(key) > 1 else (f"-{key}", " ")
         lines.append(f"#SBATCH {flag}" if value is None else f"#SBATCH {flag}{separator}{_quote(value)}")
+    if directives.get("ntasks-per-node") == "1" and "cpus-per-task" not in directives:
+        lines.append("unset SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_NODE")  # The user asked for no tasks.
     return "\n".join([*lines, header.command, ""])
 
 
@@ -67,6 +73,11 @@ def _gpu_count(job: Job, settings: Settings, config: Config, theirs: Directives)
     """
     if flags.asks_for_gpus(theirs):
         count = flags.gpus_per_node(theirs, settings.nodes or 1)
+        if "gpus" in theirs and count is None:
+            raise GpuhopError(
+                "the sbatch flag --gpus counts for the whole job, so the nodes may get different numbers. "
+                "Use -g, which counts for each node"
+            )
         if settings.gpu_type or settings.gpus == 0 or (settings.gpus and count and settings.gpus != count):
             raise GpuhopError("-g and a raw sbatch flag both ask for GPUs, and differ. Keep one of them")
         if job.kind == "run" and not (count or settings.gpus):

@@ -41,7 +41,8 @@ def fill(request: Request, parsed: Parsed) -> None:
     request.env = [*map(_variable, given.get("environment-variable", [])), *map(_secret, given.get("env-secret", []))]
     request.mounts = [*map(_host_path, given.get("host-path", [])), *map(_claim, given.get("existing-pvc", []))]
     request.groups = [int(group) for group in given.get("supplemental-groups", "").split(",") if group]
-    request.restart_policy = "Never" if given.get("restart-policy", "Never") == "Never" else "OnFailure"
+    default = "Always" if request.kind == "Workspace" else "Never"  # The real default is unknown, so this is the worst.
+    request.restart_policy = "Never" if given.get("restart-policy", default) == "Never" else "OnFailure"
     request.grace_seconds = given.get("termination-grace-period") or None
     request.keep_seconds = given.get("auto-deletion-time-after-completion") or None
 

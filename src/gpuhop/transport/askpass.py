@@ -9,7 +9,7 @@ import socket
 import sys
 import tempfile
 
-from ...config.paths import home
+from ..config.paths import home
 
 # What ssh runs in place of opening the terminal. The answer travels only on the socket.
 _PROGRAM = """
