@@ -115,7 +115,17 @@ def test_slurm_is_given_a_comment_and_a_task_count_that_the_task_does_not_see(si
 def test_raw_gpu_flags_on_several_nodes(slurm):
     show = ["--nodes", 2, "-g", 2, "--", "printenv", "CUDA_VISIBLE_DEVICES"]
     assert slurm("run", "--sbatch=--gpus-per-task=1", "--sbatch=--ntasks-per-node=2", *show).stdout == "0,1\n" * 2
-    assert "Use -g, which counts for each node" in slurm.refused("run", "--sbatch=--gpus=4", *show)
+    assert slurm("run", "--sbatch=--gpus=4", *show).stdout == "0,1\n" * 2
+    assert "Use -g, which counts for each node" in slurm.refused("run", "--sbatch=--gpus=3", *show)
+
+
+def test_a_run_on_several_nodes_does_not_read_bashrc(site, slurm):
+    bashrc = site.cluster.home("login") / ".bashrc"
+    bashrc.write_text('[ -z "$SLURM_JOB_ID" ] || export CUDA_VISIBLE_DEVICES=7\n')
+    try:
+        assert slurm("run", "--nodes", 2, "--", "printenv", "CUDA_VISIBLE_DEVICES").stdout == "0\n" * 2
+    finally:
+        bashrc.unlink()
 
 
 def test_steps_get_the_gpus_of_whole_nodes(site):
@@ -145,6 +155,7 @@ def test_every_command_goes_to_the_same_cluster(site, way):
 def test_a_list_of_clusters_is_refused(site, slurm):
     with in_profile(site, "export SLURM_CLUSTERS=test,other"):
         assert "Set the target's `cluster` to one of them" in slurm.refused("run", "--", "true")
+        assert "`cluster` to one of them" in failed_steps(slurm, "s")["Slurm"]
 
 
 def test_target_add_pins_only_what_a_job_needs(site):
@@ -218,6 +229,18 @@ def test_models_that_were_downloaded_beforehand_are_found(site):
         assert (at_home, on_node.startswith("/tmp/")) == ("[]", True)
     finally:
         site.cluster.ssh("gpubox", "rm -r ~/.cache/huggingface")
+
+
+def test_models_behind_a_link_at_home_are_seen_in_a_container(site, slurm):
+    models = site.shared / "large-disk"
+    (models / "hub").mkdir(parents=True)
+    (models / "hub/weights").write_text("fetched\n")
+    site.cluster.ssh("login", f"mkdir -p ~/.cache; ln -s {models} ~/.cache/huggingface")
+    try:
+        show = "cat ${HF_HOME:-~/.cache/huggingface}/hub/weights"
+        assert slurm("run", "--image", site.cluster.sif, "--", "sh", "-c", show).stdout == "fetched\n"
+    finally:
+        site.cluster.ssh("login", "rm ~/.cache/huggingface")
 
 
 def test_a_job_pulls_its_image_where_only_the_nodes_have_apptainer(site):

@@ -386,6 +386,13 @@ def test_a_local_sweep_uses_every_node_of_its_allocation(login_node):
     assert {lines[0] for lines in login_node.outputs()} == {"n1 0", "n1 1", "n2 0", "n2 1"}
 
 
+def test_a_local_sweep_uses_every_gpu_of_nodes_that_got_different_numbers(login_node):
+    show = "echo $(hostname) $CUDA_VISIBLE_DEVICES; sleep 1 # {n}"
+    command = ["salloc", "--nodes=2", "--gpus=5", BIN / "gpuhop", "sweep", "-p", "n=0..14", "--", "sh", "-c", show]
+    subprocess.run(command, cwd=login_node.cwd, env=login_node.env, check=True, stdin=subprocess.DEVNULL)
+    assert len({lines[0] for lines in login_node.outputs()}) == 5
+
+
 def test_stages_are_dependent_jobs(site):
     hop = site.add("stat", "login", prepare_on="debug")
     options = [

@@ -222,6 +222,18 @@ def test_a_site_that_allows_one_session_on_a_connection_is_logged_in_to_again(si
     assert (second.finish(), follower.finish()) == (0, 0)
 
 
+def test_ls_prompts_for_a_live_job_beside_an_ended_one_of_the_targets_former_settings(site):
+    hop = site.add("b", "gpubox")
+    hop("run", "--", "true")
+    hop.config.write_text("")
+    site.add("b", "gpubox", setup=["true"]).start("run", "--", "sh", "-c", hold(site))
+    site.drop_connections()
+    refuse_batch_logins = 'case "$*" in *BatchMode=yes*-N*|*-N*BatchMode=yes*) exit 255;; esac'
+    hop.write("../bin/ssh", f'#!/bin/sh\n{refuse_batch_logins}\nexec /usr/bin/ssh "$@"').chmod(0o755)
+    terminal = Terminal(hop, "ls")
+    assert (terminal.finish(), "running" in terminal.screen) == (0, True)
+
+
 def test_ls_asks_for_the_passphrases_of_several_targets_in_turn(site):
     with_passphrase(site)
     for name, host in (("a", "gpubox"), ("b", "oldbox")):

@@ -1,6 +1,7 @@
 """This backend runs jobs through any batch `Scheduler`, on this machine or behind an SSH login."""
 
 import functools
+import math
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 
@@ -17,6 +18,7 @@ from ..remote.schedulers import login_node
 from ..remote.schedulers.base import NativeState, Phase, Scheduler, ScriptHeader
 from ..remote.schedulers.login_node import BatchJob, Queue, SchedulerView
 from ..remote.schedulers.site import Defaults, Refusal
+from ..remote.system.errors import GpuhopError
 from ..remote.system.formatting import count
 from ..transport.background import in_background
 from . import state
@@ -50,6 +52,8 @@ class BatchBackend(Backend):
         _ = self._defaults
 
     def pinned(self) -> Target:
+        if obstacle := self._defaults().obstacle:
+            raise GpuhopError(obstacle)
         return self.target._replace(settings={**self.target.settings, **self._defaults().settings})
 
     def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
@@ -94,6 +98,7 @@ class BatchBackend(Backend):
         scheduler = self._scheduler
 
         def check_request() -> str:
+            self.pinned()
             job = Job("check", "check", "run", 0.0, 1, {}, ".")
             header = self._header(self.transport.root(), job, 1, 0)
             settings = self.default_settings()
@@ -143,16 +148,18 @@ def _cpu_advice(job: Job, settings: Settings, cpus: int | None) -> list[str]:
     gpus, nodes = settings.gpus or 0, settings.nodes or 1
     if job.kind == "sweep":
         slots = settings.slots or gpus // (settings.gpus_per_task or 1) * (settings.per_gpu or 1)
-        at_once = min(slots, -(-job.total // (job.shards * nodes)))
+        at_once = min(slots, math.ceil(job.total / (job.shards * nodes)))
     else:
         at_once = gpus * (settings.ranks_per_gpu or 0)
     if cpus is None:
         return []
     has = f"the job will get {count(cpus, 'CPU')}" + (" on each node" if nodes > 1 else "")
+    ranks = gpus * (settings.ranks_per_gpu or 0) or 1  # They must get equal shares.
+    enough = math.ceil(max(at_once, _CPUS_PER_GPU * gpus) / ranks) * ranks
     if at_once > cpus:
-        return [f"{has} for {at_once} tasks at a time. For more: --cpus {max(at_once, _CPUS_PER_GPU * gpus)}"]
+        return [f"{has} for {at_once} tasks at a time. For more: --cpus {enough}"]
     if gpus and cpus == 1 and not settings.cpus:
-        return [f"{has}, which may leave its {count(gpus, 'GPU')} waiting. For more: --cpus {_CPUS_PER_GPU * gpus}"]
+        return [f"{has}, which may leave its {count(gpus, 'GPU')} waiting. For more: --cpus {enough}"]
     return []
 
 

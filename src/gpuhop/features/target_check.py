@@ -10,6 +10,7 @@ from .. import backends
 from ..backends.base import Backend, CheckFailed, HealthCheck
 from ..jobs.create import probe_job
 from ..jobs.handle import JobHandle
+from ..jobs.launch import SubmissionUnconfirmed
 from ..jobs.logs import last_lines
 from ..model.log import log
 from ..model.parsers import GpuRequest, show_size
@@ -123,7 +124,8 @@ def _of_nodes(backend: Backend) -> list[HealthCheck]:
 
 def _try_job(target: Target, command: list[str]) -> str | None:
     """Run a command after the target's setup, in a small job. Raise if it fails, and return why it could not start."""
-    flags = {"command": command, "time": _TRIAL_SECONDS, "image": None, "setup": [], "secret": [], "no-check": True}
+    flags = {"command": command, "time": _TRIAL_SECONDS, "setup": [], "secret": [], "no-check": True}
+    flags.update(dict.fromkeys(("image", "cpus", "mem")))
     with contextlib.ExitStack() as stack:
         refusal = None
         for gpus in (0, 1):  # Some partitions take only jobs with GPUs.
@@ -132,6 +134,8 @@ def _try_job(target: Target, command: list[str]) -> str | None:
                     probe_job.submitted(target, {**flags, "gpus": GpuRequest(None, gpus)}, lambda planned, yes: None)
                 )
                 break
+            except SubmissionUnconfirmed:
+                raise
             except GpuhopError as error:
                 refusal = error
         else:

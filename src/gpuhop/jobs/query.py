@@ -15,15 +15,16 @@ _VERBS = {"timeout": "timed out", "lost": "is lost", "preempted": "was preempted
 def statuses(wanted: Sequence[Record], may_prompt: bool = True) -> list[Status]:
     """Ask each target afresh, since another client may have resumed a job. The order is that of `wanted`.
 
-    Unless `may_prompt`, no password is asked for a target whose jobs had all ended when they were last seen.
+    Unless `may_prompt`, no password is asked for a host whose jobs had all ended when they were last seen.
     """
     found: dict[str, Status] = {}
     groups = _by_target(wanted)
+    hosts_with_live_jobs = {record.target.settings.get("host") for record in wanted if not record.ending}
 
     def ask(target: Target) -> None:
         group = groups[repr(target)]
         try:
-            if not may_prompt and all(record.ending for record in group):
+            if not may_prompt and target.settings.get("host") not in hosts_with_live_jobs:
                 backends.connect(target).transport.forbid_prompts()
             for status in reconcile(group):
                 found[status.record.id] = status

@@ -64,9 +64,10 @@ def _upload(draft: Draft, stage: PlannedStage) -> None:
     unsubmitted = stage.plan.submission._replace(number=0)
     runner, installed = transport.runner()
     created = transport.begin(file_access.create_job, folder, runner, contents, unsubmitted)
-    missing = transport.begin(snapshots.missing, folder) if workspace.snapshot else list
+    find_missing = transport.begin(snapshots.missing, folder) if workspace.snapshot else list
     installed()
     created()
+    missing = find_missing()  # Before any upload: the target reads nothing while it waits to write this long reply.
     for name, source in ((paths.TASKS, draft.source.rows), (paths.CALLS, draft.source.calls)):
         if source:
             from ..transport.transfer import Upload
@@ -79,7 +80,7 @@ def _upload(draft: Draft, stage: PlannedStage) -> None:
     if workspace.snapshot:
         from .create import snapshot
 
-        snapshot.send(workspace.snapshot, transport, folder, missing())
+        snapshot.send(workspace.snapshot, transport, folder, missing)
     if draft.parent and stage.job.parent:
         draft.parent.copy_outputs(folder)
 

@@ -42,7 +42,7 @@ class Transport(Protocol):
     ) -> Callable[[], Result]:
         """Send a call without waiting, so that it shares a round trip with the next. Calls run in order.
 
-        Return a function that waits for the result, which must be small.
+        Return a function that waits for the result. Wait for a large one before sending much more.
         """
 
     def iterate(

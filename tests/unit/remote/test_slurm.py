@@ -5,7 +5,7 @@ from gpuhop.backends import batch
 from gpuhop.remote.jobdir.spec import Job, Settings
 from gpuhop.remote.schedulers.base import NativeState, Phase, ScriptHeader
 from gpuhop.remote.schedulers.login_node import SchedulerView
-from gpuhop.remote.schedulers.slurm import SCHEDULER, discovery, script, states
+from gpuhop.remote.schedulers.slurm import SCHEDULER, allocation, discovery, script, states
 from gpuhop.remote.system.errors import GpuhopError
 
 JOB = Job("abc", "n", "run", 0.0, 1, {}, ".")
@@ -166,3 +166,17 @@ def test_rows_among_noise():
         ("cpu", True, []),
         ("g", False, ["a100:4", "2"]),
     ]
+
+
+def test_the_gpus_of_each_node_are_read_from_a_jobs_details():
+    details = """
+   JOB_GRES=gpu:h100:8
+     Nodes=n[1-2] CPU_IDs=0 Mem=1024 GRES=gpu:h100:2(IDX:0,3),gpu:a100:1(IDX:2),tmp(CNT:5)
+     Nodes=n3 CPU_IDs=0-3 Mem=0 GRES=gpu:2(IDX:0-1)
+     Nodes=n4 CPU_IDs=0 Mem=0 GRES=
+"""
+    assert allocation.parse_gpus_by_node(details) == {"n1": 3, "n2": 3, "n3": 2, "n4": 0}
+
+
+def test_the_cpus_that_are_advised_can_be_divided_among_the_ranks():
+    assert batch._cpu_advice(JOB, Settings(gpus=1, ranks_per_gpu=3), 1)[0].endswith("--cpus 6")

@@ -108,7 +108,8 @@ class CloudBackend(PodBackend):
                 except NoAddress:
                     if not tries_left:
                         raise
-                wanted = wanted._replace(budget=self._give_up_host(mirror, pod_record, instance))
+                budget = self._give_up_host(mirror, pod_record, instance)
+                wanted = wanted._replace(budget=budget, given_up=pod_record.place["given_up"])
         except GpuhopError as error:
             if pod_record.native_id is None and not pod_record.spent:
                 rentals.close_rental(pod_record.name)

@@ -5,7 +5,7 @@ import contextlib
 import json
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ...model.log import log
@@ -43,7 +43,7 @@ def rent(provider: Provider, request: InstanceRequest, offers: list[Offer]) -> I
                 refusals.append(error)
             except Unanswered:  # Never retried: the instance may exist before it is listed.
                 may_still_appear = True
-                if found := _find_soon(provider, lambda: named(provider, request.name)):
+                if found := _find_soon(provider, lambda: named(provider, request.name, request.given_up)):
                     return found
                 raise
         # If any was sold out, waiting may help, whatever the others said.
@@ -51,16 +51,16 @@ def rent(provider: Provider, request: InstanceRequest, offers: list[Offer]) -> I
         raise (sold_out or refusals or [SoldOut("it is sold out")])[-1]
     except KeyboardInterrupt:
         may_still_appear = True  # In case a second Ctrl-C interrupts the search.
-        may_still_appear = not _terminate_if_created(provider, request.name)
+        may_still_appear = not _terminate_if_created(provider, request)
         raise
     finally:
         if not may_still_appear:
             rentals.mark_answered(request.name)
 
 
-def named(provider: Provider, name: str) -> list[Instance]:
-    """Return the account's instances that have this name."""
-    return [instance for instance in provider.instances() if instance.name == name]
+def named(provider: Provider, name: str, but: Sequence[str] = ()) -> list[Instance]:
+    """Return the account's instances that have this name, apart from those with the ids in `but`."""
+    return [instance for instance in provider.instances() if instance.name == name and instance.id not in but]
 
 
 def paid_seconds(provider: Provider, budget: float, rate: float, disk_gb: int) -> float:
@@ -96,19 +96,19 @@ def _find_soon(provider: Provider, find: Callable[[], list[Found]]) -> Found | N
     return found[0] if found else None
 
 
-def _terminate_if_created(provider: Provider, name: str) -> bool:
+def _terminate_if_created(provider: Provider, request: InstanceRequest) -> bool:
     """Wait for the instance of an interrupted request, and end it. Tell whether it was found and ended."""
     log.info(f"{provider.title} has been asked for a pod already; waiting for it, in order to end it")
     is_ended = False
     try:
         with contextlib.suppress(GpuhopError):
-            if instance := _find_soon(provider, lambda: named(provider, name)):
+            if instance := _find_soon(provider, lambda: named(provider, request.name, request.given_up)):
                 provider.terminate(instance.id)
                 is_ended = True
     finally:
         if not is_ended:
             log.warning(
-                f"the pod {name} may yet start, and bill. It ends itself when it is given no job, and the "
+                f"the pod {request.name} may yet start, and bill. It ends itself when it is given no job, and the "
                 "next gpuhop command ends it too: gpuhop ls"
             )
     return is_ended

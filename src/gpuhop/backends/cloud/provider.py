@@ -104,6 +104,7 @@ class InstanceRequest(NamedTuple):
     volume: str | None  # The id of one to mount at `Provider.mount`.
     budget: float  # In dollars.
     markers: list[str]  # Files on the volume by which a restarted container knows that it has had its job.
+    given_up: Sequence[str] = ()  # The ids of former instances of that name, which may still be listed.
 
 
 class Boot(NamedTuple):

@@ -104,7 +104,7 @@ class ModalBackend(LogStreamBackend):
         if not self._prices.are_live(gpu):
             cost_lines.append(("prices", "built in, since Modal would not give the workspace's own"))
         image = request.image(settings, self._config, _IMAGE_FOR_B300 if gpu == "B300" else request.DEFAULT_IMAGE)
-        if "compile_caches" not in self._config:
+        if "compile_caches" not in self._config and "compile_caches" in (job.runner_settings or ()):
             settings = settings._replace(compile_caches="auto")
         return Plan(
             submission._replace(settings=settings._replace(gpu_type=gpu, cpus=settings.cpus if count else cpus)),

@@ -12,6 +12,11 @@ from ...remote.system.errors import GpuhopError
 DEFAULT_IMAGE = "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-devel"  # The runtime image has no C compiler for Triton.
 NO_PYTHON = "the image has no Python 3.6 or later, which the runner needs. Choose another with --image"
 
+# A job that began with an earlier release's default image keeps it, in place of the one that has replaced it.
+_REPLACED_DEFAULTS = {
+    "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime": DEFAULT_IMAGE,
+    "runpod/pytorch:1.0.2-cu1281-torch280-ubuntu2404": "runpod/pytorch:1.0.3-cu1281-torch291-ubuntu2404",
+}
 _LINGER_SECONDS = 600.0
 _BOOT_SECONDS = 900.0
 _LASTING_PULL_ERROR = re.compile(
@@ -40,6 +45,8 @@ def with_gpu_count(settings: Settings) -> Settings:
 
 def image(settings: Settings, config: Mapping[str, Any], default: str = DEFAULT_IMAGE) -> str:
     """Return the registry image for the job, and refuse an image file."""
+    if settings.pod_image and _REPLACED_DEFAULTS.get(settings.pod_image) == default:
+        default = settings.pod_image
     name = str(settings.image or config.get("image", default)).removeprefix("docker://")
     if name.startswith(("/", "~", ".")) or name.endswith((".sif", ".sqsh")):
         raise GpuhopError(f"--image {name} is a file, and a pod needs an image from a registry")

@@ -72,7 +72,7 @@ def create_draft(
     backend = backends.connect(target)
     base = Settings(
         target_setup=target.settings.get("setup", []),
-        caches=not backend.kind.is_local,
+        caches=not backend.kind.is_local or bool(target.settings.keys() & {"model_caches", "compile_caches"}),
         is_shell=is_shell,
         is_scheduled=backend.kind.has_queue,
         container=target.settings.get("container") if "image" in options else None,
@@ -146,6 +146,7 @@ def create_draft(
         preflight.enforce(found, settings, warn, is_dry=options.get("dry-run", False))
     live_folder = None if job.snapshot else job.workdir
     target = backend.pinned()
+    backend = backends.connect(target)
     record = Record(
         job.id, job.name, kind, job.created, job.total, folder, target, os.getcwd(), live_folder, None, job.stages
     )

@@ -33,6 +33,7 @@ class Defaults(NamedTuple):
 
     settings: Mapping[str, str] = {}  # Those of a target that say which cluster it goes to.
     cpus: Mapping[str, CpuDefaults] = {}  # By partition. The default one is also under "".
+    obstacle: Optional[str] = None  # Why a new job could not be followed, with the remedy.
 
 
 class Refusal(NamedTuple):

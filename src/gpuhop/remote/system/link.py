@@ -127,7 +127,7 @@ class SharedLink(Link):
             self._receive((os.fsdecode(node), NodeExited(int(data))))
 
 
-def on_shared_link(node_variable: str, shell: str) -> List[str]:
+def on_shared_link(node_variable: str, shell: List[str]) -> List[str]:
     """Return what goes before a node's command on a `SharedLink`.
 
     It adds the node's name, from that variable, as the last argument, and reports the command's exit. It exits with 0
@@ -143,4 +143,4 @@ trap : USR1 USR2
 while wait $child; code=$?; kill -0 $child 2>/dev/null; do :; done
 printf '\\n{wire.MARK.decode()}%s exit %s\\n' "${node_variable}" $code
 """
-    return [shell, "-c", script, "gpuhop"]
+    return [*shell, "-c", script, "gpuhop"]

@@ -89,14 +89,15 @@ def _volume(volume_id: str | None, name: str, size: int, datacenter: str) -> Vol
 def _gpus(api: Api, config: Config, settings: Settings, datacenters: list[str]) -> Offers:
     """Return the offers of the GPU type that fits the settings."""
     count, tier = settings.gpus or 1, cloud(config)
-    listed = gpus_for_rent(api, config, count, has_own_image=bool(settings.image or "image" in config))
+    has_own_image = bool(settings.image or "image" in config)
+    listed = gpus_for_rent(api, config, count, has_own_image)
     gpu = _choose(listed, settings, tier, datacenters)
     if count > gpu["maxCount"][tier]:
         raise GpuhopError(f"a pod of the {tier} cloud has at most {gpu['maxCount'][tier]} of {gpu['name']}")
     default, cuda = _default_image(gpu["id"])
     image = request.image(settings, config, default)
     requirements = {
-        "minCudaVersion": cuda if image == default else None,
+        "minCudaVersion": cuda if image == default or not has_own_image else None,
         "minVcpuCountPerGpu": math.ceil(settings.cpus / count) if settings.cpus else None,
         "minRamPerGpu": math.ceil(settings.mem / count / _GB) if settings.mem else None,
     }

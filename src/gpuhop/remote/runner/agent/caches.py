@@ -1,7 +1,8 @@
 """These functions choose where packages, models and compiled kernels are cached. Every value is only a default."""
 
+import contextlib
 import os
-from typing import Dict, Mapping
+from typing import Dict, List, Mapping
 
 from ...jobdir.spec import Settings
 
@@ -24,6 +25,11 @@ _OF_KERNELS = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 def chosen(environ: Mapping[str, str]) -> Dict[str, str]:
     """Return the variables with which an environment has chosen its own caches."""
     return {name: environ[name] for name in [*_FOLDERS, "XDG_CACHE_HOME", "HF_TOKEN_PATH"] if environ.get(name)}
+
+
+def models_at_home() -> List[str]:
+    """Return the usual folders of downloaded models. They are often links to a larger disk."""
+    return [os.path.expanduser(f"~/.cache/{_FOLDERS[name]}") for name in _OF_MODELS]
 
 
 def defaults(root: str, settings: Settings, environ: Mapping[str, str]) -> Dict[str, str]:
@@ -72,10 +78,11 @@ def _has_content(folder: str) -> bool:
 def _node_folder() -> str:
     """Return a folder on this node that only this user can write to. What is cached there is run."""
     folder = f"/tmp/gpuhop-cache-{os.getuid()}"
-    os.makedirs(folder, 0o700, exist_ok=True)
-    info = os.lstat(folder)
-    if info.st_uid == os.getuid() and not info.st_mode & 0o022:
-        return folder
+    with contextlib.suppress(OSError):
+        os.makedirs(folder, 0o700, exist_ok=True)
+        info = os.lstat(folder)
+        if info.st_uid == os.getuid() and not info.st_mode & 0o022:
+            return folder
     import tempfile
 
     return tempfile.mkdtemp(dir="/tmp")

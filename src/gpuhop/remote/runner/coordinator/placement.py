@@ -40,7 +40,8 @@ class Placement(NamedTuple):
         is_plugin = container is not None and container.runtime in runtime_commands.SRUN_PLUGINS
         if self.allocation and self.step_prefix:
             # An image may have no bash. On the host, dash would drop exported functions such as `module`.
-            shell = link.on_shared_link(self.allocation.node_variable, "sh" if is_plugin else "bash")
+            # A bash that descends from sshd reads ~/.bashrc unless it is told not to.
+            shell = link.on_shared_link(self.allocation.node_variable, ["sh"] if is_plugin else ["bash", "--norc"])
             launcher = self.step_prefix
         if container and is_plugin:
             return [*container.command(launcher), *shell, *command]
@@ -99,12 +100,13 @@ def describe(
         if not runtime_commands.HOST_ONLY.match(name) and not name.endswith("PATH"):
             variables.setdefault(name, value)
     found = None if settings.gpus == 0 or settings.slots else pool.discover(os.environ)
-    own_folders = [path for path in own_caches.values() if os.path.exists(path)]
+    own_folders = [*own_caches.values(), *(caches.models_at_home() if settings.mount_home else [])]
+    own_folders = [path for path in own_folders if os.path.exists(path)]
     container = container_for(start.folder, job, settings, _gpu_kind(found, settings), own_folders)
     owner = owner_name(job.id, start.name)
     # Ranks are a step of their own, and get the container that --setup has changed only by its name.
     name = f"gpuhop-{owner}" if settings.ranks_per_gpu and settings.container == "pyxis" else ""
-    container = container._replace(label=runtime_commands.start_label(owner), name=name)
+    container = container._replace(label=runtime_commands.start_label(owner), name=name, is_scheduled=bool(allocation))
     if runtime_commands.OWN_GPUS in container.command([]) and found:
         found = own_gpus.by_uuid(found)
     return Placement(runner, allocation, nodes, container, variables, None if count > 1 else found, step_prefix)

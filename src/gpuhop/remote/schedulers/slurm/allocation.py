@@ -26,6 +26,7 @@ class SlurmAllocation(Allocation):
     def __init__(self, environ: Mapping[str, str], step_flags: Sequence[str] = ()) -> None:
         self._environ = environ
         self._step_flags = step_flags
+        self._gpus_by_node: Optional[Dict[str, int]] = None
         self.id = environ["SLURM_JOB_ID"]
         self.node = environ.get(self.node_variable, "")
 
@@ -118,14 +119,32 @@ class SlurmAllocation(Allocation):
             f"--nodelist={','.join(nodes)}",
             f"--ntasks={len(nodes) * tasks_per_node}",
             f"--ntasks-per-node={tasks_per_node}",
-            *self._gpu_flags(),
+            *self._gpu_flags(nodes),
             *self._step_flags,
         ]
 
-    def _gpu_flags(self) -> List[str]:
-        """Return the flags that give a step the node's GPUs, where it would not inherit them from the job."""
-        count = self._environ.get("SLURM_GPUS_ON_NODE", "")
-        return [f"--gres=gpu:{count}"] if count.isdigit() and int(count) else []
+    def _gpu_flags(self, nodes: List[str]) -> List[str]:
+        """Return the flags that give a step these nodes' GPUs, since it does not always inherit them from the job."""
+        if not self._environ.get("SLURM_GPUS_ON_NODE") and not self._environ.get("SLURM_GPUS"):
+            return []
+        if self._gpus_by_node is None:
+            done = run_command(
+                ["scontrol", "--details", "show", "job", self.id], _TIMEOUT_SECONDS, env=_for_own_cluster()
+            )
+            self._gpus_by_node = parse_gpus_by_node(done.out)
+        count = min(self._gpus_by_node.get(node, 0) for node in nodes)
+        return [f"--gres=gpu:{count}"] if count else []
+
+
+def parse_gpus_by_node(details: str) -> Dict[str, int]:
+    """Return how many GPUs a job has on each node, from the output of `scontrol --details show job`."""
+    from .capacity import expand
+
+    found = {}
+    for hosts, gres in re.findall(r"(?m)^\s*Nodes=(\S+) .*GRES=(\S*)", details):
+        counts = re.findall(r"(?:^|,)gpu(?::[^:(,]+)?:(\d+)(?=[(,]|$)", gres)
+        found.update(dict.fromkeys(expand(hosts), sum(map(int, counts))))
+    return found
 
 
 def _for_own_cluster() -> Dict[str, str]:

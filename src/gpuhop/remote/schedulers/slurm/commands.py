@@ -6,7 +6,6 @@ from typing import Dict, Mapping, Sequence
 
 from ...system import login
 from ...system.commands import Completed
-from ...system.errors import GpuhopError
 from ..base import Config
 
 CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
@@ -48,8 +47,6 @@ class Commands:
         """Return the settings with which every command goes where `sbatch` goes, though only that has a login shell."""
         env = {**login.environment(), **self._variables}
         found = {name: env[variable] for name, variable in _VARIABLES.items() if env.get(variable)}
-        if "," in found.get("cluster", "") or found.get("cluster") == "all":
-            raise GpuhopError(f"SLURM_CLUSTERS is {found['cluster']}. Set the target's `cluster` to one of them")
         if found.get("slurm_conf") == os.environ.get("SLURM_CONF"):
             found.pop("slurm_conf", None)
         return found

@@ -78,6 +78,20 @@ def counts_tasks(directives: Directives) -> bool:
     return any(name.startswith(("ntasks", "tasks-per-node")) or name == "gpus-per-task" for name in directives)
 
 
+def with_gpus_for_each_node(directives: Directives, nodes: int) -> Directives:
+    """Return the directives with --gpus as a number for each node. Slurm would spread it unevenly."""
+    if nodes == 1 or "gpus" not in directives or gpus_per_node(directives, nodes):
+        return directives
+    model, colon, total = (directives["gpus"] or "").rpartition(":")
+    if not total.isdigit() or int(total) % nodes or "," in model:
+        raise GpuhopError(
+            f"the sbatch flag --gpus={directives['gpus']} cannot be divided among {nodes} nodes. "
+            "Use -g, which counts for each node"
+        )
+    rest = {name: value for name, value in directives.items() if name != "gpus"}
+    return {**rest, "gpus-per-node": f"{model}{colon}{int(total) // nodes}"}
+
+
 def gpus_per_node(directives: Directives, nodes: int) -> Optional[int]:
     """Return how many GPUs the flags ask for on each node, or None if they do not tell."""
     asked = [item for item in (directives.get("gres") or "").split(",") if _is_gpu(item)]

@@ -149,6 +149,9 @@ class Slurm(Scheduler):
         from .discovery import cpu_defaults
 
         settings = self._commands.settings_from_login()
+        clusters = settings.get("cluster", "")
+        if "," in clusters or clusters == "all":
+            return Defaults(obstacle=f"SLURM_CLUSTERS is {clusters}. Set the target's `cluster` to one of them")
         return Defaults(settings, cpu_defaults(Commands(settings)))
 
     def architectures(self, config: Config) -> List[str]:

@@ -18,8 +18,9 @@ def request(job: Job, settings: Settings, config: Config) -> Tuple[Directives, S
     if settings.stage in ("env", "python", "prepare") and config.get("prepare_on", "login") != "login":
         theirs.pop("partition", None)
         settings = settings._replace(partition=config["prepare_on"])
-    gpus = _gpu_count(job, settings, config, theirs)
     nodes = settings.nodes or 1
+    theirs = flags.with_gpus_for_each_node(theirs, nodes)
+    gpus = _gpu_count(job, settings, config, theirs)
     ours: Directives = {"nodes": str(nodes)}
     if not flags.asks_for_gpus(theirs):
         ours.update(_gpus(gpus, settings, config.get("gpu_request", "gres")))
@@ -73,11 +74,6 @@ def _gpu_count(job: Job, settings: Settings, config: Config, theirs: Directives)
     """
     if flags.asks_for_gpus(theirs):
         count = flags.gpus_per_node(theirs, settings.nodes or 1)
-        if "gpus" in theirs and count is None:
-            raise GpuhopError(
-                "the sbatch flag --gpus counts for the whole job, so the nodes may get different numbers. "
-                "Use -g, which counts for each node"
-            )
         if settings.gpu_type or settings.gpus == 0 or (settings.gpus and count and settings.gpus != count):
             raise GpuhopError("-g and a raw sbatch flag both ask for GPUs, and differ. Keep one of them")
         if job.kind == "run" and not (count or settings.gpus):
