@@ -12,6 +12,7 @@ import pytest
 import fake_modal
 import fake_runpod
 from fake_runpod import contract
+from fake_runpod.order import NO_CAPACITY
 from harness import until
 
 pytestmark = pytest.mark.cluster
@@ -57,7 +58,7 @@ def test_runpod_refuses(rp, api):
     assert create(api, gpu={"id": H100, "minRamPerGpu": 999}).status_code == 400
     rp.set_stock(H100, None, 0, claimed=8)
     assert api.get(f"/catalog/gpus/{H100}?include=AVAILABILITY&product=POD").json()["availability"] == "HIGH"
-    assert create(api).json()["detail"].startswith("There are no longer any instances available")
+    assert create(api).json()["detail"] in NO_CAPACITY
     rp.balance = 1
     assert create(api).status_code == 402
     assert rp.pods == []

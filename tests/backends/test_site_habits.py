@@ -70,9 +70,13 @@ def test_the_mpi_plugin_can_be_chosen(site, way):
 
 
 def test_ranks_in_apptainer_share_a_user_namespace(site, slurm):
-    show = ["--", "sh", "-c", "readlink /proc/self/ns/user; sleep 1"]
-    first, second = slurm("run", "--ranks-per-gpu", 2, "--image", site.cluster.sif, *show).stdout.splitlines()
-    assert first == second
+    show = ["--", "readlink", "/proc/self/ns/user"]
+    namespaces = slurm("run", "--ranks-per-gpu", 4, "--image", site.cluster.sif, *show).stdout.splitlines()
+    assert namespaces == namespaces[:1] * 4
+
+
+def test_a_ranks_exit_code_is_its_own_in_an_image_without_python(site, slurm):
+    slurm("run", "--ranks-per-gpu", 1, "--image", site.cluster.sif_without_python, "--", "sh", "-c", "exit 3", code=3)
 
 
 def test_a_rank_that_runs_out_of_memory_is_named_so(slurm):

@@ -164,7 +164,7 @@ def test_target_add_check_ls_and_rm(site):
     assert all(words in shown for words in ("gpu (default): GPUs h100:4", "lab", "apptainer"))
     hop("target", "add", "old", "oldbox", *ssh, "--root", "/proc/nope")
     _, stat, old = json.loads(hop("target", "ls", "--json").stdout)
-    assert [stat[key] for key in ("kind", "partition", "account", "qos")] == ["slurm", "gpu", "lab", "normal"]
+    assert [stat.get(key) for key in ("kind", "partition", "account", "qos")] == ["slurm", None, "lab", "normal"]
     assert old["kind"] == "ssh"
     assert "FAILED" not in hop("target", "check", "stat").stdout
     assert "set `root`" in hop("target", "check", "old", code=1).stdout

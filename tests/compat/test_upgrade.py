@@ -69,8 +69,9 @@ def test_a_running_job_is_followed_entered_cancelled_resumed_and_fetched(hop, ol
     assert hop("resume", job, "-y").stdout == "attempt 1\nsaved\n"
     hop("fetch", job, "--to", "got")
     assert hop.lines("got/out/0/checkpoint") == ["saved"]
-    plan = hop("resume", job, "--task", 0, "--dry-run").stdout
-    assert not any(newer_default in plan for newer_default in ("-devel", "torch291"))
+    hop("resume", job, "--task", 0, "-y")
+    submissions = sorted(Path(hop.status()["folder"], "submissions").glob("[123].json"))
+    assert len({json.loads(path.read_text())["settings"]["pod_image"] for path in submissions}) == 1
 
 
 def test_queued_jobs_of_both_versions_take_turns_on_a_gpu(hop, old):

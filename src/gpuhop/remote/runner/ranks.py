@@ -12,15 +12,20 @@ from ..system import processes
 from ..system.files import list_folder, read_bytes
 
 _SHIM = """
-set -- "$1$SLURMD_NODENAME/$SLURM_LOCALID"
+set -- "$1$SLURMD_NODENAME/$SLURM_LOCALID" "$2"
 (read -r stat </proc/$$/stat && printf '%s\\n' "$stat" >"$1.stat") 2>/dev/null
-. "$1"
+"""
+_AWAIT_OTHERS = """
+: >"$1.here"
+count() { echo $#; }
+until [ "$(count "${1%/*}"/*.here)" -ge "$2" ]; do sleep 0.05 2>/dev/null || sleep 1; done
 """
 
 
-def shim(owner: str) -> List[str]:
-    """Return the command that `srun` runs for each rank."""
-    return ["sh", "-c", _SHIM, "gpuhop", folder(owner, "")]
+def shim(owner: str, together: int = 1) -> List[str]:
+    """Return the command that `srun` runs for each rank. It begins once that many have arrived on its node."""
+    script = _SHIM + (_AWAIT_OTHERS if together > 1 else "") + '. "$1"'
+    return ["sh", "-c", script, "gpuhop", folder(owner, ""), str(together)]
 
 
 def folder(owner: str, node: str) -> str:

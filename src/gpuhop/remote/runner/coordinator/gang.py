@@ -56,6 +56,8 @@ class Gang:
         self._began: Optional[float] = None
         self._ending: Optional[Tuple[str, Optional[int]]] = None  # The first that was not a success.
         self._srun: Optional[int] = None
+        self._runner_log = f"{start.folder}/{paths.runner_log(start.name)}"
+        self._log_size_before_srun = 0  # An earlier step, such as the search for Python in an image, may have failed.
         self._is_closed = False
         self.is_done = False
 
@@ -101,7 +103,10 @@ class Gang:
             container = container._replace(shares_namespace=can_share_namespace())
         if container:
             step = container.command(step)
-        argv = [*step, *ranks.shim(owner_name(self._job.id, self._start.name))]
+        # The others join the first rank's container, and fail if that has ended already.
+        together = node.capacity if container and container.shares_namespace else 1
+        argv = [*step, *ranks.shim(owner_name(self._job.id, self._start.name), together)]
+        self._log_size_before_srun = os.path.getsize(self._runner_log)
         self._srun = Spawner().start(Launch(argv, self._placement.launch_environment(variables), "/", 2))
         self._running.add(_SRUN)
         self._loop.on_exit(self._srun, self._srun_exited)
@@ -145,7 +150,7 @@ class Gang:
 
     def _srun_exited(self, code: int) -> None:
         """End the task with the outcome that srun's exit code and error lines give."""
-        output = os.fsdecode(read_bytes(f"{self._start.folder}/{paths.runner_log(self._start.name)}"))
+        output = os.fsdecode(read_bytes(self._runner_log)[self._log_size_before_srun :])
         errors = re.findall(r"^srun: error: (.*)", output, re.M)
         # srun reports the highest code, which is that of the ranks that it killed after the first failed.
         first = re.search(r"Exited with exit code (\d+)", errors[0]) if errors else None
