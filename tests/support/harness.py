@@ -180,6 +180,11 @@ class Hop:
         draft = self.folder / "gpus.draft"
         draft.write_text(json.dumps({"cards": cards, "computing": str(self.folder / "computing"), **machine}))
         draft.replace(self.folder / "gpus.json")
+        # Most tests have no card, and a shell says so in a tenth of the time that Python takes to start.
+        program = self.folder / "bin/nvidia-smi"
+        if program.is_symlink():
+            draft.symlink_to(FAKES / "nvidia-smi" if cards or machine else FAKES.parent / "nvidia-smi-without-cards")
+            draft.replace(program)
 
     def kill_runner(self, job):
         pid = int(self.status(job)["native_id"])

@@ -24,11 +24,11 @@ class Loop:
         self._children: Dict[int, Callable[[int], None]] = {}
         self._signal_handlers: Dict[int, Callback] = {}
         self._caught: List[int] = []
-        wakeup, waker = os.pipe()
+        self._wakeup, waker = os.pipe()
         os.set_blocking(waker, False)
         signal.set_wakeup_fd(waker)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        self.on_readable(wakeup, lambda: os.read(wakeup, 4096))
+        self.on_readable(self._wakeup, lambda: os.read(self._wakeup, 4096))
         self.on_signal(signal.SIGCHLD, lambda: None)
         self.adopts = _adopt_orphans()
 
@@ -76,7 +76,9 @@ class Loop:
         for key, _events in ready:
             if key.fd in self._selector.get_map():
                 key.data()
-        self._reap()
+        # A child that exits during this turn waits for the next, so that what it wrote before is read first.
+        if not ready or any(key.fd == self._wakeup for key, _events in ready):
+            self._reap()
         now = time.monotonic()
         for callback in [c for c, due in self._timers.items() if due <= now]:
             if self._timers.get(callback, now + 1) <= now:
