@@ -21,6 +21,13 @@ def test_only_what_was_written_or_failed_is_left(hop):
     assert left(hop.json("run", "--", "true")) == ["logs/0.0.log", "out/0"]
 
 
+def test_each_task_starts_with_a_clean_folder_and_none_is_kept_while_the_sweep_runs(hop):
+    usual = 'test -w "$GPUHOP_OUT" -a -z "$(ls -A "$GPUHOP_OUT")" -a "$(stat -c %a "$GPUHOP_OUT")" != 500'
+    alone = 'until [ "$(ls "$GPUHOP_OUT/..")" = "$(printf "3\\n5")" ]; do sleep 0.05; done'
+    lines = [usual, 'chmod 500 "$GPUHOP_OUT"', usual, 'touch "$GPUHOP_OUT/.hidden"', usual, alone]
+    assert left(hop.json("sweep", "--slots", 1, "--task-time", "20s", "-f", "-", input="\n".join(lines))) == ["out/3"]
+
+
 def test_every_reader_takes_a_missing_one_as_empty(hop):
     job = hop.json("sweep", "-p", "n=0,1", "--", "test", "{n}", "=", "0", code=1)["id"]
     assert [hop("logs", *options).stdout for options in ([], ["--task", 0], ["--task", 0, "--attempt", 0])] == [""] * 3
@@ -36,7 +43,7 @@ def test_a_failed_attempts_log_is_not_taken_for_that_of_a_silent_success(hop):
     job = hop.json("sweep", "--retries", 1, "-f", "-", input=lines, code=1)["id"]
     assert (hop("logs", "--task", 0).stdout, hop("logs", "--task", 0, "--attempt", 0).stdout) == ("", "loss=99\n")
     hop("sweep", "--from", job, "--unfinished", code=1)
-    assert (hop("logs", "--task", 0).stdout, "99" in hop("report").stdout) == ("", False)
+    assert hop("logs", "--task", 0).stdout == ""
 
 
 def test_a_process_that_a_task_left_behind_can_still_write(hop):

@@ -112,6 +112,8 @@ class NodeTasks:
     def run(self, slot: Slot, message: messages.RunTask) -> None:
         """Start a task on a slot, from a fork server where that is possible."""
         task = message.task
+        if self._empty_files:
+            self._empty_files.reuse_folder_for(task)
         command = frameworks.read_command(message.argv, self._workdir)
         env = self._env.for_task(slot, task, command, message.env, message.cores, message.parameters)
         env = self._profiled(env, message.argv)
@@ -211,7 +213,7 @@ class NodeTasks:
 
         def finish() -> None:
             if self._empty_files:
-                self._empty_files.remove_rest()
+                self._empty_files.finish()
             if self._unattributed_kills + self._oom.kills() > 0 and not self._rank_folder:
                 self._notify("the job ran out of memory, and a process was killed that no task can be blamed for")
             done()
