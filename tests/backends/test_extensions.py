@@ -51,7 +51,10 @@ def test_target_add_finds_and_checks_a_new_scheduler(toyq, hop):
     hop.env["SLURM_CONF"] = "/dev/null"  # `target add` asks any `srun` for its flags, and that would ask DNS.
     added = json.loads(hop("target", "add", "lab", "--lane", "normal", "--json").stdout)
     assert (added["kind"], added["lane"]) == ("toyq", "normal")
-    assert "ok      there: ToyQ: a job with the target's settings would be accepted" in toyq()("target", "check", "there").stdout
+    assert (
+        "ok      there: ToyQ: a job with the target's settings would be accepted"
+        in toyq()("target", "check", "there").stdout
+    )
     assert "cannot list the GPUs of ToyQ" in hop.json("gpus", "--on", "there")[0]["notes"][0]
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Concatenate
 
 from ..remote.jobdir import file_access, reading
@@ -60,18 +60,22 @@ class JobStore:
             yield from chunks
 
     def preload(self, name: str) -> None:
-        """Ask for a small file that never changes, so that `document` needs no round trip of its own."""
+        """Ask for a small file that never changes, so that `document` or `open` needs no round trip of its own."""
         if not self.transport.is_local and name not in self._preloaded:
             self._preloaded[name] = self.transport.begin(file_access.read, f"{self.path}/{name}", 0, _PRELOAD_BYTES)
 
-    def document(self, name: str) -> files.Json:
-        """Read and parse a JSON file of the job folder."""
-        data = None
+    def _whole_file(self, name: str) -> Iterable[bytes]:
+        """Return the chunks of a file, which are at hand if all of it was preloaded."""
         if name in self._preloaded:
             with contextlib.suppress(Unreachable):  # The connection may be back by now.
                 data = self._preloaded.pop(name)()
-        if not data or len(data) == _PRELOAD_BYTES:
-            data = b"".join(self.chunks(name))
+                if data and len(data) < _PRELOAD_BYTES:
+                    return [data]
+        return self.chunks(name)
+
+    def document(self, name: str) -> files.Json:
+        """Read and parse a JSON file of the job folder."""
+        data = b"".join(self._whole_file(name))
         if not data:
             raise GpuhopError(f"{self.path}/{name} is missing or empty")
         return files.unpack(data, f"{self.path}/{name}")
@@ -83,7 +87,7 @@ class JobStore:
         import tempfile
 
         copy = tempfile.TemporaryFile()  # noqa: SIM115
-        copy.writelines(self.chunks(name))
+        copy.writelines(self._whole_file(name))
         copy.seek(0)
         return copy
 

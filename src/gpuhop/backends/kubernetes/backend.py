@@ -14,11 +14,9 @@ from typing import Any
 from ...model.log import log
 from ...model.status import Record
 from ...model.target import Target
-from ...remote.gpus import gpu_names
 from ...remote.gpus.capacity import Capacity
 from ...remote.jobdir import paths, shard_state
 from ...remote.jobdir.pod_spec import PodSpec, control_folder
-from ...remote.jobdir.result import Outcome
 from ...remote.jobdir.spec import Job, Settings, Submission
 from ...remote.pod import archive
 from ...remote.system import files, formatting
@@ -34,12 +32,11 @@ from ..pods.connection import PodConnection
 from ..pods.log_reader import LogStreamBackend
 from ..pods.mirror import Mirror, PodRecord
 from ..pods.tail import Tail
-from . import admission, manifest, states
+from . import admission, events, manifest, node_labels, states
 from .kubectl import Kubectl
 
 _SECRET_BYTES = 1 << 20
 _STORAGE_POD_TIMEOUT_SECONDS = 600.0
-_SECONDS_BEFORE_EVENTS = 5.0
 
 
 class KubernetesBackend(LogStreamBackend):
@@ -81,7 +78,7 @@ class KubernetesBackend(LogStreamBackend):
             )
         mounts = [*manifest.target_mounts(self._config), *request.mounts(settings.mounts)]
         request.check_prepared_persists(job, settings, [m.path for m in mounts if not m.is_read_only])
-        product = self._product(settings.gpu_type) if settings.gpu_type else None
+        product = node_labels.product(self._kubectl, settings.gpu_type) if settings.gpu_type else None
         jobs = {}
         for shard in submission.shards or range(job.shards):
             name = paths.unique_name(job.id, submission.number, shard)
@@ -116,19 +113,9 @@ class KubernetesBackend(LogStreamBackend):
         pod = job["spec"]["template"]["spec"]
         (container,) = (each for each in pod["containers"] if each["name"] == manifest.CONTAINER)
         user = {**pod.get("securityContext", {}), **container.get("securityContext", {})}
-        selector = pod.get("nodeSelector", {})
-        nodes: list[Json] = []
-        try:
-            labels = ",".join(f"{key}={value}" for key, value in selector.items())
-            nodes = self._kubectl.json("get", "nodes", f"--selector={labels}")["items"]
-        except GpuhopError as error:
-            if "forbidden" not in str(error).lower():  # Few users may list nodes.
-                raise
         resource = self._config.get("gpu_resource", "nvidia.com/gpu")
-        with_gpus = [node for node in nodes if node["status"].get("allocatable", {}).get(resource, "0") != "0"]
-        found = [node["status"]["nodeInfo"]["architecture"] for node in with_gpus or nodes]
-        chosen = selector.get("kubernetes.io/arch")
-        return Platform(user.get("runAsUser", 0), user.get("runAsGroup", 0), [chosen] if chosen else found)
+        found = node_labels.architectures(self._kubectl, pod.get("nodeSelector", {}), resource)
+        return Platform(user.get("runAsUser", 0), user.get("runAsGroup", 0), found)
 
     def health_checks(self) -> list[HealthCheck]:
         from . import health
@@ -151,27 +138,6 @@ class KubernetesBackend(LogStreamBackend):
         if settings.requeue:
             warning += ". A requeued job starts afresh"
         return warning
-
-    def _product(self, wanted: str) -> str:
-        """Return the value of the nodes' GPU product label that matches the requested GPU type."""
-        try:
-            nodes = self._kubectl.json("get", "nodes")["items"]
-        except Unreachable:
-            raise
-        except GpuhopError:  # Few users may list nodes.
-            return wanted
-        known = {node["metadata"].get("labels", {}).get(manifest.PRODUCT_LABEL) for node in nodes} - {None}
-        fits = [wanted] if wanted in known else gpu_names.matching(wanted, known)
-        if len(fits) == 1:
-            return fits[0]
-        if fits:
-            raise GpuhopError(f"the GPU type '{wanted}' is ambiguous: it fits {', '.join(fits)}. Give more of the name")
-        have = (
-            f"The nodes have: {', '.join(sorted(known))}"
-            if known
-            else f"No node has the label {manifest.PRODUCT_LABEL}"
-        )
-        raise GpuhopError(f"no GPU is of type '{wanted}'. {have}. Or choose nodes with the target's `node_selector`")
 
     def _patched(self, job: Json, patches: Sequence[str]) -> Json:
         """Return the manifest with the target's patches applied, and then the given ones."""
@@ -291,38 +257,11 @@ class KubernetesBackend(LogStreamBackend):
             name = job["metadata"]["name"]
             pods = [i for i in items if i["kind"] == "Pod" and i["metadata"]["labels"][manifest.NAME_LABEL] == name]
             place = next(pod_record.place for pod_record in pod_records if pod_record.name == name)
-            found[name] = native = states.pod_state(job, pods, self._start_fault(pods, place))
+            fault = events.start_fault(self._kubectl, pods, place, request.boot_time(self._config))
+            found[name] = native = states.pod_state(job, pods, fault)
             if native.state == "queued" and (native.cause is Cause.STARTING or not pods):
-                found[name] = self._with_last_event(native, job, pods)
+                found[name] = events.with_last_event(self._kubectl, native, job, pods)
         return found
-
-    def _start_fault(self, pods: list[Json], place: Json) -> states.StartFault | None:
-        """Return what is known of a pod that fails to start, and keep in `place` since when it has."""
-        failing = next(filter(states.has_start_fault, pods), None)
-        if failing is None:
-            place.pop("failing_since", None)
-            return None
-        seconds = time.time() - place.setdefault("failing_since", time.time())
-        pulls = [event["message"] for event in self._events(failing) if "Failed to pull" in event.get("message", "")]
-        return states.StartFault(seconds, request.boot_time(self._config), "".join(pulls[-1:]))
-
-    def _with_last_event(self, native: PodState, job: Json, pods: list[Json]) -> PodState:
-        """Add what only events show: a pod that was refused, an exceeded quota, a failed mount or a slow pull."""
-        events = self._events(pods[-1] if pods else job) if states.age(job) > _SECONDS_BEFORE_EVENTS else []
-        if not events:
-            return native
-        if refusal := admission.refusal_in_event(events[-1]):
-            failure = Outcome("failed", f"the cluster refuses its pod: {refusal}")
-            return native._replace(state="ended", reason=None, failure=failure, is_stuck=True, cause=None)
-        return native._replace(reason=f"{native.reason}: {events[-1].get('message')}", cause=None)
-
-    def _events(self, resource: Json) -> list[Json]:
-        """Return the events of a Job or a pod, oldest first, or none if they cannot be read."""
-        with contextlib.suppress(GpuhopError):
-            selector = f"--field-selector=involvedObject.uid={resource['metadata']['uid']}"
-            events = self._kubectl.json("get", "events", selector)["items"]
-            return sorted(events, key=lambda event: event.get("lastTimestamp") or "")
-        return []
 
     def _open_tail(self, pod: Any, follow: bool) -> tuple[Tail, bool]:
         return self._kubectl.tail(pod["metadata"]["name"], follow), not follow

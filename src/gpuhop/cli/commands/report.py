@@ -48,10 +48,12 @@ def report(
     from ...features.report.sweep import Sweep
     from ...jobs import records
     from ...jobs.handle import JobHandle
+    from ...remote.jobdir import paths
 
     if as_csv and as_json:
         raise click.UsageError("--csv and --json both print the table. Choose one.")
     handle = JobHandle(records.find(job))
+    handle.store.preload(paths.TASKS)
     status = handle.status()
     if not status.shards:
         raise GpuhopError(f"job {handle.record.id} cannot be read: {status.reason}")
@@ -60,13 +62,15 @@ def report(
     for warning in warnings:
         output.warn(output.plain(warning))
     sweep = Sweep(rows, sort, patterns)
+    page = None
     if html is not None:
-        write(html, job_page.render(collect.for_page(handle, status, sweep, whole_logs, warnings)))
+        page = collect.for_page(handle, status, sweep, whole_logs, warnings)
+        write(html, job_page.render(page))
         output.say(f"wrote {html}")
     if as_csv:
         output.show(csv.lines(_columns(sweep, _METRICS_IN_CSV), sweep.rows))
         return
-    use = samples.assess(handle, status)
+    use = page.usage if page else samples.assess(handle, status)
     if as_json:
         chosen = set(sweep.metrics)
         shown = (

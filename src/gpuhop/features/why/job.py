@@ -152,6 +152,7 @@ def _of_ended_job(handle: JobHandle, status: Status) -> Diagnosis:
 
 def _of_tasks(handle: JobHandle, tasks: list[TaskStatus]) -> list[Diagnosis]:
     """Diagnose each of these failed tasks."""
+    handle.store.preload(paths.MANIFEST)  # The advice for a missing file looks into it.
     logged = _of_members(handle, tasks, has_failed=True)
     return [_of_task(handle, task, found) for task, found in zip(tasks, logged, strict=True)]
 

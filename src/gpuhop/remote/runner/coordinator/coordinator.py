@@ -17,8 +17,7 @@ from ...system.causes import Cause, cause_in_output
 from ...system.errors import GpuhopError, JobError
 from ...system.files import FORMAT
 from ...system.loop import Loop
-from ...system.spawn import Environment, Launch, Spawner
-from .. import messages, setup
+from .. import messages
 from ..orphans import START_VARIABLE, end_orphans, owner_name
 from . import diagnostics, overwrites, placement
 from .agent_handle import AgentHandle
@@ -214,7 +213,10 @@ class Coordinator:
         if self._stop or not self._task_count:
             self._close()
         elif self._settings.image:
-            self._set_up_host()
+            from . import host_setup
+
+            markers = self._marker_variables
+            host_setup.run(self._loop, self._start, self._settings, markers, self._host_is_set_up, self._fail)
         else:
             self._start_agents({})
 
@@ -227,36 +229,10 @@ class Coordinator:
 
             diagnostics.record_findings(self._recorder, data.check(self._job.inputs), self._settings.allow)
 
-    def _set_up_host(self) -> None:
-        """Run the target's setup, pull the image if the login node could not, and then start the agents.
-
-        That setup runs outside the image, since it may be what provides the container runtime.
-        """
-        from ...containers import images
-
-        folder, commands = self._start.folder, list(self._settings.target_setup)
-        if images.is_missing(folder, self._settings) and not os.path.isabs(self._settings.image or ""):
-            commands.append(images.pull_command(folder, self._settings.image or ""))
-        if not commands:
-            self._start_agents({})
-            return
-
-        def ended(code: int, env: Optional[Environment]) -> None:
-            if code == images.PULL_FAILED:
-                output = starts.log_tail(f"{folder}/{paths.setup_log(self._start.name, 0)}")
-                self.stop("failed", f"its image cannot be pulled on the node: {output}", Cause.IMAGE_PULL)
-            elif env is None:
-                self.stop("failed", formatting.setup_failure(code), Cause.SETUP_FAILED)
-            elif self._stop is None:
-                exported = {n: value for n, value in env.items() if os.environ.get(n) != value and n != START_VARIABLE}
-                os.environ.update(exported)
-                self._guarded(lambda: self._start_agents(exported))
-
-        with open(f"{self._start.folder}/{paths.setup_log(self._start.name, 0)}", "ab") as log:
-            launch = Launch(
-                [], {**os.environ, "SHLVL": "1", **self._marker_variables}, self._start.folder, log.fileno()
-            )
-            setup.run(self._loop, Spawner(), commands, launch, ended)
+    def _host_is_set_up(self, exported: Mapping[str, str]) -> None:
+        if self._stop is None:
+            os.environ.update(exported)
+            self._guarded(lambda: self._start_agents(exported))
 
     def _start_agents(self, exported: Mapping[str, str]) -> None:
         """Choose between a `Gang` and a `Dispatcher`, and start an agent on each node."""
