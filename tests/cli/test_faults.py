@@ -6,6 +6,7 @@ import random
 import shlex
 import signal
 import subprocess
+import textwrap
 import time
 from pathlib import Path
 
@@ -202,6 +203,20 @@ def test_a_damaged_journal_is_lost_and_resumes(hop, damage):
     again = {"torn": range(4, 10), "zeroed": range(4, 7), "missing": range(10)}[damage]
     assert hop.lines("ran")[10:] == list(map(str, again))
     assert hop("logs", "--task", "5", "--attempt", "0").stdout == "attempt 0\n"
+
+
+def test_a_size_that_nfs_has_cached_is_not_taken_for_damage(hop):
+    hop("run", "--", "true")
+    stale = """
+        import os
+        real = os.stat
+        def cached(path, **options):
+            found = real(path, **options)
+            return os.stat_result([*found[:6], 0, *found[7:]]) if str(path).endswith("journal.jsonl") else found
+        os.stat = cached
+    """
+    hop.write("hook/sitecustomize.py", textwrap.dedent(stale))
+    assert hop.json("status", env={"PYTHONPATH": str(hop.cwd / "hook")})["state"] == "succeeded"
 
 
 @pytest.mark.parametrize("seed", range(6))
