@@ -43,7 +43,7 @@ def rate():
         ("lines", "xargs with `bash -c`", 0.8),
         ("lines", "GNU parallel", 3),
         ("lines", "HyperQueue", None),
-        ("lines that need bash", "xargs with `bash -c`", None),
+        ("lines that need bash", "xargs with `bash -c`", 0.9),
         ("lines that need bash", "GNU parallel", None),
         ("grid", "xargs with `sh -c`", 1.0),
     ):
@@ -83,7 +83,7 @@ def startup():
             f"`{name}` with 1,000 jobs: time against `python -c pass`",
             times[name] / times["python"],
             detail,
-            at_most=15,
+            at_most=15 if name == "--help" else 12,
         )
 
 

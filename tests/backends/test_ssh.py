@@ -171,7 +171,9 @@ def test_target_add_check_ls_and_rm(site):
     hop.config.write_text(hop.config.read_text().replace("[targets.old]", "# about old\n[targets.old]"))
     hop("target", "add", "stat", "login", *ssh, "-y", "--partition", "nope", "--sbatch-args=--time=5")
     assert "# about old\n[targets.old]" in hop.config.read_text()
-    assert "Invalid partition" in hop("target", "check", "stat", code=1).stdout
+    assert "--time clashes with gpuhop's -t" in hop("target", "check", "stat", code=1).stdout
+    no_time = hop.write("no_time.toml", hop.config.read_text().replace('time = "1h"', ""))
+    assert "Invalid partition" in hop("target", "check", "stat", code=1, env={"GPUHOP_CONFIG": str(no_time)}).stdout
     hop("target", "rm", "stat")
     assert hop.config.read_text().startswith('# mine\n[defaults]\ntime = "1h" # enough\n')
     assert "stat" not in hop.config.read_text()

@@ -43,12 +43,12 @@ class Account(Hop):
         self.packages = packages
         (site.shared / host).mkdir()
         super().__init__(site.shared / host)
+        self.gpus(1)
         for link in list((self.folder / "bin").iterdir()):
             program = link.resolve()
             link.unlink()
             shutil.copy(program, link)
         self.env.update(GPUHOP_LOCK_DIR=str(site.shared / "locks"), PATH=f"{self.folder}/bin:/usr/bin:/bin")
-        self.gpus(1)
         self.install(Path(gpuhop.__file__).parents[1])
         shutil.chown(self.folder, self.user.pw_uid)
         shutil.chown(self.cwd, self.user.pw_uid)

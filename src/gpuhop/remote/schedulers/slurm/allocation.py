@@ -133,7 +133,10 @@ class SlurmAllocation(Allocation):
             )
             self._gpus_by_node = parse_gpus_by_node(done.out)
         count = min(self._gpus_by_node.get(node, 0) for node in nodes)
-        return [f"--gres=gpu:{count}"] if count else []
+        if not count:
+            return []
+        # Where a job's --gpus fell unevenly, Slurm 22.05 gives the larger share only to a step that also says --gpus.
+        return [f"--gpus={count}" if self._environ.get("SLURM_GPUS") and len(nodes) == 1 else f"--gres=gpu:{count}"]
 
 
 def parse_gpus_by_node(details: str) -> Dict[str, int]:
