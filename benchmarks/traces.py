@@ -88,8 +88,8 @@ def main():
         if not options.no_huge:
             enlarge(options.trace, huge, least_copies=10 * copies)
             took, peak = peak_megabytes([GPUHOP, "trace", str(huge)], str(huge))
-            detail = f"{took:.1f} s, in {peak:.0f} MB"
-            report("`trace` of ten times that size: time against it", took / times["ours"], detail, at_most=12)
+            report("`trace` of ten times that size: time against it", took / times["ours"], f"{took:.1f} s", at_most=12)
+            report("The same: peak memory", peak, "", at_most=150, unit=" MB")
 
 
 if __name__ == "__main__":

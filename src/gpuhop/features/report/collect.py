@@ -14,7 +14,7 @@ from ...remote.jobdir.journal import JournalParser
 from ...remote.system import formatting
 from ...remote.system.errors import GpuhopError
 from ..why import job
-from . import job_page, samples
+from . import job_page, samples, usage
 from .sweep import Row, Sweep
 
 _BYTES_IN_ALL = 64 << 20
@@ -64,12 +64,16 @@ def for_page(
     drawn = _last_attempts(job_page.drawn_rows(sweep))
     curves = handle.store.iterate(metrics.histories, drawn, names, max_bytes)
     histories = {task: curve for (task, _), curve in zip(drawn, curves, strict=True)}
-    readings = samples.readings(handle, status)
-    sampled = {each.start: each.time for each in readings}
+    readings: list[usage.Reading] = []
     attempts: list[job_page.Attempt] = []
-    journals = handle.store.read_all([(paths.journal(start), 0) for start in status.starts])
-    for start, chunks in zip(status.starts, journals, strict=True):
-        attempts += _attempts(handle, status, start, chunks, sampled.get(start, 0))
+    parts = [(name, 0) for start in status.starts for name in (paths.usage(start), paths.journal(start))]
+    contents = handle.store.read_all(parts)
+    for start in status.starts:
+        usage_log = next(contents)
+        of_start = [] if status.stage else samples.parse(handle, start, usage_log)
+        readings += of_start
+        attempts += _attempts(handle, status, start, next(contents), of_start[-1].time if of_start else 0)
+    next(contents, None)  # A reply that is not read to its end can cost a new session.
     causes = []
     if status.tasks.failed or (status.has_ended and status.state != "succeeded"):
         found = job.as_json(handle, status)

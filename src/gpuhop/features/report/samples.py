@@ -1,5 +1,7 @@
 """These functions read the samples of GPU use that a job's runners recorded."""
 
+from collections.abc import Iterable
+
 from ...jobs.handle import JobHandle
 from ...model.status import Status
 from ...remote.jobdir import paths
@@ -19,9 +21,13 @@ def readings(handle: JobHandle, status: Status) -> list[usage.Reading]:
     found = []
     logs = handle.store.read_all([(paths.usage(start), 0) for start in status.starts])
     for start, chunks in zip(status.starts, logs, strict=True):
-        rows = JournalParser().feed(b"".join(chunks))
-        found += usage.parse(rows, start, shard_prefix(handle, start))
+        found += parse(handle, start, chunks)
     return found
+
+
+def parse(handle: JobHandle, start: str, chunks: Iterable[bytes]) -> list[usage.Reading]:
+    """Return the readings in the usage log of one start."""
+    return usage.parse(JournalParser().feed(b"".join(chunks)), start, shard_prefix(handle, start))
 
 
 def assess(handle: JobHandle, status: Status, found: list[usage.Reading] | None = None) -> usage.Usage | None:
