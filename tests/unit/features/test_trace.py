@@ -66,6 +66,7 @@ def test_the_figures_do_not_depend_on_the_windows_of_time_or_the_order_of_events
         events += [cpu("outer", start, 25), cpu("inner", start, 10), cpu("inner", start + 12, 5)]
     whole = figures([cpu("all", 1, 9000), *events])
     monkeypatch.setattr(intervals, "SPANS_PER_WINDOW", spans_per_window)
+    monkeypatch.setattr("gpuhop.features.trace.spans.SPANS_PER_SORT", spans_per_window)
     draw.shuffle(events)
     assert figures([cpu("all", 1, 9000), *events]) == whole
 

@@ -5,6 +5,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
+from itertools import chain
 from operator import add, itemgetter, le
 from typing import Any, NamedTuple
 
@@ -26,12 +27,13 @@ _JAX_STEP = "step_num"
 _MAX_TIMESTAMP = 2**63
 _LONGEST_SILENCE_AT_START = 1e5  # In microseconds, like the next.
 _LONGEST_EVENT = 3.6e9
+SPANS_PER_SORT = 20_000
 
 Interval = tuple[int, int]
 
 
 class Series(NamedTuple):
-    """A `Series` is every span of one name on one lane, which is a thread or a stream."""
+    """A `Series` holds spans of one name on one lane, which is a thread or a stream."""
 
     kind: str
     name: str
@@ -80,6 +82,7 @@ class Collector:
             self._add_complete(self._pair(self._edges.popitem()[1]))
         self._add_complete(self._plausible_at_zero(), sets_zero_aside=False)
         series = [found for key, times in self._times.items() if times and (found := self._classify(key, times))]
+        series = [part for each in series for part in _in_order(each)]
         counts = {"with no valid time": self._untimed, "whose B or E is missing": self._unpaired}
         return _name_devices(series), [f"{formatting.count(n, 'event')} {why}" for why, n in counts.items() if n]
 
@@ -164,16 +167,22 @@ class Collector:
             kind = PYTHON
         if kind is None or (category == "trace" and name.startswith("PyTorch Profiler")):
             return None
-        return Series(kind, name, category, lane, device if kind in (KERNEL, COPY) else None, _in_order(times))
+        return Series(kind, name, category, lane, device if kind in (KERNEL, COPY) else None, memoryview(times))
 
 
-def _in_order(times: "array[int]") -> memoryview:
-    """Sort spans by their starts, in place. Those of one name and lane are usually in order already."""
-    view = memoryview(times)
-    if not all(map(le, view[::2], view[2::2])):
-        for at, (start, duration) in enumerate(sorted(zip(view[::2], view[1::2], strict=True), key=itemgetter(0))):
-            view[2 * at], view[2 * at + 1] = start, duration
-    return view
+def _in_order(series: Series) -> list[Series]:
+    """Sort spans by their starts, in place, unless they are in order already, as is usual.
+
+    A long series is sorted in parts, which are returned, since a span takes eight times the memory meanwhile.
+    """
+    if all(map(le, series.starts, series.starts[1:])):
+        return [series]
+    size = 2 * SPANS_PER_SORT
+    parts = [series._replace(times=series.times[at : at + size]) for at in range(0, len(series.times), size)]
+    for part in parts:
+        spans = sorted(zip(part.starts, part.durations, strict=True), key=itemgetter(0))
+        part.times[:] = memoryview(array("q", chain.from_iterable(spans)))
+    return parts
 
 
 def _plausible_duration(duration: float | None) -> float:
