@@ -12,7 +12,7 @@ from .spans import Interval, Series
 # A span is packed into one integer, which sorts as a tuple would in a third of the memory.
 _BITS = 64
 _MASK = (1 << _BITS) - 1
-SPANS_PER_WINDOW = 50_000  # Spans are sorted one window of time after another, so that memory stays small.
+SPANS_PER_WINDOW = 20_000  # Spans are sorted one window of time after another, so that memory stays small.
 _SAMPLES_PER_WINDOW = 100
 
 
