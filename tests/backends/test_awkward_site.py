@@ -46,6 +46,15 @@ def test_a_new_user_is_led_to_a_sweep_on_two_nodes_in_apptainer(site):
     assert hop.lines(f"gpuhop-out/{hop.status()['id']}/out/3/n") == ["3"]
 
 
+def test_why_says_how_a_module_reaches_an_image(site):
+    hop, software = site.add("s", "login"), site.cluster.root / "software"
+    run = ["run", "-t", "5m", "--image", site.cluster.sif]
+    hop(*run, "--setup", *MODULE, "--", "site-tool", code=1)
+    assert "add --mount with their folder, and --setup 'export PATH=" in hop.json("why")["fix"]
+    done = hop(*run, "--mount", software, "--setup", f"export PATH={software}/bin:$PATH", "--", "site-tool")
+    assert done.stdout == "from a module\n"
+
+
 def test_a_job_without_a_time_limit_is_told_to_add_one(site):
     assert "Add a time limit, such as -t 1h" in site.add("s", "login").refused("run", "--", "true")
 

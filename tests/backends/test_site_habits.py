@@ -94,6 +94,7 @@ def test_few_cpus_are_warned_of_unless_the_site_gives_more(site, slurm):
     assert "will get 1 CPU, which may leave its 2 GPUs waiting. For more: --cpus 8" in warning("run", "-g", 2)
     assert "will get 1 CPU for 16 tasks at a time" in warning("sweep", *packed)
     assert "will get 8 CPUs for 16 tasks at a time" in warning("sweep", "--cpus", 8, *packed)
+    assert "32 tasks at a time. For more: --cpus 16" in warning("sweep", "-g", 4, "--per-gpu", 8, "-p", "n=1..99")
     assert "will get 2 CPUs for 3 tasks" in warning("sweep", "--slots", 3, "--cpus", 2, "-p", "n=1..9")
     quiet = [["-g", 0], ["--cpus", 2], ["--sbatch=--cpus-per-gpu=2"], ["--sbatch=--exclusive"]]
     assert [warning("run", *options) for options in quiet] == [""] * 4
@@ -247,6 +248,15 @@ def test_models_behind_a_link_at_home_are_seen_in_a_container(site, slurm):
         site.cluster.ssh("login", "rm ~/.cache/huggingface")
 
 
+def test_models_can_be_cached_at_home_although_it_is_not_mounted(site):
+    hop = site.add("s", "login", model_caches="home", mount_home=False)
+    try:
+        hop("run", "--image", site.cluster.sif, "--", "sh", "-c", "echo kept > ~/.cache/torch/weights")
+        assert site.cluster.ssh("login", "cat ~/.cache/torch/weights").stdout == "kept\n"
+    finally:
+        site.cluster.ssh("login", "rm -rf ~/.cache/torch ~/.cache/huggingface")
+
+
 def test_a_job_pulls_its_image_where_only_the_nodes_have_apptainer(site):
     hop = site.add("s", "login", container="apptainer", setup=['[ -n "$SLURM_JOB_ID" ] || PATH=/usr/bin:/bin'])
     assert "apptainer, on the nodes only" in hop("target", "check", "s").stdout
@@ -284,6 +294,21 @@ def test_the_check_tries_the_setup_in_a_job_and_leaves_none(site):
     hop = site.add("s", "login", setup=['[ -z "$SLURM_JOB_ID" ] || ls /only/on/the/login/node'])
     assert "/only/on/the/login/node" in failed_steps(hop, "s")["setup"]
     assert hop.json("ls") == site.slurm_jobs(states="PENDING,RUNNING") == []
+
+
+def test_the_check_names_the_partitions_and_does_not_blame_the_container_for_the_setup(site):
+    assert "to one of: gpu, debug, urgent" in failed_steps(site.add("a", "login", partition="gpuu"), "a")["Slurm"]
+    assert list(failed_steps(site.add("b", "login", default=False, container="apptainer", setup=["false"]), "b")) == [
+        "setup"
+    ]
+
+
+def test_a_bad_srun_flag_is_found_by_the_check_and_by_why(site):
+    hop = site.add("s", "login", srun_args=["--mpi=nope"])
+    assert "Invalid MPI type 'nope'" in failed_steps(hop, "s")["srun_args"]
+    hop("run", "--ranks-per-gpu", 2, "--", "true", code=1)
+    explained = hop("why").stdout
+    assert ("mpi/nope" in explained, "`srun_args`" in explained) == (True, True)
 
 
 def test_the_check_names_the_accounts_where_one_is_required(site, slurm):

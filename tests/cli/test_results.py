@@ -11,6 +11,18 @@ def files_in(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir())
 
 
+def test_a_file_that_a_pattern_reaches_twice_is_fetched_once(hop):
+    hop("sweep", "-p", "n=0,1", "--", "sh", "-c", "echo {n} > $GPUHOP_OUT/r")
+    hop("fetch", "sh", "out/**", "--to", "got")
+    assert files_in(hop.cwd / "got") == ["out/0/r", "out/1/r"]
+
+
+def test_earlier_downloads_in_a_live_folder_are_not_fetched_as_results(hop):
+    job = hop.json("run", "--keep", "*", "--", "sh", "-c", "echo 1 > a; echo 2 > $GPUHOP_OUT/b")["id"]
+    hop("fetch", job)
+    assert files_in(hop.cwd / "gpuhop-out" / job) == ["a", "out/0/b"]
+
+
 def test_fetch_follows_no_link_out_of_the_job_or_the_destination(hop):
     outside = hop.write("../outside/private", "x").parent
     script = (

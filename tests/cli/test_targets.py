@@ -48,3 +48,5 @@ def test_the_check_finds_an_exceeded_quota(hop):
     hop.config.write_text('[targets.local]\nquota = "echo /home/me 101G* 100G"\n')
     failure = hop("target", "check", "local", code=1).stdout
     assert ("FAILED  local: quota" in failure, "101G*" in failure, "gpuhop rm" in failure) == (True, True, True)
+    hop.config.write_text('[targets.local]\nquota = "lfsx quota"\n')
+    assert "`quota` command cannot be run" in hop("target", "check", "local", code=1).stdout

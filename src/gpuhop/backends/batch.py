@@ -65,8 +65,10 @@ class BatchBackend(Backend):
         ]
         advice = sharing_advice(settings.per_gpu or settings.ranks_per_gpu or 1, settings.mps)
         if not settings.stage:
-            cpus = scheduler.cpus_per_node(job, submission.settings, config, self._defaults())
-            advice += _cpu_advice(job, settings, cpus)
+            defaults = self._defaults()
+            cpus = scheduler.cpus_per_node(job, submission.settings, config, defaults)
+            partition = defaults.cpus.get(settings.partition or config.get("partition") or "")
+            advice += _cpu_advice(job, settings, cpus, partition.cpus_of_a_node if partition else 0)
         description = f"{count(len(scripts), f'{scheduler.title} job')} of {count(settings.nodes or 1, 'node')}"
         if settings.gpus is not None:
             description += f" with {count(settings.gpus, 'GPU')}"
@@ -143,7 +145,7 @@ class BatchBackend(Backend):
         return status._replace(is_final=status.is_final and not outage)
 
 
-def _cpu_advice(job: Job, settings: Settings, cpus: int | None) -> list[str]:
+def _cpu_advice(job: Job, settings: Settings, cpus: int | None, cpus_of_a_node: int = 0) -> list[str]:
     """Return a warning if the job's tasks will outnumber its CPUs, or its GPUs will have one CPU by default."""
     gpus, nodes = settings.gpus or 0, settings.nodes or 1
     if job.kind == "sweep":
@@ -156,10 +158,13 @@ def _cpu_advice(job: Job, settings: Settings, cpus: int | None) -> list[str]:
     has = f"the job will get {count(cpus, 'CPU')}" + (" on each node" if nodes > 1 else "")
     ranks = gpus * (settings.ranks_per_gpu or 0) or 1  # They must get equal shares.
     enough = math.ceil(max(at_once, _CPUS_PER_GPU * gpus) / ranks) * ranks
+    if cpus_of_a_node:
+        enough = min(enough, cpus_of_a_node // ranks * ranks)
+    more = f"For more: --cpus {enough}" if enough > cpus else "A node has no more"
     if at_once > cpus:
-        return [f"{has} for {at_once} tasks at a time. For more: --cpus {enough}"]
+        return [f"{has} for {at_once} tasks at a time. {more}"]
     if gpus and cpus == 1 and not settings.cpus:
-        return [f"{has}, which may leave its {count(gpus, 'GPU')} waiting. For more: --cpus {enough}"]
+        return [f"{has}, which may leave its {count(gpus, 'GPU')} waiting. {more}"]
     return []
 
 
@@ -176,6 +181,8 @@ def _remedy(name: str, refusal: Refusal) -> str | None:
             f"Every job here needs an account, and you may use: {', '.join(refusal.accounts)}. "
             f'Put account = "{refusal.accounts[0]}" under [targets.{name}] in {user_config()}'
         )
+    if refusal.partitions:
+        lines.append(f"Set `partition` under [targets.{name}] to one of: {', '.join(refusal.partitions)}")
     return "\n".join(lines) or None
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import shlex
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -77,7 +78,7 @@ def _of_host(backend: Backend) -> list[HealthCheck]:
         HealthCheck("root", check_root, "Free some space, or set `root` to a folder that you can write to"),
     ]
     if "quota" in settings:
-        fix = "Try `gpuhop rm --older-than 7d`, or set `root` to a folder with room. If the command fails, fix `quota`"
+        fix = "If the command fails, fix `quota`. For room, try `gpuhop rm --older-than 7d`, or set `root` elsewhere"
         health_checks.append(HealthCheck("quota", check_quota, fix))
     return health_checks
 
@@ -103,7 +104,7 @@ def _of_software(backend: Backend) -> list[HealthCheck]:
 
 def _of_nodes(backend: Backend) -> list[HealthCheck]:
     """Return the checks of `_of_software` for a cluster, whose nodes may differ from its login node."""
-    runtime = backend.target.settings.get("container")
+    runtime, step_flags = backend.target.settings.get("container"), backend.target.settings.get("srun_args", [])
 
     def in_a_job(on_login_node: HealthCheck) -> str:
         is_runtime = on_login_node.name == "container"
@@ -119,7 +120,18 @@ def _of_nodes(backend: Backend) -> list[HealthCheck]:
             raise CheckFailed(result.detail, result.fix)
         return result.detail
 
-    return [each._replace(run=functools.partial(in_a_job, each)) for each in _of_software(backend)]
+    def check_step_flags() -> str:
+        obstacle = _try_job(backend.target, ["sh", "-c", shlex.join(["srun", *step_flags, "true"])])
+        return "srun takes them" if obstacle is None else f"no job tried them: {obstacle}"
+
+    # Every later job would fail in the same setup.
+    health_checks = [
+        each._replace(run=functools.partial(in_a_job, each), is_required=each.name == "setup")
+        for each in _of_software(backend)
+    ]
+    if step_flags:
+        health_checks.append(HealthCheck("srun_args", check_step_flags, "Fix the target's `srun_args`"))
+    return health_checks
 
 
 def _try_job(target: Target, command: list[str]) -> str | None:

@@ -8,11 +8,9 @@ from ..backends.store import JobStore
 from ..model.log import log
 from ..model.parsers import show_size
 from ..model.status import Record
-from ..remote.jobdir import outputs
+from ..remote.jobdir import outputs, paths
 from ..remote.system import formatting
 from ..transport.transfer import Download, destination, download_all
-
-OUT_FOLDER = "gpuhop-out"
 
 
 class Fetched(NamedTuple):
@@ -28,7 +26,7 @@ class Fetched(NamedTuple):
 def default_folder(record: Record) -> str:
     """Return the job's folder in gpuhop-out: where it was submitted if that is here, or else the working folder."""
     origin = record.origin if record.origin and os.path.isdir(record.origin) else os.getcwd()
-    return f"{origin}/{OUT_FOLDER}/{record.id}"
+    return f"{origin}/{paths.DOWNLOADS}/{record.id}"
 
 
 def fetch(store: JobStore, record: Record, globs: list[str] | None, to: str | None, is_automatic: bool) -> Fetched:

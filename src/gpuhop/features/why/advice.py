@@ -103,6 +103,17 @@ def for_left_out_file(handle: JobHandle, found: Diagnosis) -> Diagnosis:
     return found
 
 
+def for_module_in_image(settings: Settings, found: Diagnosis) -> Diagnosis:
+    """Return the diagnosis of a failed --setup, changed if it tried to load one of the site's modules in an image."""
+    if not settings.image or not any(re.search(r"\b(module|ml): .*not found", line.text) for line in found.evidence):
+        return found
+    return found._replace(
+        summary="It runs inside the image, which has no `module`.",
+        fix="Load the module in the target's `setup`, which runs outside. Its variables arrive, but not its PATH\n"
+        "For its programs, add --mount with their folder, and --setup 'export PATH=FOLDER/bin:$PATH'",
+    )
+
+
 def for_own_module(handle: JobHandle, found: Diagnosis) -> Diagnosis:
     """Return the diagnosis, changed if the missing module is one of the project's, and so is not to be installed."""
     missing = re.match(r"The Python module (\w+) is not", found.summary)

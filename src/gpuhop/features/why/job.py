@@ -111,6 +111,7 @@ def _of_ended_job(handle: JobHandle, status: Status) -> Diagnosis:
         if found.cause == "none":
             (found,) = _of_logs(handle, setups[:1], True)
         if status.cause is Cause.SETUP_FAILED:
+            found = advice.for_module_in_image(handle.settings(status), found)
             return advice.for_left_out_file(handle, found._replace(summary=f"In --setup: {found.summary}"))
         if found.cause == "no-network":
             found = found._replace(fix="Set the site's proxy in HTTPS_PROXY, or its mirror in PIP_INDEX_URL, with -e")
@@ -119,7 +120,10 @@ def _of_ended_job(handle: JobHandle, status: Status) -> Diagnosis:
         return found._replace(summary=f"The Python environment could not be built. {found.summary}")
     has_run = handle.record.kind == "run" and task_status.attempts > 0
     if has_run and status.state == "failed" and status.exit_code:
-        return _of_tasks(handle, [task_status._replace(state="failed", exit_code=status.exit_code)])[0]
+        (found,) = _of_tasks(handle, [task_status._replace(state="failed", exit_code=status.exit_code)])
+        if handle.settings(status).ranks_per_gpu and not found.evidence:
+            return _of_ranks_that_never_started(handle, status) or found
+        return found
     if status.state in _BY_STATE:
         cause = _BY_STATE[status.state]
     elif status.cause in _BY_CAUSE:
@@ -148,6 +152,16 @@ def _of_ended_job(handle: JobHandle, status: Status) -> Diagnosis:
     if status.cause is Cause.COST_LIMIT:
         return found._replace(fix="Raise the limit: gpuhop resume {job} --max-cost {cost}")
     return found
+
+
+def _of_ranks_that_never_started(handle: JobHandle, status: Status) -> Diagnosis | None:
+    """Return srun's own complaint, unless it is about a rank that ran."""
+    (logged,) = _of_logs(handle, [paths.runner_log(status.starts[-1])], True)
+    errors = [line for line in logged.evidence if line.text.startswith("srun: ")]
+    if not errors or any(re.search(r"tasks? [\d,-]+: ", line.text) for line in errors):
+        return None
+    fix = "Check the target's `srun_args`, and any SLURM_MPI_TYPE in -e, --setup or your login files\nThen: {new}"
+    return Diagnosis("unknown", "srun could not start the ranks.", fix, errors)
 
 
 def _of_tasks(handle: JobHandle, tasks: list[TaskStatus]) -> list[Diagnosis]:

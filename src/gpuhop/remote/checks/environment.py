@@ -82,6 +82,8 @@ def free_space(folder: str) -> List[Finding]:
 
 def quota(command: str, code: int, output: str) -> List[Finding]:
     """Return a warning if a quota command shows an excess. Formats differ, but all use a star or an exit code."""
+    if code in (126, 127):
+        return [Finding(command, WARNING, "quota", f"the target's `quota` command cannot be run: {output[-2000:]}")]
     if code or re.search(r"\d[KMGTPkmgtp]?\*|\b(over|exceed\w*) (\w+ )?quota|quota exceeded", output, re.I):
         return [
             Finding(

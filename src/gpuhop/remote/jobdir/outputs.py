@@ -77,16 +77,20 @@ def find(folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirr
             if path.startswith(f"{paths.CODE}/") and stat.S_ISREG(info.st_mode):
                 found.add(f"{folder}/{path}", path.partition("/")[2])
     unmatched = []
-    for pattern in job.keep if globs is None else globs:
+    patterns = job.keep if globs is None else globs
+    for pattern in patterns:
         names_our_folder = globs and first == 0 and pattern.split("/")[0] in (paths.OUT, paths.WORK, paths.LOGS)
         searched = [*places, (folder, "")] if names_our_folder else places
         matches = [
-            found.add(path, os.path.normpath(prefix + os.path.relpath(path, base)))
+            found.add(os.path.normpath(path), os.path.normpath(prefix + os.path.relpath(path, base)))
             for base, prefix in searched
             for path in glob.iglob(f"{glob.escape(base)}/{pattern}", recursive=True)
         ]
         if not any(matches):
             unmatched.append(pattern)
+    if not job.snapshot and not any(paths.DOWNLOADS in pattern for pattern in patterns):
+        # A live folder may be the one that the client downloads into.
+        found.files = {name: each for name, each in found.files.items() if paths.DOWNLOADS not in name.split("/")}
     return Outputs(found.files, unmatched, sorted(found.skipped))
 
 

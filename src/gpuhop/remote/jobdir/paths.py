@@ -18,6 +18,7 @@ OUT = "out"
 WORK = "work"
 STARTS = "starts"
 SUBMISSIONS = "submissions"
+DOWNLOADS = "gpuhop-out"  # In the folder that a job was submitted from, which a local job also works in.
 CARRIED_OVER = -1  # The attempt before the first: that in which the task succeeded in the job that this one is --from.
 
 

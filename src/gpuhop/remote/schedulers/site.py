@@ -21,11 +21,12 @@ class Site(NamedTuple):
 
 
 class CpuDefaults(NamedTuple):
-    """These are the ways in which a partition gives a job more CPUs than it asks for."""
+    """These are the ways in which a partition gives a job more CPUs than it asks for, and how many it has."""
 
     gives_whole_nodes: bool = False
     cpus_per_gpu: int = 0
     most_megabytes_per_cpu: int = 0
+    cpus_of_a_node: int = 0  # On average, or 0 if it is not known.
 
 
 class Defaults(NamedTuple):
@@ -42,3 +43,4 @@ class Refusal(NamedTuple):
     words: str
     needs_time: bool = False
     accounts: Optional[Sequence[str]] = None  # If it needs an account, those with which it is accepted.
+    partitions: Optional[Sequence[str]] = None  # If the one that it names is the trouble, those that there are.

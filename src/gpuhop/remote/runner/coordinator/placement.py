@@ -100,7 +100,11 @@ def describe(
         if not runtime_commands.HOST_ONLY.match(name) and not name.endswith("PATH"):
             variables.setdefault(name, value)
     found = None if settings.gpus == 0 or settings.slots else pool.discover(os.environ)
-    own_folders = [*own_caches.values(), *(caches.models_at_home() if settings.mount_home else [])]
+    if settings.model_caches == "home":  # They are mounted even if the rest of the home folder is not.
+        for folder in caches.models_at_home():
+            os.makedirs(folder, exist_ok=True)
+    sees_models = settings.mount_home or settings.model_caches == "home"
+    own_folders = [*own_caches.values(), *(caches.models_at_home() if sees_models else [])]
     own_folders = [path for path in own_folders if os.path.exists(path)]
     container = container_for(start.folder, job, settings, _gpu_kind(found, settings), own_folders)
     owner = owner_name(job.id, start.name)

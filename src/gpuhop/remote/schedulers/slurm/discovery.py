@@ -73,7 +73,8 @@ def parse_cpu_defaults(config: str, partitions: str) -> Dict[str, CpuDefaults]:
     for line in partitions.splitlines():
         fields = dict(re.findall(r"(?<!\S)(\w+)=(\S*)", line))
         is_whole = "select/linear" in config or bool(re.search(r"OverSubscribe=EXCLUSIVE|Exclusive=(NODE|TOPO)", line))
-        defaults = CpuDefaults(is_whole, number("DefCpuPerGPU", line), number("MaxMemPerCPU", line))
+        of_a_node = number("TotalCPUs", line) // (number("TotalNodes", line) or 1)
+        defaults = CpuDefaults(is_whole, number("DefCpuPerGPU", line), number("MaxMemPerCPU", line), of_a_node)
         if "PartitionName" in fields:
             found[fields["PartitionName"]] = defaults
         if fields.get("Default") == "YES":

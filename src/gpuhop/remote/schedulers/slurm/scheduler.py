@@ -125,6 +125,8 @@ class Slurm(Scheduler):
         words = refusal(settings.time, settings.account)
         if words is None:
             return None
+        if "invalid partition" in words.lower():
+            return Refusal(words, partitions=self._commands.run(["sinfo", "-h", "-o", "%R"]).out.split())
         script = self.script(job, settings, config, header)
         times = [settings.time] if "#SBATCH --time=" in script else [None, 60.0]
         if len(times) > 1 and refusal(60.0, settings.account) is None:
