@@ -117,6 +117,15 @@ def test_slurm_is_given_a_comment_and_a_task_count_that_the_task_does_not_see(si
     assert "--ntasks-per-node" not in slurm("run", "--dry-run", "--sbatch=--ntasks=2", "--", "true").stdout
 
 
+def test_an_srun_that_every_node_would_repeat_is_refused(site):
+    hop = site.add("s", "login")
+    assert "Remove `srun`" in hop.refused("run", "--nodes", 2, "--", "srun", "hostname")
+    assert "Remove `srun`" in hop.refused("run", "-g", 2, "--ranks-per-gpu", 1, "--", "srun", "hostname")
+    hop.write("job.sh", '[ "$NODE_RANK" != 0 ] || srun hostname')
+    done = hop("run", "--dry-run", "--nodes", 2, "--", "bash", "job.sh")
+    assert ("job.sh: " in done.stderr, "would stop the job" in done.stderr) == (True, False)
+
+
 def test_raw_gpu_flags_on_several_nodes(slurm):
     show = ["--nodes", 2, "-g", 2, "--", "printenv", "CUDA_VISIBLE_DEVICES"]
     assert slurm("run", "--sbatch=--gpus-per-task=1", "--sbatch=--ntasks-per-node=2", *show).stdout == "0,1\n" * 2

@@ -36,6 +36,8 @@ def check(
             found.append(finding)
         if job.kind == "run" and (settings.nodes or 1) > 1 and not settings.ranks_per_gpu:
             found += launchers.separate_nodes(calls, texts)
+        if job.kind == "run" and ((settings.nodes or 1) > 1 or settings.ranks_per_gpu):
+            found += launchers.repeated_steps(calls)
     if job.total > 1 and (uses := command_text.search(_HYDRA, scripts)):
         from . import hydra_folders
 

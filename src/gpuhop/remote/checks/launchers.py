@@ -164,6 +164,17 @@ def separate_nodes(calls: Sequence[Call], texts: Mapping[str, str]) -> List[Find
     return found
 
 
+def repeated_steps(calls: Sequence[Call]) -> List[Finding]:
+    """Return the findings for an `srun` in a command that gpuhop itself starts on every node, or as ranks."""
+    what = "gpuhop starts this on every node or rank, and each would start the whole step again. Remove `srun`"
+    found = []
+    for call in (call for call in calls if call.launcher == SRUN):
+        # Within a shell's text, only one node may get as far as the call.
+        is_leading = call.argument is not None and call.offset is None
+        found.append(Finding(call.where, ERROR if is_leading else WARNING, "separate-nodes", what))
+    return found
+
+
 def _accelerate_alone(where: str, severity: str) -> Finding:
     what = (
         "gpuhop cannot tell this `accelerate launch` of the other nodes. Run it as the job's own command, start the "
