@@ -45,6 +45,11 @@ def steps(names):
     return sorted(int(name.partition("#")[2]) for name in names if name.startswith("ProfilerStep#"))
 
 
+def operators(summary):
+    rows = summary.partition(" OPERATOR\n")[2].partition("\n\n")[0]
+    return [row.split(maxsplit=4)[4] for row in rows.splitlines()]
+
+
 def need(variable):
     return os.environ.get(variable) or pytest.skip(f"{variable} is not set")
 
@@ -145,7 +150,12 @@ def test_steps_are_found_in_scripts_of_many_shapes(hop):
     assert [found[rank].count("aten::addmm") for rank in (1, 2, 3, 7, 8)] == [5, 10, 5, 5, 5]
     assert "ended after 6 steps, and the window began at step 11. Try --profile-window 4..6" in done.stdout
     assert "failed, and the job goes on: IsADirectoryError" in done.stdout
-    assert "Optimizer.step#" in done.stdout and "the traces are in gpuhop-out/" in done.stderr
+    assert "the traces are in gpuhop-out/" in done.stderr
+    # The summary has the three slowest operators, and which those are depends on the machine's load.
+    (folder,) = hop.cwd.glob("gpuhop-out/*/out/0/traces")
+    listed, everything = operators(done.stdout), operators(hop("trace", folder, "--top", 1000).stdout)
+    assert listed == everything[:3]
+    assert {"Optimizer.step#SGD.step", "Optimizer.step#Adam.step"} <= set(everything)
 
 
 @pytest.mark.acceptance
