@@ -6,6 +6,7 @@ from ..transport import Unreachable as Unreachable
 from .jobs import Job as Job
 from .jobs import get as get
 from .jobs import run as run
+from .jobs import sbatch as sbatch
 from .jobs import sweep as sweep
 from .mapping import map as map
 from .status import JobFailed as JobFailed

@@ -1,4 +1,4 @@
-"""`run`, `sweep` and `get` return a `Job`, through which Python follows and controls it."""
+"""`run`, `sweep`, `sbatch` and `get` return a `Job`, through which Python follows and controls it."""
 
 import os
 import pathlib
@@ -18,7 +18,7 @@ from ..remote.system.errors import GpuhopError
 from ..ui import output, views
 from ..ui.confirm import confirm_plan
 from .context import as_a_command, open_job
-from .keywords import AnyResumeOptions, Path, RunOptions, SweepOptions, to_flags
+from .keywords import AnyResumeOptions, Path, RunOptions, SbatchOptions, SweepOptions, to_flags
 from .status import JobFailed as JobFailed  # Pickles of the first release look for it here.
 from .status import Status, error_of
 
@@ -107,6 +107,12 @@ def run(command: Sequence[Path] | None = None, /, **options: Unpack[RunOptions])
 def sweep(command: Sequence[Path] | None = None, /, **options: Unpack[SweepOptions]) -> Job:
     """Submit the lines of `file`, or `command` for each set of `param` or `table`, as `gpuhop sweep -d` does."""
     return start_job("sweep", options, {**to_flags("sweep", SweepOptions, options), **_command(command)})
+
+
+def sbatch(script: Path, /, *arguments: Path | Sequence[Path], **options: Unpack[SbatchOptions]) -> Job:
+    """Submit a Slurm batch script, as `gpuhop sbatch -d` does. Its arguments follow it, one by one or as a list."""
+    words = [word for each in (script, *arguments) for word in (each if isinstance(each, list | tuple) else [each])]
+    return start_job("sbatch", options, {**to_flags("sbatch", SbatchOptions, options), **_command(words)})
 
 
 def get(job: str, /) -> Job:

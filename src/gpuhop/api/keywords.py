@@ -16,8 +16,8 @@ Several = str | Sequence[str]
 NOT_KEYWORDS = ("detach", "dry-run", "json")
 
 
-class ResumeOptions(TypedDict, total=False):
-    """These are the keywords that `run`, `sweep`, `map` and `Job.resume` all take.
+class _CommonOptions(TypedDict, total=False):
+    """These are the keywords that `run`, `sweep`, `sbatch`, `map` and `Job.resume` all take.
 
     Each is the command's option of that name, with `_` for `-`. None is the same as leaving it out.
     """
@@ -32,7 +32,6 @@ class ResumeOptions(TypedDict, total=False):
     idle_stop: Duration | None
     max_cost: float | None
     wait_for_stock: Duration | None
-    smoke_env: Mapping[str, object] | None
     nodes: int | None
     cpus: int | None
     mem: str | None
@@ -48,13 +47,19 @@ class ResumeOptions(TypedDict, total=False):
     allow: Several | None
     no_check: bool
     debug: str | None
-    profile: bool
-    profile_window: str | None
-    profile_stacks: bool
     yes: bool
 
 
-class _StartOptions(ResumeOptions, total=False):
+class ResumeOptions(_CommonOptions, total=False):
+    """These add the keywords that a batch script does not take."""
+
+    smoke_env: Mapping[str, object] | None
+    profile: bool
+    profile_window: str | None
+    profile_stacks: bool
+
+
+class _NewJobOptions(_CommonOptions, total=False):
     """These are the keywords that any new job takes."""
 
     job: str | None
@@ -62,8 +67,6 @@ class _StartOptions(ResumeOptions, total=False):
     name: str | None
     prepare: str | None
     prepare_again: bool
-    smoke: Duration | None
-    smoke_until: str | None
     image: Path | None
     mount: Several | None
     workdir: Path | None
@@ -78,6 +81,13 @@ class _StartOptions(ResumeOptions, total=False):
     from_: str | None
 
 
+class _StartOptions(_NewJobOptions, ResumeOptions, total=False):
+    """These are the keywords of any new job that is not a batch script."""
+
+    smoke: Duration | None
+    smoke_until: str | None
+
+
 class RunOptions(_StartOptions, total=False):
     """These are the keywords of `run`."""
 
@@ -86,14 +96,19 @@ class RunOptions(_StartOptions, total=False):
     tensorboard: Path | None
 
 
-class _SweepLimits(TypedDict, total=False):
-    """These are the keywords that say how a sweep runs its tasks. `Job.resume` may change them."""
+class _TaskLimits(TypedDict, total=False):
+    """These are the keywords that say how a sweep or an array runs its tasks. `Job.resume` may change them."""
 
     per_gpu: int | None
     gpus_per_task: int | None
     slots: int | None
     task_time: Duration | None
     retries: int | None
+
+
+class _SweepLimits(_TaskLimits, total=False):
+    """These add the keywords for warm starts."""
+
     warm: bool
     preload: Several | None
 
@@ -118,6 +133,13 @@ class SweepOptions(MapOptions, total=False):
     format: str | None
     param: Mapping[str, object] | None
     table: Path | None
+    unfinished: bool
+
+
+class SbatchOptions(_NewJobOptions, _TaskLimits, total=False):
+    """These are the keywords of `sbatch`."""
+
+    jobs: int | None
     unfinished: bool
 
 

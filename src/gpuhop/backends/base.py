@@ -71,6 +71,13 @@ class Platform(NamedTuple):
     architectures: Sequence[str]  # As Docker or `uname -m` spells them. Empty where they cannot be learnt.
 
 
+class Limits(NamedTuple):
+    """These are the most that one job may ask for. None is unknown, or no limit."""
+
+    cpus: int | None = None  # On a node.
+    seconds: float | None = None
+
+
 class Backend:
     """A backend runs jobs on one target. A subclass must define the first five methods."""
 
@@ -129,6 +136,10 @@ class Backend:
 
         _, options = load_config().resolve("run", None, {"on": self.target.name})
         return to_settings(options, Settings())
+
+    def largest_job(self, settings: Settings) -> Limits:
+        """Return the limits for a job with these settings."""
+        return Limits()
 
     def platform(self) -> Platform:
         """Return what `image build` must build for."""

@@ -11,6 +11,7 @@ from ..model.target import Target
 from ..remote import schedulers
 from ..remote.gpus.capacity import Capacity
 from ..remote.jobdir import paths
+from ..remote.jobdir.batch_script import has_own_allocation, native_indices
 from ..remote.jobdir.result import RUNNING, STARTING, Outcome
 from ..remote.jobdir.shard_state import Liveness, ShardState
 from ..remote.jobdir.spec import Job, Settings, Submission
@@ -22,7 +23,7 @@ from ..remote.system.errors import GpuhopError
 from ..remote.system.formatting import count
 from ..transport.background import in_background
 from . import state
-from .base import Backend, CheckFailed, HealthCheck, Plan, Platform, sharing_advice
+from .base import Backend, CheckFailed, HealthCheck, Limits, Plan, Platform, sharing_advice
 from .polling import PollSchedule
 
 _CPUS_PER_GPU = 4  # What the advice suggests.
@@ -59,17 +60,24 @@ class BatchBackend(Backend):
     def plan(self, record: Record, job: Job, submission: Submission) -> Plan:
         scheduler, config = self._scheduler, self.target.settings
         settings = scheduler.fit(job, submission.settings, config)
-        scripts = [
-            (shard, scheduler.script(job, settings, config, self._header(record.folder, job, submission.number, shard)))
-            for shard in submission.shards or range(job.shards)
-        ]
+        shards, indices = submission.shards or range(job.shards), native_indices(job)
+        if indices:
+            done = {task for first, last in job.done for task in range(first, last + 1)}
+            shards = [shard for shard in shards if submission.only or shard not in done]
+            submission = submission._replace(shards=shards if len(shards) < job.shards else None)
+            headers = {0: self._header(record.folder, job, submission.number, 0, [indices[shard] for shard in shards])}
+        else:
+            headers = {shard: self._header(record.folder, job, submission.number, shard) for shard in shards}
+        scripts = [(shard, scheduler.script(job, settings, config, header)) for shard, header in headers.items()]
         advice = sharing_advice(settings.per_gpu or settings.ranks_per_gpu or 1, settings.mps)
-        if not settings.stage:
+        if not settings.stage and not has_own_allocation(job):
             defaults = self._defaults()
             cpus = scheduler.cpus_per_node(job, submission.settings, config, defaults)
             partition = defaults.cpus.get(settings.partition or config.get("partition") or "")
             advice += _cpu_advice(job, settings, cpus, partition.cpus_of_a_node if partition else 0)
-        description = f"{count(len(scripts), f'{scheduler.title} job')} of {count(settings.nodes or 1, 'node')}"
+        description = f"{count(len(shards), f'{scheduler.title} job')} of {count(settings.nodes or 1, 'node')}"
+        if indices:
+            description = f"an array of {description}"
         if settings.gpus is not None:
             description += f" with {count(settings.gpus, 'GPU')}"
         return Plan(submission._replace(settings=settings), description, advice, scripts)
@@ -116,12 +124,17 @@ class BatchBackend(Backend):
             )
         ]
 
+    def largest_job(self, settings: Settings) -> Limits:
+        defaults, name = self._defaults(), settings.partition or self.target.settings.get("partition") or ""
+        cpus = defaults.cpus[name].cpus_of_a_node if name in defaults.cpus else None
+        return Limits(cpus or None, defaults.longest_times.get(name) or None)
+
     def platform(self) -> Platform:
         login = super().platform()
         nodes = self.transport.call(login_node.architectures, *self._which)
         return login._replace(architectures=nodes or login.architectures)
 
-    def _header(self, folder: str, job: Job, number: int, shard: int) -> ScriptHeader:
+    def _header(self, folder: str, job: Job, number: int, shard: int, elements: Sequence[int] = ()) -> ScriptHeader:
         """Return the name, log file and runner command for a shard's batch script."""
         runner = ["-I", "-S", f"{folder}/{paths.RUNNER}", folder, str(number), str(shard), self._scheduler.runner_flag]
         # The nodes may have another system, or other processors, than the login node.
@@ -134,6 +147,7 @@ class BatchBackend(Backend):
             folder=folder,
             log=f"{folder}/{paths.scheduler_log(number, shard)}",
             command=f'{find_python}\nexec "$python" {shlex.join(runner)}',
+            elements=elements,
         )
 
     def _status(self, record: Record, job: BatchJob, outage: str | None) -> Status:
@@ -142,6 +156,8 @@ class BatchBackend(Backend):
             for shard, view in zip(job.state.shards, job.views, strict=True)
         ]
         status = state.combine(record, job.state, outcomes)
+        if status.native_id:
+            status = status._replace(native_id=paths.array_name(status.native_id))
         return status._replace(is_final=status.is_final and not outage)
 
 
@@ -191,6 +207,8 @@ def outcome_of(
 ) -> Outcome:
     """Return the state of a shard. `outage` is the scheduler's error, if it gave no answer."""
     native = view.native
+    if shard.is_carried_over and native is None:
+        return Outcome("succeeded", None, exit_code=0, native_id=view.submitted_id)
     is_done = shard.result is not None and shard.result.state in ("succeeded", "failed")
     is_being_submitted = view.submitted_id is None and shard.runner is Liveness.ALIVE and not shard.has_started
     if native and native.phase is not Phase.ENDED:

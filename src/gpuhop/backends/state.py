@@ -108,7 +108,7 @@ def combine(record: Record, job: JobState, outcomes: Sequence[Outcome]) -> Statu
         updated=max((summary.updated for summary in summaries), default=0.0),
         # A result can show up late on shared storage, and a preempted job can come back.
         is_final=outcome.state not in (*ACTIVE_STATES, "lost", "preempted")
-        and all(shard.has_started or shard.is_cancelled for shard in shards),
+        and all(shard.has_started or shard.is_cancelled or shard.is_carried_over for shard in shards),
         needs_submit=tuple(number for number, each in enumerate(outcomes) if each.needs_submit),
     )
 

@@ -16,6 +16,7 @@ from ..remote.system.files import list_folder
 _COMMANDS = {
     "run": ("run", "Run one command on a free GPU."),
     "sweep": ("run", "Run many tasks, one on each GPU at a time."),
+    "sbatch": ("run", "Run a Slurm batch script as it is, with or without Slurm."),
     "shell": ("shell", "Open a terminal beside the GPUs, or attach to a job."),
     "ls": ("status", "List jobs, newest first."),
     "status": ("status", "Show a job and its tasks."),

@@ -47,7 +47,7 @@ def job_of(job: Job, stage: str, settings: Settings) -> Job:
         job = job._replace(inputs=[])
     elif stage == CHECK:
         job = job._replace(python_env=None)
-    return job._replace(kind="run", tasks={"argv": argv}, task_dirs=False, parent=None, keeps_edits=False)
+    return job._replace(kind="run", tasks={"argv": argv}, task_dirs=False, parent=None, keeps_edits=False, script=None)
 
 
 def settings_of(settings: Settings, stage: str, record: Record) -> Settings:

@@ -52,6 +52,8 @@ def _upload(draft: Draft, stage: PlannedStage) -> None:
     transport, folder = draft.handle.backend.transport, stage.record.folder
     workspace = draft.smoke_workspace if stage.plan.submission.settings.stage == stages.SMOKE else draft.workspace
     contents = {paths.JOB: files.pack(stage.job._asdict())}
+    if draft.source.script and stage.job.script:
+        contents[paths.SCRIPT] = draft.source.script
     if workspace.snapshot:
         contents[paths.MANIFEST] = files.pack(workspace.snapshot.manifest)
     if draft.python_env and stage.job.python_env:

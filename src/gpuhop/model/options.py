@@ -1,4 +1,4 @@
-"""This module declares each option of `run`, `sweep`, `shell` and `resume` once, for flags and for config files."""
+"""This module declares each option of `run`, `sweep`, `sbatch`, `shell` and `resume` once, for flags and for config files."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -12,15 +12,19 @@ from .capabilities import Can
 Options = Mapping[str, Any]  # Parsed values by long name. What was not given is absent.
 
 # The sets of commands that take an option.
-NEW_JOB = ("run", "sweep", "shell")
-ALWAYS = ("run", "sweep", "shell", "resume")
+NEW_JOB = ("run", "sweep", "sbatch", "shell")
+ALWAYS = ("run", "sweep", "sbatch", "shell", "resume")
 RUN_SWEEP = ("run", "sweep")
 RUN_SWEEP_RESUME = ("run", "sweep", "resume")
+UNATTENDED = ("run", "sweep", "sbatch")
+UNATTENDED_RESUME = ("run", "sweep", "sbatch", "resume")
 RUN_SHELL = ("run", "shell")
 SHELL = ("shell",)
 RUN_RESUME = ("run", "resume")
 SWEEP = ("sweep",)
 SWEEP_RESUME = ("sweep", "resume")
+SWEEP_ARRAY = ("sweep", "sbatch")
+SWEEP_ARRAY_RESUME = ("sweep", "sbatch", "resume")
 
 _GRACE_TO_SAVE_SECONDS = 60.0
 
@@ -51,9 +55,9 @@ OPTIONS = {option.name: option for option in (
     Option("gpus", ALWAYS, "The job's GPUs on each node, not each task's; 0 for none. Left out: one, or for a sweep "
            "without a scheduler, all.",
            "[TYPE:]N", parsers.gpus, "-g"),
-    Option("per-gpu", SWEEP_RESUME, "Tasks at once on each GPU.", "N", parsers.tasks_per_gpu),
-    Option("gpus-per-task", SWEEP_RESUME, "GPUs for each task.", "K", parsers.positive),
-    Option("slots", SWEEP_RESUME, "Tasks at once, without GPUs.", "N", parsers.positive),
+    Option("per-gpu", SWEEP_ARRAY_RESUME, "Tasks at once on each GPU.", "N", parsers.tasks_per_gpu),
+    Option("gpus-per-task", SWEEP_ARRAY_RESUME, "GPUs for each task.", "K", parsers.positive),
+    Option("slots", SWEEP_ARRAY_RESUME, "Tasks at once, without GPUs.", "N", parsers.positive),
     Option("warm", SWEEP_RESUME, "Import PyTorch and the like once on each node, and fork each Python task."),
     Option("preload", SWEEP_RESUME, "With --warm, also import this module ahead.", "MODULE", parsers.module,
            repeats=True),
@@ -61,10 +65,10 @@ OPTIONS = {option.name: option for option in (
     Option("share", ALWAYS, "Take GPUs even if they are busy."),
     Option("no-bind", ALWAYS, "Do not bind tasks to the cores nearest their GPU."),
     Option("time", ALWAYS, "Stop the job after this long, such as 3h30m.", "DURATION", parsers.time_limit, "-t"),
-    Option("task-time", SWEEP_RESUME, "Stop a task after this long.", "DURATION", parsers.time_limit),
-    Option("retries", SWEEP_RESUME, "Run a failed task up to N more times.", "N", parsers.whole_number),
+    Option("task-time", SWEEP_ARRAY_RESUME, "Stop a task after this long.", "DURATION", parsers.time_limit),
+    Option("retries", SWEEP_ARRAY_RESUME, "Run a failed task up to N more times.", "N", parsers.whole_number),
     Option("grace", ALWAYS, "Time between TERM and KILL. The default is 10s.", "DURATION", parsers.pause),
-    Option("save-signal", RUN_SWEEP_RESUME, "What tasks get, for TERM, when time is up.", "SIGNAL",
+    Option("save-signal", UNATTENDED_RESUME, "What tasks get, for TERM, when time is up.", "SIGNAL",
            parsers.signal_name),
     Option("idle-stop", ALWAYS, "Stop the job when its GPUs and its output are both idle this long; 0 for never. "
            "The default is 30m where GPUs are paid for.", "DURATION", parsers.duration),
@@ -82,7 +86,8 @@ OPTIONS = {option.name: option for option in (
            needs=Can.NODES),
     Option("ranks-per-gpu", RUN_RESUME, "Start the command as srun ranks, N on each GPU.", "N", parsers.tasks_per_gpu,
            needs=Can.RANKS),
-    Option("jobs", SWEEP, "Spread the sweep over N separately queued jobs.", "N", parsers.positive, needs=Can.SHARDS),
+    Option("jobs", SWEEP_ARRAY, "Spread the sweep over N separately queued jobs.", "N", parsers.positive,
+           needs=Can.SHARDS),
     Option("cpus", ALWAYS, "CPUs on each node.", "N", parsers.positive, needs=Can.RESOURCES),
     Option("mem", ALWAYS, "Memory on each node, such as 32G.", "SIZE", parsers.size, needs=Can.RESOURCES),
     Option("partition", ALWAYS, "The Slurm partition.", "NAME", parsers.word, needs=Can.PARTITIONS),
@@ -92,8 +97,8 @@ OPTIONS = {option.name: option for option in (
     Option("node-pool", ALWAYS, "A Run:ai or KAI node pool. Several are tried in order.", "NAME", parsers.word,
            repeats=True, needs=Can.NODE_POOLS),
     Option("patch", ALWAYS, "A patch for the Kubernetes Job, in JSON or YAML.", "TEXT", repeats=True, needs=Can.PATCH),
-    Option("requeue", RUN_SWEEP_RESUME, "Queue again after the time limit or a preemption.", needs=Can.REQUEUE),
-    Option("max-requeues", RUN_SWEEP_RESUME, "How often. The default is 10.", "N", parsers.whole_number,
+    Option("requeue", UNATTENDED_RESUME, "Queue again after the time limit or a preemption.", needs=Can.REQUEUE),
+    Option("max-requeues", UNATTENDED_RESUME, "How often. The default is 10.", "N", parsers.whole_number,
            needs=Can.REQUEUE),
     Option("image", NEW_JOB, "A container image: a file on the target, or a registry's name.", "IMAGE"),
     Option("mount", NEW_JOB, "A folder of the target to show in the image.", "SRC[:DST[:ro]]", parsers.mount,
@@ -113,7 +118,7 @@ OPTIONS = {option.name: option for option in (
     Option("data", NEW_JOB, "An input that a snapshot links to instead of copying.", "PATH", repeats=True),
     Option("keep", NEW_JOB, "What to download, into gpuhop-out/JOB.", "GLOB", parsers.pattern, repeats=True),
     Option("from", NEW_JOB, "Start from a copy of this job's outputs.", "JOB"),
-    Option("unfinished", SWEEP, "With --from, run just the tasks that did not succeed there."),
+    Option("unfinished", SWEEP_ARRAY, "With --from, run just the tasks that did not succeed there."),
     Option("allow", ALWAYS, "Go ahead in spite of a check's findings of this code.", "CODE", parsers.one_of(*CODES),
            repeats=True),
     Option("no-check", ALWAYS, "Skip the checks of data, code and environment."),

@@ -11,6 +11,7 @@ runner.pyz agent [NODE]        Run as one node's agent. With NODE, all nodes sha
 runner.pyz python-env FOLDER IMAGE    Build a job's Python environment, and print the bash that activates it
 runner.pyz setup-turn ROOT FOLDER PID  Hold the lock for a setup command that installs packages
 runner.pyz own-gpus COMMAND...  Run Docker with the job's GPUs on this node
+runner.pyz srun|scontrol ARG...  Stand for that command of Slurm's, in a batch script
 runner.pyz door                Run as the attach server
 runner.pyz knock SOCKET        Relay standard input and output to an attach socket
 runner.pyz ssh-session FILE    Run a command for the job's own sshd
@@ -25,6 +26,8 @@ _COMMANDS = {
     "python-env": (".python_env.activate", "main"),
     "setup-turn": (".runner.setup_turn", "main"),
     "own-gpus": (".containers.own_gpus", "main"),
+    "srun": (".batch_script.srun", "main"),
+    "scontrol": (".batch_script.scontrol", "main"),
     "door": (".attach.server", "main"),
     "knock": (".attach.local_socket", "relay_lines"),
     "ssh-session": (".attach.sshd", "session"),

@@ -4,7 +4,7 @@ from ..jobs.create.draft import Draft
 from ..jobs.create.sources import first_tasks
 from ..model.parsers import show_size
 from ..remote.system import formatting
-from . import confirm, output
+from . import confirm, output, script_plan
 
 _TASKS_SHOWN = 20
 
@@ -25,6 +25,8 @@ def show(draft: Draft) -> None:
     if draft.options.get("json"):
         more = {"settings": plan.submission.settings._asdict(), "total": job.total, "script": script}
         more.update(stages=job.stages, cost_per_hour=plan.rate * job.shards or None, terms=dict(_plan_rows(draft)))
+        if draft.batch_script:
+            more.update(settings=script_plan.settings_of_an_element(draft)._asdict(), toml=script_plan.named_job(draft))
         output.show_json({"dry_run": True, **fields, **more, "commands": [task.argv for task in tasks]})
         return
     if plan.rate:
@@ -33,9 +35,13 @@ def show(draft: Draft) -> None:
         f"{name + ':':<10} {output.one_line(value)}"
         for name, value in [*fields.items(), *_plan_rows(draft), *_details(draft)]
     ]
-    lines += [f"{number:>5}  {output.command_line(task)}" for number, task in enumerate(tasks)]
+    for number, task in enumerate(tasks):
+        index = f"{output.task_label(task)}  " if draft.batch_script and task.parameters else ""
+        lines.append(f"{number:>5}  {index}{output.command_line(task)}")
     if job.total > len(tasks):
         lines.append(f"       and {job.total - len(tasks):,} more")
+    if draft.batch_script:
+        lines += ["", "As a job of gpuhop.toml:", *map(output.one_line, script_plan.named_job(draft).splitlines())]
     if script and script.startswith("{"):  # JSON has no comments.
         output.say("\n".join(["the plan:", *lines]))
         lines = []
@@ -51,7 +57,7 @@ def _plan_rows(draft: Draft) -> list[tuple[str, str]]:
 
 def _details(draft: Draft) -> list[tuple[str, str]]:
     """Return the rows about the job's snapshot, limits, setup, variables, files and tasks."""
-    settings, rows = draft.plan.submission.settings, []
+    settings, rows = draft.plan.submission.settings, script_plan.rows(draft) if draft.batch_script else []
     if snapshot := draft.workspace.snapshot:
         files = formatting.count(len(snapshot.manifest["files"]), "file")
         rows.append(("snapshot", f"{files}, {show_size(snapshot.size)}, from {snapshot.root}"))

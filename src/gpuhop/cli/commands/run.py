@@ -1,4 +1,4 @@
-"""This module defines the commands `run`, `sweep` and `resume`."""
+"""This module defines the commands `run`, `sweep`, `sbatch` and `resume`."""
 
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -57,6 +57,26 @@ def sweep(named: str | None, command: tuple[str, ...], **flags: Any) -> None:
       gpuhop sweep --table runs.csv --per-gpu 4 --mps -- python train.py --model {model}
     """
     _start("sweep", named, command, given_options(flags))
+
+
+@click.command(context_settings=_OPTIONS_FIRST)
+@named_job
+@job_options("sbatch")
+@click.argument("script", type=click.Path(readable=False))
+@click.argument("arguments", nargs=-1, metavar="[ARG]...")
+def sbatch(named: str | None, script: str, arguments: tuple[str, ...], **flags: Any) -> None:
+    """Run a Slurm batch script as it is, on any target, and exit with its exit code.
+
+    These options, and --sbatch, override its #SBATCH lines, which override the config. An array is a sweep: -t is the
+    time for each element, and --jobs or --per-gpu packs the elements into fewer Slurm jobs.
+
+    \b
+    Examples:
+      gpuhop sbatch --on stat train.sbatch
+      gpuhop sbatch --on stat --jobs 1 -g 4 array.sbatch
+      gpuhop sbatch --on box --sbatch=--array=0-3 array.sbatch config.yaml
+    """
+    _start("sbatch", named, (script, *arguments), given_options(flags))
 
 
 @click.command()

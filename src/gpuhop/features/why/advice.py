@@ -4,14 +4,17 @@ import math
 import os
 import re
 import shlex
+from typing import Any
 
 from ...jobs.create import workspace
 from ...jobs.handle import JobHandle
 from ...model import options
 from ...model.capabilities import Can
 from ...model.status import Status
+from ...remote.batch_script import request
 from ...remote.checks.package_commands import ACTIVATES
 from ...remote.jobdir import paths
+from ...remote.jobdir.batch_script import has_own_allocation
 from ...remote.jobdir.spec import Job, Settings
 from .root_cause import Diagnosis
 
@@ -32,13 +35,15 @@ def values(handle: JobHandle, status: Status) -> dict[str, str]:
     job, settings = handle.job, handle.settings(status)
     if not job.tasks.get("is_map"):
         found["new"] = new_job_command(handle, settings)
-    if not job.snapshot:
+    if job.script:  # It goes after any option that a piece of advice adds.
+        found["script"] = shlex.join(job.tasks["argv"])
+    if not job.snapshot and not job.script:
         found["again"] = f"gpuhop resume {record.id}"
     elif "new" in found:
         found["again"] = found["new"]
     if Can.RESOURCES in can and record.target.settings.get("mem_request") != "none":
         found["mem"] = f"{math.ceil(2 * settings.mem / (1 << 20))}M" if settings.mem else _DEFAULT_MEMORY
-    if Can.REQUEUE in can and not settings.requeue:
+    if Can.REQUEUE in can and not settings.requeue and (has_own_allocation(job) or not job.script):
         found["requeue"] = "--requeue"
     if (settings.per_gpu or 1) > 1:
         found["per_gpu"] = str((settings.per_gpu or 1) // 2)
@@ -50,8 +55,8 @@ def values(handle: JobHandle, status: Status) -> dict[str, str]:
         found["in_image"] = ""
     if handle.backend.disk_full_advice:
         found["disk_full"] = handle.backend.disk_full_advice
-    found["time"] = _doubled(settings.time or status.seconds)
-    found["task_time"] = _doubled(settings.task_time)
+    found["time"] = _doubled((job.script and settings.task_time) or settings.time or status.seconds)
+    found["task_time"] = _doubled(settings.task_time or settings.time)
     found["cost"] = str(math.ceil(2 * (settings.cost_limit or 1)))
     found.update(_ways_to_install(handle, settings))
     return found
@@ -70,9 +75,28 @@ def _ways_to_install(handle: JobHandle, settings: Settings) -> dict[str, str]:
 def new_job_command(handle: JobHandle, settings: Settings) -> str:
     """Return the command that runs the job's tasks with the current code. --from takes over none of its options."""
     job = handle.job
-    argv = ["gpuhop", job.kind, "--from", job.id, *(["--unfinished"] if job.kind == "sweep" else [])]
-    argv += options.to_arguments(settings, job.kind, handle.backend.kind.capabilities)
+    command = "sbatch" if job.script else job.kind
+    argv = ["gpuhop", command, "--from", job.id, *(["--unfinished"] if job.kind == "sweep" else [])]
+    argv += options.to_arguments(_beyond_script(job, settings), command, handle.backend.kind.capabilities)
     return shlex.join(argv + _job_arguments(job, handle.backend.kind.is_local))
+
+
+def _beyond_script(job: Job, settings: Settings) -> Settings:
+    """Return the settings without those that the job's batch script gives, which may have been edited since."""
+    if not job.script:
+        return settings
+    given = settings.directives or {}
+    asked = request.of(given)
+    if not has_own_allocation(job):  # The job's own time follows from that of an element.
+        settings = settings._replace(time=settings.task_time, task_time=None)
+    if settings.gpus_per_task == asked.gpus:
+        settings = settings._replace(gpus_per_task=None)
+    if (settings.gpus, settings.gpu_type) == (asked.gpus, asked.gpu_type):
+        settings = settings._replace(gpus=None)
+    of_script = {**asked._asdict(), **{name: given.get(name) for name in ("partition", "account", "qos")}}
+    names = ("nodes", "cpus", "mem", "time", "partition", "account", "qos")
+    same: dict[str, Any] = {name: None for name in names if getattr(settings, name) == of_script[name]}
+    return settings._replace(**same)
 
 
 def for_left_out_file(handle: JobHandle, found: Diagnosis) -> Diagnosis:
@@ -157,7 +181,7 @@ def _top_left_out(path: str, present: list[str]) -> str | None:
 def _job_arguments(job: Job, is_local: bool) -> list[str]:
     """Return the options that a job's settings do not hold."""
     typed = {"data": job.inputs, **(job.typed or {}), "keep": job.keep}
-    arguments = ["--jobs", str(job.shards)] if job.shards > 1 else []
+    arguments = ["--jobs", str(job.shards)] if job.shards > 1 and not has_own_allocation(job) else []
     if not job.snapshot and not is_local:
         arguments.append("--in-place")
         typed["workdir"] = job.workdir

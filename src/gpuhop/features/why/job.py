@@ -11,6 +11,7 @@ from ...jobs.handle import JobHandle
 from ...model.status import Status
 from ...remote.checks import findings
 from ...remote.jobdir import paths, reading
+from ...remote.jobdir.batch_script import has_own_allocation
 from ...remote.jobdir.journal import FAILURES, TaskStatus
 from ...remote.system import formatting
 from ...remote.system.causes import Cause
@@ -86,7 +87,7 @@ def explain(handle: JobHandle, status: Status, task: int | None = None, max_task
         return _of_sweep(handle, max_tasks, running) if has_failed_tasks else running
     if blockers := findings.errors(handle.findings(status)):
         return _of_findings(blockers)
-    if has_failed_tasks and status.exit_code:
+    if has_failed_tasks and (status.exit_code or (has_own_allocation(handle.job) and status.state != "cancelled")):
         return _of_sweep(handle, max_tasks, None)
     return _of_ended_job(handle, status)
 
@@ -173,6 +174,8 @@ def _of_tasks(handle: JobHandle, tasks: list[TaskStatus]) -> list[Diagnosis]:
 
 def _of_task(handle: JobHandle, task: TaskStatus, found: Diagnosis) -> Diagnosis:
     """Diagnose a failed task from its state, its exit code, and what was found in its logs."""
+    if task.state == "timeout" and handle.job.script:
+        return of_cause("time-limit", "The element reached its time limit, or ended after its --signal warned of it.")
     if task.state == "timeout":
         return of_cause("time-limit", "The task reached its --task-time.")._replace(
             fix="For twice the time: gpuhop resume {job} --task-time {task_time}"

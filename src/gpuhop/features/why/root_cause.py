@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...remote.checks.environment import package_for
 from ...remote.checks.tokens import masked
+from ...remote.system import formatting
 from ...remote.system.files import Json
 from . import cudnn, lines, rules
 from .scan import CERTAIN, EXCEPTION, Scanner, Sign
@@ -45,6 +46,8 @@ def fill_advice(fix: str, values: Mapping[str, str]) -> str:
     for line in fix.split("\n"):
         if all(name in values for name in _PLACEHOLDER.findall(line)):
             filled = _PLACEHOLDER.sub(lambda match: values[match[1]], line)
+            if "script" in values and re.search(r"\{(new|again)\}", line):
+                filled += f" {values['script']}"
             lines.append(filled if ": " in filled or filled.endswith(".") else f"{filled}.")
     return "\n".join(lines)
 
@@ -270,11 +273,5 @@ def on_ranks(summary: str, ranks: Sequence[int], noun: str = "rank") -> str:
 
 def format_ranges(numbers: Sequence[int]) -> str:
     """Format sorted numbers as ranges, such as "0-3, 7"."""
-    runs: list[list[int]] = []
-    for number in numbers:
-        if runs and number == runs[-1][1] + 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    text = ", ".join(f"{a}-{b}" if b > a else str(a) for a, b in runs[:8])
-    return f"{text}, ..." if len(runs) > 8 else text
+    runs = formatting.ranges(numbers)
+    return ", ".join(runs[:8]) + (", ..." if len(runs) > 8 else "")

@@ -25,6 +25,7 @@ from .parent import Inheritance, Parent
 
 if TYPE_CHECKING:
     from ...remote.python_env.spec import EnvSpec
+    from .batch_script.resolve import Resolved
 
 _TASKS_TO_INSPECT = 20
 _SETTINGS_OF_TARGET = ("srun_args", "mount_home", "model_caches", "compile_caches")
@@ -44,6 +45,7 @@ class Draft(NamedTuple):
     options: Options
     parent: Parent | None
     python_env: "EnvSpec | None"
+    batch_script: "Resolved | None" = None
 
     @property
     def plan(self) -> Plan:
@@ -63,7 +65,9 @@ def create_draft(
     A probe job checks its data itself, and not in a stage. `make_source` gives the tasks, in place of the options.
     """
     find_commit = commit.start_query(os.getcwd())
-    target, options, parent = _resolve(kind, named_job, flags, warn)
+    target, options, parent, batch = _resolve(kind, named_job, flags, warn)
+    if batch:
+        kind = batch.script.kind
     if is_shell := kind == "shell":
         kind, options = "run", {"name": "shell", **options, "command": _SLEEP_FOREVER}
         if options.get("nodes", 1) > 1 and backends.connect(target).kind.runs_pods:
@@ -78,11 +82,17 @@ def create_draft(
         container=target.settings.get("container") if "image" in options else None,
         **{name: target.settings[name] for name in _SETTINGS_OF_TARGET if name in target.settings},
     )
-    if kind == "sweep":
+    if kind == "sweep" and not batch:
         options, base = _with_tacc_variables(options, base)
     settings = to_settings(options, base)
-    read_secrets(settings)
     source = make_source(target, options) if make_source else None
+    shards = options.get("jobs", 1)
+    if batch:
+        from .batch_script import sizing
+
+        source, settings = batch.script.source(), sizing.fit(batch, flags, settings, backend, warn)
+        shards = sizing.count_shards(batch, source.total)
+    read_secrets(settings)
     if source is None and parent:
         source = parent.source(kind, options)
         if source:
@@ -96,7 +106,7 @@ def create_draft(
             "Set the target's `root` to a scratch folder, or do more in each task"
         )
     backend.warm_up()
-    commands = [] if make_source else [task.argv for task in sources.first_tasks(source, _TASKS_TO_INSPECT)]
+    commands = [] if make_source or batch else [task.argv for task in sources.first_tasks(source, _TASKS_TO_INSPECT)]
     arguments = [argument for argv in commands for argument in argv]
     scripts = entry_points.of_job(commands)
     settings = settings._replace(entries=scripts, checks_data=is_probe)
@@ -104,7 +114,10 @@ def create_draft(
     if settings.smoke and (advice := stages.hard_coded_processes(arguments)):
         warn(advice)
     arguments += [*settings.setup, settings.prepare or ""]
-    place = workspace.choose(backend, options, arguments, warn)
+    if batch:
+        place = batch.choose_workspace(backend, arguments, warn)
+    else:
+        place = workspace.choose(backend, options, arguments, warn)
     smoke_place = workspace.for_smoke(backend, options, place, arguments, warn) if settings.smoke else place
     python_env = None if is_probe else _read_python_env(options, settings, place, source, arguments, warn)
     inheritance = Inheritance([], None)
@@ -122,7 +135,7 @@ def create_draft(
         workdir=place.workdir,
         snapshot=place.snapshot is not None,
         task_dirs=options.get("task-dirs", False),
-        shards=min(options.get("jobs", 1), source.total),
+        shards=min(shards, source.total),
         target_kind=target.kind,
         keep=options.get("keep", []),
         inputs=place.inputs,
@@ -138,11 +151,20 @@ def create_draft(
         python_env=python_env.digest if python_env else None,
         project=None if python_env else _project(place),
     )
+    if batch:
+        typed = {name: flags[name] for name in ("workdir", "sbatch") if name in flags}
+        typed.update({"jobs": "1"} if options.get("jobs") == 1 else {})
+        others = {name: value for name, value in (job.typed or {}).items() if name != "workdir"}
+        job = job._replace(script=batch.record(place)._asdict(), typed={**others, **typed})
     if settings.check:
         found = preflight.of_code(scripts, place, workspace.is_here(backend), kind == "sweep", settings)
         found += preflight.of_target(backend, job, stages.PREPARE in job.stages)
         local_folder = preflight.local_folder(place, workspace.is_here(backend)) or os.devnull
         found += framework_checks.check(job, settings, source, commands, local_folder)
+        if batch:
+            from .batch_script import checks
+
+            found = checks.check(batch, settings, place) + [each for each in found if each.path != batch.script.path]
         preflight.enforce(found, settings, warn, is_dry=options.get("dry-run", False))
     live_folder = None if job.snapshot else job.workdir
     target = backend.pinned()
@@ -161,7 +183,7 @@ def create_draft(
             project=None if python_env else _project(smoke_place),
         )
         planned[-2] = planned[-2]._replace(job=smoke_job)
-    return Draft(JobHandle(record), job, source, place, smoke_place, planned, options, parent, python_env)
+    return Draft(JobHandle(record), job, source, place, smoke_place, planned, options, parent, python_env, batch)
 
 
 def _project(place: workspace.Workspace) -> Json | None:
@@ -240,14 +262,28 @@ def _stages(
     return [name for name, is_wanted in wanted.items() if is_wanted]
 
 
-def _resolve(kind: str, named_job: str | None, flags: Options, warn: Warn) -> tuple[Target, Options, Parent | None]:
-    """Return the target, the options merged with the config, and the job that --from names."""
+def _resolve(
+    kind: str, named_job: str | None, flags: Options, warn: Warn
+) -> tuple[Target, Options, Parent | None, "Resolved | None"]:
+    """Return the target, the options merged with the config, the job that --from names, and any batch script."""
     configured = backends.load_config(warn)
+    script, batch = None, None
+    if kind == "sbatch":
+        from .batch_script import read, resolve
+
+        script = read.read(flags, warn)
+        kind = script.kind
     target, options = configured.resolve(kind, named_job, flags)
     parent = Parent(options["from"]) if "from" in options else None
     if parent:
         target, options = configured.resolve(kind, named_job, {"on": parent.target.name, **flags})
+    if script:
+        _, from_config = configured.resolve(kind, named_job, {"on": target.name})
+        batch = resolve.resolve(script, target, from_config, flags, warn)
+        target, options = batch.target, batch.options
+    if parent:
         options = parent.adjust(target, options)
+        batch = batch and batch._replace(options=options)
     elif options.get("unfinished"):
         raise GpuhopError("--unfinished needs --from JOB")
     if kinds.of(target).is_local and "on" not in flags and machine.is_login_node(list(kinds.by_scheduler())):
@@ -255,7 +291,7 @@ def _resolve(kind: str, named_job: str | None, flags: Options, warn: Warn) -> tu
             "this looks like a login node: it has a Slurm config, but no allocation and no GPU. "
             "Choose a target with --on, get an allocation first, or type --on local to run here anyway"
         )
-    return target, options, parent
+    return target, options, parent, batch
 
 
 def _with_tacc_variables(options: Options, base: Settings) -> tuple[Options, Settings]:

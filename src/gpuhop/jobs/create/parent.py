@@ -56,7 +56,7 @@ class Parent:
     def source(self, kind: str, options: Options) -> sources.Source | None:
         """Return the parent's tasks, or None if the new job has its own or cannot reuse them."""
         job = self._handle.job
-        if kind != job.kind or options.keys() & sources.OPTIONS or job.tasks.get("is_map"):
+        if kind != job.kind or options.keys() & sources.OPTIONS or job.tasks.get("is_map") or job.script:
             return None
         rows = sources.scratch()
         if "lines" in job.tasks:

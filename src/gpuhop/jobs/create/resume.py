@@ -7,7 +7,7 @@ from ...model.options import OPTIONS, Options, check_capabilities, to_settings
 from ...model.status import Status, unknown
 from ...remote.jobdir import paths, placeholders, submissions
 from ...remote.jobdir.journal import SUCCEEDED
-from ...remote.jobdir.spec import Submission, unknown_to_runner
+from ...remote.jobdir.spec import Settings, Submission, unknown_to_runner
 from ...remote.system.errors import GpuhopError
 from .. import launch, records, stages
 from ..handle import JobHandle
@@ -34,7 +34,7 @@ def plan_resume(
         return None
     if record.kind == "run" and not _has_lost_only_its_result(handle, status):
         only = [0]  # Even if it exited 0, which the scheduler may have overruled.
-    settings = to_settings(flags, handle.settings(status))._replace(cost_limit=None)
+    settings = _changed_settings(handle, flags, handle.settings(status), warn)._replace(cost_limit=None)
     if lacking := unknown_to_runner(handle.job, settings):
         raise GpuhopError(
             f"job {record.id} keeps the runner of an earlier gpuhop, which lacks --{lacking[0].replace('_', '-')}. "
@@ -69,6 +69,15 @@ def submit_resume(handle: JobHandle, planned: Sequence[PlannedStage], force: boo
         if stage.plan.submission.number == 1:  # This undoes a cancel of submission 0.
             stage.store.call(submissions.rewrite_pending, stage.plan.submission)
     launch.launch(planned, force)
+
+
+def _changed_settings(handle: JobHandle, flags: Options, settings: Settings, warn: Warn) -> Settings:
+    if not handle.job.script:
+        return to_settings(flags, settings)
+    from .batch_script import sizing
+
+    flags, settings = sizing.resumed(handle.job, flags, settings)
+    return sizing.refit(handle.job, flags, to_settings(flags, settings), handle.backend, warn)
 
 
 def _shards(handle: JobHandle, status: Status, only: Sequence[int]) -> list[int] | None:

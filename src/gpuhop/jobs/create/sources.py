@@ -26,6 +26,7 @@ class Source(NamedTuple):
     rows: IO[bytes] | None  # The content of tasks.jsonl.
     name: str  # For a job that was given none.
     calls: IO[bytes] | None = None  # The content of calls.bin.
+    script: bytes | None = None  # The text of a batch script.
 
 
 Maker = Callable[[Target, Options], Source]
@@ -98,7 +99,7 @@ def _from_file(path: str, file_format: str, warn: Callable[[str], None]) -> Sour
     rows = scratch()
     with scratch() as spool:
         counts = task_file.convert(path, file_format, spool, rows, warn)
-    return Source({"lines": counts.lines}, counts.tasks, rows, "sweep" if path == "-" else _stem(path))
+    return Source({"lines": counts.lines}, counts.tasks, rows, "sweep" if path == "-" else stem(path))
 
 
 def _from_command(
@@ -124,10 +125,10 @@ def _from_command(
             warn(oddity)
     tasks = {"argv": argv, "columns": list(columns), "axes": [axis._asdict() for axis in axes]}
     script = next((argument for argument in argv if not _LAUNCHERS.fullmatch(os.path.basename(argument))), argv[0])
-    return Source(tasks, total, rows, _stem(script if re.fullmatch(r"[\w./+-]+", script) else argv[0]))
+    return Source(tasks, total, rows, stem(script if re.fullmatch(r"[\w./+-]+", script) else argv[0]))
 
 
-def _stem(path: str) -> str:
+def stem(path: str) -> str:
     """Return a job name made from a file's name."""
     return re.sub(r"[^\w.+-]", "", os.path.splitext(os.path.basename(path))[0]).lstrip("-")[:40] or "job"
 

@@ -120,7 +120,7 @@ def check(
         ):
             language = None
         if re.search(rb"^#SBATCH\s", source, re.MULTILINE) and parses:
-            what = "its #SBATCH lines are not read. Give them as options, such as -g, -t and --mem, or with --sbatch"
+            what = "its #SBATCH lines are not read. To have them read, run it with `gpuhop sbatch`"
             found.append(Finding(name, WARNING, "sbatch-lines", what))
         if b"\0" not in source[:4]:
             found += code.check_source(name, source, language, shares_gpus)

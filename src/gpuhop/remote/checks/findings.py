@@ -26,6 +26,8 @@ CODES = {
     "separate-nodes": "nccl-setup",
     "shared-output": "bad-command",
     "sbatch-lines": "bad-command",
+    "leaves-snapshot": "bad-command",
+    "needs-slurm": "bad-command",
     "missing-module": "missing-module",
     "cpu-torch": "no-gpu",
     "arch-mismatch": "arch-mismatch",

@@ -58,6 +58,12 @@ def plan(settings: Settings, is_sweep: bool, environ: Mapping[str, str], given: 
     return Layout(pool, [], 0, 1, 1, slots, slots, slot_is_core=not asked)
 
 
+def of_allocation(settings: Settings, environ: Mapping[str, str], given: Optional[Pool] = None) -> Layout:
+    """Return one slot with whatever GPUs a scheduler has given to a batch script on this node."""
+    pool = Pool([]) if settings.gpus == 0 else given or discover(environ)
+    return Layout(pool, pool.gpus, len(pool.gpus), 1, 1, 1, 1)
+
+
 def _gpu_layout(settings: Settings, is_sweep: bool, pool: Pool) -> Layout:
     # Under Slurm the type is the site's own name, and Slurm has done the choosing.
     gpus = of_type(pool.gpus, settings.gpu_type) if settings.gpu_type and not settings.is_scheduled else pool.gpus

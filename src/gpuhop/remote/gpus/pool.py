@@ -94,7 +94,7 @@ def of_type(gpus: List[Gpu], wanted: str) -> List[Gpu]:
     names = ", ".join(matching or sorted({gpu.name or "a GPU of unknown type" for gpu in gpus}))
     if matching:
         raise GpuhopError(f"the GPU type '{wanted}' is ambiguous here: it fits {names}. Give more of the name")
-    raise GpuhopError(f"no GPU here is of type '{wanted}'. This machine has: {names}")
+    raise GpuhopError(f"no GPU here is of type '{wanted}'. This machine has: {names}. For any type: -g N")
 
 
 def _identify(entry: str, cards: List[nvidia.Card]) -> Gpu:

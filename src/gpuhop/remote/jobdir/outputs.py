@@ -7,7 +7,7 @@ import stat
 from typing import Any, Collection, Dict, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from ..system import files, wire
-from . import calls, paths, workspace
+from . import calls, paths, script_output, workspace
 from .spec import Job, read_job
 
 _TASKS_AT_ONCE = 2000
@@ -76,6 +76,10 @@ def find(folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirr
         for path, info in written(folder):
             if path.startswith(f"{paths.CODE}/") and stat.S_ISREG(info.st_mode):
                 found.add(f"{folder}/{path}", path.partition("/")[2])
+    if job.script and globs is None and first == 0:
+        for name, path in script_output.listed(folder):
+            is_outside = is_mirror and os.path.isabs(path)
+            found.add_own(f"{folder}/{paths.CODE}/{name}" if is_outside else os.path.join(folder, path), name)
     unmatched = []
     patterns = job.keep if globs is None else globs
     for pattern in patterns:
@@ -97,15 +101,10 @@ def find(folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirr
 @wire.endpoint
 def kept(folder: str, globs: Optional[List[str]] = None) -> Dict[str, Output]:
     """Return the files that `find` finds for all tasks, keyed by their paths in a mirror of the job folder."""
-    job = read_job(folder)
-    workdir = workspace.workdir(folder, job)
     found = {}
-    for entry in find(folder, globs, 0, job.total).files.values():
+    for name, entry in find(folder, globs, 0, read_job(folder).total).files.items():
         is_inside = entry.path.startswith(f"{folder}/")
-        name = (
-            os.path.relpath(entry.path, folder) if is_inside else f"{paths.CODE}/{os.path.relpath(entry.path, workdir)}"
-        )
-        found[name] = entry
+        found[os.path.relpath(entry.path, folder) if is_inside else f"{paths.CODE}/{name}"] = entry
     return found
 
 
@@ -149,6 +148,13 @@ class _Found:
             name = f"{paths.CODE}/{name}"
         self.files[name] = Output(path, version_of(info), info.st_mode & 0o777)
         return True
+
+    def add_own(self, path: str, name: str) -> None:
+        """Add a file that the runner has written, wherever it lies, unless a link has taken its place."""
+        with contextlib.suppress(OSError):
+            info = os.lstat(path)
+            if stat.S_ISREG(info.st_mode):
+                self.files[name] = Output(path, version_of(info), info.st_mode & 0o777)
 
 
 @wire.endpoint

@@ -1,10 +1,12 @@
 """These are the paths within a job folder. `docs/reference/job-folder.md` describes each."""
 
-from typing import Iterable, List, Tuple
+from typing import Iterable, List, Optional, Tuple
 
 JOB = "job.json"
 TASKS = "tasks.jsonl"
 CALLS = "calls.bin"
+SCRIPT = "script"
+NO_MODULES = "no-modules"
 RUNNER = "runner.pyz"
 MANIFEST = "code.json"
 PYTHON_ENV = "python-env.json"
@@ -32,6 +34,16 @@ def unique_name(job_id: str, number: int, shard: int) -> str:
     return f"gpuhop-{job_id}-{number}" + (f"-{shard}" if shard else "")
 
 
+def element_name(array: str, index: int) -> str:
+    """Return the name or the id of an array's element, given that of the array."""
+    return f"{array}_{index}"
+
+
+def array_name(element: str) -> str:
+    """Return the name or the id of the array that an element belongs to. Any other comes back as it is."""
+    return element.partition("_")[0]
+
+
 def submission(number: int) -> str:
     return f"{SUBMISSIONS}/{number}.json"
 
@@ -48,8 +60,9 @@ def script(number: int, shard: int, suffix: str) -> str:
     return f"{SUBMISSIONS}/{number}.{shard}.{suffix}"
 
 
-def scheduler_log(number: int, shard: int) -> str:
-    return f"{SUBMISSIONS}/{number}.{shard}.log"
+def scheduler_log(number: int, shard: int, element: Optional[int] = None) -> str:
+    """Return the scheduler's log of a shard. In a native array it goes by the element's index."""
+    return f"{SUBMISSIONS}/{number}.{shard}.log" if element is None else f"{scheduler_log(number, 0)}.{element}"
 
 
 def native_state(number: int, shard: int) -> str:
@@ -125,6 +138,14 @@ def runner_log(start: str) -> str:
 
 def usage(start: str) -> str:
     return f"{STARTS}/{start}/usage.jsonl"
+
+
+def script_output(start: str) -> str:
+    return f"{STARTS}/{start}/script-output.jsonl"
+
+
+def slurm_commands(start: str) -> str:
+    return f"{STARTS}/{start}/bin"
 
 
 def warm_log(start: str) -> str:

@@ -3,11 +3,12 @@
 import os
 import time
 from enum import Enum
-from typing import List, NamedTuple, Optional, Sequence
+from typing import Dict, List, NamedTuple, Optional, Sequence
 
 from ..system import files, processes, wire
 from ..system.errors import GpuhopError, explain
 from . import paths, starts
+from .batch_script import native_indices
 from .journal import Counts
 from .result import Summary, parse_summary
 from .spec import Job, read_job
@@ -43,11 +44,23 @@ class ShardState(NamedTuple):
     host: Optional[str] = None
     has_heartbeat: bool = False  # Whether a runner on another host has written its summary lately.
     log_tail: Optional[str] = None  # The last line of a runner that died.
+    element: Optional[int] = None  # Its index, if it is an element of a scheduler's array.
 
     @property
     def name(self) -> str:
         """A scheduler or a service knows the submission by this name."""
-        return paths.unique_name(os.path.basename(self.folder), self.submission, self.shard)
+        name = paths.unique_name(os.path.basename(self.folder), self.submission, self.submitted_as)
+        return name if self.element is None else paths.element_name(name, self.element)
+
+    @property
+    def submitted_as(self) -> int:
+        """This is the shard whose script and id stand for this one. An array is submitted as a whole, as shard 0."""
+        return self.shard if self.element is None else 0
+
+    @property
+    def is_carried_over(self) -> bool:
+        """This tells whether it is an element that succeeded in the job that --from names, and so is not submitted."""
+        return self.element is not None and not self.starts and self.tasks.succeeded == self.tasks.total
 
     @property
     def result(self) -> Optional[Summary]:
@@ -110,7 +123,7 @@ def next_attempt(folder: str) -> int:
 
 def submitted_at(state: ShardState) -> float:
     """Return when the shard was submitted, by the times of its files, or 0 if there are none."""
-    names = (paths.submission(state.submission), paths.native_id(state.submission, state.shard))
+    names = (paths.submission(state.submission), paths.native_id(state.submission, state.submitted_as))
     written = (f"{state.folder}/{name}" for name in names)
     return max((os.path.getmtime(path) for path in written if os.path.exists(path)), default=0.0)
 
@@ -132,12 +145,23 @@ def _read_job_state(folder: str) -> JobState:
         for number in numbers:
             included = files.read_json(f"{folder}/{paths.submission(number)}").get("shards")
             newest.update(dict.fromkeys(included or range(job.shards), number))
-    shards = [_read_shard(folder, shard, number, f"{number}.cancel" in names) for shard, number in newest.items()]
+    by_shard: Dict[int, List[str]] = {shard: [] for shard in newest}
+    for name in starts.list_starts(folder):
+        by_shard.setdefault(paths.parse_start(name)[0], []).append(name)
+    cancelled = {number for number in numbers if f"{number}.cancel" in names}
+    shards = [
+        _read_shard(folder, job, shard, by_shard[shard], number, number in cancelled)
+        for shard, number in newest.items()
+    ]
+    for shard, index in enumerate(native_indices(job)):
+        shards[shard] = shards[shard]._replace(element=index)
     return JobState(numbers[-1], shards)
 
 
-def _read_shard(folder: str, shard: int, submission: int, is_cancelled: bool) -> ShardState:
-    names = starts.list_starts(folder, shard)
+def _read_shard(
+    folder: str, job: Job, shard: int, names: List[str], submission: int, is_cancelled: bool
+) -> ShardState:
+    """Return the state of a shard whose starts have these names."""
     summary = _read_summary(folder, names[-1]) if names else None
     if summary and summary.ended and summary.submission == submission and not _is_damaged(folder, names[-1], summary):
         return ShardState(folder, shard, submission, names, summary.tasks, is_cancelled, True, Liveness.DEAD, summary)
@@ -146,9 +170,10 @@ def _read_shard(folder: str, shard: int, submission: int, is_cancelled: bool) ->
     if not names or (owner and owner["submission"] < submission):
         submitter = (starts.read_optional(f"{folder}/{paths.submission(submission)}") or {}).get("submitter")
         is_submitting = _is_submitting(folder, submission, submitter)
-        if starts.list_starts(folder, shard) != names:
-            return _read_shard(folder, shard, submission, is_cancelled)
-        tasks = count_tasks(folder, shard, names)
+        # A runner may have started since, and its submitter gone. Where there are shards, a scheduler tells of that.
+        if job.shards == 1 and starts.list_starts(folder) != names:
+            return _read_shard(folder, job, shard, starts.list_starts(folder), submission, is_cancelled)
+        tasks = starts.replay(folder, job, shard, names).counts(shard)
         return ShardState(folder, shard, submission, names, tasks, is_cancelled, False, _LIVENESS[is_submitting], None)
 
     runner = _LIVENESS[starts.runner_is_alive(folder, names[-1])]

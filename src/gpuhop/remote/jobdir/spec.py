@@ -35,6 +35,7 @@ class Job(NamedTuple):
     project: Optional[Json] = None  # For a snapshot with Python packages: its `root` on the client, and the `packages`.
     typed: Optional[Json] = None  # The options that name the user's own paths, as typed, for the advice of `why`.
     login_stages: Sequence[str] = ()  # Those that run on the login node, whatever the target's `prepare_on`.
+    script: Optional[Json] = None  # A `BatchScript`, for a job of `gpuhop sbatch`.
 
 
 class Settings(NamedTuple):
@@ -107,6 +108,7 @@ class Settings(NamedTuple):
     mount_home: bool = True
     model_caches: str = "auto"  # See `runner/agent/caches.py`.
     compile_caches: str = "root"
+    directives: Optional[Mapping[str, Optional[str]]] = None  # Those of a batch script, by long name.
 
 
 def unknown_to_runner(job: Job, settings: Settings) -> List[str]:

@@ -2,6 +2,7 @@
 
 `Job.tasks` is `{"lines": N}`, for bash commands kept in `tasks.jsonl`, or `{"argv", "columns", "axes"}`,
 for a command whose placeholders are filled from a row of `tasks.jsonl` and one value of each axis.
+With `"is_literal"`, the parameters fill no placeholders.
 """
 
 import re
@@ -77,7 +78,10 @@ class TaskList:
         columns = self._description.get("columns")
         parameters = dict(zip(columns, self.row(rest))) if columns else {}
         parameters.update(reversed(chosen))
-        return Task(fill(self._description["argv"], parameters), parameters, number + 1)
+        return Task(fill(self._description["argv"], self._placeholders(parameters)), parameters, number + 1)
+
+    def _placeholders(self, parameters: Dict[str, str]) -> Dict[str, str]:
+        return {} if self._description.get("is_literal") else parameters
 
     def command(self, number: int, task: Task, folder: str, job_id: str) -> List[str]:
         """Return what is run for a task of the job in that folder, with gpuhop's own placeholders filled too."""
@@ -85,7 +89,9 @@ class TaskList:
         if not any(placeholders.PREFIX in word for word in template):
             return template if task.line else task.argv
         values = placeholders.values(folder, job_id, number, task.parameters)
-        return fill(template, placeholders.for_bash(values) if task.line else {**values, **task.parameters})
+        if task.line:
+            return fill(template, placeholders.for_bash(values))
+        return fill(template, {**values, **self._placeholders(task.parameters)})
 
     def row(self, index: int) -> Any:
         """Return a row of `tasks.jsonl` as it is stored."""

@@ -102,6 +102,7 @@ class LogStreamWriter:
         has_ended = bool(summary and files.loads(summary[0].data).get("ended"))
         if has_ended and start in self._journals:  # Whole again, for a reader of a log that has been rotated.
             self._sent.pop(paths.usage(start), None)
+            self._sent.pop(paths.script_output(start), None)
         parser, offset = self._journals.get(start) or (JournalParser(), 0)
         data = file_access.read(f"{self._folder}/{paths.journal(start)}", offset, -1) or b""
         self._journals[start] = parser, offset + len(data)
@@ -114,7 +115,8 @@ class LogStreamWriter:
                 members = range(event.get("members", 1))
                 self._open_logs[event["task"]] = [paths.task_log(event["task"], event["attempt"], m) for m in members]
         open_logs = [log for logs in self._open_logs.values() for log in logs]
-        for log in [paths.setup_log(start, 0), paths.runner_log(start), paths.usage(start), *open_logs]:
+        of_start = [paths.setup_log(start, 0), paths.runner_log(start), paths.usage(start), paths.script_output(start)]
+        for log in [*of_start, *open_logs]:
             yield from self.appended(log)
         yield from self.appended(paths.journal(start), offset + len(data))
         yield from summary

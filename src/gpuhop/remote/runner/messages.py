@@ -69,6 +69,12 @@ class StopTask(NamedTuple):
     code: Optional[int] = None
 
 
+class SignalScript(NamedTuple):
+    """This tells the agent to pass a signal on to the batch script. None stands for that of its --signal."""
+
+    name: Optional[str]
+
+
 class Inspect(NamedTuple):
     """This asks the agent what its GPUs and its Python processes are doing."""
 
@@ -184,7 +190,7 @@ class TaskEnded(NamedTuple):
     """A task's whole process group is gone."""
 
     slot: int
-    outcome: str
+    outcome: str  # A state of a task, or "requeued" for a batch script that has asked to run again.
     code: Optional[int]
     seconds: float
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 Config = Mapping[str, Any]  # A target's settings.
 
+WARNING_SIGNAL = "SIGURG"  # What the scheduler sends the runner, when a batch script's --signal is due.
+
 
 class Phase(Enum):
     """A phase is a job's state at the scheduler, in terms that all schedulers share."""
@@ -42,6 +44,7 @@ class ScriptHeader(NamedTuple):
     folder: str  # The working folder.
     log: str  # Where standard output and error are appended.
     command: str  # The last lines, for sh. They replace the shell, so that signals reach the runner.
+    elements: Sequence[int] = ()  # The indices of a native array. Each element's log has its own as a suffix.
 
 
 class Allocation:
@@ -51,6 +54,7 @@ class Allocation:
     id = ""  # The scheduler's id of the job. GPU locks are separate for each.
     node = ""  # The scheduler's name for this node.
     node_variable = ""  # What holds that name, in a command that `step_prefix` starts.
+    element: Optional[int] = None  # Its index, if the job is an element of an array.
 
     def nodes(self) -> List[str]:
         """Return the names of the nodes."""
@@ -105,6 +109,21 @@ class Allocation:
     def is_preempted(self) -> bool:
         return False
 
+    def is_ending(self) -> bool:
+        """Tell whether the scheduler has begun to end this run of the job, though no signal may have come yet."""
+        return False
+
+    def is_requeued(self) -> bool:
+        """Tell whether the job is to run again, as when its script has asked the scheduler for that."""
+        return False
+
+    def signal_steps(self, name: str) -> None:
+        """Send a signal to the tasks of the steps that a batch script has started."""
+
+    def appends_output(self) -> bool:
+        """Tell whether the site has a batch script's output added to a file that exists."""
+        return False
+
     def stop_outcome(self, log: str) -> Optional[Outcome]:
         """Return why the scheduler has signalled the job, if that is known. `log` is the job's log for this run."""
         return None
@@ -140,7 +159,10 @@ class Scheduler:
         raise NotImplementedError
 
     def query(self) -> Dict[str, NativeState]:
-        """Return this user's jobs by name, from one command. Raise GpuhopError if the scheduler does not answer."""
+        """Return this user's jobs by name, from one command. Raise GpuhopError if the scheduler does not answer.
+
+        The elements of an array go by `paths.element_name`.
+        """
         raise NotImplementedError
 
     def cancel(self, ids: Sequence[str]) -> None:

@@ -7,15 +7,16 @@ from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from ..gpus.capacity import Capacity
 from ..jobdir import file_access, paths, secrets, shard_state, starts, submissions
+from ..jobdir.batch_script import has_own_allocation, native_indices
 from ..jobdir.shard_state import JobState, ShardState
-from ..jobdir.spec import Job, Settings, Submission
+from ..jobdir.spec import Job, Settings, Submission, read_job
 from ..system import files, wire
 from ..system.backoff import wait_until
 from ..system.errors import GpuhopError
 from . import load
 from .base import Config, NativeState, Phase, Scheduler, ScriptHeader
 from .site import Defaults, Refusal
-from .submit import submit_shards, submitted_id
+from .submit import id_of, submit_shards
 
 _LOG_TAIL_BYTES = 8192
 _SECONDS_TO_END = 15.0  # What a runner gets beyond the grace period, before the scheduler is told to end it.
@@ -56,19 +57,26 @@ def submit(
     secret_values: Dict[str, str],
     token: str,
 ) -> None:
-    """Submit a job's shards to the scheduler of that name. `scripts` pairs each shard with its script."""
-    scheduler, by_shard = load(name, config), dict(scripts)
+    """Submit a job's shards to the scheduler of that name. `scripts` pairs each shard with its script.
+
+    A native array has one script for all of its shards.
+    """
+    scheduler, by_shard, job = load(name, config), dict(scripts), read_job(folder)
+    elements = (submission.shards or range(job.shards)) if native_indices(job) else []
 
     def submit_one(shard: int) -> str:
+        for element in elements:
+            secrets.store(folder, submission.number, element, secret_values)
         path = f"{folder}/{paths.script(submission.number, shard, scheduler.script_suffix)}"
         files.write_atomically(path, os.fsencode(by_shard[shard]), sync=False)
         return scheduler.submit(by_shard[shard], _id_of_stage(submission.after) if submission.after else None)
 
     def find(shard: int) -> Optional[str]:
-        found = scheduler.query().get(paths.unique_name(os.path.basename(folder), submission.number, shard))
-        return found.id if found else None
+        wanted = paths.unique_name(os.path.basename(folder), submission.number, shard)
+        found = (native.id for known, native in scheduler.query().items() if paths.array_name(known) == wanted)
+        return next(map(paths.array_name, found), None)
 
-    submit_shards(folder, submission, list(by_shard), secret_values, token, submit_one, find)
+    submit_shards(folder, submission, list(by_shard), {} if elements else secret_values, token, submit_one, find)
 
 
 @wire.endpoint
@@ -107,7 +115,8 @@ def cancel(folder: str, name: str, config: Config, grace: float) -> None:
     if waiting:
         scheduler.cancel(list(waiting))
     if running:
-        scheduler.request_stop(list(running))
+        if not has_own_allocation(read_job(folder)):  # There, the runner passes the signal on to the script.
+            scheduler.request_stop(list(running))
         newest = [shard.starts[-1] for shard in running.values()]
         wait_until(lambda: all(starts.has_ended(folder, start) for start in newest), grace + _SECONDS_TO_END, 0.1)
         scheduler.cancel(list(running))
@@ -153,7 +162,7 @@ def _history(scheduler: Scheduler, jobs: List[JobState], queue: Queue) -> Dict[s
     forgotten = []
     for shard in (shard for job in jobs for shard in job.shards):
         if shard.submission and shard.name not in queue.jobs and not _saved_state(shard):
-            forgotten.append(submitted_id(shard.folder, shard.submission, shard.shard))
+            forgotten.append(id_of(shard))
     ids = [native_id for native_id in forgotten if native_id]
     return scheduler.history(ids) if ids else {}
 
@@ -165,7 +174,7 @@ def _view(scheduler: Scheduler, shard: ShardState, queue: Queue) -> Tuple[ShardS
     """
     saved = _saved_state(shard)
     native = queue.jobs.get(shard.name) or queue.history.get(shard.name) or saved
-    view = SchedulerView(native, submitted_id(shard.folder, shard.submission, shard.shard))
+    view = SchedulerView(native, id_of(shard))
     if native is None and shard_state.submitted_at(shard) >= queue.asked - 2:
         return shard, view._replace(is_new=True)
     if native and native.phase is Phase.RUNNING:
@@ -175,7 +184,7 @@ def _view(scheduler: Scheduler, shard: ShardState, queue: Queue) -> Tuple[ShardS
     if native and native.phase is not Phase.ENDED:
         return shard, view
 
-    log = _read_text(shard.folder, paths.scheduler_log(shard.submission, shard.shard), -_LOG_TAIL_BYTES)
+    log = _read_text(shard.folder, paths.scheduler_log(shard.submission, shard.shard, shard.element), -_LOG_TAIL_BYTES)
     tail = shard_state.runner_log_tail(shard.folder, shard.starts[-1]) if shard.has_started else None
     shard = shard._replace(log_tail=tail or "".join(log.strip().splitlines()[-1:]))
     if native and not _may_be_requeued(scheduler, shard, queue):
@@ -188,7 +197,7 @@ def _view(scheduler: Scheduler, shard: ShardState, queue: Queue) -> Tuple[ShardS
 def _may_be_requeued(scheduler: Scheduler, shard: ShardState, queue: Queue) -> bool:
     if shard.name not in queue.jobs:
         return False
-    script = _read_text(shard.folder, paths.script(shard.submission, shard.shard, scheduler.script_suffix), 0)
+    script = _read_text(shard.folder, paths.script(shard.submission, shard.submitted_as, scheduler.script_suffix), 0)
     return scheduler.may_requeue(queue.jobs[shard.name].state, script)
 
 

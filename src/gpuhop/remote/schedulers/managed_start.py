@@ -5,9 +5,10 @@ import os
 from typing import Callable, NamedTuple, Optional
 
 from ..jobdir import paths, secrets
+from ..jobdir.batch_script import has_own_allocation
 from ..jobdir.journal import Ledger
 from ..jobdir.result import Result
-from ..jobdir.spec import Settings
+from ..jobdir.spec import Job, Settings
 from ..jobdir.starts import Start
 from ..system import formatting
 from ..system.causes import Cause
@@ -75,11 +76,16 @@ class ManagedStart:
 class BatchStart(ManagedStart):
     """In this start, the runner is the script of a batch job."""
 
-    def __init__(self, start: Start, settings: Settings, service: str, allocation: Allocation) -> None:
+    def __init__(self, start: Start, job: Job, settings: Settings, service: str, allocation: Allocation) -> None:
         super().__init__(start, settings, service)
         self._allocation = allocation
-        self._log = f"{start.folder}/{paths.scheduler_log(start.submission, start.shard)}"
+        self._may_requeue_itself = has_own_allocation(job) and not settings.requeue
+        self._log = f"{start.folder}/{paths.scheduler_log(start.submission, start.shard, allocation.element)}"
         self._log_offset = os.path.getsize(self._log) if os.path.exists(self._log) else 0
+
+    @property
+    def is_over_its_requeues(self) -> bool:
+        return super().is_over_its_requeues and not self._may_requeue_itself
 
     def begin(self, ledger: Ledger) -> None:
         if self._settings.secrets:
@@ -111,6 +117,8 @@ class BatchStart(ManagedStart):
         loop.after(_STEP_START_SECONDS, check)  # A step that is still starting misses the signal.
 
     def conclude(self, result: Result, was_interrupted: bool) -> Result:
+        if self._may_requeue_itself and result.state != "succeeded" and self._allocation.is_requeued():
+            return Result("preempted", f"{self.service} has requeued it", None, requeue=True)
         if was_interrupted and result.state in ("preempted", "failed"):
             outcome = self._allocation.stop_outcome(self._new_log_lines())
             if outcome:
@@ -118,13 +126,14 @@ class BatchStart(ManagedStart):
         # Slurm does not requeue a preempted job that ends by itself within the site's grace time, so we ask.
         result = super().conclude(result, was_interrupted)
         may_return = self._settings.requeue and self._start.restarts < self._settings.max_requeues
+        may_return = may_return or self._may_requeue_itself
         # After a node's failure the scheduler may requeue the job unasked, and then it needs its secrets.
         if not (result.requeue or (may_return and was_interrupted and result.state == "failed")):
             secrets.remove(self._start.folder, self._start.submission, self._start.shard)
         return result
 
     def leave(self, result: Result) -> int:
-        if result.requeue:
+        if result.requeue and not self._may_requeue_itself:
             self._allocation.requeue()
         elif result.state == "cancelled":
             self._allocation.cancel()

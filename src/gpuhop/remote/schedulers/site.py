@@ -35,6 +35,7 @@ class Defaults(NamedTuple):
     settings: Mapping[str, str] = {}  # Those of a target that say which cluster it goes to.
     cpus: Mapping[str, CpuDefaults] = {}  # By partition. The default one is also under "".
     obstacle: Optional[str] = None  # Why a new job could not be followed, with the remedy.
+    longest_times: Mapping[str, float] = {}  # By partition, like `cpus`, for those that have a limit.
 
 
 class Refusal(NamedTuple):

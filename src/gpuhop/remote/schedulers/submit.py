@@ -5,6 +5,7 @@ import os
 from typing import Callable, Dict, Optional, Sequence
 
 from ..jobdir import paths, secrets, submissions
+from ..jobdir.shard_state import ShardState
 from ..jobdir.spec import Submission
 from ..system import files
 from ..system.backoff import Backoff, retry
@@ -56,6 +57,12 @@ def submitted_id(folder: str, number: int, shard: int) -> Optional[str]:
         return files.read_bytes(f"{folder}/{paths.native_id(number, shard)}").decode()
     except FileNotFoundError:
         return None
+
+
+def id_of(shard: ShardState) -> Optional[str]:
+    """Return the id of a shard's newest submission, which may be that of an array's element."""
+    found = submitted_id(shard.folder, shard.submission, shard.submitted_as)
+    return paths.element_name(found, shard.element) if found and shard.element is not None else found
 
 
 def _submit_or_find(submit: Callable[[int], str], find: Callable[[int], Optional[str]], shard: int) -> str:

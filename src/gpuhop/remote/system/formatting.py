@@ -2,6 +2,7 @@
 
 import re
 import signal
+from typing import Iterable, List
 
 OUT_OF_MEMORY = "it ran out of memory. Ask for more with --mem"
 
@@ -9,6 +10,17 @@ OUT_OF_MEMORY = "it ran out of memory. Ask for more with --mem"
 def count(number: int, noun: str) -> str:
     """Return a number with its noun, such as "1 task" or "1,200 tasks"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def ranges(numbers: Iterable[int]) -> List[str]:
+    """Return sorted numbers as ranges, such as "0-3" and "7"."""
+    runs: List[List[int]] = []
+    for number in numbers:
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return [f"{first}-{last}" if last > first else str(first) for first, last in runs]
 
 
 def duration(seconds: float) -> str:

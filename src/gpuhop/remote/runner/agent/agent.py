@@ -11,6 +11,7 @@ from ...containers import own_gpus
 from ...containers.runtime_commands import OWN_GPUS
 from ...gpus import layout, pool
 from ...jobdir import paths, workspace
+from ...jobdir.batch_script import has_own_allocation
 from ...system.commands import NoAnswer
 from ...system.errors import GpuhopError, as_job_error, explain
 from ...system.loop import Loop
@@ -51,6 +52,7 @@ class Agent:
             messages.RunTask: self._run,
             messages.PrepareRanks: self._prepare_ranks,
             messages.StopTask: lambda message: self._tasks.stop(message.slot, message.code),
+            messages.SignalScript: lambda message: self._tasks.signal_scripts(message.name),
             messages.ReleaseDevices: self._release,
             messages.Inspect: self._inspect,
             messages.Close: self._close,
@@ -86,7 +88,10 @@ class Agent:
         given, container = self._config.pool, self._config.task_container
         if given is None and container and OWN_GPUS in container.command([]):
             given = own_gpus.by_uuid(pool.discover(os.environ))
-        self._layout = layout.plan(self._settings, self._job.kind == "sweep", os.environ, given)
+        if has_own_allocation(self._job):
+            self._layout = layout.of_allocation(self._settings, os.environ, given)
+        else:
+            self._layout = layout.plan(self._settings, self._job.kind == "sweep", os.environ, given)
         owner = owner_name(self._job.id, self._config.start)
         tasks = self._layout.slots if self._settings.ranks_per_gpu else self._config.tasks
         self._devices = Devices(

@@ -19,14 +19,23 @@ from ..messages import Failed
 _HAND_OVER_SECONDS = 1.0
 _DRAIN_SECONDS = 2.0
 # A scheduler signals every process of a job, and a task that is saving must still be able to print.
-_CAT = ["sh", "-c", "trap '' TERM INT HUP USR1 USR2; exec cat 2>/dev/null"]
+_WITHOUT_SIGNALS = ["sh", "-c", """trap '' TERM INT HUP USR1 USR2; exec "$@" 2>/dev/null""", "sh"]
 
 
 class LogPipe:
     """A `LogPipe` is a pipe to a log file. The process writes to `fd`."""
 
-    def __init__(self, loop: Loop, path: str, failed: Callable[[Failed], None], is_lazy: bool = False) -> None:
-        """With `is_lazy`, the file is not created until there is output, or the process has run for a while."""
+    output_fd: Optional[int] = None  # Where standard output goes, if not to `fd` too.
+
+    def __init__(
+        self, loop: Loop, path: str, failed: Callable[[Failed], None], is_lazy: bool = False, copy: Optional[str] = None
+    ) -> None:
+        """With `is_lazy`, the file is not created until there is output, or the process has run for a while.
+
+        The output is also appended to the file `copy`.
+        """
+        self._copy_path = copy
+        self._copier = ["tee", "-a", copy] if copy else ["cat"]
         self._loop = loop
         self._failed = failed
         self._path = path
@@ -86,6 +95,9 @@ class LogPipe:
             return False
         self.create()
         try:
+            if self._copy_path:
+                with open(self._copy_path, "ab") as copy:
+                    copy.write(data)
             while data and self._log:
                 data = data[self._log.write(data) :]
         except OSError as error:
@@ -96,12 +108,13 @@ class LogPipe:
         """Start `cat` to do the copying. If it cannot be started, the agent goes on copying."""
         if self._is_copying:
             self.create()
-        if not (self._is_copying and self._log and which("cat")):
+        if not (self._is_copying and self._log and which(self._copier[0])):
             return
         os.set_blocking(self._reader, True)
         try:
             env = {"PATH": os.environ.get("PATH", os.defpath)}
-            pid = Spawner().start(Launch(_CAT, env, "/", self._log.fileno(), input_fd=self._reader))
+            argv = [*_WITHOUT_SIGNALS, *self._copier]
+            pid = Spawner().start(Launch(argv, env, "/", self._log.fileno(), input_fd=self._reader))
         except OSError:
             os.set_blocking(self._reader, False)
             return
@@ -112,7 +125,7 @@ class LogPipe:
     def _cat_exited(self, code: int) -> None:
         self._has_cat = False
         if 0 < code < 128:
-            reason = f"cannot write to {self._path}: the disk is full, or the quota is used up"
+            reason = f"cannot write to {self._copy_path or self._path}: the disk is full, or the quota is used up"
             self._failed(Failed(reason, Cause.DISK_FULL))
         self._call_done()
 
@@ -130,3 +143,25 @@ class LogPipe:
         done, self._done = self._done, None
         if done:
             done()
+
+
+class SplitLogPipe(LogPipe):
+    """This has a pipe for each of the two streams. Both lead to the log, and each to a copy of its own."""
+
+    def __init__(
+        self, loop: Loop, path: str, failed: Callable[[Failed], None], output: Optional[str], errors: Optional[str]
+    ) -> None:
+        super().__init__(loop, path, failed, copy=errors)
+        self._output = LogPipe(loop, path, failed, copy=output)
+        self.output_fd = self._output.fd
+
+    def __exit__(self, *error: object) -> None:
+        self._output.__exit__(*error)
+        super().__exit__(*error)
+
+    def finish(self, done: Callable[[], None]) -> None:
+        self._output.finish(lambda: LogPipe.finish(self, done))
+
+    def remove_if_empty(self) -> None:
+        if not (self._output._is_copying or self._output._has_cat):
+            super().remove_if_empty()

@@ -26,6 +26,8 @@ def commands(config: AgentConfig) -> List[str]:
     # With an image, the target's setup has already run, outside it.
     of_target = [] if settings.image else list(settings.target_setup)
     own = list(settings.setup)
+    if config.job.script and "MODULESHOME" in os.environ and not settings.image:
+        of_target.insert(0, "if declare -F module >/dev/null; then export -f module; fi")  # The setup's bash has it.
     if config.task_container:
         if config.job.python_env:
             raise GpuhopError("--python-env and --pip need an image that has Python 3.6 or later")

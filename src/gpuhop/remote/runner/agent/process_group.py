@@ -61,16 +61,20 @@ class ProcessGroup:
         if not self._is_gone:
             self._shut_down(number, terminated)
 
+    def signal_leader(self, number: int) -> None:
+        if self._code is None:
+            processes.send([self._pid], number)
+
     def _time_is_up(self) -> None:
         self.stop("timeout")
 
     def _shut_down(self, number: int = signal.SIGTERM, terminated: Collection[int] = ()) -> None:
         if self._shutdown is None:
-            target = shutdown.Target(self._members, self._own_members, self._hooks.before_kill)
+            target = shutdown.Target(self.members, self._own_members, self._hooks.before_kill)
             self._shutdown = shutdown.Shutdown(target, number, self._grace, terminated)
             self._loop.after(shutdown.POLL_SECONDS, self._check)
 
-    def _members(self) -> Set[int]:
+    def members(self) -> Set[int]:
         return processes.marked(self._marker_variables, group=self._pid)
 
     def _own_members(self, members: Set[int]) -> Set[int]:
@@ -82,7 +86,7 @@ class ProcessGroup:
     def _leader_exited(self, code: int) -> None:
         self._code = code
         # What a failed command leaves behind is stopped. After a success it may be the work itself.
-        if code and (self._group_exists() or (self._loop.may_have_orphans() and self._members())):
+        if code and (self._group_exists() or (self._loop.may_have_orphans() and self.members())):
             self._shut_down()
         elif not self._shutdown:
             self._loop.after(_LINGER_NOTICE_SECONDS, self._hooks.lingering)

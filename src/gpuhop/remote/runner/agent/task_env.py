@@ -2,9 +2,12 @@
 
 import contextlib
 import os
+import re
 from typing import Mapping, Optional, Sequence
 
+from ...batch_script import values as directive_values
 from ...jobdir import paths, payloads, placeholders
+from ...jobdir.batch_script import script_of
 from ...jobdir.tasks import fill
 from ...system.commands import which
 from ...system.rendezvous import RANK_VARIABLES, chosen_by_user, rendezvous
@@ -14,6 +17,9 @@ from ..orphans import START_VARIABLE, owner_name
 from . import frameworks
 from .devices import Slot
 from .frameworks import Command
+
+# What a batch script with --export=NONE still gets.
+_OF_A_LOGIN = re.compile(r"(HOME|USER|LOGNAME|SHELL|PATH|LANG|TZ|TMPDIR|PYTHONUNBUFFERED)$|LC_|GPUHOP_|SLURM_")
 
 
 class TaskEnvironment:
@@ -71,20 +77,24 @@ class TaskEnvironment:
         parameters: Mapping[str, str] = {},
     ) -> Environment:
         """Create a task's output folder, and return the task's whole environment. `given` is from the coordinator."""
-        out = f"{self._config.folder}/{paths.OUT}/{task}"
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(out)
-        env = {**self.for_node(), **self._for_slot(slot, command, cores)}
-        if self._settings.debug:
-            env.update(_for_debugging(self._settings.debug, out))
-        env.update(given)
-        env.update(self._user_rendezvous, GPUHOP_OUT=out)
-        if self._templates:
-            values = placeholders.values(self._config.folder, self._config.job.id, task, parameters)
-            env.update(zip(self._templates, fill(list(self._templates.values()), values)))
+        of_slot = self._for_slot(slot, command, cores)
+        env = self.without_defaults(task, {**of_slot, **given, **self._user_rendezvous}, parameters)
         self._add_defaults(env, frameworks.defaults(command, env, len(slot.device.gpus)))
         if not slot.device.mps:  # An MPS daemon numbers its GPUs afresh, so a number could mean another card.
             env.update(frameworks.numbered_gpus(command, env, slot.device.gpus))
+        return env
+
+    def without_defaults(self, task: int, given: Mapping[str, str], parameters: Mapping[str, str]) -> Environment:
+        """Create a task's output folder, and return its environment with nothing added for frameworks."""
+        out = f"{self._config.folder}/{paths.OUT}/{task}"
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(out)
+        env = {**self.for_node(), **given, "GPUHOP_OUT": out}
+        if self._settings.debug:
+            env.update(_for_debugging(self._settings.debug, out))
+        if self._templates:
+            values = placeholders.values(self._config.folder, self._config.job.id, task, parameters)
+            env.update(zip(self._templates, fill(list(self._templates.values()), values)))
         return env
 
     def for_rank(self, slot: Slot, command: Command, given: Mapping[str, str], rank: int, size: int) -> Environment:
@@ -124,6 +134,11 @@ class TaskEnvironment:
             env["PYTHONUSERBASE"] = f"{self._config.folder}/python-user/{self._config.node}"
             if "PATH" in env:
                 env["PATH"] = f"{env['PYTHONUSERBASE']}/bin:{env['PATH']}"
+        script = script_of(self._config.job)
+        if script and script.clears_environment:
+            export = directive_values.export((self._settings.directives or {}).get("export") or "")
+            kept = [*export.inherited, *self._settings.secrets]
+            env = {name: value for name, value in env.items() if name in kept or _OF_A_LOGIN.match(name)}
         of_enclosing_job = ("GPUHOP_TASK", "GPUHOP_COMMIT", "GPUHOP_PYTHON_ENV", payloads.SNAPSHOT_VARIABLE)
         for name in of_enclosing_job + (RANK_VARIABLES if self._config.node_name else ()):
             env.pop(name, None)

@@ -30,6 +30,7 @@ from .process_group import Exit, Hooks, ProcessGroup
 from .task_env import TaskEnvironment
 
 if TYPE_CHECKING:
+    from .batch_script import ScriptRuns
     from .warm import Forks
 
 _NOT_FOUND, _NOT_RUNNABLE, _KILLED = 127, 126, 128 + signal.SIGKILL
@@ -60,6 +61,7 @@ class NodeTasks:
         self._is_profiled = settings.profile and not settings.stage
         self._forks = self._choose_forks() if settings.warm else None
         self._awaiting_fork: Dict[int, Slot] = {}  # The slots whose tasks wait for a fork.
+        self._scripts: Optional[ScriptRuns] = None  # For a batch script, from its first run.
         self._started = 0
         self._shell_code: Optional[int] = None
         self._may_have_orphans = False
@@ -114,6 +116,9 @@ class NodeTasks:
         task = message.task
         if self._empty_files:
             self._empty_files.reuse_folder_for(task)
+        if self._job.script:
+            self._run_script(slot, message)
+            return
         command = frameworks.read_command(message.argv, self._workdir)
         env = self._env.for_task(slot, task, command, message.env, message.cores, message.parameters)
         env = self._profiled(env, message.argv)
@@ -140,6 +145,23 @@ class NodeTasks:
         self._awaiting_fork[slot.number] = slot
         self._forks.obtain(launch._replace(argv=in_workdir), copy, forked)
 
+    def _run_script(self, slot: Slot, message: messages.RunTask) -> None:
+        from .batch_script import ScriptRuns
+
+        try:
+            self._scripts = self._scripts or ScriptRuns(self._loop, self._send, self._config, self._env)
+            launch = Launch([], {}, self._workdir, -1, [*slot.device.keep_fds, *self._marker_fds], slot.cpus)
+            launch = self._scripts.prepare(slot, message, launch)
+        except (GpuhopError, OSError) as error:
+            self._send(messages.failed(error))
+            self._send(messages.TaskEnded(slot.number, "interrupted", None, 0.0))
+        else:
+            self._start(slot, message, launch, None)
+
+    def signal_scripts(self, name: Optional[str]) -> None:
+        if self._scripts:
+            self._scripts.send_signal(name)
+
     def _refuse(self, slot: Slot, fault: Finding) -> None:
         """Stop the job with a finding, in place of starting a task."""
         self._send(messages.Checked([fault]))
@@ -150,8 +172,12 @@ class NodeTasks:
     ) -> None:
         """Start a task's process. A command that cannot be run ends the task with 126 or 127, as in a shell."""
         task, argv = message.task, launch.argv
-        with self._open_log(message.log, is_lazy=bool(self._empty_files)) as log_pipe:
-            kills, launch = self._oom.kills(), launch._replace(log_fd=log_pipe.fd)
+        if self._scripts:
+            log_pipe = self._scripts.open_log(message.log, launch)
+        else:
+            log_pipe = self._open_log(message.log, is_lazy=bool(self._empty_files))
+        with log_pipe:
+            kills, launch = self._oom.kills(), launch._replace(log_fd=log_pipe.fd, output_fd=log_pipe.output_fd)
             try:
                 pid = 0
                 with contextlib.suppress(ConnectionError):  # The fork was killed before it began.
@@ -204,6 +230,8 @@ class NodeTasks:
     def close(self, number: signal.Signals, is_early: bool, was_signalled: bool, done: Callable[[], None]) -> None:
         """Stop all that runs with the signal `number`. `was_signalled` says that a scheduler has sent us TERM."""
         terminated = self._terminated_by_slurm() if was_signalled else set()
+        if self._scripts and number == signal.SIGTERM:
+            terminated |= self._scripts.terminate_steps(was_signalled)
 
         def stop_orphans() -> None:
             if self._may_have_orphans or is_early:
@@ -309,6 +337,8 @@ class NodeTasks:
         )
         if self._settings.task_time:
             group.limit(self._settings.task_time)
+        if self._scripts:
+            self._scripts.started(slot.number, group)
 
     def _ended(self, slot: Slot, result: Exit, ran_out_of_memory: bool) -> None:
         was_running = self._running.pop(slot.number, None)
@@ -319,6 +349,9 @@ class NodeTasks:
         else:
             outcome = "failed" if result.code else "succeeded"
         code = result.code if self._shell_code is None else self._shell_code
+        if self._scripts:
+            outcome = self._scripts.ended(slot.number, outcome)
+            code = code or int(outcome == "failed")
         self._send(messages.TaskEnded(slot.number, outcome, code, result.seconds))
         if self._when_idle and was_running and not self._running:
             self._loop.after(0, self._when_idle)

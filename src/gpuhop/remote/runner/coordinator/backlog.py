@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from typing import Callable, Hashable, Iterator, Optional, Tuple
 
+from ...jobdir.batch_script import has_own_allocation
 from ...jobdir.journal import INTERRUPTED, PENDING, Ledger
 from ...jobdir.spec import Job, Submission
 from ...jobdir.starts import Start
@@ -51,6 +52,8 @@ def reopen(start: Start, job: Job, submission: Submission, ledger: Ledger, recor
     chosen = None if submission.only is None else [task for task in submission.only if task in mine]
     if start.restarts == start.unseen and not submission.requeues:  # After a requeue, what has failed stays failed.
         recorder.record({"event": "reopened", "shard": start.shard, "tasks": chosen})
+    elif has_own_allocation(job):  # As under sbatch, a script that is requeued runs again, however it had ended.
+        recorder.record({"event": "reopened", "shard": start.shard, "tasks": list(mine)})
 
     def unfinished() -> Iterator[int]:
         return (task for task in (mine if chosen is None else chosen) if ledger.states[task] in (PENDING, INTERRUPTED))

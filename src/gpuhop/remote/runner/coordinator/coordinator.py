@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, NamedTuple
 
 from ...checks.entry_points import Entry
 from ...jobdir import paths, starts, workspace
+from ...jobdir.batch_script import has_own_allocation
 from ...jobdir.result import Result
 from ...jobdir.spec import Job, Submission
 from ...schedulers.base import Allocation
@@ -19,7 +20,7 @@ from ...system.files import FORMAT
 from ...system.loop import Loop
 from .. import messages
 from ..orphans import START_VARIABLE, end_orphans, owner_name
-from . import diagnostics, overwrites, placement
+from . import batch_script, diagnostics, overwrites, placement
 from .agent_handle import AgentHandle
 from .agent_process import SharedStep, SharedSteps
 from .backlog import reopen
@@ -86,6 +87,8 @@ class Coordinator:
         loop.on_signal(signal.SIGUSR1, self._time_is_up)
         loop.on_signal(signal.SIGUSR2, self._cancel)  # Through Slurm, since NFS may show the file late.
         loop.on_signal(signal.SIGHUP, lambda: None)
+        if has_own_allocation(job):
+            batch_script.forward_signals(loop, self._agents)
         self._ledger = starts.recover_ledger(start, job)
         self._recorder = Recorder(loop, start, self._ledger, self._fail)
         self._handlers: Dict[type, Callable[[AgentHandle, Any], None]] = {
@@ -238,19 +241,20 @@ class Coordinator:
         """Choose between a `Gang` and a `Dispatcher`, and start an agent on each node."""
         where = self._placement = placement.describe(self._start, self._job, self._settings, self._allocation, exported)
         count = len(where.nodes) or 1
-        if self._managed and self._settings.requeue and not where.nodes:
+        elements = batch_script.Elements(self._start, self._job, self._settings) if self._job.script else None
+        if self._managed and self._settings.requeue and not where.nodes and not has_own_allocation(self._job):
             self._managed.watch_for_preemption(self._loop, self._signalled)
         if self._job.kind == "run" and (count > 1 or self._settings.ranks_per_gpu):
             as_ranks = bool(self._settings.ranks_per_gpu)
             self._placer = Gang(self._loop, self._start, self._job, where, as_ranks, self._ledger, self._recorder)
         else:
             self._placer = Dispatcher(
-                self._loop, self._start, self._job, self._settings, self._agents, self._backlog, self._recorder
+                self._loop, self._start, self._job, self._settings, self._agents, self._backlog, self._recorder, elements
             )
         config = messages.AgentConfig(
             folder=self._start.folder,
             start=self._start.name,
-            tasks=self._task_count,
+            tasks=min(self._task_count, (elements and elements.most_at_once) or self._task_count),
             job=self._job._replace(tasks={}, done=[], matched=None),
             settings=self._settings,
             env=where.variables,
@@ -273,7 +277,18 @@ class Coordinator:
 
     def _on_task_ended(self, node: AgentHandle, message: messages.TaskEnded) -> None:
         assert self._placer
+        if has_own_allocation(self._job):
+            message = message._replace(outcome=self._outcome_of_script(message.outcome))
         self._placer.ended(node, message)
+
+    def _outcome_of_script(self, outcome: str) -> str:
+        """Return how a script that is a job of the scheduler's has ended. One that requeues itself may exit first."""
+        assert self._allocation
+        if not self._stop and self._allocation.is_ending():
+            self._signalled()
+            return "interrupted"
+        is_out_of_time = self._stop and self._stop.state == "timeout" and not self._settings.requeue
+        return "timeout" if is_out_of_time and outcome == "interrupted" and self._job.kind == "sweep" else outcome
 
     def _on_slots_ready(self, node: AgentHandle, message: messages.SlotsReady) -> None:
         assert self._placer
@@ -413,9 +428,11 @@ class Coordinator:
             return Result(
                 self._stop.state, self._stop.reason, None, self._stop.cause, failed_node=self._failed_node or 0
             )
+        task = self._ledger.status(self._start.shard, 0.0)
+        if task.state == "timeout" and (has_own_allocation(self._job) or (self._job.script and self._job.kind == "run")):
+            return Result("timeout", batch_script.timeout_reason(self._settings), None)
         if self._job.kind == "sweep" and not self._settings.stage:
             return Result("failed", counts.shortfall(), 1)
-        task = self._ledger.status(0, 0.0)
         if task.state == "oom":
             return Result("oom", formatting.OUT_OF_MEMORY, task.exit_code or None)
         if task.state == "failed" and task.exit_code:

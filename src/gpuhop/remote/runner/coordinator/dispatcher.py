@@ -1,7 +1,7 @@
 """This module puts tasks on slots, and decides what each ending means: done, retry, or a bad device."""
 
 import time
-from typing import Dict, List, NamedTuple, Tuple
+from typing import TYPE_CHECKING, Dict, List, NamedTuple, Optional, Tuple
 
 from ...jobdir import paths, placeholders
 from ...jobdir.journal import FAILED, PENDING
@@ -16,6 +16,9 @@ from .agent_handle import AgentHandle
 from .backlog import Backlog
 from .health import Health, HealthDecision
 from .recorder import Recorder
+
+if TYPE_CHECKING:
+    from .batch_script import Elements
 
 # An idle GPU is kept this long after the queue empties, for a retry, and then goes to other jobs.
 _KEEP_IDLE_SECONDS = 2.0
@@ -54,7 +57,11 @@ class Dispatcher:
         nodes: List[AgentHandle],
         backlog: Backlog,
         recorder: Recorder,
+        elements: Optional["Elements"] = None,
     ) -> None:
+        """`elements` is given for a batch script."""
+        self._elements = elements
+        self._most_at_once = (elements and elements.most_at_once) or job.total
         self._loop = loop
         self._start = start
         self._job = job
@@ -92,7 +99,7 @@ class Dispatcher:
 
     def dispatch(self) -> None:
         """Start as many tasks as the idle slots can take."""
-        while self._backlog and not self._is_closed and self._start_one():
+        while self._backlog and not self._is_closed and len(self._running) < self._most_at_once and self._start_one():
             pass
         if not self._backlog and self._running and not self._is_winding_down and not self._is_closed:
             self._is_winding_down = True
@@ -109,9 +116,9 @@ class Dispatcher:
         if message.outcome == "interrupted":
             device.idle_slots.clear()
             device.is_retired = True
-        outcome = message.outcome
+        outcome = "interrupted" if message.outcome == "requeued" else message.outcome
         if outcome == "interrupted":
-            retry = not self._is_closed  # Its node is going away.
+            retry = not self._is_closed  # Its node is going away, or it has asked to run again.
         else:
             retry = outcome != "succeeded" and (device.is_retired or self._use_retry(task))
         if retry:
@@ -153,6 +160,8 @@ class Dispatcher:
             if number is None:
                 continue
             task = self._tasks[number]
+            if self._elements:
+                task = task._replace(cores=self._elements.cores)
             slots = self._take_slots(device, task, idle)
             if slots:
                 self._backlog.remove(number)
@@ -182,7 +191,9 @@ class Dispatcher:
         per_node = max(each.capacity for each in self._agents)
         slot_number = str(node.number * per_node + slot)
         env = {"GPUHOP_TASK": str(number), "GPUHOP_SLOT": slot_number, "GPUHOP_ATTEMPT": str(attempt)}
-        if self._job.kind == "sweep":
+        if self._elements:
+            env.update(self._elements.variables(number))
+        elif self._job.kind == "sweep":
             env.update(
                 LAUNCHER_JID=str(task.launcher_id),
                 LAUNCHER_TSK_ID=slot_number,

@@ -6,6 +6,7 @@ from typing import List, Optional
 
 from ... import schedulers
 from ...jobdir import paths, starts
+from ...jobdir.batch_script import native_indices
 from ...jobdir.spec import read_job, read_submission
 from ...schedulers.managed_start import BatchStart, ManagedStart
 from ...system.errors import GpuhopError, explain
@@ -45,9 +46,11 @@ def _run(folder: str, number: int, shard: int, flags: List[str]) -> int:
         title = schedulers.load(started_by).title
         if allocation is None:
             raise GpuhopError(f"this script must be started by {title}. To submit it again: gpuhop resume {job.id}")
+        if allocation.element is not None and native_indices(job):
+            shard = native_indices(job).index(allocation.element)
         # A scheduler starts a job again only once it has ended, and the client resumes one only after that.
         start = starts.claim(folder, shard, number, former_is_dead=True)
-        managed = BatchStart(start, submission.settings, title, allocation)
+        managed = BatchStart(start, job, submission.settings, title, allocation)
     else:
         start = starts.claim(folder, shard, number, former_is_dead="--former-is-dead" in flags)
 

@@ -78,7 +78,9 @@ def describe(
     start: Start, job: Job, settings: Settings, allocation: Optional[Allocation], exported: Mapping[str, str]
 ) -> Placement:
     """Return the start's placement. `exported` is what the target's setup changed on the host."""
-    if settings.nodes:
+    if job.script:  # It runs once, and reaches any other nodes by its own srun.
+        count = 1
+    elif settings.nodes:
         count = settings.nodes
     elif allocation and job.kind == "sweep":
         count = max(allocation.size(), 1)

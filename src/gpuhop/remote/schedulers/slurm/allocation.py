@@ -1,12 +1,15 @@
 """This is the Slurm allocation that a runner is in: its nodes, its steps and its time."""
 
+import contextlib
 import os
 import re
+import signal
 from typing import Dict, List, Mapping, Optional, Sequence
 
 from ...jobdir.result import Outcome
 from ...system.commands import run_command, which
 from ...system.errors import GpuhopError
+from ...system.hostlist import expand
 from ..base import Allocation
 from . import states
 
@@ -29,6 +32,11 @@ class SlurmAllocation(Allocation):
         self._gpus_by_node: Optional[Dict[str, int]] = None
         self.id = environ["SLURM_JOB_ID"]
         self.node = environ.get(self.node_variable, "")
+        # One element of an array has the array's own id, by which a command would reach all of them.
+        self._argument = self.id
+        if environ.get("SLURM_ARRAY_TASK_ID", "").isdigit() and "SLURM_ARRAY_JOB_ID" in environ:
+            self.element = int(environ["SLURM_ARRAY_TASK_ID"])
+            self._argument = f"{environ['SLURM_ARRAY_JOB_ID']}_{self.element}"
 
     def nodes(self) -> List[str]:
         done = run_command(
@@ -84,6 +92,24 @@ class SlurmAllocation(Allocation):
         # Within a site's grace time, Slurm signals a job's steps and logs nothing of why.
         return self._own_field("PreemptTime")[:1].isdigit()
 
+    def is_ending(self) -> bool:
+        return self._own_field("State") in ("COMPLETING", "PENDING", "REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT")
+
+    def is_requeued(self) -> bool:
+        restarts = self._own_field("RestartCnt")
+        return restarts.isdigit() and int(restarts) > int(self._environ.get("SLURM_RESTART_COUNT", "0"))
+
+    def signal_steps(self, name: str) -> None:
+        with contextlib.suppress(GpuhopError, OSError):  # The steps may have just ended.
+            self._act_on_own_job("scancel", f"--signal={signal.Signals[name].value}")
+
+    def appends_output(self) -> bool:
+        try:
+            config = run_command(["scontrol", "show", "config"], _QUERY_SECONDS, env=_for_own_cluster()).out
+        except (GpuhopError, OSError):
+            return True  # That loses nothing.
+        return bool(re.search(r"(?mi)^JobFileAppend *= *(1|yes)", config))
+
     def stop_outcome(self, log: str) -> Optional[Outcome]:
         state = "PREEMPTED" if self.is_preempted() else states.state_in_log(log)
         return states.FAILURES[state] if state in ("TIMEOUT", "PREEMPTED", "CANCELLED") else None
@@ -97,14 +123,13 @@ class SlurmAllocation(Allocation):
     def _own_field(self, name: str) -> str:
         """Return a field of squeue's row for this job, or "" if squeue gives none."""
         try:
-            argv = ["squeue", "-h", "-j", self.id, "-O", name]
+            argv = ["squeue", "-h", "-j", self._argument, "-O", name]
             return run_command(argv, _QUERY_SECONDS, env=_for_own_cluster()).out.strip()
         except (GpuhopError, OSError):
             return ""
 
     def _act_on_own_job(self, *command: str) -> None:
-        """Run a command that ends this process if it works."""
-        done = run_command([*command, self.id], _TIMEOUT_SECONDS, env=_for_own_cluster())
+        done = run_command([*command, self._argument], _TIMEOUT_SECONDS, env=_for_own_cluster())
         if done.code:
             raise GpuhopError(f"{' '.join(command)} failed: {done.output}")
 
@@ -141,8 +166,6 @@ class SlurmAllocation(Allocation):
 
 def parse_gpus_by_node(details: str) -> Dict[str, int]:
     """Return how many GPUs a job has on each node, from the output of `scontrol --details show job`."""
-    from .capacity import expand
-
     found = {}
     for hosts, gres in re.findall(r"(?m)^\s*Nodes=(\S+) .*GRES=(\S*)", details):
         counts = re.findall(r"(?:^|,)gpu(?::[^:(,]+)?:(\d+)(?=[(,]|$)", gres)

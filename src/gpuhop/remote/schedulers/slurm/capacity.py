@@ -5,6 +5,7 @@ from typing import Dict, List, Optional, Sequence
 
 from ...gpus.capacity import UNKNOWN, Capacity, Gpus, Holder, Node, by_type, of_nodes
 from ...system.errors import GpuhopError
+from ...system.hostlist import expand
 from .commands import Commands
 
 _NODE_FIELDS = ("NodeList", "Partition", "Available", "CPUsState", "Gres", "GresUsed")
@@ -119,17 +120,3 @@ def _requested_gpus(tres: str) -> Optional[int]:
     """Return the number of GPUs in `cpu=4,gres/gpu=2,gres/gpu:h100=2`, `gres:gpu:h100:2` or `gres/gpu`, if any."""
     counts = _counts(re.sub(r"gres[:/]", "", tres).replace("=", ":"), "gpu")
     return counts.get("") or sum(counts.values()) or None
-
-
-def expand(hosts: str) -> List[str]:
-    """Return the names in a host list such as `n[01-03,7],rack[1-2]-a`."""
-    names = []
-    for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", hosts):
-        match = re.search(r"\[([\d,-]+)\]", pattern)
-        if not match:
-            names.append(pattern)
-            continue
-        for first, _, last in (part.partition("-") for part in match.group(1).split(",")):
-            for number in range(int(first), int(last or first) + 1):
-                names += expand(pattern[: match.start()] + str(number).zfill(len(first)) + pattern[match.end() :])
-    return names

@@ -27,7 +27,8 @@ class Commands:
         """Run a command. A login shell can be slow, so it is consulted only if Slurm cannot be found without it."""
         has_config = "SLURM_CONF" in {**os.environ, **self._variables} or any(map(os.path.exists, CONFIGS))
         env = login.environment_for(argv[0]) if has_config else login.environment()
-        return login.run(argv, timeout, env=self.without_leaks(env))
+        # Without this variable, a long list of an array's elements is cut short.
+        return login.run(argv, timeout, env=dict(self.without_leaks(env), SLURM_BITSTR_LEN="0"))
 
     def sbatch(self, script: str, *options: str) -> Completed:
         """Run sbatch in the login shell's environment, which the job inherits, with the script as its input."""

@@ -3,10 +3,10 @@
 import math
 from typing import Mapping, Optional
 
+from ...batch_script.directives import Directives
 from ...jobdir.spec import Settings
 from ..base import Config
 from ..site import CpuDefaults
-from .flags import Directives
 
 # With one of these, the number depends on the node, or on how Slurm spreads the job.
 _UNPREDICTABLE = {"exclusive", "ntasks-per-gpu", "ntasks-per-socket", "ntasks-per-core", "mincpus", "tres-per-task"}

@@ -4,9 +4,10 @@ import os
 import re
 from typing import Dict, List, Optional
 
+from ...batch_script import values
 from ...system import login
 from ...system.errors import GpuhopError
-from ..site import CpuDefaults, Partition, Site
+from ..site import CpuDefaults, Defaults, Partition, Site
 from .commands import Commands
 
 _QUICK_SECONDS = 10.0  # For what a job can be submitted without.
@@ -49,16 +50,27 @@ def _needed_partition(commands: Commands, partitions: List[Partition], own_accou
     return None if chosen.default else chosen.name
 
 
-def cpu_defaults(commands: Commands) -> Dict[str, CpuDefaults]:
-    """Return how each partition adds CPUs, as `Defaults.cpus` does, or nothing if Slurm does not say."""
+def partition_defaults(commands: Commands) -> Defaults:
+    """Return how each partition adds CPUs, and its longest time, or nothing if Slurm does not say."""
     config = commands.run(["scontrol", "show", "config"], _QUICK_SECONDS)
     if config.code:
-        return {}
+        return Defaults()
     partitions = commands.run(["scontrol", "--oneliner", "show", "partitions"], _QUICK_SECONDS)
-    found = parse_cpu_defaults(config.out, partitions.out)
+    found, times = parse_cpu_defaults(config.out, partitions.out), _longest_times(partitions.out)
     preferred = login.environment().get("SBATCH_PARTITION")
     if preferred:
         found[""] = found.get(preferred, CpuDefaults(gives_whole_nodes=True))
+        times[""] = times.get(preferred, 0.0)
+    return Defaults(cpus=found, longest_times=times)
+
+
+def _longest_times(partitions: str) -> Dict[str, float]:
+    found = {}
+    for line in partitions.splitlines():
+        match = re.search(r"PartitionName=(\S+).* MaxTime=([\d:-]+) ", line)
+        if match:
+            names = [match.group(1), ""] if " Default=YES" in line else [match.group(1)]
+            found.update(dict.fromkeys(names, values.seconds(match.group(2)) or 0.0))
     return found
 
 

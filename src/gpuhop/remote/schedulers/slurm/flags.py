@@ -1,19 +1,12 @@
 """These functions parse the user's raw sbatch flags. One that clashes with ours is merged or refused, never dropped."""
 
 import re
-import shlex
-from typing import Dict, List, Optional, Sequence, Tuple
+from typing import Optional, Sequence
 
+from ...batch_script.directives import GPU_FLAGS, Directives, is_gpu
+from ...batch_script.options import parse_typed
 from ...system.errors import GpuhopError
 
-Directives = Dict[str, Optional[str]]
-
-_SHORT = {
-    "A": "account", "a": "array", "C": "constraint", "c": "cpus-per-task", "D": "chdir", "d": "dependency",
-    "e": "error", "G": "gpus", "H": "hold", "J": "job-name", "k": "no-kill", "M": "clusters", "N": "nodes",
-    "n": "ntasks", "o": "output", "p": "partition", "Q": "quiet", "q": "qos", "t": "time", "W": "wait",
-    "w": "nodelist", "x": "exclude", "h": "help", "V": "version",
-}  # fmt: skip
 _OURS = "gpuhop relies on its own value"
 _REFUSED = {
     "job-name": "gpuhop finds the job by its name. Use --name",
@@ -31,7 +24,6 @@ _REFUSED = {
     "environment": "use --image",
     **dict.fromkeys(("open-mode", "parsable", "quiet", "wait", "wrap", "help", "usage", "version"), _OURS),
 }
-_GPU_FLAGS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
 # Flags that say the same thing, and the option of ours that says it.
 _OVERLAPPING = {
     ("nodes",): "--nodes",
@@ -44,21 +36,13 @@ _OVERLAPPING = {
     ("ntasks-per-node", "ntasks", "ntasks-per-gpu"): "--cpus or --ranks-per-gpu",
     ("no-requeue", "requeue"): "--requeue",
 }
-_KNOWN = {
-    *_SHORT.values(),
-    *_REFUSED,
-    *_GPU_FLAGS,
-    "gres",
-    "comment",
-    *(name for names in _OVERLAPPING for name in names),
-}
 _JOINERS = {"gres": ",", "constraint": "&", "exclude": ","}
 
 
 def parse(arguments: Sequence[str]) -> Directives:
     """Return raw flags as directives by long name. Refuse those that gpuhop must control, and conflicting repeats."""
     directives: Directives = {}
-    for name, value in _pairs(arguments):
+    for name, value in parse_typed(arguments):
         if name in _REFUSED:
             raise GpuhopError(f"the sbatch flag --{name} cannot be passed on: {_REFUSED[name]}")
         if name in directives and directives[name] != value:
@@ -69,13 +53,8 @@ def parse(arguments: Sequence[str]) -> Directives:
     return directives
 
 
-def asks_for_gpus(directives: Directives) -> bool:
-    gres = (directives.get("gres") or "").split(",")
-    return any(name in directives for name in _GPU_FLAGS) or any(map(_is_gpu, gres))
-
-
 def counts_tasks(directives: Directives) -> bool:
-    return any(name.startswith(("ntasks", "tasks-per-node")) or name == "gpus-per-task" for name in directives)
+    return any(name.startswith("ntasks") or name == "gpus-per-task" for name in directives)
 
 
 def with_gpus_for_each_node(directives: Directives, nodes: int) -> Directives:
@@ -94,7 +73,7 @@ def with_gpus_for_each_node(directives: Directives, nodes: int) -> Directives:
 
 def gpus_per_node(directives: Directives, nodes: int) -> Optional[int]:
     """Return how many GPUs the flags ask for on each node, or None if they do not tell."""
-    asked = [item for item in (directives.get("gres") or "").split(",") if _is_gpu(item)]
+    asked = [item for item in (directives.get("gres") or "").split(",") if is_gpu(item)]
     per_node = directives.get("gpus-per-node")
     if not per_node and nodes == 1:
         per_node = directives.get("gpus")
@@ -110,16 +89,12 @@ def for_stage(directives: Directives, stage: str) -> Directives:
     A smoke stage keeps one GPU of the same type, and any other stage has none.
     """
     sizing = [name for names in _OVERLAPPING for name in names if name not in ("partition", "account", "qos", "time")]
-    dropped = [*sizing, "exclusive", *(["time"] if stage == "smoke" else [*_GPU_FLAGS, "gres", "constraint"])]
+    dropped = [*sizing, "exclusive", *(["time"] if stage == "smoke" else [*GPU_FLAGS, "gres", "constraint"])]
     kept = {name: value for name, value in directives.items() if name not in dropped}
-    for name in kept.keys() & {*_GPU_FLAGS, "gres"}:
+    for name in kept.keys() & {*GPU_FLAGS, "gres"}:
         items = (kept[name] or "").split(",")
-        kept[name] = ",".join(re.sub(r"(^|:)\d+$", r"\g<1>1", i) if name != "gres" or _is_gpu(i) else i for i in items)
+        kept[name] = ",".join(re.sub(r"(^|:)\d+$", r"\g<1>1", i) if name != "gres" or is_gpu(i) else i for i in items)
     return kept
-
-
-def _is_gpu(gres: str) -> bool:
-    return gres.split(":")[0] in ("gpu", "gres/gpu")
 
 
 def merge(ours: Directives, theirs: Directives) -> Directives:
@@ -142,40 +117,3 @@ def _join(name: str, first: Optional[str], second: Optional[str]) -> str:
     return _JOINERS[name].join(f"({part})" if "|" in part and part[0] not in "[(" else part for part in parts)
 
 
-def _pairs(arguments: Sequence[str]) -> List[Tuple[str, Optional[str]]]:
-    """Return the long name and the value of each flag."""
-    pairs: List[Tuple[str, Optional[str]]] = []
-    for word in (word for argument in arguments for word in _split(argument)):
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            pairs.append((_spelled_out(name), value if equals else None))
-        elif word.startswith("-") and word[1:2].isalpha():
-            pairs.append((_SHORT.get(word[1], word[1]), word[2:] or None))
-        elif pairs and pairs[-1][1] is None:
-            pairs[-1] = (pairs[-1][0], word)
-        else:
-            raise GpuhopError(f"'{word}' is not an sbatch flag. Write, for example, --sbatch=--constraint=h100")
-    return pairs
-
-
-def _split(argument: str) -> List[str]:
-    """Split an argument as a shell would, unless it is one flag with a value.
-
-    `--comment=two words` is one flag, and `-C h100 --exclusive` is two.
-    """
-    if not argument.isprintable():
-        raise GpuhopError(f"an sbatch flag cannot hold a line break or a control character: {argument!r}")
-    if not argument.startswith("-") or (
-        "=" in argument.split()[0] and " -" not in argument and argument[-1] not in "\"'"
-    ):
-        return [argument]
-    try:
-        return shlex.split(argument)
-    except ValueError as error:
-        raise GpuhopError(f"cannot read the sbatch flag {argument}: {error}") from None
-
-
-def _spelled_out(name: str) -> str:
-    """Return the full name of an abbreviated flag. sbatch takes any start of a name that is not ambiguous."""
-    longer = [known for known in _KNOWN if known.startswith(name)]
-    return longer[0] if len(longer) == 1 and name != "container" else name

@@ -45,10 +45,9 @@ class Slurm(Scheduler):
         return fitted
 
     def script(self, job: Job, settings: Settings, config: Config, header: ScriptHeader) -> str:
-        from .script import render, request
+        from .script import render
 
-        directives, _ = request(job, settings, config)
-        return render(directives, header)
+        return render(job, settings, config, header)
 
     def cpus_per_node(self, job: Job, settings: Settings, config: Config, defaults: Defaults) -> Optional[int]:
         from .cpus import per_node
@@ -100,10 +99,12 @@ class Slurm(Scheduler):
 
     def may_requeue(self, state: str, script: str) -> bool:
         # Slurm can show these for a moment before it requeues the job.
-        return state in ("PREEMPTED", "NODE_FAIL") and "#SBATCH --requeue\n" in script
+        return state in ("PREEMPTED", "NODE_FAIL") and "#SBATCH --no-requeue\n" not in script
 
     def exec_command(self, job_id: str, node: Optional[str]) -> Tuple[List[str], Dict[str, str]]:
         """Return a step of the job itself, which needs no SSH to the node."""
+        if "_" in job_id:  # srun knows an array's element only by its own number.
+            job_id = self._commands.run(["squeue", "-h", "-j", job_id, "-o", "%A"]).out.strip() or job_id
         argv = ["srun", f"--jobid={job_id}", "--overlap", "--nodes=1", "--ntasks=1", "--mpi=none", "--chdir=/"]
         if node:
             argv.append(f"--nodelist={node}")
@@ -148,13 +149,13 @@ class Slurm(Scheduler):
         return describe_site(self._commands)
 
     def defaults(self) -> Defaults:
-        from .discovery import cpu_defaults
+        from .discovery import partition_defaults
 
         settings = self._commands.settings_from_login()
         clusters = settings.get("cluster", "")
         if "," in clusters or clusters == "all":
             return Defaults(obstacle=f"SLURM_CLUSTERS is {clusters}. Set the target's `cluster` to one of them")
-        return Defaults(settings, cpu_defaults(Commands(settings)))
+        return partition_defaults(Commands(settings))._replace(settings=settings)
 
     def architectures(self, config: Config) -> List[str]:
         from .discovery import node_architectures

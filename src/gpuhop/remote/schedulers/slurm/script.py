@@ -1,19 +1,26 @@
 """These functions write the batch script. It asks only for what the user asked for, and for the default GPU."""
 
-import math
 import re
 from typing import Optional, Tuple
 
+from ...batch_script.directives import Directives, asks_for_gpus
+from ...jobdir.batch_script import has_own_allocation
 from ...jobdir.spec import Job, Settings
 from ...system.errors import GpuhopError
 from ..base import Config, ScriptHeader
-from . import flags
-from .flags import Directives
+from . import flags, resources, user_script
 
 
 def request(job: Job, settings: Settings, config: Config) -> Tuple[Directives, Settings]:
     """Return the directives for resources, and the settings as the runner is to see them."""
-    theirs = flags.parse([*config.get("sbatch_args", []), *settings.sbatch])
+    comment = {"comment": "".join(char if char.isprintable() else " " for char in job.name)}
+    if has_own_allocation(job):
+        of_script, settings = user_script.for_own_allocation(settings, config)
+        return {**comment, **of_script}, settings
+    if settings.directives is None:
+        theirs = flags.parse([*config.get("sbatch_args", []), *settings.sbatch])
+    else:
+        theirs = user_script.for_shared_allocation(settings.directives, bool(settings.stage))
     theirs = flags.for_stage(theirs, settings.stage) if settings.stage else theirs
     if settings.stage in ("env", "python", "prepare") and config.get("prepare_on", "login") != "login":
         theirs.pop("partition", None)
@@ -22,8 +29,8 @@ def request(job: Job, settings: Settings, config: Config) -> Tuple[Directives, S
     theirs = flags.with_gpus_for_each_node(theirs, nodes)
     gpus = _gpu_count(job, settings, config, theirs)
     ours: Directives = {"nodes": str(nodes)}
-    if not flags.asks_for_gpus(theirs):
-        ours.update(_gpus(gpus, settings, config.get("gpu_request", "gres")))
+    if not asks_for_gpus(theirs):
+        ours.update(resources.gpus(gpus, settings, config.get("gpu_request", "gres")))
     tasks = 1
     if settings.ranks_per_gpu:
         if not gpus:
@@ -35,10 +42,9 @@ def request(job: Job, settings: Settings, config: Config) -> Tuple[Directives, S
             raise GpuhopError(f"--cpus {settings.cpus} is for a whole node, and cannot be split among {tasks} ranks")
         ours.update({"ntasks-per-node": str(tasks), "cpus-per-task": str(settings.cpus // tasks)})
     if settings.mem:
-        ours.update(_memory(settings.mem, settings.cpus or tasks, gpus, config.get("mem_request", "mem")))
+        ours.update(resources.memory(settings.mem, settings.cpus or tasks, gpus, config.get("mem_request", "mem")))
     if settings.time:
-        minutes = math.ceil(settings.time / 60)
-        ours["time"] = f"{minutes // 60}:{minutes % 60:02d}:00"
+        ours.update(resources.time(settings.time))
     for name, value in (("partition", settings.partition), ("account", settings.account), ("qos", settings.qos)):
         if value or (name in config and name not in theirs):
             ours[name] = value or config[name]
@@ -48,21 +54,25 @@ def request(job: Job, settings: Settings, config: Config) -> Tuple[Directives, S
     if not flags.counts_tasks(theirs):
         ours.setdefault("ntasks-per-node", "1")  # Some sites refuse --nodes without a number of tasks.
     if "comment" not in theirs:
-        ours["comment"] = "".join(char if char.isprintable() else " " for char in job.name)
+        ours.update(comment)
     return flags.merge(ours, theirs), settings._replace(gpus=gpus, nodes=nodes)
 
 
-def render(directives: Directives, header: ScriptHeader) -> str:
+def render(job: Job, settings: Settings, config: Config, header: ScriptHeader) -> str:
     """Return the text of the batch script."""
+    directives, _ = request(job, settings, config)
     if re.search(r"[\\\n\r]", header.folder):
         raise GpuhopError(f"Slurm cannot write a log under {header.folder!r}. Choose a `root` without backslashes")
     log = header.log.replace("%", "%%")
+    if header.elements:
+        log += ".%a"
+        directives.update(user_script.array(settings.directives or {}, header.elements))
     everything = {"job-name": header.name, "output": log, "open-mode": "append", "chdir": header.folder, **directives}
     lines = ["#!/usr/bin/env bash"]  # Dash would drop exported functions, such as `module`.
     for key, value in everything.items():
         flag, separator = (f"--{key}", "=") if len(key) > 1 else (f"-{key}", " ")
         lines.append(f"#SBATCH {flag}" if value is None else f"#SBATCH {flag}{separator}{_quote(value)}")
-    if directives.get("ntasks-per-node") == "1" and "cpus-per-task" not in directives:
+    if directives.get("ntasks-per-node") == "1" and "cpus-per-task" not in directives and not has_own_allocation(job):
         lines.append("unset SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_NODE")  # The user asked for no tasks.
     return "\n".join([*lines, header.command, ""])
 
@@ -72,7 +82,7 @@ def _gpu_count(job: Job, settings: Settings, config: Config, theirs: Directives)
 
     None leaves it to the partition, or to a raw flag, and then a sweep takes what it is given.
     """
-    if flags.asks_for_gpus(theirs):
+    if asks_for_gpus(theirs):
         count = flags.gpus_per_node(theirs, settings.nodes or 1)
         if settings.gpu_type or settings.gpus == 0 or (settings.gpus and count and settings.gpus != count):
             raise GpuhopError("-g and a raw sbatch flag both ask for GPUs, and differ. Keep one of them")
@@ -84,29 +94,6 @@ def _gpu_count(job: Job, settings: Settings, config: Config, theirs: Directives)
     if settings.gpus is None and config.get("gpu_request") != "none":
         return settings.gpus_per_task or 1
     return settings.gpus
-
-
-def _gpus(count: Optional[int], settings: Settings, style: str) -> Directives:
-    """Return the directive that asks for GPUs, in the style of the target's `gpu_request`."""
-    if style == "none" and settings.gpu_type:
-        raise GpuhopError("on this target the partition chooses the type of GPU. Use --partition, and -g with a number")
-    if not count or style == "none":
-        return {}
-    typed = f"{settings.gpu_type}:{count}" if settings.gpu_type else str(count)
-    if style == "gres":
-        return {"gres": f"gpu:{typed}"}
-    # --gpus counts for the whole job, and would not spread evenly.
-    return {"gpus" if style == "gpus" and (settings.nodes or 1) == 1 else "gpus-per-node": typed}
-
-
-def _memory(size: int, cpus: int, gpus: Optional[int], style: str) -> Directives:
-    """Return the directive that asks for `size` bytes on each node, in the style of the target's `mem_request`."""
-    among = {"mem": 1, "mem-per-cpu": cpus, "mem-per-gpu": gpus}.get(style)
-    if not among:
-        why = "hands out whole nodes" if style == "none" else "asks for memory by the GPU, and the job has no -g"
-        raise GpuhopError(f"--mem is not supported: this target {why}")
-    megabytes = math.ceil(size / among / (1 << 20))
-    return {style: f"{megabytes // 1024}G" if megabytes % 1024 == 0 else f"{megabytes}M"}
 
 
 def _quote(value: str) -> str:

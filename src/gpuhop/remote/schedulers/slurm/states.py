@@ -1,8 +1,10 @@
 """These functions translate what Slurm says about a job, in `squeue`, `sacct` and the job's log."""
 
 import re
-from typing import Dict, Optional
+from typing import Dict, List, Optional
 
+from ...batch_script import values
+from ...jobdir import paths
 from ...jobdir.result import Outcome
 from ...system.causes import Cause
 from ...system.formatting import OUT_OF_MEMORY
@@ -29,6 +31,7 @@ _REASONS = (
     (r"Resources", "waiting for GPUs, CPUs or memory to come free"),
     (r"BeginTime", "its start time has not come, as for a while after a requeue"),
     (r"Dependency", "waiting for another job"),
+    (r"JobArrayTaskLimit", "the array has as many elements running as its %N allows"),
     (r"Licenses|Reservation", "waiting for a licence or a reservation"),
     (r"DependencyNeverSatisfied", _NEVER.format("a job that it depends on has failed")),
     (r"PartitionTimeLimit|\w*MaxWall\w*", _NEVER.format("its time limit is over the maximum")),
@@ -52,8 +55,21 @@ def parse_rows(text: str) -> Dict[str, NativeState]:
     for row in (line.strip().split("|", 3) for line in text.splitlines()):
         if len(row) == 4 and row[3].startswith("gpuhop-"):
             job_id, state, reason, name = row
-            found[name] = _native_state(job_id, state.split(" ")[0].rstrip("+"), reason)
+            native = _native_state(job_id, state.split(" ")[0].rstrip("+"), reason)
+            array_id, _, elements = job_id.partition("_")
+            if not elements:
+                found[name] = native
+            for index in _indices(elements):  # Those that have not started share a row.
+                found[paths.element_name(name, index)] = native._replace(id=paths.element_name(array_id, index))
     return found
+
+
+def _indices(elements: str) -> List[int]:
+    """Return the indices in `7` or `[8-99%4]`."""
+    try:
+        return values.array(elements.strip("[]")).indices
+    except ValueError:
+        return []
 
 
 def explain_wait(reason: str) -> str:

@@ -1,0 +1,1 @@
+"""This package turns a Slurm batch script into the options, tasks and checks of a job."""

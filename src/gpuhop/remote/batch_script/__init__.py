@@ -1,0 +1,1 @@
+"""This package reads Slurm batch scripts, and provides the commands that they call where there is no Slurm."""
