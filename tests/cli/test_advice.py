@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from gpuhop.features.why import rules
+from gpuhop.remote.diagnosis import rules
 from harness import advised_commands
 from wheels import make_wheelhouse
 

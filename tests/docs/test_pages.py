@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from gpuhop.backends.kinds import KINDS, all_settings
-from gpuhop.features.why import rules
+from gpuhop.remote.diagnosis import rules
 from gpuhop.model.capabilities import Can
 from gpuhop.model.options import OPTIONS
 from gpuhop.remote.checks.findings import CODES

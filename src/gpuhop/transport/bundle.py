@@ -18,7 +18,7 @@ def _sources() -> dict[str, bytes]:
     sources = {"__main__.py": _MAIN}
     for folder, _, names in os.walk(_REMOTE):
         for name in names:
-            if name.endswith(".py"):
+            if name.endswith((".py", ".toml")):
                 sources[f"gpuhop{folder.removeprefix(_REMOTE)}/{name}"] = read_bytes(f"{folder}/{name}")
     sources.update({path: read_bytes(_origin(path)) for path in _VENDORED})
     return dict(sorted(sources.items()))
@@ -50,12 +50,17 @@ def build() -> bytes:
     """
     import importlib.util
     import io
+    import json
     import marshal
+    import tomllib
     import zipfile
 
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as bundle:
         for path, source in _sources().items():
+            if path.endswith(".toml"):  # The target's Python may be too old to read that.
+                bundle.writestr(zipfile.ZipInfo(path.replace(".toml", ".json")), json.dumps(tomllib.loads(source.decode())))
+                continue
             code = _renamed(_code(path, source), f"runner.pyz/{path}")
             unchecked_hash = (1).to_bytes(4, "little") + importlib.util.source_hash(source)
             bundle.writestr(zipfile.ZipInfo(path), source)
@@ -91,6 +96,6 @@ def shrink(path: str) -> bytes:
     archive = io.BytesIO()
     with zipfile.ZipFile(path) as whole, zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as small:
         for name in whole.namelist():
-            if name.endswith(".py"):
+            if not name.endswith(".pyc"):
                 small.writestr(name, whole.read(name))
     return archive.getvalue()

@@ -1,6 +1,6 @@
 """This module formats a diagnosis, for `why` and for the summary at a job's end."""
 
-from ..features.why import cudnn, root_cause
+from ..remote.diagnosis import cudnn, root_cause
 from ..remote.system import formatting
 from ..remote.system.files import Json
 from . import output

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuhop.features.why import environment_diff, lines, root_cause, rules
+from gpuhop.features.why import environment_diff, log_file
+from gpuhop.remote.diagnosis import lines, root_cause, rules
 from gpuhop.remote.checks.findings import CODES
 
 SAMPLES = Path(__file__).parents[4] / "shared/samples"
@@ -27,7 +28,7 @@ def crash(exception, prefix="", top="<module>"):
 
 
 def why(log):
-    return root_cause.diagnose(lines.blocks(io.BytesIO(log if isinstance(log, bytes) else log.encode())))
+    return root_cause.diagnose(log_file.blocks(io.BytesIO(log if isinstance(log, bytes) else log.encode())))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ import sys
 
 import click
 
-from ...features.why import lines, root_cause
+from ...features.why import log_file
+from ...remote.diagnosis import root_cause
 from ...model import parsers
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
@@ -39,7 +40,7 @@ def why(subject: str | None, task: int | None, as_json: bool) -> None:
 def _of_file(path: str) -> Json:
     """Diagnose a log file. The advice that needs a job is left out."""
     with open(sys.stdin.fileno() if path == "-" else path, "rb") as file:
-        found = root_cause.diagnose(lines.blocks(file))
+        found = root_cause.diagnose(log_file.blocks(file))
     return found.to_json({})
 
 

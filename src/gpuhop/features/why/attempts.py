@@ -6,7 +6,7 @@ from ...jobs.handle import JobHandle
 from ...model.status import Status
 from ...remote.jobdir import paths
 from ...remote.system.files import Json
-from .root_cause import Diagnosis
+from ...remote.diagnosis.root_cause import Diagnosis
 
 _MOST_ATTEMPTS = 30
 

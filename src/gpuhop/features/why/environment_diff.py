@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from ...remote.system.files import Json
-from .lines import without_escapes
+from ...remote.diagnosis.lines import without_escapes
 
 # What matters most comes first. Packages follow the last of these, and then every other field.
 _KEY_FIELDS = (

@@ -4,7 +4,7 @@ from ...jobs.handle import JobHandle
 from ...model.status import Status
 from ...remote.jobdir import inspection, paths
 from ...remote.system import formatting
-from .root_cause import Diagnosis, of_cause
+from ...remote.diagnosis.root_cause import Diagnosis, of_cause
 
 _QUIET_SECONDS = 60.0
 

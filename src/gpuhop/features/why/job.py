@@ -5,7 +5,6 @@ import json
 import math
 import os
 import re
-import signal
 
 from ...jobs.handle import JobHandle
 from ...model.status import Status
@@ -13,26 +12,15 @@ from ...remote.checks import findings
 from ...remote.jobdir import paths, reading
 from ...remote.jobdir.batch_script import has_own_allocation
 from ...remote.jobdir.journal import FAILURES, TaskStatus
-from ...remote.system import formatting
 from ...remote.system.causes import Cause
 from ...remote.system.files import Json
-from . import advice, root_cause
+from . import advice
+from ...remote.diagnosis import endings, root_cause
 from .attempts import list_attempts
-from .root_cause import Diagnosis, of_cause
-from .tracebacks import Line
+from ...remote.diagnosis.root_cause import Diagnosis, of_cause
+from ...remote.diagnosis.tracebacks import Line
 
-_LOG_BYTES = {"run": 8 << 20, "sweep": 256 << 10}  # How much of the end of each log is read.
 _SHORTEST_SECRET = 8
-_MAX_MEMBERS = 64
-_BY_STATE = {"oom": "host-oom", "timeout": "time-limit", "preempted": "preempted", "cancelled": "cancelled"}
-_BY_CAUSE = {
-    Cause.IMAGE_PULL: "image-pull",
-    Cause.DISK_FULL: "disk-full",
-    Cause.NODE_FAILURE: "node-failure",
-    Cause.DRIVER_MISMATCH: "driver-mismatch",
-    Cause.NO_GPU: "no-gpu",
-    Cause.MISSING_DATA: "corrupt-data",
-}
 
 
 def as_json(handle: JobHandle, status: Status, task: int | None = None, max_tasks: int = 200) -> Json:
@@ -125,10 +113,10 @@ def _of_ended_job(handle: JobHandle, status: Status) -> Diagnosis:
         if handle.settings(status).ranks_per_gpu and not found.evidence:
             return _of_ranks_that_never_started(handle, status) or found
         return found
-    if status.state in _BY_STATE:
-        cause = _BY_STATE[status.state]
-    elif status.cause in _BY_CAUSE:
-        cause = _BY_CAUSE[status.cause]
+    if status.state in endings.BY_STATE:
+        cause = endings.BY_STATE[status.state]
+    elif status.cause in endings.BY_CAUSE:
+        cause = endings.BY_CAUSE[status.cause]
     else:
         cause = "unknown"
     logged = _of_members(handle, [task_status], has_failed=False)[0] if has_run else of_cause("none")
@@ -173,28 +161,9 @@ def _of_tasks(handle: JobHandle, tasks: list[TaskStatus]) -> list[Diagnosis]:
 
 
 def _of_task(handle: JobHandle, task: TaskStatus, found: Diagnosis) -> Diagnosis:
-    """Diagnose a failed task from its state, its exit code, and what was found in its logs."""
-    if task.state == "timeout" and handle.job.script:
-        return of_cause("time-limit", "The element reached its time limit, or ended after its --signal warned of it.")
-    if task.state == "timeout":
-        return of_cause("time-limit", "The task reached its --task-time.")._replace(
-            fix="For twice the time: gpuhop resume {job} --task-time {task_time}"
-        )
+    """Diagnose a failed task, with advice that fits the job."""
     found = advice.for_own_module(handle, advice.for_left_out_file(handle, found))
-    code = task.exit_code or 0
-    if task.state == "oom":
-        return found if found.cause == "host-oom" else of_cause("host-oom")
-    if found.strength > root_cause.ENDING:
-        return found
-    if code == 128 + signal.SIGKILL:
-        return of_cause(
-            "host-oom",
-            "It was killed with SIGKILL, which almost always means that the host ran out of memory.",
-            found.evidence,
-        )
-    if code in (126, 127) and "--data" not in found.fix:
-        return of_cause("bad-command", found.summary if "could not be found" in found.summary else None, found.evidence)
-    return found._replace(summary=f"{found.summary} It ended with {formatting.exit_code(code)}.") if code else found
+    return endings.of_task(task, found, bool(handle.job.script))
 
 
 def _of_members(handle: JobHandle, tasks: list[TaskStatus], has_failed: bool) -> list[Diagnosis]:
@@ -202,30 +171,15 @@ def _of_members(handle: JobHandle, tasks: list[TaskStatus], has_failed: bool) ->
     logs_by_task = []
     for task in tasks:
         attempt = task.attempts - 1
-        members = range(min(handle.progress.ledger.members.get(attempt, 1), _MAX_MEMBERS))
+        members = range(min(handle.progress.ledger.members.get(attempt, 1), endings.MAX_MEMBERS))
         logs_by_task.append([paths.task_log(task.task, attempt, member) for member in members])
     found = iter(_of_logs(handle, list(itertools.chain(*logs_by_task)), has_failed))
-    return [_strongest([next(found) for _ in logs]) for logs in logs_by_task]
-
-
-def _strongest(found: list[Diagnosis]) -> Diagnosis:
-    """Return the strongest of the diagnoses of a task's nodes or ranks, and name those that have it."""
-    members = range(len(found))
-    best = max(found, key=lambda each: (each.strength, each.cause != "cancelled"))
-    if len(found) == 1:
-        return best
-    alike = [
-        member for member in members if (found[member].cause, found[member].strength) == (best.cause, best.strength)
-    ]
-    return best._replace(
-        summary=root_cause.on_ranks(best.summary, alike, "node or rank log"),
-        more={**best.more, "member": found.index(best)},
-    )
+    return [endings.strongest([next(found) for _ in logs]) for logs in logs_by_task]
 
 
 def _of_logs(handle: JobHandle, names: list[str], has_failed: bool) -> list[Diagnosis]:
     """Diagnose the end of each of these logs in the job folder."""
-    skipped = handle.store.call(reading.count_lines, names, _LOG_BYTES[handle.record.kind]) if names else []
+    skipped = handle.store.call(reading.count_lines, names, endings.LOG_BYTES[handle.record.kind]) if names else []
     logs = handle.store.read_all([(name, offset) for name, (offset, _) in zip(names, skipped, strict=True)])
     return [
         root_cause.diagnose(chunks, has_failed, lines + 1) for (_, lines), chunks in zip(skipped, logs, strict=True)

@@ -1,11 +1,11 @@
 """These functions load the rules of `rules.toml`, and match log lines against them."""
 
 import functools
+import json
 import os
 import re
-import tomllib
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Dict, List, Match, NamedTuple, Optional, Sequence, Tuple
+import typing
 
 # A class, a group, a repeat, or one character, which may be escaped.
 _TOKEN = re.compile(r"\[(?:\\.|[^\]])+\]|\(\?(?:=|-i:)[\w ]+\)|\{[\d,]+\}|\\.|.")
@@ -17,8 +17,8 @@ class Rule(NamedTuple):
     cause: str
     weight: str
     example: str = ""
-    summary: str | None = None
-    fix: str | None = None
+    summary: Optional[str] = None
+    fix: Optional[str] = None
     warns: bool = False
     explains: Sequence[str] = ()
 
@@ -31,20 +31,29 @@ class Pattern(NamedTuple):
     key: str  # Text that every match contains, in lower case. A substring test is far quicker than the regex.
 
 
-@functools.cache
-def _document() -> dict[str, Any]:
-    with open(os.path.join(os.path.dirname(__file__), "rules.toml"), "rb") as file:
-        return tomllib.load(file)
+@functools.lru_cache(maxsize=None)
+def _document() -> Dict[str, Any]:
+    """Return the rules. runner.pyz holds them as JSON, since Python reads TOML only from 3.11."""
+    path = os.path.join(os.path.dirname(__file__), "rules.toml")
+    if os.path.exists(path):
+        import tomllib
+
+        with open(path, "rb") as file:
+            return tomllib.load(file)
+    import pkgutil
+
+    document: Dict[str, Any] = json.loads(pkgutil.get_data(__name__, "rules.json") or b"")
+    return document
 
 
-def default_text(cause: str) -> tuple[str, str]:
+def default_text(cause: str) -> Tuple[str, str]:
     """Return the default summary and fix of a cause."""
     summary, fix = _document()["causes"][cause]
     return summary, fix
 
 
-@functools.cache
-def patterns() -> list[Pattern]:
+@functools.lru_cache(maxsize=None)
+def patterns() -> List[Pattern]:
     """Return the patterns of all rules, in the order of the file."""
     found = []
     for table in _document()["rule"]:
@@ -53,17 +62,18 @@ def patterns() -> list[Pattern]:
     return found
 
 
-def match(line: str, candidates: list[Pattern]) -> tuple[Rule, re.Match[str]] | None:
+def match(line: str, candidates: List[Pattern]) -> Optional[Tuple[Rule, Match[str]]]:
     """Return the first rule whose pattern matches the line, with the match, or None."""
     lowered = line.lower()
     for pattern in candidates:
-        if pattern.key in lowered and (found := _compiled(pattern.source).search(line)):
+        found = _compiled(pattern.source).search(line) if pattern.key in lowered else None
+        if found:
             return pattern.rule, found
     return None
 
 
-@functools.cache
-def _compiled(source: str) -> re.Pattern[str]:
+@functools.lru_cache(maxsize=None)
+def _compiled(source: str) -> typing.Pattern[str]:
     return re.compile(source, re.IGNORECASE)
 
 

@@ -1,9 +1,10 @@
 """These patterns classify log lines by their form: prefixes, tracebacks, source code, warnings and progress."""
 
 import re
+from typing import Pattern
 
 
-def _any(*choices: str, flags: int = 0) -> re.Pattern[str]:
+def _any(*choices: str, flags: int = 0) -> Pattern[str]:
     return re.compile("|".join(choices), flags)
 
 
@@ -16,7 +17,7 @@ _PREFIXES = (
     r"\[?[IWEF]\d{3,4} [\d:.]+ +(?:\d+ )?\S+\](?: \[\d+/\d+\S*\])?",  # glog
     r"(?:ERROR|WARNING|INFO|CRITICAL) \d\d-\d\d [\d:]+ \S+\]",  # vLLM
     r"\[?(?:ERROR|CRITICAL|stderr|stdout)\]?(?::root)?(?::| -| \|)?(?= |[A-Z])",
-    r"(?=[a-z][a-z_.-]{0,40}\d)[\w.-]{2,64}+(?<!Error)(?<!Exception)(?<!error)(?::| +\|)(?= )",  # A host's name
+    r"(?=[a-z][a-z_.-]{0,40}\d)[\w.-]{2,64}(?<!Error)(?<!Exception)(?<!error)(?::| +\|)(?= )",  # A host's name
     r"\[[\w./-]+\]:?(?= )",
     r"[|>+E](?=   )",  # Exception groups, pytest
 )

@@ -1,9 +1,8 @@
 """A `Scanner` reads a log's lines, and keeps the signs of failure that the job did not recover from."""
 
-import dataclasses
 import re
-from collections import deque
-from typing import NamedTuple
+from typing import Deque, Dict, List, Match, NamedTuple, Optional, Set, Tuple
+from collections import OrderedDict, deque
 
 from . import line_kinds, lines, rules
 from .rules import Rule
@@ -38,50 +37,62 @@ _TO_RESTART = Count(3, 0, 10**12)  # After one process of several has crashed, a
 _BEFORE_SUCCESS = (Count(), Count(1, 0, 6), Count(3, 0, 10**12))
 
 
-@dataclasses.dataclass
 class Sign:
     """A `Sign` is a log line that suggests a failure, merged with its repeats."""
 
-    rule: Rule
-    line: Line
-    subject: str  # The first group of the rule's match, or the exception.
-    certainty: int
-    chain: int
-    frames: Frames
-    seen_at: Count  # The log's count when the sign was last seen.
-    ranks: set[str]
-    is_of_thread: bool
-    is_cleared: bool = False  # A later line reported success.
-    is_superseded: bool = False  # Another run seems to have begun since.
+    def __init__(
+        self,
+        rule: Rule,
+        line: Line,
+        subject: str,
+        certainty: int,
+        chain: int,
+        frames: Frames,
+        seen_at: Count,
+        ranks: Set[str],
+        is_of_thread: bool,
+    ) -> None:
+        self.rule = rule
+        self.line = line
+        self.subject = subject  # The first group of the rule's match, or the exception.
+        self.certainty = certainty
+        self.chain = chain
+        self.frames = frames
+        self.seen_at = seen_at  # The log's count when the sign was last seen.
+        self.ranks = ranks
+        self.is_of_thread = is_of_thread
+        self.is_cleared = False  # A later line reported success.
+        self.is_superseded = False  # Another run seems to have begun since.
 
 
 class Scanner:
     """A `Scanner` is fed the stretches of one log in order, and collects its signs of failure and its hints."""
 
     def __init__(self) -> None:
-        self.hints: dict[str, Sign] = {}
-        self.last_lines: deque[Line] = deque(maxlen=10)
-        self._signs: dict[tuple[int, str], Sign] = {}
-        self._parsers: dict[str | None, TracebackParser] = {}
+        self.hints: Dict[str, Sign] = {}
+        self.last_lines: Deque[Line] = deque(maxlen=10)
+        self._signs: "OrderedDict[Tuple[int, str], Sign]" = OrderedDict()
+        self._parsers: Dict[Optional[str], TracebackParser] = {}
         self._count = Count()
         self._progress_at_end = -1
         self._openings = Openings()
         self._has_crashed = False
-        self.earlier_runs: deque[list[Sign]] = deque(maxlen=_MAX_RUNS)  # The signs with which each ended.
+        self.earlier_runs: Deque[List[Sign]] = deque(maxlen=_MAX_RUNS)  # The signs with which each ended.
 
     def read(self, stretch: lines.Stretch) -> None:
         lowered = stretch.text.lower()
         patterns = [pattern for pattern in rules.patterns() if pattern.key in lowered]
         for number, whole in enumerate(stretch.text.split("\n"), stretch.first_line):
             for part in lines.parts(whole):
-                if text := part.rstrip():
+                text = part.rstrip()
+                if text:
                     self._read_line(Line(number, text), patterns, stretch.sample_weight)
 
-    def unrecovered(self) -> list[Sign]:
+    def unrecovered(self) -> List[Sign]:
         """Return the signs that the job did not recover from, in order of first appearance."""
         return [sign for sign in self._signs.values() if not self._is_recovered(sign)]
 
-    def recovered(self) -> list[Sign]:
+    def recovered(self) -> List[Sign]:
         """Return the signs after which the job went on, except those that a successful end has cleared."""
         return [sign for sign in self._signs.values() if self._is_recovered(sign) and not sign.is_cleared]
 
@@ -92,11 +103,11 @@ class Scanner:
 
     def _has_printed_since(self, sign: Sign, enough: Count) -> bool:
         """Tell whether the log has printed `enough` ordinary output since the sign was last seen."""
-        since = Count(*(now - then for now, then in zip(self._count, sign.seen_at, strict=True)))
+        since = Count(*(now - then for now, then in zip(self._count, sign.seen_at)))
         has_progressed = since.progress >= enough.progress and since.progress_bytes >= enough.progress_bytes
         return has_progressed or since.others >= enough.others
 
-    def _read_line(self, line: Line, patterns: list[rules.Pattern], sample_weight: int) -> None:
+    def _read_line(self, line: Line, patterns: List[rules.Pattern], sample_weight: int) -> None:
         if self.last_lines and self.last_lines[-1].number == line.number:
             self.last_lines.pop()
         self.last_lines.append(line)
@@ -122,7 +133,8 @@ class Scanner:
             self._begin_run()
         if body.startswith("wandb:"):  # wandb lists the metrics on exit, even after a crash.
             return
-        if end := line_kinds.COMPLETION.search(body):
+        end = line_kinds.COMPLETION.search(body)
+        if end:
             self._progress_at_end = progress
             for sign in self._signs.values():
                 # A shell script prints that the job has finished whether or not it failed.
@@ -151,7 +163,7 @@ class Scanner:
         self._has_crashed = False
 
     def _is_sign(
-        self, line: Line, body: str, rank: str | None, parser: TracebackParser, patterns: list[rules.Pattern]
+        self, line: Line, body: str, rank: Optional[str], parser: TracebackParser, patterns: List[rules.Pattern]
     ) -> bool:
         """Record a line if it is a sign of failure or a hint, and tell whether it is other than ordinary output."""
         is_in_message = parser.message_lines > 0
@@ -220,7 +232,7 @@ def _is_of_child_process(sign: Sign) -> bool:
     return bool(sign.ranks or (sign.frames and "multiprocessing" in sign.frames[0][0]))
 
 
-def _rule_of(matched: tuple[Rule, re.Match[str]] | None, frames: Frames | None, body: str) -> Rule | None:
+def _rule_of(matched: Optional[Tuple[Rule, Match[str]]], frames: Optional[Frames], body: str) -> Optional[Rule]:
     """Return the rule that applies to a line, or None if the line is harmless.
 
     `frames` is None unless the line names an exception.
@@ -238,7 +250,7 @@ def _rule_of(matched: tuple[Rule, re.Match[str]] | None, frames: Frames | None, 
     return None if rule.weight == "harmless" else rule
 
 
-def _certainty(rule: Rule, line: Line, parser: TracebackParser | None) -> int:
+def _certainty(rule: Rule, line: Line, parser: Optional[TracebackParser]) -> int:
     """Return how sure it is that this line ended its process. `parser` is given only for a line of an exception."""
     if parser and parser.is_uncaught:
         return CERTAIN

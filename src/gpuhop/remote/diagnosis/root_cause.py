@@ -1,13 +1,12 @@
 """These functions choose the root cause of a failure from the signs that `scan.py` found in a log."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Iterable, Iterator, List, Mapping, NamedTuple, Optional, Sequence
 
-from ...remote.checks.environment import package_for
-from ...remote.checks.tokens import masked
-from ...remote.system import formatting
-from ...remote.system.files import Json
+from ..checks.environment import package_for
+from ..checks.tokens import masked
+from ..system import formatting
+from ..system.files import Json
 from . import cudnn, lines, rules
 from .scan import CERTAIN, EXCEPTION, Scanner, Sign
 from .tracebacks import Line
@@ -52,7 +51,7 @@ def fill_advice(fix: str, values: Mapping[str, str]) -> str:
     return "\n".join(lines)
 
 
-def of_cause(cause: str, summary: str | None = None, evidence: Sequence[Line] = ()) -> Diagnosis:
+def of_cause(cause: str, summary: Optional[str] = None, evidence: Sequence[Line] = ()) -> Diagnosis:
     """Return a diagnosis with the cause's default fix and, unless one is given, its default summary."""
     usual, fix = rules.default_text(cause)
     return Diagnosis(cause, summary or usual, fix, evidence, {"none": NOTHING, "unknown": ENDING}.get(cause, CAUSE))
@@ -72,7 +71,8 @@ def diagnose(chunks: Iterable[bytes], has_failed: bool = False, first_line: int 
         found = found._replace(more={"earlier_runs": runs})
     if cudnn_summary.version is None:
         return found
-    if (fault := cudnn_summary.last_fault) and found.cause in ("none", "unknown", "cudnn-error"):
+    fault = cudnn_summary.last_fault
+    if fault and found.cause in ("none", "unknown", "cudnn-error"):
         summary = f"{fault['function']} failed with {fault['status']}: {fault['reason']}"
         found = of_cause("cudnn-error", summary, sorted([*found.evidence, Line(fault["line"], fault["text"])]))
     return found._replace(more={"cudnn": cudnn_summary.to_json()})
@@ -139,7 +139,7 @@ def _is_native_crash(sign: Sign) -> bool:
     return sign.rule.weight == "ending" and sign.rule.cause == "unknown" and bool(sign.rule.summary)
 
 
-def _of_last_run(signs: list[Sign]) -> list[Sign]:
+def _of_last_run(signs: List[Sign]) -> List[Sign]:
     """Leave out the crashes of earlier runs of one script. Where there are ranks, each crash may be of the same run."""
     if any(sign.ranks or (_is_secondary(sign) and sign.rule.cause != "cancelled") for sign in signs):
         return signs
@@ -155,7 +155,7 @@ def _of_last_run(signs: list[Sign]) -> list[Sign]:
     return [sign for sign in signs if sign.line.number >= last.chain] if is_rerun else signs
 
 
-def _without_echoes(signs: list[Sign]) -> list[Sign]:
+def _without_echoes(signs: List[Sign]) -> List[Sign]:
     """Leave out what only follows from a cancel, and the errors that a process outlived before it was ended."""
     ending = next(
         (s for s in signs if (s.rule.cause == "cancelled" and s.rule.weight == "ending") or _is_native_crash(s)), None
@@ -174,7 +174,7 @@ def _without_echoes(signs: list[Sign]) -> list[Sign]:
     return [sign for sign in signs if sign is ending or not is_echo(sign)]
 
 
-def _root(signs: list[Sign]) -> Sign:
+def _root(signs: List[Sign]) -> Sign:
     """Return the sign that best explains the others."""
     # An exception in another thread counts only if there is no other sign.
     signs = [sign for sign in signs if not sign.is_of_thread or sign.rule is not EXCEPTION] or signs
@@ -227,7 +227,7 @@ def _root(signs: list[Sign]) -> Sign:
     )
 
 
-def _first_of(*groups: list[Sign]) -> Sign:
+def _first_of(*groups: List[Sign]) -> Sign:
     """Return the first sign of the first group that is not empty."""
     return next(group[0] for group in groups if group)
 
@@ -243,17 +243,17 @@ def _explains(hint: Sign, root: Sign) -> bool:
     )
 
 
-def _traceback_excerpt(sign: Sign) -> list[Line]:
+def _traceback_excerpt(sign: Sign) -> List[Line]:
     """Return the traceback lines of the innermost frames in the user's own code, and of the last frame."""
     own = [frame for frame in sign.frames if not _LIBRARY.search(frame[0])][-_OWN_FRAMES:]
     return [line._replace(text=line.text[:400]) for _, quoted in [*own, *sign.frames[-1:]] for line in quoted]
 
 
-def _log_tail(scanner: Scanner) -> list[Line]:
+def _log_tail(scanner: Scanner) -> List[Line]:
     return [line._replace(text=line.text[-400:]) for line in scanner.last_lines]
 
 
-def _to_diagnosis(sign: Sign, evidence: list[Line], strength: int) -> Diagnosis:
+def _to_diagnosis(sign: Sign, evidence: List[Line], strength: int) -> Diagnosis:
     """Build the diagnosis for a sign, filling in the placeholders of its summary and fix."""
     usual, usual_fix = rules.default_text(sign.rule.cause)
     summary = f"The program raised {sign.subject[:300]}" if sign.rule is EXCEPTION else sign.rule.summary or usual

@@ -3,15 +3,9 @@
 The start and the end are read whole. Of the middle, only the lines around errors and a sample of the rest are read.
 """
 
-import codecs
-import gzip
-import io
-import json
 import re
-import zlib
+from typing import Deque, Iterable, Iterator, List, NamedTuple, Tuple
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import IO, NamedTuple
 
 _BLOCK_BYTES = 1 << 20
 _BLOCKS_AT_THE_END = 2
@@ -34,30 +28,12 @@ class Stretch(NamedTuple):
     sample_weight: int = 1  # In a sample, how many lines of the log each of these lines represents.
 
 
-def blocks(file: IO[bytes]) -> Iterator[bytes]:
-    """Yield a file's content as UTF-8, even if it is gzipped or UTF-16. A truncated gzip is read as far as it goes."""
-    reader = file if isinstance(file, io.BufferedReader) else io.BufferedReader(file)  # type: ignore[type-var]
-    stream = gzip.GzipFile(fileobj=reader) if reader.peek(2)[:2] == b"\x1f\x8b" else reader
-    decoder, is_first = None, True
-    while True:
-        try:
-            block = stream.read1(_BLOCK_BYTES)
-        except (EOFError, zlib.error, gzip.BadGzipFile):
-            return
-        if not block:
-            return
-        if is_first and json.detect_encoding(block) == "utf-16":
-            decoder = codecs.getincrementaldecoder("utf-16")("replace")
-        is_first = False
-        yield decoder.decode(block).encode() if decoder else block
-
-
 def whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """Regroup chunks into blocks of about a megabyte that end with a whole line.
 
     A longer line is split, and its parts overlap.
     """
-    pending: list[bytes] = []
+    pending: List[bytes] = []
     size = 0
     for chunk in chunks:
         pending.append(chunk)
@@ -74,7 +50,7 @@ def whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 def stretches(chunks: Iterable[bytes], first_line: int = 1) -> Iterator[Stretch]:
     """Yield the stretches to scan: all of the first and the last blocks, and excerpts of the others."""
-    latest: deque[bytes] = deque()
+    latest: Deque[bytes] = deque()
     line, bytes_left = first_line, _MAX_BYTES_AROUND_MARKERS
     is_first = True
     for block in chunks:
@@ -94,7 +70,7 @@ def stretches(chunks: Iterable[bytes], first_line: int = 1) -> Iterator[Stretch]
         line += block.count(b"\n")
 
 
-def parts(line: str) -> list[str]:
+def parts(line: str) -> List[str]:
     """Split a line into a progress bar's frames, and split very long frames into overlapping parts."""
     frames = line.split("\r") if "\r" in line else [line]
     if len(line) <= _LONGEST_PART:
@@ -103,7 +79,7 @@ def parts(line: str) -> list[str]:
     return [frame[at : at + _LONGEST_PART] for frame in frames for at in range(0, max(len(frame) - 200, 1), step)]
 
 
-def _windows(block: bytes, may_search: bool) -> list[tuple[int, int, int]]:
+def _windows(block: bytes, may_search: bool) -> List[Tuple[int, int, int]]:
     """Return the byte ranges of a block to scan, each with the number of lines that one of its lines stands for.
 
     These are the ranges around errors, if `may_search` is set, and a sample from the end of the block.
@@ -113,7 +89,8 @@ def _windows(block: bytes, may_search: bool) -> list[tuple[int, int, int]]:
         for marker in _ERROR_MARKERS:
             at = -_AFTER_BYTES
             for _ in range(_MARKERS_PER_BLOCK):
-                if (at := block.find(marker, at + _AFTER_BYTES)) < 0:
+                at = block.find(marker, at + _AFTER_BYTES)
+                if at < 0:
                     break
                 spans.append((max(at - _BEFORE_BYTES, 0), at + _AFTER_BYTES))
     windows, done = [], 0

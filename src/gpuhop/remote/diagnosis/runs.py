@@ -1,6 +1,7 @@
 """This module tells where a new run begins, in a log that several runs were appended to."""
 
 import re
+from typing import List
 
 from . import line_kinds
 
@@ -17,7 +18,7 @@ class Openings:
     """This keeps a log's first lines. A run that has crashed prints no more of them, so a repeat begins another."""
 
     def __init__(self) -> None:
-        self._lines: list[str] = []
+        self._lines: List[str] = []
 
     def add(self, body: str) -> None:
         """Record an ordinary line of the first run, if it is among the first that say something."""

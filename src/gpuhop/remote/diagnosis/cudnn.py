@@ -1,9 +1,10 @@
 """A `Summary` collects the calls and errors in a cuDNN debug log."""
 
 import re
+from typing import Dict, List, Optional, Tuple
 from collections import Counter
 
-from ...remote.system.files import Json
+from ..system.files import Json
 
 MARKER = b"! CuDNN (v"
 
@@ -20,13 +21,13 @@ class Summary:
     """A `Summary` is fed a log in blocks, and counts cuDNN's calls and errors. `version` is None until it sees one."""
 
     def __init__(self) -> None:
-        self.version: str | None = None
-        self._calls: Counter[str] = Counter()
-        self._faults: dict[tuple[str, str, str], Json] = {}
-        self._threads: dict[tuple[int, int], str] = {}
-        self._unresolved: dict[tuple[int, int], Json] = {}
+        self.version: Optional[str] = None
+        self._calls: "Counter[str]" = Counter()
+        self._faults: Dict[Tuple[str, str, str], Json] = {}
+        self._threads: Dict[Tuple[int, int], str] = {}
+        self._unresolved: Dict[Tuple[int, int], Json] = {}
         self._function = self._level = ""
-        self._fault: Json | None = None
+        self._fault: Optional[Json] = None
 
     def read(self, block: bytes, first_line: int) -> bytes:
         """Record the cuDNN records of a block, and return the block with cuDNN's lines blanked."""
@@ -48,7 +49,7 @@ class Summary:
         return _OWN_LINES.sub(b"", block)
 
     @property
-    def last_fault(self) -> Json | None:
+    def last_fault(self) -> Optional[Json]:
         """Return an error after which its thread did no more work, if there is one."""
         pending = list(self._unresolved.values())
         if self._fault:
@@ -74,7 +75,7 @@ class Summary:
         if self._fault is None and severity == "error":
             self._fault = fault
 
-    def _end_record(self, thread: tuple[int, int]) -> None:
+    def _end_record(self, thread: Tuple[int, int]) -> None:
         """Assign the current record to a thread. Any call but a clean-up resolves that thread's earlier error."""
         self._threads[thread] = self._function
         if self._fault:
@@ -83,7 +84,7 @@ class Summary:
             self._unresolved.pop(thread, None)
 
 
-def describe(summary: Json) -> list[str]:
+def describe(summary: Json) -> List[str]:
     """Return the lines to print for the result of `Summary.to_json`."""
     calls, faults, threads = summary["calls"], summary["errors"], summary["threads"]
     rows = [f"cuDNN {summary['version']}: {sum(calls.values()):,} calls"]

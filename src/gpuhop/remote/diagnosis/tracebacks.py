@@ -1,7 +1,7 @@
 """This module parses the Python tracebacks of one rank, whose lines may be interleaved with those of other ranks."""
 
 import re
-from typing import NamedTuple
+from typing import List, Match, NamedTuple, Optional, Tuple
 
 from . import line_kinds
 
@@ -17,7 +17,7 @@ class Line(NamedTuple):
     text: str
 
 
-Frames = list[tuple[str, list[Line]]]  # Each file, with its lines of the traceback.
+Frames = List[Tuple[str, List[Line]]]  # Each file, with its lines of the traceback.
 
 
 class TracebackParser:
@@ -32,7 +32,7 @@ class TracebackParser:
         self.is_ignored = False
         self.is_of_thread = False
         self.message_lines = 0  # How many more lines may belong to the last exception's message.
-        self._frames: Frames | None = None  # None unless a traceback is open.
+        self._frames: Optional[Frames] = None  # None unless a traceback is open.
         self._preface = (0, "")  # The number and the kind of a line that announces a traceback.
         self._follows_frame = False
         self._unrelated_lines = 0
@@ -40,7 +40,8 @@ class TracebackParser:
     def consume(self, line: Line, body: str) -> bool:
         """Record a line, and tell whether it is a traceback's preface, heading, frame or quoted source."""
         follows_frame, self._follows_frame = self._follows_frame, False
-        if preface := line_kinds.PREFACE.search(body):
+        preface = line_kinds.PREFACE.search(body)
+        if preface:
             self._preface = (line.number, preface.lastgroup or "")
             return True
         frame = line_kinds.FRAME.search(body) if "File " in body or body[:1] == "│" else None
@@ -60,7 +61,7 @@ class TracebackParser:
             self._frames[-1][1].append(line)
         return is_indented or bool(line_kinds.SOURCE.match(body))
 
-    def match_exception(self, line: Line, body: str) -> Frames | None:
+    def match_exception(self, line: Line, body: str) -> Optional[Frames]:
         """Close the open traceback and return its frames if this line names an exception, or else return None.
 
         The list is empty for an exception that came without a traceback.
@@ -91,7 +92,7 @@ class TracebackParser:
         self.is_of_thread = preface == "thread"
         self.is_ignored = preface == "ignored" or bool(line_kinds.WARNING.search(line.text[: -len(body)]))
 
-    def _add_frame(self, frames: Frames, line: Line, frame: re.Match[str]) -> None:
+    def _add_frame(self, frames: Frames, line: Line, frame: Match[str]) -> None:
         path = frame[1] or frame[3] or frame[5]  # Each of the three formats has its own pair of groups.
         function = frame[2] or frame[4] or frame[6]
         # A library's module-level `try`, as around an optional import, begins at <module> too.
