@@ -89,7 +89,7 @@ class Job:
         with open_job(self.id) as handle:
             if planned := plan_resume(handle, flags, (), False, output.warn):
                 confirm_plan(planned, flags.get("yes", False))
-                submit_resume(handle, planned, force=False)
+                submit_resume(handle, planned, flags, force=False)
         return self
 
     def results(self, *, ordered: bool = True, return_exceptions: bool = False) -> Iterator[Any]:

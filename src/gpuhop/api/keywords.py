@@ -3,12 +3,15 @@
 import datetime
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from ..config.load import parse_option
 from ..model.options import OPTIONS
 from ..model.spelling import suggestion
 from ..remote.system.errors import GpuhopError
+
+if TYPE_CHECKING:
+    from .jobs import Job
 
 Path = str | os.PathLike[str]
 Duration = str | datetime.timedelta
@@ -47,6 +50,8 @@ class _CommonOptions(TypedDict, total=False):
     allow: Several | None
     no_check: bool
     debug: str | None
+    notify: str | None
+    on_end: str | None
     yes: bool
 
 
@@ -78,7 +83,8 @@ class _NewJobOptions(_CommonOptions, total=False):
     in_place: bool
     data: Path | Sequence[Path] | None
     keep: Several | None
-    from_: str | None
+    from_: "str | Job | None"
+    after: "str | Job | Sequence[str | Job] | None"
 
 
 class _StartOptions(_NewJobOptions, ResumeOptions, total=False):
@@ -151,6 +157,8 @@ def to_flags(function: str, known: Any, keywords: Mapping[str, Any]) -> dict[str
         if keyword not in known.__annotations__:
             hint = suggestion(keyword, known.__annotations__)
             raise TypeError(f"{function}() takes no keyword '{keyword}'.{hint}")
+        if name in ("after", "from"):  # A `Job` stands for its id.
+            value = [getattr(each, "id", each) for each in value] if isinstance(value, list | tuple) else getattr(value, "id", value)
         if value is not None and name in OPTIONS:
             try:
                 flags[name] = parse_option(name, _to_config_value(value))

@@ -207,8 +207,8 @@ def outcome_of(
 ) -> Outcome:
     """Return the state of a shard. `outage` is the scheduler's error, if it gave no answer."""
     native = view.native
-    if shard.is_carried_over and native is None:
-        return Outcome("succeeded", None, exit_code=0, native_id=view.submitted_id)
+    if (shard.blocked or shard.is_carried_over) and (ending := shard.own_ending):
+        return ending._replace(native_id=view.submitted_id)
     is_done = shard.result is not None and shard.result.state in ("succeeded", "failed")
     is_being_submitted = view.submitted_id is None and shard.runner is Liveness.ALIVE and not shard.has_started
     if native and native.phase is not Phase.ENDED:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..model.status import ACTIVE_STATES, Record, Status, unknown
-from ..remote.jobdir.journal import Counts
-from ..remote.jobdir.result import CANCELLED, STARTING, Outcome, Summary
+from ..remote.jobdir.result import CANCELLED, STARTING, Outcome, Summary, of_whole_job
 from ..remote.jobdir.shard_state import JobState, Liveness, ShardState
 from ..remote.system.causes import Cause, cause_in_output
 
@@ -14,19 +13,6 @@ DAMAGED = Outcome("lost", "its journal is damaged")
 
 _NOT_VISIBLE = Outcome(
     "lost", "the scheduler says that it completed, but its result cannot be seen", Cause.RESULT_NOT_VISIBLE
-)
-# Where shards differ, the first of these is the job's state.
-_PRECEDENCE = (
-    "running",
-    "queued",
-    "unknown",
-    "cancelled",
-    "lost",
-    "oom",
-    "timeout",
-    "preempted",
-    "failed",
-    "succeeded",
 )
 
 
@@ -85,12 +71,7 @@ def combine(record: Record, job: JobState, outcomes: Sequence[Outcome]) -> Statu
         status = unknown(record, job.error)
         return status._replace(state="lost") if job.is_gone else status._replace(is_unreadable=True)
     shards = job.shards
-    tasks, outcome = shards[0].tasks, outcomes[0]
-    if len(shards) > 1:
-        tasks = Counts(*map(sum, zip(*(shard.tasks for shard in shards), strict=True)))
-        outcome = min(outcomes, key=lambda each: _PRECEDENCE.index(each.state))
-        if outcome.state == "failed" and outcome.exit_code:
-            outcome = outcome._replace(reason=tasks.shortfall(), cause=None)
+    tasks, outcome = of_whole_job([shard.tasks for shard in shards], outcomes)
     summaries = [shard.summary for shard in shards if shard.summary]
     newest = max(shards, key=lambda shard: (shard.submission, shard.shard))
     return Status(
@@ -110,6 +91,7 @@ def combine(record: Record, job: JobState, outcomes: Sequence[Outcome]) -> Statu
         is_final=outcome.state not in (*ACTIVE_STATES, "lost", "preempted")
         and all(shard.has_started or shard.is_cancelled or shard.is_carried_over for shard in shards),
         needs_submit=tuple(number for number, each in enumerate(outcomes) if each.needs_submit),
+        must_notify=job.must_notify,
     )
 
 

@@ -20,7 +20,7 @@ from ..remote.system.causes import Cause
 from ..remote.system.errors import GpuhopError, explain_any
 from ..remote.system.files import Json
 from ..transport import LoginFailed, Unreachable
-from . import launch, query, records, stages
+from . import launch, notify, query, records, stages
 from .observer import Observer
 from .plan import PlannedStage, Warn, plan_stages
 from .progress import Progress
@@ -52,6 +52,7 @@ class JobHandle:
         self.backend = backends.connect(record.target)
         self.store = self.backend.store(record)
         self._settings: dict[int, Settings] = {}  # By submission.
+        self.last_status: Status | None = None
 
     @functools.cached_property
     def job(self) -> Job:
@@ -84,6 +85,7 @@ class JobHandle:
                 self.store.preload(paths.submission(status.submission))
             status = self.progress.catch_up(status, on_event)
         self.record = records.remember(status._replace(record=self.record))
+        self.last_status = status
         return status
 
     def status_or_unknown(self, on_event: Callable[[Json], None] = lambda event: None) -> Status:
@@ -120,6 +122,7 @@ class JobHandle:
                 continue
             has_answered = True
             reconnect.reset()
+            notify.settle(status, waits_for_runner=True)
             yield status
             if status.has_ended:
                 return

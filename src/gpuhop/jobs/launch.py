@@ -8,6 +8,7 @@ from ..model.log import log
 from ..remote.jobdir import submissions
 from ..remote.system.errors import GpuhopError, Unconfirmed
 from ..transport import Unreachable
+from . import notify
 from .plan import PlannedStage, read_secrets, submitted_together
 
 
@@ -60,6 +61,7 @@ def launch(planned: Sequence[PlannedStage], force: bool) -> None:
 def _submit_to_backend(stage: PlannedStage, plan: Plan, force: bool) -> None:
     """Submit one stage, and try once more if the connection is lost."""
     secrets, token = read_secrets(plan.submission.settings), os.urandom(8).hex()
+    secrets.update(notify.as_secret(stage))
     try:
         stage.backend.submit(stage.record, plan, secrets, force, token)
     except Unreachable:  # The token makes this a no-op if the first request arrived.

@@ -53,7 +53,12 @@ def plan_stages(
     planned = []
     for name in (name for name in record.stages if name not in known or known[name].state != "succeeded"):
         asked = Submission(known[name].submission + 1 if known else 1, stages.settings_of(settings, name, record))
-        planned.append(plan_one(stages.record_of(record, name), stages.job_of(job, name, settings), asked))
+        stage = stages.record_of(record, name)
+        if name in (stages.PREPARE, stages.SMOKE) and submission.dependencies:  # They may need what those jobs make.
+            if stage.target != record.target:
+                raise GpuhopError("--after cannot go with a --prepare that runs on the login node, outside the queue")
+            asked = asked._replace(dependencies=submission.dependencies)
+        planned.append(plan_one(stage, stages.job_of(job, name, settings), asked))
     planned.append(own)
     if own.plan.rate:
         from . import budget
@@ -63,6 +68,8 @@ def plan_stages(
         planned = [stage._replace(plan=each) for stage, each in zip(planned, plans, strict=True)]
     for warning in dict.fromkeys(line for stage in planned for line in stage.plan.advice):
         warn(warning)
+    if (settings.notify or settings.on_end) and own.backend.kind.is_mirrored and job.shards > 1:
+        warn("each pod may see only its own end, so --notify may wait for the next client, and --on-end may not run")
     # These need no warning: even with -d, the command waits for them.
     later = [stage for stage in planned if stage.job.name not in (stages.ENV, stages.CHECK) or stage is planned[-1]]
     if len(submitted_together(later)) < len(later):

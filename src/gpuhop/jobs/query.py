@@ -7,7 +7,7 @@ from ..model.status import Record, Status, unknown
 from ..model.target import Target
 from ..remote.jobdir import paths, shard_state
 from ..remote.system.errors import GpuhopError
-from . import records, stages
+from . import notify, records, stages
 
 _VERBS = {"timeout": "timed out", "lost": "is lost", "preempted": "was preempted", "oom": "failed"}
 
@@ -59,6 +59,8 @@ def reconcile(wanted: Sequence[Record], is_polling: bool = False) -> list[Status
         before = [found[paths.stage(record.id, stage)] for stage in record.stages]
         _cancel_after_failed_stage(found[record.id], before)
         result.append(_with_stages(found[record.id], before))
+        if not is_polling:  # A client that follows the job first gives a late result the time to show.
+            notify.settle(result[-1])
     return result
 
 

@@ -56,6 +56,8 @@ def settings_of(settings: Settings, stage: str, record: Record) -> Settings:
     one = settings._replace(
         stage=stage,
         is_shell=False,
+        notify=None,
+        on_end=None,
         warm=settings.warm and stage == SMOKE,
         checks_data=stage == CHECK,
         is_for_gpus=bool(settings.gpus),

@@ -9,7 +9,7 @@ from ..model.log import log
 from ..remote.jobdir import file_access, paths, snapshots
 from ..remote.system import files, formatting
 from ..remote.system.errors import GpuhopError
-from . import launch, query, records, stages
+from . import launch, notify, query, records, stages
 from .create.draft import Draft
 from .handle import JobHandle
 from .plan import PlannedStage
@@ -26,6 +26,7 @@ def submit(draft: Draft, confirm: Confirm, announce: bool = True) -> JobHandle:
         for stage in draft.planned:
             _upload(draft, stage)
         launch.pull_image(draft.planned)
+        notify.request(handle.store, draft.planned, draft.options.get("notify"), None)
         records.save(handle.record)
     except BaseException:
         _discard(handle)
@@ -83,7 +84,7 @@ def _upload(draft: Draft, stage: PlannedStage) -> None:
         from .create import snapshot
 
         snapshot.send(workspace.snapshot, transport, folder, missing)
-    if draft.parent and stage.job.parent:
+    if draft.parent and stage.job.parent and not stage.job.inherits_at_start:
         draft.parent.copy_outputs(folder)
 
 

@@ -118,6 +118,10 @@ OPTIONS = {option.name: option for option in (
     Option("data", NEW_JOB, "An input that a snapshot links to instead of copying.", "PATH", repeats=True),
     Option("keep", NEW_JOB, "What to download, into gpuhop-out/JOB.", "GLOB", parsers.pattern, repeats=True),
     Option("from", NEW_JOB, "Start from a copy of this job's outputs.", "JOB"),
+    Option("after", UNATTENDED, "Start only when this job has succeeded.", "JOB", repeats=True),
+    Option("notify", UNATTENDED_RESUME, "Send one message when the job ends, to mailto:ADDRESS or to a webhook's URL.",
+           "ADDRESS", parsers.notify_address),
+    Option("on-end", UNATTENDED_RESUME, "Bash to run on the target when the job ends, with $GPUHOP_STATE.", "CMD"),
     Option("unfinished", SWEEP_ARRAY, "With --from, run just the tasks that did not succeed there."),
     Option("allow", ALWAYS, "Go ahead in spite of a check's findings of this code.", "CODE", parsers.one_of(*CODES),
            repeats=True),
@@ -142,7 +146,7 @@ OPTIONS = {option.name: option for option in (
 
 _GPU_OPTIONS = ("per-gpu", "gpus-per-task", "ranks-per-gpu", "mps")
 # Options that become the setting of the same name, as they are.
-_MERGED_SETTINGS = {"gpus", "env", "smoke-env", "setup", "allow"}
+_MERGED_SETTINGS = {"gpus", "env", "smoke-env", "setup", "allow", "notify"}
 _PLAIN_SETTINGS = {name for name in OPTIONS if name.replace("-", "_") in Settings._fields} - _MERGED_SETTINGS
 # These change no result, and a job that is run again to try a fix is plainer without them.
 _NOT_REPEATED = {
@@ -216,6 +220,8 @@ def to_settings(options: Options, base: Settings) -> Settings:
     if "gpus" in options:
         changes["gpu_type"], changes["gpus"], changes["gpu_fraction"] = options["gpus"]
     changes.update({name[3:]: not options[name] for name in ("no-bind", "no-check") if name in options})
+    if "notify" in options:
+        changes["notify"] = "mail" if options["notify"].startswith("mailto:") else "url"
     if options.get("requeue") and base.grace == Settings().grace:
         changes.setdefault("grace", _GRACE_TO_SAVE_SECONDS)
     settings = base._replace(

@@ -169,6 +169,16 @@ def url(text: str) -> str:
     return text
 
 
+def notify_address(text: str) -> str:
+    """Accept `mailto:` with addresses, or a URL. An error does not repeat the text, which may be a secret."""
+    mailbox = r"[\w.!#$%&'*+=^`{}~][\w.!#$%&'*+=^`{}~-]*(@[\w.-]+)?"
+    if re.fullmatch(rf"mailto:{mailbox}(,{mailbox})*", text, re.ASCII):
+        return text
+    if re.fullmatch(r"https?://([^\s/@]+@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?([/?][!-~]*)?", text, re.ASCII):
+        return text
+    raise ValueError("it takes mailto:NAME@DOMAIN, or a URL that begins with https:// or http:// and has no spaces")
+
+
 def variable_name(text: str) -> str:
     """Accept the name of an environment variable, unless gpuhop sets it for each task."""
     if not re.fullmatch(_VARIABLE, text):

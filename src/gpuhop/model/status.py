@@ -51,6 +51,7 @@ class Status(NamedTuple):
     stage: str | None = None  # The stage that the state is about, until all have passed.
     stages: tuple["Status", ...] = ()
     needs_submit: tuple[int, ...] = ()  # The shards that only a client can submit next.
+    must_notify: bool = False  # Whether --notify or --on-end has yet to be carried out.
 
     @property
     def tasks(self) -> Counts:

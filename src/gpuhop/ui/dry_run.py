@@ -72,5 +72,7 @@ def _details(draft: Draft) -> list[tuple[str, str]]:
     rows += [("setup", command) for command in (*settings.target_setup, *settings.setup)]
     rows += [("env", f"{name}={value}") for name, value in settings.env.items()]
     rows += [("secret", name) for name in settings.secrets]
+    rows += [("after", job_id) for job_id in draft.job.after]
+    rows += [(name, value) for name, value in (("notify", settings.notify), ("on-end", settings.on_end)) if value]
     rows += [("data", path) for path in draft.job.inputs] + [("keep", pattern) for pattern in draft.job.keep]
     return [*rows, ("tasks", f"{draft.job.total:,}")]

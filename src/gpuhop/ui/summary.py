@@ -3,11 +3,12 @@
 import itertools
 from typing import TYPE_CHECKING
 
+from ..jobs import notify
 from ..jobs.handle import JobHandle
 from ..jobs.logs import last_lines
 from ..model.status import Status
-from ..remote.jobdir import paths
-from ..remote.jobdir.journal import FAILURES, Counts, TaskStatus
+from ..remote.jobdir import notifications, paths
+from ..remote.jobdir.journal import FAILURES, TaskStatus
 from ..remote.system import formatting
 from ..remote.system.causes import Cause
 from ..remote.system.errors import GpuhopError
@@ -22,19 +23,6 @@ _LINES_PER_FAILURE = 5
 _LINES_OF_A_STAGE = 30
 _TASKS_DIAGNOSED = 50
 _TOO_SHORT_FOR_SAMPLES = 2.0
-_VERBS = {
-    "timeout": "timed out",
-    "lost": "is lost",
-    "cancelled": "was cancelled",
-    "preempted": "was preempted",
-    "oom": "failed",
-}
-
-
-def describe_counts(tasks: Counts) -> str:
-    others = {"failed": tasks.failed, "running": tasks.running, "pending": tasks.pending}
-    parts = [f"{number:,} {state}" for state, number in others.items() if number]
-    return ", ".join([f"{tasks.succeeded:,} of {tasks.total:,} succeeded", *parts])
 
 
 def describe_ending(handle: JobHandle, event: Json) -> str:
@@ -63,6 +51,7 @@ def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
         lines.append(use.describe())
         if not has_crashed:
             lines += use.advice
+    lines += [f"Note: {problem}" for problem in notification_problems(handle, status)]
     if status.stage:
         if with_stage_log and status.state != "cancelled":
             lines += _stage_log(handle, status)
@@ -70,10 +59,20 @@ def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
         lines += _failures(handle, status)
     if status.state not in ("succeeded", "cancelled") and status.shards:
         lines += _diagnosis(handle, status)
-    if status.state != "succeeded" and status.shards and status.cause is not Cause.CHECK_FAILED:
+    if status.cause is Cause.DEPENDENCY_FAILED:
+        lines.append(f"Once that has been resumed: gpuhop resume {status.record.id}")
+    elif status.state != "succeeded" and status.shards and status.cause is not Cause.CHECK_FAILED:
         again = "run it again" if status.record.kind == "run" else "run the tasks that did not succeed"
         lines.append(f"To {again}: gpuhop resume {status.record.id}")
     return "\n".join(lines)
+
+
+def notification_problems(handle: JobHandle, status: Status) -> list[str]:
+    """Return what failed in the last attempt at --notify and --on-end, for a job that has ended."""
+    settings = handle.settings(status) if status.has_ended and status.shards and status.starts else None
+    if not (status.has_ended and (status.must_notify or (settings and settings.on_end))):
+        return []
+    return notify.problems(handle.store.call(notifications.last_attempt))
 
 
 def gpu_use(handle: JobHandle, status: Status) -> "Usage | None":
@@ -90,13 +89,13 @@ def gpu_use(handle: JobHandle, status: Status) -> "Usage | None":
 
 def headline(status: Status) -> str:
     """Return one sentence with the job's state, time, reason and cost."""
-    text = f"job {status.record.id} {_VERBS.get(status.state, status.state)}"
+    text = f"job {status.record.id} {formatting.ENDINGS.get(status.state, status.state)}"
     if status.seconds is not None and status.state != "lost":
         text += f" after {formatting.duration(status.seconds)}"
     if status.reason and status.cause is not Cause.CANCELLED_BY_USER:
         text += f": {status.reason}"
     if status.record.kind == "sweep" and status.exit_code != 1 and not status.stage:
-        text += f" ({describe_counts(status.tasks)})"
+        text += f" ({status.tasks.describe()})"
     if status.cost is not None:
         text += f". It cost {formatting.money(status.cost)}"
     return text

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from typing import Any
 
-from ...remote.jobdir import outputs, paths
+from ...remote.jobdir import outputs, paths, starts
 from ...transport.transfer import destination
 from ..pods.mirror import Mirror, PodRecord
 from . import sdk
@@ -33,6 +33,7 @@ class VolumeStorage:
                 # The log stream can be ahead of an uncommitted Volume, whose older summary must not replace ours.
                 is_document = (
                     name == exit_manifest
+                    or name.startswith(paths.NOTIFY_ATTEMPTS)
                     or name.endswith(("owner.json", "environment.json"))
                     or (name.endswith("summary.json") and (exit_manifest in entries or not has_result))
                 )
@@ -85,7 +86,9 @@ def _matching(mirror: Mirror, entries: dict[str, Any], globs: list[str] | None) 
                 file.truncate(entry.size if mirror.job.keeps_edits else 0)
             os.utime(path, (entry.mtime, entry.mtime))
         documents = [paths.JOB, paths.MANIFEST] if mirror.job.snapshot else [paths.JOB]
-        for name in documents:
+        documents += [paths.script_output(start) for start in starts.list_starts(mirror.folder)]
+        for name in (name for name in documents if os.path.exists(f"{mirror.folder}/{name}")):
+            destination(placeholders, name)
             shutil.copyfile(f"{mirror.folder}/{name}", f"{placeholders}/{name}")
         found = outputs.find(placeholders, globs, 0, mirror.job.total, is_mirror=True).files.values()
         return [os.path.relpath(path, placeholders) for path, *_ in found]

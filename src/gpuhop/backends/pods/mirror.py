@@ -190,7 +190,8 @@ class Mirror:
 
     def path_for(self, name: str) -> str:
         """Return the local path for a file that a pod has sent, or refuse a name that does not belong here."""
-        if name.split("/")[0] not in _MIRRORED and not name.endswith(".closing"):
+        is_document = name.endswith(".closing") or name.startswith(paths.NOTIFY_ATTEMPTS)
+        if name.split("/")[0] not in _MIRRORED and not is_document:
             raise GpuhopError(f"the pod of job {self.id} sent {name}, which has no place in a job folder")
         return destination(self.folder, name)
 

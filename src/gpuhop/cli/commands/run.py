@@ -89,7 +89,11 @@ def sbatch(named: str | None, script: str, arguments: tuple[str, ...], **flags: 
     multiple=True,
     help="Run only this task; repeatable.",
 )
-@click.option("--force", is_flag=True, help="Confirm that a former start, on a host that cannot be asked, is dead.")
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Start although a job of --after has failed, or a former start, on a host that cannot be asked, may be alive.",
+)
 @job_options("resume")
 def resume(job: str, tasks: tuple[int, ...], force: bool, **flags: Any) -> None:
     """Run the tasks of JOB that did not succeed, with the same id, folder and code.
@@ -113,7 +117,7 @@ def resume(job: str, tasks: tuple[int, ...], force: bool, **flags: Any) -> None:
         output.say(f"to attach: gpuhop shell {handle.record.id}")
         options["detach"] = True
     with foreground.cancel_on_ctrl_c(handle, options.get("json", False)):
-        submit_resume(handle, planned, force)
+        submit_resume(handle, planned, options, force)
     follow_or_detach(handle, options)
 
 

@@ -130,13 +130,13 @@ def status(job: str | None, everything: bool, state: str | None, as_json: bool) 
 
 def _heading(handle: "JobHandle", status: Status) -> list[str]:
     """Return the lines that describe the job as a whole, above its tasks."""
-    from ...ui.summary import describe_counts, gpu_use
+    from ...ui.summary import gpu_use, notification_problems
 
     record = status.record
     rows = [
         ("job:", f"{record.id} ({record.name}) on {record.target.name}"),
         ("state:", status.state + (f": {output.one_line(status.reason)}" if status.reason else "")),
-        ("tasks:", describe_counts(status.tasks)),
+        ("tasks:", status.tasks.describe()),
         ("time:", _time(status.seconds)),
         ("folder:", record.folder),
     ]
@@ -154,6 +154,7 @@ def _heading(handle: "JobHandle", status: Status) -> list[str]:
             rows.insert(-1, (f"{stage.record.name}:", stage.state + reason))
     if status.state == "lost" and status.starts and not kinds.of(record.target).has_queue:
         rows.append(("note:", "interrupted tasks may still be running; `resume`, `cancel` and `rm` end them"))
+    rows += [("note:", output.one_line(problem)) for problem in notification_problems(handle, status)]
     return [f"{name:<9}{value}" for name, value in rows] + [""]
 
 

@@ -50,6 +50,9 @@ def explain(handle: JobHandle, status: Status, task: int | None = None, max_task
 
     Of a sweep's failed tasks, at most `max_tasks` are diagnosed.
     """
+    if status.cause is Cause.DEPENDENCY_FAILED:
+        fix = "Find the cause with `gpuhop why` and the last job named, and resume the jobs in their order\n"
+        return Diagnosis("cancelled", f"The job never started: {status.reason}.", fix + "Then: gpuhop resume {job}")
     if status.stage and status.has_ended and status.state != "cancelled":
         stage = handle.stages[status.stage]
         found = explain(stage, stage.status())

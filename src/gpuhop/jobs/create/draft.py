@@ -20,7 +20,7 @@ from ...remote.system.files import Json
 from .. import records, stages
 from ..handle import JobHandle
 from ..plan import PlannedStage, Warn, plan_one, plan_stages, read_secrets
-from . import commit, framework_checks, preflight, project_packages, sources, workspace
+from . import after, commit, framework_checks, preflight, project_packages, sources, workspace
 from .parent import Inheritance, Parent
 
 if TYPE_CHECKING:
@@ -123,6 +123,7 @@ def create_draft(
     inheritance = Inheritance([], None)
     if parent and kind == "sweep":
         inheritance = parent.inheritance(source, options, warn)
+    awaited = after.find(options.get("after", []))
     job_id = records.new_id()
     folder = f"{backend.transport.root()}/jobs/{job_id}"
     job = Job(
@@ -150,6 +151,8 @@ def create_draft(
         typed={name: options[name] for name in ("data", "workdir", "python-env", "pip") if options.get(name)},
         python_env=python_env.digest if python_env else None,
         project=None if python_env else _project(place),
+        after=[record.id for record in awaited],
+        inherits_at_start=bool(parent and parent.is_awaited),
     )
     if batch:
         typed = {name: flags[name] for name in ("workdir", "sbatch") if name in flags}
@@ -175,7 +178,8 @@ def create_draft(
     if python_env:
         job = _with_env_stage(backend, record, job, settings, python_env, warn)
         record = record._replace(stages=job.stages, login_stages=job.login_stages)
-    planned = plan_stages(record, job, Submission(1, settings), None, warn)
+    first = Submission(1, settings, dependencies=after.for_new_job(awaited, record, backend))
+    planned = plan_stages(record, job, first, None, warn)
     if settings.smoke:
         smoke_job = planned[-2].job._replace(
             workdir=smoke_place.workdir,
@@ -274,9 +278,12 @@ def _resolve(
         script = read.read(flags, warn)
         kind = script.kind
     target, options = configured.resolve(kind, named_job, flags)
-    parent = Parent(options["from"]) if "from" in options else None
+    awaited = after.find(options.get("after", []))
+    parent = Parent(options["from"], [record.id for record in awaited]) if "from" in options else None
     if parent:
         target, options = configured.resolve(kind, named_job, {"on": parent.target.name, **flags})
+    elif awaited and "on" not in options and awaited[0].target.name in configured.targets:
+        target, options = configured.resolve(kind, named_job, {"on": awaited[0].target.name, **flags})
     if script:
         _, from_config = configured.resolve(kind, named_job, {"on": target.name})
         batch = resolve.resolve(script, target, from_config, flags, warn)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import NamedTuple
 
 from ...backends import kinds
@@ -28,15 +28,19 @@ class Inheritance(NamedTuple):
 
 
 class Parent:
-    """A `Parent` is the job that --from names. It must have ended."""
+    """A `Parent` is the job that --from names. It must have ended, unless --after names it too."""
 
-    def __init__(self, wanted: str) -> None:
+    def __init__(self, wanted: str, awaited: Collection[str]) -> None:
         self._handle = JobHandle(records.find(wanted))
         self.id = self._handle.record.id
         self.target = self._handle.record.target
         status = self._handle.status()
-        if not status.has_ended:
-            raise GpuhopError(f"--from: job {self.id} is {status.state}, so its outputs may be half written")
+        self.is_awaited = self.id in awaited and status.state != "succeeded"  # Then its outputs are copied later.
+        if not status.has_ended and not self.is_awaited:
+            raise GpuhopError(
+                f"--from: job {self.id} is {status.state}, so its outputs may be half written. "
+                f"To start when it has succeeded, add --after {self.id}"
+            )
         self._env = self._handle.settings(status).env
 
     def adjust(self, target: Target, options: Options) -> Options:
@@ -75,6 +79,8 @@ class Parent:
         pairs = dict(_match(old, self._handle.job.total, new, source.total))
         if not options.get("unfinished"):
             return Inheritance([], self._matched_outputs(pairs, source, warn))
+        if self.is_awaited:
+            raise GpuhopError(f"--unfinished would find nothing to run once job {self.id} has succeeded")
         if self._handle.job.tasks.get("is_map") or source.tasks.get("is_map"):
             raise GpuhopError(f"--unfinished cannot tell the calls of a `map` apart. Try `gpuhop resume {self.id}`")
         states = self._handle.progress.ledger.states

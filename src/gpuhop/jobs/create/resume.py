@@ -9,9 +9,10 @@ from ...remote.jobdir import paths, placeholders, submissions
 from ...remote.jobdir.journal import SUCCEEDED
 from ...remote.jobdir.spec import Settings, Submission, unknown_to_runner
 from ...remote.system.errors import GpuhopError
-from .. import launch, records, stages
+from .. import launch, notify, records, stages
 from ..handle import JobHandle
 from ..plan import PlannedStage, Warn, plan_stages, read_secrets
+from . import after
 
 _NOT_SETTINGS = {"detach", "yes", "json"}
 
@@ -34,7 +35,10 @@ def plan_resume(
         return None
     if record.kind == "run" and not _has_lost_only_its_result(handle, status):
         only = [0]  # Even if it exited 0, which the scheduler may have overruled.
-    settings = _changed_settings(handle, flags, handle.settings(status), warn)._replace(cost_limit=None)
+    former = handle.settings(status)
+    if former.notify and "notify" not in flags:
+        warn("the address of --notify is not kept, so this run sends no message. For one, give --notify again")
+    settings = _changed_settings(handle, flags, former._replace(notify=None), warn)._replace(cost_limit=None)
     if lacking := unknown_to_runner(handle.job, settings):
         raise GpuhopError(
             f"job {record.id} keeps the runner of an earlier gpuhop, which lacks --{lacking[0].replace('_', '-')}. "
@@ -54,12 +58,18 @@ def plan_resume(
         will_prepare = any(each.record.name == stages.PREPARE and each.state != "succeeded" for each in status.stages)
         preflight.enforce(preflight.of_target(handle.backend, handle.job, will_prepare), settings, warn)
     submission = Submission(status.submission + 1, settings, sorted(set(only)) or None, _shards(handle, status, only))
+    if handle.job.after and not any(handle.progress.ledger.attempts):
+        awaited = after.for_resume(handle.job.after, record, handle.backend, force)
+        submission = submission._replace(dependencies=awaited)
     return plan_stages(record, handle.job, submission, status, warn)
 
 
-def submit_resume(handle: JobHandle, planned: Sequence[PlannedStage], force: bool) -> None:
+def submit_resume(handle: JobHandle, planned: Sequence[PlannedStage], flags: Options, force: bool) -> None:
     """Submit what `plan_resume` has planned."""
     launch.pull_image(planned)
+    settings = planned[-1].plan.submission.settings
+    if "notify" in flags or not settings.notify:  # Otherwise this only goes on with a submission that a client owes.
+        notify.request(handle.store, planned, flags.get("notify"), handle.last_status)
     handle.record = records.remember(unknown(handle.record, "resumed"))
     if handle.backend.transport.is_local:
         from ...remote.jobdir import outputs

@@ -6,6 +6,8 @@ import stat
 from typing import Dict, Optional
 
 from ..system import files, wire
+from ..system.errors import GpuhopError
+from ..system.shared_lock import SharedLock
 from . import paths, starts
 from .outputs import written
 from .spec import Job, read_job
@@ -29,6 +31,20 @@ def copy_outputs(source: str, folder: str) -> None:
                 shutil.copy2(f"{source}/{path}", copy)
     if new_numbers and job.done:
         _carry_logs(source, folder, job, new_numbers)
+
+
+def copy_outputs_once(folder: str, parent: str) -> None:
+    """Copy the outputs of a job beside this one, unless another shard or an earlier start has."""
+    source, marker_file = f"{os.path.dirname(folder)}/{parent}", f"{folder}/{paths.INHERITED}"
+    with SharedLock(f"{marker_file}.lock").held():
+        if os.path.exists(marker_file):
+            return
+        if not os.path.isdir(source):
+            raise GpuhopError(f"--from: job {parent} was removed before its outputs could be copied")
+        for name in (paths.OUT, paths.SEED):  # A copy may have been cut short. No task has run yet.
+            shutil.rmtree(f"{folder}/{name}", ignore_errors=True)
+        copy_outputs(source, folder)
+        files.write_atomically(marker_file, b"")
 
 
 def _renumbered(path: str, new_numbers: Optional[Dict[str, str]]) -> Optional[str]:

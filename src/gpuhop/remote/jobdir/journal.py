@@ -43,6 +43,11 @@ class Counts(NamedTuple):
     running: int
     pending: int
 
+    def describe(self) -> str:
+        others = {"failed": self.failed, "running": self.running, "pending": self.pending}
+        parts = [f"{number:,} {state}" for state, number in others.items() if number]
+        return ", ".join([f"{self.succeeded:,} of {self.total:,} succeeded", *parts])
+
     def shortfall(self) -> str:
         """Say why a sweep that ran to its end did not succeed."""
         text = f"{self.failed:,} of {formatting.count(self.total, 'task')} failed"

@@ -20,6 +20,10 @@ OUT = "out"
 WORK = "work"
 STARTS = "starts"
 SUBMISSIONS = "submissions"
+NOTIFY = f"{SUBMISSIONS}/notify"
+NOTIFY_ATTEMPTS = f"{NOTIFY}."  # The start of their names.
+ON_END_LOG = f"{SUBMISSIONS}/on-end.log"
+INHERITED = "inherited"
 DOWNLOADS = "gpuhop-out"  # In the folder that a job was submitted from, which a local job also works in.
 CARRIED_OVER = -1  # The attempt before the first: that in which the task succeeded in the job that this one is --from.
 
@@ -50,6 +54,14 @@ def submission(number: int) -> str:
 
 def cancellation(number: int) -> str:
     return f"{SUBMISSIONS}/{number}.cancel"
+
+
+def blocked(number: int) -> str:
+    return f"{SUBMISSIONS}/{number}.blocked"
+
+
+def notify_attempt(token: str, number: int) -> str:
+    return f"{NOTIFY_ATTEMPTS}{token}.{number}"
 
 
 def native_id(number: int, shard: int) -> str:

@@ -1,6 +1,6 @@
 """These records say how a start of a shard is going, and how it ended."""
 
-from typing import NamedTuple, Optional
+from typing import NamedTuple, Optional, Sequence, Tuple
 
 from ..system.causes import Cause, cause_of_old_reason, parse_cause
 from ..system.files import Json, known_fields
@@ -59,3 +59,28 @@ class Outcome(NamedTuple):
 STARTING = Outcome("queued", "starting", Cause.STARTING)
 RUNNING = Outcome("running", None)
 CANCELLED = Outcome("cancelled", "cancelled by the user", Cause.CANCELLED_BY_USER)
+
+# Where shards differ, the first of these is the job's state.
+_PRECEDENCE = (
+    "running",
+    "queued",
+    "unknown",
+    "cancelled",
+    "lost",
+    "oom",
+    "timeout",
+    "preempted",
+    "failed",
+    "succeeded",
+)
+
+
+def of_whole_job(counts: Sequence[Counts], outcomes: Sequence[Outcome]) -> Tuple[Counts, Outcome]:
+    """Return a job's counts and its outcome, given those of each of its shards."""
+    if len(outcomes) == 1:
+        return counts[0], outcomes[0]
+    tasks = Counts(*map(sum, zip(*counts)))
+    outcome = min(outcomes, key=lambda each: _PRECEDENCE.index(each.state))
+    if outcome.state == "failed" and outcome.exit_code:
+        outcome = outcome._replace(reason=tasks.shortfall(), cause=None)
+    return tasks, outcome

@@ -6,12 +6,14 @@ from enum import Enum
 from typing import Dict, List, NamedTuple, Optional, Sequence
 
 from ..system import files, processes, wire
+from ..system.causes import Cause
 from ..system.errors import GpuhopError, explain
-from . import paths, starts
+from . import dependencies, paths, starts
 from .batch_script import native_indices
+from .dependencies import Dependency
 from .journal import Counts
-from .result import Summary, parse_summary
-from .spec import Job, read_job
+from .result import Outcome, Summary, parse_summary
+from .spec import Job, read_job, read_submission
 
 _HEARTBEAT_LIFE_SECONDS = 120.0
 
@@ -45,6 +47,7 @@ class ShardState(NamedTuple):
     has_heartbeat: bool = False  # Whether a runner on another host has written its summary lately.
     log_tail: Optional[str] = None  # The last line of a runner that died.
     element: Optional[int] = None  # Its index, if it is an element of a scheduler's array.
+    blocked: Optional[str] = None  # Why it never started, if a job that it waited for did not succeed.
 
     @property
     def name(self) -> str:
@@ -68,6 +71,16 @@ class ShardState(NamedTuple):
         return self.summary if self.summary and self.summary.ended else None
 
     @property
+    def own_ending(self) -> Optional[Outcome]:
+        """This is how it has ended by the job folder alone, or None if it has not, or is to run again."""
+        if self.blocked:
+            return Outcome("cancelled", self.blocked, Cause.DEPENDENCY_FAILED)
+        if self.is_carried_over:
+            return Outcome("succeeded", None, exit_code=0)
+        result = None if self.asks_for_requeue else self.result
+        return result and Outcome(result.state, result.reason, result.cause, result.exit_code)
+
+    @property
     def asks_for_requeue(self) -> bool:
         return bool(self.summary and self.summary.requeue)
 
@@ -79,6 +92,8 @@ class JobState(NamedTuple):
     shards: Sequence[ShardState] = ()
     error: Optional[str] = None
     is_gone: bool = False
+    dependencies: Sequence[Dependency] = ()  # Of the newest submission, while a shard has yet to start.
+    must_notify: bool = False  # Whether --notify or --on-end has yet to be carried out.
 
 
 @wire.endpoint
@@ -155,7 +170,22 @@ def _read_job_state(folder: str) -> JobState:
     ]
     for shard, index in enumerate(native_indices(job)):
         shards[shard] = shards[shard]._replace(element=index)
-    return JobState(numbers[-1], shards)
+    state = JobState(numbers[-1], shards, must_notify=os.path.basename(paths.NOTIFY) in names)
+    if not job.after or all(shard.has_started for shard in shards):
+        return state
+    if os.path.basename(paths.blocked(state.submission)) in names:
+        reason = files.read_json(f"{folder}/{paths.blocked(state.submission)}")["reason"]
+        return with_blocked_shards(state, reason)
+    return state._replace(dependencies=dependencies.of(read_submission(folder, state.submission)))
+
+
+def with_blocked_shards(state: JobState, reason: str) -> JobState:
+    """Return the state with that reason on each shard that has not started."""
+    shards = [
+        shard if shard.has_started or shard.is_carried_over else shard._replace(blocked=reason, is_cancelled=True)
+        for shard in state.shards
+    ]
+    return state._replace(shards=shards, dependencies=())
 
 
 def _read_shard(

@@ -36,6 +36,8 @@ class Job(NamedTuple):
     typed: Optional[Json] = None  # The options that name the user's own paths, as typed, for the advice of `why`.
     login_stages: Sequence[str] = ()  # Those that run on the login node, whatever the target's `prepare_on`.
     script: Optional[Json] = None  # A `BatchScript`, for a job of `gpuhop sbatch`.
+    after: Sequence[str] = ()  # The ids of the jobs that must succeed first.
+    inherits_at_start: bool = False  # Whether the runner copies the outputs of `parent`, which had not ended.
 
 
 class Settings(NamedTuple):
@@ -109,6 +111,8 @@ class Settings(NamedTuple):
     model_caches: str = "auto"  # See `runner/agent/caches.py`.
     compile_caches: str = "root"
     directives: Optional[Mapping[str, Optional[str]]] = None  # Those of a batch script, by long name.
+    notify: Optional[str] = None  # "mail" or "url". The address itself is a secret.
+    on_end: Optional[str] = None
 
 
 def unknown_to_runner(job: Job, settings: Settings) -> List[str]:
@@ -129,6 +133,7 @@ class Submission(NamedTuple):
     shards: Optional[List[int]] = None  # Left out: all of them.
     after: Optional[str] = None  # The folder of a stage that must succeed first.
     requeues: int = 0  # How often in a row the client has submitted it again.
+    dependencies: Sequence[Json] = ()  # Each is a `Dependency` that must succeed first.
 
     def to_json(self) -> Json:
         return dict(self._asdict(), settings=self.settings._asdict())

@@ -72,6 +72,9 @@ class LogStreamWriter:
         for start in starts.list_starts(self._folder, self._shard):
             if start not in self._finished:
                 yield from self._of_start(start)
+        for name in files.list_folder(f"{self._folder}/{paths.SUBMISSIONS}") if self._finished else ():
+            if f"{paths.SUBMISSIONS}/{name}".startswith(paths.NOTIFY_ATTEMPTS):
+                yield from self.document(f"{paths.SUBMISSIONS}/{name}")
 
     def appended(self, path: str, until: Optional[int] = None) -> Iterator[Chunk]:
         """Yield what has been appended to a file since it was last sent, up to the offset `until`."""

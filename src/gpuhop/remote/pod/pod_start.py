@@ -132,6 +132,12 @@ class PodStart(ManagedStart):
             secrets.remove(self._start.folder, self._start.submission, self._start.shard)
         return result
 
+    def billed_seconds(self, rate: float) -> float:
+        if self._spec.deadline is None:
+            return 0.0
+        paid = self._spec.paid_seconds or 3600 * (self._settings.budget or 0) / rate
+        return max(paid - (self._spec.deadline - time.time()), 0.0)
+
     def leave(self, result: Result) -> int:
         """Return the runner's exit code, which is REQUEUE_EXIT only if the service is to make the pod again."""
         code = super().leave(result)

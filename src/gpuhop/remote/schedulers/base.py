@@ -52,6 +52,7 @@ class Allocation:
 
     scheduler = ""  # The `Scheduler.name`.
     id = ""  # The scheduler's id of the job. GPU locks are separate for each.
+    full_id = ""  # The same, as `query` gives it. That differs for an element of an array.
     node = ""  # The scheduler's name for this node.
     node_variable = ""  # What holds that name, in a command that `step_prefix` starts.
     element: Optional[int] = None  # Its index, if the job is an element of an array.
@@ -120,6 +121,10 @@ class Allocation:
     def signal_steps(self, name: str) -> None:
         """Send a signal to the tasks of the steps that a batch script has started."""
 
+    def mail_at_end(self, recipients: str) -> bool:
+        """Ask the scheduler to send its own mail when this job ends, and tell whether it will."""
+        return False
+
     def appends_output(self) -> bool:
         """Tell whether the site has a batch script's output added to a file that exists."""
         return False
@@ -151,8 +156,10 @@ class Scheduler:
         """Return the batch script of one shard. This runs on the client, and must run no command."""
         raise NotImplementedError
 
-    def submit(self, script: str, after: Optional[str]) -> str:
-        """Submit a script, to start once the job `after` has succeeded, and return its id.
+    def submit(self, script: str, after: Sequence[str]) -> str:
+        """Submit a script, to start once the jobs `after` have succeeded, and return its id.
+
+        If one of those fails, the scheduler must cancel it.
 
         Raise Unconfirmed if the scheduler may have taken it, and any other GpuhopError if it certainly has not.
         """

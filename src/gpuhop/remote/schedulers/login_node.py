@@ -6,19 +6,21 @@ import time
 from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from ..gpus.capacity import Capacity
-from ..jobdir import file_access, paths, secrets, shard_state, starts, submissions
+from ..jobdir import dependencies, file_access, notifications, paths, secrets, shard_state, starts, submissions
 from ..jobdir.batch_script import has_own_allocation, native_indices
+from ..jobdir.dependencies import Dependency
 from ..jobdir.shard_state import JobState, ShardState
 from ..jobdir.spec import Job, Settings, Submission, read_job
 from ..system import files, wire
 from ..system.backoff import wait_until
 from ..system.errors import GpuhopError
-from . import load
+from . import after, load
 from .base import Config, NativeState, Phase, Scheduler, ScriptHeader
 from .site import Defaults, Refusal
-from .submit import id_of, submit_shards
+from .submit import id_of, refuse_to_start, submit_shards
 
 _LOG_TAIL_BYTES = 8192
+_CLOCK_SECONDS = 2.0  # By how much the file system's clock may differ from ours.
 _SECONDS_TO_END = 15.0  # What a runner gets beyond the grace period, before the scheduler is told to end it.
 
 
@@ -63,13 +65,23 @@ def submit(
     """
     scheduler, by_shard, job = load(name, config), dict(scripts), read_job(folder)
     elements = (submission.shards or range(job.shards)) if native_indices(job) else []
+    awaited = _ids_of_stage(submission.after) if submission.after else []
+    if submission.dependencies:
+        queue = _ask(scheduler)
+        if queue.error:
+            raise GpuhopError(f"{scheduler.title} does not answer: {queue.error}")
+        verdict = _judge(scheduler, folder, dependencies.of(submission), queue)
+        if verdict.failure:
+            refuse_to_start(folder, submission, token, verdict.failure)
+            return
+        awaited += verdict.native_ids
 
     def submit_one(shard: int) -> str:
         for element in elements:
             secrets.store(folder, submission.number, element, secret_values)
         path = f"{folder}/{paths.script(submission.number, shard, scheduler.script_suffix)}"
         files.write_atomically(path, os.fsencode(by_shard[shard]), sync=False)
-        return scheduler.submit(by_shard[shard], _id_of_stage(submission.after) if submission.after else None)
+        return scheduler.submit(by_shard[shard], awaited)
 
     def find(shard: int) -> Optional[str]:
         wanted = paths.unique_name(os.path.basename(folder), submission.number, shard)
@@ -92,6 +104,8 @@ def states(name: str, config: Config, folders: List[str], queue: Optional[Queue]
     for job in jobs:
         pairs = [_view(scheduler, shard, current) for shard in job.shards]
         found.append(BatchJob(job._replace(shards=[shard for shard, _ in pairs]), [view for _, view in pairs]))
+        if job.dependencies:
+            found[-1] = _with_dependencies(scheduler, found[-1], current)
     return found, current
 
 
@@ -119,6 +133,8 @@ def cancel(folder: str, name: str, config: Config, grace: float) -> None:
             scheduler.request_stop(list(running))
         newest = [shard.starts[-1] for shard in running.values()]
         wait_until(lambda: all(starts.has_ended(folder, start) for start in newest), grace + _SECONDS_TO_END, 0.1)
+        if not waiting:  # Then the last runner sends the notification, which `scancel` would cut short.
+            wait_until(lambda: not notifications.is_due(folder), _SECONDS_TO_END, 0.1)
         scheduler.cancel(list(running))
     for shard in job.state.shards:
         secrets.remove(folder, shard.submission, shard.shard)
@@ -144,9 +160,49 @@ def architectures(name: str, config: Config) -> List[str]:
     return load(name, config).architectures(config)
 
 
-def _id_of_stage(folder: str) -> str:
-    number = shard_state.job_state(folder).submission
-    return files.read_bytes(f"{folder}/{paths.native_id(number, 0)}").decode()
+def _ids_of_stage(folder: str) -> List[str]:
+    """Return the id of a stage, or none if a dependency has blocked it, and so blocks the job too."""
+    stage = shard_state.job_state(folder)
+    if stage.shards[0].blocked:
+        return []
+    return [files.read_bytes(f"{folder}/{paths.native_id(stage.submission, 0)}").decode()]
+
+
+def _judge(scheduler: Scheduler, folder: str, wanted: Sequence[Dependency], queue: Queue) -> after.Verdict:
+    def look_up(shard: ShardState) -> Optional[NativeState]:
+        native = queue.jobs.get(shard.name) or queue.history.get(shard.name) or _saved_state(shard)
+        native_id = None if native or shard.is_carried_over else id_of(shard)
+        if native_id and shard_state.submitted_at(shard) >= queue.asked - _CLOCK_SECONDS:
+            return NativeState(native_id, Phase.QUEUED, "")
+        return native
+
+    return after.judge(folder, wanted, scheduler, look_up)
+
+
+def _with_dependencies(scheduler: Scheduler, job: BatchJob, queue: Queue) -> BatchJob:
+    """Return the job with what it waits for, or with why the scheduler has cancelled it."""
+    unstarted = [view for shard, view in zip(job.state.shards, job.views) if not shard.has_started]
+    folder = job.state.shards[0].folder
+    if queue.error or job.state.shards[0].is_cancelled or not any(view.submitted_id for view in unstarted):
+        return job
+    verdict = _judge(scheduler, folder, job.state.dependencies, queue)
+    if any(view.is_new or (view.native and view.native.phase is not Phase.ENDED) for view in unstarted):
+        reason = dependencies.waiting_reason(verdict.awaited) if verdict.awaited else None
+        if verdict.failure:
+            reason = f"{verdict.failure}, so {scheduler.title} is about to cancel it"
+        return job._replace(views=[_queued_for(view, reason) for view in job.views]) if reason else job
+    failure = verdict.failure or (verdict.replaced and dependencies.failure_reason(verdict.replaced, None))
+    if not failure:
+        return job
+    with contextlib.suppress(OSError):
+        dependencies.block(folder, job.state.submission, failure)
+    return job._replace(state=shard_state.with_blocked_shards(job.state, failure))
+
+
+def _queued_for(view: SchedulerView, reason: str) -> SchedulerView:
+    if view.native and view.native.phase is Phase.QUEUED:
+        return view._replace(native=view.native._replace(reason=reason, cause=None))
+    return view
 
 
 def _ask(scheduler: Scheduler) -> Queue:
@@ -175,7 +231,7 @@ def _view(scheduler: Scheduler, shard: ShardState, queue: Queue) -> Tuple[ShardS
     saved = _saved_state(shard)
     native = queue.jobs.get(shard.name) or queue.history.get(shard.name) or saved
     view = SchedulerView(native, id_of(shard))
-    if native is None and shard_state.submitted_at(shard) >= queue.asked - 2:
+    if native is None and shard_state.submitted_at(shard) >= queue.asked - _CLOCK_SECONDS:
         return shard, view._replace(is_new=True)
     if native and native.phase is Phase.RUNNING:
         return shard, view

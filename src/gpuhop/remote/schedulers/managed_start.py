@@ -68,6 +68,14 @@ class ManagedStart:
             return result._replace(requeue=True)
         return result._replace(reason=f"{result.reason}, and it has used up --max-requeues")
 
+    def may_start_again(self, result: Result) -> bool:
+        """Tell whether this start's end may not be the end of its shard."""
+        return result.requeue
+
+    def billed_seconds(self, rate: float) -> float:
+        """Return for how long the machine has been paid so far, at that many dollars an hour."""
+        return 0.0
+
     def leave(self, result: Result) -> int:
         """Make the scheduler's record agree with the result, and return the runner's exit code."""
         return 0 if result.state == "succeeded" else result.exit_code or 1
@@ -131,6 +139,9 @@ class BatchStart(ManagedStart):
         if not (result.requeue or (may_return and was_interrupted and result.state == "failed")):
             secrets.remove(self._start.folder, self._start.submission, self._start.shard)
         return result
+
+    def may_start_again(self, result: Result) -> bool:
+        return result.requeue or (result.state != "succeeded" and self._allocation.is_requeued())
 
     def leave(self, result: Result) -> int:
         if result.requeue and not self._may_requeue_itself:

@@ -4,7 +4,7 @@ import contextlib
 import os
 from typing import Callable, Dict, Optional, Sequence
 
-from ..jobdir import paths, secrets, submissions
+from ..jobdir import dependencies, paths, secrets, submissions
 from ..jobdir.shard_state import ShardState
 from ..jobdir.spec import Submission
 from ..system import files
@@ -49,6 +49,12 @@ def submit_shards(
             raise
         with contextlib.suppress(OSError):  # It can be found by name.
             files.write_atomically(f"{folder}/{paths.native_id(number, shard)}", native_id.encode(), sync=False)
+
+
+def refuse_to_start(folder: str, submission: Submission, token: str, reason: str) -> None:
+    """Claim a submission that can never start, and record why. The scheduler is not asked."""
+    submissions.claim(folder, submission, token)
+    dependencies.block(folder, submission.number, reason)
 
 
 def submitted_id(folder: str, number: int, shard: int) -> Optional[str]:

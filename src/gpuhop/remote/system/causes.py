@@ -10,6 +10,7 @@ class Cause(str, Enum):
 
     STARTING = "starting"  # The job is queued only for the moment that a start takes.
     CANCELLED_BY_USER = "cancelled-by-user"
+    DEPENDENCY_FAILED = "dependency-failed"  # A job that --after names did not succeed.
     CHECK_FAILED = "check-failed"
     SETUP_FAILED = "setup-failed"
     PYTHON_ENV_FAILED = "python-env-failed"

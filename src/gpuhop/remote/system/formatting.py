@@ -5,6 +5,14 @@ import signal
 from typing import Iterable, List
 
 OUT_OF_MEMORY = "it ran out of memory. Ask for more with --mem"
+# What a job has done, by its state, where that is not the state's own word.
+ENDINGS = {
+    "timeout": "timed out",
+    "lost": "is lost",
+    "cancelled": "was cancelled",
+    "preempted": "was preempted",
+    "oom": "failed",
+}
 
 
 def count(number: int, noun: str) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, NamedTuple
 from ...checks.entry_points import Entry
 from ...jobdir import paths, starts, workspace
 from ...jobdir.batch_script import has_own_allocation
-from ...jobdir.result import Result
+from ...jobdir.result import Outcome, Result
 from ...jobdir.spec import Job, Submission
 from ...schedulers.base import Allocation
 from ...schedulers.managed_start import Limit, ManagedStart, time_limit
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from .monitors import Monitor
 
 _CANCEL_POLL_SECONDS = 1.0
-_STAGE_POLL_SECONDS = 0.2
 
 
 class _Stop(NamedTuple):
@@ -79,6 +78,7 @@ class Coordinator:
         self._monitors: List[Monitor] = []
         self._limit = time_limit(self._settings, self._settings.time)
         self._state = ""
+        self._reason: Optional[str] = None
         self._is_closing = False
         self._was_signalled = False
         self._must_release_launcher = False
@@ -184,23 +184,31 @@ class Coordinator:
             self._set_state("running", None)
         else:
             end_orphans(start.folder, start.former, self._settings)
-        self._await_stage()
+        if self._submission.after or self._submission.dependencies:
+            from .prerequisites import Prerequisites
 
-    def _await_stage(self) -> None:
-        """Go on once the stage before this one has succeeded. Where there is a scheduler, it has done the waiting."""
-        after = None if self._managed else self._submission.after
-        outcome = starts.outcome(after) if after else "succeeded"
-        if outcome == "succeeded":
+            Prerequisites(self._loop, start, self._submission, bool(self._managed)).wait(self._on_prerequisites)
+        else:
+            self._prepare_and_start()
+
+    def _on_prerequisites(self, outcome: Outcome) -> bool:
+        """Act on the state of what the start waits for, and tell whether to go on waiting."""
+        if self._stop:
+            return False
+        if outcome.state == "succeeded":
             self._guarded(self._prepare_and_start)
-        elif outcome:
-            self.stop("failed", "the stage before it did not succeed")
-        elif not self._stop:
-            if not self._state:
-                self._set_state("queued", "waiting for the stage before it")
-            self._loop.after(_STAGE_POLL_SECONDS, self._await_stage)
+        elif outcome.state != "queued":
+            self.stop(outcome.state, outcome.reason or "", outcome.cause)
+        elif outcome.reason != self._reason:
+            self._set_state("queued", outcome.reason)
+        return True
 
     def _prepare_and_start(self) -> None:
         """Prepare the workspace, start the monitors, check the data, and go on to start the agents."""
+        if self._job.inherits_at_start and self._job.parent:
+            from ...jobdir import inherit
+
+            inherit.copy_outputs_once(self._start.folder, self._job.parent)
         workspace.prepare(self._start.folder, self._job)
         if self._settings.stage or self._settings.idle_stop:
             from . import monitors
@@ -360,7 +368,7 @@ class Coordinator:
         """Record the state, unless the job runs already. The time limit counts from when it begins to run."""
         if self._state == "running":
             return
-        self._state = state
+        self._state, self._reason = state, reason
         self._recorder.set_state(state, reason)
         self._must_release_launcher = True
         if state == "running":

@@ -5,11 +5,14 @@ import sys
 from typing import List, Optional
 
 from ... import schedulers
-from ...jobdir import paths, starts
+from ...jobdir import notifications, paths, starts
 from ...jobdir.batch_script import native_indices
-from ...jobdir.spec import read_job, read_submission
+from ...jobdir.notifications import Request
+from ...jobdir.spec import Job, Settings, read_job, read_submission
+from ...schedulers.base import Allocation
 from ...schedulers.managed_start import BatchStart, ManagedStart
-from ...system.errors import GpuhopError, explain
+from ...system.errors import GpuhopError, explain, explain_any
+from ...system.files import known_fields, loads
 from ...system.loop import Loop
 from .coordinator import Coordinator
 
@@ -31,6 +34,7 @@ def main(folder: str, number: str, shard: str, *flags: str) -> None:
 def _run(folder: str, number: int, shard: int, flags: List[str]) -> int:
     """Run the shard to its end, and return the exit code."""
     job, submission = read_job(folder), read_submission(folder, number)
+    sent_request = os.environ.pop(notifications.REQUEST_VARIABLE, None)
     started_by = "slurm" if "--slurm" in flags else _flag_value(flags, "--scheduler")
     inside = started_by or _flag_value(flags, "--inside")
     allocation = schedulers.load(inside).allocation(os.environ) if inside else None
@@ -65,7 +69,32 @@ def _run(folder: str, number: int, shard: int, flags: List[str]) -> int:
             os.close(launcher_pipes.pop())
 
     result = Coordinator(Loop(), start, job, submission, managed, allocation).run(release_launcher)
+    settings = submission.settings
+    if (settings.notify or settings.on_end) and not start.member and not (managed and managed.may_start_again(result)):
+        _announce_end(folder, job, settings, sent_request, managed, allocation if started_by else None)
     return managed.leave(result) if managed else 0
+
+
+def _announce_end(
+    folder: str,
+    job: Job,
+    settings: Settings,
+    sent_request: Optional[str],
+    managed: Optional[ManagedStart],
+    allocation: Optional[Allocation],
+) -> None:
+    """Carry out --notify and --on-end. Nothing that goes wrong in that may change the job's state."""
+    try:
+        from ...notify import at_end
+
+        if sent_request:
+            request: Optional[Request] = known_fields(Request, loads(os.fsencode(sent_request)))
+        else:
+            request = notifications.read_request(folder)
+        if request:
+            at_end.announce(folder, job, settings, request, managed, allocation)
+    except Exception as error:
+        print(f"the job's end was not announced: {explain_any(error)}", file=sys.stderr)
 
 
 def _flag_value(flags: List[str], name: str) -> Optional[str]:

@@ -33,10 +33,10 @@ class SlurmAllocation(Allocation):
         self.id = environ["SLURM_JOB_ID"]
         self.node = environ.get(self.node_variable, "")
         # One element of an array has the array's own id, by which a command would reach all of them.
-        self._argument = self.id
+        self.full_id = self.id
         if environ.get("SLURM_ARRAY_TASK_ID", "").isdigit() and "SLURM_ARRAY_JOB_ID" in environ:
             self.element = int(environ["SLURM_ARRAY_TASK_ID"])
-            self._argument = f"{environ['SLURM_ARRAY_JOB_ID']}_{self.element}"
+            self.full_id = f"{environ['SLURM_ARRAY_JOB_ID']}_{self.element}"
 
     def nodes(self) -> List[str]:
         done = run_command(
@@ -103,6 +103,16 @@ class SlurmAllocation(Allocation):
         with contextlib.suppress(GpuhopError, OSError):  # The steps may have just ended.
             self._act_on_own_job("scancel", f"--signal={signal.Signals[name].value}")
 
+    def mail_at_end(self, recipients: str) -> bool:
+        try:
+            shown = run_command(["scontrol", "show", "job", self.full_id], _QUERY_SECONDS, env=_for_own_cluster()).out
+            if "MailType=" in shown and f"MailUser={recipients} " not in shown:  # The script has mail of its own.
+                return False
+            argv = ["scontrol", "update", f"JobId={self.full_id}", f"MailUser={recipients}", "MailType=END,FAIL"]
+            return not run_command(argv, _QUERY_SECONDS, env=_for_own_cluster()).code
+        except (GpuhopError, OSError):
+            return False
+
     def appends_output(self) -> bool:
         try:
             config = run_command(["scontrol", "show", "config"], _QUERY_SECONDS, env=_for_own_cluster()).out
@@ -123,13 +133,13 @@ class SlurmAllocation(Allocation):
     def _own_field(self, name: str) -> str:
         """Return a field of squeue's row for this job, or "" if squeue gives none."""
         try:
-            argv = ["squeue", "-h", "-j", self._argument, "-O", name]
+            argv = ["squeue", "-h", "-j", self.full_id, "-O", name]
             return run_command(argv, _QUERY_SECONDS, env=_for_own_cluster()).out.strip()
         except (GpuhopError, OSError):
             return ""
 
     def _act_on_own_job(self, *command: str) -> None:
-        done = run_command([*command, self._argument], _TIMEOUT_SECONDS, env=_for_own_cluster())
+        done = run_command([*command, self.full_id], _TIMEOUT_SECONDS, env=_for_own_cluster())
         if done.code:
             raise GpuhopError(f"{' '.join(command)} failed: {done.output}")
 

@@ -56,9 +56,10 @@ class Slurm(Scheduler):
         directives, fitted = request(job, settings, config)
         return per_node(directives, fitted, config, defaults.cpus)
 
-    def submit(self, script: str, after: Optional[str]) -> str:
-        dependency = [f"--dependency=afterok:{after}", "--kill-on-invalid-dep=yes"] if after else []
-        done = self._commands.sbatch(script, "--parsable", *dependency)
+    def submit(self, script: str, after: Sequence[str]) -> str:
+        from .dependency import flags
+
+        done = self._commands.sbatch(script, "--parsable", *flags(script, after, self._commands))
         ids: List[str] = re.findall(_SUBMITTED, done.out)
         if ids and not done.code:
             return ids[-1]

@@ -48,6 +48,8 @@ def for_own_allocation(settings: Settings, config: Config) -> Tuple[Directives, 
             chosen[name] = value or config[name]
     if settings.requeue:
         chosen = directives.override(chosen, {"requeue": None})
+    if "singleton" in (chosen.get("dependency") or "") and "comment" in chosen:
+        raise GpuhopError("--dependency=singleton needs Slurm's comment for the job's name. Add --sbatch=--comment=")
     warning = request.value(given, "signal", values.warning_signal)
     if warning:  # The runner passes it on, and so knows that the script was warned.
         chosen["signal"] = f"{'R' if warning.for_reservations else ''}B:{WARNING_SIGNAL[3:]}@{warning.seconds}"

@@ -1,0 +1,1 @@
+"""This package carries out `--notify` and `--on-end`, for a runner or for a client."""
