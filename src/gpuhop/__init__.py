@@ -6,7 +6,19 @@ The command, and the names in `__all__`, are the public interface. The sub-packa
 import sys
 
 __version__ = "0.1.0"
-__all__ = ["CallFailed", "GpuhopError", "Job", "JobFailed", "Status", "Unreachable", "get", "map", "run", "sbatch", "sweep"]
+__all__ = [
+    "CallFailed",
+    "GpuhopError",
+    "Job",
+    "JobFailed",
+    "Status",
+    "Unreachable",
+    "get",
+    "map",
+    "run",
+    "sbatch",
+    "sweep",
+]
 
 # A user's pickles of the first release's errors name these modules.
 for _former in ("client", "client.call_results", "formats", "formats.errors"):

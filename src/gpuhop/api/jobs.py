@@ -111,7 +111,9 @@ def sweep(command: Sequence[Path] | None = None, /, **options: Unpack[SweepOptio
 
 def sbatch(script: Path, /, *arguments: Path | Sequence[Path], **options: Unpack[SbatchOptions]) -> Job:
     """Submit a Slurm batch script, as `gpuhop sbatch -d` does. Its arguments follow it, one by one or as a list."""
-    words = [word for each in (script, *arguments) for word in (each if isinstance(each, list | tuple) else [each])]
+    words: list[Any] = [script]
+    for argument in arguments:
+        words += argument if isinstance(argument, list | tuple) else [argument]
     return start_job("sbatch", options, {**to_flags("sbatch", SbatchOptions, options), **_command(words)})
 
 

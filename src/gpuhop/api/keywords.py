@@ -158,7 +158,11 @@ def to_flags(function: str, known: Any, keywords: Mapping[str, Any]) -> dict[str
             hint = suggestion(keyword, known.__annotations__)
             raise TypeError(f"{function}() takes no keyword '{keyword}'.{hint}")
         if name in ("after", "from"):  # A `Job` stands for its id.
-            value = [getattr(each, "id", each) for each in value] if isinstance(value, list | tuple) else getattr(value, "id", value)
+            value = (
+                [getattr(each, "id", each) for each in value]
+                if isinstance(value, list | tuple)
+                else getattr(value, "id", value)
+            )
         if value is not None and name in OPTIONS:
             try:
                 flags[name] = parse_option(name, _to_config_value(value))

@@ -1,4 +1,4 @@
-"""This module declares each option of `run`, `sweep`, `sbatch`, `shell` and `resume` once, for flags and for config files."""
+"""This module declares each option of the commands that start a job once, for flags and for config files."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -220,7 +220,7 @@ def to_settings(options: Options, base: Settings) -> Settings:
     if "gpus" in options:
         changes["gpu_type"], changes["gpus"], changes["gpu_fraction"] = options["gpus"]
     changes.update({name[3:]: not options[name] for name in ("no-bind", "no-check") if name in options})
-    if "notify" in options:
+    if options.get("notify"):
         changes["notify"] = "mail" if options["notify"].startswith("mailto:") else "url"
     if options.get("requeue") and base.grace == Settings().grace:
         changes.setdefault("grace", _GRACE_TO_SAVE_SECONDS)

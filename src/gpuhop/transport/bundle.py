@@ -59,7 +59,9 @@ def build() -> bytes:
     with zipfile.ZipFile(archive, "w") as bundle:
         for path, source in _sources().items():
             if path.endswith(".toml"):  # The target's Python may be too old to read that.
-                bundle.writestr(zipfile.ZipInfo(path.replace(".toml", ".json")), json.dumps(tomllib.loads(source.decode())))
+                bundle.writestr(
+                    zipfile.ZipInfo(path.replace(".toml", ".json")), json.dumps(tomllib.loads(source.decode()))
+                )
                 continue
             code = _renamed(_code(path, source), f"runner.pyz/{path}")
             unchecked_hash = (1).to_bytes(4, "little") + importlib.util.source_hash(source)

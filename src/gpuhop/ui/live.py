@@ -15,7 +15,7 @@ from ..remote.jobdir import paths
 from ..remote.system import formatting
 from ..remote.system.files import Json
 from . import output
-from .summary import describe_counts, describe_ending
+from .summary import describe_ending
 from .views import View
 
 _FRAME_SECONDS = 0.2
@@ -65,7 +65,7 @@ class LiveView(View):
         bar = Table.grid(padding=(0, 2))
         timing = f"{formatting.duration(round(status.seconds or 0))} so far{self._time_left(status)}"
         bar.add_row(ProgressBar(tasks.total, tasks.succeeded + tasks.failed, width=36), Text(timing))
-        parts: list[RenderableType] = [Text(describe_counts(tasks), "bold"), bar, self._render_places()]
+        parts: list[RenderableType] = [Text(tasks.describe(), "bold"), bar, self._render_places()]
         if failure := self._latest_failure:
             log = paths.task_log(failure["task"], failure["attempt"])
             parts.append(_line(f"latest failure: {self._failure_text}", "red"))

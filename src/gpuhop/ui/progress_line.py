@@ -7,7 +7,7 @@ import time
 from ..jobs.handle import JobHandle
 from ..model.status import Status
 from ..remote.system import formatting
-from . import output, summary, views
+from . import output, views
 
 _BAR_WIDTH = 24
 _FRAME_SECONDS = 0.2
@@ -41,7 +41,7 @@ class ProgressLine(views.View):
             filled = _BAR_WIDTH * done // tasks.total
             left = status.seconds * (tasks.total - done) / done if done and not status.has_ended else 0
             eta = f", about {formatting.duration(round(left) or 1)} left" if left else ""
-            self._draw(f"[{'#' * filled}{'-' * (_BAR_WIDTH - filled)}] {summary.describe_counts(tasks)}{eta}")
+            self._draw(f"[{'#' * filled}{'-' * (_BAR_WIDTH - filled)}] {tasks.describe()}{eta}")
 
     def close(self) -> None:
         if self._line:

@@ -81,7 +81,7 @@ def named_job(draft: Draft) -> str:
     for name, value in table.items():
         if isinstance(value, dict):
             section[name] = tomlkit.inline_table()
-            section[name].update(value)  # type: ignore[union-attr]
+            section[name].update(value)
         elif value is not None:
             section[name] = value
     name = re.sub(r"[^\w-]+", "-", job.name, flags=re.ASCII).strip("-") or "job"

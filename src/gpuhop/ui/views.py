@@ -13,7 +13,7 @@ from ..remote.jobdir.journal import Counts
 from ..remote.system.causes import Cause
 from ..remote.system.files import Json, known_fields
 from . import output
-from .summary import describe_counts, describe_ending
+from .summary import describe_ending
 
 _EVERY_TASK_UP_TO = 200
 _FAILURES_AS_THEY_COME = 50
@@ -114,4 +114,4 @@ class PlainView(View):
         is_due = time.monotonic() - self._counts_printed_at > _PROGRESS_SECONDS
         if is_due and not self._is_small and status.tasks != self._printed_counts and not status.has_ended:
             self._counts_printed_at, self._printed_counts = time.monotonic(), status.tasks
-            self.say(describe_counts(status.tasks))
+            self.say(status.tasks.describe())

@@ -6,8 +6,8 @@ import sys
 import click
 
 from ...features.why import log_file
-from ...remote.diagnosis import root_cause
 from ...model import parsers
+from ...remote.diagnosis import root_cause
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
 from ...ui import output

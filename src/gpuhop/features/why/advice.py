@@ -13,10 +13,10 @@ from ...model.capabilities import Can
 from ...model.status import Status
 from ...remote.batch_script import request
 from ...remote.checks.package_commands import ACTIVATES
+from ...remote.diagnosis.root_cause import Diagnosis
 from ...remote.jobdir import paths
 from ...remote.jobdir.batch_script import has_own_allocation
 from ...remote.jobdir.spec import Job, Settings
-from ...remote.diagnosis.root_cause import Diagnosis
 
 _DEFAULT_MEMORY = "64G"
 _ENV_FILES = ("environment.yml", "environment.yaml", "requirements.txt", "uv.lock")

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from ...jobs.handle import JobHandle
 from ...model.status import Status
+from ...remote.diagnosis.root_cause import Diagnosis
 from ...remote.jobdir import paths
 from ...remote.system.files import Json
-from ...remote.diagnosis.root_cause import Diagnosis
 
 _MOST_ATTEMPTS = 30
 

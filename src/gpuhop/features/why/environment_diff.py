@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from ...remote.system.files import Json
 from ...remote.diagnosis.lines import without_escapes
+from ...remote.system.files import Json
 
 # What matters most comes first. Packages follow the last of these, and then every other field.
 _KEY_FIELDS = (

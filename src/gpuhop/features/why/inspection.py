@@ -2,9 +2,9 @@
 
 from ...jobs.handle import JobHandle
 from ...model.status import Status
+from ...remote.diagnosis.root_cause import Diagnosis, of_cause
 from ...remote.jobdir import inspection, paths
 from ...remote.system import formatting
-from ...remote.diagnosis.root_cause import Diagnosis, of_cause
 
 _QUIET_SECONDS = 60.0
 

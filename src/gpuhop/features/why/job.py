@@ -9,16 +9,16 @@ import re
 from ...jobs.handle import JobHandle
 from ...model.status import Status
 from ...remote.checks import findings
+from ...remote.diagnosis import endings, root_cause
+from ...remote.diagnosis.root_cause import Diagnosis, of_cause
+from ...remote.diagnosis.tracebacks import Line
 from ...remote.jobdir import paths, reading
 from ...remote.jobdir.batch_script import has_own_allocation
 from ...remote.jobdir.journal import FAILURES, TaskStatus
 from ...remote.system.causes import Cause
 from ...remote.system.files import Json
 from . import advice
-from ...remote.diagnosis import endings, root_cause
 from .attempts import list_attempts
-from ...remote.diagnosis.root_cause import Diagnosis, of_cause
-from ...remote.diagnosis.tracebacks import Line
 
 _SHORTEST_SECRET = 8
 

@@ -60,7 +60,8 @@ def _dependency(status: Status, record: Record, backend: Backend) -> Json:
         raise GpuhopError(f"--after: job {other.id} has ended as {status.state}, so this one would never start")
     if why:
         raise GpuhopError(
-            f"--after cannot wait for job {other.id}: {why}. Let this machine wait: gpuhop wait {other.id} && gpuhop ..."
+            f"--after cannot wait for job {other.id}: {why}. "
+            f"Let this machine wait: gpuhop wait {other.id} && gpuhop ..."
         )
     return Dependency(other.id, other.name, status.submission)._asdict()
 

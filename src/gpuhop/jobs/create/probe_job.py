@@ -26,6 +26,9 @@ _PROBE_OPTIONS = {
     "python-env": None,
     "nodes": 1,
     "requeue": False,
+    "after": [],
+    "notify": None,
+    "on-end": None,
 }
 
 

@@ -15,6 +15,7 @@ CPU_FLAGS = ("cpus-per-task", "cpus-per-gpu")
 TASK_FLAGS = ("ntasks", "ntasks-per-node", "ntasks-per-gpu")
 REQUEUE_FLAGS = ("requeue", "no-requeue")
 
+_CUMULATIVE = ("mail-type", "gres-flags")  # Repeats of these add up. Of any other, the last one counts.
 _SPACE = " \t\r\f\v"
 _DIRECTIVE = re.compile(r"#SBATCH|#SLURM(?=\s*-)")
 _OF_ANOTHER_SCHEDULER = re.compile(r"#(PBS|BSUB)\s+-")
@@ -29,7 +30,7 @@ class Header(NamedTuple):
 
 
 def read(text: str) -> Header:
-    """Return the directives before a script's first command. Of two with the same name, the later one counts."""
+    """Return the directives before a script's first command."""
     words: List[str] = []
     unread = []
     is_in_header = True
@@ -54,6 +55,8 @@ def read(text: str) -> Header:
     for name, value in pairs:
         if name in REQUEUE_FLAGS:
             directives = without(directives, REQUEUE_FLAGS)
+        if name in _CUMULATIVE and value and directives.get(name) not in (None, value):
+            value = f"{directives[name]},{value}"
         directives[name] = value
     return Header(directives, unread)
 

@@ -56,8 +56,10 @@ def seconds(text: str) -> Optional[float]:
     parts = [int(part) for part in re.findall("[0-9]+", text)]
     if "-" in text:
         units = [86400, 3600, 60, 1]
+    elif len(parts) == 3:
+        units = [3600, 60, 1]
     else:
-        units = [3600, 60, 1] if len(parts) == 3 else [60, 1]
+        units = [60, 1]
     return 60.0 * math.ceil(sum(part * unit for part, unit in zip(parts, units)) / 60) or None
 
 

@@ -1,8 +1,8 @@
 """A `Summary` collects the calls and errors in a cuDNN debug log."""
 
 import re
-from typing import Dict, List, Optional, Tuple
 from collections import Counter
+from typing import Dict, List, Optional, Tuple
 
 from ..system.files import Json
 

@@ -4,8 +4,8 @@ The start and the end are read whole. Of the middle, only the lines around error
 """
 
 import re
-from typing import Deque, Iterable, Iterator, List, NamedTuple, Tuple
 from collections import deque
+from typing import Deque, Iterable, Iterator, List, NamedTuple, Tuple
 
 _BLOCK_BYTES = 1 << 20
 _BLOCKS_AT_THE_END = 2

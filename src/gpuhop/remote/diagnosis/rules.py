@@ -4,8 +4,8 @@ import functools
 import json
 import os
 import re
-from typing import Any, Dict, List, Match, NamedTuple, Optional, Sequence, Tuple
 import typing
+from typing import Any, Dict, List, Match, NamedTuple, Optional, Sequence, Tuple
 
 # A class, a group, a repeat, or one character, which may be escaped.
 _TOKEN = re.compile(r"\[(?:\\.|[^\]])+\]|\(\?(?:=|-i:)[\w ]+\)|\{[\d,]+\}|\\.|.")

@@ -1,8 +1,8 @@
 """A `Scanner` reads a log's lines, and keeps the signs of failure that the job did not recover from."""
 
 import re
-from typing import Deque, Dict, List, Match, NamedTuple, Optional, Set, Tuple
 from collections import OrderedDict, deque
+from typing import Deque, Dict, List, Match, NamedTuple, Optional, Set, Tuple
 
 from . import line_kinds, lines, rules
 from .rules import Rule

@@ -1,6 +1,5 @@
 """This module parses the Python tracebacks of one rank, whose lines may be interleaved with those of other ranks."""
 
-import re
 from typing import List, Match, NamedTuple, Optional, Tuple
 
 from . import line_kinds

@@ -188,9 +188,7 @@ def with_blocked_shards(state: JobState, reason: str) -> JobState:
     return state._replace(shards=shards, dependencies=())
 
 
-def _read_shard(
-    folder: str, job: Job, shard: int, names: List[str], submission: int, is_cancelled: bool
-) -> ShardState:
+def _read_shard(folder: str, job: Job, shard: int, names: List[str], submission: int, is_cancelled: bool) -> ShardState:
     """Return the state of a shard whose starts have these names."""
     summary = _read_summary(folder, names[-1]) if names else None
     if summary and summary.ended and summary.submission == submission and not _is_damaged(folder, names[-1], summary):

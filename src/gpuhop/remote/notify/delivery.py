@@ -28,7 +28,7 @@ _MAIL_SECONDS = 20.0
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
     """A redirect would turn the POST into a GET, which succeeds and delivers nothing."""
 
-    def redirect_request(self, *arguments: Any) -> None:  # type: ignore[override]
+    def redirect_request(self, *arguments: Any) -> None:
         return None
 
 
@@ -106,4 +106,6 @@ def run_on_end(folder: str, command: str, state: str, env: Mapping[str, str], pa
     if not code:
         return None
     output = starts.log_tail(f"{folder}/{paths.ON_END_LOG}")
-    return f"it failed with {formatting.exit_code(code if code > 0 else 128 - code)}" + (f": {output}" if output else "")
+    return f"it failed with {formatting.exit_code(code if code > 0 else 128 - code)}" + (
+        f": {output}" if output else ""
+    )

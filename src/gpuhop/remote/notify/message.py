@@ -32,7 +32,9 @@ class Message(NamedTuple):
                 text = text.replace(secret, "***")
             return text
 
-        fields = {name: mask(value) if name in ("reason", "why") and value else value for name, value in self.fields.items()}
+        fields = {
+            name: mask(value) if name in ("reason", "why") and value else value for name, value in self.fields.items()
+        }
         return Message(self.subject, mask(self.text), fields)
 
 

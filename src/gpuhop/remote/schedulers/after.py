@@ -35,7 +35,7 @@ def judge(folder: str, wanted: Sequence[Dependency], scheduler: Scheduler, look_
                 live.append(paths.array_name(native.id))
                 continue
             ending = _ending(job, shard, native, scheduler, look_up)
-            if ending.state != "succeeded" and verdict.replaced != dependency:
+            if ending.state != "succeeded":
                 return verdict._replace(failure=dependencies.failure_reason(dependency, ending))
         if live:
             verdict.awaited.append(dependency)

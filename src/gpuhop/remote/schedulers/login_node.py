@@ -188,7 +188,7 @@ def _with_dependencies(scheduler: Scheduler, job: BatchJob, queue: Queue) -> Bat
     verdict = _judge(scheduler, folder, job.state.dependencies, queue)
     if any(view.is_new or (view.native and view.native.phase is not Phase.ENDED) for view in unstarted):
         reason = dependencies.waiting_reason(verdict.awaited) if verdict.awaited else None
-        if verdict.failure:
+        if verdict.failure and not verdict.replaced:
             reason = f"{verdict.failure}, so {scheduler.title} is about to cancel it"
         return job._replace(views=[_queued_for(view, reason) for view in job.views]) if reason else job
     failure = verdict.failure or (verdict.replaced and dependencies.failure_reason(verdict.replaced, None))

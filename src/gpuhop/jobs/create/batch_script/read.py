@@ -69,7 +69,8 @@ def read(flags: Options, warn: Warn) -> Script:
         raise GpuhopError(f"{name}: {error}") from None
     if header.unread_lines:
         lines = ", ".join(map(str, header.unread_lines[:10]))
-        warn(f"{name}: only #SBATCH at the start of a line, and before the first command, is read. Not read: line {lines}")
+        rule = "only #SBATCH at the start of a line, and before the first command, is read"
+        warn(f"{name}: {rule}. Not read: line {lines}")
     return script
 
 

@@ -74,12 +74,16 @@ def resolve(script: Script, target: Target, configured: Options, flags: Options,
         raise GpuhopError(f"--{wrong[0]} is for an array, and {script.path} has no --array")
     kind = kinds.of(target)
     is_slurm = Can.SBATCH in kind.capabilities
-    configured = {name: value for name, value in configured.items() if name in OPTIONS and "sbatch" in OPTIONS[name].commands}
+    configured = {
+        name: value for name, value in configured.items() if name in OPTIONS and "sbatch" in OPTIONS[name].commands
+    }
     raw = typed_directives([*target.settings.get("sbatch_args", []), *configured.pop("sbatch", [])])
     raw = directives.without(raw, [name for name in ("partition", "account", "qos", "time") if name in configured])
     script = script._replace(directives=checked(directives.override(raw, script.directives)))
     from_script = _options_of(script.directives, kind)
-    merged = overlay({name: value for name, value in configured.items() if name not in from_script}, _given(from_script))
+    merged = overlay(
+        {name: value for name, value in configured.items() if name not in from_script}, _given(from_script)
+    )
     if export := request.value(script.directives, "export", values.export):
         merged = overlay(merged, {"env": [pair for pair in export.assigned.items() if not _OF_GPUS.fullmatch(pair[0])]})
     merged = overlay(merged, {name: value for name, value in flags.items() if name != "sbatch"})

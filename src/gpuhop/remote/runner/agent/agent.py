@@ -237,7 +237,8 @@ class Agent:
 def _with_caches(config: AgentConfig) -> AgentConfig:
     """Return the config with the variables for caches. Only here, inside the image, are the image's own known."""
     settings, container = config.settings, config.task_container
-    if not (settings.caches or settings.image):
+    is_as_under_sbatch = has_own_allocation(config.job)  # Its caches are where its earlier runs have left them.
+    if not settings.image and (is_as_under_sbatch or not settings.caches):
         return config
     defaults = caches.defaults(workspace.root(config.folder), settings, {**os.environ, **config.env, **settings.env})
     if container:

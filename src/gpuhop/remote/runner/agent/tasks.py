@@ -173,7 +173,7 @@ class NodeTasks:
         """Start a task's process. A command that cannot be run ends the task with 126 or 127, as in a shell."""
         task, argv = message.task, launch.argv
         if self._scripts:
-            log_pipe = self._scripts.open_log(message.log, launch)
+            log_pipe = self._scripts.output.open_log(message.log, launch)
         else:
             log_pipe = self._open_log(message.log, is_lazy=bool(self._empty_files))
         with log_pipe:

@@ -9,7 +9,6 @@ from ...jobdir.batch_script import array_indices, has_own_allocation
 from ...jobdir.spec import Job, Settings
 from ...jobdir.starts import Start
 from ...schedulers.base import WARNING_SIGNAL
-from ...system import formatting
 from ...system.loop import Loop
 from .. import messages
 from .agent_handle import AgentHandle
@@ -53,12 +52,3 @@ def forward_signals(loop: Loop, agents: List[AgentHandle]) -> None:
     for name in _FORWARDED:
         loop.on_signal(signal.Signals[name], functools.partial(forward, name))
     loop.on_signal(signal.Signals[WARNING_SIGNAL], functools.partial(forward, None))
-
-
-def timeout_reason(settings: Settings) -> str:
-    """Return why a script counts as timed out, although it may have exited by itself."""
-    seconds = settings.task_time or settings.time
-    limit = f"its time limit of {formatting.duration(seconds)}" if seconds else "its time limit"
-    if "signal" in (settings.directives or {}):
-        return f"ended after its --signal had warned of {limit}, so it counts as unfinished"
-    return f"reached {limit}"

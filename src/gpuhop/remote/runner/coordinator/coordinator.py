@@ -3,9 +3,8 @@
 import os
 import signal
 import time
-from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Union
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, Optional, Union
 
-from ...checks.entry_points import Entry
 from ...jobdir import paths, starts, workspace
 from ...jobdir.batch_script import has_own_allocation
 from ...jobdir.result import Outcome, Result
@@ -15,12 +14,12 @@ from ...schedulers.managed_start import Limit, ManagedStart, time_limit
 from ...stopping import shutdown
 from ...system import formatting, processes
 from ...system.causes import Cause, cause_in_output
-from ...system.errors import GpuhopError, JobError
+from ...system.errors import GpuhopError
 from ...system.files import FORMAT
 from ...system.loop import Loop
 from .. import messages
 from ..orphans import START_VARIABLE, end_orphans, owner_name
-from . import batch_script, diagnostics, overwrites, placement
+from . import batch_script, diagnostics, ending, overwrites, placement
 from .agent_handle import AgentHandle
 from .agent_process import SharedStep, SharedSteps
 from .backlog import reopen
@@ -33,15 +32,6 @@ if TYPE_CHECKING:
     from .monitors import Monitor
 
 _CANCEL_POLL_SECONDS = 1.0
-
-
-class _Stop(NamedTuple):
-    """This says why a start is being stopped, and which signal its tasks get first."""
-
-    state: str
-    reason: str
-    cause: Optional[Cause]
-    signal: str = "SIGTERM"
 
 
 class Coordinator:
@@ -73,7 +63,7 @@ class Coordinator:
         self._usage = UsageLog(f"{start.folder}/{paths.usage(start.name)}")
         self._placer: Union[Dispatcher, Gang, None] = None
         self._placement: Optional[placement.Placement] = None
-        self._stop: Optional[_Stop] = None
+        self._stop: Optional[ending.Stop] = None
         self._failed_node: Optional[int] = None
         self._monitors: List[Monitor] = []
         self._limit = time_limit(self._settings, self._settings.time)
@@ -133,7 +123,7 @@ class Coordinator:
             self._placement.remove_containers()
         self._usage.close()
         self._look_for_overwrites()
-        result = self._result()
+        result = ending.result(self._start, self._job, self._settings, self._ledger, self._stop, self._failed_node)
         try:
             for monitor in self._monitors:
                 result = monitor.conclude(result)
@@ -150,7 +140,7 @@ class Coordinator:
     def stop(self, state: str, reason: str, cause: Optional[Cause] = None, first_signal: str = "SIGTERM") -> None:
         """End the start early, with this state and reason. Only those of the first call count."""
         if self._stop is None:
-            self._stop = _Stop(state, reason, cause, first_signal)
+            self._stop = ending.Stop(state, reason, cause, first_signal)
             self._loop.after(0, lambda: None)  # So that the loop does not sleep on it.
         if self._agents:
             self._close()
@@ -220,7 +210,7 @@ class Coordinator:
                 monitor.begin()
                 self._monitors.append(monitor)
         if self._settings.stage != "prepare":
-            self._check_data()
+            diagnostics.check_data(self._recorder, self._job, self._settings)
         if self._stop or not self._task_count:
             self._close()
         elif self._settings.image:
@@ -230,15 +220,6 @@ class Coordinator:
             host_setup.run(self._loop, self._start, self._settings, markers, self._host_is_set_up, self._fail)
         else:
             self._start_agents({})
-
-    def _check_data(self) -> None:
-        for path in self._job.inputs:
-            if not os.path.exists(path):
-                raise JobError(f"--data: {path} does not exist. Fill it with --prepare", Cause.MISSING_DATA)
-        if self._settings.check and self._settings.checks_data:
-            from ...checks import data
-
-            diagnostics.record_findings(self._recorder, data.check(self._job.inputs), self._settings.allow)
 
     def _host_is_set_up(self, exported: Mapping[str, str]) -> None:
         if self._stop is None:
@@ -257,7 +238,14 @@ class Coordinator:
             self._placer = Gang(self._loop, self._start, self._job, where, as_ranks, self._ledger, self._recorder)
         else:
             self._placer = Dispatcher(
-                self._loop, self._start, self._job, self._settings, self._agents, self._backlog, self._recorder, elements
+                self._loop,
+                self._start,
+                self._job,
+                self._settings,
+                self._agents,
+                self._backlog,
+                self._recorder,
+                elements,
             )
         config = messages.AgentConfig(
             folder=self._start.folder,
@@ -420,29 +408,8 @@ class Coordinator:
             self._loop.after(_CANCEL_POLL_SECONDS, self._poll_for_cancel)
 
     def _look_for_overwrites(self) -> None:
-        job, settings = self._job, self._settings
-        runs_one_program = "argv" in job.tasks or any(Entry(*entry).is_certain for entry in settings.entries)
-        is_wanted = settings.check and "shared-output" not in settings.allow and not job.task_dirs
-        if is_wanted and runs_one_program and isinstance(self._placer, Dispatcher) and len(self._placer.successes) > 1:
-            warning = overwrites.warning(workspace.workdir(self._start.folder, job), job.inputs, self._placer.successes)
+        if isinstance(self._placer, Dispatcher) and overwrites.is_wanted(self._job, self._settings):
+            workdir = workspace.workdir(self._start.folder, self._job)
+            warning = overwrites.warning(workdir, self._job.inputs, self._placer.successes)
             if warning:
                 self._recorder.note(warning)
-
-    def _result(self) -> Result:
-        counts = self._ledger.counts(self._start.shard)
-        if counts.succeeded == counts.total:
-            return Result("succeeded", None, 0)
-        if self._stop:
-            return Result(
-                self._stop.state, self._stop.reason, None, self._stop.cause, failed_node=self._failed_node or 0
-            )
-        task = self._ledger.status(self._start.shard, 0.0)
-        if task.state == "timeout" and (has_own_allocation(self._job) or (self._job.script and self._job.kind == "run")):
-            return Result("timeout", batch_script.timeout_reason(self._settings), None)
-        if self._job.kind == "sweep" and not self._settings.stage:
-            return Result("failed", counts.shortfall(), 1)
-        if task.state == "oom":
-            return Result("oom", formatting.OUT_OF_MEMORY, task.exit_code or None)
-        if task.state == "failed" and task.exit_code:
-            return Result("failed", formatting.exit_code(task.exit_code), task.exit_code)
-        return Result("failed", "its task was stopped before it finished", None)

@@ -8,6 +8,7 @@ from ...checks import findings
 from ...checks.findings import Finding
 from ...jobdir import inspection, paths
 from ...jobdir.inspection import NodeInspection
+from ...jobdir.spec import Job, Settings
 from ...jobdir.starts import Start
 from ...system import files
 from ...system.causes import Cause
@@ -28,6 +29,17 @@ def record_findings(recorder: Recorder, found: Iterable[Finding], allowed: Itera
         recorder.record({"event": "finding", **finding._asdict()})
     if findings.errors(reported):
         raise JobError(findings.refusal(findings.errors(reported)), Cause.CHECK_FAILED)
+
+
+def check_data(recorder: Recorder, job: Job, settings: Settings) -> None:
+    """Raise if a path of --data is missing, or has a fault that stops the job."""
+    for path in job.inputs:
+        if not os.path.exists(path):
+            raise JobError(f"--data: {path} does not exist. Fill it with --prepare", Cause.MISSING_DATA)
+    if settings.check and settings.checks_data:
+        from ...checks import data
+
+        record_findings(recorder, data.check(job.inputs), settings.allow)
 
 
 def write_environment(start: Start, document: Json) -> None:

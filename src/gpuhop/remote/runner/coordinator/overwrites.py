@@ -7,6 +7,8 @@ import os
 import re
 from typing import List, NamedTuple, Optional, Sequence, Set, Tuple
 
+from ...checks.entry_points import Entry
+from ...jobdir.spec import Job, Settings
 from ...system import formatting
 
 MOST_TASKS = 2000
@@ -27,11 +29,19 @@ class Success(NamedTuple):
     ended: float
 
 
+def is_wanted(job: Job, settings: Settings) -> bool:
+    """Tell whether the job's tasks run one program in one folder, and the check is not turned off."""
+    runs_one_program = "argv" in job.tasks or any(Entry(*entry).is_certain for entry in settings.entries)
+    return runs_one_program and not job.task_dirs and settings.check and "shared-output" not in settings.allow
+
+
 def warning(workdir: str, inputs: Sequence[str], tasks: Sequence[Success]) -> Optional[str]:
     """Return a warning if the working folder has fewer new results than tasks, or none of the first task to end.
 
     A file counts as evidence only if it was still written once the last task had begun, which a cache is not.
     """
+    if len(tasks) < 2:
+        return None
     first, last = min(task.began for task in tasks), max(task.began for task in tasks)
     written = _new_results(workdir, set(map(os.path.realpath, inputs)), first - _CLOCK_TICK_SECONDS)
     written = [each for each in written if not each[0].endswith(".json")] or written

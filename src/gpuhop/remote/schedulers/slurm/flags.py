@@ -115,5 +115,3 @@ def _join(name: str, first: Optional[str], second: Optional[str]) -> str:
     """Combine two values of a flag that may be repeated."""
     parts = [part or "" for part in (first, second)]
     return _JOINERS[name].join(f"({part})" if "|" in part and part[0] not in "[(" else part for part in parts)
-
-
