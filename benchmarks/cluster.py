@@ -82,6 +82,22 @@ def short_calls(ssh, shared):
     report("`map` of 200 short calls: rate against submitit's `map_array`", theirs / ours, detail, at_least=10)
 
 
+def packed_array(ssh, shared):
+    script = "#!/bin/bash\n#SBATCH --array=1-200 --gres=gpu:1 --mem=100M --time=1\nsleep 1\n"
+    for path in (Path("array.sbatch"), shared / "array.sbatch"):
+        path.write_text(script)
+    wait = 'until [ -z \\"\\$(squeue -h)\\" ]; do sleep 0.5; done'  # `sbatch --wait` polls too seldom.
+    plain = seconds(f'{ssh} login "sbatch -D {shared} {shared}/array.sbatch && {wait}"')
+    for how, options, target in (
+        ("packed, 4 on each of the 8 GPUs", "--jobs 2 -g 4 --per-gpu 4", 5),
+        ("packed, 1 on each of the 8 GPUs", "--jobs 2 -g 4", 5),
+        ("as a native array", "", None),
+    ):
+        ours = seconds(f"{GPUHOP} sbatch --on s {options} array.sbatch")
+        detail = f"{ours:.1f} s against {plain:.0f} s"
+        report(f"200 one-second elements, {how}: rate against the plain array", plain / ours, detail, target)
+
+
 def unchanged_environment():
     make_wheelhouse(Path("wheels"))
     Path("requirements.txt").write_text("--no-index\n-f wheels\nbeta\n")
@@ -113,6 +129,7 @@ def main():
         measures = {
             "tasks": lambda: short_tasks(ssh),
             "map": lambda: short_calls(ssh, cluster.shared),
+            "array": lambda: packed_array(ssh, cluster.shared),
             "resubmit": lambda: resubmit(ssh),
             "env": unchanged_environment,
             "ls": lambda: listing(scratch),

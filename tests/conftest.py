@@ -6,6 +6,7 @@ from hypothesis import settings
 
 import extensions
 import releases
+import webhook
 from harness import FAKES, Hop
 from sites import Namespace, Site
 
@@ -18,6 +19,12 @@ def hop(tmp_path):
     harness = Hop(tmp_path)
     yield harness
     harness.end_everything()
+
+
+@pytest.fixture
+def hook():
+    with webhook.serve() as server:
+        yield server
 
 
 @pytest.fixture(scope="session", params=releases.COMMITS)

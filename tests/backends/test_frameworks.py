@@ -158,3 +158,33 @@ def test_pyxis_ranks_get_the_container_that_setup_changed(site):
     rows = sorted(line for line in done.stdout.splitlines() if not line.startswith("pyxis:"))
     assert rows == [f"installed {rank} 0 {rank % 2}" for rank in range(4)]
     assert [list(site.cluster.tmp(node).glob("enroot/*")) for node in ("n1", "n2")] == [[], []]
+
+
+TORCHRUN_SCRIPT = """#!/bin/bash
+#SBATCH --job-name=multinode --nodes=2 --ntasks-per-node=1
+#SBATCH --gres=gpu:2 --mem=6G --time=10:00
+#SBATCH --output=logs/%x.out --error=logs/%x.err
+source ./activate
+head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+srun torchrun --nnodes $SLURM_NNODES --nproc_per_node $SLURM_GPUS_ON_NODE --rdzv_id $SLURM_JOB_ID \\
+    --rdzv_backend c10d --rdzv_endpoint $head:$((20000 + SLURM_JOB_ID % 1000 + RANDOM % 9000)) sum.py
+"""
+SUM = """
+import os, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+total = torch.tensor(dist.get_rank() + 1)
+dist.all_reduce(total)
+os.write(1, f"{os.environ['SLURMD_NODENAME']} {os.environ['LOCAL_RANK']} {int(total)}\\n".encode())
+dist.destroy_process_group()
+"""
+
+
+def test_a_two_node_torchrun_script_gives_what_sbatch_gives(site, slurm, packages):
+    files = {"job.sbatch": TORCHRUN_SCRIPT, "sum.py": SUM, "activate": packages[1]}
+    folder, by_hand = site.real_sbatch(files)
+    for name, text in files.items():
+        slurm.write(name, text)
+    job = slurm.json("sbatch", "job.sbatch")["id"]
+    site.wait_for(by_hand)
+    ours, theirs = (sorted(slurm.lines(f"{top}/logs/multinode.out")) for top in (f"gpuhop-out/{job}", folder))
+    assert ours == theirs == ["n1 0 10", "n1 1 10", "n2 0 10", "n2 1 10"]

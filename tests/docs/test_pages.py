@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from gpuhop.backends.kinds import KINDS, all_settings
-from gpuhop.remote.diagnosis import rules
 from gpuhop.model.capabilities import Can
 from gpuhop.model.options import OPTIONS
 from gpuhop.remote.checks.findings import CODES
+from gpuhop.remote.diagnosis import rules
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]

@@ -7,6 +7,8 @@ import signal
 import subprocess
 from pathlib import Path
 
+from harness import until
+
 SRUN = Path(__file__).parent / "fakes/srun"  # With the flags of Pyxis and EDFs.
 
 
@@ -45,6 +47,20 @@ class Site:
     def slurm_jobs(self, job="", states="all"):
         rows = self.cluster.slurm("squeue", "-h", "-t", states, "-o", "%i %j %T").stdout.splitlines()
         return [row.split() for row in rows if f"gpuhop-{job}" in row]
+
+    def real_sbatch(self, files, *arguments):
+        """Submit job.sbatch by hand, and return the folder and the job's id."""
+        folder = self.shared / "by-hand"
+        (folder / "logs").mkdir(parents=True)
+        for name, text in files.items():
+            (folder / name).write_text(text)
+        for path in (folder, folder / "logs"):
+            path.chmod(0o777)
+        submit = f"cd {folder} && bash -lc 'sbatch --parsable job.sbatch {' '.join(arguments)}'"
+        return folder, self.cluster.ssh("login", submit).stdout.split()[-1]
+
+    def wait_for(self, job_id):
+        until(lambda: not self.cluster.slurm("squeue", "-h", "-j", job_id).stdout, 120)
 
     def drop_connections(self):
         """End this test's shared connections, and with them their sessions."""

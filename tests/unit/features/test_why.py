@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from gpuhop.features.why import environment_diff, log_file
-from gpuhop.remote.diagnosis import lines, root_cause, rules
 from gpuhop.remote.checks.findings import CODES
+from gpuhop.remote.diagnosis import root_cause, rules
 
 SAMPLES = Path(__file__).parents[4] / "shared/samples"
 needs_samples = pytest.mark.skipif(not SAMPLES.exists(), reason="the samples are not at hand")

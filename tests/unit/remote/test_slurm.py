@@ -20,9 +20,9 @@ def asked(site=None, **settings):
 
 
 def test_a_whole_script():
-    directives, _ = script.request(JOB, Settings(time=12600, sbatch=["--exclusive"]), {"partition": "gpu"})
+    settings = Settings(time=12600, sbatch=["--exclusive"])
     header = ScriptHeader("gpuhop-abc-1", "/a b/5%/abc", "/a b/5%/abc/submissions/1.0.log", "exec runner")
-    assert script.render(directives, header).splitlines() == [
+    assert script.render(JOB, settings, {"partition": "gpu"}, header).splitlines() == [
         "#!/usr/bin/env bash",
         "#SBATCH --job-name=gpuhop-abc-1",
         '#SBATCH --output="/a b/5%%/abc/submissions/1.0.log"',
