@@ -152,7 +152,7 @@ def test_an_array_is_a_sweep(hop):
     assert hop.json("why")["cause"] == "missing-module"
     assert hop.json("resume", job["id"], "-e", "FIX=1")["state"] == "succeeded"
     assert hop("logs", "--task", 2).stdout == "loss=5 of 4 1 7 2\n"
-    assert [row["metrics"]["loss"] for row in hop.json("report")["rows"]] == [1, 3, 5, 7]
+    assert [row["metrics"]["loss"] for row in hop.json("report")["task_list"]] == [1, 3, 5, 7]
     assert sorted(path.name.partition("_")[2] for path in hop.cwd.glob("slurm-*")) == [
         f"{n}.out" for n in (1, 3, 5, 5, 7)
     ]
