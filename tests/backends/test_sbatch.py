@@ -12,7 +12,7 @@ pytestmark = pytest.mark.cluster
 
 ARRAY = """#!/bin/bash
 #SBATCH --job-name=seeds
-#SBATCH --array=1-7:3%2          # three seeds
+#SBATCH --array=1,4-7:3%2          # three seeds
 #SBATCH --gres gpu:1
 #SBATCH -t 0-00:05 --mem=200M
 #SBATCH -o logs/%x_%a.out
@@ -168,5 +168,15 @@ def test_a_cancel_lets_a_steps_tasks_save_and_withdraws_the_elements_that_wait(s
 def test_singleton_goes_by_the_scripts_name(site, slurm):
     slurm.write("job.sbatch", "#!/bin/sh\n#SBATCH -J one -d singleton\n")
     first = slurm.json("sbatch", "-d", "--sbatch=--hold", "job.sbatch")
-    second = slurm.json("sbatch", "-d", "job.sbatch")
-    assert f"afterany:{first['native_id']}" in site.cluster.slurm("scontrol", "show", "job", second["native_id"]).stdout
+    second = slurm.start("sbatch", "--sbatch=--array=0-1", "--jobs", 2, "job.sbatch")
+    waits = [site.cluster.slurm("squeue", "-h", "-j", row[0], "-o", "%E").stdout for row in site.slurm_jobs(second)]
+    assert waits == [f"afterany:{first['native_id']}(unfulfilled)\n"] * 2
+
+
+def test_a_signal_by_hand_reaches_the_script_and_is_no_timeout(site, slurm):
+    text = "#!/bin/bash\n#SBATCH -t 9 --signal=B:USR1@9\ntrap 'exit 0' USR1; echo ready; sleep 300 & wait"
+    slurm.write("job.sbatch", text)
+    job = slurm.json("sbatch", "-d", "job.sbatch")
+    until(lambda: slurm("logs").stdout)
+    site.cluster.slurm("scancel", "--batch", "--signal=USR1", job["native_id"])
+    assert ("counts as unfinished" in slurm("wait", code=1).stderr, slurm.status()["state"]) == (True, "failed")

@@ -56,6 +56,8 @@ def test_after_a_job_that_has_failed_only_force_starts_it(hop):
     hop("run", "--name", "bad", "--", "false", code=1)
     status = hop.json("run", "--after", "bad", "--", "true", code=1)
     assert status["state"] == "cancelled"
+    hop("rm", "-y", "bad")
+    assert "(bad), which has been removed" in hop("resume", status["id"], code=2).stderr
     assert hop.json("resume", status["id"], "--force")["state"] == "succeeded"
     assert "--after: there is no job 'nope'" in hop.refused("run", "--after", "nope", "--", "true")
 
@@ -65,7 +67,7 @@ def test_a_stage_waits_too_and_a_lost_job_is_a_failure(hop, go):
     second = hop.start("run", "--after", first, "--prepare", "touch prepared", "--", "true")
     hop.kill_runner(first)
     until(lambda: hop.status(second)["state"] == "cancelled")
-    assert (hop.status(second)["reason"].endswith("which was lost"), (hop.cwd / "prepared").exists()) == (True, False)
+    assert (hop.status(second)["reason"].endswith("which is lost"), (hop.cwd / "prepared").exists()) == (True, False)
 
 
 def test_python_takes_jobs(hop):
@@ -73,3 +75,18 @@ def test_python_takes_jobs(hop):
         first = gpuhop.run(["sh", "-c", "sleep 0.5; echo x > $GPUHOP_OUT/f"])
         gpuhop.run(["sh", "-c", "cat $GPUHOP_OUT/f"], after=[first], from_=first).wait(check=True)
     """)
+
+
+def test_what_the_awaited_job_rewrote_replaces_an_unchanged_file_of_the_project(hop, go):
+    for name in ("model", "edited"):
+        hop.write(name, "old\n")
+    rewrite = 'until [ -e "$GO" ]; do sleep 0.05; done; echo new | tee model edited'
+    train = hop.start("run", "--snapshot", "--", "sh", "-c", rewrite)
+    hop.write("edited", "mine\n")
+    show = ["--from", train, "--", "cat", "model", "edited"]
+    waiting = hop.start("run", "--after", train, *show)
+    go(0)
+    hop("wait", waiting)
+    assert hop("logs", waiting).stdout == hop("run", "--after", train, *show).stdout == "new\nmine\n"
+    plain = hop("run", *show)
+    assert (plain.stdout, "rewrote model, and this job gets your older copy" in plain.stderr) == ("old\nmine\n", True)

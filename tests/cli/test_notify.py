@@ -44,22 +44,42 @@ def test_resume_needs_the_address_again(hop, hook):
     assert hop.lines("ends") == ["failed", "failed", "succeeded"]
 
 
-def test_a_secret_in_the_cause_is_masked(hop, hook):
-    program = "import os; raise ValueError(os.environ['KEY'])"
-    hop(
-        "run",
-        "--secret",
-        "KEY",
-        "--notify",
-        hook.url,
-        "--",
-        "python3",
-        "-c",
-        program,
-        code=1,
-        env={"KEY": "hunter2hunter2"},
-    )
-    assert ("ValueError: ***" in hook.posts[0]["text"], "hunter2" in str(hook.posts)) == (True, False)
+def test_a_secret_in_the_cause_is_masked_or_left_out_by_a_client_that_lacks_it(hop, hook):
+    options = ["--secret", "KEY", "--notify", hook.url, "--", "python3", "-c"]
+    options.append("import os; raise ValueError(os.environ['KEY'])")
+    hop("run", *options, code=1, env={"KEY": "hunter2hunter2"})
+    assert "ValueError: ***" in hook.posts[0]["text"]
+    hook.answers = [403]
+    job = hop.start("run", *options, env={"KEY": "hunter2hunter2"})
+    until(lambda: not hook.answers)
+    hop("wait", job, code=1)
+    assert (hook.posts[1]["cause"], "hunter2" in str(hook.posts)) == ("python-exception", False)
+
+
+@pytest.mark.parametrize(
+    ("answers", "arrived", "words"), [([None], 1, "may not have arrived"), ([404, 404], 0, "was not sent")]
+)
+def test_a_message_that_may_have_arrived_or_is_refused_is_not_sent_again(hop, hook, answers, arrived, words):
+    hook.answers = list(answers)
+    hop("run", "--notify", hook.url, "--", "true")
+    assert f"its notification {words}" in hop("status").stdout
+    assert (len(hook.posts), hook.answers, files_with_the_address(hop)) == (arrived, [], [])
+
+
+def test_on_end_can_wait_for_its_job_and_holds_up_no_timeout(hop):
+    hop.python("""
+        import pathlib
+        ending = "gpuhop wait $GPUHOP_JOB && touch waited; until [ -e go ]; do sleep 0.05; done"
+        job = gpuhop.run(["true"], on_end=ending)
+        while not pathlib.Path("waited").exists():
+            try:
+                job.wait(timeout=0.2)
+                raise SystemExit("the wait ended before --on-end did")
+            except TimeoutError:
+                pass
+        pathlib.Path("go").touch()
+        job.wait(check=True)
+    """)
 
 
 @pytest.mark.slow
@@ -118,7 +138,16 @@ def test_mail(hop, program):
         assert (letter["Subject"], letter["To"], "1 of 1" in letter.get_content()) == (subject, "me@localhost", True)
 
 
-@pytest.mark.parametrize("address", ["t0ps3cret", "mailto:-t0ps3cret", "mailto:a@b\nBcc: t0ps3cret", "ftp://t0ps3cret"])
+@pytest.mark.parametrize(
+    "address",
+    [
+        "t0ps3cret",
+        "mailto:-t0ps3cret",
+        "mailto:a@b\nBcc: t0ps3cret",
+        "ftp://t0ps3cret",
+        "http://localhost:99999/t0ps3cret",
+    ],
+)
 def test_a_bad_address_is_refused_and_not_repeated(hop, address):
     error = hop.refused("run", "--notify", address, "--", "true")
     assert ("mailto:NAME@DOMAIN" in error, "t0ps3cret" in error) == (True, False)

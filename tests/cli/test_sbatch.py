@@ -1,11 +1,12 @@
 """Batch scripts on a machine that has no Slurm."""
 
 import json
+import shlex
 import textwrap
 
 import pytest
 
-from harness import advised_commands, until
+from harness import advised_commands, is_alive, until
 
 pytestmark = pytest.mark.runner
 
@@ -116,12 +117,52 @@ def test_other_refusals(hop):
     hop.write("bare.sh", "echo hi")
     assert "#!/bin/bash" in hop.refused("sbatch", "bare.sh")
     assert "cannot read nope.sh" in hop.refused("sbatch", "nope.sh")
+    assert "--sbatch=--partition=VALUE" in hop.refused("sbatch", "-p", "debug", "bare.sh")
+    assert "the script needs a GPU" in hop.refused("sbatch", script(hop, "#SBATCH -a 0-1 -G 1"))
     assert "has no --array" in hop.refused("sbatch", "--per-gpu", 2, script(hop, "true"))
 
 
 def test_a_step_that_is_refused_as_it_runs_fails_the_job(hop):
     done = hop("sbatch", script(hop, "FLAGS=--pty; srun $FLAGS true; echo went on"), code=1)
     assert "srun's --pty is not supported\nwent on" in done.stdout
+    assert "--pty is not supported" in hop.json("why")["summary"]
+
+
+def test_a_script_that_submits_another_is_warned_of_and_fails_without_slurm(hop):
+    for folder in ("/usr/bin", "/bin"):  # The test clusters' Slurm may be installed there.
+        hop.env["PATH"] = hop.env["PATH"].replace(f":{folder}", "")
+    (hop.folder / "bin/bash").symlink_to("/bin/bash")
+    done = hop("sbatch", script(hop, "sbatch next.sh; echo went on"), code=1)
+    assert ("it calls sbatch" in done.stderr, "To chain jobs, use --after\nwent on" in done.stdout) == (True, True)
+
+
+def test_what_a_script_leaves_running_is_stopped_and_its_renamed_log_is_whole(hop):
+    text = """\
+        #SBATCH -o first
+        exec > >(sleep 0.2; cat)
+        sleep 300 & echo $! >pid
+        mv first second; echo after
+    """
+    hop("sbatch", script(hop, text))
+    assert (is_alive(hop.lines("pid")[0]), hop.lines("second"), (hop.cwd / "first").exists()) == (
+        False,
+        ["after"],
+        False,
+    )
+
+
+def test_results_that_are_left_in_the_snapshot_are_named(hop):
+    done = hop("sbatch", "--snapshot", script(hop, "mkdir results; echo 42 | tee results/acc 'a[1].pt'"))
+    hop(*shlex.split(done.stderr.partition("To get them now: gpuhop ")[2].splitlines()[0]))
+    (fetched,) = hop.cwd.glob("gpuhop-out/*/")
+    assert hop.lines(fetched / "results/acc") == hop.lines(fetched / "a[1].pt") == ["42"]
+    assert "not fetched" not in hop("wait").stderr
+
+
+@pytest.mark.slow
+def test_a_script_that_requeues_itself_at_every_start_fails(hop):
+    done = hop("sbatch", script(hop, "false || scontrol requeue $SLURM_JOB_ID"), code=1)
+    assert (hop.tasks()[0]["attempts"], "not started again" in done.stderr) == (11, True)
 
 
 def test_leaving_the_snapshot_is_warned_of(hop):

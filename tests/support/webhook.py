@@ -13,6 +13,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if code == 200:
             self.server.posts.append(body)
             self.server.headers = self.headers
+        if code is None:  # It takes the message, and hangs up.
+            self.server.posts.append(body)
+            return
         self.send_response(code)
         self.send_header("Location", "/elsewhere")
         self.end_headers()

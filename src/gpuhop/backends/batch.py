@@ -11,7 +11,7 @@ from ..model.target import Target
 from ..remote import schedulers
 from ..remote.gpus.capacity import Capacity
 from ..remote.jobdir import paths
-from ..remote.jobdir.batch_script import has_own_allocation, native_indices
+from ..remote.jobdir.batch_script import native_indices
 from ..remote.jobdir.result import RUNNING, STARTING, Outcome
 from ..remote.jobdir.shard_state import Liveness, ShardState
 from ..remote.jobdir.spec import Job, Settings, Submission
@@ -70,7 +70,7 @@ class BatchBackend(Backend):
             headers = {shard: self._header(record.folder, job, submission.number, shard) for shard in shards}
         scripts = [(shard, scheduler.script(job, settings, config, header)) for shard, header in headers.items()]
         advice = sharing_advice(settings.per_gpu or settings.ranks_per_gpu or 1, settings.mps)
-        if not settings.stage and not has_own_allocation(job):
+        if not settings.stage and not job.script:  # A script has said how many CPUs it wants.
             defaults = self._defaults()
             cpus = scheduler.cpus_per_node(job, submission.settings, config, defaults)
             partition = defaults.cpus.get(settings.partition or config.get("partition") or "")
@@ -156,7 +156,7 @@ class BatchBackend(Backend):
             for shard, view in zip(job.state.shards, job.views, strict=True)
         ]
         status = state.combine(record, job.state, outcomes)
-        if status.native_id:
+        if status.native_id and job.state.shards[0].element is not None:
             status = status._replace(native_id=paths.array_name(status.native_id))
         return status._replace(is_final=status.is_final and not outage)
 

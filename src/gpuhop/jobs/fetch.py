@@ -1,7 +1,9 @@
 """These functions download a job's files."""
 
+import glob
 import itertools
 import os
+import shlex
 from typing import NamedTuple
 
 from ..backends.store import JobStore
@@ -11,6 +13,8 @@ from ..model.status import Record
 from ..remote.jobdir import outputs, paths
 from ..remote.system import formatting
 from ..transport.transfer import Download, destination, download_all
+
+_MOST_NAMES_SHOWN = 10
 
 
 class Fetched(NamedTuple):
@@ -66,6 +70,13 @@ def log_result(fetched: Fetched) -> None:
         log.warning(f"{name} could not be fetched: it kept changing, or is gone")
     if fetched.files:
         log.info(f"fetched {formatting.count(fetched.files, 'file')}, {show_size(fetched.size)}, to {fetched.folder}")
+
+
+def log_files_left(store: JobStore, record: Record) -> None:
+    """Tell the user of results that are only on the target. Under sbatch, they would be beside the script."""
+    if names := store.call(outputs.unfetched_in_workdir, _MOST_NAMES_SHOWN):
+        command = shlex.join(["gpuhop", "fetch", record.id, *map(glob.escape, names)])
+        log.info(f"it also wrote files that were not fetched, for which there is --keep. To get them now: {command}")
 
 
 def _make_out_folder(folder: str) -> None:

@@ -112,6 +112,8 @@ class JobHandle:
                         status = status._replace(state="running", reason=None, cause=None)
                 else:
                     lost_since = None
+                if notify.is_under_way(status):
+                    status = status._replace(state="running", reason=None, cause=None)
                 observer.update(status)
             except Unreachable as error:
                 if not has_answered or isinstance(error, LoginFailed):
@@ -122,7 +124,7 @@ class JobHandle:
                 continue
             has_answered = True
             reconnect.reset()
-            notify.settle(status, waits_for_runner=True)
+            notify.announce_if_due(status)
             yield status
             if status.has_ended:
                 return
@@ -156,6 +158,8 @@ class JobHandle:
             log.warning(f"the job's files were not all downloaded: {explain_any(error)}\n{advice}")
             return Finished(status, has_files=False)
         fetch.log_result(fetched)
+        if self.job.script and not self.store.is_mirror:
+            fetch.log_files_left(self.store, self.record)
         return Finished(status, has_files=not fetched.missed)
 
     def settings(self, status: Status) -> Settings:

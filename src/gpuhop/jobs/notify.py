@@ -13,7 +13,6 @@ from ..remote.jobdir import notifications, paths
 from ..remote.jobdir.notifications import Attempt, Request, Turn
 from ..remote.jobdir.spec import parse_submission
 from ..remote.system import files
-from ..remote.system.backoff import wait_until
 from ..remote.system.causes import Cause
 from ..remote.system.errors import GpuhopError, explain_any
 
@@ -21,7 +20,10 @@ if TYPE_CHECKING:
     from .plan import PlannedStage
 
 _ON_END_SECONDS = 30.0
-_RUNNER_SECONDS = 700.0  # A little more than a runner takes at most.
+_RETRY_SECONDS = 60.0
+
+# When this process may try again, by job and submission. One command asks for a job's status many times.
+_next_tries: dict[tuple[str, int], float] = {}
 
 
 def request(store: JobStore, planned: Sequence["PlannedStage"], address: str | None, former: Status | None) -> None:
@@ -46,15 +48,25 @@ def as_secret(stage: "PlannedStage") -> dict[str, str]:
     return {notifications.REQUEST_VARIABLE: os.fsdecode(files.dumps(stored._asdict())).strip()} if stored else {}
 
 
-def settle(status: Status, waits_for_runner: bool = False) -> None:
+def is_under_way(status: Status) -> bool:
+    """Tell whether a job has ended, and another process is still sending its message or running its --on-end."""
+    is_in_on_end = "GPUHOP_STATE" in os.environ and os.environ.get("GPUHOP_JOB") == status.record.id
+    if not (status.must_notify and status.has_ended) or is_in_on_end:
+        return False
+    return backends.connect(status.record.target).store(status.record).call(notifications.is_being_handled)
+
+
+def announce_if_due(status: Status) -> None:
     """Announce the end of a job, if that is still to be done. A failure is only logged."""
     if not (status.must_notify and status.has_ended) or status.cause is Cause.RESULT_NOT_VISIBLE:
         return
+    submission = (status.record.id, status.submission)
+    if time.monotonic() < _next_tries.get(submission, 0.0):
+        return
     store = backends.connect(status.record.target).store(status.record)
     try:
-        if waits_for_runner:
-            wait_until(lambda: not store.call(notifications.is_in_hand), _RUNNER_SECONDS, 0.05, 1.0)
         if turn := store.call(notifications.take_turn_as_client, status.submission):
+            _next_tries[submission] = time.monotonic() + _RETRY_SECONDS
             for problem in problems(_act(store, turn, status)):
                 log.warning(f"job {status.record.id}: {problem}")
     except (GpuhopError, OSError) as error:
@@ -63,8 +75,14 @@ def settle(status: Status, waits_for_runner: bool = False) -> None:
 
 def problems(attempt: Attempt | None) -> list[str]:
     """Return a sentence for each thing that failed in an attempt."""
-    found = [f"its notification was not sent: {attempt.error}"] if attempt and attempt.error else []
-    return found + ([f"--on-end: {attempt.on_end_error}"] if attempt and attempt.on_end_error else [])
+    found = []
+    if attempt and attempt.error:
+        found.append(
+            f"its notification {'may not have arrived' if attempt.is_sent else 'was not sent'}: {attempt.error}"
+        )
+    if attempt and attempt.on_end_error:
+        found.append(f"--on-end: {attempt.on_end_error}")
+    return found
 
 
 def _act(store: JobStore, turn: Turn, status: Status) -> Attempt:
@@ -73,18 +91,18 @@ def _act(store: JobStore, turn: Turn, status: Status) -> Attempt:
 
     (wanted, attempt), began = turn, time.monotonic()
     settings = parse_submission(store.document(paths.submission(status.submission))).settings
-    if wanted.address and not attempt.is_sent:
-        text = store.call(message.compose, status.to_json(), status.cause)
-        text = text.without([os.environ.get(name, "") for name in settings.secrets])
-        error = store.transport.call(delivery.send, wanted.address, text)
-        if error and not store.transport.is_local:
-            error = delivery.send(wanted.address, text) and error
-        attempt = attempt._replace(is_sent=not error, error=error)
+    if wanted.address and not (attempt.is_sent or attempt.is_given_up):
+        secrets = [os.environ.get(name, "") for name in settings.secrets]
+        text = store.call(message.compose, status.to_json(), status.cause, all(secrets)).without(secrets)
+        failure = store.transport.call(delivery.send, wanted.address, text)
+        if failure and not (failure.may_have_arrived or store.transport.is_local):
+            failure = delivery.send(wanted.address, text)
+        attempt = delivery.with_result(attempt, failure)
     if wanted.on_end and not attempt.has_run_on_end:
         attempt = attempt._replace(has_run_on_end=True)
         store.call(notifications.record, Turn(wanted, attempt))
         if backends.connect(status.record.target).kind.runs_pods:
-            error = "it was not run, since the job has no pod any more"
+            error: str | None = "it was not run, since the job has no pod any more"
         else:
             error = store.call(delivery.run_on_end, wanted.on_end, status.state, dict(settings.env), _ON_END_SECONDS)
         attempt = attempt._replace(on_end_error=error)

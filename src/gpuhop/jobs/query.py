@@ -6,10 +6,9 @@ from .. import backends
 from ..model.status import Record, Status, unknown
 from ..model.target import Target
 from ..remote.jobdir import paths, shard_state
+from ..remote.system import formatting
 from ..remote.system.errors import GpuhopError
-from . import notify, records, stages
-
-_VERBS = {"timeout": "timed out", "lost": "is lost", "preempted": "was preempted", "oom": "failed"}
+from . import records, stages
 
 
 def statuses(wanted: Sequence[Record], may_prompt: bool = True) -> list[Status]:
@@ -59,8 +58,11 @@ def reconcile(wanted: Sequence[Record], is_polling: bool = False) -> list[Status
         before = [found[paths.stage(record.id, stage)] for stage in record.stages]
         _cancel_after_failed_stage(found[record.id], before)
         result.append(_with_stages(found[record.id], before))
-        if not is_polling:  # A client that follows the job first gives a late result the time to show.
-            notify.settle(result[-1])
+        # A client that follows the job first gives a late result the time to show.
+        if result[-1].must_notify and not is_polling:
+            from . import notify
+
+            notify.announce_if_due(result[-1])
     return result
 
 
@@ -117,7 +119,7 @@ def _with_stages(own: Status, before: list[Status]) -> Status:
         )
     if current is own:
         return status
-    how = _VERBS.get(current.state, current.state) if current.has_ended else f"is {current.state}"
+    how = formatting.ENDINGS.get(current.state, current.state) if current.has_ended else f"is {current.state}"
     reason = f"its {name} stage {how}: {current.reason}" if current.reason else f"its {name} stage {how}"
     return status._replace(
         state=current.state,

@@ -174,7 +174,10 @@ def notify_address(text: str) -> str:
     mailbox = r"[\w.!#$%&'*+=^`{}~][\w.!#$%&'*+=^`{}~-]*(@[\w.-]+)?"
     if re.fullmatch(rf"mailto:{mailbox}(,{mailbox})*", text, re.ASCII):
         return text
-    if re.fullmatch(r"https?://([^\s/@]+@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?([/?][!-~]*)?", text, re.ASCII):
+    url = re.fullmatch(
+        r"https?://([^\s/@]+@)?([\w.-]+|\[[\da-fA-F:]+\])(:(?P<port>\d{1,5}))?([/?][!-~]*)?", text, re.ASCII
+    )
+    if url and int(url["port"] or 0) < 65536:
         return text
     raise ValueError("it takes mailto:NAME@DOMAIN, or a URL that begins with https:// or http:// and has no spaces")
 

@@ -1,10 +1,9 @@
 """These functions say, for `sbatch --dry-run`, how a script was read and which job of gpuhop.toml equals it."""
 
+import math
 import os
 import re
 from typing import Any
-
-import tomlkit
 
 from ..jobs.create.draft import Draft
 from ..model.capabilities import Can
@@ -40,6 +39,8 @@ def rows(draft: Draft) -> list[tuple[str, str]]:
 
 def named_job(draft: Draft) -> str:
     """Return the section of gpuhop.toml that runs the same, with a comment for what it cannot say."""
+    import tomlkit
+
     assert draft.batch_script
     script, job, settings = draft.batch_script.script, draft.job, settings_of_an_element(draft)
     can = draft.handle.backend.kind.capabilities
@@ -64,7 +65,7 @@ def named_job(draft: Draft) -> str:
         table.update({"gpus-per-task": settings.gpus_per_task or settings.gpus or None, "per-gpu": settings.per_gpu})
         table["jobs"] = min(job.shards, script.array.limit or job.shards) if job.shards > 1 else None
         if Can.SBATCH in can and (whole := draft.plan.submission.settings.time):
-            table["time"] = f"{whole * -(-job.shards // (table['jobs'] or 1)):.10g}s"
+            table["time"] = f"{whole * math.ceil(job.shards / (table['jobs'] or 1)):.10g}s"
     if Can.SBATCH in can:
         table["sbatch"] = as_flags(directives.without_gpus(directives.without(script.directives, _NOT_RAW))) or None
     remarks = []

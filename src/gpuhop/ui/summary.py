@@ -69,8 +69,10 @@ def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
 
 def notification_problems(handle: JobHandle, status: Status) -> list[str]:
     """Return what failed in the last attempt at --notify and --on-end, for a job that has ended."""
-    settings = handle.settings(status) if status.has_ended and status.shards and status.starts else None
-    if not (status.has_ended and (status.must_notify or (settings and settings.on_end))):
+    if not (status.has_ended and status.shards):
+        return []
+    settings = handle.settings(status)
+    if not (settings.notify or settings.on_end):
         return []
     return notify.problems(handle.store.call(notifications.last_attempt))
 

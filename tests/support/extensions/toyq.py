@@ -43,8 +43,8 @@ class Toyq(Scheduler):
             ["#!/bin/sh\n", *(f"#TOYQ {key}={value}\n" for key, value in asked.items()), header.command, "\n"]
         )
 
-    def submit(self, script: str, after: Sequence[str]) -> str:
-        done = login.run(["toyq", "submit", *after], _TIMEOUT_SECONDS, script)
+    def submit(self, script: str, after: Optional[str]) -> str:
+        done = login.run(["toyq", "submit", *([after] if after else [])], _TIMEOUT_SECONDS, script)
         if done.code == 2:
             raise GpuhopError(f"ToyQ refused the job: {done.output}")
         if done.code:

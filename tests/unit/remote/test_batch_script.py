@@ -2,8 +2,11 @@
 
 import pytest
 
+from gpuhop.remote import schedulers
 from gpuhop.remote.batch_script import directives, emulation, file_names, request, step, values
 from gpuhop.remote.schedulers.slurm import states
+from gpuhop.remote.schedulers.slurm.commands import Commands
+from gpuhop.remote.system.commands import Completed
 from gpuhop.remote.system.errors import GpuhopError
 
 
@@ -118,3 +121,10 @@ def test_waiting_elements_share_a_row():
 
 def test_repeated_mail_types_add_up_and_other_repeats_replace():
     assert read("--mail-type=begin -p a", "--mail-type end -p b") == {"mail-type": "begin,end", "partition": "b"}
+
+
+def test_accounting_is_asked_for_an_array_and_not_for_each_element(monkeypatch):
+    asked = []
+    monkeypatch.setattr(Commands, "run", lambda self, argv: asked.append(argv) or Completed(0, "", ""))
+    schedulers.load("slurm").history([f"7_{index}" for index in range(10000)] + ["9"])
+    assert "7,9" in asked[0]

@@ -59,7 +59,24 @@ def sweep(named: str | None, command: tuple[str, ...], **flags: Any) -> None:
     _start("sweep", named, command, given_options(flags))
 
 
-@click.command(context_settings=_OPTIONS_FIRST)
+class _SbatchCommand(click.Command):
+    """This command says how to give a flag of Slurm's own `sbatch`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        from ...remote.batch_script.options import SBATCH
+
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            typed = error.option_name
+            name = typed[2:] if typed.startswith("--") else SBATCH.short.get(typed[1:], "")
+            if SBATCH.value_of(name) is None:
+                raise
+            flag = f"--{name}=VALUE" if SBATCH.value_of(name) == "=" else f"--{name}"
+            raise click.UsageError(f"{typed} is a flag of Slurm's. Give it as --sbatch={flag}", ctx) from None
+
+
+@click.command(cls=_SbatchCommand, context_settings=_OPTIONS_FIRST)
 @named_job
 @job_options("sbatch")
 @click.argument("script", type=click.Path(readable=False))

@@ -9,6 +9,7 @@ import re
 from ...jobs.handle import JobHandle
 from ...model.status import Status
 from ...remote.checks import findings
+from ...remote.checks.tokens import SHORTEST_SECRET
 from ...remote.diagnosis import endings, root_cause
 from ...remote.diagnosis.root_cause import Diagnosis, of_cause
 from ...remote.diagnosis.tracebacks import Line
@@ -19,8 +20,6 @@ from ...remote.system.causes import Cause
 from ...remote.system.files import Json
 from . import advice
 from .attempts import list_attempts
-
-_SHORTEST_SECRET = 8
 
 
 def as_json(handle: JobHandle, status: Status, task: int | None = None, max_tasks: int = 200) -> Json:
@@ -39,7 +38,7 @@ def as_json(handle: JobHandle, status: Status, task: int | None = None, max_task
     text = json.dumps(document)
     if status.shards:
         for name in handle.settings(status).secrets:
-            if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
+            if len(value := os.environ.get(name, "")) >= SHORTEST_SECRET:
                 text = text.replace(json.dumps(value)[1:-1], "***")
     found: Json = json.loads(text)
     return found

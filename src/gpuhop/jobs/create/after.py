@@ -26,9 +26,15 @@ def for_new_job(wanted: Sequence[Record], record: Record, backend: Backend) -> l
     return [_dependency(status, record, backend) for status in _not_succeeded(wanted)]
 
 
-def for_resume(ids: Sequence[str], record: Record, backend: Backend, force: bool) -> list[Json]:
+def for_resume(former: Sequence[Dependency], record: Record, backend: Backend, force: bool) -> list[Json]:
     """Return the dependencies of a job that has yet to start. With `force`, those that have failed are left out."""
-    known = [each for each in records.newest_first() if each.id in ids]
+    by_id = {each.id: each for each in records.newest_first()}
+    known = [by_id[each.id] for each in former if each.id in by_id]
+    if (gone := [each for each in former if each.id not in by_id]) and not force:
+        raise GpuhopError(
+            f"job {record.id} waits for {gone[0]}, which has been removed, or is not known to this client. "
+            f"To start without it: gpuhop resume {record.id} --force"
+        )
     statuses = _not_succeeded(known)
     if (failed := [status for status in statuses if status.has_ended]) and not force:
         first = failed[0].record.id

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import NamedTuple
 
 from ...backends import kinds
+from ...model.log import log
 from ...model.options import Options
 from ...model.target import Target
 from ...remote.jobdir import paths
@@ -123,7 +124,11 @@ class Parent:
         """Copy the parent's outputs into the new job's folder, on the target."""
         from ...remote.jobdir import inherit
 
-        self._handle.store.call(inherit.copy_outputs, folder)
+        if hidden := self._handle.store.call(inherit.copy_outputs, folder):
+            log.warning(
+                f"job {self.id} rewrote {', '.join(hidden[:5])}, and this job gets your older copy. "
+                f"For the newer one, remove yours or, if that job has succeeded, add --after {self.id}"
+            )
 
 
 def _match(old: TaskList, old_total: int, new: TaskList, new_total: int) -> Iterator[tuple[int, int]]:

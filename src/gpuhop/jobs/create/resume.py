@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from ...model import grid
 from ...model.options import OPTIONS, Options, check_capabilities, to_settings
 from ...model.status import Status, unknown
-from ...remote.jobdir import paths, placeholders, submissions
+from ...remote.jobdir import dependencies, paths, placeholders, submissions
 from ...remote.jobdir.journal import SUCCEEDED
-from ...remote.jobdir.spec import Settings, Submission, unknown_to_runner
+from ...remote.jobdir.spec import Settings, Submission, parse_submission, unknown_to_runner
 from ...remote.system.errors import GpuhopError
 from .. import launch, notify, records, stages
 from ..handle import JobHandle
@@ -59,7 +59,8 @@ def plan_resume(
         preflight.enforce(preflight.of_target(handle.backend, handle.job, will_prepare), settings, warn)
     submission = Submission(status.submission + 1, settings, sorted(set(only)) or None, _shards(handle, status, only))
     if handle.job.after and not any(handle.progress.ledger.attempts):
-        awaited = after.for_resume(handle.job.after, record, handle.backend, force)
+        last = parse_submission(handle.store.document(paths.submission(status.submission)))
+        awaited = after.for_resume(dependencies.of(last), record, handle.backend, force)
         submission = submission._replace(dependencies=awaited)
     return plan_stages(record, handle.job, submission, status, warn)
 

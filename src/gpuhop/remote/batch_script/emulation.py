@@ -6,7 +6,7 @@ import shlex
 import socket
 import sys
 import zlib
-from typing import TYPE_CHECKING, Dict, List, Mapping, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Dict, Mapping, NamedTuple, Sequence
 
 from ..jobdir import paths
 from ..system import files
@@ -28,6 +28,11 @@ OF_ENCLOSING_JOB = re.compile(
 )
 
 _FIRST_ID = 10**9  # Far above Slurm's own ids, so that a command which is given one of ours reaches no real job.
+_SBATCH = f"""#!/bin/sh
+: >"${STATE_VARIABLE}/{REFUSED}"
+echo "gpuhop: without a Slurm job of its own, the script has no \\`sbatch\\`. To chain jobs, use --after" >&2
+exit 1
+"""
 _MODULE = """#!/bin/sh
 mkdir {marker} 2>/dev/null && echo "gpuhop: there is no \\`module\\` here, so \\`${{0##*/}} $*\\` and any later one did nothing" >&2
 exit 0
@@ -91,11 +96,9 @@ def variables(directives: AnyDirectives, node: str, gpus: Sequence[str]) -> Dict
     return found
 
 
-def array_variables(indices: List[int]) -> Dict[str, str]:
+def array_variables(array: values.Array) -> Dict[str, str]:
     """Return the variables that all elements of an array share, apart from its id."""
-    steps = {second - first for first, second in zip(indices, indices[1:])}
-    numbers = {"COUNT": len(indices), "MIN": indices[0], "MAX": indices[-1]}
-    numbers["STEP"] = steps.pop() if len(steps) == 1 and len(indices) > 2 else 1
+    numbers = {"COUNT": len(array.indices), "MIN": array.indices[0], "MAX": array.indices[-1], "STEP": array.step}
     return {f"SLURM_ARRAY_TASK_{name}": str(number) for name, number in numbers.items()}
 
 
@@ -105,12 +108,19 @@ def install_commands(job_folder: str, start: str, env: Mapping[str, str]) -> str
     os.makedirs(folder, exist_ok=True)
     runner = " ".join(map(shlex.quote, [sys.executable, "-I", "-S", f"{job_folder}/{paths.RUNNER}"]))
     programs = {name: f'#!/bin/sh\nexec {runner} {name} "$@"\n' for name in ("srun", "scontrol")}
+    if not which("sbatch", env.get("PATH", "")):
+        programs["sbatch"] = _SBATCH
     if not which("module", env.get("PATH", "")):  # A shell function of that name outranks this program anyway.
         text = _MODULE.format(marker=shlex.quote(f"{job_folder}/{paths.NO_MODULES}"))
         programs.update({name: text for name in ("module", "ml") if not which(name, env.get("PATH", ""))})
     for name, text in programs.items():
         files.write_atomically(f"{folder}/{name}", os.fsencode(text), sync=False, mode=0o777)
     return folder
+
+
+def is_srun(argv: Sequence[str]) -> bool:
+    """Tell whether a process's arguments are those of the emulated `srun`."""
+    return any(word.endswith(paths.RUNNER) and following == "srun" for word, following in zip(argv, argv[1:]))
 
 
 def refuse(message: str) -> "NoReturn":

@@ -15,6 +15,7 @@ class Array(NamedTuple):
 
     indices: List[int]  # In ascending order.
     limit: Optional[int]  # How many elements may run at once.
+    step: int  # Slurm reports the first that the value has.
 
 
 class Signal(NamedTuple):
@@ -95,8 +96,8 @@ def array(text: str) -> Array:
         indices.update(range(first, last + 1, step))
     if not indices:
         raise ValueError("at least one index")
-    limit = re.search(r"%([0-9]+)", text)
-    return Array(sorted(indices), int(limit.group(1)) or None if limit else None)
+    limit, steps = re.search(r"%0*([1-9][0-9]*)", text), re.findall(r":([0-9]+)", text)
+    return Array(sorted(indices), int(limit.group(1)) if limit else None, int(steps[0]) if steps else 1)
 
 
 def warning_signal(text: str) -> Signal:

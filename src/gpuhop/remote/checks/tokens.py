@@ -5,6 +5,8 @@ from typing import List
 
 from .findings import WARNING, Finding
 
+SHORTEST_SECRET = 8  # A shorter value of --secret is not masked, since it may be any word.
+
 # What each begins with, the rest, and whose it is.
 _KINDS = (
     (b"hf_", rb"[A-Za-z]{34}", "Hugging Face"),

@@ -51,6 +51,8 @@ def plan(settings: Settings, is_sweep: bool, environ: Mapping[str, str], given: 
         if value:
             why = f"{pool.variable} names none" if pool.inherited else "nvidia-smi lists none, or is missing"
             instead = "--slots N runs N tasks at once on the CPUs" if is_sweep else "-g 0 runs on the CPUs"
+            if settings.directives is not None:
+                option, instead = "the script", "-g 0 runs it on the CPUs"
             raise JobError(f"{option} needs a GPU, and {os.uname().nodename} has none: {why}. {instead}", Cause.NO_GPU)
     asked = (settings.slots or settings.tasks_per_node) if is_sweep else 1
     allotted = environ.get("SLURM_CPUS_ON_NODE", "")  # Not every site confines a job to its cores.

@@ -3,13 +3,11 @@
 import os
 from typing import List, NamedTuple, Optional, Sequence
 
-from ..system import files
+from ..system import files, formatting
 from ..system.causes import Cause
 from . import paths
 from .result import Outcome
 from .spec import Submission
-
-_VERBS = {"timeout": "timed out", "oom": "ran out of memory", "lost": "was lost", "failed": "failed"}
 
 
 class Dependency(NamedTuple):
@@ -38,7 +36,7 @@ def failure_reason(dependency: Dependency, ending: Optional[Outcome]) -> str:
     """Return why a job never started. With None, all that is known is that the dependency did not succeed."""
     if ending and ending.cause is Cause.DEPENDENCY_FAILED:
         return f"it waited for {dependency}, which was cancelled: {ending.reason}"
-    verb = _VERBS.get(ending.state, f"was {ending.state}") if ending else "did not succeed"
+    verb = formatting.ENDINGS.get(ending.state, ending.state) if ending else "did not succeed"
     return f"it waited for {dependency}, which {verb}"
 
 

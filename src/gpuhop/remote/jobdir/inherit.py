@@ -3,7 +3,7 @@
 import os
 import shutil
 import stat
-from typing import Dict, Optional
+from typing import Dict, List, Optional
 
 from ..system import files, wire
 from ..system.errors import GpuhopError
@@ -14,8 +14,11 @@ from .spec import Job, read_job
 
 
 @wire.endpoint
-def copy_outputs(source: str, folder: str) -> None:
-    """Copy each task's files to the task that matches it. The new job will put its own code on top."""
+def copy_outputs(source: str, folder: str) -> List[str]:
+    """Copy each task's files to the task that matches it. The new job will put its own code on top.
+
+    Return the outputs that its snapshot will hide with a version from before the old job ran. After --after, none is.
+    """
     job = read_job(folder)
     new_numbers = None
     if job.matched is not None:
@@ -31,6 +34,11 @@ def copy_outputs(source: str, folder: str) -> None:
                 shutil.copy2(f"{source}/{path}", copy)
     if new_numbers and job.done:
         _carry_logs(source, folder, job, new_numbers)
+    newer = _newer_than_snapshot(source, folder) if job.snapshot else []
+    if newer and job.parent in job.after:
+        files.write_atomically(f"{folder}/{paths.NEWER_THAN_SNAPSHOT}", files.pack({"files": newer}))
+        return []
+    return newer
 
 
 def copy_outputs_once(folder: str, parent: str) -> None:
@@ -41,10 +49,20 @@ def copy_outputs_once(folder: str, parent: str) -> None:
             return
         if not os.path.isdir(source):
             raise GpuhopError(f"--from: job {parent} was removed before its outputs could be copied")
-        for name in (paths.OUT, paths.SEED):  # A copy may have been cut short. No task has run yet.
+        # No task has run yet, but a copy may have been cut short, and --on-end may have unpacked the snapshot.
+        for name in (paths.OUT, paths.SEED, paths.CODE):
             shutil.rmtree(f"{folder}/{name}", ignore_errors=True)
         copy_outputs(source, folder)
         files.write_atomically(marker_file, b"")
+
+
+def _newer_than_snapshot(source: str, folder: str) -> List[str]:
+    """Return the files that the old job has rewritten, and that the snapshots of both jobs have in the same version."""
+    if not os.path.exists(f"{source}/{paths.MANIFEST}"):
+        return []
+    old, new = (files.read_json(f"{each}/{paths.MANIFEST}")["files"] for each in (source, folder))
+    unchanged = (path for path, (digest, *_) in new.items() if path in old and old[path][0] == digest)
+    return [path for path in unchanged if os.path.isfile(f"{folder}/{paths.SEED}/{paths.CODE}/{path}")]
 
 
 def _renumbered(path: str, new_numbers: Optional[Dict[str, str]]) -> Optional[str]:

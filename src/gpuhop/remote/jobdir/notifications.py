@@ -42,7 +42,8 @@ class Attempt(NamedTuple):
     first_began: float  # That of the first attempt.
     ended: Optional[float] = None
     is_sent: bool = False
-    error: Optional[str] = None  # Why the message was not sent.
+    error: Optional[str] = None  # Why the message was not sent, or why that is not certain.
+    is_given_up: bool = False
     has_run_on_end: bool = False  # It is set beforehand, so that the command never runs twice.
     on_end_error: Optional[str] = None
 
@@ -73,11 +74,11 @@ def read_request(folder: str) -> Optional[Request]:
 def is_due(folder: str) -> bool:
     """Tell whether there is a request that nobody has finished an attempt at."""
     request = read_request(folder)
-    return bool(request) and not any(each.ended for each in _attempts(folder, request.token if request else ""))
+    return request is not None and not any(each.ended for each in _attempts(folder, request.token))
 
 
 @wire.endpoint
-def is_in_hand(folder: str) -> bool:
+def is_being_handled(folder: str) -> bool:
     """Tell whether a process that is known to be alive is acting on the request, or is about to."""
     request = read_request(folder)
     if request is None:
@@ -92,7 +93,7 @@ def is_in_hand(folder: str) -> bool:
 def take_turn_as_client(folder: str, submission: int) -> Optional[Turn]:
     """Return a turn for a client that has seen that submission end, unless there is nothing for it to do now."""
     request = read_request(folder)
-    if request is None or submission < request.first_submission or is_in_hand(folder):
+    if request is None or submission < request.first_submission or is_being_handled(folder):
         return None
     last = _attempts(folder, request.token)[-1:]
     if last and last[0].ended and _is_done(request, last[0]):  # A pod has done it, with a request of its own.
@@ -131,7 +132,9 @@ def last_attempt(folder: str) -> Optional[Attempt]:
 
 
 def _is_done(request: Request, attempt: Attempt) -> bool:
-    return (attempt.is_sent or not request.address) and (attempt.has_run_on_end or not request.on_end)
+    return (attempt.is_sent or attempt.is_given_up or not request.address) and (
+        attempt.has_run_on_end or not request.on_end
+    )
 
 
 def _may_follow(last: Attempt) -> bool:

@@ -173,6 +173,20 @@ def has_unfetched(folder: str) -> bool:
 
 
 @wire.endpoint
+def unfetched_in_workdir(folder: str, most: int) -> List[str]:
+    """Return some files and folders of a snapshot's working folder in which the job wrote what has not been fetched."""
+    fetched, workdir = _fetched(folder), workspace.workdir(folder, read_job(folder))
+    names: Set[str] = set()
+    for path, info in written(folder):
+        path = f"{folder}/{path}"
+        if stat.S_ISREG(info.st_mode) and path.startswith(f"{workdir}/") and (path, *version_of(info)) not in fetched:
+            names.add(os.path.relpath(path, workdir).partition("/")[0])
+        if len(names) == most:
+            break
+    return sorted(names)
+
+
+@wire.endpoint
 def fetched_versions(folder: str, wanted: List[str]) -> Dict[str, List[Version]]:
     """Return the versions in which each of these files has been fetched."""
     versions: Dict[str, List[Version]] = {path: [] for path in wanted}

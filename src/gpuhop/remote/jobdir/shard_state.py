@@ -1,9 +1,10 @@
 """These functions read what job folders say about the state of their shards, for many jobs in one call."""
 
+import functools
 import os
 import time
 from enum import Enum
-from typing import Dict, List, NamedTuple, Optional, Sequence
+from typing import Callable, Dict, List, NamedTuple, Optional, Sequence
 
 from ..system import files, processes, wire
 from ..system.causes import Cause
@@ -164,8 +165,10 @@ def _read_job_state(folder: str) -> JobState:
     for name in starts.list_starts(folder):
         by_shard.setdefault(paths.parse_start(name)[0], []).append(name)
     cancelled = {number for number in numbers if f"{number}.cancel" in names}
+    # An array's submission lists thousands of shards, and is read once for all of them.
+    is_submitting = functools.lru_cache(maxsize=None)(functools.partial(_is_submitting, folder))
     shards = [
-        _read_shard(folder, job, shard, by_shard[shard], number, number in cancelled)
+        _read_shard(folder, job, shard, by_shard[shard], number, number in cancelled, is_submitting)
         for shard, number in newest.items()
     ]
     for shard, index in enumerate(native_indices(job)):
@@ -188,7 +191,15 @@ def with_blocked_shards(state: JobState, reason: str) -> JobState:
     return state._replace(shards=shards, dependencies=())
 
 
-def _read_shard(folder: str, job: Job, shard: int, names: List[str], submission: int, is_cancelled: bool) -> ShardState:
+def _read_shard(
+    folder: str,
+    job: Job,
+    shard: int,
+    names: List[str],
+    submission: int,
+    is_cancelled: bool,
+    is_submitting: Callable[[int], bool],
+) -> ShardState:
     """Return the state of a shard whose starts have these names."""
     summary = _read_summary(folder, names[-1]) if names else None
     if summary and summary.ended and summary.submission == submission and not _is_damaged(folder, names[-1], summary):
@@ -196,13 +207,12 @@ def _read_shard(folder: str, job: Job, shard: int, names: List[str], submission:
 
     owner = starts.read_optional(f"{folder}/{paths.owner(names[-1])}") if names else None
     if not names or (owner and owner["submission"] < submission):
-        submitter = (starts.read_optional(f"{folder}/{paths.submission(submission)}") or {}).get("submitter")
-        is_submitting = _is_submitting(folder, submission, submitter)
+        submitter = _LIVENESS[is_submitting(submission)]
         # A runner may have started since, and its submitter gone. Where there are shards, a scheduler tells of that.
         if job.shards == 1 and starts.list_starts(folder) != names:
-            return _read_shard(folder, job, shard, starts.list_starts(folder), submission, is_cancelled)
+            return _read_shard(folder, job, shard, starts.list_starts(folder), submission, is_cancelled, is_submitting)
         tasks = starts.replay(folder, job, shard, names).counts(shard)
-        return ShardState(folder, shard, submission, names, tasks, is_cancelled, False, _LIVENESS[is_submitting], None)
+        return ShardState(folder, shard, submission, names, tasks, is_cancelled, False, submitter, None)
 
     runner = _LIVENESS[starts.runner_is_alive(folder, names[-1])]
     summary = _read_summary(folder, names[-1])  # Again: it may have ended in between.
@@ -229,8 +239,9 @@ def _read_shard(folder: str, job: Job, shard: int, names: List[str], submission:
     )
 
 
-def _is_submitting(folder: str, submission: int, submitter: Optional[files.Json]) -> bool:
+def _is_submitting(folder: str, submission: int) -> bool:
     """Tell whether the command that claimed a submission is still at work on this host."""
+    submitter = (starts.read_optional(f"{folder}/{paths.submission(submission)}") or {}).get("submitter")
     # After Ctrl-C, the command that was submitting the job cancels it, and must not wait for itself.
     is_cancelled = os.path.exists(f"{folder}/{paths.cancellation(submission)}")
     if is_cancelled and (submission == 0 or submitter == processes.identity()):

@@ -55,6 +55,9 @@ def _unpack(folder: str, job: Job) -> None:
     manifest = files.read_json(f"{folder}/{paths.MANIFEST}")
     try:
         _begin_with_seed(f"{folder}/{paths.SEED}/{paths.CODE}", tmp)
+        if os.path.exists(f"{folder}/{paths.NEWER_THAN_SNAPSHOT}"):
+            for path in files.read_json(f"{folder}/{paths.NEWER_THAN_SNAPSHOT}")["files"]:
+                del manifest["files"][path]
         for path, (digest, _size, mode, modified) in manifest["files"].items():
             copy = _with_parent(f"{tmp}/{path}")
             blobs.copy(folder, digest, copy, path)

@@ -4,11 +4,11 @@ import os
 import time
 from typing import Optional, Tuple
 
-from ..jobdir import notifications, paths, shard_state
+from ..jobdir import notifications, paths, shard_state, starts
 from ..jobdir.notifications import Request, Turn
 from ..jobdir.result import Outcome, of_whole_job
 from ..jobdir.shard_state import JobState
-from ..jobdir.spec import Job, Settings
+from ..jobdir.spec import Job, Submission
 from ..schedulers.base import Allocation
 from ..schedulers.managed_start import ManagedStart
 from ..system.files import Json
@@ -22,13 +22,15 @@ _MARGIN_SECONDS = 15.0  # Before a scheduler's time limit, which would turn the 
 def announce(
     folder: str,
     job: Job,
-    settings: Settings,
+    submission: Submission,
     request: Request,
     managed: Optional[ManagedStart],
     allocation: Optional[Allocation],
 ) -> None:
     """Send the message and run --on-end, if the whole job has ended. `allocation` is given if it is the job's own."""
-    state = shard_state.job_state(folder)
+    if _has_shard_to_come(folder, job, submission):
+        return
+    settings, state = submission.settings, shard_state.job_state(folder)
     endings = [shard.own_ending for shard in state.shards]
     if not endings or not all(endings):
         return
@@ -44,8 +46,8 @@ def announce(
     os.environ.update({name: value for name, value in settings.env.items() if name.lower().endswith("_proxy")})
     if request.address:
         secrets = [os.environ.get(name, "") for name in settings.secrets]
-        error = _send(request.address, message.compose(folder, status, outcome.cause).without(secrets), allocation)
-        turn = Turn(request, turn.attempt._replace(is_sent=not error, error=error))
+        failure = _send(request.address, message.compose(folder, status, outcome.cause).without(secrets), allocation)
+        turn = Turn(request, delivery.with_result(turn.attempt, failure))
     if request.on_end:
         turn = Turn(request, turn.attempt._replace(has_run_on_end=True))
         notifications.record(folder, turn)
@@ -56,17 +58,24 @@ def announce(
     notifications.record(folder, Turn(request, turn.attempt._replace(ended=time.time())))
 
 
-def _send(address: str, text: message.Message, allocation: Optional[Allocation]) -> Optional[str]:
-    """Try a few times, and then, for mail, leave it to the scheduler. Return the last error, if all fails."""
-    error = None
+def _has_shard_to_come(folder: str, job: Job, submission: Submission) -> bool:
+    """Tell whether the submission's last shard has yet to start. That spares most elements of an array reading all."""
+    return job.shards > 1 and not starts.of_submission(
+        folder, max(submission.shards or [job.shards - 1]), submission.number
+    )
+
+
+def _send(address: str, text: message.Message, allocation: Optional[Allocation]) -> Optional[delivery.Failure]:
+    """Try a few times, and then, for mail, leave it to the scheduler. Return the last failure, if all fails."""
+    failure = None
     for pause in _PAUSES_SECONDS:
         time.sleep(pause)
-        error = delivery.send(address, text)
-        if not error or error.endswith(delivery.NO_MAIL_PROGRAM):
+        failure = delivery.send(address, text)
+        if not failure or failure.is_permanent or failure.may_have_arrived:
             break
-    if error and address.startswith("mailto:") and allocation and allocation.mail_at_end(address[len("mailto:") :]):
+    if failure and address.startswith("mailto:") and allocation and allocation.mail_at_end(address[len("mailto:") :]):
         return None
-    return error
+    return failure
 
 
 def _status(folder: str, job: Job, state: JobState, request: Request) -> Tuple[Json, Outcome]:

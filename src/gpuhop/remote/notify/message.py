@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Dict, List, NamedTuple, Optional, Sequence
 
-from ..checks.tokens import masked
+from ..checks.tokens import SHORTEST_SECRET, masked
 from ..diagnosis import endings, root_cause
 from ..diagnosis.root_cause import Diagnosis, of_cause
 from ..jobdir import file_access, paths, starts
@@ -14,7 +14,6 @@ from ..system.causes import Cause
 from ..system.files import Json
 
 _TASKS_DIAGNOSED = 20
-_SHORTEST_SECRET = 8
 
 
 class Message(NamedTuple):
@@ -28,7 +27,7 @@ class Message(NamedTuple):
         """Return the message with those values masked. A cause may quote the job's log."""
 
         def mask(text: str) -> str:
-            for secret in (secret for secret in secrets if len(secret) >= _SHORTEST_SECRET):
+            for secret in (secret for secret in secrets if len(secret) >= SHORTEST_SECRET):
                 text = text.replace(secret, "***")
             return text
 
@@ -39,8 +38,13 @@ class Message(NamedTuple):
 
 
 @wire.endpoint
-def compose(folder: str, status: Json, cause: Optional[Cause]) -> Message:
-    """Return the message for a job that has ended, given as `status --json` has it."""
+def compose(folder: str, status: Json, cause: Optional[Cause], may_quote_output: bool = True) -> Message:
+    """Return the message for a job that has ended, given as `status --json` has it.
+
+    A sender that does not know the job's secrets cannot mask them, and so may not quote what the job printed.
+    """
+    if not may_quote_output and status["state"] in ("failed", "lost") and status["exit_code"] is None:
+        status = dict(status, reason=None)  # It may end with a line of a log.
     subject = f"{status['name']} {formatting.ENDINGS.get(status['state'], status['state'])}"
     took = "" if status["seconds"] is None else f" after {formatting.duration(status['seconds'])}"
     lines = [f"{subject}{took} (job {status['id']} on {status['target']})", f"State: {status['state']}"]
@@ -52,6 +56,7 @@ def compose(folder: str, status: Json, cause: Optional[Cause]) -> Message:
     fields = dict(status, cause=None, why=None)
     if status["state"] != "succeeded":
         found = _diagnose(paths.stage(folder, status["stage"]) if status["stage"] else folder, status, cause)
+        found = found if may_quote_output else of_cause(found.cause)
         fields.update(cause=found.cause, why=masked(found.summary))
         lines.append(f"Why: {fields['why']} [{found.cause}]")
     text = "\n".join(" ".join(formatting.without_escapes(line).split()) for line in lines)

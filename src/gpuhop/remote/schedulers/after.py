@@ -12,8 +12,8 @@ from .base import NativeState, Phase, Scheduler
 LookUp = Callable[[ShardState], Optional[NativeState]]  # One that is too new for the scheduler's answer is QUEUED.
 
 
-class Verdict(NamedTuple):
-    """A verdict says what a job still waits for, or why it can never start."""
+class DependencyState(NamedTuple):
+    """This says what a job still waits for, or why it can never start."""
 
     awaited: List[Dependency]
     native_ids: List[str]  # Of their scheduler jobs that have not ended.
@@ -21,13 +21,13 @@ class Verdict(NamedTuple):
     replaced: Optional[Dependency] = None  # One that was resumed or removed since, which hides how it had ended.
 
 
-def judge(folder: str, wanted: Sequence[Dependency], scheduler: Scheduler, look_up: LookUp) -> Verdict:
-    """Return the verdict on the dependencies of the job in that folder."""
-    verdict = Verdict([], [])
+def state_of(folder: str, wanted: Sequence[Dependency], scheduler: Scheduler, look_up: LookUp) -> DependencyState:
+    """Return the state of the dependencies of the job in that folder."""
+    found = DependencyState([], [])
     for dependency in wanted:
         job = shard_state.job_state(dependency.folder(folder))
         if job.error or job.submission > dependency.submission:
-            verdict = verdict._replace(replaced=dependency)
+            found = found._replace(replaced=dependency)
         live = []
         for shard in job.shards:
             native = look_up(shard)
@@ -36,11 +36,11 @@ def judge(folder: str, wanted: Sequence[Dependency], scheduler: Scheduler, look_
                 continue
             ending = _ending(job, shard, native, scheduler, look_up)
             if ending.state != "succeeded":
-                return verdict._replace(failure=dependencies.failure_reason(dependency, ending))
+                return found._replace(failure=dependencies.failure_reason(dependency, ending))
         if live:
-            verdict.awaited.append(dependency)
-            verdict.native_ids.extend(dict.fromkeys(live))
-    return verdict
+            found.awaited.append(dependency)
+            found.native_ids.extend(dict.fromkeys(live))
+    return found
 
 
 def _ending(
@@ -52,7 +52,7 @@ def _ending(
     if own is None and shard.is_cancelled:
         return CANCELLED
     if own is None and job.dependencies:
-        earlier = judge(shard.folder, job.dependencies, scheduler, look_up).failure
+        earlier = state_of(shard.folder, job.dependencies, scheduler, look_up).failure
         if earlier:
             return Outcome("cancelled", earlier, Cause.DEPENDENCY_FAILED)
     if own is None and native and native.state == scheduler.success_state:  # Shared storage may lag.

@@ -156,14 +156,20 @@ class Scheduler:
         """Return the batch script of one shard. This runs on the client, and must run no command."""
         raise NotImplementedError
 
-    def submit(self, script: str, after: Sequence[str]) -> str:
-        """Submit a script, to start once the jobs `after` have succeeded, and return its id.
+    def submit(self, script: str, after: Optional[str]) -> str:
+        """Submit a script, to start once the job `after` has succeeded, and return its id.
 
-        If one of those fails, the scheduler must cancel it.
+        If that fails, the scheduler must cancel it.
 
         Raise Unconfirmed if the scheduler may have taken it, and any other GpuhopError if it certainly has not.
         """
         raise NotImplementedError
+
+    def submit_after_all(self, script: str, after: Sequence[str]) -> str:
+        """Submit a script as `submit` does, to start once all of those jobs have succeeded."""
+        if len(after) > 1:
+            raise GpuhopError(f"{self.title} can make a job wait for only one of its jobs, and not for {len(after)}")
+        return self.submit(script, after[0] if after else None)
 
     def query(self) -> Dict[str, NativeState]:
         """Return this user's jobs by name, from one command. Raise GpuhopError if the scheduler does not answer.

@@ -70,18 +70,18 @@ def submit(
         queue = _ask(scheduler)
         if queue.error:
             raise GpuhopError(f"{scheduler.title} does not answer: {queue.error}")
-        verdict = _judge(scheduler, folder, dependencies.of(submission), queue)
-        if verdict.failure:
-            refuse_to_start(folder, submission, token, verdict.failure)
+        waiting = _dependency_state(scheduler, folder, dependencies.of(submission), queue)
+        if waiting.failure:
+            refuse_to_start(folder, submission, token, waiting.failure)
             return
-        awaited += verdict.native_ids
+        awaited += waiting.native_ids
 
     def submit_one(shard: int) -> str:
         for element in elements:
             secrets.store(folder, submission.number, element, secret_values)
         path = f"{folder}/{paths.script(submission.number, shard, scheduler.script_suffix)}"
         files.write_atomically(path, os.fsencode(by_shard[shard]), sync=False)
-        return scheduler.submit(by_shard[shard], awaited)
+        return scheduler.submit_after_all(by_shard[shard], awaited)
 
     def find(shard: int) -> Optional[str]:
         wanted = paths.unique_name(os.path.basename(folder), submission.number, shard)
@@ -168,7 +168,9 @@ def _ids_of_stage(folder: str) -> List[str]:
     return [files.read_bytes(f"{folder}/{paths.native_id(stage.submission, 0)}").decode()]
 
 
-def _judge(scheduler: Scheduler, folder: str, wanted: Sequence[Dependency], queue: Queue) -> after.Verdict:
+def _dependency_state(
+    scheduler: Scheduler, folder: str, wanted: Sequence[Dependency], queue: Queue
+) -> after.DependencyState:
     def look_up(shard: ShardState) -> Optional[NativeState]:
         native = queue.jobs.get(shard.name) or queue.history.get(shard.name) or _saved_state(shard)
         native_id = None if native or shard.is_carried_over else id_of(shard)
@@ -176,7 +178,7 @@ def _judge(scheduler: Scheduler, folder: str, wanted: Sequence[Dependency], queu
             return NativeState(native_id, Phase.QUEUED, "")
         return native
 
-    return after.judge(folder, wanted, scheduler, look_up)
+    return after.state_of(folder, wanted, scheduler, look_up)
 
 
 def _with_dependencies(scheduler: Scheduler, job: BatchJob, queue: Queue) -> BatchJob:
@@ -185,13 +187,13 @@ def _with_dependencies(scheduler: Scheduler, job: BatchJob, queue: Queue) -> Bat
     folder = job.state.shards[0].folder
     if queue.error or job.state.shards[0].is_cancelled or not any(view.submitted_id for view in unstarted):
         return job
-    verdict = _judge(scheduler, folder, job.state.dependencies, queue)
+    waiting = _dependency_state(scheduler, folder, job.state.dependencies, queue)
     if any(view.is_new or (view.native and view.native.phase is not Phase.ENDED) for view in unstarted):
-        reason = dependencies.waiting_reason(verdict.awaited) if verdict.awaited else None
-        if verdict.failure and not verdict.replaced:
-            reason = f"{verdict.failure}, so {scheduler.title} is about to cancel it"
+        reason = dependencies.waiting_reason(waiting.awaited) if waiting.awaited else None
+        if waiting.failure and not waiting.replaced:
+            reason = f"{waiting.failure}, so {scheduler.title} is about to cancel it"
         return job._replace(views=[_queued_for(view, reason) for view in job.views]) if reason else job
-    failure = verdict.failure or (verdict.replaced and dependencies.failure_reason(verdict.replaced, None))
+    failure = waiting.failure or (waiting.replaced and dependencies.failure_reason(waiting.replaced, None))
     if not failure:
         return job
     with contextlib.suppress(OSError):

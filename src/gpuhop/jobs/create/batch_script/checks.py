@@ -30,6 +30,7 @@ def check(resolved: Resolved, settings: Settings, place: Workspace) -> list[Find
         found += _leaves_snapshot(resolved, commands, place)
     if not resolved.has_own_allocation or settings.image:
         found += _unsupported_steps(resolved, commands)
+        found += _other_slurm_commands(resolved, commands)
     return list(dict.fromkeys(found))
 
 
@@ -69,3 +70,10 @@ def _unsupported_steps(resolved: Resolved, commands: list[list[str]]) -> Iterato
             except GpuhopError as error:
                 what = f"it has no Slurm job of its own here, where {error}. Change that, or give it one with --on"
                 yield Finding(resolved.script.path, ERROR, "needs-slurm", what)
+
+
+def _other_slurm_commands(resolved: Resolved, commands: list[list[str]]) -> list[Finding]:
+    """Warn of commands that would look for the script's job at Slurm. They may never be reached."""
+    names = sorted({os.path.basename(words[0]) for words in commands} & {"sbatch", "scancel", "squeue"})
+    what = f"it calls {' and '.join(names)}, and has no Slurm job of its own here: its $SLURM_JOB_ID is made up"
+    return [Finding(resolved.script.path, WARNING, "needs-slurm", what)] if names else []

@@ -25,6 +25,8 @@ from .script_output_files import ScriptOutputFiles
 from .task_env import TaskEnvironment
 
 _REQUEUE_POLL_SECONDS = 0.5
+_QUICK_RUN_SECONDS = 60.0
+_MOST_QUICK_REQUEUES = 10  # In a row. Then the script is taken to fail at each start.
 _EARLIEST_WARNING_SECONDS = 30.0  # Slurm looks at its jobs' limits about this often.
 
 
@@ -35,7 +37,8 @@ class _Run:
         self.task = task
         self.state = state  # The folder through which the emulated commands reach us.
         self.group: Optional[ProcessGroup] = None
-        self.was_warned = False
+        self.was_warned = False  # Of its time limit.
+        self.was_told_to_save = False  # By the same signal, sent by hand.
         self.timers: List[Callable[[], None]] = []
 
     def has(self, marker: str) -> bool:
@@ -51,6 +54,7 @@ class ScriptRuns:
         if config.task_container:
             raise GpuhopError("a batch script needs an image that has Python 3.6 or later")
         self._loop = loop
+        self._send = send
         self._config = config
         self._script = script
         self._directives = config.settings.directives or {}
@@ -62,6 +66,7 @@ class ScriptRuns:
         self.output = ScriptOutputFiles(loop, send, config, self._allocation)
         self._runs: Dict[int, _Run] = {}  # By slot.
         self._restarts: Dict[int, int] = {}  # By task.
+        self._quick_requeues: Dict[int, int] = {}  # By task.
 
     def prepare(self, slot: Slot, message: messages.RunTask, launch: Launch) -> Launch:
         """Return the launch with the script's command, variables and input."""
@@ -104,7 +109,8 @@ class ScriptRuns:
             if name is None:
                 self._warn(run)
             elif run.group:
-                run.was_warned = run.was_warned or bool(self._warning and self._warning.name == name)
+                if self._warning and self._warning.name == name:
+                    run.was_told_to_save = True
                 run.group.signal_leader(signal.Signals[name])
 
     def terminate_steps(self, was_signalled: bool) -> Set[int]:
@@ -114,21 +120,34 @@ class ScriptRuns:
             self._allocation.signal_steps("SIGTERM")
         return launchers
 
-    def ended(self, slot: int, outcome: str) -> str:
+    def ended(self, slot: int, outcome: str, seconds: float) -> str:
         """Clean up after a run, and return its outcome."""
         run = self._runs.pop(slot)
         for timer in run.timers:
             self._loop.cancel(timer)
         if run.has(emulation.REQUEUE) and outcome != "interrupted":
-            outcome = "requeued"
-            self._restarts[run.task] = self._restarts.get(run.task, 0) + 1
+            outcome = self._requeue(run, seconds)
         elif run.was_warned and outcome in ("succeeded", "failed"):
             outcome = "timeout"
+        elif run.was_told_to_save and outcome == "succeeded":
+            self._send(messages.Notice("the script ended after the signal of its --signal, so it counts as unfinished"))
+            outcome = "failed"
         elif run.has(emulation.REFUSED) and outcome == "succeeded":
             outcome = "failed"
         if run.state:
             shutil.rmtree(run.state, ignore_errors=True)
         return outcome
+
+    def _requeue(self, run: _Run, seconds: float) -> str:
+        """Count a requeue that the script has asked for, and return "requeued", or "failed" for one too many."""
+        is_quick = seconds < _QUICK_RUN_SECONDS and not run.was_warned
+        self._quick_requeues[run.task] = self._quick_requeues.get(run.task, 0) + 1 if is_quick else 0
+        if self._quick_requeues[run.task] > _MOST_QUICK_REQUEUES:
+            how = f"{_MOST_QUICK_REQUEUES} times in a row within a minute of its start"
+            self._send(messages.Notice(f"the script has requeued itself {how}, so it is not started again"))
+            return "failed"
+        self._restarts[run.task] = self._restarts.get(run.task, 0) + 1
+        return "requeued"
 
     def _warn(self, run: _Run) -> None:
         if not (self._warning and run.group):
@@ -165,4 +184,4 @@ class ScriptRuns:
 def _launchers(run: _Run) -> Set[int]:
     """Return the `srun` processes of a run, whether they are Slurm's or ours."""
     members = run.group.members() if run.group else set()
-    return {pid for pid in members if procfs.name(pid) == "srun" or procfs.argv(pid)[4:5] == ["srun"]}
+    return {pid for pid in members if procfs.name(pid) == "srun" or emulation.is_srun(procfs.argv(pid))}

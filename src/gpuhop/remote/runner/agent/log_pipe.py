@@ -35,7 +35,8 @@ class LogPipe:
         The output is also appended to the file `copy`.
         """
         self._copy_path = copy
-        self._copier = ["tee", "-a", copy] if copy else ["cat"]
+        self._copy_file = io.FileIO(copy, "a") if copy else None  # Kept open, since a script may rename it.
+        self._copier = ["tee", "-a", f"/dev/fd/{self._copy_file.fileno()}"] if self._copy_file else ["cat"]
         self._loop = loop
         self._failed = failed
         self._path = path
@@ -95,11 +96,10 @@ class LogPipe:
             return False
         self.create()
         try:
-            if self._copy_path:
-                with open(self._copy_path, "ab") as copy:
-                    copy.write(data)
-            while data and self._log:
-                data = data[self._log.write(data) :]
+            for file in filter(None, (self._log, self._copy_file)):
+                rest = data
+                while rest:
+                    rest = rest[file.write(rest) :]
         except OSError as error:
             self._failed(messages.failed(error, self._path))
         return True
@@ -114,7 +114,8 @@ class LogPipe:
         try:
             env = {"PATH": os.environ.get("PATH", os.defpath)}
             argv = [*_WITHOUT_SIGNALS, *self._copier]
-            pid = Spawner().start(Launch(argv, env, "/", self._log.fileno(), input_fd=self._reader))
+            keep_fds = [self._copy_file.fileno()] if self._copy_file else []
+            pid = Spawner().start(Launch(argv, env, "/", self._log.fileno(), keep_fds, input_fd=self._reader))
         except OSError:
             os.set_blocking(self._reader, False)
             return
@@ -134,8 +135,8 @@ class LogPipe:
         self._loop.forget(self._reader)
         os.close(self._reader)
         self._is_copying = False
-        if self._log:
-            self._log.close()
+        for file in filter(None, (self._log, self._copy_file)):
+            file.close()
 
     def _call_done(self) -> None:
         """Call the callback that `finish` was given, at most once."""

@@ -11,6 +11,7 @@ from ...system.loop import Loop
 
 _POLL_SECONDS = 0.05
 _LINGER_NOTICE_SECONDS = 5.0
+_FLUSH_SECONDS = 1.0  # For a `tee` that a script has sent its output through.
 
 
 class Exit(NamedTuple):
@@ -28,6 +29,7 @@ class Hooks(NamedTuple):
     lingering: Callable[[], None] = lambda: None
     before_kill: Callable[[Set[int]], None] = lambda pids: None
     is_wrapped: bool = False  # The leader is a container runtime.
+    ends_with_leader: bool = False  # What a successful leader leaves behind is stopped too, as Slurm does.
 
 
 class ProcessGroup:
@@ -88,6 +90,9 @@ class ProcessGroup:
         # What a failed command leaves behind is stopped. After a success it may be the work itself.
         if code and (self._group_exists() or (self._loop.may_have_orphans() and self.members())):
             self._shut_down()
+        elif self._hooks.ends_with_leader:
+            self._loop.cancel(self._time_is_up)
+            self._loop.after(_FLUSH_SECONDS, self._shut_down)
         elif not self._shutdown:
             self._loop.after(_LINGER_NOTICE_SECONDS, self._hooks.lingering)
         self._check()
@@ -98,7 +103,7 @@ class ProcessGroup:
         if not is_empty or self._code is None:
             self._loop.after(shutdown.POLL_SECONDS if self._shutdown else _POLL_SECONDS, self._check)
             return
-        for timer in (self._time_is_up, self._check, self._hooks.lingering):
+        for timer in (self._time_is_up, self._check, self._shut_down, self._hooks.lingering):
             self._loop.cancel(timer)
         self._is_gone = True
         self._hooks.gone(Exit(self._code, time.monotonic() - self._began, self._stopped))

@@ -5,7 +5,6 @@ import os
 import re
 from typing import Mapping, Optional, Sequence
 
-from ...batch_script import values as directive_values
 from ...jobdir import paths, payloads, placeholders
 from ...jobdir.batch_script import script_of
 from ...jobdir.tasks import fill
@@ -136,7 +135,9 @@ class TaskEnvironment:
                 env["PATH"] = f"{env['PYTHONUSERBASE']}/bin:{env['PATH']}"
         script = script_of(self._config.job)
         if script and script.clears_environment:
-            export = directive_values.export((self._settings.directives or {}).get("export") or "")
+            from ...batch_script import values
+
+            export = values.export((self._settings.directives or {}).get("export") or "")
             kept = [*export.inherited, *self._settings.secrets]
             env = {name: value for name, value in env.items() if name in kept or _OF_A_LOGIN.match(name)}
         of_enclosing_job = ("GPUHOP_TASK", "GPUHOP_COMMIT", "GPUHOP_PYTHON_ENV", payloads.SNAPSHOT_VARIABLE)

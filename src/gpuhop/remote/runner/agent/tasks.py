@@ -329,7 +329,7 @@ class NodeTasks:
                 f"{slot.device.label} stays taken until they end"
             )
 
-        hooks = Hooks(gone, lingering, is_wrapped=self._is_wrapped)
+        hooks = Hooks(gone, lingering, is_wrapped=self._is_wrapped, ends_with_leader=bool(self._scripts))
         if slot.device.mps:
             hooks = hooks._replace(before_kill=slot.device.mps.detach_clients)
         group = self._running[slot.number] = ProcessGroup(
@@ -350,7 +350,7 @@ class NodeTasks:
             outcome = "failed" if result.code else "succeeded"
         code = result.code if self._shell_code is None else self._shell_code
         if self._scripts:
-            outcome = self._scripts.ended(slot.number, outcome)
+            outcome = self._scripts.ended(slot.number, outcome, result.seconds)
             code = code or int(outcome == "failed")
         self._send(messages.TaskEnded(slot.number, outcome, code, result.seconds))
         if self._when_idle and was_running and not self._running:

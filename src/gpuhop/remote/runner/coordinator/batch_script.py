@@ -23,9 +23,9 @@ class Elements:
     def __init__(self, start: Start, job: Job, settings: Settings) -> None:
         self._indices = array_indices(job)
         self._first_id = None if has_own_allocation(job) else emulation.first_job_id(job.id, start.submission)
-        # These describe the whole array even if only a part is resumed, since scripts divide their data by them.
-        self._shared = emulation.array_variables(self._indices) if self._indices else {}
         array = request.value(settings.directives or {}, "array", values.array)
+        # These describe the whole array even if only a part is resumed, since scripts divide their data by them.
+        self._shared = emulation.array_variables(array) if array else {}
         self.most_at_once: Optional[int] = None
         if array and array.limit and not has_own_allocation(job):
             self.most_at_once = len(range(start.shard, array.limit, job.shards))

@@ -19,7 +19,7 @@ from ...system.files import FORMAT
 from ...system.loop import Loop
 from .. import messages
 from ..orphans import START_VARIABLE, end_orphans, owner_name
-from . import batch_script, diagnostics, ending, overwrites, placement
+from . import diagnostics, ending, overwrites, placement
 from .agent_handle import AgentHandle
 from .agent_process import SharedStep, SharedSteps
 from .backlog import reopen
@@ -78,7 +78,9 @@ class Coordinator:
         loop.on_signal(signal.SIGUSR2, self._cancel)  # Through Slurm, since NFS may show the file late.
         loop.on_signal(signal.SIGHUP, lambda: None)
         if has_own_allocation(job):
-            batch_script.forward_signals(loop, self._agents)
+            from .batch_script import forward_signals
+
+            forward_signals(loop, self._agents)
         self._ledger = starts.recover_ledger(start, job)
         self._recorder = Recorder(loop, start, self._ledger, self._fail)
         self._handlers: Dict[type, Callable[[AgentHandle, Any], None]] = {
@@ -174,7 +176,9 @@ class Coordinator:
             self._set_state("running", None)
         else:
             end_orphans(start.folder, start.former, self._settings)
-        if self._submission.after or self._submission.dependencies:
+        # The scheduler has waited, and each of a large array's elements must not read all of another's.
+        has_waited = self._managed and self._job.shards > 1 and not self._job.inherits_at_start
+        if (self._submission.after or self._submission.dependencies) and not has_waited:
             from .prerequisites import Prerequisites
 
             Prerequisites(self._loop, start, self._submission, bool(self._managed)).wait(self._on_prerequisites)
@@ -230,7 +234,11 @@ class Coordinator:
         """Choose between a `Gang` and a `Dispatcher`, and start an agent on each node."""
         where = self._placement = placement.describe(self._start, self._job, self._settings, self._allocation, exported)
         count = len(where.nodes) or 1
-        elements = batch_script.Elements(self._start, self._job, self._settings) if self._job.script else None
+        elements = None
+        if self._job.script:
+            from .batch_script import Elements
+
+            elements = Elements(self._start, self._job, self._settings)
         if self._managed and self._settings.requeue and not where.nodes and not has_own_allocation(self._job):
             self._managed.watch_for_preemption(self._loop, self._signalled)
         if self._job.kind == "run" and (count > 1 or self._settings.ranks_per_gpu):

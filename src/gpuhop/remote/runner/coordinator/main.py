@@ -8,7 +8,7 @@ from ... import schedulers
 from ...jobdir import notifications, paths, starts
 from ...jobdir.batch_script import native_indices
 from ...jobdir.notifications import Request
-from ...jobdir.spec import Job, Settings, read_job, read_submission
+from ...jobdir.spec import Job, Submission, read_job, read_submission
 from ...schedulers.base import Allocation
 from ...schedulers.managed_start import BatchStart, ManagedStart
 from ...system.errors import GpuhopError, explain, explain_any
@@ -71,14 +71,14 @@ def _run(folder: str, number: int, shard: int, flags: List[str]) -> int:
     result = Coordinator(Loop(), start, job, submission, managed, allocation).run(release_launcher)
     settings = submission.settings
     if (settings.notify or settings.on_end) and not start.member and not (managed and managed.may_start_again(result)):
-        _announce_end(folder, job, settings, sent_request, managed, allocation if started_by else None)
+        _announce_end(folder, job, submission, sent_request, managed, allocation if started_by else None)
     return managed.leave(result) if managed else 0
 
 
 def _announce_end(
     folder: str,
     job: Job,
-    settings: Settings,
+    submission: Submission,
     sent_request: Optional[str],
     managed: Optional[ManagedStart],
     allocation: Optional[Allocation],
@@ -92,7 +92,7 @@ def _announce_end(
         else:
             request = notifications.read_request(folder)
         if request:
-            at_end.announce(folder, job, settings, request, managed, allocation)
+            at_end.announce(folder, job, submission, request, managed, allocation)
     except Exception as error:
         print(f"the job's end was not announced: {explain_any(error)}", file=sys.stderr)
 

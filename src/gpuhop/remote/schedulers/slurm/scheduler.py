@@ -4,6 +4,7 @@ import os
 import re
 from typing import TYPE_CHECKING, Dict, List, Mapping, Optional, Sequence, Tuple
 
+from ...jobdir import paths
 from ...jobdir.spec import Job, Settings
 from ...system import login
 from ...system.errors import GpuhopError, Unconfirmed
@@ -56,7 +57,10 @@ class Slurm(Scheduler):
         directives, fitted = request(job, settings, config)
         return per_node(directives, fitted, config, defaults.cpus)
 
-    def submit(self, script: str, after: Sequence[str]) -> str:
+    def submit(self, script: str, after: Optional[str]) -> str:
+        return self.submit_after_all(script, [after] if after else [])
+
+    def submit_after_all(self, script: str, after: Sequence[str]) -> str:
         from .dependency import flags
 
         done = self._commands.sbatch(script, "--parsable", *flags(script, after, self._commands))
@@ -74,8 +78,9 @@ class Slurm(Scheduler):
         return states.parse_rows(done.out)
 
     def history(self, ids: Sequence[str]) -> Dict[str, NativeState]:
+        arrays = dict.fromkeys(map(paths.array_name, ids))  # All their elements would be too long for one argument.
         done = self._commands.run(
-            ["sacct", "-n", "-P", "-X", "-j", ",".join(ids), "-o", "JobID,State,ExitCode,JobName"]
+            ["sacct", "-n", "-P", "-X", "-j", ",".join(arrays), "-o", "JobID,State,ExitCode,JobName"]
         )
         # Accounting can lag, or miss an ending, and squeue has just said that these jobs are not live.
         return {name: job for name, job in states.parse_rows(done.out).items() if job.phase is Phase.ENDED}

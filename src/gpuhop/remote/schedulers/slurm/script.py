@@ -8,7 +8,7 @@ from ...jobdir.batch_script import has_own_allocation
 from ...jobdir.spec import Job, Settings
 from ...system.errors import GpuhopError
 from ..base import Config, ScriptHeader
-from . import flags, resources, user_script
+from . import dependency, flags, resources, user_script
 
 
 def request(job: Job, settings: Settings, config: Config) -> Tuple[Directives, Settings]:
@@ -72,6 +72,8 @@ def render(job: Job, settings: Settings, config: Config, header: ScriptHeader) -
     for key, value in everything.items():
         flag, separator = (f"--{key}", "=") if len(key) > 1 else (f"-{key}", " ")
         lines.append(f"#SBATCH {flag}" if value is None else f"#SBATCH {flag}{separator}{_quote(value)}")
+    if job.script and "singleton" in (directives.get("dependency") or ""):
+        lines.append(dependency.SINGLETON_REMARK)
     if directives.get("ntasks-per-node") == "1" and "cpus-per-task" not in directives and not has_own_allocation(job):
         lines.append("unset SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_NODE")  # The user asked for no tasks.
     return "\n".join([*lines, header.command, ""])
