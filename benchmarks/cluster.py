@@ -89,6 +89,7 @@ def packed_array(ssh, shared):
     wait = 'until [ -z \\"\\$(squeue -h)\\" ]; do sleep 0.5; done'  # `sbatch --wait` polls too seldom.
     plain = seconds(f'{ssh} login "sbatch -D {shared} {shared}/array.sbatch && {wait}"')
     for how, options, target in (
+        ("packed, 8 on each of the 8 GPUs", "--jobs 2 -g 4 --per-gpu 8", 5),
         ("packed, 4 on each of the 8 GPUs", "--jobs 2 -g 4 --per-gpu 4", 5),
         ("packed, 1 on each of the 8 GPUs", "--jobs 2 -g 4", 5),
         ("as a native array", "", None),
