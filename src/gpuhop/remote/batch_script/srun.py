@@ -4,12 +4,13 @@ import contextlib
 import fcntl
 import itertools
 import os
+import select
 import signal
 import subprocess
 import sys
 import threading
 import time
-from typing import IO, Dict, List, Optional
+from typing import IO, Dict, Iterator, List, Optional
 
 from ..gpus import pool
 from ..system.errors import GpuhopError, explain
@@ -19,6 +20,7 @@ from .step import Step, check_ranks, parse
 
 _POLL_SECONDS = 0.02
 _KILL_WAIT_SECONDS = 10.0
+_LARGEST_PIPE_BYTES = 1 << 20
 _FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _PREFIXES_ALWAYS_EXPORTED = ("SLURM", "GPUHOP_", "CUDA_", "ROCR_", "HIP_")
 _printing = threading.Lock()
@@ -122,6 +124,7 @@ class _Ranks:
         self._step = step
         self._processes: List[subprocess.Popen[bytes]] = []
         self._copiers: List[threading.Thread] = []
+        self._have_ended = threading.Event()
         self._files: Dict[str, IO[bytes]] = {}
         for name in _FORWARDED:
             signal.signal(signal.Signals[name], lambda number, frame: self.signal(number))
@@ -148,7 +151,7 @@ class _Ranks:
         width = len(str(int(env["SLURM_NTASKS"]) - 1))
         label = f"{env['SLURM_PROCID']:>{width}}: ".encode() if "label" in options else b""
         for pipe, stream in zip((process.stdout, process.stderr), streams) if is_copied else ():
-            self._copiers.append(threading.Thread(target=_copy_lines, args=(pipe, stream, label), daemon=True))
+            self._copiers.append(threading.Thread(target=_copy_lines, args=(pipe, stream, label, self._have_ended), daemon=True))
             self._copiers[-1].start()
 
     def signal(self, number: int) -> None:
@@ -174,8 +177,9 @@ class _Ranks:
             if time.monotonic() >= stop_at:
                 self.signal(stop_signal)
                 stop_signal, stop_at = signal.SIGKILL, time.monotonic() + _KILL_WAIT_SECONDS
+        self._have_ended.set()
         for copier in self._copiers:
-            copier.join(_KILL_WAIT_SECONDS)  # A process that a rank has left behind may hold the pipe.
+            copier.join()
         return max(codes.values())
 
     def _open(self, pattern: Optional[str], folder: str, env: Dict[str, str]) -> Optional[IO[bytes]]:
@@ -201,15 +205,27 @@ class _Ranks:
             pipe.close()
 
 
-def _copy_lines(pipe: IO[bytes], stream: IO[bytes], label: bytes) -> None:
+def _copy_lines(pipe: IO[bytes], stream: IO[bytes], label: bytes, have_ended: threading.Event) -> None:
     """Copy a rank's output by whole lines. A progress bar's carriage return ends one too."""
     pending = b""
-    for data in iter(lambda: os.read(pipe.fileno(), 1 << 16), b""):
+    for data in _chunks(pipe, have_ended):
         lines = (pending + data).splitlines(keepends=True)
         pending = b"" if lines[-1].endswith((b"\n", b"\r")) or len(lines[-1]) > 1 << 20 else lines.pop()
         _write(stream, b"".join(label + line for line in lines))
     if pending:
         _write(stream, label + pending + (b"\n" if label else b""))
+
+
+def _chunks(pipe: IO[bytes], have_ended: threading.Event) -> Iterator[bytes]:
+    """Yield all that a rank prints. A process that it has left behind may hold the pipe open, and is not awaited."""
+    is_last = False
+    while not is_last:
+        is_last = have_ended.is_set()
+        if select.select([pipe], [], [], 0 if is_last else _POLL_SECONDS)[0]:
+            data = os.read(pipe.fileno(), _LARGEST_PIPE_BYTES)
+            if not data:
+                return
+            yield data
 
 
 def _write(stream: IO[bytes], data: bytes) -> None:
