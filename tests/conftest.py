@@ -1,9 +1,11 @@
 import functools
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
 
+import compiled_runner
 import extensions
 import releases
 import webhook
@@ -14,9 +16,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session")
+def runner_for_old_python(tmp_path_factory):
+    python = os.environ.get("RUNNER_PYTHON")
+    return python and compiled_runner.build(python, tmp_path_factory.mktemp("runner"))
+
+
 @pytest.fixture
-def hop(tmp_path):
+def hop(tmp_path, runner_for_old_python):
     harness = Hop(tmp_path)
+    if runner_for_old_python:
+        (harness.home / "runners").mkdir(parents=True)
+        shutil.copy(runner_for_old_python, harness.home / "runners")
     yield harness
     harness.end_everything()
 

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import socket
 from pathlib import Path
@@ -178,6 +179,7 @@ def test_workdir(hop):
 
 
 def test_a_dry_run_leaves_no_trace(hop):
+    shutil.rmtree(hop.home, ignore_errors=True)  # It may hold a runner that the fixture has compiled.
     assert "touch 'a b'" in hop("run", "--dry-run", "--", "touch", "a b").stdout
     assert hop.json("sweep", "--dry-run", "-p", "n=1,2", "--", "touch", "{n}")["commands"] == [
         ["touch", "1"],

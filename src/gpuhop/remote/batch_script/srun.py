@@ -151,7 +151,9 @@ class _Ranks:
         width = len(str(int(env["SLURM_NTASKS"]) - 1))
         label = f"{env['SLURM_PROCID']:>{width}}: ".encode() if "label" in options else b""
         for pipe, stream in zip((process.stdout, process.stderr), streams) if is_copied else ():
-            self._copiers.append(threading.Thread(target=_copy_lines, args=(pipe, stream, label, self._have_ended), daemon=True))
+            self._copiers.append(
+                threading.Thread(target=_copy_lines, args=(pipe, stream, label, self._have_ended), daemon=True)
+            )
             self._copiers[-1].start()
 
     def signal(self, number: int) -> None:
