@@ -32,6 +32,7 @@ def slurm(site):
     return site.add("s", "login")
 
 
+@pytest.mark.timeout(400)  # pip compiles all of PyTorch.
 def test_a_project_with_requirements_trains_on_both_nodes_and_its_second_run_builds_nothing(site, slurm):
     add_script(slurm, "lightning_train.py")
     slurm.write("requirements.txt", f"--no-index\n--find-links {site.readable(WHEELS)}\nlightning\n")
