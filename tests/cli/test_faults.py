@@ -250,13 +250,23 @@ def test_killing_at_random_moments_loses_and_repeats_nothing(hop, seed):
     assert {task: runs[task] for task in runs_when_done} == runs_when_done
 
 
+def test_a_task_whose_last_output_cannot_be_logged_is_not_done(hop):
+    # The runner is stopped until the task has exited, so that it learns of the exit before it reads the output.
+    task = "sleep 0.2; kill -STOP $PPID; (sleep 0.2; echo result; kill -CONT $PPID) & exit 0"
+    setup = "ln -s /dev/full $GPUHOP_HOME/jobs/$GPUHOP_JOB/logs/0.0.log"
+    job = hop.start("run", "--setup", setup, "--", "bash", "-c", f"set -m; {task}")
+    until(lambda: hop.json("ls")[0]["state"] not in ("queued", "running"))
+    (status,) = hop.json("ls")
+    assert (status["id"], status["state"], "disk is full" in status["reason"]) == (job, "failed", True)
+
+
 def test_a_full_disk_is_reported_and_nothing_is_falsely_done(hop):
     if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
         pytest.skip("needs a mount namespace")
-    hop.home.mkdir()
+    hop.home.mkdir(exist_ok=True)
     task = "[ {n} != 2 -o -e ../freed ] || cat /dev/zero > $GPUHOP_HOME/filler; echo result {n}; true"
     script = f"""
-        mount -t tmpfs -o size=4m none $GPUHOP_HOME
+        mount -t tmpfs -o size=8m none $GPUHOP_HOME
         gpuhop sweep --json --name s --slots 1 -p n=0..4 -- bash -c {shlex.quote(task)} > full.json
         gpuhop run -- true 2> refusal; echo $? >> refusal
         rm $GPUHOP_HOME/filler; touch ../freed

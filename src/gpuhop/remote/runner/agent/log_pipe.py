@@ -39,6 +39,7 @@ class LogPipe:
         self._copier = ["tee", "-a", f"/dev/fd/{self._copy_file.fileno()}"] if self._copy_file else ["cat"]
         self._loop = loop
         self._failed = failed
+        self.has_lost_output = False
         self._path = path
         self._log = None if is_lazy else io.FileIO(path, "a")
         self._is_copying = True
@@ -74,7 +75,7 @@ class LogPipe:
             try:
                 self._log = io.FileIO(self._path, "a")
             except OSError as error:
-                self._failed(messages.failed(error, self._path))
+                self._fail(messages.failed(error, self._path))
             if self._log and not self._is_copying:
                 self._log.close()
 
@@ -84,6 +85,10 @@ class LogPipe:
             with contextlib.suppress(OSError):
                 if not os.path.getsize(self._path):
                     os.unlink(self._path)
+
+    def _fail(self, failure: Failed) -> None:
+        self.has_lost_output = True
+        self._failed(failure)
 
     def _copy(self) -> bool:
         """Copy one chunk from the pipe to the log, and tell whether there was one."""
@@ -101,7 +106,7 @@ class LogPipe:
                 while rest:
                     rest = rest[file.write(rest) :]
         except OSError as error:
-            self._failed(messages.failed(error, self._path))
+            self._fail(messages.failed(error, self._path))
         return True
 
     def _hand_over(self) -> None:
@@ -127,7 +132,7 @@ class LogPipe:
         self._has_cat = False
         if 0 < code < 128:
             reason = f"cannot write to {self._copy_path or self._path}: the disk is full, or the quota is used up"
-            self._failed(Failed(reason, Cause.DISK_FULL))
+            self._fail(Failed(reason, Cause.DISK_FULL))
         self._call_done()
 
     def _close(self) -> None:
@@ -161,7 +166,11 @@ class SplitLogPipe(LogPipe):
         super().__exit__(*error)
 
     def finish(self, done: Callable[[], None]) -> None:
-        self._output.finish(lambda: LogPipe.finish(self, done))
+        def finish_errors() -> None:
+            self.has_lost_output = self.has_lost_output or self._output.has_lost_output
+            LogPipe.finish(self, done)
+
+        self._output.finish(finish_errors)
 
     def remove_if_empty(self) -> None:
         if not (self._output._is_copying or self._output._has_cat):

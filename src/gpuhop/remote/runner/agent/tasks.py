@@ -317,6 +317,8 @@ class NodeTasks:
             log_pipe.finish(lambda: logged(result, is_to_blame))
 
         def logged(result: Exit, ran_out_of_memory: bool) -> None:
+            if log_pipe.has_lost_output:  # The job is being stopped, and `resume` must run the task again.
+                result = result._replace(stopped=result.stopped or "interrupted")
             if self._empty_files and not (result.code or result.stopped or ran_out_of_memory):
                 self._empty_files.task_succeeded(task, log_pipe, marker_variables)
             else:
