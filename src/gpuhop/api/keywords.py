@@ -157,12 +157,8 @@ def to_flags(function: str, known: Any, keywords: Mapping[str, Any]) -> dict[str
         if keyword not in known.__annotations__:
             hint = suggestion(keyword, known.__annotations__)
             raise TypeError(f"{function}() takes no keyword '{keyword}'.{hint}")
-        if name in ("after", "from"):  # A `Job` stands for its id.
-            value = (
-                [getattr(each, "id", each) for each in value]
-                if isinstance(value, list | tuple)
-                else getattr(value, "id", value)
-            )
+        if name in ("after", "from"):
+            value = _with_job_ids(value)
         if value is not None and name in OPTIONS:
             try:
                 flags[name] = parse_option(name, _to_config_value(value))
@@ -182,3 +178,10 @@ def _to_config_value(value: Any) -> Any:
     if isinstance(value, Iterable) and not isinstance(value, str):
         return [str(each) if isinstance(each, bool) else _to_config_value(each) for each in value]
     return value
+
+
+def _with_job_ids(value: Any) -> Any:
+    """Return the value with the id of each `Job` in its place."""
+    if isinstance(value, list | tuple):
+        return [getattr(each, "id", each) for each in value]
+    return getattr(value, "id", value)

@@ -1,7 +1,6 @@
 """These functions say, for `sbatch --dry-run`, how a script was read and which job of gpuhop.toml equals it."""
 
 import math
-import os
 import re
 from typing import Any
 
@@ -14,14 +13,7 @@ from ..remote.jobdir.spec import Settings
 from ..remote.system import formatting
 
 # A named job says these by options of its own, or has no need of them.
-_NOT_RAW = (
-    *("job-name", "output", "error", "input", "open-mode", "chdir", "export", "signal", "array", "clusters"),
-    *("nodes", "time", "partition", "account", "qos"),
-    *directives.TASK_FLAGS,
-    *directives.CPU_FLAGS,
-    *directives.MEMORY_FLAGS,
-    *directives.REQUEUE_FLAGS,
-)
+_NOT_RAW = (*directives.NOT_FOR_SLURM, *directives.IN_SETTINGS, "export")
 
 
 def settings_of_an_element(draft: Draft) -> Settings:
@@ -45,10 +37,9 @@ def named_job(draft: Draft) -> str:
     script, job, settings = draft.batch_script.script, draft.job, settings_of_an_element(draft)
     can = draft.handle.backend.kind.capabilities
     asked = request.of(script.directives)
-    interpreter = os.fsdecode(script.text.partition(b"\n")[0])[2:].strip().split(None, 1)
     table: dict[str, Any] = {
         "on": draft.handle.record.target.name,
-        "command": [*interpreter, script.path, *script.arguments],
+        "command": [*directives.interpreter(script.text), script.path, *script.arguments],
         "gpus": f"{settings.gpu_type}:{settings.gpus}" if settings.gpu_type else settings.gpus,
         "cpus": settings.cpus,
         "mem": f"{settings.mem >> 20}M" if settings.mem else None,

@@ -1,5 +1,6 @@
 """These functions read a script's #SBATCH lines as `sbatch` does, and merge sets of directives."""
 
+import os
 import re
 from typing import Collection, Dict, List, Mapping, NamedTuple, Optional
 
@@ -14,6 +15,10 @@ MEMORY_FLAGS = ("mem", "mem-per-cpu", "mem-per-gpu")
 CPU_FLAGS = ("cpus-per-task", "cpus-per-gpu")
 TASK_FLAGS = ("ntasks", "ntasks-per-node", "ntasks-per-gpu")
 REQUEUE_FLAGS = ("requeue", "no-requeue")
+# The runner or the client carries these out.
+NOT_FOR_SLURM = ("job-name", "output", "error", "input", "open-mode", "chdir", "array", "signal", "clusters")
+# A job's settings can say these in place of the script.
+IN_SETTINGS = ("nodes", "time", "partition", "account", "qos", *TASK_FLAGS, *CPU_FLAGS, *MEMORY_FLAGS, *REQUEUE_FLAGS)
 
 _CUMULATIVE = ("mail-type", "gres-flags")  # Repeats of these add up. Of any other, the last one counts.
 _SPACE = " \t\r\f\v"
@@ -27,6 +32,12 @@ class Header(NamedTuple):
 
     directives: Directives
     unread_lines: List[int]  # The numbers of the lines that look like directives, and are not.
+
+
+def interpreter(script: bytes) -> List[str]:
+    """Return the program of a script's #! line and any argument, as the kernel splits them; or none without one."""
+    first_line = os.fsdecode(script.partition(b"\n")[0])
+    return first_line[2:].strip().split(None, 1) if first_line.startswith("#!") else []
 
 
 def read(text: str) -> Header:

@@ -59,7 +59,7 @@ def read(flags: Options, warn: Warn) -> Script:
     text, name = b"".join(text_files.clean_chunks(path)), text_files.label(path)
     if not text.strip():
         raise GpuhopError(f"{name} is empty")
-    if not (text.startswith(b"#!") and text[2:].partition(b"\n")[0].strip()):
+    if not directives.interpreter(text):
         raise GpuhopError(f"{name} is not a batch script: its first line must name an interpreter, as #!/bin/bash does")
     typed = typed_directives(flags.get("sbatch", []))
     try:

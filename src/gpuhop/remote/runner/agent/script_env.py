@@ -6,7 +6,7 @@ import pwd
 import re
 from typing import List, Optional
 
-from ...batch_script import emulation, request
+from ...batch_script import directives, emulation, request
 from ...gpus import pool
 from ...jobdir import paths
 from ...jobdir.batch_script import BatchScript
@@ -49,10 +49,10 @@ class ScriptEnvironment:
     def interpreter(self) -> List[str]:
         """Return the command that runs the script, by its #! line as the kernel reads it."""
         path = f"{self._config.folder}/{paths.SCRIPT}"
-        line = os.fsdecode(files.read_bytes(path).partition(b"\n")[0])[2:].strip()
-        if self._commands and _LOGIN_SHELL.fullmatch(line):  # The login files may start PATH afresh.
-            return [*line.split(None, 1), "-c", 'PATH="$GPUHOP_SLURM_COMMANDS:$PATH"; . "$0"', path]
-        return [*line.split(None, 1), path]
+        words = directives.interpreter(files.read_bytes(path))
+        if self._commands and _LOGIN_SHELL.fullmatch(" ".join(words)):  # The login files may start PATH afresh.
+            return [*words, "-c", 'PATH="$GPUHOP_SLURM_COMMANDS:$PATH"; . "$0"', path]
+        return [*words, path]
 
     def _with_gpus_from_slurm(self, env: Environment, slot: Slot) -> Environment:
         """Return the environment with the GPUs as Slurm has named them, and not as --setup saw them."""

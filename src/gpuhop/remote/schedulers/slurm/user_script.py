@@ -10,17 +10,11 @@ from ...system.errors import GpuhopError
 from ..base import WARNING_SIGNAL, Config
 from . import flags, resources
 
-# The runner or the client carries these out.
-_NOT_FOR_SLURM = ("job-name", "output", "error", "input", "open-mode", "chdir", "array", "signal", "clusters")
-# The settings say these for a job that is more, or less, than one run of the script.
-_SIZING = ("nodes", "time", "time-min", "partition", "account", "qos")
-_SIZING_GROUPS = (*directives.TASK_FLAGS, *directives.CPU_FLAGS, *directives.MEMORY_FLAGS, *directives.REQUEUE_FLAGS)
-
 
 def for_own_allocation(settings: Settings, config: Config) -> Tuple[Directives, Settings]:
     """Return the script's directives as they stand, except where a setting differs from them, and the settings."""
     given = settings.directives or {}
-    chosen = without(given, _NOT_FOR_SLURM)
+    chosen = without(given, directives.NOT_FOR_SLURM)
     if settings.nodes and settings.nodes != request.of(chosen).nodes:
         chosen["nodes"] = str(settings.nodes)
     asked = request.of(chosen)
@@ -58,7 +52,9 @@ def for_own_allocation(settings: Settings, config: Config) -> Tuple[Directives, 
 
 def for_shared_allocation(given: AnyDirectives, is_stage: bool) -> Directives:
     """Return the directives that still hold for a job that runs many elements, or for a stage."""
-    dropped = [*_NOT_FOR_SLURM, *_SIZING, *_SIZING_GROUPS, *(["mail-type", "mail-user"] if is_stage else [])]
+    dropped = [*directives.NOT_FOR_SLURM, *directives.IN_SETTINGS, "time-min"]
+    if is_stage:
+        dropped += ["mail-type", "mail-user"]
     return directives.without_gpus(without(given, dropped))
 
 
