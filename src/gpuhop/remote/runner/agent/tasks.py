@@ -7,8 +7,7 @@ import signal
 from typing import TYPE_CHECKING, Callable, Dict, List, Optional, Sequence, Set
 
 from ...checks.findings import Finding
-from ...containers.per_task import WrappingSpawner, export_script
-from ...gpus.mps import Daemon
+from ...containers.per_task import WrappingSpawner
 from ...gpus.pool import CUDA
 from ...jobdir import paths, workspace
 from ...stopping import shutdown
@@ -16,9 +15,8 @@ from ...stopping.sentinel import Sentinel
 from ...system import processes
 from ...system.errors import GpuhopError
 from ...system.loop import Loop
-from ...system.rendezvous import RANK_VARIABLES
 from ...system.spawn import Environment, Launch, Spawner
-from .. import messages, ranks, setup
+from .. import messages, setup
 from ..messages import AgentConfig
 from ..orphans import START_VARIABLE, open_marker_file, owner_name
 from . import frameworks, launcher_options
@@ -26,6 +24,7 @@ from .devices import Devices, Slot
 from .empty_files import EmptyFiles
 from .log_pipe import LogPipe
 from .memory import OomCounter
+from .node_ranks import NodeRanks
 from .process_group import Exit, Hooks, ProcessGroup
 from .task_env import TaskEnvironment
 
@@ -65,8 +64,7 @@ class NodeTasks:
         self._started = 0
         self._shell_code: Optional[int] = None
         self._may_have_orphans = False
-        self._rank_folder: Optional[str] = None
-        self._rank_daemons: List[Daemon] = []
+        self._ranks = NodeRanks(config, self._owner, self._workdir)
         self._sentinel = Sentinel(loop) if config.scheduler else None
         self._when_idle: Optional[Callable[[], None]] = None
 
@@ -196,23 +194,14 @@ class NodeTasks:
                 self._monitor(slot, task, pid, kills, log_pipe)
 
     def prepare_ranks(self, slots: List[Slot], message: messages.PrepareRanks) -> None:
-        """Write a script for each of the node's ranks, as `runner/ranks.py` describes."""
+        """Prepare the node's ranks, which a launcher will start."""
         self._may_have_orphans = True
-        self._rank_daemons = list({slot.device.mps for slot in slots if slot.device.mps})
-        folder = ranks.folder(self._owner, self._config.node_name)
-        os.mkdir(folder, 0o700)
-        self._rank_folder = folder
         command = frameworks.read_command(message.argv, self._workdir)
-        defaults = self._config.task_container.defaults if self._config.task_container else {}
-        for local, slot in enumerate(sorted(slots, key=lambda slot: slot.device.number)):
-            rank = self._config.node * len(slots) + local
-            env = self._profiled(self._env.for_rank(slot, command, message.env, rank, message.size), message.argv)
-            # A rank has its own step's variables, and needs only what was added for it.
-            added = {n: v for n, v in env.items() if os.environ.get(n) != v or n in RANK_VARIABLES}
-            added.update(slot.device.variables)
-            log = f"{self._folder}/{paths.task_log(0, message.attempt, rank)}"
-            with open(f"{folder}/{local}", "wb") as file:
-                file.write(ranks.script(message.argv, export_script(added, defaults), self._workdir, log, slot.cpus))
+
+        def environment(slot: Slot, rank: int) -> Environment:
+            return self._profiled(self._env.for_rank(slot, command, message.env, rank, message.size), message.argv)
+
+        self._ranks.prepare(slots, message, environment)
 
     def variables_for_launcher(self) -> Environment:
         """Return the variables of the user's that may be meant for the launcher of the ranks."""
@@ -242,7 +231,7 @@ class NodeTasks:
         def finish() -> None:
             if self._empty_files:
                 self._empty_files.finish()
-            if self._unattributed_kills + self._oom.kills() > 0 and not self._rank_folder:
+            if self._unattributed_kills + self._oom.kills() > 0 and not self._ranks.are_prepared:
                 self._notify("the job ran out of memory, and a process was killed that no task can be blamed for")
             done()
 
@@ -263,10 +252,7 @@ class NodeTasks:
         """
         if self._sentinel and self._sentinel.was_terminated():
             return set(processes.all_processes())
-        return self._ranks()
-
-    def _ranks(self) -> Set[int]:
-        return ranks.running(self._rank_folder) if self._rank_folder else set()
+        return self._ranks.running()
 
     def _choose_spawner(self) -> Spawner:
         if self._config.task_container is None:
@@ -363,25 +349,22 @@ class NodeTasks:
         marker_variables = {START_VARIABLE: self._owner}
 
         def without_runtimes(pids: Set[int]) -> Set[int]:
-            return processes.with_descendants(processes.with_markers(marker_variables, pids) | self._ranks(), pids)
-
-        def detach(pids: Set[int]) -> None:
-            for daemon in self._rank_daemons:
-                daemon.detach_clients(pids)
+            return processes.with_descendants(
+                processes.with_markers(marker_variables, pids) | self._ranks.running(), pids
+            )
 
         def advance() -> None:
             if not (stopping.advance() or stopping.is_stuck):
                 self._loop.after(shutdown.POLL_SECONDS, advance)
                 return
             self._spawner.clean_up({})
-            if self._rank_folder:
-                import shutil
-
-                shutil.rmtree(self._rank_folder, ignore_errors=True)
+            self._ranks.remove_scripts()
             done()
 
         target = shutdown.Target(
-            lambda: processes.marked(marker_variables, pids=self._ranks()), without_runtimes, detach
+            lambda: processes.marked(marker_variables, pids=self._ranks.running()),
+            without_runtimes,
+            self._ranks.detach_from_mps,
         )
         stopping = shutdown.Shutdown(target, number, self._settings.grace, terminated)
         advance()
