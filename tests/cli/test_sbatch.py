@@ -261,3 +261,13 @@ def test_a_cancel_lets_the_ranks_save(hop):
     until(lambda: hop("logs").stdout.count("ready") == 2)
     assert json.loads(hop("cancel", "--json", job).stdout)["state"] == "cancelled"
     assert hop("logs").stdout.count("saved") == 2
+
+
+def test_a_named_job_gives_a_script_its_chain_and_name_overrides_the_directive(hop, hook):
+    first = hop.json("run", "--name", "first", "--", "false", code=1)["id"]
+    hop.write("gpuhop.toml", f'[jobs.j]\nafter = ["first"]\nnotify = "{hook.url}"\non-end = "touch ended"')
+    name = script(hop, "#SBATCH -J theirs -o %x.out\necho $SLURM_JOB_NAME")
+    assert first in hop.json("sbatch", "--job", "j", name, code=1)["reason"]
+    assert ([post["state"] for post in hook.posts], (hop.cwd / "ended").exists()) == (["cancelled"], True)
+    hop("sbatch", "--name", "mine", name)
+    assert hop.lines("mine.out") == ["mine"]
