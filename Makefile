@@ -63,11 +63,12 @@ acceptance: $(BIN)/gpuhop $(BIN)/torchrun
 
 bench: $(BIN)/gpuhop $(BIN)/torchrun
 	$(BIN)/pip install -q hyperqueue || echo "HyperQueue is left out"
-	$(BIN)/pip install -q ray || echo "Ray is left out"
+	$(BIN)/pip install -q 'ray[tune]' || echo "Ray is left out"
 	$(BIN)/python benchmarks/local.py
 	$(BIN)/python benchmarks/release.py
 	$(BIN)/python benchmarks/checks.py
 	$(BIN)/python benchmarks/warm.py
+	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/traces.py $(if $(TRACE),--trace $(TRACE))
 
 bench-clusters: $(BIN)/gpuhop

@@ -77,7 +77,15 @@ def test_a_sweep_keeps_files_and_resumes(on):
     done = on("sweep", "--json", "--keep", "res", "--keep", "*.none", "-p", "n=0,1", "--", "sh", "-c", script, code=1)
     status = json.loads(done.stdout)
     home = on.cwd / "gpuhop-out" / status["id"]
-    assert status["tasks"] == {"total": 2, "succeeded": 1, "failed": 1, "running": 0, "pending": 0}
+    assert status["tasks"] == {
+        "total": 2,
+        "succeeded": 1,
+        "failed": 1,
+        "running": 0,
+        "pending": 0,
+        "pruned": 0,
+        "cancelled": 0,
+    }
     assert "no file matches *.none" in done.stderr
     assert (home / "res/deep/1.txt").read_text() == "1\n"
     assert on.json("resume", status["id"], "-y", "-e", "FIX=1")["state"] == "succeeded"

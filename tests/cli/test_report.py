@@ -189,3 +189,27 @@ def test_10000_tasks_in_a_browser(hop, tmp_path):
         assert len(chromium.value(COLUMN % 0)) == 550
         chromium.value("const box = document.querySelector('input'); box.value = '9876'; box.oninput()")
         assert chromium.value(COLUMN % 0) == ["9876"]
+
+
+def test_jobs_are_joined_averaged_over_seeds_and_ranked_by_their_best_epoch(hop):
+    script = "echo Epoch 1; echo '~ {low}{seed}'; echo Epoch 2; echo '~ 9'$((9 - {low}))"
+    for name, seeds in (("a", "0,2"), ("b", "4")):
+        hop("sweep", "--name", name, "-p", "low=1,2", "-p", f"seed={seeds}", "--", "sh", "-c", script)
+    options = ["a", "b", "--pattern", r"~ (?P<loss>\d+)", "--over", "seed"]
+    assert hop.json("report", *options)["best"]["parameters"] == {"low": "2"}
+    found = hop.json("report", *options, "--sort", "min:loss", "--html", "page.html")
+    summed = [(group["parameters"], group["count"], group["metrics"]["min:loss"]) for group in found["groups"]]
+    assert summed == [
+        ({"low": low}, 3, {"mean": mean, "std": pytest.approx(2), "count": 3}) for low, mean in (("1", 12), ("2", 22))
+    ]
+    assert [task["job"] for task in found["task_list"][:3]] == [found["jobs"][at]["id"] for at in (0, 0, 1)]
+    page = (hop.cwd / "page.html").read_text()
+    assert [each for each in ("loss, by epoch", "min:loss against low", "Settings") if each not in page] == []
+    assert hop("report", *options, "--sort", "min:loss").stdout.endswith(
+        "mean min:loss (12 ± 2, over 3 tasks): low=1\n"
+    )
+    assert hop("report", *options, "--csv", "--metric", "loss").stdout.splitlines()[:2] == [
+        "low,count,missing,loss mean,loss std",
+        "2,3,,97,0",
+    ]
+    assert "Did you mean 'seed'" in hop.refused("report", "--over", "sed")

@@ -56,6 +56,8 @@ def test_the_exit_code_is_the_jobs(hop, script, code):
         "failed": int(bool(code)),
         "running": 0,
         "pending": 0,
+        "pruned": 0,
+        "cancelled": 0,
     }
     assert hop.json("wait", code=code) == status
     assert hop.json("ls") == [status]

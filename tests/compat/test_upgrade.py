@@ -45,8 +45,12 @@ def test_a_finished_sweep_is_listed_reported_fetched_resumed_and_removed(hop, ol
     hop.write("go.sh", 'echo loss=0.$1; echo $1 > result$1.txt; [ $1 = 1 -o -n "$FIX" ]')
     before = old.json("sweep", "--snapshot", "--name", "grid", "-p", "n=1,2", "--", "sh", "go.sh", "{n}", code=1)
     runner = runner_of(before)
-    assert before.items() <= hop.json("ls")[0].items()
-    assert hop.tasks() == old.tasks()
+    assert {**before, "tasks": {**before["tasks"], "pruned": 0, "cancelled": 0}}.items() <= hop.json("ls")[0].items()
+    assert hop.tasks() == [{**task, "cause": None, "progress": None} for task in old.tasks()]
+    for change in (["extend", "grid", "-p", "n=3"], ["cancel", "grid", "--task", "1"]):
+        assert "keeps the runner of an earlier gpuhop" in hop.refused(*change)
+    assert "lacks --stop-on-nan" in hop.refused("resume", "grid", "--stop-on-nan")
+    assert hop.json("report", "grid", "--sort", "min:loss")["best"]["value"] == 0.1
     assert hop.outputs() == [["loss=0.1"], ["loss=0.2"]]
     assert "0.2" in hop("report", "grid").stdout
     hop("fetch", "grid", "*.txt", "--to", "got")

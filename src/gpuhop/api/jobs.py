@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Unpack
 
 from ..jobs import fetch, leftovers, records, stages
+from ..jobs.cancel import cancel_tasks
 from ..jobs.create import sources
 from ..jobs.create.draft import create_draft
 from ..jobs.create.resume import plan_resume, submit_resume
+from ..jobs.extend import extend
 from ..jobs.submit import submit
 from ..model import parsers
 from ..model.options import Options
@@ -18,7 +20,7 @@ from ..remote.system.errors import GpuhopError
 from ..ui import output, views
 from ..ui.confirm import confirm_plan
 from .context import as_a_command, open_job
-from .keywords import AnyResumeOptions, Path, RunOptions, SbatchOptions, SweepOptions, to_flags
+from .keywords import AnyResumeOptions, ExtendOptions, Path, RunOptions, SbatchOptions, SweepOptions, to_flags
 from .status import JobFailed as JobFailed  # Pickles of the first release look for it here.
 from .status import Status, error_of
 
@@ -78,10 +80,19 @@ class Job:
                 raise GpuhopError(f"{(fetched.missed or fetched.unmatched)[0]} {what}")
             return pathlib.Path(fetched.folder)
 
-    def cancel(self) -> Status:
-        """Stop the job, wait until its processes are gone, and return its status."""
+    def cancel(self, *, task: int | Sequence[int] | None = None) -> Status:
+        """Stop the job, or only those tasks of a sweep. Wait until the processes are gone, and return its status."""
         with open_job(self.id) as handle:
-            return Status._of(handle.cancel())
+            if task is None:
+                return Status._of(handle.cancel())
+            return Status._of(cancel_tasks(handle, [task] if isinstance(task, int) else task))
+
+    def extend(self, **options: Unpack[ExtendOptions]) -> "Job":
+        """Add tasks to a sweep, skipping those that it has, as `gpuhop extend -d` does."""
+        flags = to_flags("extend", ExtendOptions, options)
+        with open_job(self.id) as handle:
+            extend(handle, flags, confirm_plan, output.warn)
+        return self
 
     def resume(self, **options: Unpack[AnyResumeOptions]) -> "Job":
         """Submit the tasks that did not succeed, and return at once."""

@@ -33,6 +33,8 @@ class _CommonOptions(TypedDict, total=False):
     grace: Duration | float | None
     save_signal: str | None
     idle_stop: Duration | None
+    task_idle: Duration | None
+    stop_on_nan: bool
     max_cost: float | None
     wait_for_stock: Duration | None
     nodes: int | None
@@ -132,14 +134,31 @@ class MapOptions(_StartOptions, _SweepLimits, total=False):
     task_dirs: bool
 
 
-class SweepOptions(MapOptions, total=False):
-    """These are the keywords of `sweep`."""
+class _TaskSources(TypedDict, total=False):
+    """These are the keywords that give a sweep its tasks."""
 
     file: Path | None
     format: str | None
     param: Mapping[str, object] | None
     table: Path | None
+    samples: int | None
+
+
+class SweepOptions(MapOptions, _TaskSources, total=False):
+    """These are the keywords of `sweep`."""
+
     unfinished: bool
+    sampler: str | None
+    sample_seed: int | None
+    minimize: str | None
+    maximize: str | None
+    prune: str | None
+    pattern: Several | None
+    wandb: Path | None
+
+
+class ExtendOptions(ResumeOptions, _SweepLimits, _TaskSources, total=False):
+    """These are the keywords of `Job.extend`."""
 
 
 class SbatchOptions(_NewJobOptions, _TaskLimits, total=False):

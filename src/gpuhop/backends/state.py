@@ -11,6 +11,9 @@ from ..remote.system.causes import Cause, cause_in_output
 
 DAMAGED = Outcome("lost", "its journal is damaged")
 
+_HAS_NEW_TASKS = Outcome(
+    "queued", "tasks were added after its end; only a client can submit them, as `gpuhop wait` does", needs_submit=True
+)
 _NOT_VISIBLE = Outcome(
     "lost", "the scheduler says that it completed, but its result cannot be seen", Cause.RESULT_NOT_VISIBLE
 )
@@ -71,6 +74,7 @@ def combine(record: Record, job: JobState, outcomes: Sequence[Outcome]) -> Statu
         status = unknown(record, job.error)
         return status._replace(state="lost") if job.is_gone else status._replace(is_unreadable=True)
     shards = job.shards
+    outcomes = [_with_missed_tasks(shard, outcome) for shard, outcome in zip(shards, outcomes, strict=True)]
     tasks, outcome = of_whole_job([shard.tasks for shard in shards], outcomes)
     summaries = [shard.summary for shard in shards if shard.summary]
     newest = max(shards, key=lambda shard: (shard.submission, shard.shard))
@@ -92,7 +96,16 @@ def combine(record: Record, job: JobState, outcomes: Sequence[Outcome]) -> Statu
         and all(shard.has_started or shard.is_cancelled or shard.is_carried_over for shard in shards),
         needs_submit=tuple(number for number, each in enumerate(outcomes) if each.needs_submit),
         must_notify=job.must_notify,
+        changes=shards[0].changes,
     )
+
+
+def _with_missed_tasks(shard: ShardState, outcome: Outcome) -> Outcome:
+    """Return the state of a shard that may have run out of tasks just before more were added."""
+    has_run_out = outcome.state == "succeeded" or (outcome.state == "failed" and outcome.exit_code)
+    if not (has_run_out and shard.has_missed_tasks):
+        return outcome
+    return (CANCELLED if shard.is_cancelled else _HAS_NEW_TASKS)._replace(native_id=outcome.native_id)
 
 
 def _of_plain_runner(shard: ShardState) -> Outcome:
@@ -115,7 +128,7 @@ def _as_outcome(summary: Summary) -> Outcome:
 def _is_cancelled(shard: ShardState) -> bool:
     """Tell whether a shard counts as cancelled. It does not if its runner had died after every task succeeded."""
     has_died = shard.has_started and not shard.result
-    return shard.is_cancelled and not (has_died and shard.tasks.succeeded == shard.tasks.total)
+    return shard.is_cancelled and not (has_died and shard.tasks.done == shard.tasks.total)
 
 
 def _seconds(summaries: list[Summary], is_running: bool) -> float | None:

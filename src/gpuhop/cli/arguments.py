@@ -11,7 +11,7 @@ from ..remote.system.errors import GpuhopError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_ONLY_ONCE = ("file", "table")  # Letting the last one win would drop tasks.
+_ONLY_ONCE = ("file", "table", "wandb")  # Letting the last one win would drop tasks.
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
 

@@ -12,7 +12,7 @@ from ..remote.system.errors import GpuhopError
 from . import paths, text_files
 from .paths import PROJECT_FILE, home
 
-_PATH_OPTIONS = ("file", "table")
+_PATH_OPTIONS = ("file", "table", "wandb")
 _SHELL_OPERATORS = {"&&", "||", "|", ";", ">", ">>", "<", "&", "2>&1"}
 
 Table = dict[str, Any]
@@ -175,7 +175,7 @@ class _File:
         return parse_target(name, self._table(section, table), kinds, lambda problem: self._report(section, problem))
 
     def _option(self, key: str, value: Any) -> Any:
-        """Parse one option. A relative `file`, `table` or `workdir` is taken from the config file's folder."""
+        """Parse one option. A relative `file`, `table`, `wandb` or `workdir` is taken from the config file's folder."""
         if key == "command":
             return _parse_command(value)
         parsed = parse_option(key, value)

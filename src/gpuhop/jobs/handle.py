@@ -63,9 +63,10 @@ class JobHandle:
         """This lists the files of the job's snapshot, as it was when the handle first read it."""
         return self.store.document(paths.MANIFEST)
 
-    @functools.cached_property
+    @property
     def tasks(self) -> TaskList:
-        return TaskList(self.job.tasks, lambda: self.store.open(paths.TASKS))
+        """These are the job's tasks, as of the latest status."""
+        return self.progress.tasks
 
     @functools.cached_property
     def progress(self) -> Progress:
@@ -80,7 +81,7 @@ class JobHandle:
         if "job" not in self.__dict__:
             self.store.preload(paths.JOB)
         (status,) = query.reconcile([self.record], is_polling)
-        if status.starts:
+        if status.starts or status.changes:
             if status.submission not in self._settings:
                 self.store.preload(paths.submission(status.submission))
             status = self.progress.catch_up(status, on_event)
@@ -176,6 +177,8 @@ class JobHandle:
 
     def check_task(self, task: int) -> None:
         """Refuse a task number that the job does not have."""
+        if task >= self.record.total:  # Another client may have added it.
+            self.status_or_unknown()
         if not 0 <= task < self.record.total:
             raise GpuhopError(f"job {self.record.id} has no task {task}. Its tasks are 0 to {self.record.total - 1}")
 
@@ -236,7 +239,8 @@ class JobHandle:
         try:
             if status.needs_submit:
                 if status.submission:
-                    log.info(f"job {self.record.id} is being requeued: {(status.reason or '').partition(';')[0]}")
+                    reason = (status.reason or "it has new tasks").partition(";")[0]
+                    log.info(f"job {self.record.id} is being requeued: {reason}")
                 launch.launch(self.plan_next(status, lambda warning: None), force=False)
         except launch.SubmissionUnconfirmed:
             raise
@@ -253,6 +257,7 @@ class JobHandle:
             shards=list(status.needs_submit) if self.job.shards > 1 else None,
             requeues=former.requeues + 1 if is_requeue else former.requeues,
             only=former.only if is_requeue else None,
+            dependencies=() if is_requeue else former.dependencies,
         )
         return plan_stages(self.record, self.job, submission, status, warn)
 

@@ -3,7 +3,7 @@
 from ..model.log import log
 from ..model.status import Status
 from ..remote.jobdir import paths
-from ..remote.jobdir.journal import SUCCEEDED
+from ..remote.jobdir.journal import DONE, FAILURES, SUCCEEDED
 from ..remote.system import formatting
 from ..remote.system.errors import GpuhopError
 from ..remote.system.files import Json
@@ -108,11 +108,7 @@ def _show_tasks(
             if current.needs_submit and not current.rate:
                 log.info(f"job {current.record.id} is queued: {current.reason}")
                 break
-            if (
-                task is not None
-                and ledger.status(task, 0.0).state in ("succeeded", "failed", "timeout", "oom")
-                and handle.record.kind == "sweep"
-            ):
+            if task is not None and ledger.states[task] in (*DONE, *FAILURES) and handle.record.kind == "sweep":
                 break
         stream.finish()
 

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable
 from ..backends.state import DAMAGED
 from ..backends.store import JobStore
 from ..model.status import Status
-from ..remote.jobdir import paths
+from ..remote.jobdir import changes, paths
+from ..remote.jobdir.changes import Change
 from ..remote.jobdir.journal import JournalParser, Ledger
 from ..remote.jobdir.spec import Job
+from ..remote.jobdir.tasks import TaskList
 from ..remote.system.files import Json
 
 
@@ -20,6 +22,7 @@ class StartProgress:
         self.events: deque[Json] = deque()
         self.offset = 0
         self.submission = 0
+        self.began = 0.0
         self.is_finished = False
         self.findings: list[Json] = []
         self.first_attempt: int | None = None  # Of the first task that it ran.
@@ -29,6 +32,7 @@ class StartProgress:
         kind = event["event"]
         if kind == "begin":
             self.submission = event.get("submission", 0)
+            self.began = event.get("time", 0.0)
         elif kind == "finding":
             self.findings.append(event)
         elif kind == "started" and self.first_attempt is None:
@@ -38,12 +42,14 @@ class StartProgress:
 
 
 class Progress:
-    """A `Progress` keeps a `Ledger` of a job's tasks up to date with its journals."""
+    """A `Progress` keeps a job's `Ledger` and `TaskList` up to date with its journals and its changes."""
 
     def __init__(self, store: JobStore, job: Job) -> None:
         self._store = store
         self._cursors: dict[str, StartProgress] = {}
         self.ledger = Ledger.of(job)
+        self.tasks = TaskList(job.tasks, store.open, self.ledger.search.proposals)
+        self.changes: list[Change] = []
 
     @property
     def newest_submission(self) -> int:
@@ -58,6 +64,7 @@ class Progress:
 
         `on_event` sees the events of the newest submission, each with its "start" added.
         """
+        self._read_changes(status.changes)
         newest = paths.newest_starts(status.starts)
         unread = [name for name in status.starts if not self.of_start(name).is_finished]
         journals = self._store.read_all([(paths.journal(name), self._cursors[name].offset) for name in unread])
@@ -65,17 +72,21 @@ class Progress:
             cursor = self._cursors[name]
             self._read(name, chunks, status.submission, on_event)
             cursor.is_finished = cursor.is_finished or name not in newest
-        if status.state in ("running", "unknown"):
-            return status._replace(counted=self.ledger.counts())
-        # Nothing runs, whatever a journal that was cut off says.
+        if status.has_ended:
+            self.ledger.interrupt()
+        self.ledger.anticipate(self.changes)
         counts = self.ledger.counts()
-        counts = counts._replace(running=0, pending=counts.pending + counts.running)
-        if not status.has_ended:
-            return status._replace(counted=counts)
-        if counts != status.counted and status.state != "lost":
+        if status.state == "queued":  # Nothing runs, whatever a journal that was cut off says.
+            counts = counts._replace(running=0, pending=counts.pending + counts.running)
+        elif status.has_ended and counts != status.counted and status.state != "lost":
             status = status._replace(state="lost", reason=DAMAGED.reason, cause=None, exit_code=None, is_final=False)
-        self.ledger.interrupt()
         return status._replace(counted=counts)
+
+    def _read_changes(self, count: int) -> None:
+        if count > len(self.changes):
+            for change in self._store.call(changes.read, len(self.changes), count):
+                self.changes.append(change)
+                self.tasks.add(change)
 
     def _read(self, name: str, chunks: Iterable[bytes], submission: int, on_event: Callable[[Json], None]) -> None:
         cursor = self._cursors[name]
@@ -94,6 +105,8 @@ class Progress:
             event = cursor.events[0]
             if self.ledger.apply(event):
                 cursor.take_note(event)
+                if event["event"] == "changed":  # It may be newer than the status.
+                    self._read_changes(event["number"])
                 if cursor.submission >= submission:
                     event["start"] = name
                     on_event(event)

@@ -34,13 +34,12 @@ def save(record: Record) -> None:
 
 
 def remember(status: Status) -> Record:
-    """Store a final status in the job's record, or drop one that a resume has undone. Return the record."""
-    record = status.record
-    ending = None
-    if status.is_final:
+    """Store the number of tasks and any final status in the job's record, and return the record."""
+    ending = None  # A resume undoes one that was stored.
+    if status.is_final and not kinds.of(status.record.target).is_local:
         ending = {**{name: getattr(status, name) for name in _ENDING}, "counted": status.counted._asdict()}
-    if not kinds.of(record.target).is_local and ending != record.ending and exists(record):
-        record = record._replace(ending=ending)
+    record = status.record._replace(ending=ending, total=max(status.counted.total, status.record.total))
+    if record != status.record and exists(record):
         with contextlib.suppress(OSError):
             save(record)
     return record

@@ -38,6 +38,10 @@ def job_of(job: Job, stage: str, settings: Settings) -> Job:
     job = job._replace(
         id=paths.stage(job.id, stage), name=stage, total=1, shards=1, keep=[], done=[], stages=[], login_stages=[]
     )
+    if stage == ENV:
+        job = job._replace(sampler_env_is_optional=bool(settings.setup))
+    elif job.sampler_env:
+        job = job._replace(sampler_env=None)
     if stage == SMOKE:
         return job
     argv = ["bash", "-c", settings.prepare] if stage == PREPARE else ["true"]
@@ -65,6 +69,11 @@ def settings_of(settings: Settings, stage: str, record: Record) -> Settings:
         retries=0,
         requeue=False,
         task_time=None,
+        task_idle=None,
+        stop_on_nan=stage == SMOKE,
+        minimize=None,
+        maximize=None,
+        prune=None,
         per_gpu=None,
         gpus_per_task=None,
         tasks_per_node=None,

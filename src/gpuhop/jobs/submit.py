@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from ..backends import kinds
 from ..model.log import log
@@ -13,6 +14,9 @@ from . import launch, notify, query, records, stages
 from .create.draft import Draft
 from .handle import JobHandle
 from .plan import PlannedStage
+
+if TYPE_CHECKING:
+    from ..remote.python_env.spec import EnvSpec
 
 # Shows what the planned stages may cost, and raises unless the user agrees or has passed -y.
 Confirm = Callable[[Sequence[PlannedStage], bool], None]
@@ -57,12 +61,12 @@ def _upload(draft: Draft, stage: PlannedStage) -> None:
         contents[paths.SCRIPT] = draft.source.script
     if workspace.snapshot:
         contents[paths.MANIFEST] = files.pack(workspace.snapshot.manifest)
-    if draft.python_env and stage.job.python_env:
-        contents[paths.PYTHON_ENV] = files.pack(draft.python_env.to_json())
+    for name, spec in _env_specs(draft, stage).items():
+        contents[name] = files.pack(spec.to_json())
         if stage.job.name == stages.ENV and stage.backend.kind.is_mirrored:
             from .create.python_env.place import remember_stage
 
-            remember_stage(stage.backend, draft.python_env.digest, stage.plan.container or "", folder)
+            remember_stage(stage.backend, spec.digest, stage.plan.container or "", folder)
     # Submission 0 is never run. It lets `resume` submit a job whose client died just before doing so.
     unsubmitted = stage.plan.submission._replace(number=0)
     runner, installed = transport.runner()
@@ -86,6 +90,18 @@ def _upload(draft: Draft, stage: PlannedStage) -> None:
         snapshot.send(workspace.snapshot, transport, folder, missing)
     if draft.parent and stage.job.parent and not stage.job.inherits_at_start:
         draft.parent.copy_outputs(folder)
+
+
+def _env_specs(draft: Draft, stage: PlannedStage) -> dict[str, "EnvSpec"]:
+    """Return the Python environments that a stage or the job may build, by the name of each one's file."""
+    specs = {}
+    if draft.python_env and stage.job.python_env:
+        specs[paths.PYTHON_ENV] = draft.python_env
+    if stage.job.sampler_env:
+        from .create.python_env import sampler
+
+        specs[paths.SAMPLER_ENV] = sampler.env_spec()
+    return specs
 
 
 def _is_taken_over(handle: JobHandle, has_submitted_a_stage: bool) -> bool:
@@ -112,5 +128,6 @@ def _describe(draft: Draft) -> str:
     if not kinds.of(target).is_local:
         text += f" on {target.name}"
     if job.kind == "sweep":
-        text += f": {formatting.count(job.total, 'task')}; {draft.plan.description}"
+        seed = f", from --sample-seed {job.tasks['search']['seed']}" if "search" in job.tasks else ""
+        text += f": {formatting.count(job.total, 'task')}{seed}; {draft.plan.description}"
     return text

@@ -20,6 +20,10 @@ class Axis(NamedTuple):
 
     name: str
     values: list[Any]  # Strings, and [first, last, width] ranges.
+    typed: str | None = None  # All its values as one text, where they were given so. That may be a distribution.
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "values": self.values}
 
 
 def parse_axis(text: str) -> Axis:
@@ -28,11 +32,14 @@ def parse_axis(text: str) -> Axis:
         raise ValueError(f"'{text}' is not NAME=VALUES, such as lr=1e-4,3e-4 or seed=0..3")
     if not listed:
         raise ValueError(f"{name} has no values")
-    return Axis(name, [_parse_item(item.replace("\\,", ",")) for item in _split(listed)])
+    return Axis(name, [_parse_item(item) for item in split_values(listed)], listed)
 
 
-def _split(listed: str) -> list[str]:
-    """Split at commas, but not at `\\,`, nor inside a value that begins with `[` and ends with its matching `]`."""
+def split_values(listed: str, strips: bool = False) -> list[str]:
+    """Split at commas, but not at `\\,`, nor inside a value that begins with `[` and ends with its matching `]`.
+
+    With `strips`, the spaces around a value are no part of it.
+    """
     closers, opened = {}, []
     for bracket in re.finditer(r"[\[\]]", listed):
         if bracket[0] == "[":
@@ -43,11 +50,13 @@ def _split(listed: str) -> list[str]:
     possible_ends = set(ends)
     items, start = [], 0
     for end in ends:
+        while strips and listed[start : start + 1].isspace():
+            start += 1
         is_inside_list = closers.get(start) in possible_ends and end < closers[start]
         if not is_inside_list:
-            items.append(listed[start:end])
+            items.append(listed[start:end].replace("\\,", ","))
             start = end + 1
-    return items
+    return [item.strip() for item in items] if strips else items
 
 
 def _parse_item(item: str) -> str | list[int]:

@@ -22,6 +22,7 @@ RUN_SHELL = ("run", "shell")
 SHELL = ("shell",)
 RUN_RESUME = ("run", "resume")
 SWEEP = ("sweep",)
+SWEEP_EXTEND = ("sweep", "extend")
 SWEEP_RESUME = ("sweep", "resume")
 SWEEP_ARRAY = ("sweep", "sbatch")
 SWEEP_ARRAY_RESUME = ("sweep", "sbatch", "resume")
@@ -44,12 +45,24 @@ class Option(NamedTuple):
 
 # fmt: off
 OPTIONS = {option.name: option for option in (
-    Option("file", SWEEP, "One bash command a line; - is standard input.", "FILE", short="-f"),
-    Option("format", SWEEP, "How to read FILE: lines (the default) or pylauncher.", "FORMAT",
+    Option("file", SWEEP_EXTEND, "One bash command a line; - is standard input.", "FILE", short="-f"),
+    Option("format", SWEEP_EXTEND, "How to read FILE: lines (the default) or pylauncher.", "FORMAT",
            parsers.one_of("lines", "pylauncher")),
-    Option("param", SWEEP, "Values for {NAME}: a,b,c or 0..3. Several make a grid.", "NAME=VALUES",
+    Option("param", SWEEP_EXTEND, "Values for {NAME}: a,b,c or 0..3. Several make a grid.", "NAME=VALUES",
            grid.parse_axis, "-p", repeats=True),
-    Option("table", SWEEP, "A CSV or TSV file with a column for each {NAME}.", "FILE"),
+    Option("table", SWEEP_EXTEND, "A CSV or TSV file with a column for each {NAME}.", "FILE"),
+    Option("samples", SWEEP_EXTEND, "Draw this many values of each -p NAME=uniform(A,B), loguniform(A,B), randint(A,B) "
+           "or choice(A,B,...).", "N", parsers.positive),
+    Option("sampler", SWEEP, "random (the default), or tpe, which proposes samples from the results so far.", "SAMPLER",
+           parsers.one_of("random", "tpe")),
+    Option("sample-seed", SWEEP, "Draw the samples from this seed, and not from a new one.", "N", parsers.whole_number),
+    Option("minimize", SWEEP, "Judge tasks by this metric; lower is better.", "NAME", parsers.metric_name),
+    Option("maximize", SWEEP, "Judge tasks by this metric; higher is better.", "NAME", parsers.metric_name),
+    Option("prune", SWEEP, "Stop all but the best 1/FACTOR of the tasks after FIRST reports of that metric, and again "
+           "after FACTOR times as many. The defaults are 1 and 3.", "asha[:FIRST[:FACTOR]]", parsers.pruner),
+    Option("pattern", SWEEP, "Also read each named group of this as a metric.", "REGEX", parsers.metric_pattern,
+           repeats=True),
+    Option("wandb", SWEEP, "Run this W&B sweep file, with no account or network.", "FILE"),
     Option("on", NEW_JOB, "Where to run. The default is local.", "TARGET"),
     Option("name", NEW_JOB, "What to call the job.", "NAME", parsers.job_name),
     Option("gpus", ALWAYS, "The job's GPUs on each node, not each task's; 0 for none. Left out: one, or for a sweep "
@@ -66,6 +79,9 @@ OPTIONS = {option.name: option for option in (
     Option("no-bind", ALWAYS, "Do not bind tasks to the cores nearest their GPU."),
     Option("time", ALWAYS, "Stop the job after this long, such as 3h30m.", "DURATION", parsers.time_limit, "-t"),
     Option("task-time", SWEEP_ARRAY_RESUME, "Stop a task after this long.", "DURATION", parsers.time_limit),
+    Option("task-idle", UNATTENDED_RESUME, "Fail a task that has printed and written nothing for this long; "
+           "0 for never.", "DURATION", parsers.duration),
+    Option("stop-on-nan", UNATTENDED_RESUME, "Fail a task whose loss is no longer finite."),
     Option("retries", SWEEP_ARRAY_RESUME, "Run a failed task up to N more times.", "N", parsers.whole_number),
     Option("grace", ALWAYS, "Time between TERM and KILL. The default is 10s.", "DURATION", parsers.pause),
     Option("save-signal", UNATTENDED_RESUME, "What tasks get, for TERM, when time is up.", "SIGNAL",
@@ -188,14 +204,19 @@ def overlay(lower: Options, upper: Options) -> dict[str, Any]:
     if upper.get("snapshot"):
         displaced.add("in-place")
     if "file" in upper:
-        displaced.update(["command", "param", "table"])
+        displaced.update(["command", "param", "table", "samples", "sampler", "sample-seed", "wandb"])
+    if "wandb" in upper:
+        displaced.update(["file", "format"])
+    if upper.keys() & {"minimize", "maximize"}:
+        displaced.update(["minimize", "maximize"])
     if "command" in upper:
         displaced.update(["file", "format"])
     displaced.update(name for name, needed in _NEEDS_OPTION.items() if needed in upper and not upper[needed])
     merged = {name: value for name, value in lower.items() if name not in displaced}
     for name, value in upper.items():
         if name in ("env", "smoke-env", "param"):
-            value = [pair for pair in merged.get(name, []) if pair[0] not in dict(value)] + value
+            given = {pair[0] for pair in value}
+            value = [pair for pair in merged.get(name, []) if pair[0] not in given] + value
         elif name in ("secret", "allow", "pip"):
             value = list(dict.fromkeys(merged.get(name, []) + value))
         merged[name] = value
@@ -236,6 +257,10 @@ def to_settings(options: Options, base: Settings) -> Settings:
     for name, needed in _NEEDS_OPTION.items():
         if options.get(name, False) is not False and not getattr(settings, needed):
             raise GpuhopError(f"--{name} needs --{needed}")
+    if settings.minimize and settings.maximize:
+        raise GpuhopError("a sweep is judged by one metric. Choose either --minimize or --maximize")
+    if settings.prune and not settings.objective:
+        raise GpuhopError("--prune needs a metric to judge by. Add --minimize NAME or --maximize NAME")
     for name in settings.secrets:
         if name in settings.env:
             raise GpuhopError(f"{name} is given both by -e, which stores it, and by --secret. Choose one")

@@ -139,6 +139,34 @@ def regex(text: str) -> str:
     return text
 
 
+def metric_pattern(text: str) -> str:
+    """Accept a regular expression that has a named group."""
+    try:
+        names = re.compile(text).groupindex
+    except re.error as error:
+        raise ValueError(f"'{text}' is not a regular expression: {error}") from None
+    if not names:
+        raise ValueError(f"'{text}' names no metric. Put each value in a named group, as in: score (?P<score>\\S+)")
+    return text
+
+
+def metric_name(text: str) -> str:
+    if not text.strip():
+        raise ValueError("it takes the name of a metric, such as val_loss")
+    return text
+
+
+def pruner(text: str) -> str:
+    """Return `asha[:FIRST[:FACTOR]]` with both numbers filled in."""
+    match = re.fullmatch(r"asha(?::([0-9]{1,9})(?::([0-9]{1,9}))?)?", text)
+    if not match:
+        raise ValueError(f"'{text}' is not asha[:FIRST[:FACTOR]], such as asha or asha:2:4")
+    first, factor = int(match[1] or 1), int(match[2] or 3)
+    if first < 1 or factor < 2:
+        raise ValueError("the first rung must be 1 or more, and the factor 2 or more")
+    return f"asha:{first}:{factor}"
+
+
 def boolean(text: str) -> bool:
     return one_of("true", "false")(text) == "true"
 

@@ -17,7 +17,7 @@ class Record(NamedTuple):
     name: str
     kind: str
     created: float
-    total: int
+    total: int  # As it was last seen.
     folder: str
     target: Target  # As it was at submission, so that a later change of config loses no job.
     origin: str | None = None  # The folder that it was submitted from.
@@ -52,6 +52,7 @@ class Status(NamedTuple):
     stages: tuple["Status", ...] = ()
     needs_submit: tuple[int, ...] = ()  # The shards that only a client can submit next.
     must_notify: bool = False  # Whether --notify or --on-end has yet to be carried out.
+    changes: int = 0  # How often tasks have been added to it or cancelled.
 
     @property
     def tasks(self) -> Counts:

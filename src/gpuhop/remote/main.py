@@ -9,6 +9,7 @@ runner.pyz FOLDER SUBMISSION SHARD [FLAG...]    Run a shard of a job
 runner.pyz pod FILE            Run as a pod's first process
 runner.pyz agent [NODE]        Run as one node's agent. With NODE, all nodes share its input and output
 runner.pyz python-env FOLDER IMAGE    Build a job's Python environment, and print the bash that activates it
+runner.pyz sampler-python FOLDER IMAGE PYTHON    Print the path of a Python that has Optuna
 runner.pyz setup-turn ROOT FOLDER PID  Hold the lock for a setup command that installs packages
 runner.pyz own-gpus COMMAND...  Run Docker with the job's GPUs on this node
 runner.pyz srun|scontrol ARG...  Stand for that command of Slurm's, in a batch script
@@ -24,6 +25,7 @@ _COMMANDS = {
     "pod": (".pod.entrypoint", "main"),
     "agent": (".runner.agent.process", "main"),
     "python-env": (".python_env.activate", "main"),
+    "sampler-python": (".python_env.sampler", "main"),
     "setup-turn": (".runner.setup_turn", "main"),
     "own-gpus": (".containers.own_gpus", "main"),
     "srun": (".batch_script.srun", "main"),

@@ -25,6 +25,8 @@ def describe(found: Json, with_evidence: bool = True) -> list[str]:
     read = sum(len(group["tasks"]) for group in found.get("groups", []))
     if read < found.get("failed", 0):
         rows.append(f"That is a sample of {read:,} of the {found['failed']:,} tasks that failed")
+    if "running" in found:
+        rows.append(found["running"])
     for run in found.get("earlier_runs", []):
         rows.append(f"An earlier run in this log ended at line {run['line']}: {run['summary']} [{run['cause']}]")
     attempts = found.get("attempts", [])

@@ -25,6 +25,7 @@ def show(draft: Draft) -> None:
     if draft.options.get("json"):
         more = {"settings": plan.submission.settings._asdict(), "total": job.total, "script": script}
         more.update(stages=job.stages, cost_per_hour=plan.rate * job.shards or None, terms=dict(_plan_rows(draft)))
+        more.update(search=job.tasks.get("search"))
         if draft.batch_script:
             more.update(settings=script_plan.settings_of_an_element(draft)._asdict(), toml=script_plan.named_job(draft))
         output.show_json({"dry_run": True, **fields, **more, "commands": [task.argv for task in tasks]})
@@ -61,8 +62,13 @@ def _details(draft: Draft) -> list[tuple[str, str]]:
     if snapshot := draft.workspace.snapshot:
         files = formatting.count(len(snapshot.manifest["files"]), "file")
         rows.append(("snapshot", f"{files}, {show_size(snapshot.size)}, from {snapshot.root}"))
-    limits = (("time", settings.time), ("task-time", settings.task_time))
+    limits = (("time", settings.time), ("task-time", settings.task_time), ("task-idle", settings.task_idle))
     rows += [(name, formatting.duration(seconds)) for name, seconds in limits if seconds]
+    if search := draft.job.tasks.get("search"):
+        rows.append(
+            ("samples", f"{search['samples']:,} by --sampler {search['sampler']}, --sample-seed {search['seed']}")
+        )
+    rows += [(name, getattr(settings, name)) for name in ("minimize", "maximize", "prune") if getattr(settings, name)]
     if settings.retries:
         rows.append(("retries", str(settings.retries)))
     if draft.python_env:

@@ -8,6 +8,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from ..features.report.standings import Standings
 from ..jobs.handle import JobHandle
 from ..jobs.logs import last_lines
 from ..model.status import Status
@@ -15,11 +16,13 @@ from ..remote.jobdir import paths
 from ..remote.system import formatting
 from ..remote.system.files import Json
 from . import output
-from .summary import describe_ending
+from .summary import FAILED_OUTCOMES, describe_ending
 from .views import View
 
 _FRAME_SECONDS = 0.2
-_LINES_AROUND_TASKS = 8
+_LINES_AROUND_TASKS = 9
+_METRICS_SECONDS = 1.0
+_METRICS_SHARE = 0.02  # Of the time, so that reading them does not slow a sweep of short tasks.
 
 
 class LiveView(View):
@@ -37,6 +40,8 @@ class LiveView(View):
         self._finished = 0
         self._busy_seconds = 0.0
         self._drawn_at = 0.0
+        self._standings = Standings(handle)
+        self._standings_due_at = time.monotonic() + _METRICS_SECONDS
 
     def on_event(self, event: Json) -> None:
         super().on_event(event)
@@ -45,7 +50,7 @@ class LiveView(View):
         elif event["event"] == "ended" and event["outcome"] != "interrupted":
             self._finished += 1
             self._busy_seconds += event["seconds"]
-            if event["outcome"] != "succeeded":
+            if event["outcome"] in FAILED_OUTCOMES:
                 self._latest_failure = event
                 self._failure_text = describe_ending(self.handle, event)
 
@@ -54,18 +59,27 @@ class LiveView(View):
         # Until there are devices, the terminal is left to the output of --setup.
         if any(self._places.values()) and time.monotonic() - self._drawn_at > _FRAME_SECONDS and not status.has_ended:
             self._drawn_at = time.monotonic()
+            self._update_standings(status)
             self._live.start()
             self._live.update(self._render(status), refresh=True)
 
     def close(self) -> None:
         self._live.stop()
 
+    def _update_standings(self, status: Status) -> None:
+        began = time.monotonic()
+        if began >= self._standings_due_at:
+            self._standings.update(status)
+            self._standings_due_at = began + max((time.monotonic() - began) / _METRICS_SHARE, _METRICS_SECONDS)
+
     def _render(self, status: Status) -> RenderableType:
         tasks = status.tasks
         bar = Table.grid(padding=(0, 2))
         timing = f"{formatting.duration(round(status.seconds or 0))} so far{self._time_left(status)}"
-        bar.add_row(ProgressBar(tasks.total, tasks.succeeded + tasks.failed, width=36), Text(timing))
+        bar.add_row(ProgressBar(tasks.total, tasks.done + tasks.failed, width=36), Text(timing))
         parts: list[RenderableType] = [Text(tasks.describe(), "bold"), bar, self._render_places()]
+        if best := self._standings.describe_best():
+            parts.append(_line(f"best so far: {best}", "green"))
         if failure := self._latest_failure:
             log = paths.task_log(failure["task"], failure["attempt"])
             parts.append(_line(f"latest failure: {self._failure_text}", "red"))
@@ -80,7 +94,11 @@ class LiveView(View):
             for task in sorted(ledger.running)
         }
         rows: dict[str, list[str]] = {place: [] for places in self._places.values() for place in places}
+        progress = {task: self._standings.progress(task) for task in self._labels}
+        progress_width = max(map(len, progress.values()), default=0)
         for number, label in self._labels.items():
+            if progress_width:
+                label = f"{progress[number]:<{progress_width}}  {label}"
             task = ledger.status(number, now)
             row = (
                 f"task {number:<{len(str(ledger.total))}}  {formatting.duration(round(task.seconds or 0)):>6}  {label}"

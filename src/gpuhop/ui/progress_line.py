@@ -37,7 +37,7 @@ class ProgressLine(views.View):
         )
         if self._is_shown and is_due and status.seconds is not None and not status.stage:
             self._drawn_at, tasks = time.monotonic(), status.tasks
-            done = tasks.succeeded + tasks.failed
+            done = tasks.done + tasks.failed
             filled = _BAR_WIDTH * done // tasks.total
             left = status.seconds * (tasks.total - done) / done if done and not status.has_ended else 0
             eta = f", about {formatting.duration(round(left) or 1)} left" if left else ""

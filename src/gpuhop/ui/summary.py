@@ -8,7 +8,7 @@ from ..jobs.handle import JobHandle
 from ..jobs.logs import last_lines
 from ..model.status import Status
 from ..remote.jobdir import notifications, paths
-from ..remote.jobdir.journal import FAILURES, TaskStatus
+from ..remote.jobdir.journal import FAILURES, TASK_STATES, TaskStatus
 from ..remote.system import formatting
 from ..remote.system.causes import Cause
 from ..remote.system.errors import GpuhopError
@@ -17,6 +17,8 @@ from . import output
 
 if TYPE_CHECKING:
     from ..features.report.usage import Usage
+
+FAILED_OUTCOMES = [TASK_STATES[state] for state in FAILURES]
 
 _FAILURES_IN_REPORT = 10
 _LINES_PER_FAILURE = 5
@@ -36,7 +38,11 @@ def _describe_task(handle: JobHandle, task: TaskStatus, remark: str = "") -> str
         "timeout": "timed out",
         "oom": "ran out of memory",
         "failed": f"failed with {formatting.exit_code(task.exit_code or 0)}",
+        "pruned": "was pruned",
+        "cancelled": "was cancelled",
     }
+    if task.cause:
+        how["failed"] = formatting.TASK_FAULTS.get(task.cause, "failed")
     label = output.shorten(output.task_label(handle.tasks[task.task]), 120)
     when = f"after {formatting.duration(task.seconds or 0)} on {task.place}"
     return f"task {task.task} {how.get(task.state, task.state)} {when}{remark}: {label}"
@@ -51,6 +57,11 @@ def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
         lines.append(use.describe())
         if not has_crashed:
             lines += use.advice
+    if status.starts and handle.progress.ledger.search.values:
+        from ..features.report.standings import best_in_journal
+
+        if best := best_in_journal(handle, status):
+            lines.append(output.one_line(best.describe()))
     lines += [f"Note: {problem}" for problem in notification_problems(handle, status)]
     if status.stage:
         if with_stage_log and status.state != "cancelled":
@@ -61,6 +72,8 @@ def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
         lines += _diagnosis(handle, status)
     if status.cause is Cause.DEPENDENCY_FAILED:
         lines.append(f"Once that has been resumed: gpuhop resume {status.record.id}")
+    elif status.tasks.cancelled == status.tasks.total:
+        lines.append(f"To run one again: gpuhop resume {status.record.id} --task N")
     elif status.state != "succeeded" and status.shards and status.cause is not Cause.CHECK_FAILED:
         again = "run it again" if status.record.kind == "run" else "run the tasks that did not succeed"
         lines.append(f"To {again}: gpuhop resume {status.record.id}")

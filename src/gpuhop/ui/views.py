@@ -13,7 +13,7 @@ from ..remote.jobdir.journal import Counts
 from ..remote.system.causes import Cause
 from ..remote.system.files import Json, known_fields
 from . import output
-from .summary import describe_ending
+from .summary import FAILED_OUTCOMES, describe_ending
 
 _EVERY_TASK_UP_TO = 200
 _FAILURES_AS_THEY_COME = 50
@@ -103,7 +103,7 @@ class PlainView(View):
         super().on_event(event)
         if event["event"] != "ended" or event["outcome"] == "interrupted":
             return
-        has_failed = event["outcome"] != "succeeded"
+        has_failed = event["outcome"] in FAILED_OUTCOMES
         if has_failed:
             self._failures += 1
         if self._is_small or (has_failed and self._failures <= _FAILURES_AS_THEY_COME):

@@ -1,120 +1,103 @@
-"""Metrics are read from logs, and advice from samples of the GPUs."""
+"""Tasks and settings are ranked and drawn, and advice is given from samples of the GPUs."""
 
 import json
 import math
+import re
+import statistics
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from gpuhop.features.report import charts, usage
-from gpuhop.features.report.sweep import Row, Sweep
-from gpuhop.remote.host import metrics
-from gpuhop.remote.host.metric_lines import LineReader
+from gpuhop.features.report.best import Goal
+from gpuhop.features.report.groups import Groups
+from gpuhop.features.report.rows import Row
+from gpuhop.features.report.sweep import Sweep
 from gpuhop.remote.jobdir.journal import TaskStatus
 from gpuhop.remote.jobdir.spec import Job, Settings
 from gpuhop.remote.runner.coordinator.usage_log import UsageLog
 from gpuhop.remote.runner.messages import GpuSample, UsageSample
 
 
-def read(text):
-    reader = LineReader()
-    return {name: value for line in text.split("\n") for name, value in reader.read(line)}
+def row(task, metrics, state="succeeded", job="", **parameters):
+    return Row(TaskStatus(task, state, 1, 0, 1.0, ""), parameters, "", metrics, job=job)
 
 
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("loss: 0.1 val/acc=91.2% lr=1e-4, top-1:.5.", {"loss": 0.1, "val/acc": 91.2, "lr": 1e-4, "top-1": 0.5}),
-        ("[val] epoch: 3 loss: 0.9", {"epoch": 3, "val loss": 0.9}),
-        ("Top-1 accuracy: 76.1 Top-5 accuracy: 93.0", {"Top-1 accuracy": 76.1, "Top-5 accuracy": 93}),
-        (
-            "learning rate: 0.1 error rate: 0.24 Val. Loss: 2",
-            {"learning rate": 0.1, "error rate": 0.24, "Val. Loss": 2},
-        ),
-        ("step:125/1390 val_loss:3.27 train_time:1234ms", {"step": 125, "val_loss": 3.27, "train_time": 1234}),
-        ("Epoch 1:  45%|####  | 45/100 [00:01<00:02, 3.1it/s, loss=0.25]", {"loss": 0.25}),
-        ("Training: 100%|##| 5/5 [00:01<00:00]", {}),
-        ("\x1b[32mloss\x1b[0m: \x1b[1m-2\x1b[0m", {"loss": -2}),
-        ("Train Loss: 1 | Val Loss: 2 | tok/s: 12,345", {"Train Loss": 1, "Val Loss": 2, "tok/s": 12345}),
-        ("a=1,b=2;c = -inf", {"a": 1, "b": 2, "c": -math.inf}),
-        ("loss: tensor(0.5, device='cuda:0') acc=np.float32(0.25)", {"loss": 0.5, "acc": 0.25}),
-        ("{'train': {'loss': 1}, 'val': {'loss': '2'}, 'ok': True}", {"train/loss": 1, "val/loss": 2}),
-        ("{'loss': tensor(3.), 'epoch': 1.0}", {"loss": 3, "epoch": 1}),
-        ('12:30:01 INFO {"a": {"b": 1}, "t": "12:30", "ok": true, "shape": [1, 2]}', {"a/b": 1}),
-        ("2026-01-02T12:30:01 INFO:root:loss=0.5 time: 12:30:01 eta=0:01 date=2026-01-02 on=2026/01/02", {"loss": 0.5}),
-        ("see https://example.org:8080/run?id=5&x=1 or localhost:6006 or box.lab:22 or train.py:12", {}),
-        ("version: 2.1.0 commit=3e4f mode: infer sizes=1,2,3 n=1.5M --lr=0.1 INFO: 5 files", {}),
-        ('Traceback (most recent call last):\n  File "a.py", line 3\n    f(dim=1)\nKeyError: 3\nb=2', {"b": 2}),
-        ("[rank0]: Traceback (most recent call last):\n[rank0]:     f(dim=1)\n[rank0]: ValueError: n=3", {}),
-        ("/a/b.py:12: UserWarning: k=1\n  warn(stacklevel=2)\nnode:12:34 [0] NCCL INFO ring=1", {}),
-    ],
-)
-def test_what_is_a_metric(text, expected):
-    assert read(text) == expected
-
-
-@settings(max_examples=100)
-@given(
-    st.floats(allow_nan=False),
-    st.sampled_from(["x={}", "x: {},", "[x={}]", "{{'x': {}}}"]),
-    st.text("{}[]\"':=x1., \\\x1b"),
-)
-def test_any_number_is_read_back_and_no_text_is_an_error(value, form, noise):
-    assert read(form.format(value)) == {"x": value}
-    read(noise)
-
-
-def write_task(folder, log, results=None):
-    for name, data in (("logs/0.0.log", log), ("out/0/metrics.json", results)):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if data is not None:
-            (folder / name).write_bytes(data)
-
-
-def test_a_huge_log_is_read_in_part_and_says_so(tmp_path):
-    write_task(tmp_path, b"first=1\n")
-    with (tmp_path / "logs/0.0.log").open("ab") as log:
-        log.truncate(20 << 30)  # A hole, which takes no room.
-        log.write(b"\rloss=2\rloss=3")
-    (found,) = metrics.last_values(str(tmp_path), [(0, 0)], 1 << 20)
-    assert (found.metrics, found.is_partial) == ({"first": 1, "loss": 3}, True)
-
-
-def test_a_line_that_is_cut_gives_no_metric_and_curves_are_thinned(tmp_path):
-    write_task(tmp_path, b"".join(b"step=%d val_loss=12345\n" % n for n in range(5000)))
-    for most in range(400, 430):
-        assert next(metrics.last_values(str(tmp_path), [(0, 0)], most)).metrics == {"step": 4999, "val_loss": 12345}
-    points = next(metrics.histories(str(tmp_path), [(0, 0)], ["val_loss"], None))["val_loss"]
-    assert (100 < len(points) <= 201, points[0][2], points[-1][2]) == (True, ("step", 0), ("step", 4999))
-
-
-@pytest.mark.parametrize(
-    ("content", "expected", "is_faulty"),
-    [
-        (b'\xef\xbb\xbf{"val": {"acc": [1, 2]}, "loss": 5, "ok": true}', {"val/acc": 2, "loss": 5}, False),
-        (b'[{"loss": 2}, {"loss": 3}]', {"loss": 3}, False),
-        (b'{"loss": 2}\r\n{"loss": 3}\r\n{"lo', {"loss": 3}, True),
-        (b"[" * 100_000, {"loss": 1}, True),
-    ],
-    ids=["nested", "list", "cut", "deep"],
-)
-def test_metrics_json_has_the_last_word(tmp_path, content, expected, is_faulty):
-    write_task(tmp_path, b"loss=1\n", content)
-    (found,) = metrics.last_values(str(tmp_path), [(0, 0)], None)
-    assert (found.metrics, bool(found.fault)) == (expected, is_faulty)
+def best(sort=(), objective=None, **columns):
+    rows = [row(n, {name: values[n] for name, values in columns.items() if values[n] is not None}) for n in range(3)]
+    found = Sweep(rows, sort, (), objective).best
+    return found and (found.goal.title, found.rows[0].status.task)
 
 
 def test_the_best_is_by_a_result_and_not_by_a_setting():
-    def best(sort=(), **columns):
-        tasks = [TaskStatus(n, "succeeded", 1, 0, 1.0, "") for n in range(3)]
-        rows = [Row(task, {}, "", {name: values[task.task] for name, values in columns.items()}) for task in tasks]
-        found = Sweep(rows, sort).best
-        return found and (found.title, found.rows[0].status.task)
-
     assert best(val_precision=[16] * 3, loss_scale=[1, 2, 3], loss=[math.nan, 2, 1]) == ("lowest loss", 2)
     assert best(loss=[1, 2, 3], test_acc=[1, 2, 3], valAcc=[1, 3, 2]) == ("highest valAcc", 1)
     assert (best(speed=[1, 3, 2]), best(["-speed"], speed=[1, 3, 2])) == (None, ("highest speed", 1))
+    assert best(loss_bbox=[1, 2, 3], loss=[3, 2, 1]) == ("lowest loss", 2)
+    assert best(val_acc=[1, None, None], loss=[3, 1, 2]) == ("lowest loss", 1)
+
+
+def test_the_best_is_by_sort_and_then_by_the_objective():
+    columns = {"val_loss": [1, 2, 3], "Top Speed": [2, 3, 1], "max:acc": [1, 2, 3]}
+    objective = Goal("top_speed", False, "minimize")
+    assert best([], objective, **columns) == ("lowest Top Speed", 2)
+    assert best(["-top speed"], objective, **columns) == ("lowest Top Speed", 2)
+    assert best(["val_loss"], objective, **columns) == ("lowest val_loss", 0)
+    assert best(["max:acc"], objective, **columns) == ("highest max:acc", 2)
+    assert best([], Goal("absent", True, "maximize"), **columns) is None
+
+
+def test_the_table_keeps_the_loss_among_its_parts():
+    parts = {f"head{n}.loss_part": n for n in range(14)}
+    assert Sweep([row(0, {"loss": 3, **parts, "Test acc": 1, "acc": 1})]).by_interest()[:3] == [
+        "Test acc",
+        "loss",
+        "head13.loss_part",
+    ]
+
+
+def ranked(rows, commands=()):
+    groups = Groups(rows, ["seed"], ["loss"], Goal("loss", False, "name"), dict(commands))
+    return [(group.label, group.to_json()["count"], group.metrics.get("loss")) for group in groups.ranked]
+
+
+def test_a_setting_with_a_missing_seed_ranks_below_the_complete_ones():
+    results = {
+        "lucky": [0.1, "pruned"],
+        "nan": [0.0, math.nan],
+        "worse": [4, 6],
+        "good": [1, 3],
+        "lost": ["failed"] * 2,
+    }
+    rows = [
+        row(0, {"loss": 0.0}, each, lr=lr, seed=str(seed))
+        if isinstance(each, str)
+        else row(0, {"loss": each}, lr=lr, seed=str(seed))
+        for lr, seeds in results.items()
+        for seed, each in enumerate(seeds)
+    ]
+    found = ranked(rows)
+    assert [each[:2] for each in found] == [
+        ("lr=good", 2),
+        ("lr=worse", 2),
+        ("lr=lucky", 1),
+        ("lr=nan", 2),
+        ("lr=lost", 0),
+    ]
+    assert (found[0][2], found[2][2]) == (pytest.approx((2, statistics.stdev([1, 3]), 2)), (0.1, None, 1))
+
+
+def test_jobs_are_pooled_only_if_they_run_the_same_command_on_other_seeds():
+    first = [row(0, {"loss": 1}, job="a", lr="1", seed="0"), row(1, {}, "failed", "a", lr="1", seed="1")]
+    more = [row(0, {"loss": 3}, job="b", lr="1", seed="1")]
+    assert [each[:2] for each in ranked(first + more, {"a": ["x"], "b": ["x"]})] == [("lr=1", 2)]
+    assert [each[0] for each in ranked(first + more, {"a": ["x"], "b": ["y"]})] == ["lr=1 in job b", "lr=1 in job a"]
+    assert len(ranked([first[0], first[0]._replace(job="b")])) == 2
+
+
+@pytest.mark.parametrize("xs", [["1e-5", "0.1", "3e-3"], ["adam", "sgd", "1"], ["0", "1", "nan"], ["-1", "0", "1e308"]])
+def test_any_parameter_can_be_an_axis(xs):
+    drawn = charts.scatter("t", [charts.Dot("task", x, y) for y, x in enumerate(xs)], str)
+    assert len(set(re.findall(r'd="M(\d+),[\d.]+h0"', drawn))) == 3
 
 
 @pytest.mark.parametrize("values", [[1.0], [0.0, 0.0], [math.nan, 1e308], [1e-320, 2e-320], [1e-9, math.inf, 1e9]])

@@ -141,7 +141,7 @@ def test_values_stay_as_typed(text, values):
 def test_tasks_can_be_read_in_any_order(order):
     rows = io.BytesIO(b"".join(b'["%d"]\n' % row for row in range(1000)))
     tasks = TaskList(
-        {"argv": ["{r}{x}"], "columns": ["r"], "axes": [{"name": "x", "values": ["a", "b"]}]}, lambda: rows
+        {"argv": ["{r}{x}"], "columns": ["r"], "axes": [{"name": "x", "values": ["a", "b"]}]}, lambda name: rows
     )
     expected = [f"{row}{x}" for row, x in itertools.product(range(1000), "ab")]
     assert [tasks[number].argv[0] for number in order] == [expected[number] for number in order]

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from typing import Any
 
-from ...remote.jobdir import outputs, paths, starts
+from ...remote.jobdir import changes, outputs, paths, starts
 from ...transport.transfer import destination
 from ..pods.mirror import Mirror, PodRecord
 from . import sdk
@@ -90,5 +90,7 @@ def _matching(mirror: Mirror, entries: dict[str, Any], globs: list[str] | None) 
         for name in (name for name in documents if os.path.exists(f"{mirror.folder}/{name}")):
             destination(placeholders, name)
             shutil.copyfile(f"{mirror.folder}/{name}", f"{placeholders}/{name}")
-        found = outputs.find(placeholders, globs, 0, mirror.job.total, is_mirror=True).files.values()
+        found = outputs.find(
+            placeholders, globs, 0, changes.total(mirror.folder, mirror.job), is_mirror=True
+        ).files.values()
         return [os.path.relpath(path, placeholders) for path, *_ in found]

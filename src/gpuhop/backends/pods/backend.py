@@ -314,6 +314,9 @@ class PodBackend(Backend):
         native = self._sync(mirror, pod_record, native)
         pod_record.set_state(native.state, native.reason, native.cause)
         pod_record.has_started = pod_record.has_started or native.has_started
+        if native.state == "running" and (taken := mirror.changes_taken(pod_record)) is not None:
+            with contextlib.suppress(GpuhopError):  # The next poll tries again.
+                self.connections.to_pod(pod_record).send_changes(mirror, taken)
         if native.state != "ended":
             return
         if native.failure and not pod_record.failure:

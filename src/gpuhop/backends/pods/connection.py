@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from ...remote.jobdir import file_access, outputs, paths, snapshots, submissions
+from ...remote.jobdir import changes, file_access, outputs, paths, snapshots, submissions
 from ...remote.pod import archive, heartbeat, log_stream
+from ...remote.system import files
 from ...remote.system.errors import GpuhopError
 from ...transport import Unreachable
 from ...transport.rpc import Connector, ShellTransport
@@ -126,6 +127,12 @@ class PodConnection:
 
     def cancel(self, mirror: Mirror, pod_record: PodRecord) -> None:
         self.transport.call(submissions.mark_cancelled, self._folder(mirror), pod_record.submission)
+
+    def send_changes(self, mirror: Mirror, after: int) -> None:
+        """Copy the job's changes that follow the one numbered `after` to the real folder."""
+        for change in changes.read(mirror.folder, after):
+            rows = files.read_bytes(f"{mirror.folder}/{paths.change(change.number)}").partition(b"\n")[2]
+            self.transport.call(changes.write, self._folder(mirror), change, rows)
 
     def release(self) -> None:
         """Tell a pod that waits for its files to be collected that it may end."""

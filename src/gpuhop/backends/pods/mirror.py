@@ -167,6 +167,14 @@ class Mirror:
         shard = shard_state.job_state(self.folder).shards[pod_record.shard]
         return bool(self.exit_manifest(pod_record) and shard.result)
 
+    def changes_taken(self, pod_record: PodRecord) -> int | None:
+        """Return how many of the job's changes the pod's runner has, if it is at work and lacks some."""
+        if not os.path.exists(f"{self.folder}/{paths.change(1)}"):
+            return None
+        shard = shard_state.job_state(self.folder).shards[pod_record.shard]
+        is_behind = shard.summary and not shard.result and shard.summary.changes < shard.changes
+        return shard.summary.changes if shard.summary and is_behind else None
+
     def missing_files(self, pod_record: PodRecord) -> dict[str, int]:
         """Return the size of each file that the pod kept and that is not here, by name."""
         manifest = self.exit_manifest(pod_record)

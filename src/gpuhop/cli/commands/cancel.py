@@ -9,6 +9,8 @@ import click
 from ...features.attach import ssh_hosts
 from ...jobs import records
 from ...jobs.cancel import cancel as cancel_jobs
+from ...jobs.cancel import cancel_tasks
+from ...jobs.handle import JobHandle
 from ...jobs.query import statuses
 from ...jobs.remove import Removal, remove
 from ...model import parsers
@@ -21,14 +23,30 @@ from ..arguments import Parsed, job_argument, json_option
 
 @click.command()
 @job_argument(many=True, required=True)
+@click.option(
+    "--task",
+    "tasks",
+    metavar="N",
+    type=Parsed(parsers.whole_number),
+    multiple=True,
+    help="Stop or withdraw only this task of a sweep; repeatable.",
+)
 @json_option
-def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
+def cancel(jobs: tuple[str, ...], tasks: tuple[int, ...], as_json: bool) -> None:
     """Stop each JOB, and wait until its processes are gone. `resume` can take it up again.
 
     \b
-    Example:
+    Examples:
       gpuhop cancel train
+      gpuhop cancel lr --task 7 --task 9
     """
+    if tasks:
+        if len(jobs) > 1:
+            raise click.UsageError("--task goes with one job.")
+        status = cancel_tasks(JobHandle(records.find(jobs[0])), tasks)
+        if as_json:
+            output.show_json(status.to_json())
+        return
     wanted, is_complete = _find_each(jobs)
     values = [status.to_json() for status in cancel_jobs(wanted) if status]
     if as_json and (values or len(jobs) > 1):

@@ -1,4 +1,4 @@
-"""This module defines the commands `run`, `sweep`, `sbatch` and `resume`."""
+"""This module defines the commands `run`, `sweep`, `sbatch`, `resume` and `extend`."""
 
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -55,6 +55,7 @@ def sweep(named: str | None, command: tuple[str, ...], **flags: Any) -> None:
       gpuhop sweep -f commands.txt
       gpuhop sweep -p lr=1e-4,3e-4 -p seed=0..3 -- python train.py --lr {lr} --seed {seed}
       gpuhop sweep --table runs.csv --per-gpu 4 --mps -- python train.py --model {model}
+      gpuhop sweep --samples 64 -p 'lr=loguniform(1e-5,1e-1)' --minimize val_loss --prune asha -- python train.py {lr}
     """
     _start("sweep", named, command, given_options(flags))
 
@@ -126,7 +127,9 @@ def resume(job: str, tasks: tuple[int, ...], force: bool, **flags: Any) -> None:
     handle = JobHandle(records.find(job))
     planned = plan_resume(handle, options, tasks, force, output.warn)
     if planned is None:
-        output.say(f"job {handle.record.id} has succeeded, so there is nothing to resume")
+        has_succeeded = handle.last_status and handle.last_status.state == "succeeded"
+        why = "has succeeded" if has_succeeded else "has only cancelled tasks"
+        output.say(f"job {handle.record.id} {why}, so there is nothing to resume")
         foreground.detach(handle, options.get("json", False))
     confirm_plan(planned, options.get("yes", False))
     output.say(f"resuming job {handle.record.id} ({handle.record.name})")
@@ -135,6 +138,32 @@ def resume(job: str, tasks: tuple[int, ...], force: bool, **flags: Any) -> None:
         options["detach"] = True
     with foreground.cancel_on_ctrl_c(handle, options.get("json", False)):
         submit_resume(handle, planned, options, force)
+    follow_or_detach(handle, options)
+
+
+@click.command()
+@job_argument(required=True)
+@job_options("extend")
+@job_options("resume")
+def extend(job: str, **flags: Any) -> None:
+    """Add tasks to the sweep JOB, skipping those that it has, and follow it.
+
+    New values of a parameter are crossed with those that the sweep has of the others. A sweep that has ended is
+    submitted again, and only then can the options from -g on be given.
+
+    \b
+    Examples:
+      gpuhop extend lr -p seed=3..4
+      gpuhop extend lr --samples 32 -d
+      gpuhop extend sweep -f more-commands.txt
+    """
+    from ...jobs.extend import extend as add_tasks
+
+    options = given_options(flags)
+    handle = JobHandle(records.find(job))
+    has_added = add_tasks(handle, options, confirm_plan, output.warn)
+    if not has_added and handle.last_status and handle.last_status.has_ended:
+        foreground.detach(handle, options.get("json", False))
     follow_or_detach(handle, options)
 
 

@@ -20,6 +20,7 @@ from ...ui import output
 from ..arguments import complete_from_config, job_argument, json_option
 
 if TYPE_CHECKING:
+    from ...features.report.standings import Standings
     from ...jobs.handle import JobHandle
 
 _JOBS_ON_A_TERMINAL = 20
@@ -31,6 +32,8 @@ _STATES_BY_PRIORITY = (
     journal.INTERRUPTED,
     journal.PENDING,
     journal.SUCCEEDED,
+    journal.PRUNED,
+    journal.CANCELLED,
 )
 
 
@@ -117,18 +120,24 @@ def status(job: str | None, everything: bool, state: str | None, as_json: bool) 
     wants_all = everything or state is not None
     if as_json and not (wants_all and current.shards):
         output.show_json(current.to_json())
-    elif as_json:
-        _show_json_with_tasks(handle, current, _choose_tasks(handle, wants_all, state))
+        return
+    from ...features.report.standings import Standings
+
+    standings = Standings(handle)
+    if current.starts and (current.tasks.running or not as_json):
+        standings.update(current)
+    if as_json:
+        _show_json_with_tasks(handle, current, standings, _choose_tasks(handle, wants_all, state))
     else:
-        output.show(_heading(handle, current))
+        output.show(_heading(handle, current, standings))
         if current.shards:
-            output.show(_task_lines(handle, _choose_tasks(handle, wants_all, state)))
+            output.show(_task_lines(handle, standings, _choose_tasks(handle, wants_all, state)))
             if not wants_all and handle.record.total > _TASKS_SHOWN:
                 rest = handle.record.total - _TASKS_SHOWN
                 output.show([f"and {rest:,} more; --all lists every task, and --state failed those that failed"])
 
 
-def _heading(handle: "JobHandle", status: Status) -> list[str]:
+def _heading(handle: "JobHandle", status: Status, standings: "Standings") -> list[str]:
     """Return the lines that describe the job as a whole, above its tasks."""
     from ...ui.summary import gpu_use, notification_problems
 
@@ -146,6 +155,8 @@ def _heading(handle: "JobHandle", status: Status) -> list[str]:
     if status.cost is not None:
         so_far = f" so far, at {formatting.money(status.rate)} an hour" if status.rate else ""
         rows.insert(-1, ("cost:", formatting.money(status.cost) + so_far))
+    if best := standings.describe_best():
+        rows.insert(-1, ("best:", output.one_line(best)))
     if use := gpu_use(handle, status):
         rows.insert(-1, ("gpus:", use.in_brief()))
     for stage in status.stages:
@@ -154,7 +165,10 @@ def _heading(handle: "JobHandle", status: Status) -> list[str]:
             rows.insert(-1, (f"{stage.record.name}:", stage.state + reason))
     if status.state == "lost" and status.starts and not kinds.of(record.target).has_queue:
         rows.append(("note:", "interrupted tasks may still be running; `resume`, `cancel` and `rm` end them"))
-    rows += [("note:", output.one_line(problem)) for problem in notification_problems(handle, status)]
+    rows += [
+        ("note:", output.one_line(problem))
+        for problem in [*standings.problems(), *notification_problems(handle, status)]
+    ]
     return [f"{name:<9}{value}" for name, value in rows] + [""]
 
 
@@ -173,7 +187,7 @@ def _choose_tasks(handle: "JobHandle", wants_all: bool, state: str | None) -> It
     return sorted(ranked[:_TASKS_SHOWN])
 
 
-def _task_lines(handle: "JobHandle", numbers: Iterable[int]) -> Iterator[str]:
+def _task_lines(handle: "JobHandle", standings: "Standings", numbers: Iterable[int]) -> Iterator[str]:
     """Yield the table of these tasks page by page, each page with its own header."""
     header = (
         "TASK",
@@ -182,11 +196,12 @@ def _task_lines(handle: "JobHandle", numbers: Iterable[int]) -> Iterator[str]:
         "TIME",
         "ATTEMPTS",
         "EXIT",
+        "PROGRESS",
         "PARAMETERS" if _has_parameters(handle) else "COMMAND",
     )
     remaining, now = iter(numbers), time.time()
     while page := list(itertools.islice(remaining, _TASKS_PER_PAGE)):
-        rows = [header]
+        rows: list[tuple[str, ...]] = [header]
         for number in page:
             task = handle.progress.ledger.status(number, now)
             code = "-" if task.exit_code is None else str(task.exit_code)
@@ -199,13 +214,15 @@ def _task_lines(handle: "JobHandle", numbers: Iterable[int]) -> Iterator[str]:
                     _time(task.seconds),
                     str(task.attempts),
                     code,
+                    output.one_line(standings.progress(number)),
                     label,
                 )
             )
-        yield from output.table(rows)
+        has_progress = any(row[-2] for row in rows[1:])
+        yield from output.table(rows if has_progress else [(*row[:-2], row[-1]) for row in rows])
 
 
-def _show_json_with_tasks(handle: "JobHandle", status: Status, numbers: Iterable[int]) -> None:
+def _show_json_with_tasks(handle: "JobHandle", status: Status, standings: "Standings", numbers: Iterable[int]) -> None:
     """Print the status as JSON with a `task_list`, one task at a time, since there may be millions."""
     import json
 
@@ -218,6 +235,7 @@ def _show_json_with_tasks(handle: "JobHandle", status: Status, numbers: Iterable
             "gpus": task.gpus,
             "parameters": definition.parameters,
             "argv": definition.argv,
+            "progress": standings.progress_as_json(number),
         }
         del entry["place"]
         sys.stdout.write((", " if position else "") + json.dumps(entry))

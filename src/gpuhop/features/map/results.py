@@ -16,7 +16,7 @@ from ...jobs.logs import last_lines
 from ...jobs.observer import Observer
 from ...model.status import Status
 from ...remote.jobdir import calls, paths, reading
-from ...remote.jobdir.journal import FAILURES, SUCCEEDED
+from ...remote.jobdir.journal import CANCELLED, FAILURES, SUCCEEDED
 from ...remote.jobdir.payloads import PACKAGE
 from ...remote.system import files, formatting
 from ...remote.system.errors import GpuhopError
@@ -27,11 +27,11 @@ from .pickling import sent_classes
 _BATCH = 20_000
 _LONGEST_ATTEMPT_LINE = 20
 _LOG_LINES = 5
-_ENDED = (SUCCEEDED, *FAILURES)
+_ENDED = (SUCCEEDED, CANCELLED, *FAILURES)
 
 
 class CallFailed(GpuhopError):
-    """A call crashed, ran out of time or memory, or gave something that could not be pickled or unpickled."""
+    """A call crashed, was cancelled, ran out of time or memory, or gave what could not be pickled or unpickled."""
 
 
 class RemoteTraceback(Exception):
@@ -64,6 +64,8 @@ class Collector(Observer):
     def on_event(self, event: Json) -> None:
         if event["event"] == "ended" and not self._ordered:
             self._ended_tasks.append(event["task"])
+        elif event["event"] == "changed" and not self._ordered:
+            self._ended_tasks.extend(event["cancelled"])
         self._observer.on_event(event)
 
     def collect(self) -> Iterator[CallOutcome]:
@@ -147,9 +149,8 @@ class Collector(Observer):
 
     def _should_have_result(self, task: int) -> bool:
         """Tell whether a call ended in a way that leaves a result file."""
-        return (
-            self._ledger.status(task, 0.0).exit_code in (0, calls.RAISED_EXIT) and self._ledger.states[task] in _ENDED
-        )
+        has_run_to_its_end = self._ledger.states[task] in (SUCCEEDED, *FAILURES)
+        return has_run_to_its_end and self._ledger.status(task, 0.0).exit_code in (0, calls.RAISED_EXIT)
 
     def _with_result(self, batch: list[int], store: JobStore) -> set[int]:
         """Return the calls that have a result file from their last attempt."""
@@ -162,6 +163,8 @@ class Collector(Observer):
         """Unpickle a call's result into its value or its error."""
         if self._ledger.states[task] not in _ENDED:
             return CallOutcome(is_unfinished=True)
+        if self._ledger.states[task] == CANCELLED:
+            return CallOutcome(error=CallFailed(f"{self._name(task)} was cancelled"))
         stream = io.BytesIO(content or b"")
         header = files.unpack(stream.readline(), f"the result of call {task}") if content else {}
         if not content or (self._ledger.states[task] != SUCCEEDED and "error" not in header):
@@ -183,6 +186,8 @@ class Collector(Observer):
         how = {"timeout": "reached its task_time", "oom": "ran out of memory", "succeeded": "left no result"}.get(
             status.state, f"crashed with {formatting.exit_code(status.exit_code or 0)}"
         )
+        if status.cause:
+            how = formatting.TASK_FAULTS[status.cause]
         return CallFailed("\n  | ".join([f"{self._name(task)} {how}", *log_tail]))
 
     def _name(self, task: int) -> str:

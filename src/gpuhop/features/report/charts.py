@@ -1,4 +1,4 @@
-"""These functions draw bars, timelines and curves. Their size is bounded by what can be seen, not by the data."""
+"""These functions draw bars, timelines, curves and dots. Their size is bounded by what can be seen, not by the data."""
 
 import itertools
 import math
@@ -10,6 +10,7 @@ from .html import Html, join, tag
 _WIDTH, _HEIGHT = 1000, 100  # The coordinates of every drawing, which is stretched to fit.
 _NARROWEST_SPAN = 2.0
 _MAX_TICKS = 6
+_LONGEST_TICK = 12
 _ROUND_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
 
 Format = Callable[[float], str]
@@ -38,6 +39,15 @@ class Curve(NamedTuple):
 
     label: str
     points: Sequence[tuple[float, float]]  # A value that is not finite leaves a gap.
+    tone: str = "c0"
+
+
+class Dot(NamedTuple):
+    """A `Dot` is one point of a scatter chart."""
+
+    label: str
+    x: str  # A number, or the name of a category.
+    y: float
     tone: str = "c0"
 
 
@@ -76,11 +86,17 @@ def timeline(lanes: Mapping[str, Iterable[Span]], length: float, unit: Format) -
 
 
 def curves(
-    title: str, lines: Sequence[Curve], x_unit: Format, y_unit: Format, top: float | None = None, timed: bool = False
+    title: str,
+    lines: Sequence[Curve],
+    x_unit: Format,
+    y_unit: Format,
+    top: float | None = None,
+    timed: bool = False,
+    x_step: float = 0,
 ) -> Html:
     """Return a line chart, in which later lines are drawn over earlier ones.
 
-    With `top`, the y axis runs from 0 to that value. With `timed`, x is in seconds.
+    With `top`, the y axis runs from 0 to that value. With `timed`, x is in seconds. `x_step` sets its ticks.
     """
     finite = [(x, y) for line in lines for x, y in line.points if abs(y) < 1e300]
     if not finite:
@@ -109,9 +125,30 @@ def curves(
         _axis(low, high, y_ticks, lambda tick: y_unit(10**tick if is_log else tick), "bottom"),
         _svg([tag("path", d=rules, class_="rule"), *map(path, lines)], _HEIGHT),
         tag("span"),
-        _axis(left, right, _time_ticks(right) if timed else _ticks(left, right), x_unit, "left"),
+        _axis(left, right, _time_ticks(right) if timed else _ticks(left, right, x_step), x_unit, "left"),
         class_="curves",
     )
+
+
+def scatter(title: str, dots: Sequence[Dot], unit: Format) -> Html:
+    """Return a scatter chart. Its x axis has categories, or numbers, which are on a log scale if they spread widely."""
+
+    def draw(xs: Sequence[float], x_unit: Format, x_step: float) -> Html:
+        lines = [Curve(dot.label, [(x, dot.y)], f"dot {dot.tone}") for dot, x in zip(dots, xs, strict=True)]
+        return curves(title, lines, x_unit, unit, x_step=x_step)
+
+    try:
+        numbers = [float(dot.x) for dot in dots]
+    except ValueError:
+        numbers = [math.nan]
+    if not all(abs(x) < 1e300 for x in numbers):
+        categories = sorted({dot.x for dot in dots})
+        places = [categories.index(dot.x) for dot in dots]
+        return draw(places, lambda x: categories[round(x)][:_LONGEST_TICK], math.ceil(len(categories) / _MAX_TICKS))
+    if min(numbers) > 0 and max(numbers) / 50 > min(numbers):
+        powers = list(map(math.log10, numbers))
+        return draw(powers, lambda x: f"{10**x:.3g}", math.ceil((max(powers) - min(powers)) / _MAX_TICKS))
+    return draw(numbers, unit, 0)
 
 
 def side_by_side(charts: Iterable[Html]) -> Html:

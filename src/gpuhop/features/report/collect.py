@@ -3,19 +3,22 @@
 import contextlib
 import shlex
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
+from ...jobs import metrics
 from ...jobs.handle import JobHandle
 from ...model.parsers import show_size
 from ...model.status import Status
-from ...remote.host import metrics
+from ...remote.host.metrics import History
 from ...remote.jobdir import paths
 from ...remote.jobdir.journal import JournalParser
+from ...remote.metrics import logger_files
 from ...remote.system import formatting
 from ...remote.system.errors import GpuhopError
 from ..why import job
 from . import job_page, samples, usage
-from .sweep import Row, Sweep
+from .rows import Row
 
 _BYTES_IN_ALL = 64 << 20
 _MIN_BYTES, _MAX_BYTES = 16 << 10, 8 << 20  # The bounds on how much of one log is read.
@@ -23,47 +26,71 @@ _BYTES_OF_A_CURVE = 1 << 20
 _FAULTS_SHOWN = 3
 _ROUNDING_SECONDS = 0.002  # Without it, a task could seem to overlap the next.
 
+Warn = Callable[[str], None]
 
-def rows(handle: JobHandle, status: Status, whole_logs: bool, warn: Callable[[str], None]) -> list[Row]:
-    """Return a row for each task, with the last values of its metrics. `status` must be the handle's latest."""
-    ledger, now = handle.progress.ledger, time.time()
-    found = []
-    for number in range(ledger.total):
-        task, state = handle.tasks[number], ledger.status(number, now)
-        if state.state == "running" and status.has_ended:
-            state = state._replace(state="interrupted", seconds=None)
-        elif state.state == "succeeded" and not status.tasks.succeeded:  # The scheduler has overruled it.
-            state = state._replace(state="failed")
-        found.append(Row(state, task.parameters, task.line or shlex.join(task.argv), {}))
-    started = [row for row in found if row.status.attempts or row.status.state == "succeeded"]
+
+class Reading(NamedTuple):
+    """This says how the user wants logs to be read."""
+
+    whole_logs: bool = False
+    patterns: Sequence[str] = ()
+    extremes: Mapping[str, tuple[str, str]] = {}  # By the name of its column: "min" or "max", and a metric.
+
+
+def rows(handle: JobHandle, status: Status, reading: Reading, label: str, warn: Warn) -> list[Row]:
+    """Return a row for each task, with `label` as its job. `status` must be the handle's latest."""
+    found = [row_of(handle, status, task, label) for task in range(handle.progress.ledger.total)]
+    started = [row.status.task for row in found if row.status.attempts or row.has_succeeded]
     if started and handle.store.is_mirror:
-        _fetch_metrics_files(handle, status, warn)
-    max_bytes = None if whole_logs else min(max(_BYTES_IN_ALL // (len(started) or 1), _MIN_BYTES), _MAX_BYTES)
-    answers = list(handle.store.iterate(metrics.last_values, _last_attempts(started), max_bytes))
-    for row, answer in zip(started, answers, strict=True):
-        row.metrics.update(answer.metrics)
-    faults = [answer.fault for answer in answers if answer.fault]
+        _fetch_logger_files(handle, status, warn)
+    share = min(max(_BYTES_IN_ALL // (len(started) or 1), _MIN_BYTES), _MAX_BYTES)
+    query = metrics.query(handle, status, None if reading.whole_logs else share, reading.patterns)
+    faults: list[str] = []
+    partial = 0
+    for task, answer in zip(started, metrics.last_values(handle, started, query), strict=True):
+        found[task] = found[task]._replace(metrics=answer.metrics, aliases=answer.aliases)
+        faults += filter(None, [answer.fault])
+        partial += answer.is_partial
     for fault in faults[:_FAULTS_SHOWN]:
         warn(fault)
     if len(faults) > _FAULTS_SHOWN:
         warn(f"and {formatting.count(len(faults) - _FAULTS_SHOWN, 'more file')} could not be read")
-    if max_bytes and (partial := sum(answer.is_partial for answer in answers)):
+    if partial:
         warn(
-            f"of {formatting.count(partial, 'log')} over {show_size(max_bytes)}, only the end and samples of the rest "
+            f"of {formatting.count(partial, 'log')} over {show_size(share)}, only the end and samples of the rest "
             "were read, so a metric that is seldom printed may be missing or old. --whole-logs reads all"
         )
+    if reading.extremes:  # The best epoch may be anywhere in a log.
+        wanted = list({name for _, name in reading.extremes.values()})
+        answers = metrics.histories(handle, started, wanted, query._replace(most_bytes=None), with_points=False)
+        for task, of_task in zip(started, answers, strict=True):
+            for column, (which, name) in reading.extremes.items():
+                if name in of_task:
+                    found[task].metrics[column] = of_task[name].lowest if which == "min" else of_task[name].highest
     return found
 
 
-def for_page(
-    handle: JobHandle, status: Status, sweep: Sweep, whole_logs: bool, warnings: list[str]
-) -> job_page.PageData:
-    """Collect what the HTML page needs beyond the table: metric histories, GPU use, attempts and failures."""
-    names = job_page.drawn_metrics(sweep, metrics.COUNTERS)
-    max_bytes = None if whole_logs else _BYTES_OF_A_CURVE
-    drawn = _last_attempts(job_page.drawn_rows(sweep))
-    curves = handle.store.iterate(metrics.histories, drawn, names, max_bytes)
-    histories = {task: curve for (task, _), curve in zip(drawn, curves, strict=True)}
+def row_of(handle: JobHandle, status: Status, number: int, label: str = "") -> Row:
+    """Return a task's row, with no metrics yet."""
+    task, state = handle.tasks[number], handle.progress.ledger.status(number, time.time())
+    if state.state == "running" and status.has_ended:
+        state = state._replace(state="interrupted", seconds=None)
+    elif state.state == "succeeded" and not status.tasks.succeeded:  # The scheduler has overruled it.
+        state = state._replace(state="failed")
+    return Row(state, task.parameters, task.line or shlex.join(task.argv), {}, job=label)
+
+
+def curves(
+    handle: JobHandle, status: Status, drawn: Sequence[Row], names: Sequence[str], reading: Reading
+) -> dict[tuple[str, int], dict[str, History]]:
+    """Return the histories of those metrics, for those rows of one job, by job and task."""
+    query = metrics.query(handle, status, None if reading.whole_logs else _BYTES_OF_A_CURVE, reading.patterns)
+    found = metrics.histories(handle, [row.status.task for row in drawn], names, query, with_points=True)
+    return {(row.job, row.status.task): each for row, each in zip(drawn, found, strict=True)}
+
+
+def activity(handle: JobHandle, status: Status) -> job_page.Activity:
+    """Collect what the page of a single job shows beyond its results: GPU use, attempts and failures."""
     readings: list[usage.Reading] = []
     attempts: list[job_page.Attempt] = []
     parts = [(name, 0) for start in status.starts for name in (paths.usage(start), paths.journal(start))]
@@ -79,19 +106,15 @@ def for_page(
         found = job.as_json(handle, status)
         causes = found.get("groups", [found])
     use = samples.assess(handle, status, readings)
-    return job_page.PageData(status, sweep, use, readings, attempts, histories, causes, warnings)
+    return job_page.Activity(status, use, readings, attempts, causes)
 
 
-def _last_attempts(chosen: Iterable[Row]) -> list[tuple[int, int]]:
-    return [(row.status.task, row.status.attempts - 1) for row in chosen]
-
-
-def _fetch_metrics_files(handle: JobHandle, status: Status, warn: Callable[[str], None]) -> None:
-    """Download the tasks' metrics files to the mirror, which gets a pod's logs as they grow but outputs on request."""
+def _fetch_logger_files(handle: JobHandle, status: Status, warn: Warn) -> None:
+    """Download the tasks' logger files to the mirror, which gets a pod's logs as they grow but outputs on request."""
     try:
-        handle.store.gather(None if status.has_ended else [f"{paths.OUT}/*/{metrics.FILE}"])
+        handle.store.gather(None if status.has_ended else [f"{paths.OUT}/*/{glob}" for glob in logger_files.GLOBS])
     except GpuhopError as error:
-        warn(f"the tasks' {metrics.FILE} files may be missing: {error}")
+        warn(f"the files that the tasks' loggers wrote may be missing: {error}")
 
 
 def _attempts(

@@ -3,20 +3,16 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 
-from .sweep import Column, Row, Value, exact
+from ...remote.system.files import json_number
+from .sweep import Value
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-+=@\uff0b\uff0d\uff1d\uff20]")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
 
 
-def lines(columns: Sequence[Column], rows: Sequence[Row]) -> Iterator[str]:
-    yield _line([column.name for column in columns])
-    yield from (_line([column.value(row) for column in columns]) for row in rows)
-
-
-def _line(values: list[Value]) -> str:
+def line(values: Iterable[Value]) -> str:
     buffer = io.StringIO()
     csv.writer(buffer).writerow(map(_cell, values))
     return buffer.getvalue().removesuffix("\r\n")
@@ -26,5 +22,5 @@ def _cell(value: Value) -> str:
     """Return a value as text, with an apostrophe before anything that a spreadsheet would run as a formula."""
     if value is None:
         return ""
-    text = value if isinstance(value, str) else str(exact(value))
+    text = value if isinstance(value, str) else str(json_number(value))
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -1,12 +1,11 @@
 """`describe` reports what a running job is doing."""
 
 from ...jobs.handle import JobHandle
+from ...jobs.metrics import QUIET_SECONDS
 from ...model.status import Status
 from ...remote.diagnosis.root_cause import Diagnosis, of_cause
 from ...remote.jobdir import inspection, paths
 from ...remote.system import formatting
-
-_QUIET_SECONDS = 60.0
 
 
 def describe(handle: JobHandle, status: Status) -> Diagnosis:
@@ -39,7 +38,7 @@ def describe(handle: JobHandle, status: Status) -> Diagnosis:
     elif known:
         summary += " Its GPUs are idle."
     found = of_cause("none", summary)
-    if (inspected.quiet_seconds or 0) > _QUIET_SECONDS:
+    if (inspected.quiet_seconds or 0) > QUIET_SECONDS:
         found = found._replace(fix="If it hangs: gpuhop cancel {job}\nWith --idle-stop, that happens by itself.")
     if any(node.stacks is None for node in inspected.nodes):
         found = found._replace(fix=f"{found.fix}\nTo see its Python stacks, install py-spy in the job's environment.")

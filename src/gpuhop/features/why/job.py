@@ -6,6 +6,7 @@ import math
 import os
 import re
 
+from ...jobs import metrics
 from ...jobs.handle import JobHandle
 from ...model.status import Status
 from ...remote.checks import findings
@@ -16,10 +17,12 @@ from ...remote.diagnosis.tracebacks import Line
 from ...remote.jobdir import paths, reading
 from ...remote.jobdir.batch_script import has_own_allocation
 from ...remote.jobdir.journal import FAILURES, TaskStatus
+from ...remote.system import formatting
 from ...remote.system.causes import Cause
 from ...remote.system.files import Json
 from . import advice
 from .attempts import list_attempts
+from .metrics import with_problems
 
 
 def as_json(handle: JobHandle, status: Status, task: int | None = None, max_tasks: int = 200) -> Json:
@@ -61,10 +64,13 @@ def explain(handle: JobHandle, status: Status, task: int | None = None, max_task
         task_status = ledger.status(task, 0.0)
         is_failed = ledger.states[task] in FAILURES
         if not is_failed:
-            return of_cause("none", f"Task {task} is {task_status.state}.")
+            has_run = task_status.state in ("running", "succeeded")
+            return with_problems(handle, status, [task] if has_run else [], _of_sound_task(handle, status, task_status))
         return _of_tasks(handle, [task_status])[0]
     if status.state == "succeeded":
-        return of_cause("none", "The job succeeded.")
+        return with_problems(
+            handle, status, metrics.worth_a_glance(handle, status), of_cause("none", "The job succeeded.")
+        )
     if status.state in ("queued", "unknown"):
         cause = "none" if status.state == "queued" else "unknown"
         found = of_cause(cause, f"The job is {status.state}: {status.reason}.")
@@ -73,13 +79,25 @@ def explain(handle: JobHandle, status: Status, task: int | None = None, max_task
     if status.state == "running":
         from .inspection import describe
 
-        running = describe(handle, status)
+        running = with_problems(handle, status, metrics.worth_a_glance(handle, status), describe(handle, status))
         return _of_sweep(handle, max_tasks, running) if has_failed_tasks else running
     if blockers := findings.errors(handle.findings(status)):
         return _of_findings(blockers)
     if has_failed_tasks and (status.exit_code or (has_own_allocation(handle.job) and status.state != "cancelled")):
         return _of_sweep(handle, max_tasks, None)
     return _of_ended_job(handle, status)
+
+
+def _of_sound_task(handle: JobHandle, status: Status, task: TaskStatus) -> Diagnosis:
+    """Diagnose a task of a sweep that has not failed."""
+    record = handle.progress.ledger.search
+    if task.state != "pruned" or task.task not in record.pruned_at:
+        return of_cause("none", f"Task {task.task} is {task.state}.")
+    reports = record.pruned_at[task.task]
+    value, objective = record.rungs[reports][task.task], handle.settings(status).objective
+    summary = f"Task {task.task} was pruned: after {formatting.count(reports, 'report')} its {objective} was {value:g}"
+    fix = f"To run it to its end: gpuhop resume {{job}} --task {task.task}"
+    return of_cause("none", f"{summary}, which was not among the best at that rung.")._replace(fix=fix)
 
 
 def _of_findings(blockers: list[findings.Finding]) -> Diagnosis:
@@ -207,4 +225,6 @@ def _of_sweep(handle: JobHandle, max_tasks: int, running: Diagnosis | None) -> D
         tasks.append(task)
     ranked = sorted(groups.values(), key=lambda group: -len(group[1]))
     more = {"groups": ranked, "failed": len(failed), **(running.more if running else {})}
+    if running:
+        more["running"] = running.summary
     return ranked[0][0]._replace(more=more)

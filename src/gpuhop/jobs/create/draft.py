@@ -19,8 +19,8 @@ from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
 from .. import records, stages
 from ..handle import JobHandle
-from ..plan import PlannedStage, Warn, plan_one, plan_stages, read_secrets
-from . import after, commit, framework_checks, preflight, project_packages, sources, workspace
+from ..plan import PlannedStage, Warn, plan_stages, read_secrets
+from . import after, commit, framework_checks, preflight, project_packages, samples, sources, workspace
 from .parent import Inheritance, Parent
 
 if TYPE_CHECKING:
@@ -82,10 +82,17 @@ def create_draft(
         container=target.settings.get("container") if "image" in options else None,
         **{name: target.settings[name] for name in _SETTINGS_OF_TARGET if name in target.settings},
     )
+    source = None
     if kind == "sweep" and not batch:
         options, base = _with_tacc_variables(options, base)
+    if "wandb" in options and not make_source:
+        from .wandb import sweep_file
+
+        options, source, rungs = sweep_file.read(options, warn)
+        base = base._replace(prune_rungs=rungs)
     settings = to_settings(options, base)
-    source = make_source(target, options) if make_source else None
+    if make_source:
+        source = make_source(target, options)
     shards = options.get("jobs", 1)
     if batch:
         from .batch_script import sizing
@@ -100,6 +107,7 @@ def create_draft(
     if source is None:
         source = sources.read(kind, options, warn)
     sources.check_placeholders(source, options, warn)
+    samples.check(source.tasks, settings, min(shards, source.total), warn)
     if source.total >= _MANY_TASKS and backend.has_lasting_storage():
         warn(
             f"each of the {source.total:,} tasks that prints leaves a log, and a quota may allow only 100,000 files. "
@@ -153,6 +161,7 @@ def create_draft(
         project=None if python_env else _project(place),
         after=[record.id for record in awaited],
         inherits_at_start=bool(parent and parent.is_awaited),
+        takes_changes=True,
     )
     if batch:
         typed = {name: flags[name] for name in ("workdir", "sbatch") if name in flags}
@@ -175,8 +184,10 @@ def create_draft(
     record = Record(
         job.id, job.name, kind, job.created, job.total, folder, target, os.getcwd(), live_folder, None, job.stages
     )
-    if python_env:
-        job = _with_env_stage(backend, record, job, settings, python_env, warn)
+    if python_env or samples.uses_tpe(job.tasks):
+        from .python_env import stage
+
+        job = stage.add_to(job, backend, record, settings, python_env, warn)
         record = record._replace(stages=job.stages, login_stages=job.login_stages)
     first = Submission(1, settings, dependencies=after.for_new_job(awaited, record, backend))
     planned = plan_stages(record, job, first, None, warn)
@@ -219,20 +230,6 @@ def _read_python_env(
     if place.snapshot is None and "workdir" in options and os.path.isdir(place.workdir):
         spec = spec._replace(live_project=os.path.abspath(spec.live_project))
     return spec._replace(needs_layer=settings.is_shell or bool(installs))
-
-
-def _with_env_stage(backend: Backend, record: Record, job: Job, settings: Settings, spec: "EnvSpec", warn: Warn) -> Job:
-    """Return the job with a first stage that builds its Python environment, if it needs one."""
-    from .python_env.place import Place, choose
-
-    if settings.image or backend.kind.runs_pods:
-        settings = plan_one(record, job, Submission(1, settings)).plan.submission.settings
-    place = choose(backend, spec, settings, warn)
-    if place is Place.NO_STAGE:
-        return job
-    return job._replace(
-        stages=[stages.ENV, *job.stages], login_stages=[stages.ENV] if place is Place.LOGIN_NODE else []
-    )
 
 
 def _stages(

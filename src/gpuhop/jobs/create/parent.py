@@ -16,7 +16,7 @@ from ...remote.system import files, formatting
 from ...remote.system.errors import GpuhopError
 from .. import records
 from ..handle import JobHandle
-from . import sources
+from . import samples, sources
 
 _USES_ITS_NUMBER = re.compile(r"GPUHOP_TASK|LAUNCHER_JID|\{gpuhop\.task\}")
 
@@ -63,21 +63,28 @@ class Parent:
         job = self._handle.job
         if kind != job.kind or options.keys() & sources.OPTIONS or job.tasks.get("is_map") or job.script:
             return None
-        rows = sources.scratch()
+        rows, tasks, total = sources.scratch(), self._handle.tasks, self._handle.record.total
         if "lines" in job.tasks:
             from .task_file import keeping_exit_code
 
             # An earlier release may have stored a line in a form that hides its exit code.
-            stored = (self._handle.tasks.row(number) for number in range(job.total))
+            stored = (tasks.row(number) for number in range(total))
             rows.writelines(files.dumps(keeping_exit_code(row)) for row in stored)
+        elif total > job.total or samples.uses_tpe(job.tasks):  # Its tasks are no longer a plain grid.
+            names = list(tasks.cells(0))
+            for number in range(total):
+                cells = {**tasks.cells(number), **tasks[number].parameters}
+                rows.write(files.dumps([cells[name] for name in names]))
+            search = {"search": tasks.search} if tasks.search else {}
+            return sources.Source({**job.tasks, "columns": names, "axes": [], **search}, total, rows, job.name)
         else:
             rows.writelines(self._handle.store.chunks(paths.TASKS))
-        return sources.Source(job.tasks, job.total, rows, job.name)
+        return sources.Source(job.tasks, total, rows, job.name)
 
     def inheritance(self, source: sources.Source, options: Options, warn: Callable[[str], None]) -> Inheritance:
         """Match the new job's tasks with this one's, by their parameters or the text of their lines."""
         old, new = self._handle.tasks, sources.task_list(source)
-        pairs = dict(_match(old, self._handle.job.total, new, source.total))
+        pairs = dict(_match(old, self._handle.record.total, new, source.total))
         if not options.get("unfinished"):
             return Inheritance([], self._matched_outputs(pairs, source, warn))
         if self.is_awaited:

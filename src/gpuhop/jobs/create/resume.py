@@ -6,7 +6,7 @@ from ...model import grid
 from ...model.options import OPTIONS, Options, check_capabilities, to_settings
 from ...model.status import Status, unknown
 from ...remote.jobdir import dependencies, paths, placeholders, submissions
-from ...remote.jobdir.journal import SUCCEEDED
+from ...remote.jobdir.journal import DONE, FAILURES
 from ...remote.jobdir.spec import Settings, Submission, parse_submission, unknown_to_runner
 from ...remote.system.errors import GpuhopError
 from .. import launch, notify, records, stages
@@ -14,7 +14,7 @@ from ..handle import JobHandle
 from ..plan import PlannedStage, Warn, plan_stages, read_secrets
 from . import after
 
-_NOT_SETTINGS = {"detach", "yes", "json"}
+NOT_SETTINGS = {"detach", "yes", "json"}
 
 
 def plan_resume(
@@ -28,13 +28,27 @@ def plan_resume(
         raise GpuhopError(f"--{wrong_options[0]} is not an option of `{record.kind}`, which started job {record.id}")
     check_capabilities(flags, handle.backend.kind.capabilities, record.target.name)
     status = handle.status()
-    if status.needs_submit and not flags.keys() - _NOT_SETTINGS and not only:
+    if status.needs_submit and not flags.keys() - NOT_SETTINGS and not only:
         return handle.plan_next(status, warn)
     _check_is_over(status, force)
-    if status.state == "succeeded" and not only:
+    if (status.state == "succeeded" or status.tasks.cancelled == status.tasks.total) and not only:
         return None
     if record.kind == "run" and not _has_lost_only_its_result(handle, status):
         only = [0]  # Even if it exited 0, which the scheduler may have overruled.
+    return plan_submission(handle, status, flags, force, warn, only=only)
+
+
+def plan_submission(
+    handle: JobHandle,
+    status: Status,
+    flags: Options,
+    force: bool,
+    warn: Warn,
+    only: Sequence[int] = (),
+    added: Sequence[int] = (),
+) -> list[PlannedStage]:
+    """Plan the next submission of a job that has ended. With tasks about to be `added`, failed ones stay failed."""
+    record = handle.record
     former = handle.settings(status)
     if former.notify and "notify" not in flags:
         warn("the address of --notify is not kept, so this run sends no message. For one, give --notify again")
@@ -57,12 +71,20 @@ def plan_resume(
 
         will_prepare = any(each.record.name == stages.PREPARE and each.state != "succeeded" for each in status.stages)
         preflight.enforce(preflight.of_target(handle.backend, handle.job, will_prepare), settings, warn)
-    submission = Submission(status.submission + 1, settings, sorted(set(only)) or None, _shards(handle, status, only))
+    submission = Submission(
+        status.submission + 1,
+        settings,
+        only=sorted(set(only)) or None,
+        shards=_shards(handle, status, only, added),
+        changes=status.changes,
+        keeps_failures=bool(added),
+    )
     if handle.job.after and not any(handle.progress.ledger.attempts):
         last = parse_submission(handle.store.document(paths.submission(status.submission)))
         awaited = after.for_resume(dependencies.of(last), record, handle.backend, force)
         submission = submission._replace(dependencies=awaited)
-    return plan_stages(record, handle.job, submission, status, warn)
+    job = handle.job._replace(total=record.total + len(added))
+    return plan_stages(record, job, submission, status, warn)
 
 
 def submit_resume(handle: JobHandle, planned: Sequence[PlannedStage], flags: Options, force: bool) -> None:
@@ -91,14 +113,16 @@ def _changed_settings(handle: JobHandle, flags: Options, settings: Settings, war
     return sizing.refit(handle.job, flags, to_settings(flags, settings), handle.backend, warn)
 
 
-def _shards(handle: JobHandle, status: Status, only: Sequence[int]) -> list[int] | None:
+def _shards(handle: JobHandle, status: Status, only: Sequence[int], added: Sequence[int]) -> list[int] | None:
     """Return the shards that have work left, or None for all."""
     count = handle.job.shards
     if count == 1:
         return None
     if only:
         return sorted({task % count for task in only})
-    unfinished = {task % count for task, state in enumerate(handle.progress.ledger.states) if state != SUCCEEDED}
+    left_alone = (*DONE, *FAILURES) if added else DONE
+    unfinished = {task % count for task, state in enumerate(handle.progress.ledger.states) if state not in left_alone}
+    unfinished.update(task % count for task in added)
     lost = {shard for shard, state in enumerate(status.shards) if state == "lost"}
     return sorted(unfinished | lost) or None
 

@@ -10,10 +10,12 @@ from ...model import grid
 from ...model.options import Options
 from ...model.target import Target
 from ...remote.jobdir.tasks import Task, TaskList
+from ...remote.search.space import Search
 from ...remote.system.errors import GpuhopError
-from ...remote.system.files import Json
+from ...remote.system.files import Json, dumps, loads
+from . import samples
 
-OPTIONS = {"file", "command", "param", "table"}
+OPTIONS = {"file", "command", "param", "table", "samples", "wandb"}
 
 _LAUNCHERS = re.compile(r"python[\d.]*|uv|run|torchrun|bash|sh|env|accelerate|launch|-.*|\w+=.*|[\d.]+")
 
@@ -36,10 +38,11 @@ def read(kind: str, options: Options, warn: Callable[[str], None]) -> Source:
     """Return the tasks that the options describe, or refuse options that do not go together."""
     command = options.get("command")
     if "file" in options:
-        if extra := [name for name in ("command", "param", "table") if name in options]:
+        if extra := [name for name in ("command", "param", "table", "samples") if name in options]:
             what = "a command" if extra[0] == "command" else f"--{extra[0]}"
             raise GpuhopError(f"-f takes its commands from the file, so it cannot go with {what}")
-        return _from_file(options["file"], options.get("format", "lines"), warn)
+        samples.new_search({}, options)
+        return from_file(options["file"], options.get("format", "lines"), warn)
     if "format" in options:
         raise GpuhopError("--format says how to read the file given to -f, and there is none")
     if kind == "sweep" and not (command and options.keys() & {"param", "table"}):
@@ -49,7 +52,9 @@ def read(kind: str, options: Options, warn: Callable[[str], None]) -> Source:
         )
     if not command or not command[0]:
         raise GpuhopError("there is no command to run. It goes after --, as in: gpuhop run -- python train.py")
-    return _from_command(command, options.get("param", []), options.get("table"), _variables(options), warn)
+    axes, space = samples.split(options.get("param", []), "samples" in options, warn)
+    search = samples.new_search(space, options)
+    return from_command(command, axes, search, options.get("table"), _variables(options), warn)
 
 
 def check_placeholders(source: Source, options: Options, warn: Callable[[str], None]) -> None:
@@ -63,7 +68,8 @@ def check_inherited(source: Source, options: Options) -> None:
     """Refuse a parameter of the job that this one is --from, if only an -e of that job used it."""
     texts = [*source.tasks.get("argv", []), *_variables(options).values()]
     used = grid.placeholders([*source.tasks.get("argv", []), *grid.parameters_used(texts)])
-    if unused := [name for name in task_list(source)[0].parameters if name not in used]:
+    unused = [name for name in task_list(source)[0].parameters if name not in used]
+    if unused and "wandb" not in source.tasks:
         raise GpuhopError(
             f"--from does not take over -e, so nothing uses the parameter '{unused[0]}'. Give that -e again"
         )
@@ -76,7 +82,7 @@ def _variables(options: Options) -> dict[str, str]:
 def task_list(source: Source) -> TaskList:
     if source.rows:
         source.rows.seek(0)
-    return TaskList(source.tasks, lambda: source.rows or io.BytesIO())
+    return TaskList(source.tasks, lambda name: source.rows or io.BytesIO())
 
 
 def first_tasks(source: Source, most: int) -> list[Task]:
@@ -93,7 +99,7 @@ def warn_of_gpu_choice(arguments: list[str], setup: Sequence[str], warn: Callabl
         warn("--setup sets CUDA_VISIBLE_DEVICES, but each task gets its own. To choose GPUs, export it before gpuhop")
 
 
-def _from_file(path: str, file_format: str, warn: Callable[[str], None]) -> Source:
+def from_file(path: str, file_format: str, warn: Callable[[str], None]) -> Source:
     from . import task_file
 
     rows = scratch()
@@ -102,10 +108,17 @@ def _from_file(path: str, file_format: str, warn: Callable[[str], None]) -> Sour
     return Source({"lines": counts.lines}, counts.tasks, rows, "sweep" if path == "-" else stem(path))
 
 
-def _from_command(
-    argv: list[str], axes: list[grid.Axis], path: str | None, env: dict[str, str], warn: Callable[[str], None]
+def from_command(
+    argv: list[str],
+    axes: list[grid.Axis],
+    search: Search | None,
+    path: str | None,
+    env: dict[str, str],
+    warn: Callable[[str], None],
 ) -> Source:
-    for hint in grid.bare_names_in_variables(env, [axis.name for axis in axes]):
+    """Return a task for each combination of a row of the table at `path`, a sample and the values of the axes."""
+    drawn = list(search.space) if search else []
+    for hint in grid.bare_names_in_variables(env, [*drawn, *(axis.name for axis in axes)]):
         warn(hint)
     uses = [*argv, *grid.parameters_used([*argv, *env.values()])]
     columns: dict[str, str] = {}
@@ -118,14 +131,30 @@ def _from_command(
         for hint in grid.bare_names_in_variables(env, [*columns, *unused]):
             warn(hint)
         if unused:
-            grid.check_filled(uses, [*columns, *(axis.name for axis in axes)], unused)
-    total = grid.check_grid(uses, axes, columns, row_count)
+            grid.check_filled(uses, [*columns, *drawn, *(axis.name for axis in axes)], unused)
+    if twice := [name for name in drawn if name in columns]:
+        raise GpuhopError(f"the parameter '{twice[0]}' is given twice")
+    columns.update(dict.fromkeys(drawn, ""))
+    total = grid.check_grid(uses, axes, columns, row_count * (search.samples if search else 1))
     if axes or columns:
         for oddity in grid.likely_mistakes(argv, axes, [*columns, *(axis.name for axis in axes)]):
             warn(oddity)
-    tasks = {"argv": argv, "columns": list(columns), "axes": [axis._asdict() for axis in axes]}
+    tasks: Json = {"argv": argv, "columns": list(columns), "axes": [axis.to_json() for axis in axes]}
+    if search:
+        tasks["search"], rows = search.to_json(), _with_samples(rows, search)
     script = next((argument for argument in argv if not _LAUNCHERS.fullmatch(os.path.basename(argument))), argv[0])
     return Source(tasks, total, rows, stem(script if re.fullmatch(r"[\w./+-]+", script) else argv[0]))
+
+
+def _with_samples(table: IO[bytes] | None, search: Search) -> IO[bytes]:
+    """Return a row for each sample, or with a table, for each pair of a sample and one of its rows."""
+    if table:
+        table.seek(0)
+    others = [loads(line) for line in table] if table else [[]]
+    rows = scratch()
+    for sample in samples.draw(search, search.space):
+        rows.writelines(dumps([*other, *sample.values()]) for other in others)
+    return rows
 
 
 def stem(path: str) -> str:

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from typing import List, NamedTuple, Optional, Sequence
+from typing import Any, List, NamedTuple, Optional, Sequence
 
 from .findings import ERROR, WARNING, Finding
 
@@ -82,6 +82,12 @@ def of_job(commands: Sequence[Sequence[str]]) -> List[Entry]:
     found = [of_command(argv) for argv in commands]
     distinct = list(dict.fromkeys(found))
     return [entry._replace(is_certain=len(distinct) == 1) for entry in distinct if entry]
+
+
+def python_of(entries: Sequence[Sequence[Any]]) -> str:
+    """Return the Python that a job's command names, or "" if it names none."""
+    programs = (Entry(*entry).python or "" for entry in entries)
+    return next((program for program in programs if _PYTHON.fullmatch(os.path.basename(program))), "")
 
 
 def check(

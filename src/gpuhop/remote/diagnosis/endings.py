@@ -30,6 +30,12 @@ def of_task(task: TaskStatus, found: Diagnosis, is_element: bool) -> Diagnosis:
         return of_cause("time-limit", "The task reached its --task-time.")._replace(
             fix="For twice the time: gpuhop resume {job} --task-time {task_time}"
         )
+    if task.cause == Cause.DIVERGED.value:
+        return of_cause("diverged", evidence=found.evidence)
+    if task.cause == Cause.TASK_IDLE.value:
+        idle = of_cause("idle", evidence=found.evidence)
+        is_explained = found.strength >= root_cause.SYMPTOM and found.cause not in ("cancelled", "python-exception")
+        return found._replace(summary=f"{found.summary} Then it went quiet.") if is_explained else idle
     code = task.exit_code or 0
     if task.state == "oom":
         return found if found.cause == "host-oom" else of_cause("host-oom")

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from typing import Dict, List, NamedTuple, Optional, Sequence
+from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence
 
 from ..jobdir import paths, starts
 from ..jobdir.spec import read_job
@@ -29,21 +29,42 @@ def is_built(root: str, spec: EnvSpec, setup: Sequence[str], variables: Dict[str
 
     `setup` is the target's, and `variables` are those of -e, either of which may choose the Python.
     """
-    from ..runner.setup import environment_after
-
-    login.adopt()
-    former = dict(os.environ)
-    env = environment_after(setup, {**former, **variables}, _SETUP_SECONDS)
-    if env is None:  # The build shows why.
-        return False
-    try:
-        os.environ.clear()
-        os.environ.update(env)
+    with _after_setup(setup, variables) as has_worked:
+        if not has_worked:  # The build shows why.
+            return False
         python = tools.find_python(spec)
         if store.find(root, store.name_for(spec, python, "")):
             return True
         tools.check_can_build(spec, python)
         return False
+
+
+@wire.endpoint
+def has_optuna(job_python: str, workdir: Optional[str], setup: Sequence[str], variables: Dict[str, str]) -> bool:
+    """Tell whether a job's Python has Optuna, after those commands. `workdir` is its folder, if that exists already."""
+    from ..python_env import sampler
+
+    former = os.getcwd()
+    try:
+        os.chdir(workdir if workdir and os.path.isdir(workdir) else "/")
+        with _after_setup(setup, variables) as has_worked:
+            return has_worked and bool(sampler.with_optuna(job_python))
+    finally:
+        os.chdir(former)
+
+
+@contextlib.contextmanager
+def _after_setup(setup: Sequence[str], variables: Dict[str, str]) -> Iterator[bool]:
+    """Give this process, within the block, the environment that the commands leave. Yield whether they worked."""
+    from ..runner.setup import environment_after
+
+    login.adopt()
+    former = dict(os.environ)
+    env = environment_after(setup, {**former, **variables}, _SETUP_SECONDS)
+    try:
+        os.environ.clear()
+        os.environ.update(env or former)
+        yield env is not None
     finally:
         os.environ.clear()
         os.environ.update(former)
@@ -95,8 +116,10 @@ def _live_jobs(root: str) -> Dict[str, List[str]]:
         folder = f"{root}/jobs/{name}"
         with contextlib.suppress(GpuhopError, OSError):
             job = read_job(folder)
-            if job.python_env and not _has_ended(folder, job.shards, job.stages):
-                found.setdefault(job.python_env, []).append(name)
+            digests = list(filter(None, [job.python_env, job.sampler_env]))
+            if digests and not _has_ended(folder, job.shards, job.stages):
+                for digest in digests:
+                    found.setdefault(digest, []).append(name)
     return found
 
 

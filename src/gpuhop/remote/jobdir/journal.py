@@ -1,15 +1,18 @@
 """A start's journal has one JSON event on each line. A ledger folds journals into the state of each task."""
 
 from array import array
-from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional
+from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence
 
 from ..system import formatting
 from ..system.files import FORMAT, Json, loads, newer_format
+from .changes import Change
 from .spec import Job
 
-TASK_STATES = ("pending", "running", "succeeded", "failed", "timeout", "interrupted", "oom")
-PENDING, RUNNING, SUCCEEDED, FAILED, TIMEOUT, INTERRUPTED, OOM = range(len(TASK_STATES))
+TASK_STATES = ("pending", "running", "succeeded", "failed", "timeout", "interrupted", "oom", "pruned", "cancelled")
+PENDING, RUNNING, SUCCEEDED, FAILED, TIMEOUT, INTERRUPTED, OOM, PRUNED, CANCELLED = range(len(TASK_STATES))
 FAILURES = (FAILED, TIMEOUT, OOM)
+UNFINISHED = (PENDING, INTERRUPTED)
+DONE = (SUCCEEDED, PRUNED, CANCELLED)  # These do not fail a sweep, and run again only if they are named.
 _STATE_CODES = {name: code for code, name in enumerate(TASK_STATES)}
 _NO_CODE = -1
 
@@ -42,10 +45,21 @@ class Counts(NamedTuple):
     failed: int
     running: int
     pending: int
+    pruned: int = 0
+    cancelled: int = 0
+
+    @property
+    def done(self) -> int:
+        """This many tasks have succeeded, or were stopped on purpose."""
+        return self.succeeded + self.pruned + self.cancelled
+
+    def others(self) -> Dict[str, int]:
+        """Return the count of each state but "succeeded" that has any tasks."""
+        states = ("pruned", "cancelled", "failed", "running", "pending")
+        return {state: getattr(self, state) for state in states if getattr(self, state)}
 
     def describe(self) -> str:
-        others = {"failed": self.failed, "running": self.running, "pending": self.pending}
-        parts = [f"{number:,} {state}" for state, number in others.items() if number]
+        parts = [f"{number:,} {state}" for state, number in self.others().items()]
         return ", ".join([f"{self.succeeded:,} of {self.total:,} succeeded", *parts])
 
     def shortfall(self) -> str:
@@ -63,10 +77,21 @@ class TaskStatus(NamedTuple):
     exit_code: Optional[int]
     seconds: Optional[float]
     place: str
+    cause: Optional[str] = None  # The `Cause` for which the runner failed it, if it did.
 
     @property
     def gpus(self) -> Optional[str]:
         return self.place.partition("GPU ")[2] or None
+
+
+class SearchRecord:
+    """This holds what the journals say of a search: its proposals, its decisions and its results."""
+
+    def __init__(self) -> None:
+        self.proposals: Dict[int, Dict[str, str]] = {}  # The parameters of each sample.
+        self.rungs: Dict[int, Dict[int, float]] = {}  # By the number of reports, and then by task.
+        self.pruned_at: Dict[int, int] = {}  # The rung at which each task lost.
+        self.values: Dict[int, float] = {}  # The last value of the objective, in each task's last attempt.
 
 
 class Ledger:
@@ -85,6 +110,11 @@ class Ledger:
         self._place_names = [""]
         self._place_numbers = {"": 0}
         self.members: Dict[int, int] = {}  # By attempt, for a task that ran on several nodes or as ranks.
+        self.stopping: Dict[int, str] = {}  # For a running task that has been pruned or cancelled: which of the two.
+        self.causes: Dict[int, str] = {}
+        self.restarted_at: Dict[int, float] = {}  # When the last attempt began, of a task that has had several.
+        self.changes_taken: Dict[int, int] = {}  # By shard: the last change that its journals hold.
+        self.search = SearchRecord()
 
     @classmethod
     def of(cls, job: Job, shard: Optional[int] = None) -> "Ledger":
@@ -105,6 +135,10 @@ class Ledger:
                 self.running[task] = float(event["time"])
                 self._codes[task] = _NO_CODE
                 self._set(task, RUNNING)
+                if event["attempt"]:
+                    self.restarted_at[task] = self.running[task]
+                    self.causes.pop(task, None)
+                    self.search.values.pop(task, None)
                 if "members" in event:
                     self.members[event["attempt"]] = int(event["members"])
             elif kind == "ended":
@@ -112,6 +146,16 @@ class Ledger:
                 self._codes[task] = _NO_CODE if event["code"] is None else event["code"]
                 self._seconds[task] = event["seconds"]
                 self._set(task, PENDING if event.get("retry") else _STATE_CODES[event["outcome"]])
+                if "cause" in event:
+                    self.causes[task] = str(event["cause"])
+                if "value" in event:
+                    self.search.values[task] = float(event["value"])
+            elif kind == "changed":
+                self._take_change(event)
+            elif kind == "rung":
+                self._record_rung(event)
+            elif kind == "proposed":
+                self.search.proposals[int(event["sample"])] = dict(event["parameters"])
             elif kind == "reopened":
                 self._reopen(event.get("tasks"), event["shard"])
             elif kind in ("begin", "end"):
@@ -128,19 +172,33 @@ class Ledger:
                 self.apply(event)
 
     def interrupt(self, shard: Optional[int] = None) -> None:
-        """Mark the running tasks, of one shard or of all, as interrupted, since their start is over."""
+        """Mark the running tasks, of one shard or of all, as interrupted, since their start is over.
+
+        One that was being pruned or cancelled gets that state.
+        """
         for task in list(self.running):
             if shard is None or task % self._shards == shard:
                 self._seconds[task] = -1.0
-                self._set(task, INTERRUPTED)
+                self._set(task, _STATE_CODES[self.stopping.get(task, "interrupted")])
+
+    def anticipate(self, changes: Sequence[Change], shard: Optional[int] = None) -> None:
+        """Show the changes that a runner has yet to take up: their new tasks, and those cancelled that do not run."""
+        for change in changes:
+            self.grow(change.total)
+            for task in change.cancelled:
+                own = task % self._shards
+                is_new = change.number > self.changes_taken.get(own, 0)
+                if is_new and shard in (None, own) and self.states[task] in UNFINISHED:
+                    self._set(task, CANCELLED)
 
     def counts(self, shard: Optional[int] = None) -> Counts:
         """Count the tasks in each state. With `shard`, the ledger must hold only that shard's journals."""
         total = self.total if shard is None else len(range(shard, self.total, self._shards))
         succeeded, running = self._tally[SUCCEEDED], self._tally[RUNNING]
         failed = sum(self._tally[state] for state in FAILURES)
-        pending = total - succeeded - failed - running
-        return Counts(total, succeeded, failed, running, pending)
+        pruned, cancelled = self._tally[PRUNED], self._tally[CANCELLED]
+        pending = total - succeeded - failed - running - pruned - cancelled
+        return Counts(total, succeeded, failed, running, pending, pruned, cancelled)
 
     def tasks_in(self, state: int) -> Iterator[int]:
         task = self.states.find(state)
@@ -158,6 +216,7 @@ class Ledger:
             exit_code=None if code == _NO_CODE else code,
             seconds=None if seconds < 0 else round(seconds, 3),
             place=self._place_names[self._places[task]],
+            cause=self.causes.get(task),
         )
 
     def _record_attempt(self, event: Json) -> int:
@@ -174,6 +233,34 @@ class Ledger:
             self._places[task] = self._place_numbers[place]
         return task
 
+    def _take_change(self, event: Json) -> None:
+        self.grow(event["total"])
+        for task in event["cancelled"]:
+            if self.states[task] == RUNNING:
+                self.stopping[task] = "cancelled"
+            elif self.states[task] in UNFINISHED:
+                self._set(task, CANCELLED)
+        self.changes_taken[event["shard"]] = int(event["number"])
+
+    def _record_rung(self, event: Json) -> None:
+        task, reports = int(event["task"]), int(event["reports"])
+        self.search.rungs.setdefault(reports, {})[task] = float(event["value"])
+        if event["pruned"]:
+            self.search.pruned_at[task] = reports
+            self.stopping.setdefault(task, "pruned")
+
+    def grow(self, total: int) -> None:
+        """Add pending tasks, until there are that many."""
+        added = total - self.total
+        if added > 0:
+            self.states += bytes(added)
+            self.attempts += array("I", [0]) * added
+            self._codes += array("h", [_NO_CODE]) * added
+            self._seconds += array("f", [-1.0]) * added
+            self._places += array("H", [0]) * added
+            self._tally[PENDING] += added
+            self.total = total
+
     def _reopen(self, tasks: Optional[List[int]], shard: int) -> None:
         """Make those tasks pending again or, with None, all the failed tasks of the shard."""
         if tasks is None:
@@ -187,3 +274,4 @@ class Ledger:
         self.states[task] = state
         if state != RUNNING:
             self.running.pop(task, None)
+            self.stopping.pop(task, None)

@@ -7,7 +7,7 @@ import stat
 from typing import Any, Collection, Dict, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from ..system import files, wire
-from . import calls, paths, script_output, workspace
+from . import calls, changes, paths, script_output, workspace
 from .spec import Job, read_job
 
 _TASKS_AT_ONCE = 2000
@@ -40,7 +40,7 @@ class Outputs(NamedTuple):
 @wire.endpoint
 def find_in_pages(folder: str, globs: Optional[List[str]], is_mirror: bool) -> Iterator[Outputs]:
     """Yield what `find` finds for all tasks, apart from the results of a `map`. Only the last page has `unmatched`."""
-    total = read_job(folder).total
+    total = changes.total(folder, read_job(folder))
     page, unmatched = Outputs({}, [], []), None
     for first in range(0, total, _TASKS_AT_ONCE):
         found = find(folder, globs, first, min(first + _TASKS_AT_ONCE, total), is_mirror)
@@ -102,7 +102,7 @@ def find(folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirr
 def kept(folder: str, globs: Optional[List[str]] = None) -> Dict[str, Output]:
     """Return the files that `find` finds for all tasks, keyed by their paths in a mirror of the job folder."""
     found = {}
-    for name, entry in find(folder, globs, 0, read_job(folder).total).files.items():
+    for name, entry in find(folder, globs, 0, changes.total(folder, read_job(folder))).files.items():
         is_inside = entry.path.startswith(f"{folder}/")
         found[os.path.relpath(entry.path, folder) if is_inside else f"{paths.CODE}/{name}"] = entry
     return found

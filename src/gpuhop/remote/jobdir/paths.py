@@ -10,6 +10,7 @@ NO_MODULES = "no-modules"
 RUNNER = "runner.pyz"
 MANIFEST = "code.json"
 PYTHON_ENV = "python-env.json"
+SAMPLER_ENV = "sampler-env.json"
 PYTHON_PROJECT = "python-project"
 PYTHON_LAYERS = "python-layers"
 CODE = "code"
@@ -55,6 +56,10 @@ def submission(number: int) -> str:
 
 def cancellation(number: int) -> str:
     return f"{SUBMISSIONS}/{number}.cancel"
+
+
+def change(number: int) -> str:
+    return f"{SUBMISSIONS}/change.{number}.jsonl"
 
 
 def blocked(number: int) -> str:
@@ -163,6 +168,10 @@ def slurm_commands(start: str) -> str:
 
 def warm_log(start: str) -> str:
     return f"{STARTS}/{start}/warm.log"
+
+
+def sampler_log(start: str) -> str:
+    return f"{STARTS}/{start}/sampler.log"
 
 
 def setup_log(start: str, node: int) -> str:

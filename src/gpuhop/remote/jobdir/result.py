@@ -34,6 +34,7 @@ class Summary(NamedTuple):
     requeue: bool = False
     failed_node: int = 0
     journal_bytes: Optional[int] = None  # The journal's size when the start ended.
+    changes: int = 0  # How many of the job's changes `tasks` takes into account.
 
     def to_json(self) -> Json:
         return dict(self._asdict(), tasks=self.tasks._asdict())
@@ -59,6 +60,7 @@ class Outcome(NamedTuple):
 STARTING = Outcome("queued", "starting", Cause.STARTING)
 RUNNING = Outcome("running", None)
 CANCELLED = Outcome("cancelled", "cancelled by the user", Cause.CANCELLED_BY_USER)
+ALL_CANCELLED = Outcome("cancelled", "all its tasks were cancelled", Cause.CANCELLED_BY_USER)
 
 # Where shards differ, the first of these is the job's state.
 _PRECEDENCE = (
@@ -77,10 +79,10 @@ _PRECEDENCE = (
 
 def of_whole_job(counts: Sequence[Counts], outcomes: Sequence[Outcome]) -> Tuple[Counts, Outcome]:
     """Return a job's counts and its outcome, given those of each of its shards."""
-    if len(outcomes) == 1:
-        return counts[0], outcomes[0]
     tasks = Counts(*map(sum, zip(*counts)))
     outcome = min(outcomes, key=lambda each: _PRECEDENCE.index(each.state))
-    if outcome.state == "failed" and outcome.exit_code:
+    if outcome.state == "succeeded" and tasks.cancelled == tasks.total:
+        outcome = ALL_CANCELLED
+    elif outcome.state == "failed" and outcome.exit_code and len(outcomes) > 1:
         outcome = outcome._replace(reason=tasks.shortfall(), cause=None)
     return tasks, outcome

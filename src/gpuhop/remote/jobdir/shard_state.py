@@ -9,8 +9,9 @@ from typing import Callable, Dict, List, NamedTuple, Optional, Sequence
 from ..system import files, processes, wire
 from ..system.causes import Cause
 from ..system.errors import GpuhopError, explain
-from . import dependencies, paths, starts
+from . import changes, dependencies, paths, starts
 from .batch_script import native_indices
+from .changes import Change
 from .dependencies import Dependency
 from .journal import Counts
 from .result import Outcome, Summary, parse_summary
@@ -49,6 +50,7 @@ class ShardState(NamedTuple):
     log_tail: Optional[str] = None  # The last line of a runner that died.
     element: Optional[int] = None  # Its index, if it is an element of a scheduler's array.
     blocked: Optional[str] = None  # Why it never started, if a job that it waited for did not succeed.
+    changes: int = 0  # How many changes the job has.
 
     @property
     def name(self) -> str:
@@ -80,6 +82,11 @@ class ShardState(NamedTuple):
             return Outcome("succeeded", None, exit_code=0)
         result = None if self.asks_for_requeue else self.result
         return result and Outcome(result.state, result.reason, result.cause, result.exit_code)
+
+    @property
+    def has_missed_tasks(self) -> bool:
+        """Tell whether it has ended without tasks that were added too late for it."""
+        return bool(self.result and self.result.tasks.total < self.tasks.total and self.tasks.pending)
 
     @property
     def asks_for_requeue(self) -> bool:
@@ -127,9 +134,10 @@ def list_jobs(root: str, known: List[str]) -> List[Job]:
     return found
 
 
-def count_tasks(folder: str, shard: int, names: List[str]) -> Counts:
-    """Count a shard's tasks from the journals of those starts."""
-    return starts.replay(folder, read_job(folder), shard, names).counts(shard)
+def count_tasks(state: ShardState) -> Counts:
+    """Count a shard's tasks from its journals and the job's changes."""
+    made = changes.read(state.folder, up_to=state.changes)
+    return _count_tasks(state.folder, read_job(state.folder), state.shard, state.starts, made)
 
 
 def next_attempt(folder: str) -> int:
@@ -152,6 +160,21 @@ def runner_log_tail(folder: str, start: str) -> Optional[str]:
     return starts.log_tail(f"{folder}/{paths.runner_log(start)}")
 
 
+def _count_tasks(folder: str, job: Job, shard: int, names: List[str], made: Sequence[Change] = ()) -> Counts:
+    ledger = starts.replay(folder, job, shard, names)
+    ledger.anticipate(made, shard)
+    return ledger.counts(shard)
+
+
+def _with_changes(state: ShardState, job: Job, made: Sequence[Change]) -> ShardState:
+    """Return the state with counts that include the changes which its runner has not taken up."""
+    state = state._replace(changes=len(made))
+    summary = state.summary
+    if summary and summary.changes >= len(made) and summary.tasks == state.tasks:
+        return state
+    return state._replace(tasks=_count_tasks(state.folder, job, state.shard, state.starts, made))
+
+
 def _read_job_state(folder: str) -> JobState:
     job = read_job(folder)
     names = os.listdir(f"{folder}/{paths.SUBMISSIONS}")
@@ -171,6 +194,9 @@ def _read_job_state(folder: str) -> JobState:
         _read_shard(folder, job, shard, by_shard[shard], number, number in cancelled, is_submitting)
         for shard, number in newest.items()
     ]
+    made = changes.read(folder, up_to=changes.count(names))
+    if made:
+        shards = [_with_changes(shard, job, made) for shard in shards]
     for shard, index in enumerate(native_indices(job)):
         shards[shard] = shards[shard]._replace(element=index)
     state = JobState(numbers[-1], shards, must_notify=os.path.basename(paths.NOTIFY) in names)
@@ -211,7 +237,7 @@ def _read_shard(
         # A runner may have started since, and its submitter gone. Where there are shards, a scheduler tells of that.
         if job.shards == 1 and starts.list_starts(folder) != names:
             return _read_shard(folder, job, shard, starts.list_starts(folder), submission, is_cancelled, is_submitting)
-        tasks = starts.replay(folder, job, shard, names).counts(shard)
+        tasks = _count_tasks(folder, job, shard, names)
         return ShardState(folder, shard, submission, names, tasks, is_cancelled, False, submitter, None)
 
     runner = _LIVENESS[starts.runner_is_alive(folder, names[-1])]
@@ -226,7 +252,7 @@ def _read_shard(
         shard=shard,
         submission=submission,
         starts=names,
-        tasks=summary.tasks if summary and is_current else count_tasks(folder, shard, names),
+        tasks=summary.tasks if summary and is_current else _count_tasks(folder, job, shard, names),
         is_cancelled=is_cancelled,
         has_started=True,
         runner=runner,

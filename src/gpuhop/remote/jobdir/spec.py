@@ -13,7 +13,7 @@ class Job(NamedTuple):
     name: str
     kind: str  # "run" or "sweep"
     created: float
-    total: int
+    total: int  # As it was submitted. `changes.total` counts the tasks that were added too.
     tasks: Json  # Read by `TaskList`.
     workdir: str  # Relative to the snapshot, where there is one.
     snapshot: bool = False
@@ -38,6 +38,9 @@ class Job(NamedTuple):
     script: Optional[Json] = None  # A `BatchScript`, for a job of `gpuhop sbatch`.
     after: Sequence[str] = ()  # The ids of the jobs that must succeed first.
     inherits_at_start: bool = False  # Whether the runner copies the outputs of `parent`, which had not ended.
+    takes_changes: bool = False  # Whether its runner honours `extend` and `cancel --task`.
+    sampler_env: Optional[str] = None  # The digest of its `sampler-env.json`, if TPE proposes its tasks.
+    sampler_env_is_optional: bool = False  # In the env stage, which leaves out a --setup that may provide Optuna.
 
 
 class Settings(NamedTuple):
@@ -113,6 +116,23 @@ class Settings(NamedTuple):
     directives: Optional[Mapping[str, Optional[str]]] = None  # Those of a batch script, by long name.
     notify: Optional[str] = None  # "mail" or "url". The address itself is a secret.
     on_end: Optional[str] = None
+    stop_on_nan: bool = False
+    task_idle: Optional[float] = None
+    minimize: Optional[str] = None
+    maximize: Optional[str] = None
+    pattern: Sequence[str] = ()
+    prune: Optional[str] = None  # As "asha:FIRST:FACTOR".
+    prune_rungs: Sequence[int] = ()  # The only rungs, where a W&B sweep file sets them.
+
+    @property
+    def objective(self) -> Optional[str]:
+        """This is the metric that tasks are judged by."""
+        return self.minimize or self.maximize
+
+    @property
+    def watches_tasks(self) -> bool:
+        """Tell whether the runner must follow what tasks print."""
+        return bool(self.objective or self.stop_on_nan or self.task_idle)
 
 
 def unknown_to_runner(job: Job, settings: Settings) -> List[str]:
@@ -134,6 +154,8 @@ class Submission(NamedTuple):
     after: Optional[str] = None  # The folder of a stage that must succeed first.
     requeues: int = 0  # How often in a row the client has submitted it again.
     dependencies: Sequence[Json] = ()  # Each is a `Dependency` that must succeed first.
+    changes: int = 0  # How many changes the job had when the user asked for this. Later ones are not bound by `only`.
+    keeps_failures: bool = False  # Whether tasks that have failed stay failed.
 
     def to_json(self) -> Json:
         return dict(self._asdict(), settings=self.settings._asdict())

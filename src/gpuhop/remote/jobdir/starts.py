@@ -9,7 +9,7 @@ from typing import List, NamedTuple, Optional, Tuple
 from ..system import files, processes
 from ..system.errors import GpuhopError
 from ..system.files import Json
-from . import paths
+from . import changes, paths
 from .journal import Ledger
 from .spec import Job
 
@@ -93,9 +93,10 @@ def recover_ledger(start: Start, job: Job) -> Ledger:
     ledger = replay(start.folder, job, start.shard, start.former)
     # A log proves an attempt that a damaged journal has forgotten, and must not be written to again.
     if start.former and os.path.isdir(f"{start.folder}/{paths.LOGS}"):
+        ledger.grow(changes.total(start.folder, job))
         for entry in os.scandir(f"{start.folder}/{paths.LOGS}"):
             task, attempt = (entry.name.split(".") + [""])[:2]
-            if task.isdigit() and attempt.isdigit() and int(task) < job.total:
+            if task.isdigit() and attempt.isdigit() and int(task) < ledger.total:
                 ledger.attempts[int(task)] = max(ledger.attempts[int(task)], int(attempt) + 1)
     return ledger
 

@@ -5,7 +5,7 @@ import shutil
 import tarfile
 from typing import IO, Collection, Iterator, List, Tuple
 
-from ..jobdir import blobs, paths, snapshots, starts
+from ..jobdir import blobs, changes, paths, snapshots, starts
 from ..system import files, wire
 
 
@@ -64,7 +64,8 @@ def unpack(path: str, folder: str) -> None:
 
 def _contents(folder: str, with_outputs: bool) -> Iterator[Tuple[str, str]]:
     """Return the files to pack, each as its name in the job folder and its name in the archive."""
-    names = [paths.JOB, paths.TASKS, paths.CALLS, paths.SCRIPT, paths.MANIFEST, paths.PYTHON_ENV]
+    names = [paths.JOB, paths.TASKS, paths.CALLS, paths.SCRIPT, paths.MANIFEST, paths.PYTHON_ENV, paths.SAMPLER_ENV]
+    names += [paths.change(change.number) for change in changes.read(folder)]
     names += [f"{paths.SUBMISSIONS}/{n}" for n in os.listdir(f"{folder}/{paths.SUBMISSIONS}") if n.endswith(".json")]
     names += [
         path(start) for start in starts.list_starts(folder) for path in (paths.owner, paths.journal, paths.summary)

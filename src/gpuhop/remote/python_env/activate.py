@@ -39,7 +39,7 @@ def _activation(folder: str, image: str) -> str:
     project = (
         f"{folder}/{paths.CODE}" if job.snapshot else os.path.normpath(os.path.join(job.workdir, spec.live_project))
     )
-    shared = f"{_obtain(workspace.root(folder), spec, image, project)}/{store.PREFIX}"
+    shared = f"{obtain(workspace.root(folder), spec, image, project)}/{store.PREFIX}"
     prefixes = [shared]
     if spec.needs_layer:
         prefixes.append(_layer_over(shared, folder))
@@ -68,7 +68,7 @@ def _activation(folder: str, image: str) -> str:
     return "".join(lines)
 
 
-def _obtain(root: str, spec: EnvSpec, image: str, project: str) -> str:
+def obtain(root: str, spec: EnvSpec, image: str, project: str) -> str:
     """Return the folder of the environment's build, which is made now if need be."""
     from .build import Builder
 

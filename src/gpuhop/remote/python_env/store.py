@@ -79,9 +79,13 @@ def obtain(root: str, name: str, build: Callable[[str], Built], on_wait: Callabl
     while found is None:
         with lock.held(on_wait):
             found = find(root, name) or _build(root, name, build, lock)
-    with contextlib.suppress(OSError):
-        os.utime(f"{found}/{RECORD}")
+    mark_used(found)
     return found
+
+
+def mark_used(build: str) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(f"{build}/{RECORD}")
 
 
 def remove(root: str, name: str) -> None:

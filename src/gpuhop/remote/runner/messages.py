@@ -48,6 +48,8 @@ class RunTask(NamedTuple):
     log: str
     cores: Optional[int] = None
     parameters: Mapping[str, str] = {}  # Those that -e values name.
+    is_watched: bool = False  # Whether the agent is to read what it prints.
+    wandb_config: Optional[Json] = None
 
 
 class PrepareRanks(NamedTuple):
@@ -67,6 +69,18 @@ class StopTask(NamedTuple):
 
     slot: int
     code: Optional[int] = None
+
+
+class MoreTasks(NamedTuple):
+    """This tells the agent how many tasks are left now that some were added, so that it opens slots for them."""
+
+    tasks: int
+
+
+class Propose(NamedTuple):
+    """This asks the agent for the sampler's answer to a request."""
+
+    request: Json
 
 
 class SignalScript(NamedTuple):
@@ -193,6 +207,29 @@ class TaskEnded(NamedTuple):
     outcome: str  # A state of a task, or "requeued" for a batch script that has asked to run again.
     code: Optional[int]
     seconds: float
+    cause: Optional[Cause] = None  # Why its watch has failed it.
+    value: Optional[float] = None  # The last one of the objective.
+
+
+class ReachedRung(NamedTuple):
+    """The task on a slot has reported the objective as often as a rung asks."""
+
+    slot: int
+    reports: int
+    value: float
+
+
+class LacksObjective(NamedTuple):
+    """The task on a slot has reported these metrics, and not the objective."""
+
+    slot: int
+    names: List[str]
+
+
+class Proposed(NamedTuple):
+    """This is the answer to `Propose`."""
+
+    answer: Json
 
 
 class Notice(NamedTuple):

@@ -238,7 +238,7 @@ def _view(scheduler: Scheduler, shard: ShardState, queue: Queue) -> Tuple[ShardS
     if native and native.phase is Phase.RUNNING:
         return shard, view
     if shard.starts and not shard.result:
-        shard = shard._replace(tasks=shard_state.count_tasks(shard.folder, shard.shard, shard.starts))
+        shard = shard._replace(tasks=shard_state.count_tasks(shard))
     if native and native.phase is not Phase.ENDED:
         return shard, view
 

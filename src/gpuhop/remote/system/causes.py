@@ -21,6 +21,9 @@ class Cause(str, Enum):
     NO_GPU = "no-gpu"
     DRIVER_MISMATCH = "driver-mismatch"
     NODE_FAILURE = "node-failure"
+    DIVERGED = "diverged"  # By --stop-on-nan.
+    TASK_IDLE = "task-idle"
+    SAMPLER_FAILED = "sampler-failed"
     RESULT_NOT_VISIBLE = "result-not-visible"  # The scheduler says that it completed, and storage lags.
 
 

@@ -3,9 +3,10 @@
 import contextlib
 import errno
 import json
+import math
 import os
 import time
-from typing import Any, Dict, Iterator, List, Type, TypeVar
+from typing import Any, Dict, Iterator, List, Type, TypeVar, Union
 
 from .errors import GpuhopError
 
@@ -37,6 +38,13 @@ def loads(data: bytes) -> Any:
         return _decode(os.fsdecode(data))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+
+
+def json_number(value: float) -> Union[float, str]:
+    """Return a number for JSON: a whole one as an integer, and NaN or infinity, which JSON lacks, as a string."""
+    if not math.isfinite(value):
+        return str(value)
+    return int(value) if abs(value) < 2**53 and value == int(value) else value
 
 
 def pack(document: Json) -> bytes:

@@ -13,6 +13,8 @@ ENDINGS = {
     "preempted": "was preempted",
     "oom": "failed",
 }
+# What a task has done, by the cause for which the runner failed it.
+TASK_FAULTS = {"diverged": "diverged", "task-idle": "went quiet"}
 
 
 def count(number: int, noun: str) -> str:

@@ -5,7 +5,7 @@
 
 import os
 import signal
-from typing import Any, Callable, Dict, List, Optional, Set, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional, Set, Tuple
 
 from ...containers import own_gpus
 from ...containers.runtime_commands import OWN_GPUS
@@ -24,6 +24,9 @@ from .attach import AttachListener
 from .devices import Devices, Slot
 from .preflight import Preflight
 from .tasks import NodeTasks
+
+if TYPE_CHECKING:
+    from .proposer import Proposer
 
 _QUEUE_POLL_SECONDS = 0.5
 _GROW_POLL_SECONDS = 2.0
@@ -47,6 +50,8 @@ class Agent:
         self._sampler = sampler.Sampler(loop, self._settings, self._gpus_and_tasks, send)
         self._busy_slots: Set[int] = set()
         self._last_obstacles: List[str] = []
+        self._proposer: Optional[Proposer] = None
+        self._has_offered_slots = False
         self._is_closing = False
         self._handlers: Dict[type, Callable[[Any], None]] = {
             messages.RunTask: self._run,
@@ -54,6 +59,8 @@ class Agent:
             messages.StopTask: lambda message: self._tasks.stop(message.slot, message.code),
             messages.SignalScript: lambda message: self._tasks.signal_scripts(message.name),
             messages.ReleaseDevices: self._release,
+            messages.MoreTasks: self._make_room,
+            messages.Propose: lambda message: self._start_proposer().ask(message.request),
             messages.Inspect: self._inspect,
             messages.Close: self._close,
         }
@@ -64,7 +71,7 @@ class Agent:
         if not self._is_closing:
             self._guarded(lambda: self._handlers[type(message)](message))
 
-    def _guarded(self, action: Callable[[], None]) -> None:
+    def _guarded(self, action: Callable[[], object]) -> None:
         """Run an action, and report its error to the coordinator as `Failed`."""
         try:
             action()
@@ -105,7 +112,7 @@ class Agent:
     def _acquire(self) -> None:
         """Try to lock GPUs. The first success leads on to setup, and a later one adds slots to a sweep."""
         assert self._devices
-        is_first = not self._devices.slots
+        is_first, were_open = not self._devices.slots, list(self._devices.open.values())
         try:
             slots = self._devices.acquire()
         except NoAnswer as error:  # Tasks that are running must not suffer for it.
@@ -114,7 +121,9 @@ class Agent:
             return
         obstacles = self._devices.obstacles
         if not is_first:
-            for label in sorted({slot.device.label for slot in slots}):
+            for label in sorted(
+                {slot.device.label for slot in slots if slot.device.gpus and slot.device not in were_open}
+            ):
                 self._notify(f"{label} is free now, and joins the sweep")
             self._offer_slots(slots)
         elif slots:
@@ -147,6 +156,7 @@ class Agent:
     def _offer_slots(self, slots: List[Slot]) -> None:
         """Tell the coordinator that these slots are ready, and poll for more GPUs if the job can use them."""
         assert self._devices
+        self._has_offered_slots = True
         if slots:
             rows = [messages.SlotInfo(s.number, s.device.number, s.device.label, bool(s.device.gpus)) for s in slots]
             self._send(messages.SlotsReady(rows, slots[0].port.free_number()))
@@ -158,6 +168,23 @@ class Agent:
         self._loop.cancel(self._poll)
         for number in message.devices:
             self._devices.release(number)
+
+    def _make_room(self, message: messages.MoreTasks) -> None:
+        """Open the slots, and take the GPUs, that the sweep can use now that it has more tasks."""
+        self._config = self._config._replace(tasks=message.tasks)
+        if self._devices:
+            self._devices.expect(message.tasks)
+            if self._has_offered_slots and self._devices.can_grow:
+                self._acquire()
+
+    def _start_proposer(self) -> "Proposer":
+        from .proposer import Proposer
+
+        assert self._devices
+        if self._proposer is None:
+            launch = self._tasks.launch_for_helper(self._devices)
+            self._proposer = Proposer(self._loop, self._config, launch, self._send)
+        return self._proposer
 
     def _run_setup(self) -> None:
         assert self._devices
@@ -193,6 +220,8 @@ class Agent:
                 self._send(messages.Failed(reason, as_job_error(error).cause))
             else:
                 self._send(messages.Notice(reason))
+        if self._job.sampler_env and not (self._config.node or self._settings.stage):
+            self._guarded(self._start_proposer)  # Optuna is imported while the first samples run.
         self._offer_slots(self._devices.slots)
 
     def _get_launch(self) -> Launch:
@@ -223,6 +252,8 @@ class Agent:
         self._loop.cancel(self._poll)
         self._sampler.stop()
         self._listener.close()
+        if self._proposer:
+            self._proposer.close()
         is_early, was_signalled = message.is_early, message.was_signalled
         default_signal = self._settings.save_signal if was_signalled else "SIGTERM"
         number = signal.Signals[message.signal or default_signal]

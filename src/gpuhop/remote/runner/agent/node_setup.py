@@ -6,9 +6,10 @@ import shlex
 import sys
 from typing import List
 
-from ...checks import command_text
+from ...checks import command_text, entry_points
 from ...checks.package_commands import ACTIVATES, INSTALLS, MAKES_ENVIRONMENT
 from ...jobdir import paths, workspace
+from ...python_env import sampler
 from ...system import formatting
 from ...system.causes import Cause
 from ...system.errors import GpuhopError
@@ -16,7 +17,7 @@ from ...system.files import read_bytes
 from .. import messages
 from ..messages import AgentConfig
 
-_BUILD_FAILED = 87
+_BUILD_FAILED, _SAMPLER_FAILED = 87, 88
 _ERROR = re.compile(r"\W*(?:error|critical|\w+Error|No solution|Failed to)\b", re.IGNORECASE)
 
 
@@ -31,6 +32,8 @@ def commands(config: AgentConfig) -> List[str]:
     if config.task_container:
         if config.job.python_env:
             raise GpuhopError("--python-env and --pip need an image that has Python 3.6 or later")
+        if config.job.sampler_env:
+            raise GpuhopError("--sampler tpe needs an image that has Python")
         return own
     image = settings.image or settings.pod_image or ""
     build = _runner_command(config, "python-env", config.folder, image)
@@ -41,17 +44,28 @@ def commands(config: AgentConfig) -> List[str]:
     )
     # In an image, pip by itself installs into a folder that each node has of its own.
     shares_python = not image or bool(activate) or any(map(ACTIVATES.search, of_target + own))
-    return [*_taking_turns(config, of_target, shares_python), *activate, *_taking_turns(config, own, shares_python)]
+    of_target, own = _taking_turns(config, of_target, shares_python), _taking_turns(config, own, shares_python)
+    return [*of_target, *activate, *own, *_finding_optuna(config, image)]
 
 
 def failure(config: AgentConfig, code: int) -> messages.Failed:
     """Return the message for commands that have ended with this code."""
-    if code == _BUILD_FAILED and config.job.python_env:
+    if (code == _BUILD_FAILED and config.job.python_env) or (code == _SAMPLER_FAILED and config.job.sampler_env):
         log = os.fsdecode(read_bytes(f"{config.folder}/{paths.setup_log(config.start, config.node)}"))
-        return messages.Failed(
-            f"the Python environment could not be built: {_first_error(log)}", Cause.PYTHON_ENV_FAILED
-        )
+        what = "the Python environment" if code == _BUILD_FAILED else "an environment with Optuna, for --sampler tpe,"
+        return messages.Failed(f"{what} could not be built: {_first_error(log)}", Cause.PYTHON_ENV_FAILED)
     return messages.Failed(formatting.setup_failure(code), Cause.SETUP_FAILED)
+
+
+def _finding_optuna(config: AgentConfig, image: str) -> List[str]:
+    """Return the command that exports the Python of TPE's helper, if the job has one."""
+    if not config.job.sampler_env:
+        return []
+    find = _runner_command(
+        config, "sampler-python", config.folder, image, entry_points.python_of(config.settings.entries)
+    )
+    on_failure = ":" if config.job.sampler_env_is_optional else f"exit {_SAMPLER_FAILED}"
+    return [f"{sampler.VARIABLE}=$({find}) || {on_failure}; export {sampler.VARIABLE}"]
 
 
 def _taking_turns(config: AgentConfig, typed: List[str], shares_python: bool) -> List[str]:

@@ -4,12 +4,12 @@ import contextlib
 import errno
 import os
 import signal
-from typing import TYPE_CHECKING, Callable, Dict, List, Optional, Sequence, Set
+from typing import TYPE_CHECKING, Callable, Dict, List, Optional, Sequence, Set, Tuple
 
 from ...checks.findings import Finding
 from ...containers.per_task import WrappingSpawner
 from ...gpus.pool import CUDA
-from ...jobdir import paths, workspace
+from ...jobdir import paths, wandb_command, workspace
 from ...stopping import shutdown
 from ...stopping.sentinel import Sentinel
 from ...system import processes
@@ -31,6 +31,7 @@ from .task_env import TaskEnvironment
 if TYPE_CHECKING:
     from .batch_script import ScriptRuns
     from .warm import Forks
+    from .watched_tasks import WatchedTasks
 
 _NOT_FOUND, _NOT_RUNNABLE, _KILLED = 127, 126, 128 + signal.SIGKILL
 _TASK_FAULTS = (errno.ENOENT, errno.EACCES, errno.ENOTDIR, errno.E2BIG, errno.ELOOP, errno.ENAMETOOLONG)
@@ -59,8 +60,9 @@ class NodeTasks:
         self._marker_fds = open_marker_file(self._owner)
         self._is_profiled = settings.profile and not settings.stage
         self._forks = self._choose_forks() if settings.warm else None
-        self._awaiting_fork: Dict[int, Slot] = {}  # The slots whose tasks wait for a fork.
+        self._awaiting_fork: Dict[int, Tuple[Slot, messages.RunTask]] = {}  # By slot.
         self._scripts: Optional[ScriptRuns] = None  # For a batch script, from its first run.
+        self._watched = self._choose_watches() if settings.watches_tasks else None
         self._started = 0
         self._shell_code: Optional[int] = None
         self._may_have_orphans = False
@@ -120,6 +122,9 @@ class NodeTasks:
         command = frameworks.read_command(message.argv, self._workdir)
         env = self._env.for_task(slot, task, command, message.env, message.cores, message.parameters)
         env = self._profiled(env, message.argv)
+        if message.wandb_config is not None:
+            wandb_command.write_files(env["GPUHOP_OUT"], message.wandb_config)
+            message = message._replace(argv=wandb_command.with_variables(message.argv, env))
         fault = frameworks.gpu_fault(command, slot.device.gpus, env.get(CUDA, ""))
         if fault and self._settings.check and fault.code not in self._settings.allow:
             self._loop.after(0, lambda: self._refuse(slot, fault))
@@ -133,14 +138,16 @@ class NodeTasks:
             return
 
         def forked(start: Optional[Callable[[Launch], int]]) -> None:
-            if self._awaiting_fork.pop(slot.number, None):
+            # A task that was cancelled while it waited may have left its slot to another.
+            if self._awaiting_fork.get(slot.number, (slot, None))[1] is message:
+                del self._awaiting_fork[slot.number]
                 try:
                     self._start(slot, message, launch, start)
                 except OSError as error:
                     self._send(messages.failed(error))
 
         copy = workspace.own_copy(self._folder, self._job, task) if self._job.task_dirs else None
-        self._awaiting_fork[slot.number] = slot
+        self._awaiting_fork[slot.number] = slot, message
         self._forks.obtain(launch._replace(argv=in_workdir), copy, forked)
 
     def _run_script(self, slot: Slot, message: messages.RunTask) -> None:
@@ -170,6 +177,8 @@ class NodeTasks:
     ) -> None:
         """Start a task's process. A command that cannot be run ends the task with 126 or 127, as in a shell."""
         task, argv = message.task, launch.argv
+        if self._watched and message.is_watched:
+            self._watched.begin(message)
         if self._scripts:
             log_pipe = self._scripts.output.open_log(message.log, launch)
         else:
@@ -209,7 +218,9 @@ class NodeTasks:
 
     def stop(self, slot: int, code: Optional[int]) -> None:
         """Stop the task on a slot. With `code`, it has only held the slot for a shell, and takes that exit code."""
-        if slot in self._running:
+        if slot in self._awaiting_fork:
+            self._withdraw(slot)
+        elif slot in self._running:
             self._shell_code = code
             if code is None:
                 self._running[slot].stop("interrupted")
@@ -237,13 +248,18 @@ class NodeTasks:
 
         if self._forks:
             self._forks.close()
-        while self._awaiting_fork:
-            self._ended(self._awaiting_fork.popitem()[1], Exit(0, 0.0, "interrupted"), ran_out_of_memory=False)
+        for slot in list(self._awaiting_fork):
+            self._withdraw(slot)
         self._when_idle = stop_orphans
         for group in self._running.values():
             group.stop("interrupted", number, terminated)
         if not self._running:
             self._loop.after(0, stop_orphans)
+
+    def _withdraw(self, number: int) -> None:
+        """End the task that waits for a fork on that slot."""
+        slot, _ = self._awaiting_fork.pop(number)
+        self._ended(slot, Exit(0, 0.0, "interrupted"), ran_out_of_memory=False)
 
     def _terminated_by_slurm(self) -> Set[int]:
         """Return the processes that have had TERM from Slurm already.
@@ -271,6 +287,15 @@ class NodeTasks:
 
         log = paths.warm_log(self._config.start)
         return Forks(self._loop, self._folder, self._settings.preload, lambda: self._open_log(log), self._notify)
+
+    def _choose_watches(self) -> "WatchedTasks":
+        from .watched_tasks import WatchedTasks
+
+        def fail(slot: int) -> None:
+            if slot in self._running:
+                self._running[slot].stop("failed")
+
+        return WatchedTasks(self._loop, self._config, self._send, fail)
 
     def _profiled(self, env: Environment, argv: Sequence[str]) -> Environment:
         """Return the environment with the profiler's variables added, if the job is profiled."""
@@ -329,7 +354,6 @@ class NodeTasks:
             self._scripts.started(slot.number, group)
 
     def _ended(self, slot: Slot, result: Exit, ran_out_of_memory: bool) -> None:
-        was_running = self._running.pop(slot.number, None)
         if result.stopped:
             outcome = result.stopped
         elif ran_out_of_memory:
@@ -340,7 +364,15 @@ class NodeTasks:
         if self._scripts:
             outcome = self._scripts.ended(slot.number, outcome, result.seconds)
             code = code or int(outcome == "failed")
-        self._send(messages.TaskEnded(slot.number, outcome, code, result.seconds))
+        ended = messages.TaskEnded(slot.number, outcome, code, result.seconds)
+        if self._watched:
+            self._watched.end(ended, self._free_slot)
+        else:
+            self._free_slot(ended)
+
+    def _free_slot(self, ended: messages.TaskEnded) -> None:
+        was_running = self._running.pop(ended.slot, None)
+        self._send(ended)
         if self._when_idle and was_running and not self._running:
             self._loop.after(0, self._when_idle)
 

@@ -1,10 +1,13 @@
 """The backlog holds the tasks that a start has still to run, in order."""
 
+import itertools
 from collections import OrderedDict
-from typing import Callable, Hashable, Iterator, Optional, Tuple
+from typing import Callable, Hashable, Iterable, Iterator, List, Optional, Sequence, Tuple
 
+from ...jobdir import changes
 from ...jobdir.batch_script import has_own_allocation
-from ...jobdir.journal import INTERRUPTED, PENDING, Ledger
+from ...jobdir.changes import Change
+from ...jobdir.journal import CANCELLED, UNFINISHED
 from ...jobdir.spec import Job, Submission
 from ...jobdir.starts import Start
 from .recorder import Recorder
@@ -23,6 +26,12 @@ class Backlog:
     def __bool__(self) -> bool:
         return self._next_fresh is not None or bool(self._returned)
 
+    def extend(self, tasks: Iterator[int]) -> None:
+        """Queue those tasks after all the others."""
+        self._fresh = itertools.chain(self._fresh, tasks)
+        if self._next_fresh is None:
+            self._next_fresh = next(self._fresh, None)
+
     def put_back(self, task: int, accepts: Optional[DeviceFilter] = None) -> None:
         """Queue a task again, before the fresh ones. With `accepts`, only a device that it accepts gets the task."""
         self._returned[task] = accepts
@@ -39,27 +48,48 @@ class Backlog:
         return self._next_fresh
 
     def remove(self, task: int) -> None:
-        """Remove the task that `peek` has returned."""
+        """Remove a task that `peek` has returned, or that was cancelled. `fresh` must leave those out itself."""
         if task in self._returned:
             del self._returned[task]
-        else:
+        elif task == self._next_fresh:
             self._next_fresh = next(self._fresh, None)
 
 
-def reopen(start: Start, job: Job, submission: Submission, ledger: Ledger, recorder: Recorder) -> Tuple[Backlog, int]:
-    """Record which tasks this start reopens. Return its backlog, and the number of tasks in that."""
-    mine = range(start.shard, job.total, job.shards)
-    chosen = None if submission.only is None else [task for task in submission.only if task in mine]
-    if start.restarts == start.unseen and not submission.requeues:  # After a requeue, what has failed stays failed.
-        recorder.record({"event": "reopened", "shard": start.shard, "tasks": chosen})
-    elif has_own_allocation(job):  # As under sbatch, a script that is requeued runs again, however it had ended.
-        recorder.record({"event": "reopened", "shard": start.shard, "tasks": list(mine)})
+def reopen(start: Start, job: Job, submission: Submission, recorder: Recorder) -> Tuple[Backlog, int]:
+    """Record which tasks this start reopens, and the changes so far. Return its backlog, and the size of that."""
+    ledger, made = recorder.ledger, changes.read(start.folder)
+    earlier, later = made[: submission.changes], made[submission.changes :]
+    for change in earlier:  # `resume --task` undoes a cancellation that came before it, and no other.
+        record_change(start, job, change, recorder)
+    named = None if submission.only is None else of_shard(start, job, submission.only)
+    is_requeue = start.restarts != start.unseen or submission.requeues
+    if not is_requeue and not submission.keeps_failures:
+        recorder.record({"event": "reopened", "shard": start.shard, "tasks": named})
+    elif has_own_allocation(job) and ledger.states[start.shard] != CANCELLED:
+        # As under sbatch, a script that is requeued runs again, however it had ended.
+        recorder.record({"event": "reopened", "shard": start.shard, "tasks": [start.shard]})
+    for change in later:
+        record_change(start, job, change, recorder)
+    chosen: Sequence[int] = range(start.shard, ledger.total, job.shards)
+    if named is not None:
+        chosen = [*named, *(task for change in later for task in of_shard(start, job, change.added_tasks))]
 
     def unfinished() -> Iterator[int]:
-        return (task for task in (mine if chosen is None else chosen) if ledger.states[task] in (PENDING, INTERRUPTED))
+        return (task for task in chosen if ledger.states[task] in UNFINISHED)
 
     if start.unseen:  # What those starts did is gone, though the client may have seen it.
         recorder.record({"event": "reopened", "shard": start.shard, "tasks": list(unfinished())})
 
-    count = ledger.counts(start.shard).pending if chosen is None else len(list(unfinished()))
+    count = ledger.counts(start.shard).pending if named is None else len(list(unfinished()))
     return Backlog(unfinished()), count
+
+
+def record_change(start: Start, job: Job, change: Change, recorder: Recorder) -> None:
+    """Put a change in the journal, unless an earlier start has."""
+    if change.number > recorder.ledger.changes_taken.get(start.shard, 0):
+        event = {"event": "changed", "shard": start.shard, "number": change.number, "total": change.total}
+        recorder.record(dict(event, cancelled=of_shard(start, job, change.cancelled)))
+
+
+def of_shard(start: Start, job: Job, tasks: Iterable[int]) -> List[int]:
+    return [task for task in tasks if task % job.shards == start.shard]

@@ -1,5 +1,6 @@
 """The coordinator owns the life of a start: its agents, its deadline, and how it ends."""
 
+import functools
 import os
 import signal
 import time
@@ -88,6 +89,9 @@ class Coordinator:
             messages.SlotsReady: self._on_slots_ready,
             messages.Granted: self._on_granted,
             messages.Waiting: self._on_waiting,
+            messages.ReachedRung: lambda node, message: self._dispatcher.reached_rung(node, message),
+            messages.LacksObjective: lambda node, message: self._dispatcher.lacks_objective(node, message),
+            messages.Proposed: lambda node, message: self._dispatcher.proposed(node, message),
             messages.RanksReady: self._on_ranks_ready,
             messages.Checked: self._on_checked,
             messages.EnvironmentProbed: self._on_environment_probed,
@@ -100,6 +104,11 @@ class Coordinator:
             messages.Closed: self._on_closed,
         }
 
+    @property
+    def _dispatcher(self) -> Dispatcher:
+        assert isinstance(self._placer, Dispatcher)
+        return self._placer
+
     def run(self, release_launcher: Callable[[], None]) -> Result:
         """Run the start to its end, and return its result.
 
@@ -107,6 +116,8 @@ class Coordinator:
         """
         self._guarded(self._begin)
         while True:
+            if self._placer and self._placer.is_done:
+                self._take_changes()  # Tasks may just have been added.
             if self._placer and self._stop is None and all(node.is_ready for node in self._agents):
                 self._guarded(self._placer.dispatch)
             if self._stop or (self._placer and self._placer.is_done):
@@ -166,7 +177,7 @@ class Coordinator:
         start = self._start
         begin = {"event": "begin", "format": FORMAT, "shard": start.shard, "submission": start.submission}
         self._recorder.record(dict(begin, time=time.time()))
-        self._backlog, self._task_count = reopen(start, self._job, self._submission, self._ledger, self._recorder)
+        self._backlog, self._task_count = reopen(start, self._job, self._submission, self._recorder)
         self._recorder.flush()
         self._poll_for_cancel()
         if self._managed:
@@ -242,8 +253,8 @@ class Coordinator:
         if self._managed and self._settings.requeue and not where.nodes and not has_own_allocation(self._job):
             self._managed.watch_for_preemption(self._loop, self._signalled)
         if self._job.kind == "run" and (count > 1 or self._settings.ranks_per_gpu):
-            as_ranks = bool(self._settings.ranks_per_gpu)
-            self._placer = Gang(self._loop, self._start, self._job, where, as_ranks, self._ledger, self._recorder)
+            fail = functools.partial(self.stop, "failed")
+            self._placer = Gang(self._loop, self._start, self._job, where, self._settings, self._recorder, fail)
         else:
             self._placer = Dispatcher(
                 self._loop,
@@ -272,6 +283,7 @@ class Coordinator:
             node = AgentHandle(self._loop, where, config._replace(node=number), self._receive, steps)
             node.start()
             self._agents.append(node)
+        self._take_changes()
 
     def _receive(self, node: AgentHandle, message: object) -> None:
         self._handlers[type(message)](node, message)
@@ -405,15 +417,20 @@ class Coordinator:
         self.stop("cancelled", "cancelled by the user", Cause.CANCELLED_BY_USER)
 
     def _poll_for_cancel(self) -> None:
-        """Check for the cancellation file, and for an inspection request.
+        """Check for the cancellation file, for changes, and for an inspection request.
 
         A file reaches us from hosts that a signal cannot.
         """
         if os.path.exists(f"{self._start.folder}/{paths.cancellation(self._submission.number)}"):
             self._cancel()
         else:
+            self._take_changes()
             self._inspections.poll()
             self._loop.after(_CANCEL_POLL_SECONDS, self._poll_for_cancel)
+
+    def _take_changes(self) -> None:
+        if self._job.kind == "sweep" and self._placer and not self._is_closing:
+            self._guarded(self._dispatcher.take_changes)
 
     def _look_for_overwrites(self) -> None:
         if isinstance(self._placer, Dispatcher) and overwrites.is_wanted(self._job, self._settings):

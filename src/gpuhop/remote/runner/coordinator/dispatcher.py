@@ -1,10 +1,12 @@
 """This module puts tasks on slots, and decides what each ending means: done, retry, or a bad device."""
 
+import math
 import time
-from typing import TYPE_CHECKING, Dict, List, NamedTuple, Optional, Tuple
+from typing import IO, TYPE_CHECKING, Dict, List, NamedTuple, Optional, Tuple
 
-from ...jobdir import paths, placeholders
-from ...jobdir.journal import FAILED, PENDING
+from ...jobdir import changes, paths, placeholders, wandb_command
+from ...jobdir.changes import Change
+from ...jobdir.journal import FAILED, PENDING, UNFINISHED
 from ...jobdir.spec import Job, Settings
 from ...jobdir.starts import Start
 from ...jobdir.tasks import Task, TaskList
@@ -13,12 +15,13 @@ from .. import messages
 from ..messages import SlotInfo
 from . import overwrites
 from .agent_handle import AgentHandle
-from .backlog import Backlog
+from .backlog import Backlog, of_shard, record_change
 from .health import Health, HealthDecision
 from .recorder import Recorder
 
 if TYPE_CHECKING:
     from .batch_script import Elements
+    from .search import Searcher
 
 # An idle GPU is kept this long after the queue empties, for a retry, and then goes to other jobs.
 _KEEP_IDLE_SECONDS = 2.0
@@ -61,7 +64,7 @@ class Dispatcher:
     ) -> None:
         """`elements` is given for a batch script."""
         self._elements = elements
-        self._most_at_once = (elements and elements.most_at_once) or job.total
+        self._most_at_once = (elements and elements.most_at_once) or math.inf
         self._loop = loop
         self._start = start
         self._job = job
@@ -69,7 +72,10 @@ class Dispatcher:
         self._agents = nodes
         self._ledger = recorder.ledger
         self._recorder = recorder
-        self._tasks = TaskList(job.tasks, lambda: open(f"{start.folder}/{paths.TASKS}", "rb"))  # noqa: SIM115
+        self._tasks = TaskList(job.tasks, self._open, self._ledger.search.proposals)
+        for change in changes.read(start.folder, up_to=self._changes_taken):
+            self._tasks.add(change)
+        self._searcher = self._choose_searcher() if settings.objective else None
         self._env_has_placeholders = any(placeholders.PREFIX in value for value in settings.env.values())
         self._backlog = backlog
         self._health = Health()
@@ -84,12 +90,44 @@ class Dispatcher:
     def is_done(self) -> bool:
         return not self._backlog and not self._running
 
+    @property
+    def _changes_taken(self) -> int:
+        return self._ledger.changes_taken.get(self._start.shard, 0)
+
+    def take_changes(self) -> None:
+        """Carry out what `extend` and `cancel --task` have asked for since the last call."""
+        for change in changes.read_new(self._start.folder, self._changes_taken):
+            self._tasks.add(change)
+            record_change(self._start, self._job, change, self._recorder)
+            self._queue_added_tasks(change)
+            for task in change.cancelled:
+                self._backlog.remove(task)
+            cancelled = set(change.cancelled)
+            for (node, slot), attempt in list(self._running.items()):
+                if attempt.task in cancelled:
+                    self._agents[node].send(messages.StopTask(slot))
+
+    def reached_rung(self, node: AgentHandle, message: messages.ReachedRung) -> None:
+        assert self._searcher
+        task = self._running[node.number, message.slot].task
+        if self._searcher.prunes(task, message.reports, message.value):
+            node.send(messages.StopTask(message.slot))
+
+    def lacks_objective(self, node: AgentHandle, message: messages.LacksObjective) -> None:
+        assert self._searcher
+        self._searcher.warn_of_lacking_objective(self._running[node.number, message.slot].task, message.names)
+
+    def proposed(self, node: AgentHandle, message: messages.Proposed) -> None:
+        assert self._searcher
+        self._searcher.record_proposal(message.answer)
+
     def add_slots(self, node: AgentHandle, rows: List[SlotInfo]) -> None:
         for slot, number, label, has_gpu in rows:
             place = f"{node.name} {label}" if len(self._agents) > 1 else label
             device = self._devices.setdefault((node.number, number), _Device(node, number, place, has_gpu))
-            device.idle_slots.append(slot)
-            self._health.add(device, has_gpu)
+            if not device.is_retired:
+                device.idle_slots.append(slot)
+                self._health.add(device, has_gpu)
         self._record_devices()
 
     def close(self, grace: float) -> None:
@@ -113,11 +151,14 @@ class Dispatcher:
             if not device.is_retired:
                 device.idle_slots.append(slot)
         device = slots[0][0]
-        if message.outcome == "interrupted":
+        stopped_as = self._ledger.stopping.get(task)
+        if message.outcome == "interrupted" and not stopped_as:
             device.idle_slots.clear()
             device.is_retired = True
         outcome = "interrupted" if message.outcome == "requeued" else message.outcome
-        if outcome == "interrupted":
+        if stopped_as:  # If it has ended by itself first, that ending stands.
+            outcome, retry = stopped_as if outcome == "interrupted" else outcome, False
+        elif outcome == "interrupted":
             retry = not self._is_closed  # Its node is going away, or it has asked to run again.
         else:
             retry = outcome != "succeeded" and (device.is_retired or self._use_retry(task))
@@ -127,8 +168,8 @@ class Dispatcher:
             self._backlog.put_back(task, (lambda on: not self._health.is_blamed_for(on, task)) if is_last else None)
         if outcome == "succeeded" and len(self.successes) < overwrites.MOST_TASKS:
             self.successes.append(overwrites.Success(self._ledger.running[task], time.time()))
-        self._recorder.task_ended(task, attempt, outcome, message.code, message.seconds, retry)
-        if outcome in ("succeeded", "failed") and not self._is_closed:
+        self._recorder.task_ended(task, attempt, message._replace(outcome=outcome), retry)
+        if outcome in ("succeeded", "failed") and not (self._is_closed or message.cause or stopped_as):
             now = time.monotonic()
             for decision in self._health.record(device, task, outcome == "succeeded", message.seconds, now):
                 self._apply_decision(decision)
@@ -145,6 +186,22 @@ class Dispatcher:
         awaits_a_node = any(not each.is_closed and not each.capacity for each in self._agents)
         return awaits_a_node or any(not device.is_retired for device in self._devices.values())
 
+    def _open(self, name: str) -> IO[bytes]:
+        return open(f"{self._start.folder}/{name}", "rb")
+
+    def _choose_searcher(self) -> "Searcher":
+        from .search import Searcher
+
+        return Searcher(self._settings, self._tasks, self._recorder)
+
+    def _queue_added_tasks(self, change: Change) -> None:
+        added = of_shard(self._start, self._job, change.added_tasks)
+        if added:
+            self._backlog.extend(task for task in added if self._ledger.states[task] in UNFINISHED)
+            counts = self._ledger.counts(self._start.shard)
+            for node in self._agents:
+                node.send(messages.MoreTasks(counts.pending + counts.running))
+
     def _start_one(self) -> bool:
         """Start one task if possible, and tell whether another call might start more."""
         idle = [device for device in self._devices.values() if device.idle_slots]
@@ -160,6 +217,11 @@ class Dispatcher:
             if number is None:
                 continue
             task = self._tasks[number]
+            if task.awaited_sample is not None:  # Only now, so that the proposal rests on as many results as it can.
+                assert self._searcher
+                first_node = min((each.node for each in self._devices.values()), key=lambda node: node.number)
+                self._searcher.ask(first_node, task.awaited_sample)
+                continue
             if self._elements:
                 task = task._replace(cores=self._elements.cores)
             slots = self._take_slots(device, task, idle)
@@ -198,7 +260,7 @@ class Dispatcher:
                 LAUNCHER_JID=str(task.launcher_id),
                 LAUNCHER_TSK_ID=slot_number,
                 LAUNCHER_HOST_ID=str(node.number),
-                LAUNCHER_NJOBS=str(self._job.tasks.get("lines", self._job.total)),
+                LAUNCHER_NJOBS=str(self._job.tasks.get("lines", self._ledger.total)),
                 LAUNCHER_PPN=str(per_node),
                 LAUNCHER_NPROCS=str(per_node * len(self._agents)),
                 LAUNCHER_NHOSTS=str(len(self._agents)),
@@ -209,7 +271,10 @@ class Dispatcher:
         log = paths.task_log(number, attempt, self._start.member)
         argv = self._tasks.command(number, task, self._start.folder, self._job.id)
         parameters = task.parameters if self._env_has_placeholders else {}
-        node.send(messages.RunTask(slot, number, argv, env, log, task.cores, parameters))
+        is_watched = not self._start.member  # The other pods of a task may well print nothing.
+        wandb = self._job.tasks.get("wandb")
+        wandb_config = wandb_command.config(wandb, task.parameters) if wandb else None
+        node.send(messages.RunTask(slot, number, argv, env, log, task.cores, parameters, is_watched, wandb_config))
 
     def _use_retry(self, task: int) -> bool:
         """Use up one of the task's retries, and tell whether it had one left."""

@@ -4,7 +4,7 @@ from typing import NamedTuple, Optional
 
 from ...jobdir.batch_script import has_own_allocation
 from ...jobdir.journal import Ledger
-from ...jobdir.result import Result
+from ...jobdir.result import ALL_CANCELLED, Result
 from ...jobdir.spec import Job, Settings
 from ...jobdir.starts import Start
 from ...system import formatting
@@ -24,11 +24,16 @@ def result(
     start: Start, job: Job, settings: Settings, ledger: Ledger, stop: Optional[Stop], failed_node: Optional[int]
 ) -> Result:
     counts = ledger.counts(start.shard)
-    if counts.succeeded == counts.total:
+    if counts.cancelled == ledger.total:
+        return Result("cancelled", ALL_CANCELLED.reason, None, ALL_CANCELLED.cause)
+    if counts.done == counts.total:
         return Result("succeeded", None, 0)
+    task = ledger.status(start.shard, 0.0)
+    if task.cause and (job.kind == "run" or settings.stage):  # This outranks a smoke stage that was about to pass.
+        cause = Cause(task.cause)
+        return Result("failed", _reason_of_watch(cause, settings), 1, cause)
     if stop:
         return Result(stop.state, stop.reason, None, stop.cause, failed_node=failed_node or 0)
-    task = ledger.status(start.shard, 0.0)
     is_one_script = has_own_allocation(job) or (job.script and job.kind == "run")
     if is_one_script and task.state == "timeout":
         return Result("timeout", _script_timeout_reason(settings), None)
@@ -39,6 +44,12 @@ def result(
     if task.state == "failed" and task.exit_code:
         return Result("failed", formatting.exit_code(task.exit_code), task.exit_code)
     return Result("failed", "its task was stopped before it finished", None)
+
+
+def _reason_of_watch(cause: Cause, settings: Settings) -> str:
+    if cause is Cause.DIVERGED:
+        return "its loss is no longer finite"
+    return f"it printed nothing for {formatting.duration(settings.task_idle or 0)} (--task-idle)"
 
 
 def _script_timeout_reason(settings: Settings) -> str:

@@ -4,15 +4,15 @@ import os
 import re
 import signal
 import time
-from typing import Dict, List, Optional, Set, Tuple
+from typing import TYPE_CHECKING, Callable, Dict, List, Optional, Set, Tuple
 
 from ...containers.runtime_commands import can_share_namespace
 from ...jobdir import paths, placeholders
-from ...jobdir.journal import Ledger
-from ...jobdir.spec import Job
+from ...jobdir.spec import Job, Settings
 from ...jobdir.starts import Start
 from ...jobdir.tasks import fill
 from ...system import processes
+from ...system.causes import Cause
 from ...system.files import read_bytes
 from ...system.loop import Loop
 from ...system.rendezvous import rendezvous
@@ -23,6 +23,9 @@ from ..orphans import owner_name
 from .agent_handle import AgentHandle
 from .placement import Placement
 from .recorder import Recorder
+
+if TYPE_CHECKING:
+    from ..watch import Watches
 
 _SRUN = -1  # Among the members that run, which are otherwise nodes.
 _SRUN_TIMEOUT_SECONDS = 15.0
@@ -37,18 +40,23 @@ class Gang:
         start: Start,
         job: Job,
         placement: Placement,
-        as_ranks: bool,
-        ledger: Ledger,
+        settings: Settings,
         recorder: Recorder,
+        fail: Callable[[str, Cause], None],
     ) -> None:
+        """`fail` ends the start, with a reason."""
         self._loop = loop
         self._start = start
         self._job = job
         self._placement = placement
-        self._as_ranks = as_ranks
+        self._settings = settings
+        self._as_ranks = bool(settings.ranks_per_gpu)
+        self._fail = fail
+        self._watches: Optional[Watches] = None
+        self._cause: Optional[Cause] = None
         self._recorder = recorder
         self._argv = fill(job.tasks["argv"], placeholders.values(start.folder, job.id, 0, {}))
-        self._attempt = ledger.attempts[0]
+        self._attempt = recorder.ledger.attempts[0]
         self._agents: Dict[int, AgentHandle] = {}
         self._gpus: Dict[int, List[str]] = {}
         self._awaited: Set[int] = set()
@@ -82,6 +90,8 @@ class Gang:
             self._recorder.note("the nodes have different numbers of GPUs; give -g, so that each has as many ranks")
             self._finish("failed", None)
             return
+        if self._settings.watches_tasks:
+            self._watch(members)
         for node in nodes:
             env = {"GPUHOP_TASK": "0", "GPUHOP_ATTEMPT": str(self._attempt)}
             env.update(rendezvous(nodes[0].name, str(nodes[0].port), len(nodes), node.number))
@@ -136,6 +146,19 @@ class Gang:
         """Tell whether `srun` still runs."""
         return _SRUN in self._running
 
+    def _watch(self, members: int) -> None:
+        """Read the first member's metrics. The task is idle only when all of its members are."""
+        from ..watch import Callbacks, TaskWatch, Watches
+
+        def failed(cause: Cause, reason: str) -> None:
+            if self._ending is None:
+                self._ending, self._cause = ("failed", None), cause
+                self._fail(reason, cause)
+
+        logs = [paths.task_log(0, self._attempt, member) for member in range(members)]
+        self._watches = Watches(self._loop)
+        self._watches.add(0, TaskWatch(self._start.folder, self._settings, 0, self._attempt, logs, Callbacks(failed)))
+
     def _start_member(self, node: AgentHandle, env: Dict[str, str]) -> None:
         assert self._placement.allocation
         env["GPUHOP_SLOT"] = str(node.number)
@@ -173,9 +196,14 @@ class Gang:
                 self._recorder.note(f"the task ended badly on {self._agents[member].name}, so it stops on every node")
                 for number in self._running:
                     self._agents[number].send(messages.StopTask(0))
-        if not self._running:
+        if self._running:
+            return
+        if self._watches and not self._is_closed:
+            self._watches.finish(0, lambda watch: self._finish(*(self._ending or ("succeeded", 0))))
+        else:
             self._finish(*(self._ending or ("succeeded", 0)))
 
     def _finish(self, outcome: str, code: Optional[int]) -> None:
         self.is_done = True
-        self._recorder.task_ended(0, self._attempt, outcome, code, time.monotonic() - (self._began or 0.0))
+        seconds = time.monotonic() - (self._began or 0.0)
+        self._recorder.task_ended(0, self._attempt, messages.TaskEnded(0, outcome, code, seconds, self._cause))

@@ -13,6 +13,7 @@ from ...system import files
 from ...system.errors import OUT_OF_SPACE
 from ...system.files import Json
 from ...system.loop import Loop
+from ..messages import TaskEnded
 
 _SUMMARY_SECONDS = 0.25
 _SYNC_SECONDS = 2.0
@@ -45,16 +46,18 @@ class Recorder:
         """Record a message for the user."""
         self.record({"event": "note", "text": text})
 
-    def task_ended(
-        self, task: int, attempt: int, outcome: str, code: Optional[int], seconds: float, retry: bool = False
-    ) -> None:
+    def task_ended(self, task: int, attempt: int, ended: TaskEnded, retry: bool = False) -> None:
         """Record the end of an attempt. On a full disk it counts as interrupted."""
-        event = {"event": "ended", "task": task, "attempt": attempt, "outcome": outcome, "code": code}
+        event = {"event": "ended", "task": task, "attempt": attempt, "outcome": ended.outcome, "code": ended.code}
+        if ended.cause:
+            event["cause"] = ended.cause.value
+        if ended.value is not None:
+            event["value"] = files.json_number(ended.value)
         if not self._has_disk_space():
             event["outcome"] = "interrupted"
         elif retry:
             event["retry"] = True
-        self.record(dict(event, seconds=round(seconds, 3)))
+        self.record(dict(event, seconds=round(ended.seconds, 3)))
 
     def set_state(self, state: str, reason: Optional[str]) -> None:
         self._summary = self._summary._replace(state=state, reason=reason, cause=None)
@@ -123,7 +126,9 @@ class Recorder:
         self._try_write(lambda: os.fsync(self._start.journal_fd))
 
     def _write_summary(self, sync: bool = False) -> None:
-        summary = self._summary._replace(tasks=self.ledger.counts(self._start.shard), updated=time.time())
+        shard = self._start.shard
+        taken = self.ledger.changes_taken.get(shard, 0)
+        summary = self._summary._replace(tasks=self.ledger.counts(shard), changes=taken, updated=time.time())
         path = f"{self._start.folder}/{paths.summary(self._start.name)}"
         files.write_atomically(path, files.pack(summary.to_json()), sync=sync)
 

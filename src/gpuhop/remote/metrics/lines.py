@@ -1,0 +1,163 @@
+"""A `LineReader` finds the metrics in the successive lines of a log."""
+
+import functools
+import re
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
+
+from ..system.formatting import without_escapes
+from . import dicts, fields, labels, names, shapes, tables
+from .fields import Field
+from .names import Pairs
+from .shapes import MARKER
+
+_SHAPES_REMEMBERED = 2048
+_LONGEST_LINE = 20_000
+_LONGEST_TRACEBACK = 10_000
+_URL = re.compile(r"://\S+")
+_ERROR_MESSAGE = re.compile(
+    r"[A-Za-z](?:Error|Exception|Warning): |NCCL (?:INFO|WARN)|(?:srun|slurmstepd[\w-]*|^gpuhop): |CUDA_LAUNCH_BLOCKING"
+    r"|wandb: (?:WARNING|ERROR)"
+)
+_WARNING = re.compile(r"\b(?:WARN|WARNING|Warning|ERROR)\b")
+_TRACEBACK = re.compile(rf'Traceback \(most recent call last\)|File ".*", line {MARKER}')
+_PYTHON_WARNING = re.compile(rf":{MARKER}: \w*Warning: ")
+_INDENTED = re.compile(r"(?:\[\w+\]: ?)?(?:  |\t)")
+_DICT = re.compile(r"""\{\s*["']""")
+_TIME = rf"(?:\?|{MARKER}(?::{MARKER})*)"
+_TQDM = re.compile(
+    rf"(?: *{MARKER}%\|[^|]*\|)? *\S+ \[{_TIME}(?:<{_TIME})?, *\S+ ?\w*/\w+[,\]]|(?:: +)?{MARKER}%\|[^|]*\|"
+)
+_ULTRALYTICS_BAR = re.compile(rf": +{MARKER}% [\u2501\u2578\u2500]+.*")
+_KERAS_BAR = re.compile(rf"{MARKER}/\S+ (?:\[[=>.]+\]|\u2501+)")
+_HEADING_LINE = re.compile(
+    rf"\W*(?:final )?({names.SPLIT})(?: set)?(?: (?:results?|metrics|performance|summary|scores?)\W*|:\W*)", re.I
+)
+_COCO = re.compile(r"\((A[PR])\) @\[ IoU=0\.(\d+)(:0\.95)? *\| area= *(\w+) *\| maxDets= *(\d+) *\] = *(\S+)")
+
+
+class _Layout(NamedTuple):
+    """A layout is what all the lines of one shape have in common."""
+
+    plain: Sequence[Tuple[str, int]] = ()  # Its fields as names and positions, if each is just a number.
+    fields: Sequence[Field] = ()
+    row: Optional[tables.Row] = None
+    heading: Optional[str] = None  # The split that it announces for the lines below.
+    is_progress_bar: bool = False
+    code_lines: int = 0  # How many indented lines below it may quote code.
+
+
+class LineReader:
+    """A line reader skips tracebacks, warnings and prose. Each named group of `patterns` is a metric too."""
+
+    def __init__(self, patterns: Sequence[str] = ()) -> None:
+        self._patterns = [re.compile(pattern) for pattern in patterns]
+        self._named_by_patterns = {name for pattern in self._patterns for name in pattern.groupindex}
+        self._tables = tables.Tables()
+        self._line_number = 0
+        self._heading: Optional[str] = None
+        self._code_lines = 0  # How many of the next indented lines quote code.
+        self._is_progress_bar = False
+        self._in_progress_bar: Dict[str, str] = {}
+        self._last_line: Pairs = []
+
+    def read(self, line: str) -> Pairs:
+        """Return the metrics that a line reports."""
+        if "\x1b" in line:
+            line = without_escapes(line)
+        self._line_number += 1
+        self._is_progress_bar = False
+        pairs = self._read(line[:_LONGEST_LINE])
+        if self._patterns:
+            pairs = [pair for pair in pairs if pair[0] not in self._named_by_patterns] + self._match(line)
+        if not pairs:
+            return pairs
+        if self._is_progress_bar:
+            return self._changed(pairs)
+        # A logger with two handlers prints each line twice, and so may each rank.
+        is_repeat = pairs == self._last_line and any(names.counter_kind(name) for name, _ in pairs)
+        self._last_line = pairs
+        return [] if is_repeat else pairs
+
+    def _read(self, line: str) -> Pairs:
+        if self._code_lines and _INDENTED.match(line):
+            self._code_lines -= 1
+            return []
+        self._code_lines = 0
+        opening = _DICT.search(line) if "{" in line else None
+        parsed = dicts.parse(line[opening.start() :]) if opening else None
+        if opening and parsed:
+            return self._of_dict(line[: opening.start()], *parsed)
+        coco = _COCO.search(line) if "maxDets" in line else None
+        return _of_coco(coco) if coco else self._of_text(line)
+
+    def _of_dict(self, before: str, value: object, after: str) -> Pairs:
+        if before and _is_message(before):
+            return []
+        pairs, heading = list(dicts.flatten(value)), fields.heading_in(before[-30:])
+        qualified = ((fields.under_heading(name, heading), number) for name, number in pairs) if heading else ()
+        pairs += [(name, number) for name, number in qualified if name]
+        return (self._of_text(before) if before else []) + pairs + (self._of_text(after) if after else [])
+
+    def _of_text(self, text: str) -> Pairs:
+        parts = shapes.split(text)
+        layout = _layout(tuple(parts[::2]), self._heading)
+        self._heading, self._code_lines = layout.heading, layout.code_lines
+        self._is_progress_bar = layout.is_progress_bar
+        found = self._tables.read(layout.row, self._line_number) if layout.row else None
+        if found is None and layout.plain:
+            return [(name, float(parts[at])) for name, at in layout.plain]
+        values = ((name, value.read(parts)) for name, value in (layout.fields if found is None else found))
+        return [(name, number) for name, number in values if number is not None]
+
+    def _match(self, line: str) -> Pairs:
+        matches = (match for pattern in self._patterns for match in pattern.finditer(line))
+        values = ((name, dicts.number(text or "")) for match in matches for name, text in match.groupdict().items())
+        return [(name, number) for name, number in values if number is not None]
+
+    def _changed(self, pairs: Pairs) -> Pairs:
+        """Return what is new in a progress bar, which shows the last validation's result again at every step."""
+        changed = [(name, value) for name, value in pairs if self._in_progress_bar.get(name) != repr(value)]
+        self._in_progress_bar.update((name, repr(value)) for name, value in changed)
+        return changed
+
+
+@functools.lru_cache(maxsize=_SHAPES_REMEMBERED)
+def _layout(texts: Tuple[str, ...], heading: Optional[str]) -> _Layout:
+    """Study the shape of the lines that have these texts between their numbers."""
+    shape = _URL.sub("", shapes.of_texts(texts))
+    if _TRACEBACK.search(shape[:1000]):
+        return _Layout(code_lines=_LONGEST_TRACEBACK)
+    if _PYTHON_WARNING.search(shape[:1000]):
+        return _Layout(code_lines=1)
+    if _is_message(shape):
+        return _Layout()
+    announced = _HEADING_LINE.fullmatch(re.split(r"\b(?:INFO|DEBUG)\b", shape)[-1])
+    if announced:
+        return _Layout(heading=announced[1])
+    without_bar = _ULTRALYTICS_BAR.sub("", _TQDM.sub("  ", shape)).rstrip()
+    is_bar = without_bar != shape.rstrip() or bool(_KERAS_BAR.search(shape))
+    found = fields.find(without_bar)
+    # A heading holds for as long as each line below it is one metric.
+    heading = heading if len(found) == 1 and not names.counter_kind(found[0][0]) else None
+    if heading:
+        found = fields.find(without_bar, heading)
+    plain: List[Tuple[str, int]] = [(name, value.at) for name, value in found if value.is_plain]
+    return _Layout(plain if len(plain) == len(found) else (), found, tables.row_of(without_bar), heading, is_bar)
+
+
+def _is_message(text: str) -> bool:
+    """Tell whether a text is an error or a warning in words. Some scripts log their metrics at the level WARNING."""
+    if _ERROR_MESSAGE.search(text):
+        return True
+    warning = _WARNING.search(text)
+    return bool(warning and (labels.count_fillers(text) or re.search(r"[a-z]+ [a-z]+ [a-z]+", text[warning.end() :])))
+
+
+def _of_coco(match: "re.Match[str]") -> Pairs:
+    """Return a line of COCO's summary under its usual short name, such as AP50 or APs."""
+    kind, threshold, is_range, area, detections, text = match.groups()
+    name = kind + ("" if is_range else threshold) + ("" if area == "all" else area[0])
+    if kind == "AR" and name == "AR":
+        name += f"@{detections}"
+    value = dicts.number(text)
+    return [] if value is None else [(name, value)]
