@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ..model.status import Status
 from ..remote.host import metrics
-from ..remote.host.metrics import Attempt, History, LastValues, Query
+from ..remote.host.metrics import Attempt, Query, TaskMetrics
 from ..remote.jobdir.journal import RUNNING, SUCCEEDED
 from ..remote.system import formatting
 from .handle import JobHandle
@@ -23,23 +23,17 @@ def query(handle: JobHandle, status: Status, most_bytes: int | None, patterns: S
     return Query(most_bytes, [*own, *patterns], began if handle.job.parent else 0.0)
 
 
-def last_values(handle: JobHandle, tasks: Sequence[int], how: Query) -> Iterator[LastValues]:
-    return handle.store.iterate(metrics.last_values, _attempts(handle, tasks), how)
+def read(handle: JobHandle, tasks: Sequence[int], how: Query) -> Iterator[TaskMetrics]:
+    return handle.store.iterate(metrics.read, _attempts(handle, tasks), how)
 
 
-def histories(
-    handle: JobHandle, tasks: Sequence[int], names: Sequence[str], how: Query, with_points: bool
-) -> Iterator[dict[str, History]]:
-    return handle.store.iterate(metrics.histories, _attempts(handle, tasks), list(names), how, with_points)
-
-
-def glance(handle: JobHandle, status: Status, tasks: Sequence[int]) -> dict[int, LastValues]:
+def glance(handle: JobHandle, status: Status, tasks: Sequence[int]) -> dict[int, TaskMetrics]:
     """Return the last values of those tasks, from little more than the end of each log."""
     if not tasks:
         return {}
     share = _GLANCE_BYTES // len(tasks)
     how = query(handle, status, min(max(share, _MIN_BYTES), _MAX_BYTES))._replace(largest_file=max(share, _MAX_BYTES))
-    return dict(zip(tasks, list(last_values(handle, tasks, how)), strict=True))
+    return dict(zip(tasks, list(read(handle, tasks, how)), strict=True))
 
 
 def worth_a_glance(handle: JobHandle, status: Status) -> list[int]:
@@ -51,7 +45,7 @@ def worth_a_glance(handle: JobHandle, status: Status) -> list[int]:
     return running + (list(ledger.tasks_in(SUCCEEDED)) if status.tasks.succeeded <= MOST_AT_A_GLANCE else [])
 
 
-def bad_losses(found: dict[int, LastValues]) -> str | None:
+def bad_losses(found: dict[int, TaskMetrics]) -> str | None:
     """Return a clause about the tasks whose loss is not finite, if there are any."""
     bad = {task: each.bad_loss for task, each in sorted(found.items()) if each.bad_loss}
     if not bad:
@@ -60,7 +54,7 @@ def bad_losses(found: dict[int, LastValues]) -> str | None:
     return f"the {name} of task {task} is {value}{_and_others(list(bad))}"
 
 
-def quiet_tasks(found: dict[int, LastValues]) -> str | None:
+def quiet_tasks(found: dict[int, TaskMetrics]) -> str | None:
     """Return a clause about the running tasks that have gone quiet, if there are any."""
     seconds = {task: each.quiet_seconds or 0.0 for task, each in found.items()}
     quiet = sorted((task for task in seconds if seconds[task] >= QUIET_SECONDS), key=seconds.__getitem__, reverse=True)

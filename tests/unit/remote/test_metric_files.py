@@ -20,11 +20,11 @@ def write(folder, files):
 
 
 def last(folder, attempt=Attempt(0, 0), **query):  # noqa: B008
-    return next(metrics.last_values(str(folder), [attempt], Query(**query)))
+    return next(metrics.read(str(folder), [attempt], Query(**query)))
 
 
 def history(folder, name, attempt=0):
-    return next(metrics.histories(str(folder), [Attempt(0, attempt)], [name], Query(), True))[name]
+    return last(folder, Attempt(0, attempt), curves=[name], with_points=True).histories[name]
 
 
 def test_a_huge_log_is_read_in_part_and_says_so(tmp_path):

@@ -44,11 +44,16 @@ def rows(handle: JobHandle, status: Status, reading: Reading, label: str, warn: 
     if started and handle.store.is_mirror:
         _fetch_logger_files(handle, status, warn)
     share = min(max(_BYTES_IN_ALL // (len(started) or 1), _MIN_BYTES), _MAX_BYTES)
-    query = metrics.query(handle, status, None if reading.whole_logs else share, reading.patterns)
+    # The best epoch may be anywhere in a log.
+    query = metrics.query(handle, status, None if reading.whole_logs or reading.extremes else share, reading.patterns)
+    query = query._replace(curves=list({name for _, name in reading.extremes.values()}))
     faults: list[str] = []
     partial = 0
-    for task, answer in zip(started, metrics.last_values(handle, started, query), strict=True):
+    for task, answer in zip(started, metrics.read(handle, started, query), strict=True):
         found[task] = found[task]._replace(metrics=answer.metrics, aliases=answer.aliases)
+        for column, (which, name) in reading.extremes.items():
+            if history := answer.histories.get(name):
+                answer.metrics[column] = history.lowest if which == "min" else history.highest
         faults += filter(None, [answer.fault])
         partial += answer.is_partial
     for fault in faults[:_FAULTS_SHOWN]:
@@ -60,13 +65,6 @@ def rows(handle: JobHandle, status: Status, reading: Reading, label: str, warn: 
             f"of {formatting.count(partial, 'log')} over {show_size(share)}, only the end and samples of the rest "
             "were read, so a metric that is seldom printed may be missing or old. --whole-logs reads all"
         )
-    if reading.extremes:  # The best epoch may be anywhere in a log.
-        wanted = list({name for _, name in reading.extremes.values()})
-        answers = metrics.histories(handle, started, wanted, query._replace(most_bytes=None), with_points=False)
-        for task, of_task in zip(started, answers, strict=True):
-            for column, (which, name) in reading.extremes.items():
-                if name in of_task:
-                    found[task].metrics[column] = of_task[name].lowest if which == "min" else of_task[name].highest
     return found
 
 
@@ -85,8 +83,10 @@ def curves(
 ) -> dict[tuple[str, int], dict[str, History]]:
     """Return the histories of those metrics, for those rows of one job, by job and task."""
     query = metrics.query(handle, status, None if reading.whole_logs else _BYTES_OF_A_CURVE, reading.patterns)
-    found = metrics.histories(handle, [row.status.task for row in drawn], names, query, with_points=True)
-    return {(row.job, row.status.task): each for row, each in zip(drawn, found, strict=True)}
+    found = metrics.read(
+        handle, [row.status.task for row in drawn], query._replace(curves=list(names), with_points=True)
+    )
+    return {(row.job, row.status.task): each.histories for row, each in zip(drawn, found, strict=True)}
 
 
 def activity(handle: JobHandle, status: Status) -> job_page.Activity:

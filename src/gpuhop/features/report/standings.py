@@ -6,7 +6,7 @@ import shlex
 from ...jobs import metrics
 from ...jobs.handle import JobHandle
 from ...model.status import Status
-from ...remote.host.metrics import LastValues
+from ...remote.host.metrics import TaskMetrics
 from ...remote.jobdir.journal import SUCCEEDED
 from ...remote.metrics import names
 from ...remote.system import formatting
@@ -20,7 +20,7 @@ class Standings:
 
     def __init__(self, handle: JobHandle) -> None:
         self._handle = handle
-        self._found: dict[int, LastValues] = {}
+        self._found: dict[int, TaskMetrics] = {}
         self._final: set[int] = set()
         self._goal: best.Goal | None = None
         self.best: best.Best | None = None

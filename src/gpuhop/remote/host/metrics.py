@@ -1,9 +1,9 @@
-"""These endpoints read tasks' metrics where their files are, in bounded time and memory."""
+"""This endpoint reads tasks' metrics where their files are, in bounded time and memory."""
 
 import math
 import os
 import time
-from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence
 
 from ..jobdir import paths
 from ..metrics import logger_files, names
@@ -35,17 +35,8 @@ class Query(NamedTuple):
     patterns: Sequence[str] = ()
     job_began: float = 0.0  # For a job that is --from another, whose older files are not its own.
     largest_file: Optional[int] = None  # A logger's file that is larger is left out.
-
-
-class LastValues(NamedTuple):
-    """These are the last values of one task's metrics."""
-
-    metrics: Dict[str, float]
-    aliases: List[str]  # The short forms among them, which only repeat a longer name's value.
-    is_partial: bool  # Whether only parts of its log were read.
-    fault: Optional[str]  # Why one of its files could not be read.
-    bad_loss: Optional[Pair]  # A loss that is no longer finite.
-    quiet_seconds: Optional[float]  # For a task that runs: since it last printed.
+    curves: Sequence[str] = ()  # The metrics whose histories are wanted.
+    with_points: bool = False
 
 
 class Point(NamedTuple):
@@ -66,32 +57,52 @@ class History(NamedTuple):
     points: List[Point]  # Evenly thinned, with the last one.
 
 
+class TaskMetrics(NamedTuple):
+    """These are the last values of one task's metrics, and the histories that were asked for."""
+
+    metrics: Dict[str, float]
+    aliases: List[str]  # The short forms among them, which only repeat a longer name's value.
+    is_partial: bool  # Whether only parts of its log were read.
+    fault: Optional[str]  # Why one of its files could not be read.
+    bad_loss: Optional[Pair]  # A loss that is no longer finite.
+    quiet_seconds: Optional[float]  # For a task that runs: since it last printed.
+    histories: Dict[str, History]  # With what it has kept from its earlier attempts.
+
+
 @wire.endpoint
-def last_values(folder: str, attempts: Sequence[Attempt], query: Query) -> Iterator[LastValues]:
+def read(folder: str, attempts: Sequence[Attempt], query: Query) -> Iterator[TaskMetrics]:
     """Yield the metrics of each of these attempts. A logger's file outranks the log."""
     for attempt in attempts:
-        sources = _Sources(folder, attempt, query)
-        last = _last_values(sources)
-        aliases = _short_forms(last)
-        bad_loss = _bad_loss(_Sources(folder, attempt, query)) if _has_bad_loss(last) else None
-        quiet = None if attempt.has_ended else sources.quiet_seconds()
-        yield LastValues({**last, **aliases}, list(aliases), sources.is_partial, sources.fault, bad_loss, quiet)
+        sources, last = _Sources(folder, attempt, query), _LastValues()
+        curves: Dict[str, List[Curve]] = {}  # By the kind of their source, since a script may log to several.
+        for source in sources.all():
+            if source.kind not in curves:
+                curves[source.kind] = [Curve(name) for name in query.curves]
+            for pairs in source.records:
+                if not source.is_earlier:
+                    last.add(pairs)
+                for curve in curves[source.kind]:
+                    curve.add(pairs, source.path)
+        values = last.values()
+        aliases = _short_forms(values)
+        yield TaskMetrics(
+            metrics={**values, **aliases},
+            aliases=list(aliases),
+            is_partial=sources.is_partial,
+            fault=sources.fault,
+            bad_loss=_bad_loss(_Sources(folder, attempt, query._replace(curves=()))) if _has_bad_loss(values) else None,
+            quiet_seconds=None if attempt.has_ended else sources.quiet_seconds(),
+            histories=_histories(list(curves.values()), query),
+        )
 
 
-@wire.endpoint
-def histories(
-    folder: str, attempts: Sequence[Attempt], wanted: List[str], query: Query, with_points: bool
-) -> Iterator[Dict[str, History]]:
-    """Yield the history of each wanted metric that a task has, with what it kept from its earlier attempts."""
-    for attempt in attempts:
-        curves: Dict[str, Dict[str, Curve]] = {}  # By the kind of their source, since a script may log to several.
-        for kind, path, pairs in _Sources(folder, attempt, query).records(with_earlier_attempts=True):
-            if kind not in curves:
-                curves[kind] = {name: Curve(name) for name in wanted}
-            for curve in curves[kind].values():
-                curve.add(pairs, path)
-        found = {name: [each[name] for each in curves.values() if each[name].values] for name in wanted}
-        yield {name: _history(each, with_points) for name, each in found.items() if each}
+class _Source(NamedTuple):
+    """A source is one log or one logger's file."""
+
+    kind: str
+    path: str
+    records: Iterator[Pairs]
+    is_earlier: bool = False  # Whether it is the log of an earlier attempt.
 
 
 class _Sources:
@@ -106,16 +117,18 @@ class _Sources:
         self.is_partial = False
         self.fault: Optional[str] = None
 
-    def records(self, with_earlier_attempts: bool) -> Iterator[Tuple[str, str, Pairs]]:
-        """Yield the kind, the path and the metrics of each line or record. Later ones outrank earlier ones."""
+    def all(self) -> Iterator[_Source]:
+        """Yield the sources. Later ones outrank earlier ones."""
         attempt = self._attempt
         found = [file for file in self._files.find() if self._is_wanted(file)]
         stale = [file for file in found if file.modified < attempt.began and file.kind != "metrics"]
-        yield from self._of_files(stale)
-        for number in range(attempt.number) if with_earlier_attempts else ():
-            yield from self._of_log(f"{self._folder}/{paths.task_log(attempt.task, number)}", True, is_for_curves=True)
-        yield from self._of_log(self._log, attempt.has_ended, with_earlier_attempts)
-        yield from self._of_files([file for file in found if file not in stale])
+        yield from map(self._of_file, stale)
+        for number in range(attempt.number) if self._query.curves else ():
+            path = f"{self._folder}/{paths.task_log(attempt.task, number)}"
+            yield _Source(_LOG, path, self._read_log(path, has_ended=True), is_earlier=True)
+        yield _Source(_LOG, self._log, self._read_log(self._log, attempt.has_ended))
+        yield from (self._of_file(file) for file in found if file not in stale)
+        self.fault = self._files.fault or self.fault
 
     def quiet_seconds(self) -> Optional[float]:
         """Return how long ago the task last printed, or wrote to its output folder."""
@@ -130,34 +143,33 @@ class _Sources:
         is_carried_over = self._attempt.number == paths.CARRIED_OVER
         return is_carried_over or file.modified >= self._query.job_began or file.kind == "metrics"
 
-    def _of_log(self, path: str, has_ended: bool, is_for_curves: bool) -> Iterator[Tuple[str, str, Pairs]]:
+    def _read_log(self, path: str, has_ended: bool) -> Iterator[Pairs]:
         log = Log(path, self._query.patterns)
         try:
-            for pairs in log.read_all(self._query.most_bytes, has_ended, tail_share=0.05 if is_for_curves else 0.75):
-                yield _LOG, path, pairs
+            yield from log.read_all(self._query.most_bytes, has_ended, tail_share=0.05 if self._query.curves else 0.75)
         except OSError as error:
             self.fault = f"{path}: {error.strerror}"
         self.is_partial = self.is_partial or log.is_partial
 
-    def _of_files(self, found: List[File]) -> Iterator[Tuple[str, str, Pairs]]:
-        for file in found:
-            for pairs in self._files.records(file, self._attempt.has_ended):
-                yield file.kind, file.path, pairs
-        self.fault = self._files.fault or self.fault
+    def _of_file(self, file: File) -> _Source:
+        return _Source(file.kind, file.path, self._files.records(file, self._attempt.has_ended))
 
 
-def _last_values(sources: _Sources) -> Dict[str, float]:
-    """Return the last value of each metric. Of too many names, those that were reported last are kept."""
-    older: Dict[str, float] = {}
-    newer: Dict[str, float] = {}
-    for _, _, pairs in sources.records(with_earlier_attempts=False):
-        newer.update(pairs)
-        if len(newer) > _MAX_METRICS:
-            older, newer = newer, {}
-    kept = (
-        [name for name in older if name not in newer][len(newer) - _MAX_METRICS :] if len(newer) < _MAX_METRICS else []
-    )
-    return {**{name: older[name] for name in kept}, **newer}
+class _LastValues:
+    """This keeps the last value of each metric. Of too many names, those that were reported last stay."""
+
+    def __init__(self) -> None:
+        self._older: Dict[str, float] = {}
+        self._newer: Dict[str, float] = {}
+
+    def add(self, pairs: Pairs) -> None:
+        self._newer.update(pairs)
+        if len(self._newer) >= _MAX_METRICS:
+            self._older, self._newer = self._newer, {}
+
+    def values(self) -> Dict[str, float]:
+        older = [(name, value) for name, value in self._older.items() if name not in self._newer]
+        return dict([*older, *self._newer.items()][-_MAX_METRICS:])
 
 
 def _short_forms(last: Dict[str, float]) -> Dict[str, float]:
@@ -182,9 +194,15 @@ def _has_bad_loss(last: Dict[str, float]) -> bool:
 def _bad_loss(sources: _Sources) -> Optional[Pair]:
     """Return the loss that has diverged, which takes its earlier values too."""
     check = LossCheck()
-    for _, _, pairs in sources.records(with_earlier_attempts=False):
-        check.add(pairs)
+    for source in sources.all():
+        for pairs in source.records:
+            check.add(pairs)
     return check.fault
+
+
+def _histories(by_source: List[List[Curve]], query: Query) -> Dict[str, History]:
+    found = {name: [curves[at] for curves in by_source if curves[at].values] for at, name in enumerate(query.curves)}
+    return {name: _history(curves, query.with_points) for name, curves in found.items() if curves}
 
 
 def _history(curves: List[Curve], with_points: bool) -> History:
