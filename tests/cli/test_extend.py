@@ -142,3 +142,12 @@ def test_from_python_and_a_cancelled_call_of_map(hop):
         print(results.job.cancel(task=0).tasks["cancelled"], [type(each).__name__ for each in results])
     """)
     assert done.stdout == "2\n1 ['CallFailed', 'NoneType']\n"
+
+
+@pytest.mark.slow
+def test_a_job_that_comes_after_waits_for_tasks_that_were_added_too_late(hop):
+    done = hop.json("sweep", "-p", "n=0", "--", "touch", "{n}")
+    store_change(done["folder"], total=2, rows=[{"n": "1"}])
+    later = hop.start("run", "--after", done["id"], "--", "ls", "1")
+    hop("wait", done["id"])
+    hop("wait", later)

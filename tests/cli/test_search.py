@@ -9,7 +9,7 @@ from harness import until
 pytestmark = pytest.mark.runner
 
 # It reports a value for each epoch, and then waits, so that no verdict depends on who is quicker.
-WAITS = "echo epoch=1 val_loss={v}; touch at.{v}; trap 'echo saved; exit 0' TERM; until [ -e go.{v} -o -e go ]; do sleep 0.05; done"
+WAITS = "trap 'echo saved; exit 0' TERM; echo epoch=1 val_loss={v}; until [ -e go.{v} -o -e go ]; do sleep 0.05; done"
 
 
 def commands(hop, *options):
@@ -71,6 +71,7 @@ def test_losers_are_pruned_with_a_signal_and_run_again_only_by_name(hop):
     done = hop("wait")
     assert [task["state"] for task in hop.tasks()] == ["succeeded", "pruned", "pruned", "succeeded"]
     assert ("2 of 4 succeeded, 2 pruned" in done.stderr, "lowest val_loss (1): task 3" in done.stderr) == (True, True)
+    assert ["saved" in lines for lines in hop.outputs()] == [False, True, True, False]
     assert "after 1 report its val_loss was 3" in hop.json("why", job, "--task", 1)["summary"]
     assert "nothing to resume" in hop("resume", job).stderr
     hop.write("go", "")
@@ -156,3 +157,23 @@ def test_a_wandb_sweep_file_runs_and_is_extended(hop):
         '{"lr": 1e-05}',
     ]
     assert second[2] == '{"lr": 2}'
+
+
+def test_a_retry_that_writes_its_file_afresh_is_judged_by_it(hop):
+    script = r"printf 'epoch,loss\n1,%s\n' $((9 - GPUHOP_ATTEMPT - {n})) > $GPUHOP_OUT/a.csv; [ $GPUHOP_ATTEMPT = 1 ]"
+    said = hop("sweep", "--retries", 1, "--minimize", "loss", "-p", "n=0,1", "--", "sh", "-c", script).stderr
+    assert "lowest loss (7): task 1" in said
+
+
+def test_samples_that_the_sweep_has_do_not_block_later_ones(hop):
+    hop("sweep", "--name", "s", "--samples", 2, "--sample-seed", 1, "-p", "x=choice(a,b,c,d)", "--", "echo", "{x}")
+    assert "has all of those" in hop("extend", "s", "--samples", 1).stderr
+    hop("extend", "s", "--samples", 1)
+    assert json.loads(next(hop.home.rglob("change.2.jsonl")).read_text().splitlines()[0])["search"]["samples"] == 4
+
+
+@pytest.mark.slow
+def test_a_bad_slot_is_retired_by_the_word_of_pruned_tasks(hop):
+    script = "[ $GPUHOP_SLOT = 0 ] || exit 1; echo loss={n}; [ {n} = 0 ] || sleep 300"
+    options = ["--slots", 2, "--minimize", "loss", "--prune", "asha:1:99", "-p", "n=0..19"]
+    assert hop.json("sweep", *options, "--", "sh", "-c", script)["tasks"]["pruned"] == 19

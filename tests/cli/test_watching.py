@@ -76,3 +76,9 @@ def test_a_job_that_succeeded_with_a_nan_loss_says_so(hop):
     hop("run", "--", "echo", "loss=nan")
     assert "the loss of task 0 is nan" in hop("status").stdout
     assert hop.json("why")["summary"] == "The job succeeded. But the loss of task 0 is nan."
+
+
+@pytest.mark.slow
+def test_a_task_that_saves_quietly_has_not_gone_idle(hop):
+    script = "trap 'sleep 3; exit 0' TERM; while :; do echo; sleep 0.1; done"
+    assert hop.json("run", "-t", "1s", "--task-idle", "2s", "--", "sh", "-c", script, code=1)["state"] == "timeout"

@@ -83,4 +83,4 @@ def test_the_table_of_capabilities_is_what_the_backends_declare():
 @pytest.mark.slow
 def test_the_demo(hop):
     done = subprocess.run(["bash", "demo.sh"], cwd=ROOT / "examples", env=hop.env, capture_output=True, text=True)
-    assert (done.returncode, done.stdout.count("loss=")) == (0, 12)
+    assert (done.returncode, len(re.findall(r"(?m)^\[\d+\] .*loss=", done.stdout))) == (0, 12)

@@ -7,7 +7,7 @@ from ..model.status import Record, Status
 from ..remote.jobdir.changes import Change
 from ..remote.jobdir.journal import CANCELLED, DONE, FAILURES, TASK_STATES
 from ..remote.system.errors import GpuhopError, explain_any
-from . import changes, query
+from . import changing, query
 from .handle import JobHandle
 
 
@@ -29,18 +29,19 @@ def cancel_tasks(handle: JobHandle, tasks: Sequence[int]) -> Status:
     """Stop or withdraw those tasks of a sweep, wait until their processes are gone, and return the job's status."""
     ledger, wanted = handle.progress.ledger, sorted(set(tasks))
     while True:
-        status = changes.status_for_change(handle, "cancel --task")
+        status = changing.status_for_change(handle, "cancel --task")
         for task in wanted:
             handle.check_task(task)
         # A resume that is still queued is about to run failed tasks again, and any task that it names.
         ended = () if "queued" in status.shards else (*DONE, *FAILURES)
         open_tasks = [task for task in wanted if ledger.states[task] not in ended]
         change = Change(len(handle.progress.changes) + 1, ledger.total, cancelled=open_tasks)
-        if not open_tasks or changes.store(handle, change):
+        if not open_tasks or changing.store(handle, change):
             break
+    had_others = status.tasks.cancelled < status.tasks.total
     if open_tasks:
-        status = changes.await_runners(handle, change.number, lambda: ledger.running.keys().isdisjoint(open_tasks))
-    if status.tasks.cancelled == status.tasks.total and not status.has_ended:
+        status = changing.await_runners(handle, change.number, lambda: ledger.running.keys().isdisjoint(open_tasks))
+    if had_others and status.tasks.cancelled == status.tasks.total and not status.has_ended:
         status = handle.cancel()  # It need not wait in a queue just to end.
     for task in wanted:
         state = TASK_STATES[ledger.states[task]]

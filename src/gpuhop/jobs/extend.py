@@ -6,7 +6,7 @@ from ..model.status import ACTIVE_STATES, Status
 from ..remote.jobdir.changes import Change
 from ..remote.system import files, formatting
 from ..remote.system.errors import GpuhopError
-from . import changes, launch
+from . import changing, launch
 from .create import added_tasks, resume
 from .handle import JobHandle
 from .plan import PlannedStage, Warn
@@ -15,7 +15,7 @@ from .submit import Confirm
 
 def extend(handle: JobHandle, flags: Options, confirm: Confirm, warn: Warn) -> int:
     """Add the tasks that the flags describe, and return how many were new. Other flags are as for `resume`."""
-    status = changes.status_for_change(handle, "extend")
+    status = changing.status_for_change(handle, "extend")
     job, job_id = handle.job, handle.record.id
     if job.script or job.tasks.get("is_map"):
         raise GpuhopError(f"job {job_id} is {'an array' if job.script else 'a `map`'}, which cannot be extended")
@@ -24,26 +24,28 @@ def extend(handle: JobHandle, flags: Options, confirm: Confirm, warn: Warn) -> i
     while True:
         total = status.tasks.total
         added = added_tasks.find(job.tasks, handle.tasks, total, request)
+        search = added.search.to_json() if added.search else None
+        change = Change(len(handle.progress.changes) + 1, total + len(added.rows), len(added.rows), search=search)
         if not added.rows:
+            if search:  # So that the next call draws other samples.
+                changing.store(handle, change)
             log.info(f"job {job_id} has all of those tasks already")
             if status.needs_submit:  # The command that added them was cut short.
                 handle.advance()
             return 0
-        search = added.search.to_json() if added.search else None
-        change = Change(len(handle.progress.changes) + 1, total + len(added.rows), len(added.rows), search=search)
         planned = _plan(handle, status, flags, change, warn)
         if planned:
             confirm(planned, flags.get("yes", False))
-        if changes.store(handle, change, b"".join(map(files.dumps, added.rows))):
+        if changing.store(handle, change, b"".join(map(files.dumps, added.rows))):
             break
-        status = changes.status_for_change(handle, "extend")
+        status = changing.status_for_change(handle, "extend")
     log.info(_describe(job_id, change, added.skipped))
     if planned:
         if status.tasks.pending:
             log.info(f"its {formatting.count(status.tasks.pending, 'unfinished task')} will run too")
         _submit(handle, status, planned, flags)
     else:
-        _warn_of_stopped_shards(changes.await_runners(handle, change.number), change, warn)
+        _warn_of_stopped_shards(changing.await_runners(handle, change.number), change, warn)
     return change.added
 
 

@@ -23,6 +23,7 @@ class StartProgress:
         self.offset = 0
         self.submission = 0
         self.began = 0.0
+        self.is_current = False  # Whether its shard has been seen to run it.
         self.is_finished = False
         self.findings: list[Json] = []
         self.first_attempt: int | None = None  # Of the first task that it ran.
@@ -70,6 +71,9 @@ class Progress:
         journals = self._store.read_all([(paths.journal(name), self._cursors[name].offset) for name in unread])
         for name, chunks in zip(unread, journals, strict=True):
             cursor = self._cursors[name]
+            # A shard may still run under an earlier submission, when `extend` has submitted another again.
+            shard = paths.parse_start(name)[0]
+            cursor.is_current |= name in newest and len(status.shards) > 1 and status.shards[shard] == "running"
             self._read(name, chunks, status.submission, on_event)
             cursor.is_finished = cursor.is_finished or name not in newest
         if status.has_ended:
@@ -107,7 +111,7 @@ class Progress:
                 cursor.take_note(event)
                 if event["event"] == "changed":  # It may be newer than the status.
                     self._read_changes(event["number"])
-                if cursor.submission >= submission:
+                if cursor.submission >= submission or cursor.is_current:
                     event["start"] = name
                     on_event(event)
                 cursor.is_finished = event["event"] == "end"

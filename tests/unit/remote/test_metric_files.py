@@ -77,6 +77,7 @@ def test_a_short_form_is_offered_only_where_it_is_clear(tmp_path):
         ("metrics.json", b"[" * 100_000, {"loss": 1}, True),
         ("a/b/run.csv", b"\xef\xbb\xbfepoch;loss;acc\r\n1;3;7\r\n2;4;\r\n", {"epoch": 2, "loss": 4, "acc": 7}, False),
         ("result.csv", b"model,loss\nbert,6\n", {"loss": 6}, False),
+        ("class_metrics.csv", b"class,loss\ncat,8\ndog,9\n", {"loss": 1}, False),
         ("predictions.csv", b"id,loss\n1,8\n2,9\n", {"loss": 1}, False),
         ("val.jsonl", b'{"lr": 0.1}\n{"step": 1, "loss": 2}\n{"st', {"loss": 1, "step": 1, "val/loss": 2}, False),
         (
@@ -119,6 +120,15 @@ def test_a_file_that_is_written_again_gives_only_its_new_records(tmp_path):
     )
     assert [pairs for _, pairs in files.read()] == [[("a", 3), ("step", 2)], [("c", 2)]]
     assert list(files.read()) == []
+    for value in (1, 2):
+        write(
+            tmp_path,
+            {"metrics.csv": b"step,b\n1,%d\n" % value, "metrics.json": b'{"d": %d, "e": [1, 2]}' % (10**value)},
+        )
+        assert [pairs[-1 if file.kind == "csv" else 0] for file, pairs in files.read()][:2] == [
+            ("b", value),
+            ("d", 10**value),
+        ]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +150,8 @@ def test_a_curve_goes_on_across_attempts(tmp_path, second, values):
     ("reports", "name"),
     [
         ([{"loss": math.nan}], "loss"),
-        ([{"val_loss": math.inf}], "val_loss"),
+        ([{"val_loss": math.inf}] * 2, "val_loss"),
+        ([{"val_loss": math.inf, "loss_clip": math.inf, "prev_loss": math.inf}], None),
         ([{"loss": 1, "val_loss": 1}, {"val_loss": math.nan}], "val_loss"),
         ([{"loss": 0.0, "eval_loss": math.nan}], "eval_loss"),
         ([{"loss": 1, "val_loss": math.nan}], None),

@@ -54,7 +54,7 @@ def test_what_is_a_metric(text, expected):
 @given(
     st.floats(allow_nan=False),
     st.sampled_from(["x={}", "x: {},", "[x={}]", "{{'x': {}}}"]),
-    st.text("{}[]()|\"':=x1.,/%- \n\\\x1b\ue001"),
+    st.text("{}[]()|\"':=x1e.,/%- \n\\\x1b\ue001"),
 )
 def test_any_number_is_read_back_and_no_text_is_an_error(value, form, noise):
     assert read(form.format(value)) == {"x": value}
@@ -94,6 +94,12 @@ def test_any_number_is_read_back_and_no_text_is_an_error(value, form, noise):
         ("acc=1\nWARNING the entry was dropped: {'acc': 0.4}", {"acc": 1}),
         ("so we let y = 7, and the area is B = 49\nfound 12 files in 3 folders\nnumpy==2.1", {}),
         ("train/val loss: 0.5/0.6", {}),
+        ("run=0.01.e10", {}),
+        ("val_loss=0.5, previous val_loss=0.6", {"val_loss": 0.5, "previous val_loss": 0.6}),
+        ("val_loss: inf -> 0.5", {"val_loss": 0.5}),
+        ("Loss after epoch 3: 0.5", {"epoch": 3, "Loss": 0.5}),
+        ("step=9\nLoss for final step: 0.5.", {"step": 9, "Loss": 0.5}),
+        ("Loss: 0.5 || /lib/python3.9/a.py:2: UserWarning: k=1", {"Loss": 0.5}),
     ],
 )
 def test_names_counters_means_and_prose(text, expected):
@@ -128,6 +134,7 @@ def test_names_counters_means_and_prose(text, expected):
             "   precision   recall  f1-score  support\n 0  0.1  0.2  0.3  9\naccuracy     0.8   20\nmacro avg  0.4  0.5  0.6  20",
             {"accuracy": 0.8, "macro avg precision": 0.4, "macro avg recall": 0.5, "macro avg f1-score": 0.6},
         ),
+        ("Class   R   mAP@.5 mAP@.5:.95\nall   1   2   3", {"R": 1, "mAP@.5": 2, "mAP@.5:.95": 3}),
         ("computing the loss\n1 2 3", {}),
     ],
 )
@@ -157,6 +164,20 @@ def test_a_redrawn_bar_and_a_doubled_line_are_no_new_reports():
         0.2,
         0.2,
     ]
+
+
+@pytest.mark.parametrize(
+    ("frames", "reports"),
+    [
+        (["Epoch {}/4", "9/9 [=====] - 1s 5ms/step - loss: 2.3 - val_acc: 0.1"], 4),
+        (["Epoch {}: 11%|#  | 1/9 [00:01<00:02, 3.1it/s, val_acc=0.1]"] * 3, 3),
+    ],
+    ids=["Keras", "Lightning"],
+)
+def test_a_task_that_is_stuck_still_reports_each_epoch_in_its_bar(frames, reports):
+    reader = LineReader()
+    found = [name for epoch in range(4) for frame in frames for name, _ in reader.read(frame.format(epoch))]
+    assert found.count("val_acc") == reports
 
 
 @pytest.mark.skipif(not FAULTS.exists(), reason="the shared inputs are not at hand")

@@ -314,9 +314,9 @@ class PodBackend(Backend):
         native = self._sync(mirror, pod_record, native)
         pod_record.set_state(native.state, native.reason, native.cause)
         pod_record.has_started = pod_record.has_started or native.has_started
-        if native.state == "running" and (taken := mirror.changes_taken(pod_record)) is not None:
+        if native.state == "running" and (unsent := mirror.unsent_changes(pod_record)):
             with contextlib.suppress(GpuhopError):  # The next poll tries again.
-                self.connections.to_pod(pod_record).send_changes(mirror, taken)
+                self.connections.to_pod(pod_record).send_changes(mirror, unsent)
         if native.state != "ended":
             return
         if native.failure and not pod_record.failure:

@@ -128,9 +128,9 @@ class PodConnection:
     def cancel(self, mirror: Mirror, pod_record: PodRecord) -> None:
         self.transport.call(submissions.mark_cancelled, self._folder(mirror), pod_record.submission)
 
-    def send_changes(self, mirror: Mirror, after: int) -> None:
-        """Copy the job's changes that follow the one numbered `after` to the real folder."""
-        for change in changes.read(mirror.folder, after):
+    def send_changes(self, mirror: Mirror, unsent: list[changes.Change]) -> None:
+        """Copy those changes to the real folder."""
+        for change in unsent:
             rows = files.read_bytes(f"{mirror.folder}/{paths.change(change.number)}").partition(b"\n")[2]
             self.transport.call(changes.write, self._folder(mirror), change, rows)
 

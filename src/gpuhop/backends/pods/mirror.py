@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...model.parsers import show_size
-from ...remote.jobdir import paths, shard_state
+from ...remote.jobdir import changes, paths, shard_state
+from ...remote.jobdir.changes import Change
 from ...remote.jobdir.pod_spec import ExitManifest
 from ...remote.jobdir.result import Outcome
 from ...remote.jobdir.spec import Job, read_job
@@ -167,13 +168,12 @@ class Mirror:
         shard = shard_state.job_state(self.folder).shards[pod_record.shard]
         return bool(self.exit_manifest(pod_record) and shard.result)
 
-    def changes_taken(self, pod_record: PodRecord) -> int | None:
-        """Return how many of the job's changes the pod's runner has, if it is at work and lacks some."""
+    def unsent_changes(self, pod_record: PodRecord) -> list[Change]:
+        """Return the changes that the pod's runner has not taken up, if it is at work."""
         if not os.path.exists(f"{self.folder}/{paths.change(1)}"):
-            return None
+            return []
         shard = shard_state.job_state(self.folder).shards[pod_record.shard]
-        is_behind = shard.summary and not shard.result and shard.summary.changes < shard.changes
-        return shard.summary.changes if shard.summary and is_behind else None
+        return changes.read(self.folder, shard.summary.changes) if shard.summary and not shard.result else []
 
     def missing_files(self, pod_record: PodRecord) -> dict[str, int]:
         """Return the size of each file that the pod kept and that is not here, by name."""

@@ -70,7 +70,7 @@ def guess(rows: Sequence[Row], candidates: Iterable[str]) -> Goal | None:
         values = {row.metrics[name] for row in rows if name in row.metrics}
         is_setting = len(values) == 1 and counts[name] > 1
         has_no_number = not any(map(math.isfinite, values))
-        kind = (names.split_of(name), names.is_best_so_far(name), names.is_part(name))
+        kind = (names.split_of(name), names.is_of_the_past(name), names.is_part(name))
         return has_no_number, is_setting, -counts[name], *kind
 
     metric = min(

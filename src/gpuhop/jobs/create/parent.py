@@ -10,7 +10,7 @@ from ...model.log import log
 from ...model.options import Options
 from ...model.target import Target
 from ...remote.jobdir import paths
-from ...remote.jobdir.journal import SUCCEEDED
+from ...remote.jobdir.journal import CANCELLED, PRUNED, SUCCEEDED
 from ...remote.jobdir.tasks import Task, TaskList
 from ...remote.system import files, formatting
 from ...remote.system.errors import GpuhopError
@@ -105,6 +105,10 @@ class Parent:
             warn(
                 f"{change} of job {self.id}. What succeeded there is carried over: "
                 f"{formatting.count(len(done), 'task')}. To run them all, leave out --unfinished"
+            )
+        if stopped := sum(states[former] in (PRUNED, CANCELLED) for former in pairs.values()):
+            warn(
+                f"--unfinished also runs the {formatting.count(stopped, 'task')} that job {self.id} pruned or cancelled"
             )
         ranges = [[first, first + count - 1] for first, _, count in _runs({task: task for task in done})]
         return Inheritance(ranges, _runs(pairs))

@@ -10,13 +10,12 @@ from ..metrics import logger_files, names
 from ..metrics.curve import Curve
 from ..metrics.divergence import LossCheck
 from ..metrics.log import Log
-from ..metrics.logger_files import File, LoggerFiles
+from ..metrics.logger_files import LOG, File, LoggerFiles
 from ..metrics.names import Pair, Pairs
 from ..system import wire
 
 _MAX_METRICS = 500
 _MAX_POINTS = 200
-_LOG = "log"
 
 
 class Attempt(NamedTuple):
@@ -125,8 +124,8 @@ class _Sources:
         yield from map(self._of_file, stale)
         for number in range(attempt.number) if self._query.curves else ():
             path = f"{self._folder}/{paths.task_log(attempt.task, number)}"
-            yield _Source(_LOG, path, self._read_log(path, has_ended=True), is_earlier=True)
-        yield _Source(_LOG, self._log, self._read_log(self._log, attempt.has_ended))
+            yield _Source(LOG, path, self._read_log(path, has_ended=True), is_earlier=True)
+        yield _Source(LOG, self._log, self._read_log(self._log, attempt.has_ended))
         yield from (self._of_file(file) for file in found if file not in stale)
         self.fault = self._files.fault or self.fault
 

@@ -267,6 +267,7 @@ class Ledger:
             tasks = [t for state in FAILURES for t in self.tasks_in(state) if t % self._shards == shard]
         for task in tasks:
             self._set(task, PENDING)
+            self.causes.pop(task, None)
 
     def _set(self, task: int, state: int) -> None:
         self._tally[self.states[task]] -= 1

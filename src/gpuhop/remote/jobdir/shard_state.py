@@ -14,7 +14,7 @@ from .batch_script import native_indices
 from .changes import Change
 from .dependencies import Dependency
 from .journal import Counts
-from .result import Outcome, Summary, parse_summary
+from .result import CANCELLED, Outcome, Summary, parse_summary
 from .spec import Job, read_job, read_submission
 
 _HEARTBEAT_LIFE_SECONDS = 120.0
@@ -80,6 +80,8 @@ class ShardState(NamedTuple):
             return Outcome("cancelled", self.blocked, Cause.DEPENDENCY_FAILED)
         if self.is_carried_over:
             return Outcome("succeeded", None, exit_code=0)
+        if self.has_missed_tasks and self.result and self.result.state == "succeeded":
+            return CANCELLED if self.is_cancelled else None
         result = None if self.asks_for_requeue else self.result
         return result and Outcome(result.state, result.reason, result.cause, result.exit_code)
 

@@ -1,9 +1,11 @@
 """These functions give a task its parameters as W&B's agent would: through the command's macros, and in a file."""
 
 import json
+import os
 import re
 from typing import Any, Callable, List, Mapping, Sequence
 
+from ..system import files
 from ..system.files import Json
 
 CONFIG_FILE = "wandb-config.yaml"  # In the task's output folder, for WANDB_SWEEP_PARAM_PATH.
@@ -46,7 +48,7 @@ def expand(template: Sequence[str], values: Json, fill: Callable[[List[str]], Li
             kept = ((name, value) for name, value in values.items() if value is not False)
             argv += [f"--{name}" if value is True else f"--{name}={value}" for name, value in kept]
         elif word == "${args_json}":
-            argv.append(json.dumps(values))
+            argv.append(json.dumps(values, ensure_ascii=False))
         else:
             argv += fill([word])
     return argv
@@ -60,10 +62,8 @@ def with_variables(argv: Sequence[str], env: Mapping[str, str]) -> List[str]:
 def write_files(out: str, values: Json) -> None:
     """Write a task's parameters into its output folder, from where `wandb.init` fills `wandb.config`."""
     entries = {name: {"value": value} for name, value in values.items()}
-    with open(f"{out}/{CONFIG_FILE}", "w", encoding="utf-8") as file:
-        file.write(_as_yaml(entries) + "\n")
-    with open(f"{out}/{JSON_FILE}", "w", encoding="utf-8") as file:
-        json.dump(values, file)
+    files.write_atomically(f"{out}/{CONFIG_FILE}", os.fsencode(_as_yaml(entries) + "\n"), sync=False)
+    files.write_atomically(f"{out}/{JSON_FILE}", os.fsencode(json.dumps(values, ensure_ascii=False)), sync=False)
 
 
 def _typed(text: str) -> Any:

@@ -4,6 +4,7 @@ import os
 from typing import List
 
 _LONGEST_LINE = 1 << 18
+_BYTES_COMPARED = 256
 
 
 class AppendedFile:
@@ -13,6 +14,13 @@ class AppendedFile:
         self.path = path
         self.offset = 0
         self.is_at_end = False
+        self._last_bytes = b""
+
+    def was_rewritten(self) -> bool:
+        """Tell whether the file no longer has what was read last, as when a new attempt has begun it afresh."""
+        with open(self.path, "rb") as file:
+            file.seek(self.offset - len(self._last_bytes))
+            return file.read(len(self._last_bytes)) != self._last_bytes
 
     def read(self, most: int) -> bytes:
         """Return up to that many new bytes. A file that does not exist yet has none."""
@@ -26,6 +34,7 @@ class AppendedFile:
         finally:
             os.close(fd)
         self.offset += len(data)
+        self._last_bytes = (self._last_bytes + data[-_BYTES_COMPARED:])[-_BYTES_COMPARED:]
         self.is_at_end = len(data) < most
         return data
 
@@ -41,6 +50,7 @@ class AppendedLines(AppendedFile):
     def jump_to(self, offset: int) -> None:
         """Go on from the first line that begins after this offset."""
         self.offset, self._rest, self._is_cut, self.is_at_end = offset, b"", offset > 0, False
+        self._last_bytes = b""
 
     def lines(self, most: int, has_ended: bool) -> List[str]:
         """Return the lines among the next bytes. Once the writer `has_ended`, the last needs no line end."""
@@ -50,8 +60,9 @@ class AppendedLines(AppendedFile):
         if not data:
             return []
         whole, ending, self._rest = (self._rest + data.replace(b"\r", b"\n").replace(b"\b", b"\n")).rpartition(b"\n")
-        lines = whole.decode("utf-8", "replace").split("\n")[self._is_cut :]
-        self._is_cut = self._is_cut and not ending
+        lines = whole.decode("utf-8", "replace").split("\n")
+        if self._is_cut and ending:
+            lines, self._is_cut = lines[1:], False
         if len(self._rest) > _LONGEST_LINE:
             self._rest, self._is_cut = b"", True
         return list(filter(None, lines))

@@ -64,7 +64,9 @@ class Curve:
         epoch, step = self._counters["epoch"], self._counters["step"]
         kept = 0
         for earlier_epoch, earlier_step in zip(self.epochs, self.steps):
-            if not (earlier_epoch < epoch or (not earlier_epoch > epoch and earlier_step < step)):
+            is_told_by_epoch = earlier_epoch < epoch or earlier_epoch > epoch  # Neither holds for NaN.
+            is_before = earlier_epoch < epoch if is_told_by_epoch else earlier_step < step
+            if not is_before:
                 break
             kept += 1
         del self.values[kept:], self.epochs[kept:], self.steps[kept:]

@@ -1,19 +1,22 @@
 """A `LossCheck` tells when a task's loss is no longer finite."""
 
 import math
+from collections import Counter
 from typing import Dict, Optional, Set
 
 from . import names
 from .names import Pair, Pairs
 
+_TRAINING_LOSSES = ("loss", "trainloss", "trainingloss", "totalloss")
+
 
 class LossCheck:
-    """A loss that has never been finite, beside one that is, is taken for a placeholder: no validation has run yet."""
+    """A loss has diverged if it was finite before. One that never was may be a setting or a placeholder."""
 
     def __init__(self) -> None:
         self._last: Dict[str, float] = {}
         self._were_finite: Set[str] = set()
-        self._not_finite: Set[str] = set()
+        self._not_finite: "Counter[str]" = Counter()  # How often in a row.
 
     def add(self, pairs: Pairs) -> None:
         for name, value in pairs:
@@ -21,19 +24,20 @@ class LossCheck:
                 self._last[name] = value
                 if math.isfinite(value):
                     self._were_finite.add(name)
-                    self._not_finite.discard(name)
+                    self._not_finite.pop(name, None)
                 else:
-                    self._not_finite.add(name)
+                    self._not_finite[name] += 1
 
     @property
     def fault(self) -> Optional[Pair]:
-        """This is a loss whose last value is NaN or infinite, if there is one."""
-        if not self._not_finite:
-            return None
-        # Hugging Face's Trainer logs a training loss that is NaN as 0.
-        has_sound_loss = any(value and math.isfinite(value) for value in self._last.values())
-        for name in sorted(self._not_finite):
-            is_main_loss = names.spelling(name) in ("loss", "trainloss", "trainingloss", "totalloss")
-            if name in self._were_finite or is_main_loss or not has_sound_loss:
-                return name, self._last[name]
-        return None
+        """This is a loss that has diverged, with its value, if there is one."""
+        name = next(filter(self._has_diverged, self._not_finite), None)
+        return None if name is None else (name, self._last[name])
+
+    def _has_diverged(self, name: str) -> bool:
+        if name in self._were_finite or names.spelling(name) in _TRAINING_LOSSES:
+            return True
+        # Beside a sound loss, it stands for a validation that has yet to run. Hugging Face's Trainer logs NaN as 0.
+        if any(value and math.isfinite(value) for value in self._last.values()):
+            return False
+        return math.isnan(self._last[name]) or self._not_finite[name] > 1  # A setting such as loss_clip=inf comes once.

@@ -1,7 +1,8 @@
 """`find` picks out the named numbers of a shape: `name=value`, `name: value` and `name value`."""
 
 import re
-from typing import Iterator, List, NamedTuple, Optional, Tuple
+from collections import Counter
+from typing import Iterator, List, NamedTuple, Optional, Set, Tuple
 
 from . import labels, names, shapes
 from .labels import Label
@@ -26,6 +27,7 @@ _IN_BRACKETS = re.compile(rf"[ ]*\([ ]*(?P<says_mean>(?:avg|mean)[:=]?[ ]*)?(?P<
 _POSITION = re.compile(
     rf"\[[ ]*{MARKER}[ ]*/[ ]*{MARKER}[ ]*\]|\][ ]?\[[ ]*{MARKER}|\([ ]*{MARKER}/[ ]*{MARKER}\)|Averaged"
 )
+_CHANGES_TO = re.compile(rf"[ ]*(?:[-=]+>|\u2192)[ ]*({_SIGNED}|nan|inf)%?")
 _GLUED_COUNTER = re.compile(r"\b(epoch|step|iter)(\d+)(?=[\s,:|\]]|\Z)", re.IGNORECASE)
 _LEADING_COUNTER = re.compile(rf"\W*?({MARKER})(?:th)? (epoch|step|iter|iteration)[,:]", re.IGNORECASE)
 _LOG_LEVEL = re.compile(r".{0,120}?\b(?:INFO|DEBUG)\b")
@@ -39,6 +41,7 @@ _NO_METRIC = re.compile(
     r"cuda|cpu|device|localhost|port|(?:local_)?rank|pid|line|errno|exitcode|debug|info|warn(?:ing)?|root|__main__|wandb",
     re.IGNORECASE,
 )
+_MAY_HAVE_FIELDS = re.compile(r"[:=>_/\uff1a]|\b(?:ep|step|it|round|update)", re.IGNORECASE)
 _FILLERS_OF_PROSE = 2
 
 
@@ -57,10 +60,12 @@ def find(shape: str, heading: Optional[str] = None) -> List[Field]:
     level = _LOG_LEVEL.match(shape)
     if level and not re.search(rf"[A-Za-z]{{2}} ?= ?{_SIGNED}", level[0]):  # What a logger puts first is no heading.
         shape = shape[level.end() :]
+    if not _MAY_HAVE_FIELDS.search(shape) and not any(map(names.is_known, shape.split())):
+        return []
     candidates = list(_candidates(shape))
     is_prose = sum(labels.count_fillers(each.context) for each in candidates) >= _FILLERS_OF_PROSE
     known = sum(names.is_known(each.label.name) for each in candidates)
-    chosen = [each for each in candidates if _is_metric(each, is_prose, is_record=known >= 2 and not is_prose)]
+    chosen = {each for each in candidates if _is_metric(each, is_prose, is_record=known >= 2 and not is_prose)}
     glued = [] if _LOOKS_BACK.search(shape) else _GLUED_COUNTER.findall(shape)
     found = [(name, Value(0, number)) for name, number in glued if chosen]
     leading = _LEADING_COUNTER.match(shape)
@@ -77,29 +82,40 @@ def heading_in(text: str) -> Optional[str]:
 
 def under_heading(name: str, heading: Optional[str]) -> Optional[str]:
     """Return a result's name with the split that its heading gives it, or None if that adds nothing."""
-    if heading and names.is_result(name) and names.split_of(name) == names.NO_SPLIT and not names.is_best_so_far(name):
+    if heading and names.is_result(name) and names.split_of(name) == names.NO_SPLIT and not names.is_of_the_past(name):
         return f"{heading} {name}"
     return None
 
 
 def _candidates(shape: str) -> Iterator[_Candidate]:
-    at, context = 0, ""
+    at, context, phrase = 0, "", ""
     while True:
         number = _NUMBER.search(shape, at)
         if number is None:
             return
         text = shape[at : number.start()]
         value, at = _value(shape, number)
-        label = labels.read(text) if value else None
-        if label and label.sign and not names.is_known(label.name):
-            about = labels.subject(context + label.before + label.name)
-            label = label._replace(name=about, short_name=about, before=text) if about else label
+        label = _label(text, context, phrase) if value else None
+        phrase = f"{context[-200:]}{text}0"
         if value and label:
             ends_its_clause = not re.match(r"[ ]?[A-Za-z]+(?:[ ][a-z]+)*[ ]*(?:[,.;|)]|\Z)", shape[at : at + 80])
             yield _Candidate(label, value, context + label.before, ends_its_clause)
             context = ""
         else:
-            context = f"{context[-200:]}{text}0"
+            context = phrase
+
+
+def _label(text: str, context: str, phrase: str) -> Optional[Label]:
+    """Return the label in the text before a number. `phrase` ends with the number before: "Loss at step 0"."""
+    label = labels.read(text)
+    if label is None:
+        about = labels.subject(phrase) if text.strip() in (":", "=", "is") else None
+        return Label(about, about, ": ", "", heading_in(phrase) or "") if about else None
+    is_final_step = names.counter_kind(label.short_name) and re.search("final|last", label.name)
+    if label.sign and (is_final_step or not names.is_known(label.name)):
+        about = labels.subject(context + label.before + label.name)
+        return label._replace(name=about, short_name=about, before=text) if about else label
+    return label
 
 
 def _value(shape: str, number: "re.Match[str]") -> Tuple[Optional[Value], int]:
@@ -113,6 +129,9 @@ def _value(shape: str, number: "re.Match[str]") -> Tuple[Optional[Value], int]:
         if ratio and not (label and names.counter_kind(label.short_name)):  # As in 9876/10000 (99%).
             return shapes.value_of(ratio["plain"] or ratio["percent"]), ratio.end()
         return value._replace(must_be_whole=True), end
+    changed = _CHANGES_TO.match(shape, end)
+    if changed:
+        return shapes.value_of(changed[1]), changed.end()
     second = _IN_BRACKETS.match(shape, end)
     if second is None:
         return value, end
@@ -148,16 +167,16 @@ def _is_metric(candidate: _Candidate, is_prose: bool, is_record: bool) -> bool:
 
 
 def _with_names(
-    candidates: List[_Candidate], chosen: List[_Candidate], tag: Optional[str], heading: Optional[str]
+    candidates: List[_Candidate], chosen: Set[_Candidate], tag: Optional[str], heading: Optional[str]
 ) -> List[Field]:
     """Name each metric. A result under a heading gets two names, so `Test: loss=1` gives `loss` and `Test loss`."""
-    short_names = [each.label.short_name for each in chosen]
+    short_names = Counter(each.label.short_name for each in chosen)
     fields: List[Field] = []
     recalled = None  # "best" or "saved", once the line has turned to values that were printed before.
     is_of_a_class = False  # Then the last class's result would pass for that of the model.
     for candidate in candidates:
         label, value = candidate.label, candidate.value
-        name = _name(label, is_repeated=short_names.count(label.short_name) > 1)
+        name = _name(label, is_repeated=short_names[label.short_name] > 1)
         left_out = candidate.context + (label.name if candidate not in chosen else label.name.replace(name, ""))
         heading = heading_in(left_out) or heading
         recall = _RECALLS.search(left_out)
@@ -168,12 +187,12 @@ def _with_names(
             continue
         if label.sign == ":" and "." in label.short_name:  # train.py:12, or a host and its port.
             value = value._replace(must_be_fraction=True)
-        if recalled and not names.is_best_so_far(name):
+        if recalled and not names.is_of_the_past(name):
             fields.append((f"{recalled} {name}", value))
         elif tag and not (label.is_quoted or _UNTAGGED.match(name) or names.counter_kind(name)):
             fields.append((f"{tag} {name}", value))
         else:
-            fields += [(each, value) for each in _aliases(name, heading, [field[0] for field in fields])]
+            fields += [(each, value) for each in _aliases(name, heading, fields)]
         if names.words(label.name)[:1] == ("best",) and names.counter_kind(label.name.partition(" ")[2]):
             recalled = "best"
         if " " in label.name:
@@ -190,14 +209,14 @@ def _name(label: Label, is_repeated: bool) -> str:
         return f"{split} {counter}" if is_own_count else counter
     if names.counter_kind(last_word) and (label.short_name == label.name or not label.sign):
         is_own_count = names.counter_kind(last_word) == "step" and names.split_of(label.name) < names.NO_SPLIT
-        return label.short_name if is_own_count or names.is_best_so_far(label.name) else last_word
+        return label.short_name if is_own_count or names.is_of_the_past(label.name) else last_word
     return label.short_name if label.sign == "=" and not is_repeated else label.name
 
 
-def _aliases(name: str, heading: Optional[str], taken: List[str]) -> List[str]:
+def _aliases(name: str, heading: Optional[str], earlier: List[Field]) -> List[str]:
     first, _, rest = name.partition(" ")
     found = [name, rest] if first.lower() == "final" and rest else [name]
     qualified = under_heading(found[-1], heading)
-    if qualified and names.spelling(qualified) not in map(names.spelling, taken):
+    if qualified and names.spelling(qualified) not in (names.spelling(each) for each, _ in earlier):
         found.append(qualified)
     return found

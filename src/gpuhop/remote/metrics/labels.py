@@ -17,11 +17,12 @@ _QUOTED = re.compile(r"""["']([^\W\d][\w./@ -]{0,79})["']\Z""")
 _NAME = re.compile(
     rf"(?<![\w./@-])(?P<words>(?:(?:[Tt]op[ ]\d+|{_WORD})[ ]){{0,9}}{_WORD})(?P<note>[ ]?\([\w%/@.:= -]{{1,20}}\))?\Z"
 )
-_LONGEST_TEXT = 200
+_LONGEST_TEXT = 140
+_LONGEST_ENDING = 90
 _MOST_WORDS = 4
 # These go with the next word even where a name is otherwise one word.
 _QUALIFIER = re.compile(
-    rf"({names.SPLIT}|best|top-?\d+|top \d+|valid_\d+('s)?|training's)\.?",
+    rf"({names.SPLIT}|best|prev|previous|old|top-?\d+|top \d+|valid_\d+('s)?|training's)\.?",
     re.IGNORECASE,
 )
 _ADJECTIVE = re.compile(
@@ -39,8 +40,12 @@ _NO_PART_OF_A_NAME = re.compile(
     r"|steps|epochs|seconds|secs?|minutes|mins?|hours|m?s|[kmgt]i?b|\w+/s(ec)?|end|new|current",
     re.IGNORECASE,
 )
-_ABOUT = re.compile(r"(?:\A|[^\w ] *)(?P<name>(?:\w+ ){1,3}?)(?:of|on|for|at|after|in|over) (?P<rest>[^:=,|]*)\Z")
-_THE_WHOLE_MODEL = re.compile(rf"\b({names.SPLIT}|network|model|(data)?set|data|epoch)\b", re.IGNORECASE)
+_ABOUT = re.compile(
+    r"(?:\A|[^\w ] *)(?P<name>(?:\w+ ){1,4}?)(?:of|on|for|at|after|in|over|during|so) (?P<rest>[^:=,|]*)\Z"
+)
+_THE_WHOLE_MODEL = re.compile(
+    rf"\b({names.SPLIT}|network|model|(data)?set|data|epoch|step|iter(ation)?|far)\b", re.IGNORECASE
+)
 
 
 class Label(NamedTuple):
@@ -58,7 +63,7 @@ class Label(NamedTuple):
 def read(text: str) -> Optional[Label]:
     """Return the label at the end of a text, or None if there is none."""
     start = max(len(text) - _LONGEST_TEXT, 0)
-    ending = _ENDING.search(text, start)
+    ending = _ENDING.search(text, max(len(text) - _LONGEST_ENDING, 0))
     if ending is None:
         return None
     sign, opening, text = ending["sign"] or "", ending["opening"] or "", text[: ending.start()]

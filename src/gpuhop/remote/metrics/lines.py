@@ -2,10 +2,10 @@
 
 import functools
 import re
-from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import List, NamedTuple, Optional, Sequence, Tuple
 
 from ..system.formatting import without_escapes
-from . import dicts, fields, labels, names, shapes, tables
+from . import dicts, fields, labels, names, progress_bars, shapes, tables
 from .fields import Field
 from .names import Pairs
 from .shapes import MARKER
@@ -20,15 +20,9 @@ _ERROR_MESSAGE = re.compile(
 )
 _WARNING = re.compile(r"\b(?:WARN|WARNING|Warning|ERROR)\b")
 _TRACEBACK = re.compile(rf'Traceback \(most recent call last\)|File ".*", line {MARKER}')
-_PYTHON_WARNING = re.compile(rf":{MARKER}: \w*Warning: ")
+_PYTHON_WARNING = re.compile(rf"(?<![\w./\\-])[\w./\\{MARKER[1:-1]}-]*>?:{MARKER}: \w*Warning: ")
 _INDENTED = re.compile(r"(?:\[\w+\]: ?)?(?:  |\t)")
 _DICT = re.compile(r"""\{\s*["']""")
-_TIME = rf"(?:\?|{MARKER}(?::{MARKER})*)"
-_TQDM = re.compile(
-    rf"(?: *{MARKER}%\|[^|]*\|)? *\S+ \[{_TIME}(?:<{_TIME})?, *\S+ ?\w*/\w+[,\]]|(?:: +)?{MARKER}%\|[^|]*\|"
-)
-_ULTRALYTICS_BAR = re.compile(rf": +{MARKER}% [\u2501\u2578\u2500]+.*")
-_KERAS_BAR = re.compile(rf"{MARKER}/\S+ (?:\[[=>.]+\]|\u2501+)")
 _HEADING_LINE = re.compile(
     rf"\W*(?:final )?({names.SPLIT})(?: set)?(?: (?:results?|metrics|performance|summary|scores?)\W*|:\W*)", re.I
 )
@@ -57,7 +51,7 @@ class LineReader:
         self._heading: Optional[str] = None
         self._code_lines = 0  # How many of the next indented lines quote code.
         self._is_progress_bar = False
-        self._in_progress_bar: Dict[str, str] = {}
+        self._redraws = progress_bars.Redraws()
         self._last_line: Pairs = []
 
     def read(self, line: str) -> Pairs:
@@ -72,7 +66,9 @@ class LineReader:
         if not pairs:
             return pairs
         if self._is_progress_bar:
-            return self._changed(pairs)
+            return self._redraws.new_values(pairs)
+        if len(pairs) == 1 and names.counter_kind(pairs[0][0]):
+            self._redraws.end_bar()
         # A logger with two handlers prints each line twice, and so may each rank.
         is_repeat = pairs == self._last_line and any(names.counter_kind(name) for name, _ in pairs)
         self._last_line = pairs
@@ -114,12 +110,6 @@ class LineReader:
         values = ((name, dicts.number(text or "")) for match in matches for name, text in match.groupdict().items())
         return [(name, number) for name, number in values if number is not None]
 
-    def _changed(self, pairs: Pairs) -> Pairs:
-        """Return what is new in a progress bar, which shows the last validation's result again at every step."""
-        changed = [(name, value) for name, value in pairs if self._in_progress_bar.get(name) != repr(value)]
-        self._in_progress_bar.update((name, repr(value)) for name, value in changed)
-        return changed
-
 
 @functools.lru_cache(maxsize=_SHAPES_REMEMBERED)
 def _layout(texts: Tuple[str, ...], heading: Optional[str]) -> _Layout:
@@ -127,15 +117,15 @@ def _layout(texts: Tuple[str, ...], heading: Optional[str]) -> _Layout:
     shape = _URL.sub("", shapes.of_texts(texts))
     if _TRACEBACK.search(shape[:1000]):
         return _Layout(code_lines=_LONGEST_TRACEBACK)
-    if _PYTHON_WARNING.search(shape[:1000]):
-        return _Layout(code_lines=1)
+    warning = _PYTHON_WARNING.search(shape[:1000]) if "Warning" in shape else None
+    if warning:  # It may have been printed onto the end of a line of metrics.
+        return _Layout(fields=fields.find(progress_bars.without_bar(shape[: warning.start()])[0]), code_lines=1)
     if _is_message(shape):
         return _Layout()
     announced = _HEADING_LINE.fullmatch(re.split(r"\b(?:INFO|DEBUG)\b", shape)[-1])
     if announced:
         return _Layout(heading=announced[1])
-    without_bar = _ULTRALYTICS_BAR.sub("", _TQDM.sub("  ", shape)).rstrip()
-    is_bar = without_bar != shape.rstrip() or bool(_KERAS_BAR.search(shape))
+    without_bar, is_bar = progress_bars.without_bar(shape)
     found = fields.find(without_bar)
     # A heading holds for as long as each line below it is one metric.
     heading = heading if len(found) == 1 and not names.counter_kind(found[0][0]) else None

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 from collections import deque
-from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple, Union
+from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Pattern, Sequence, Set, Tuple, Union
 
 from . import names
 from .names import Pairs
@@ -19,14 +19,16 @@ GLOBS = (METRICS_JSON, f"**/{TRAINER_STATE}", "**/*.csv", "**/*.tsv", "**/*.json
 Reader = Union[EventFile, RunFile, CsvFile, JsonLinesFile, JsonFile]
 
 # The name of each kind's files, and its reader. Where two kinds have the same metric, the later one counts.
-_KINDS: Dict[str, Tuple[str, Callable[[str], Reader]]] = {
-    "tensorboard": (r".*tfevents.*(?<!\.profile-empty)", EventFile),
-    "wandb": (r"run-.*\.wandb", RunFile),
-    "csv": (r".*\.[ct]sv", CsvFile),
-    "jsonl": (r".*\.(jsonl|ndjson)", JsonLinesFile),
-    "trainer": (re.escape(TRAINER_STATE), TrainerStateFile),
-    "metrics": (re.escape(METRICS_JSON), JsonFile),
+_KINDS: Dict[str, Tuple[Pattern[str], Callable[[str], Reader]]] = {
+    "tensorboard": (re.compile(r".*tfevents.*(?<!\.profile-empty)"), EventFile),
+    "wandb": (re.compile(r"run-.*\.wandb"), RunFile),
+    "csv": (re.compile(r".*\.[ct]sv"), CsvFile),
+    "jsonl": (re.compile(r".*\.(jsonl|ndjson)"), JsonLinesFile),
+    "trainer": (re.compile(re.escape(TRAINER_STATE)), TrainerStateFile),
+    "metrics": (re.compile(re.escape(METRICS_JSON)), JsonFile),
 }
+LOG = "log"  # The kind of source that every file outranks.
+PRECEDENCE = (LOG, *_KINDS)
 _MOST_ENTRIES = 5000  # The folder may also hold a whole dataset.
 _MOST_FILES = 100
 
@@ -53,11 +55,13 @@ class LoggerFiles:
     def find(self) -> List[File]:
         """Return the files, the least authoritative first."""
         found = []
-        for entry, info in _walk(self._out):
-            kind = next((kind for kind, (pattern, _) in _KINDS.items() if re.fullmatch(pattern, entry.name)), None)
-            if kind and (kind != "metrics" or entry.path == f"{self._out}/{METRICS_JSON}"):
-                found.append(File(kind, entry.path, info.st_mtime, info.st_size, _split(kind, entry.path)))
-        found.sort(key=lambda file: (list(_KINDS).index(file.kind), file.modified, file.path))
+        for entry in _walk(self._out):
+            kind = next((kind for kind, (pattern, _) in _KINDS.items() if pattern.fullmatch(entry.name)), None)
+            with contextlib.suppress(OSError):  # It may just have been deleted.
+                if kind and entry.is_file() and (kind != "metrics" or entry.path == f"{self._out}/{METRICS_JSON}"):
+                    info = entry.stat()
+                    found.append(File(kind, entry.path, info.st_mtime, info.st_size, _split(kind, entry.path)))
+        found.sort(key=lambda file: (PRECEDENCE.index(file.kind), file.modified, file.path))
         # Each checkpoint has the whole history so far.
         older_states = [file for file in found if file.kind == "trainer"][:-1]
         return [file for file in found if file not in older_states][-_MOST_FILES:]
@@ -87,12 +91,16 @@ class LoggerFiles:
 
 
 def last_written(out: str) -> float:
-    """Return when any file under a task's output folder was last written, or 0."""
-    return max((info.st_mtime for _, info in _walk(out)), default=0.0)
+    """Return when anything under a task's output folder was last written, or 0."""
+    times = [0.0]
+    for path in [out, *(entry.path for entry in _walk(out))]:
+        with contextlib.suppress(OSError):
+            times.append(os.path.getmtime(path))
+    return max(times)
 
 
-def _walk(top: str) -> Iterator[Tuple["os.DirEntry[str]", os.stat_result]]:
-    """Yield the regular files under a folder, the nearest first. Links to folders are not followed."""
+def _walk(top: str) -> Iterator["os.DirEntry[str]"]:
+    """Yield the entries under a folder, the nearest first. Links to folders are not followed."""
     folders, left = deque([top]), _MOST_ENTRIES
     while folders and left > 0:
         with contextlib.suppress(OSError), os.scandir(folders.popleft()) as entries:
@@ -100,8 +108,7 @@ def _walk(top: str) -> Iterator[Tuple["os.DirEntry[str]", os.stat_result]]:
                 left -= 1
                 if entry.is_dir(follow_symlinks=False):
                     folders.append(entry.path)
-                elif entry.is_file():
-                    yield entry, entry.stat()
+                yield entry
 
 
 def _split(kind: str, path: str) -> str:

@@ -31,6 +31,7 @@ _OTHER_METRICS = {
     "throughput",
 }
 # fmt: on
+_OF_THE_PAST = {"best", "saved", "min", "max", "lowest", "highest", "prev", "previous", "old"}
 _OF_THE_WHOLE = {"total", "avg", "average", "mean", "epoch", "final", "best", "set", "overall"}
 _SPLITS = {
     **dict.fromkeys(("val", "valid", "validation", "validating", "eval", "evaluation", "dev"), VALIDATION),
@@ -78,14 +79,15 @@ def is_known(name: str) -> bool:
     return is_result(name) or bool(counter_kind(name)) or not _OTHER_METRICS.isdisjoint(words(name))
 
 
-def is_best_so_far(name: str) -> bool:
-    return not {"best", "saved", "min", "max", "lowest", "highest"}.isdisjoint(words(name))
+def is_of_the_past(name: str) -> bool:
+    """Tell whether the name is that of a value which was reported before, such as the best one."""
+    return not _OF_THE_PAST.isdisjoint(words(name))
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)
 def is_loss(name: str) -> bool:
     """Tell whether the name is that of a current loss. The best one so far often begins as infinity."""
-    return is_result(name) and not _LOSSES.isdisjoint(words(name)) and not is_best_so_far(name)
+    return is_result(name) and not _LOSSES.isdisjoint(words(name)) and not is_of_the_past(name)
 
 
 def is_part(name: str) -> bool:

@@ -9,11 +9,13 @@ from typing import List, NamedTuple, Optional, Sequence
 MARKER = "[\ue000-\uf8ff]"  # The first of these characters stands for a line's first number, and so on.
 
 _FIRST_MARKER, _MOST_NUMBERS = 0xE000, 0x1900
+_SHORT_TEXT = 40
+_LIKE_SIZE = 1.5  # A number in brackets that differs by more is taken for a deviation.
 # Digits that belong to a name are no number, as in f1, top-5, top 5, Acc@1, mAP@.5 and mAP@0.5:0.95.
 _NUMBER = re.compile(
     r"""
     ( \d (?<![\w@]\d) (?<!\w-\d) (?<![\d@]\.\d) (?<![Tt]op[ ]\d) (?<!@0\.5:\d) (?<!\.5:\.\d) (?<!@0\.50:\d)
-      \d* (?:\.\d+)? (?:\.?[eE][-+]?\d+)? )
+      \d* (?: \.\d+ | \.(?=[eE][-+]?\d) )? (?:[eE][-+]?\d+)? )
     """,
     re.VERBOSE | re.ASCII,
 )
@@ -22,8 +24,14 @@ split = _NUMBER.split  # It gives a line's texts and its numbers in turn.
 
 def of_texts(texts: Sequence[str]) -> str:
     """Return the shape of a line that has numbers between these texts."""
-    first, *rest = (re.sub(MARKER, "?", text) for text in texts[:_MOST_NUMBERS])
+    first, *rest = (_shortened(text) for text in texts[:_MOST_NUMBERS])
     return first + "".join(chr(_FIRST_MARKER + number) + text for number, text in enumerate(rest))
+
+
+def _shortened(text: str) -> str:
+    """Return a text without markers, and without the very long gaps and words that would make patterns slow."""
+    text = re.sub(MARKER, "?", text)
+    return re.sub(r"(\s{8})\s+|(?<!\S)\S+(\S{100})", r"\1\2", text) if len(text) > _SHORT_TEXT else text
 
 
 def position(marker: str) -> int:
@@ -57,7 +65,7 @@ class Value(NamedTuple):
             value = float(self.prefix + text.replace(",", ""))
         except ValueError:
             return None
-        if self.mean_at and value / 2 <= float(parts[self.mean_at]) <= value * 2:  # Otherwise it is a deviation.
+        if self.mean_at and value / _LIKE_SIZE <= float(parts[self.mean_at]) <= value * _LIKE_SIZE:
             return float(parts[self.mean_at])
         return value
 

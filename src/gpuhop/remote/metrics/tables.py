@@ -18,6 +18,7 @@ _COLUMN = re.compile(rf"[^\W\d][^:=\"'{MARKER[1:-1]}]*(?::0?\.\d+)?|#")
 _SUMMARY_ROW = re.compile(r"all|total|overall|mean|average|avg", re.IGNORECASE)
 _ONE_OF_MANY = re.compile(r"class(es)?|category|label|id", re.IGNORECASE)
 _LINES_BETWEEN_ROWS = 50
+_LONGEST_PREFIX = 120
 
 Cell = Union[str, Value]
 
@@ -33,7 +34,7 @@ class Row(NamedTuple):
 
 def row_of(shape: str) -> Optional[Row]:
     """Split a shape into cells, or return None if it can be no row of a table."""
-    prefix = _LOGGER_PREFIX.match(shape)
+    prefix = _LOGGER_PREFIX.match(shape, 0, _LONGEST_PREFIX)
     text = shape[prefix.end() if prefix else 0 :].strip().rstrip(":")
     has_rules = bool(re.search(_RULE, text))
     if has_rules:
@@ -96,7 +97,11 @@ def _split_at_spaces(text: str) -> List[str]:
     """Split at wide gaps and between numbers, or where there are no wide gaps, at every space."""
     if not re.search(r"\t|  ", text):
         return text.split(" ")
-    return re.split(rf"\s*\t\s*| {{2,}}|(?<={MARKER}) (?=[-+]?{MARKER})", text)
+    cells = re.split(rf"\s{{2,}}|\t|(?<={MARKER}) (?=[-+]?{MARKER})", text)
+    # Long names fill their columns, which leaves one space between them.
+    return [
+        part for cell in cells for part in (cell.split(" ") if all(map(names.is_result, cell.split(" "))) else [cell])
+    ]
 
 
 def _cell(text: str) -> Cell:

@@ -4,94 +4,104 @@ import csv
 import json
 import os
 import re
-from typing import Any, Iterator, List, Optional
+from typing import Iterator, List, Optional
 
 from ..system import files
+from ..system.files import Json
 from . import dicts, fields, names
 from .appended import AppendedLines
 from .names import Pairs
 
 _BLOCK_BYTES = 1 << 18
 _LARGEST_DOCUMENT = 16 << 20
+_ONE_OF_MANY = re.compile(
+    r"(class|label|category|image|sample|file)([ _]?(id|name))?|id|name|model|fold", re.IGNORECASE
+)
 _NAMED_FOR_METRICS = re.compile(
     r"metric|(?<![a-z])logs?(?![a-z])|history|progress|summary|stats|scalars", re.IGNORECASE
 )
 
 
 class _RecordLines:
-    """This is a file with a record on each line. One that has no counter and no telling name holds other data."""
+    """This is a file with a record on each line. It may be written again, and then only changed records are new."""
 
     def __init__(self, path: str) -> None:
         self._file = AppendedLines(path)
-        self._holds_metrics: Optional[bool] = True if _NAMED_FOR_METRICS.search(os.path.basename(path)) else None
-        self._held_back: Optional[Pairs] = None
+        self._is_named_for_metrics = bool(_NAMED_FOR_METRICS.search(os.path.basename(path)))
+        self._holds_metrics: Optional[bool] = None
+        self._first: Optional[Pairs] = None  # Until it is known whether the file holds metrics.
+        self._digests: List[int] = []  # Of each record so far.
+        self._count = 0
 
     def records(self, has_ended: bool) -> Iterator[Pairs]:
+        if self._holds_metrics is not False and self._file.was_rewritten():
+            self._start_again()
         while self._holds_metrics is not False:
-            for pairs in filter(None, map(self._parse, self._file.lines(_BLOCK_BYTES, has_ended))):
-                yield from self._judged(pairs)
+            for record in filter(None, map(self._parse, self._file.lines(_BLOCK_BYTES, has_ended))):
+                yield from self._judged(record)
             if self._file.is_at_end:
                 break
-        if has_ended and self._held_back and self._holds_metrics is None:  # A single row is a result.
-            pairs, self._held_back = self._held_back, None
+        if has_ended and self._first and self._holds_metrics is None:  # A single row is a result.
+            pairs, self._first = self._first, None
             yield pairs
 
-    def _judged(self, pairs: Pairs) -> Iterator[Pairs]:
-        """Yield a record if the file holds metrics. The first may be the settings, so the second decides."""
-        if self._holds_metrics is None:
-            if any(names.counter_kind(name.lstrip("_")) for name, _ in pairs):
+    def _start_again(self) -> None:
+        self._file.jump_to(0)
+        self._count, self._first = 0, None
+
+    def _judged(self, record: Json) -> Iterator[Pairs]:
+        """Yield a record's metrics if they are new, and if the file holds metrics and not other data."""
+        pairs = _with_split(record, list(dicts.flatten(record)))
+        if pairs and self._holds_metrics is None:
+            has_counter = any(names.counter_kind(name.lstrip("_")) for name, _ in pairs)
+            if has_counter or (self._is_named_for_metrics and not any(map(_ONE_OF_MANY.fullmatch, record))):
                 self._holds_metrics = True
-            elif self._held_back is None:
-                self._held_back = pairs
+            elif self._first is None:  # It may be the settings, so the second decides.
+                self._first = pairs
             else:
                 self._holds_metrics = False
-        if self._holds_metrics:
+        if pairs and self._holds_metrics and self._is_new(pairs):
             yield pairs
 
-    def _parse(self, line: str) -> Pairs:
+    def _is_new(self, pairs: Pairs) -> bool:
+        digest, position = hash(repr(sorted(pairs))), self._count
+        self._count += 1
+        if self._digests[position : position + 1] == [digest]:
+            return False
+        self._digests[position:] = [digest]
+        return True
+
+    def _parse(self, line: str) -> Optional[Json]:
         raise NotImplementedError
 
 
 class JsonLinesFile(_RecordLines):
     """This is a file with a JSON object on each line."""
 
-    def _parse(self, line: str) -> Pairs:
+    def _parse(self, line: str) -> Optional[Json]:
         parsed = dicts.parse(line.strip("\ufeff \t"))
-        return _with_split(parsed[0], list(dicts.flatten(parsed[0]))) if parsed else []
+        return parsed[0] if parsed and isinstance(parsed[0], dict) else None
 
 
 class CsvFile(_RecordLines):
-    """This is a table with a header. A logger may write it all again when a new column turns up."""
+    """This is a table with a header."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self._columns: List[str] = []
         self._delimiter = ","
-        self._header = ""
-        self._rows = 0
-        self._rows_to_skip = 0
 
-    def records(self, has_ended: bool) -> Iterator[Pairs]:
-        if self._header and self._holds_metrics is not False:
-            first_lines = AppendedLines(self._file.path).lines(2 * len(self._header.encode()) + 1024, has_ended)
-            if not first_lines:  # It is being written again.
-                return
-            if first_lines[0] != self._header:
-                self._file.jump_to(0)
-                self._header, self._rows_to_skip, self._rows = "", self._rows, 0
-        yield from super().records(has_ended)
+    def _start_again(self) -> None:
+        super()._start_again()
+        self._columns = []
 
-    def _parse(self, line: str) -> Pairs:
-        if not self._header:
-            self._header, self._delimiter = line, max(",\t;", key=line.count)
+    def _parse(self, line: str) -> Optional[Json]:
+        if not self._columns:
+            self._delimiter = max(",\t;", key=line.count)
             self._columns = [name.strip("\ufeff ") for name in self._cells(line)]
-            return []
-        self._rows += 1
+            return None
         cells = self._cells(line)
-        if self._rows <= self._rows_to_skip or len(cells) != len(self._columns):
-            return []
-        row = dict(zip(self._columns, cells))
-        return _with_split(row, list(dicts.flatten(row)))
+        return dict(zip(self._columns, cells)) if len(cells) == len(self._columns) else None
 
     def _cells(self, line: str) -> List[str]:
         try:
@@ -122,12 +132,17 @@ class JsonFile:
         except (ValueError, RecursionError) as error:
             if not has_ended:  # It may be half written.
                 return
-            yield from entries[len(self._entries) :]
+            yield from self._new_among(entries)
             raise ValueError(str(error)) from None
         self._version = info.st_size, info.st_mtime_ns
-        if entries:
-            former, self._entries = self._entries, entries
-            yield from entries[len(former) :] if len(entries) > 1 or entries == former else entries
+        yield from self._new_among(entries)
+
+    def _new_among(self, entries: List[Pairs]) -> List[Pairs]:
+        """Return what each entry has that the former version lacked. A single entry that has changed is all new."""
+        former = [set(map(repr, entry)) for entry in self._entries] + [set()] * len(entries)
+        self._entries = entries or self._entries
+        new = [[pair for pair in entry if repr(pair) not in known] for entry, known in zip(entries, former)]
+        return entries if len(entries) == 1 and new[0] else new
 
     def _parse(self, data: bytes) -> Iterator[Pairs]:
         text, at = data.decode(json.detect_encoding(data), "replace").strip(), 0
@@ -160,9 +175,9 @@ def _as_records(pairs: Pairs) -> List[Pairs]:
     return records
 
 
-def _with_split(record: Any, pairs: Pairs) -> Pairs:
+def _with_split(record: Json, pairs: Pairs) -> Pairs:
     """Add each result under the name of its split too, for a record such as `{"split": "val", "loss": 1}`."""
-    keys = ("split", "phase", "mode", "stage") if isinstance(record, dict) else ()
+    keys = ("split", "phase", "mode", "stage")
     split = next((record[key] for key in keys if isinstance(record.get(key), str)), "")
     if not re.fullmatch(names.SPLIT, split, re.IGNORECASE):
         return pairs

@@ -15,10 +15,9 @@ from ..system.files import Json
 
 
 def main() -> None:
+    # A scheduler may signal every process of a job. This one ends with its input.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(
-            number, signal.SIG_IGN
-        )  # A scheduler may signal every process of a job. This ends with its input.
+        signal.signal(number, signal.SIG_IGN)
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints goes to the log.
     warnings.simplefilter("ignore")

@@ -1,9 +1,10 @@
 """The runner reads tasks' metrics as they are printed, for --prune, --sampler, --stop-on-nan and --task-idle."""
 
+import itertools
 import os
 import time
-from collections import Counter
-from typing import Callable, Dict, List, NamedTuple, Optional, Sequence
+from collections import Counter, defaultdict
+from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from ..jobdir import paths
 from ..jobdir.spec import Settings
@@ -11,7 +12,7 @@ from ..metrics import logger_files, names
 from ..metrics.curve import Curve
 from ..metrics.divergence import LossCheck
 from ..metrics.log import Log
-from ..metrics.logger_files import LoggerFiles
+from ..metrics.logger_files import LOG, File, LoggerFiles
 from ..metrics.names import Pairs
 from ..search import asha
 from ..system import formatting
@@ -20,18 +21,19 @@ from ..system.loop import Loop
 
 _POLL_SECONDS = 0.08
 _FILES_POLL_SECONDS = 2.0
-_BYTES_PER_POLL = 1 << 18  # So that a task which floods its log does not hold up the others.
+_RECORDS_PER_POLL = 2000
+_BYTES_PER_POLL = 1 << 16  # So that a task which floods its log does not hold up the others.
 _PATIENCE_SECONDS = 10.0  # Before a task that reports other metrics, and not the objective, is pointed out.
 _LONGEST_PATIENCE_SECONDS = 120.0  # The same, for one that reports next to nothing.
 _REPEATS_OF_A_METRIC = 3  # A setting is printed once or twice.
 _NAMES_KEPT = 200
-_LOG = "log"
 
 
 class Callbacks(NamedTuple):
     """These are what a `TaskWatch` tells its owner."""
 
     failed: Callable[[Cause, str], None]  # With a reason. At most once.
+    broke: Callable[[str], None]  # With what to tell the user. At most once.
     reached_rung: Callable[[int, float], None] = lambda reports, value: None
     lacks_objective: Callable[[List[str]], None] = lambda reported: None  # At most once.
 
@@ -51,24 +53,49 @@ class TaskWatch:
         self._files = LoggerFiles(self._out)
         self._asha = asha.of_settings(settings)
         self._losses = LossCheck()
-        self._curve = Curve(settings.objective or "")
-        self._source: Optional[str] = None  # The first that reports the objective, since a script may log it twice.
+        self._curves: Dict[str, Curve] = defaultdict(lambda: Curve(settings.objective or ""))  # By kind of source.
+        self._last: Dict[str, float] = {}  # The objective's last value in this attempt, likewise.
+        self._judged_by: Optional[str] = None  # The first kind that reports it, since a script may log it twice.
         self._seen: "Counter[str]" = Counter()
         self._began = self._active_at = self._files_read_at = time.monotonic()
+        self._unread_records: Optional[Iterator[Tuple[File, Pairs]]] = None
+        self._is_last_read_of_files = False
         self._size = 0
         self._has_said_what_it_lacks = False
-        self.value: Optional[float] = None  # The last one of the objective.
+        self._is_broken = False
         self.cause: Optional[Cause] = None
         # A task that goes on from a checkpoint also goes on with its count of reports.
         earlier = range(attempt) if self._asha else ()
         self._earlier_logs = [Log(f"{folder}/{paths.task_log(task, each)}", settings.pattern) for each in earlier]
-        for file, pairs in self._files.read():
-            if attempt and self._source in (None, file.kind) and self._curve.add(pairs, file.path):
-                self._source = file.kind
-        self._curve.restart()
+        for file, pairs in self._files.read() if settings.objective or settings.stop_on_nan else ():
+            if attempt:
+                self._curves[file.kind].add(pairs, file.path)
+        for curve in self._curves.values():
+            curve.restart()
+
+    @property
+    def value(self) -> Optional[float]:
+        """This is the last value of the objective. As in a report, a logger's file outranks the log."""
+        return self._last[max(self._last, key=logger_files.PRECEDENCE.index)] if self._last else None
 
     def poll(self, has_ended: bool = False) -> bool:
         """Read what is new, and tell whether that was all."""
+        try:
+            return self._is_broken or self._read(has_ended)
+        except OSError:  # Such as a stale handle on NFS. The next poll tries again.
+            return True
+        except Exception as error:  # Nothing that a task prints may take the runner down, and the other tasks with it.
+            self._is_broken = True
+            self._callbacks.broke(f"its metrics can no longer be read: {error!r}")
+            return True
+
+    def say_what_it_lacks(self) -> None:
+        """Tell the owner which metrics the task reports, unless the objective is among them."""
+        if self._settings.objective and not self._last and not self._has_said_what_it_lacks:
+            self._has_said_what_it_lacks = True
+            self._callbacks.lacks_objective([name for name, _ in self._seen.most_common()])
+
+    def _read(self, has_ended: bool) -> bool:
         now = time.monotonic()
         if self._settings.task_idle and not has_ended:
             self._check_for_output(now, self._settings.task_idle)
@@ -77,36 +104,37 @@ class TaskWatch:
         if not self._read_earlier_logs():
             return False
         for pairs in self._log.read(_BYTES_PER_POLL, has_ended):
-            self._take(_LOG, self._log.path, pairs)
-        if not self._log.is_at_end:
+            self._take(LOG, self._log.path, pairs)
+        if not (self._log.is_at_end and self._read_files(now, has_ended)):
             return False
-        if (has_ended or now - self._files_read_at >= _FILES_POLL_SECONDS) and self._needs_files():
-            self._files_read_at = now
-            for file, pairs in self._files.read(has_ended):
-                self._take(file.kind, file.path, pairs)
-        if self._settings.objective and self._source is None and self._has_had_its_time(now - self._began):
+        if not self._last and self._has_had_its_time(now - self._began):
             self.say_what_it_lacks()
         return True
-
-    def say_what_it_lacks(self) -> None:
-        """Tell the owner which metrics the task reports, unless the objective is among them."""
-        if self._settings.objective and self._source is None and not self._has_said_what_it_lacks:
-            self._has_said_what_it_lacks = True
-            self._callbacks.lacks_objective([name for name, _ in self._seen.most_common()])
 
     def _read_earlier_logs(self) -> bool:
         """Read some more of the logs of earlier attempts, and tell whether all have been read."""
         if self._earlier_logs:
             log = self._earlier_logs[0]
             for pairs in log.read(_BYTES_PER_POLL, has_ended=True):
-                if self._source in (None, _LOG) and self._curve.add(pairs, log.path):
-                    self._source = _LOG
+                self._curves[LOG].add(pairs, log.path)
             if log.is_at_end:
                 del self._earlier_logs[0]
         return not self._earlier_logs
 
-    def _needs_files(self) -> bool:
-        return self._settings.stop_on_nan or self._source != _LOG
+    def _read_files(self, now: float, has_ended: bool) -> bool:
+        """Read some more of the logger files if they are due, and tell whether nothing is left to read."""
+        if self._unread_records is None:
+            are_needed = self._settings.stop_on_nan or self._judged_by != LOG
+            if not (has_ended or (are_needed and now - self._files_read_at >= _FILES_POLL_SECONDS)):
+                return True
+            self._files_read_at, self._is_last_read_of_files = now, has_ended
+            self._unread_records = self._files.read(has_ended)
+        records = list(itertools.islice(self._unread_records, _RECORDS_PER_POLL))
+        for file, pairs in records:
+            self._take(file.kind, file.path, pairs)
+        if len(records) < _RECORDS_PER_POLL:
+            self._unread_records = None
+        return self._unread_records is None and self._is_last_read_of_files == has_ended
 
     def _has_had_its_time(self, seconds: float) -> bool:
         if seconds < _PATIENCE_SECONDS:
@@ -119,13 +147,14 @@ class TaskWatch:
             if self._losses.fault:
                 name, value = self._losses.fault
                 self._fail(Cause.DIVERGED, f"its {name} is {value}")
-        if not self._settings.objective or self._source not in (None, source) or self.cause:
+        if not self._settings.objective or self.cause:
             return
-        if self._curve.add(pairs, path):
-            self._source, self.value = source, self._curve.values[-1]
-            if self._asha and self._asha.is_rung(len(self._curve.values)):
-                self._callbacks.reached_rung(len(self._curve.values), self.value)
-        elif self._source is None and len(self._seen) < _NAMES_KEPT:
+        curve = self._curves[source]
+        if curve.add(pairs, path):
+            self._last[source], self._judged_by = curve.values[-1], self._judged_by or source
+            if source == self._judged_by and self._asha and self._asha.is_rung(len(curve.values)):
+                self._callbacks.reached_rung(len(curve.values), curve.values[-1])
+        elif not self._last and len(self._seen) < _NAMES_KEPT:
             self._seen.update(name for name, _ in pairs if not names.counter_kind(name))
 
     def _check_for_output(self, now: float, limit: float) -> None:
@@ -136,7 +165,7 @@ class TaskWatch:
         elif now - self._active_at >= limit and not self.cause:
             self._active_at = now - (time.time() - logger_files.last_written(self._out))
             if now - self._active_at >= limit:
-                self._fail(Cause.TASK_IDLE, f"it printed nothing for {formatting.duration(limit)} (--task-idle)")
+                self._fail(Cause.TASK_IDLE, formatting.idle_task(limit))
 
     def _fail(self, cause: Cause, reason: str) -> None:
         if not self.cause:

@@ -51,6 +51,8 @@ def _ending(
     failure = scheduler.failures.get(native.state) if native else None
     if own is None and shard.is_cancelled:
         return CANCELLED
+    if own is None and shard.has_missed_tasks:
+        return Outcome("failed", "tasks that were added to it have not been submitted")
     if own is None and job.dependencies:
         earlier = state_of(shard.folder, job.dependencies, scheduler, look_up).failure
         if earlier:

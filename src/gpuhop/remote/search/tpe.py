@@ -14,7 +14,7 @@ def request(search: Search, sample: int, maximizes: bool, tasks: TaskList, ledge
     """Return the request for a sample. The tasks that share their drawn values, as seeds do, are one trial."""
     groups: Dict[Tuple[Optional[float], ...], List[int]] = {}
     for number in range(ledger.total):
-        if ledger.attempts[number] and ledger.states[number] != CANCELLED:
+        if ledger.attempts[number] and ledger.states[number] != CANCELLED and tasks[number].awaited_sample is None:
             parameters = tasks[number].parameters
             point = tuple(_number(each, parameters[name]) for name, each in search.space.items())
             groups.setdefault(point, []).append(number)

@@ -58,6 +58,10 @@ def setup_failure(code: int) -> str:
     return f"setup {how}, so no task started"
 
 
+def idle_task(seconds: float) -> str:
+    return f"it printed nothing for {duration(seconds)} (--task-idle)"
+
+
 def money(dollars: float) -> str:
     return f"${dollars:,.2f}" if dollars >= 0.005 or not dollars else "under $0.01"
 

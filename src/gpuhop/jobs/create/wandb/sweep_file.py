@@ -64,6 +64,8 @@ def _convert(document: Json, flags: Options, warn: Callable[[str], None]) -> Wan
         raise ValueError(f"`method` {problem}. It may be grid, random or bayes")
     if document.get("controller") not in (None, {"type": "local"}, {"type": "cloud"}):
         raise ValueError("`controller` is not supported")
+    if method != "grid" and "sampler" in flags:
+        method = "bayes" if flags["sampler"] == "tpe" else "random"
     found = list(parameters.read(document.get("parameters"), method, warn))
     own: dict[str, Any] = {"env": list(_VARIABLES.items()), **_objective(document)}
     if document.get("name"):

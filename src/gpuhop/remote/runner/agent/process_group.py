@@ -52,6 +52,10 @@ class ProcessGroup:
         self._is_gone = False
         loop.on_exit(pid, self._leader_exited)
 
+    @property
+    def is_being_stopped(self) -> bool:
+        return self._stopped is not None
+
     def limit(self, seconds: float) -> None:
         """Stop the group after that many seconds."""
         self._loop.after(seconds, self._time_is_up)

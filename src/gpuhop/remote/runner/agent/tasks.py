@@ -62,7 +62,7 @@ class NodeTasks:
         self._forks = self._choose_forks() if settings.warm else None
         self._awaiting_fork: Dict[int, Tuple[Slot, messages.RunTask]] = {}  # By slot.
         self._scripts: Optional[ScriptRuns] = None  # For a batch script, from its first run.
-        self._watched = self._choose_watches() if settings.watches_tasks else None
+        self._watched = self._create_watches() if settings.watches_tasks else None
         self._started = 0
         self._shell_code: Optional[int] = None
         self._may_have_orphans = False
@@ -288,12 +288,15 @@ class NodeTasks:
         log = paths.warm_log(self._config.start)
         return Forks(self._loop, self._folder, self._settings.preload, lambda: self._open_log(log), self._notify)
 
-    def _choose_watches(self) -> "WatchedTasks":
+    def _create_watches(self) -> "WatchedTasks":
         from .watched_tasks import WatchedTasks
 
-        def fail(slot: int) -> None:
-            if slot in self._running:
-                self._running[slot].stop("failed")
+        def fail(slot: int) -> bool:
+            group = self._running.get(slot)
+            if group is None or group.is_being_stopped:
+                return False
+            group.stop("failed")
+            return True
 
         return WatchedTasks(self._loop, self._config, self._send, fail)
 

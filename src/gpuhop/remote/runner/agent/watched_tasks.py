@@ -13,9 +13,9 @@ class WatchedTasks:
     """This reports what the watches find, and adds their findings to each task's ending."""
 
     def __init__(
-        self, loop: Loop, config: AgentConfig, send: Callable[[object], None], fail: Callable[[int], None]
+        self, loop: Loop, config: AgentConfig, send: Callable[[object], None], fail: Callable[[int], bool]
     ) -> None:
-        """`fail` stops the task on a slot."""
+        """`fail` stops the task on a slot, and returns False if that was being stopped already."""
         self._config = config
         self._send = send
         self._fail = fail
@@ -25,11 +25,14 @@ class WatchedTasks:
         slot, task, config = message.slot, message.task, self._config
 
         def failed(cause: Cause, reason: str) -> None:
-            self._send(messages.Notice(f"task {task} has failed: {reason}" if config.job.total > 1 else reason))
-            self._fail(slot)
+            if self._fail(slot):
+                self._send(
+                    messages.Notice(f"task {task} has failed: {reason}" if config.job.kind == "sweep" else reason)
+                )
 
         callbacks = Callbacks(
             failed,
+            lambda text: self._send(messages.Notice(f"task {task}: {text}")),
             lambda reports, value: self._send(messages.ReachedRung(slot, reports, value)),
             lambda names: self._send(messages.LacksObjective(slot, names)),
         )
@@ -43,7 +46,10 @@ class WatchedTasks:
             if ended.outcome == "succeeded":
                 watch.say_what_it_lacks()
             outcome = "failed" if watch.cause and ended.outcome == "succeeded" else ended.outcome
-            done(ended._replace(outcome=outcome, cause=watch.cause, value=watch.value))
+            # A task that was stopped for another reason keeps that ending, unless it was a smoke stage about to pass.
+            is_smoke = self._config.settings.stage == "smoke"
+            cause = watch.cause if outcome == "failed" or is_smoke else None
+            done(ended._replace(outcome=outcome, cause=cause, value=watch.value))
 
         if ended.slot in self._watches:
             self._watches.finish(ended.slot, finished)

@@ -75,7 +75,7 @@ class Dispatcher:
         self._tasks = TaskList(job.tasks, self._open, self._ledger.search.proposals)
         for change in changes.read(start.folder, up_to=self._changes_taken):
             self._tasks.add(change)
-        self._searcher = self._choose_searcher() if settings.objective else None
+        self._searcher = self._create_searcher() if settings.objective else None
         self._env_has_placeholders = any(placeholders.PREFIX in value for value in settings.env.values())
         self._backlog = backlog
         self._health = Health()
@@ -156,8 +156,10 @@ class Dispatcher:
             device.idle_slots.clear()
             device.is_retired = True
         outcome = "interrupted" if message.outcome == "requeued" else message.outcome
-        if stopped_as:  # If it has ended by itself first, that ending stands.
-            outcome, retry = stopped_as if outcome == "interrupted" else outcome, False
+        if stopped_as:
+            retry = False
+            if outcome == "interrupted":  # If it has ended by itself first, that ending stands.
+                outcome = stopped_as
         elif outcome == "interrupted":
             retry = not self._is_closed  # Its node is going away, or it has asked to run again.
         else:
@@ -169,9 +171,11 @@ class Dispatcher:
         if outcome == "succeeded" and len(self.successes) < overwrites.MOST_TASKS:
             self.successes.append(overwrites.Success(self._ledger.running[task], time.time()))
         self._recorder.task_ended(task, attempt, message._replace(outcome=outcome), retry)
-        if outcome in ("succeeded", "failed") and not (self._is_closed or message.cause or stopped_as):
-            now = time.monotonic()
-            for decision in self._health.record(device, task, outcome == "succeeded", message.seconds, now):
+        if outcome in ("succeeded", "pruned", "failed", "cancelled") and not self._is_closed:
+            # A task that was stopped for a reason of its own has not failed at once, however soon that was.
+            seconds = math.inf if message.cause or stopped_as else message.seconds
+            has_worked = outcome in ("succeeded", "pruned")
+            for decision in self._health.record(device, task, has_worked, seconds, time.monotonic()):
                 self._apply_decision(decision)
 
     def lose(self, node: AgentHandle) -> bool:
@@ -189,7 +193,7 @@ class Dispatcher:
     def _open(self, name: str) -> IO[bytes]:
         return open(f"{self._start.folder}/{name}", "rb")
 
-    def _choose_searcher(self) -> "Searcher":
+    def _create_searcher(self) -> "Searcher":
         from .search import Searcher
 
         return Searcher(self._settings, self._tasks, self._recorder)

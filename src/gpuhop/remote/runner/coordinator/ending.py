@@ -49,7 +49,7 @@ def result(
 def _reason_of_watch(cause: Cause, settings: Settings) -> str:
     if cause is Cause.DIVERGED:
         return "its loss is no longer finite"
-    return f"it printed nothing for {formatting.duration(settings.task_idle or 0)} (--task-idle)"
+    return formatting.idle_task(settings.task_idle or 0)
 
 
 def _script_timeout_reason(settings: Settings) -> str:

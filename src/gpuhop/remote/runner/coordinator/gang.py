@@ -151,13 +151,14 @@ class Gang:
         from ..watch import Callbacks, TaskWatch, Watches
 
         def failed(cause: Cause, reason: str) -> None:
-            if self._ending is None:
+            if self._ending is None and not self._is_closed:
                 self._ending, self._cause = ("failed", None), cause
                 self._fail(reason, cause)
 
         logs = [paths.task_log(0, self._attempt, member) for member in range(members)]
+        callbacks = Callbacks(failed, self._recorder.note)
         self._watches = Watches(self._loop)
-        self._watches.add(0, TaskWatch(self._start.folder, self._settings, 0, self._attempt, logs, Callbacks(failed)))
+        self._watches.add(0, TaskWatch(self._start.folder, self._settings, 0, self._attempt, logs, callbacks))
 
     def _start_member(self, node: AgentHandle, env: Dict[str, str]) -> None:
         assert self._placement.allocation

@@ -56,7 +56,7 @@ class Prerequisites:
         if self._is_managed:
             is_lost = time.monotonic() - self._began > _NFS_CACHE_SECONDS
         else:
-            is_lost = job.shards[0].runner is Liveness.DEAD
+            is_lost = job.shards[0].runner is Liveness.DEAD and not job.shards[0].has_missed_tasks
         return Outcome("lost", None) if is_lost else None
 
     def _of_stage(self) -> Optional[Outcome]:

@@ -24,9 +24,8 @@ class Searcher:
         self._recorder = recorder
         self._ledger = recorder.ledger
         self._asha = asha.of_settings(settings)
-        self._asked: Optional[Tuple[AgentHandle, int, Search]] = (
-            None  # The agent, and the sample that it is to propose.
-        )
+        # The agent that has been asked, and the sample that it is to propose.
+        self._asked: Optional[Tuple[AgentHandle, int, Search]] = None
         self._has_warned = False
 
     def prunes(self, task: int, reports: int, value: float) -> bool:
