@@ -52,10 +52,11 @@ lint: $(BIN)/gpuhop
 	$(BIN)/lint-imports
 
 # pip would compile on one core. A few of these packages' files are for other Pythons, and do not compile.
+# Their own tests, and Transformers' models, are a third of it all and are not imported.
 $(BIN)/torchrun: $(BIN)/gpuhop
 	$(BIN)/pip install -q --no-compile torch==2.13.0
 	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[frameworks]'
-	-$(BIN)/python -m compileall -qq -j 0 .venv/lib
+	-$(BIN)/python -m compileall -qq -j 0 -x '/tests/|/transformers/models/' .venv/lib
 	touch $@
 
 acceptance: $(BIN)/gpuhop $(BIN)/torchrun

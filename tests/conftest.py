@@ -17,17 +17,15 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def runner_for_old_python(tmp_path_factory):
-    python = os.environ.get("RUNNER_PYTHON")
-    return python and compiled_runner.build(python, tmp_path_factory.mktemp("runner"))
+def built_runner(tmp_path_factory):
+    return compiled_runner.build(os.environ.get("RUNNER_PYTHON"), tmp_path_factory.mktemp("runner"))
 
 
 @pytest.fixture
-def hop(tmp_path, runner_for_old_python):
+def hop(tmp_path, built_runner):
     harness = Hop(tmp_path)
-    if runner_for_old_python:
-        (harness.home / "runners").mkdir(parents=True)
-        shutil.copy(runner_for_old_python, harness.home / "runners")
+    (harness.home / "runners").mkdir(parents=True)
+    shutil.copy(built_runner, harness.home / "runners")
     yield harness
     harness.end_everything()
 

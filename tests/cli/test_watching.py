@@ -54,7 +54,8 @@ def test_status_why_and_the_live_view_show_progress_and_problems(hop):
     hop.start("sweep", "--slots", 4, "-f", "-", input="\n".join(lines))
     until(lambda: len(hop.outputs()) == 4 and hop.status()["tasks"]["succeeded"] == 2)
     (log,) = hop.home.rglob("2.0.log")
-    os.utime(log, (0, log.stat().st_mtime - 3600))
+    for path in (log, log.parents[1] / "out/2"):
+        os.utime(path, (0, path.stat().st_mtime - 3600))
     shown = hop("status").stdout
     for text in (
         "val_acc=0.9 in task 1",

@@ -1,4 +1,4 @@
-"""Put bytecode for Python 3.6 into the runner, which would otherwise compile itself at each start of every test."""
+"""Build the runner once for all tests. For Python 3.6 it gets that bytecode, or it would compile itself at each start."""
 
 import subprocess
 
@@ -18,8 +18,10 @@ with zipfile.ZipFile(sys.argv[1]) as old, zipfile.ZipFile(sys.argv[2], "w") as n
 
 
 def build(python, folder):
-    """Return the path of the runner, under the name by which gpuhop looks for it."""
+    """Return the path of the runner, under the name by which gpuhop looks for it. `python` is None for this one."""
     plain, compiled = folder / "plain.pyz", folder / bundle.file_name()
     plain.write_bytes(bundle.build())
+    if python is None:
+        return plain.rename(compiled)
     subprocess.run([python, "-c", COMPILE, plain, compiled], check=True)
     return compiled

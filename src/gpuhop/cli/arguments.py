@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import click
 
 from .. import backends
+from ..model import parsers
 from ..model.options import OPTIONS, Option
 from ..remote.system.errors import GpuhopError
 
@@ -36,6 +37,11 @@ def job_argument(many: bool = False, required: bool = False) -> Callable[[Functi
     name, count = ("jobs", -1) if many else ("job", 1)
     metavar = ("JOB" if required else "[JOB]") + ("..." if many else "")
     return click.argument(name, nargs=count, required=required, metavar=metavar, shell_complete=_complete_jobs)
+
+
+def tasks_option(help: str) -> Callable[[Function], Function]:
+    """Return a decorator that adds the repeatable option --task, passed as `tasks`."""
+    return click.option("--task", "tasks", metavar="N", type=Parsed(parsers.whole_number), multiple=True, help=help)
 
 
 def job_options(command: str) -> Callable[[Function], Function]:

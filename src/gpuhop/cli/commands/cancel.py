@@ -18,19 +18,12 @@ from ...model.status import Record, Status
 from ...remote.system import formatting
 from ...remote.system.errors import GpuhopError
 from ...ui import output
-from ..arguments import Parsed, job_argument, json_option
+from ..arguments import Parsed, job_argument, json_option, tasks_option
 
 
 @click.command()
 @job_argument(many=True, required=True)
-@click.option(
-    "--task",
-    "tasks",
-    metavar="N",
-    type=Parsed(parsers.whole_number),
-    multiple=True,
-    help="Stop or withdraw only this task of a sweep; repeatable.",
-)
+@tasks_option("Stop or withdraw only this task of a sweep; repeatable.")
 @json_option
 def cancel(jobs: tuple[str, ...], tasks: tuple[int, ...], as_json: bool) -> None:
     """Stop each JOB, and wait until its processes are gone. `resume` can take it up again.

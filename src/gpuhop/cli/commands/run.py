@@ -7,12 +7,11 @@ import click
 
 from ...jobs import records, stages
 from ...jobs.handle import JobHandle
-from ...model import parsers
 from ...model.options import Options
 from ...ui import output
 from ...ui.confirm import confirm_plan
 from .. import foreground
-from ..arguments import Parsed, complete_from_config, given_options, job_argument, job_options
+from ..arguments import complete_from_config, given_options, job_argument, job_options, tasks_option
 
 if TYPE_CHECKING:
     from ...jobs.create.draft import Draft
@@ -99,14 +98,7 @@ def sbatch(named: str | None, script: str, arguments: tuple[str, ...], **flags: 
 
 @click.command()
 @job_argument(required=True)
-@click.option(
-    "--task",
-    "tasks",
-    metavar="N",
-    type=Parsed(parsers.whole_number),
-    multiple=True,
-    help="Run only this task; repeatable.",
-)
+@tasks_option("Run only this task; repeatable.")
 @click.option(
     "--force",
     is_flag=True,
