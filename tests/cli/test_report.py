@@ -213,3 +213,6 @@ def test_jobs_are_joined_averaged_over_seeds_and_ranked_by_their_best_epoch(hop)
         "2,3,,97,0",
     ]
     assert "Did you mean 'seed'" in hop.refused("report", "--over", "sed")
+    hop("run", "--name", "c", "--", "echo", "Loss: 1")
+    joined = hop("report", "a", "c", "--pattern", r"~ (?P<LOSS>\d+)", "--pattern", "absent (?P<x>.)")
+    assert ("lowest LOSS (1)" in joined.stdout, "finds no number" in joined.stderr) == (True, True)

@@ -157,6 +157,25 @@ def test_a_wandb_sweep_file_runs_and_is_extended(hop):
         '{"lr": 1e-05}',
     ]
     assert second[2] == '{"lr": 2}'
+    hop("sweep", "--from", job)
+    assert hop.outputs()[1][1] == '{"lr": {"value": 2}}'
+
+
+def test_a_wandb_file_outranks_the_defaults_and_yields_to_flags(hop):
+    hop.write("gpuhop.toml", '[defaults]\nminimize = "loss"\nprune = "asha"')
+    search = "metric: {name: acc, goal: maximize}\nearly_terminate: {type: hyperband, min_iter: 2}"
+    hop.write("sweep.yaml", f"command: [echo]\nmethod: grid\nparameters: {{x: {{value: 1}}}}\n{search}")
+    for flags, prune in (([], "asha:2:3"), (["--prune", "none"], "")):
+        settings = hop.json("sweep", "--dry-run", "--wandb", "sweep.yaml", *flags)["settings"]
+        assert (settings["minimize"], settings["maximize"], settings["prune"]) == (None, "acc", prune)
+
+
+def test_the_seeds_of_a_sample_do_not_prune_each_other(hop):
+    space = ["--samples", 4, "--sample-seed", 2, "-p", "x=randint(1,999)", "-p", "seed=0..2"]
+    hop("sweep", "--slots", 1, *space, "--minimize", "loss", "--prune", "asha", "--", "echo", "loss={x}.{seed}")
+    xs = [int(task["parameters"]["x"]) for task in hop.tasks()]
+    expected = [x > min(xs[: task + 1]) for task, x in enumerate(xs)]
+    assert ([event["pruned"] for event in journal(hop, "rung")], any(expected)) == (expected, True)
 
 
 def test_a_retry_that_writes_its_file_afresh_is_judged_by_it(hop):

@@ -23,6 +23,8 @@ def parse(text: str | None) -> Distribution | None:
     """Return the distribution that a parameter's values spell, or None for plain values. Raise ValueError if faulty."""
     call = _as_call(text)
     if call is None:
+        if text and text.startswith(tuple(f"{kind}(" for kind in _KINDS)) and text.count("(") > text.count(")"):
+            raise ValueError("its closing bracket is missing")
         return None
     kind, arguments = call[0], grid.split_values(call[1].strip(), strips=True)
     if kind not in _KINDS:

@@ -27,6 +27,8 @@ SWEEP_RESUME = ("sweep", "resume")
 SWEEP_ARRAY = ("sweep", "sbatch")
 SWEEP_ARRAY_RESUME = ("sweep", "sbatch", "resume")
 
+SEARCH_OPTIONS = ("samples", "sampler", "sample-seed", "minimize", "maximize", "prune", "wandb")
+
 _GRACE_TO_SAVE_SECONDS = 60.0
 
 
@@ -59,7 +61,8 @@ OPTIONS = {option.name: option for option in (
     Option("minimize", SWEEP, "Judge tasks by this metric; lower is better.", "NAME", parsers.metric_name),
     Option("maximize", SWEEP, "Judge tasks by this metric; higher is better.", "NAME", parsers.metric_name),
     Option("prune", SWEEP, "Stop all but the best 1/FACTOR of the tasks after FIRST reports of that metric, and again "
-           "after FACTOR times as many. The defaults are 1 and 3.", "asha[:FIRST[:FACTOR]]", parsers.pruner),
+           "after FACTOR times as many. The defaults are 1 and 3; none turns it off.",
+           "asha[:FIRST[:FACTOR]]", parsers.pruner),
     Option("pattern", SWEEP, "Also read each named group of this as a metric.", "REGEX", parsers.metric_pattern,
            repeats=True),
     Option("wandb", SWEEP, "Run this W&B sweep file, with no account or network.", "FILE"),

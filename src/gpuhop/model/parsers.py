@@ -157,7 +157,9 @@ def metric_name(text: str) -> str:
 
 
 def pruner(text: str) -> str:
-    """Return `asha[:FIRST[:FACTOR]]` with both numbers filled in."""
+    """Return `asha[:FIRST[:FACTOR]]` with both numbers filled in, or "" for `none`."""
+    if text == "none":
+        return ""
     match = re.fullmatch(r"asha(?::([0-9]{1,9})(?::([0-9]{1,9}))?)?", text)
     if not match:
         raise ValueError(f"'{text}' is not asha[:FIRST[:FACTOR]], such as asha or asha:2:4")

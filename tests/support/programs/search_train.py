@@ -17,7 +17,7 @@ for epoch in range(int(checkpoint.read_text()) + 1 if checkpoint.exists() else 1
     while os.path.exists(os.environ["SLOW_DISK"]) and epoch == 3:
         time.sleep(0.05)
     time.sleep(0.15)
-    loss = abs(math.log10(arguments.lr) + 3) + 1 / epoch
+    loss = abs(math.log10(arguments.lr) + 3) + 1 / epoch + arguments.seed / 1e4
     print(f"Epoch [{epoch}/8]  train loss {loss / 2:.5f}  val loss {loss:.5f}")
     (arguments.out / "new").write_text(str(epoch))
     (arguments.out / "new").replace(checkpoint)

@@ -86,6 +86,15 @@ def test_a_setting_with_a_missing_seed_ranks_below_the_complete_ones():
     assert (found[0][2], found[2][2]) == (pytest.approx((2, statistics.stdev([1, 3]), 2)), (0.1, None, 1))
 
 
+def test_a_seed_that_the_user_has_withdrawn_does_not_count_against_its_setting():
+    rows = [row(0, {"loss": 2}, lr="a", seed="0"), row(1, {"loss": 1}, lr="b", seed="0")]
+    assert ranked([*rows, row(2, {}, "cancelled", lr="b", seed="1")])[0][0] == "lr=b"
+    groups = Groups(
+        [*rows, row(2, {}, "pruned", lr="b", seed="1")], ["seed"], ["loss"], Goal("loss", False, "name"), {}
+    )
+    assert groups.describe_passed_over("j").endswith("with 1 pruned. To complete it: gpuhop resume j --task 2")
+
+
 def test_jobs_are_pooled_only_if_they_run_the_same_command_on_other_seeds():
     first = [row(0, {"loss": 1}, job="a", lr="1", seed="0"), row(1, {}, "failed", "a", lr="1", seed="1")]
     more = [row(0, {"loss": 3}, job="b", lr="1", seed="1")]

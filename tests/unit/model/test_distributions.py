@@ -43,6 +43,7 @@ def test_plain_values_are_no_distribution(text):
         ("uniform(0,inf)", "finite"),
         ("loguniform(-5,-1)", "above 0"),
         ("randint(0,1.5)", "whole"),
+        ("uniform(0,1", "closing bracket"),
         ("choice()", "empty"),
         ("log_uniform(1,2)", "Did you mean 'loguniform'"),
     ],

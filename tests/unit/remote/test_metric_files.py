@@ -142,7 +142,7 @@ def test_a_file_that_is_written_again_gives_only_its_new_records(tmp_path):
 )
 def test_a_curve_goes_on_across_attempts(tmp_path, second, values):
     write(tmp_path, {0: b"Epoch 1\nVal Loss: 1\nEpoch 2\nVal Loss: 0\n", 1: second})
-    found = history(tmp_path, "val_loss", attempt=1)
+    found = history(tmp_path, "loss/validation", attempt=1)
     assert ([point.value for point in found.points], found.lowest) == (values, min(values))
 
 
@@ -153,7 +153,7 @@ def test_a_curve_goes_on_across_attempts(tmp_path, second, values):
         ([{"val_loss": math.inf}] * 2, "val_loss"),
         ([{"val_loss": math.inf, "loss_clip": math.inf, "prev_loss": math.inf}], None),
         ([{"loss": 1, "val_loss": 1}, {"val_loss": math.nan}], "val_loss"),
-        ([{"loss": 0.0, "eval_loss": math.nan}], "eval_loss"),
+        ([{"train_mse": 1}, {"train_mse": math.nan}], "train_mse"),
         ([{"loss": 1, "val_loss": math.nan}], None),
         ([{"best_loss": math.inf, "loss_scale": math.inf, "grad_norm": math.nan}], None),
         ([{"loss": math.nan}, {"loss": 1}], None),

@@ -95,6 +95,10 @@ def test_any_number_is_read_back_and_no_text_is_an_error(value, form, noise):
         ("so we let y = 7, and the area is B = 49\nfound 12 files in 3 folders\nnumpy==2.1", {}),
         ("train/val loss: 0.5/0.6", {}),
         ("run=0.01.e10", {}),
+        ("Validation score: 0.3\nTest: 0.5", {"Validation score": 0.3, "Test": 0.5}),
+        ("Validation accuracy at step 100: 0.8", {"step": 100, "Validation accuracy": 0.8}),
+        ("epoch 11 val_loss: 0.6 (best: 0.4 at epoch 1)", {"epoch": 11, "val_loss": 0.6, "best": 0.4, "best epoch": 1}),
+        ("t.py: error: invalid float value: '1)'", {}),
         ("val_loss=0.5, previous val_loss=0.6", {"val_loss": 0.5, "previous val_loss": 0.6}),
         ("val_loss: inf -> 0.5", {"val_loss": 0.5}),
         ("Loss after epoch 3: 0.5", {"epoch": 3, "Loss": 0.5}),
@@ -140,6 +144,11 @@ def test_names_counters_means_and_prose(text, expected):
 )
 def test_tables(text, expected):
     assert read(text) == expected
+
+
+def test_the_zero_that_hugging_face_logs_for_nan_is_nan():
+    assert math.isnan(read("{'loss': 0.0, 'grad_norm': nan}")["loss"])
+    assert read("{'loss': 0.0, 'grad_norm': 0.0}")["loss"] == 0
 
 
 def test_a_pattern_adds_metrics_and_outranks_what_is_found_without_it():

@@ -148,7 +148,8 @@ def scatter(title: str, dots: Sequence[Dot], unit: Format) -> Html:
     if min(numbers) > 0 and max(numbers) / 50 > min(numbers):
         powers = list(map(math.log10, numbers))
         return draw(powers, lambda x: f"{10**x:.3g}", math.ceil((max(powers) - min(powers)) / _MAX_TICKS))
-    return draw(numbers, unit, 0)
+    are_few_integers = all(x.is_integer() for x in numbers) and max(numbers) - min(numbers) < _MAX_TICKS
+    return draw(numbers, unit, 1 if are_few_integers else 0)
 
 
 def side_by_side(charts: Iterable[Html]) -> Html:

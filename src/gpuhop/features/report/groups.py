@@ -31,18 +31,24 @@ class Group(NamedTuple):
     parameters: dict[str, str]
     job: str  # Where the jobs of a report cannot be pooled.
     succeeded: list[Row]
-    missing: Counter[str]  # The states of its repeats that have not succeeded.
+    missing: list[Row]  # Its repeats that have not succeeded.
     metrics: dict[str, Spread]
 
     @property
     def label(self) -> str:
         return " ".join(filter(None, [describe(self.parameters), self.job and f"in job {self.job}"])) or "all tasks"
 
+    @property
+    def missing_states(self) -> Counter[str]:
+        return Counter(row.status.state for row in self.missing)
+
     def describe_missing(self) -> str:
-        return ", ".join(f"{count:,} {state}" for state, count in self.missing.items())
+        return ", ".join(f"{count:,} {state}" for state, count in self.missing_states.items())
 
     def is_complete(self, metric: str) -> bool:
-        return not self.missing and metric in self.metrics and self.metrics[metric].size == len(self.succeeded)
+        """Tell whether each repeat has a result, apart from those that the user has withdrawn."""
+        has_all = self.missing_states.keys() <= {"cancelled"}
+        return has_all and metric in self.metrics and self.metrics[metric].size == len(self.succeeded)
 
     def to_json(self) -> Json:
         metrics = {
@@ -50,7 +56,7 @@ class Group(NamedTuple):
             for name, each in self.metrics.items()
         }
         found = {"parameters": self.parameters, "count": len(self.succeeded), "metrics": metrics}
-        tasks = {"tasks": [row.status.task for row in self.succeeded], "missing": dict(self.missing)}
+        tasks = {"tasks": [row.status.task for row in self.succeeded], "missing": dict(self.missing_states)}
         return {**found, **tasks, **({"job": self.job} if self.job else {})}
 
 
@@ -92,8 +98,11 @@ class Groups:
         caveat = "" if self.best.is_complete(self._goal.metric) else ". No setting has a result for every repeat"
         return f"Best, with the {order} mean {self._goal.metric} ({how}): {self.best.label}{caveat}"
 
-    def describe_passed_over(self) -> str | None:
-        """Return a sentence about the setting with the best mean, if it ranks lower for its missing repeats."""
+    def describe_passed_over(self, job_id: str) -> str | None:
+        """Return a sentence about the setting with the best mean, if it ranks lower for its missing repeats.
+
+        `job_id` is for a report of one job, whose rows do not name it.
+        """
         if not (self.best and self._goal):
             return None
         choose = max if self._goal.is_highest else min
@@ -101,7 +110,10 @@ class Groups:
         if group is self.best:
             return None
         lacks = group.describe_missing() or f"tasks without {self._goal.metric}"
-        return f"{group.label} has a better mean ({html.number(self._mean(group))}), but ranks lower, with {lacks}"
+        text = f"{group.label} has a better mean ({html.number(self._mean(group))}), but ranks lower, with {lacks}"
+        pruned = [row for row in group.missing if row.status.state == "pruned" and row.job == group.missing[0].job]
+        tasks = "".join(f" --task {row.status.task}" for row in pruned)
+        return f"{text}. To complete it: gpuhop resume {pruned[0].job or job_id}{tasks}" if pruned else text
 
     def best_as_json(self) -> Json | None:
         """Return the best setting, with the keys of the best task. `task` is the best of that setting."""
@@ -126,7 +138,7 @@ class Groups:
             {name: rows[0].parameters[name] for name in self.parameters if name in rows[0].parameters},
             rows[0].job if self.by_job else "",
             succeeded,
-            Counter(row.status.state for row in missing),
+            missing,
             {name: _spread(found) for name, found in values.items() if found},
         )
 

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ...model.status import Record
@@ -25,6 +25,7 @@ _MAX_CURVES = 30
 _COLOURED_CURVES = 5
 _MAX_VALUES = 16
 _MAX_DOTS = 200
+_OUTLIER_FACTOR = 10_000
 
 
 class Results(NamedTuple):
@@ -71,7 +72,9 @@ def sections(results: Results) -> list[Html]:
     found.append(html.section("Tasks", _tasks(sweep)))
     if sweep.best:
         found.append(
-            html.section(f"{sweep.best.goal.metric} by parameter", _scatters(sweep.best), _parameters(sweep.best))
+            html.section(
+                f"{sweep.best.goal.metric} by parameter", _scatters(sweep, sweep.best), _parameters(sweep.best)
+            )
         )
     return found
 
@@ -119,24 +122,26 @@ def _parameter_names(best: Best) -> list[str]:
     return list(dict.fromkeys(name for row in best.rows for name in row.parameters))
 
 
-def _scatters(best: Best) -> Html:
-    """Return a chart of the metric against each parameter that varies, with a dot for each task."""
-    stride = math.ceil(len(best.rows) / _MAX_DOTS)
+def _scatters(sweep: Sweep, best: Best) -> Html:
+    """Return a chart of the metric against each parameter that varies. Pruned tasks are grey, at their last value."""
+    metric = best.goal.metric
+    limit = _limit(row.metrics[metric] for row in best.rows[:_COLOURED_CURVES])
+    pruned = [row for row in sweep.rows if row.status.state == "pruned"]
+    shown = [row for row in [*best.rows, *pruned] if abs(row.metrics.get(metric, math.nan)) <= limit]
+    tones = {"pruned": "quiet", "succeeded": "c0"}
     drawn: list[Html] = []
     for name in _parameter_names(best):
-        rows = [row for row in best.rows[::stride] if name in row.parameters]
-        if len({row.parameters[name] for row in rows}) > 1 and len(drawn) < _MAX_CHARTS:
-            dots = [
-                charts.Dot(
-                    row.label,
-                    row.parameters[name],
-                    row.metrics[best.goal.metric],
-                    "good" if row is best.rows[0] else "c0",
-                )
-                for row in reversed(rows)
-            ]
-            drawn.append(charts.scatter(f"{best.goal.metric} against {name}", dots, _short))
+        rows = [row for row in shown[:: math.ceil(len(shown) / _MAX_DOTS)] if name in row.parameters]
+        dots = [charts.Dot(r.label, r.parameters[name], r.metrics[metric], tones[r.status.state]) for r in rows]
+        if len({dot.x for dot in dots}) > 1 and len(drawn) < _MAX_CHARTS:
+            dots[0] = dots[0]._replace(tone="good") if rows[0] is best.rows[0] else dots[0]
+            drawn.append(charts.scatter(f"{metric} against {name}", dots[::-1], _short))
     return charts.side_by_side(drawn)
+
+
+def _limit(best_values: Iterable[float]) -> float:
+    """Return the size beyond which a value is not drawn, since one that has exploded would flatten all the others."""
+    return _OUTLIER_FACTOR * max((abs(value) for value in best_values if math.isfinite(value)), default=0) or math.inf
 
 
 def _parameters(best: Best) -> Html:
@@ -164,7 +169,8 @@ def _curves(results: Results) -> list[Html]:
         counters = {history.counter for _, history, _ in found if len(history.points) > 1}
         if counters:
             counter = counters.pop() if len(counters) == 1 else None
-            lines = [charts.Curve(row.label, _points(history, counter), tone) for row, history, tone in found]
+            limit = _limit(point.value for point in found[0][1].points)
+            lines = [charts.Curve(row.label, _points(history, counter, limit), tone) for row, history, tone in found]
             drawn.append(charts.curves(f"{name}, by {counter or 'order of printing'}", lines[::-1], _short, _short))
     if not any(drawn):
         return []
@@ -174,10 +180,11 @@ def _curves(results: Results) -> list[Html]:
     return [charts.side_by_side(drawn), charts.legend(legend)]
 
 
-def _points(history: History, counter: str | None) -> list[tuple[float, float]]:
+def _points(history: History, counter: str | None, limit: float) -> list[tuple[float, float]]:
     """Return a curve's points along that counter or, with None, in the order of their reports."""
     places = [getattr(point, counter or "report") for point in history.points]
-    return [(place, point.value) for place, point in zip(places, history.points, strict=True) if math.isfinite(place)]
+    values = [point.value if abs(point.value) <= limit else math.nan for point in history.points]
+    return [(place, value) for place, value in zip(places, values, strict=True) if math.isfinite(place)]
 
 
 def _short(value: float) -> str:

@@ -142,7 +142,9 @@ class Sweep:
         known = [column.key for column in self._columns if column.kind == "metric"]
         chosen = set(needed if patterns else known)
         for pattern in patterns:
-            if not (matches := [name for name in known if name == pattern or fnmatch.fnmatchcase(name, pattern)]):
+            matches = [name for name in known if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+            matches = matches or [name for name in known if fnmatch.fnmatchcase(name.lower(), pattern.lower())]
+            if not matches:
                 raise GpuhopError(f"--metric: none matches '{pattern}'.{suggestion(pattern, known)} {_listed(known)}")
             chosen.update(matches)
         return [name for name in known if name in chosen]

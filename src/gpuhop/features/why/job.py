@@ -71,6 +71,10 @@ def explain(handle: JobHandle, status: Status, task: int | None = None, max_task
         return with_problems(
             handle, status, metrics.worth_a_glance(handle, status), of_cause("none", "The job succeeded.")
         )
+    if status.tasks.cancelled == status.tasks.total:
+        return of_cause("cancelled", "All its tasks were cancelled.")._replace(
+            fix="To run one: gpuhop resume {job} --task 0"
+        )
     if status.state in ("queued", "unknown"):
         cause = "none" if status.state == "queued" else "unknown"
         found = of_cause(cause, f"The job is {status.state}: {status.reason}.")
@@ -126,6 +130,8 @@ def _of_ended_job(handle: JobHandle, status: Status) -> Diagnosis:
             found = found._replace(fix="Set the site's proxy in HTTPS_PROXY, or its mirror in PIP_INDEX_URL, with -e")
         elif found.cause in ("unknown", "python-exception", "missing-module"):
             found = found._replace(fix="Correct what the installer names\nThen: {new}")
+        if handle.job.sampler_env and not handle.job.python_env:
+            found = found._replace(fix=f"{found.fix}\nOr run with a Python that has Optuna, or with --sampler random")
         return found._replace(summary=f"The Python environment could not be built. {found.summary}")
     has_run = handle.record.kind == "run" and task_status.attempts > 0
     if has_run and status.state == "failed" and status.exit_code:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ...model import grid
+from ...model import distributions, grid
 from ...model.options import Options
 from ...model.spelling import suggestion
 from ...remote.jobdir.tasks import Cell, TaskList, axis_size, axis_value, fill
@@ -54,6 +54,9 @@ def read_request(description: Json, tasks: TaskList, flags: Options, warn: Warn)
         raise GpuhopError(
             f"this sweep has the parameters {', '.join(names)}. Give new values with -p or --table, or add --samples"
         )
+    for axis in flags.get("param", []):
+        if tasks.search and "samples" not in flags and distributions.is_distribution(axis.typed):
+            raise GpuhopError(f"-p {axis.name}={axis.typed} needs --samples N, to say how many to draw")
     axes, space = samples.split(flags.get("param", []), "samples" in flags, warn)
     table = _read_table(flags["table"], names, warn) if "table" in flags else [{}]
     given = [*table[0], *space, *(axis.name for axis in axes)]

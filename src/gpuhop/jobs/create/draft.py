@@ -9,7 +9,7 @@ from ...backends import kinds
 from ...backends.base import Backend, Plan
 from ...model import parsers
 from ...model.log import log
-from ...model.options import Options, check_capabilities, to_settings
+from ...model.options import SEARCH_OPTIONS, Options, check_capabilities, to_settings
 from ...model.status import Record
 from ...model.target import Target
 from ...remote.checks import command_text, entry_points, package_commands
@@ -85,9 +85,14 @@ def create_draft(
     source = None
     if kind == "sweep" and not batch:
         options, base = _with_tacc_variables(options, base)
-    if "wandb" in options and not make_source:
+    if make_source:
+        options = {name: value for name, value in options.items() if name not in SEARCH_OPTIONS}
+    if "wandb" in options:
         from .wandb import sweep_file
 
+        # The file outranks the config's defaults, though not a named job or a flag.
+        own = {**backends.load_config().jobs.get(named_job or "", {}), **flags, "wandb": options["wandb"]}
+        options = {name: value for name, value in options.items() if name in own or name not in SEARCH_OPTIONS}
         options, source, rungs = sweep_file.read(options, warn)
         base = base._replace(prune_rungs=rungs)
     settings = to_settings(options, base)

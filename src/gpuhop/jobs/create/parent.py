@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...backends import kinds
 from ...model.log import log
-from ...model.options import Options
+from ...model.options import Options, overlay
 from ...model.target import Target
 from ...remote.jobdir import paths
 from ...remote.jobdir.journal import CANCELLED, PRUNED, SUCCEEDED
@@ -52,6 +52,11 @@ class Parent:
         ):
             raise GpuhopError(f"--from: the outputs of job {self.id} are on {self.target.name}, not on {target.name}")
         job = self._handle.job
+        if (
+            "wandb" in job.tasks and not options.keys() & sources.OPTIONS
+        ):  # They are how its tasks get their parameters.
+            of_wandb = [(name, value) for name, value in self._env.items() if name.startswith("WANDB_")]
+            options = overlay({"env": of_wandb}, options)
         if job.snapshot and options.get("in-place"):
             raise GpuhopError(f"--from: job {self.id} ran in a snapshot, so this one must too. Leave out --in-place")
         if not job.snapshot:

@@ -95,7 +95,8 @@ def find(folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirr
     if not job.snapshot and not any(paths.DOWNLOADS in pattern for pattern in patterns):
         # A live folder may be the one that the client downloads into.
         found.files = {name: each for name, each in found.files.items() if paths.DOWNLOADS not in name.split("/")}
-    return Outputs(found.files, unmatched, sorted(found.skipped))
+    # Every W&B run leaves links, to its own folder and to its cache.
+    return Outputs(found.files, unmatched, sorted(name for name in found.skipped if "/wandb/" not in name))
 
 
 @wire.endpoint

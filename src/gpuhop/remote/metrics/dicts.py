@@ -1,10 +1,11 @@
 """These functions find the metrics in JSON, and in a Python dict as it is printed."""
 
 import json
+import math
 import re
 from typing import Any, Iterator, Optional, Tuple
 
-from .names import LONGEST, Pair
+from .names import LONGEST, Pair, Pairs
 
 _DEEPEST = 8
 _NUMBER = re.compile(
@@ -39,6 +40,13 @@ def number(text: str) -> Optional[float]:
     """Return the number that a text is, apart from any unit; or None."""
     match = _NUMBER.fullmatch(text.strip())
     return float(match[1].replace(",", "")) if match else None
+
+
+def with_true_loss(pairs: Pairs) -> Pairs:
+    """Undo how Hugging Face's Trainer logs a loss of NaN: as 0, beside a gradient norm of NaN."""
+    if ("loss", 0.0) in pairs and math.isnan(dict(pairs).get("grad_norm", 0.0)):
+        return [(name, math.nan if name == "loss" else value) for name, value in pairs]
+    return pairs
 
 
 def flatten(value: Any, lists: bool = False, name: str = "", depth: int = 0) -> Iterator[Pair]:

@@ -7,7 +7,7 @@ from typing import Dict, Optional, Set
 from . import names
 from .names import Pair, Pairs
 
-_TRAINING_LOSSES = ("loss", "trainloss", "trainingloss", "totalloss")
+_TRAINING_LOSSES = ("loss", "trainloss", "totalloss")
 
 
 class LossCheck:
@@ -37,7 +37,6 @@ class LossCheck:
     def _has_diverged(self, name: str) -> bool:
         if name in self._were_finite or names.spelling(name) in _TRAINING_LOSSES:
             return True
-        # Beside a sound loss, it stands for a validation that has yet to run. Hugging Face's Trainer logs NaN as 0.
-        if any(value and math.isfinite(value) for value in self._last.values()):
+        if any(map(math.isfinite, self._last.values())):  # Then it stands for a validation that has yet to run.
             return False
         return math.isnan(self._last[name]) or self._not_finite[name] > 1  # A setting such as loss_clip=inf comes once.

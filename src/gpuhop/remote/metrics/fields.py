@@ -163,6 +163,7 @@ def _is_metric(candidate: _Candidate, is_prose: bool, is_record: bool) -> bool:
     if names.is_known(label.name):
         return names.is_result(label.name) or is_record or candidate.ends_its_clause
     is_identifier = labels.is_identifier(last_word) and "." not in last_word
+    is_record = is_record and not last_word.endswith("ed")  # As in "val_loss reached 0.5".
     return candidate.ends_its_clause and (is_record or (is_identifier and not is_prose))
 
 
@@ -193,7 +194,8 @@ def _with_names(
             fields.append((f"{tag} {name}", value))
         else:
             fields += [(each, value) for each in _aliases(name, heading, fields)]
-        if names.words(label.name)[:1] == ("best",) and names.counter_kind(label.name.partition(" ")[2]):
+        first, _, rest = label.name.partition(" ")
+        if first.lower() == "best" and (not rest or names.counter_kind(rest)):
             recalled = "best"
         if " " in label.name:
             heading = heading_in(label.name) or heading

@@ -16,7 +16,7 @@ _LONGEST_TRACEBACK = 10_000
 _URL = re.compile(r"://\S+")
 _ERROR_MESSAGE = re.compile(
     r"[A-Za-z](?:Error|Exception|Warning): |NCCL (?:INFO|WARN)|(?:srun|slurmstepd[\w-]*|^gpuhop): |CUDA_LAUNCH_BLOCKING"
-    r"|wandb: (?:WARNING|ERROR)"
+    r"|wandb: (?:WARNING|ERROR)|\.py: error: "
 )
 _WARNING = re.compile(r"\b(?:WARN|WARNING|Warning|ERROR)\b")
 _TRACEBACK = re.compile(rf'Traceback \(most recent call last\)|File ".*", line {MARKER}')
@@ -89,7 +89,7 @@ class LineReader:
     def _of_dict(self, before: str, value: object, after: str) -> Pairs:
         if before and _is_message(before):
             return []
-        pairs, heading = list(dicts.flatten(value)), fields.heading_in(before[-30:])
+        pairs, heading = dicts.with_true_loss(list(dicts.flatten(value))), fields.heading_in(before[-30:])
         qualified = ((fields.under_heading(name, heading), number) for name, number in pairs) if heading else ()
         pairs += [(name, number) for name, number in qualified if name]
         return (self._of_text(before) if before else []) + pairs + (self._of_text(after) if after else [])
@@ -123,7 +123,7 @@ def _layout(texts: Tuple[str, ...], heading: Optional[str]) -> _Layout:
     if _is_message(shape):
         return _Layout()
     announced = _HEADING_LINE.fullmatch(re.split(r"\b(?:INFO|DEBUG)\b", shape)[-1])
-    if announced:
+    if announced and not re.search(MARKER, announced[0]):
         return _Layout(heading=announced[1])
     without_bar, is_bar = progress_bars.without_bar(shape)
     found = fields.find(without_bar)

@@ -12,9 +12,9 @@ VALIDATION, TEST, NO_SPLIT, TRAINING = range(4)  # In the order in which they ar
 SPLIT = r"train(?:ing)?|val(?:id|idation|idating)?|test(?:ing)?|eval(?:uation)?|dev"
 
 # fmt: off
-_LOSSES = {"loss", "losses", "nll", "xent"}
+_LOSSES = {"loss", "losses", "nll", "xent", "mse", "rmse", "mae"}
 _LOWER_IS_BETTER = _LOSSES | {
-    "err", "error", "ppl", "perplexity", "mse", "rmse", "mae", "mape", "merror", "logloss", "mlogloss", "wer", "cer",
+    "err", "error", "ppl", "perplexity", "mape", "merror", "logloss", "mlogloss", "wer", "cer",
     "eer", "fid", "bpb", "bpc", "bpd", "lpips",
 }
 _HIGHER_IS_BETTER = {
@@ -38,6 +38,7 @@ _SPLITS = {
     **dict.fromkeys(("test", "testing"), TEST),
     **dict.fromkeys(("train", "training"), TRAINING),
 }
+_SHORT_SPLITS = {"valid": "val", "validation": "val", "evaluation": "eval", "testing": "test", "training": "train"}
 _EPOCH = re.compile(r"(\w+/)?(epoch|ep)", re.IGNORECASE)
 _STEP = re.compile(
     r"(\w+/)?((global|train|training|iteration)[ _]?)?"
@@ -55,8 +56,10 @@ def words(name: str) -> Tuple[str, ...]:
 
 @functools.lru_cache(maxsize=_REMEMBERED)
 def spelling(name: str) -> str:
-    """Return a key that is the same for `val_loss`, `val/loss` and `Val Loss`."""
-    return re.sub(r"[\s_/-]+|\.(?!\d)", "", name).lower()
+    """Return a key that is the same for `val_loss`, `valLoss`, `Loss/val` and `Validation Loss`."""
+    parts = re.split(r"[\s_/-]+|\.(?!\d)", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).lower())
+    splits = [_SHORT_SPLITS.get(part, part) for part in parts if part in _SPLITS]
+    return "".join([*splits, *(part for part in parts if part not in _SPLITS)])
 
 
 def is_higher_better(name: str) -> Optional[bool]:

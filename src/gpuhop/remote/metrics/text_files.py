@@ -160,7 +160,9 @@ class TrainerStateFile(JsonFile):
     def _parse(self, data: bytes) -> Iterator[Pairs]:
         state = json.loads(data, parse_int=float)
         history = state.get("log_history") if isinstance(state, dict) else None
-        return (list(dicts.flatten(entry)) for entry in (history if isinstance(history, list) else []))
+        return (
+            dicts.with_true_loss(list(dicts.flatten(entry))) for entry in (history if isinstance(history, list) else [])
+        )
 
 
 def _as_records(pairs: Pairs) -> List[Pairs]:

@@ -1,6 +1,8 @@
 """These are the coordinator's duties in a search: to judge tasks at each rung, and to have samples proposed."""
 
-from typing import List, Optional, Tuple
+import math
+import re
+from typing import Dict, List, Optional, Tuple
 
 from ...jobdir.spec import Settings
 from ...jobdir.tasks import TaskList
@@ -13,6 +15,7 @@ from .agent_handle import AgentHandle
 from .recorder import Recorder
 
 _NAMES_SHOWN = 15
+_SEED = re.compile(r"(.*[_.-])?seed", re.IGNORECASE)
 
 
 class Searcher:
@@ -27,6 +30,7 @@ class Searcher:
         # The agent that has been asked, and the sample that it is to propose.
         self._asked: Optional[Tuple[AgentHandle, int, Search]] = None
         self._has_warned = False
+        self._settings_of_tasks: Dict[int, object] = {}
 
     def prunes(self, task: int, reports: int, value: float) -> bool:
         """Judge a task at a rung, record the decision, and tell whether the task must stop."""
@@ -36,11 +40,31 @@ class Searcher:
         # A task is judged once at each rung. One that was pruned and runs again was named to `resume`, and may finish.
         if task in rung or task in record.pruned_at or task in self._ledger.stopping:
             return False
-        is_pruned = self._asha.prunes(value, rung.values())
+        is_pruned = self._asha.prunes(value, self._rivals(task, rung))
         event = {"event": "rung", "task": task, "reports": reports, "value": files.json_number(value)}
         self._recorder.record(dict(event, pruned=is_pruned))
         self._recorder.flush()
         return is_pruned
+
+    def _rivals(self, task: int, rung: Dict[int, float]) -> List[float]:
+        """Return the mean at a rung of each other setting. Otherwise the best one's seeds would prune each other."""
+        values: Dict[object, List[float]] = {}
+        for other, value in rung.items():
+            if not math.isnan(value):
+                values.setdefault(self._setting(other), []).append(value)
+        values.pop(self._setting(task), None)
+        return [sum(each) / len(each) for each in values.values()]
+
+    def _setting(self, task: int) -> object:
+        """Return a key that tasks share only if they are one sample with different values of a listed seed."""
+        if not self._tasks.search:
+            return task
+        if task not in self._settings_of_tasks:
+            parameters = self._tasks[task].parameters
+            seeds = [name for name in parameters if _SEED.fullmatch(name) and name not in self._tasks.search["space"]]
+            others = tuple(sorted(pair for pair in parameters.items() if pair[0] not in seeds))
+            self._settings_of_tasks[task] = others if seeds else task
+        return self._settings_of_tasks[task]
 
     def ask(self, node: AgentHandle, sample: int) -> None:
         """Have that node's helper propose a sample, unless a proposal is on its way."""
