@@ -53,6 +53,11 @@ def two_hosts(site):
 
 def test_a_copy_between_two_hosts_is_killed_and_finished(two_hosts):
     hop, source, copy, gate = two_hosts
+
+    def bytes_on_the_client():
+        return sum(path.stat().st_size for path in hop.folder.rglob("*") if not path.is_symlink())
+
+    before = bytes_on_the_client()
     command = ["cp", f"lab:{source}", f"old:{copy}"]
     terminal = Terminal(hop, *command)
     terminal.expect("/21.5 MB")
@@ -60,7 +65,7 @@ def test_a_copy_between_two_hosts_is_killed_and_finished(two_hosts):
     terminal.process.kill()
     terminal.process.wait()
     assert not (copy / "weights").exists()
-    assert sum(path.stat().st_size for path in hop.folder.rglob("*") if not path.is_symlink()) < 1e6
+    assert bytes_on_the_client() - before < 1e6
     gate.unlink()
     assert 1e7 < hop.json(*command)["sent"] < 17.6e6
     assert describe(copy) == describe(source)

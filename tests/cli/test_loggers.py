@@ -28,7 +28,7 @@ def test_the_files_of_real_loggers_give_last_values_and_the_best_epoch(hop):
     *found, of_trainer = (task["metrics"] for task in hop.json("report")["task_list"])
     assert dict(zip(EXPECTED, found, strict=True)) == EXPECTED
     assert (of_trainer["step"], of_trainer["eval_loss"]) == (3, pytest.approx(0.3))
-    keys = ["min:val_loss", "min:validation/loss", "min:eval_loss"]
+    keys = ["min:val_loss", "min:eval_loss"]  # The first is also `val/loss` and `validation/loss`.
     lowest = hop.json("report", *(f"--sort={key}" for key in keys))["task_list"]
     assert [task["metrics"][key] for task in lowest for key in keys if key in task["metrics"]] == pytest.approx(
         [0.1] * 5
