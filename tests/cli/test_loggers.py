@@ -28,11 +28,11 @@ def test_the_files_of_real_loggers_give_last_values_and_the_best_epoch(hop):
     *found, of_trainer = (task["metrics"] for task in hop.json("report")["task_list"])
     assert dict(zip(EXPECTED, found, strict=True)) == EXPECTED
     assert (of_trainer["step"], of_trainer["eval_loss"]) == (3, pytest.approx(0.3))
-    keys = ["min:val_loss", "min:eval_loss"]  # The first is also `val/loss` and `validation/loss`.
+    keys = ["min:val_loss", "min:validation/loss", "min:eval_loss"]
     lowest = hop.json("report", *(f"--sort={key}" for key in keys))["task_list"]
-    assert [task["metrics"][key] for task in lowest for key in keys if key in task["metrics"]] == pytest.approx(
-        [0.1] * 5
-    )
+    found = [{key: task["metrics"][key] for key in keys if key in task["metrics"]} for task in lowest]
+    either_spelling = pytest.approx(dict.fromkeys(keys[:2], 0.1))
+    assert found == [either_spelling] * 4 + [pytest.approx({"min:eval_loss": 0.1})]
 
 
 def test_a_script_that_only_talks_to_wandb_is_configured_and_judged(hop):

@@ -128,14 +128,19 @@ def _scatters(sweep: Sweep, best: Best) -> Html:
     limit = _limit(row.metrics[metric] for row in best.rows[:_COLOURED_CURVES])
     pruned = [row for row in sweep.rows if row.status.state == "pruned"]
     shown = [row for row in [*best.rows, *pruned] if abs(row.metrics.get(metric, math.nan)) <= limit]
-    tones = {"pruned": "quiet", "succeeded": "c0"}
+    shown = shown[:: math.ceil(len(shown) / _MAX_DOTS)]
+
+    def tone(row: Row) -> str:
+        if row is best.rows[0]:
+            return "good"
+        return "c0" if row.has_succeeded else "quiet"
+
     drawn: list[Html] = []
     for name in _parameter_names(best):
-        rows = [row for row in shown[:: math.ceil(len(shown) / _MAX_DOTS)] if name in row.parameters]
-        dots = [charts.Dot(r.label, r.parameters[name], r.metrics[metric], tones[r.status.state]) for r in rows]
+        rows = [row for row in reversed(shown) if name in row.parameters]
+        dots = [charts.Dot(row.label, row.parameters[name], row.metrics[metric], tone(row)) for row in rows]
         if len({dot.x for dot in dots}) > 1 and len(drawn) < _MAX_CHARTS:
-            dots[0] = dots[0]._replace(tone="good") if rows[0] is best.rows[0] else dots[0]
-            drawn.append(charts.scatter(f"{metric} against {name}", dots[::-1], _short))
+            drawn.append(charts.scatter(f"{metric} against {name}", dots, _short))
     return charts.side_by_side(drawn)
 
 

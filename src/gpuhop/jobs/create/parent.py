@@ -52,9 +52,8 @@ class Parent:
         ):
             raise GpuhopError(f"--from: the outputs of job {self.id} are on {self.target.name}, not on {target.name}")
         job = self._handle.job
-        if (
-            "wandb" in job.tasks and not options.keys() & sources.OPTIONS
-        ):  # They are how its tasks get their parameters.
+        if "wandb" in job.tasks and not options.keys() & sources.OPTIONS:
+            # Its tasks get their parameters through these variables.
             of_wandb = [(name, value) for name, value in self._env.items() if name.startswith("WANDB_")]
             options = overlay({"env": of_wandb}, options)
         if job.snapshot and options.get("in-place"):

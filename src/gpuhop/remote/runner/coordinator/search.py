@@ -30,7 +30,7 @@ class Searcher:
         # The agent that has been asked, and the sample that it is to propose.
         self._asked: Optional[Tuple[AgentHandle, int, Search]] = None
         self._has_warned = False
-        self._settings_of_tasks: Dict[int, object] = {}
+        self._setting_keys: Dict[int, object] = {}
 
     def prunes(self, task: int, reports: int, value: float) -> bool:
         """Judge a task at a rung, record the decision, and tell whether the task must stop."""
@@ -48,6 +48,8 @@ class Searcher:
 
     def _rivals(self, task: int, rung: Dict[int, float]) -> List[float]:
         """Return the mean at a rung of each other setting. Otherwise the best one's seeds would prune each other."""
+        if not self._tasks.search:
+            return list(rung.values())
         values: Dict[object, List[float]] = {}
         for other, value in rung.items():
             if not math.isnan(value):
@@ -57,14 +59,13 @@ class Searcher:
 
     def _setting(self, task: int) -> object:
         """Return a key that tasks share only if they are one sample with different values of a listed seed."""
-        if not self._tasks.search:
-            return task
-        if task not in self._settings_of_tasks:
+        assert self._tasks.search
+        if task not in self._setting_keys:
             parameters = self._tasks[task].parameters
             seeds = [name for name in parameters if _SEED.fullmatch(name) and name not in self._tasks.search["space"]]
             others = tuple(sorted(pair for pair in parameters.items() if pair[0] not in seeds))
-            self._settings_of_tasks[task] = others if seeds else task
-        return self._settings_of_tasks[task]
+            self._setting_keys[task] = others if seeds else task
+        return self._setting_keys[task]
 
     def ask(self, node: AgentHandle, sample: int) -> None:
         """Have that node's helper propose a sample, unless a proposal is on its way."""
