@@ -24,7 +24,7 @@ def test_a_search_on_two_nodes_is_requeued_extended_and_names_the_best_setting(s
         "sweep", "-d", "--name", "lr", *where, *space, "--minimize", "val_loss", "--prune", "asha", "--", *command
     )
     until(lambda: hop.status()["tasks"]["pruned"])
-    site.cluster.slurm("scontrol", "update", f"JobId={job['native_id']}", "EndTime=now")
+    site.reach_time_limit(job["native_id"])
     until(lambda: "requeue" in Path(job["folder"], "starts/0.1/journal.jsonl").read_text())
     slow_disk.unlink()
     hop("cancel", "lr", "--task", 23)

@@ -94,7 +94,7 @@ def test_states_are_true_after_slurm_has_forgotten(site, slurm, accounting):
 def test_slurms_own_time_limit(site, slurm):
     job = slurm.json("run", "-d", "--", "sh", "-c", "trap 'exit 0' TERM; echo ready; sleep 300 & wait")
     until(lambda: slurm("logs").stdout)
-    site.cluster.slurm("scontrol", "update", f"JobId={job['native_id']}", "EndTime=now")
+    site.reach_time_limit(job["native_id"])
     status = slurm.json("wait", code=1)
     assert (status["state"], status["tasks"]["succeeded"]) == ("timeout", 0)
 
@@ -114,7 +114,7 @@ def test_a_limit_that_comes_early_requeues_too(site, slurm):
     script = "trap 'exit 0' TERM; [ $GPUHOP_ATTEMPT = 1 ] && exit; echo ready; sleep 300 & wait"
     job = slurm.json("run", "-d", "--requeue", "-t", "1h", "--", "sh", "-c", script)
     until(lambda: slurm("logs").stdout)
-    site.cluster.slurm("scontrol", "update", f"JobId={job['native_id']}", "EndTime=now")
+    site.reach_time_limit(job["native_id"])
     assert (slurm.json("wait")["native_id"], slurm.tasks()[0]["attempts"]) == (job["native_id"], 2)
 
 

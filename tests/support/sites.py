@@ -62,6 +62,11 @@ class Site:
     def wait_for(self, job_id):
         until(lambda: not self.cluster.slurm("squeue", "-h", "-j", job_id).stdout, 120)
 
+    def reach_time_limit(self, job_id):
+        # Slurm refuses an end in the past, which "now" is if the second turns before the controller reads it.
+        update = ("scontrol", "update", f"JobId={job_id}", "EndTime=now")
+        until(lambda: self.cluster.slurm(*update, check=False).returncode == 0)
+
     def drop_connections(self):
         """End this test's shared connections, and with them their sessions."""
         for socket in self.sockets():
