@@ -15,17 +15,23 @@ pytestmark = pytest.mark.cluster
 def test_a_search_on_two_nodes_is_requeued_extended_and_names_the_best_setting(site):
     hop = site.add("stat", "login")
     training.add_script(hop, "search_train.py")
-    slow_disk = site.shared / "slow"
+    slow_disk, slow_start = site.shared / "slow-disk", site.shared / "slow-start"
     slow_disk.touch()
-    where = ["--nodes", 2, "-g", 2, "--per-gpu", 2, "--requeue", "-t", "1h", "-e", f"SLOW_DISK={slow_disk}"]
+    slow_start.touch()
+    where = ["--nodes", 2, "-g", 2, "--per-gpu", 2, "--requeue", "-t", "1h"]
+    where += ["-e", f"SLOW_DISK={slow_disk}", "-e", f"SLOW_START={slow_start}"]
     space = ["--samples", 8, "--sample-seed", 3, "-p", "lr=loguniform(1e-5,1e-1)", "-p", "seed=0..2"]
     command = ["python3", "train.py", "--lr", "{lr}", "--seed", "{seed}", "--out", "{gpuhop.out}"]
     job = hop.json(
         "sweep", "-d", "--name", "lr", *where, *space, "--minimize", "val_loss", "--prune", "asha", "--", *command
     )
-    until(lambda: hop.status()["tasks"]["pruned"])
+    # Task 0 is worse than task 7, so it is sure to be pruned if it comes to the first rung later.
+    journal = Path(job["folder"], "starts/0.1/journal.jsonl")
+    until(lambda: journal.exists() and '"rung","task":7,' in journal.read_text())
+    slow_start.unlink()
+    until(lambda: hop.tasks()[0]["state"] == "pruned")
     site.reach_time_limit(job["native_id"])
-    until(lambda: "requeue" in Path(job["folder"], "starts/0.1/journal.jsonl").read_text())
+    until(lambda: "requeue" in journal.read_text())
     slow_disk.unlink()
     hop("cancel", "lr", "--task", 23)
     ended = hop.json("extend", "lr", "--samples", 4)

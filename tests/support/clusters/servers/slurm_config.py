@@ -48,6 +48,8 @@ def _slurm_conf(layout: Layout) -> str:
     nodes = "\n".join(f"NodeName={node} NodeAddr={layout.address(node)} Port={layout.ports[node]}" for node in NODES)
     return f"""\
 ClusterName=test
+# A GPU's lock is a socket named after the node and the job, and clusters share their nodes' names and their network.
+FirstJobId={layout.ports["slurmctld"] * 1000}
 SlurmUser=root
 MailProg=/bin/true
 StateSaveLocation={folder}/state
