@@ -35,6 +35,13 @@ def until(condition, seconds=60):
         time.sleep(pause)
 
 
+def read_each_process(file):
+    """Yield each pid with the content of /proc/PID/FILE. Path.glob would raise when a process ends meanwhile."""
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            yield int(name), Path("/proc", name, file).read_bytes()
+
+
 def is_alive(pid):
     try:
         return Path(f"/proc/{int(pid)}/stat").read_text().rpartition(") ")[2][0] != "Z"
@@ -194,10 +201,10 @@ class Hop:
     def end_everything(self):
         """Only processes that this test started carry its home in their environment."""
         mark = f"GPUHOP_HOME={self.home}".encode()
-        for path in Path("/proc").glob("[0-9]*/environ"):
-            with contextlib.suppress(OSError):
-                if mark in path.read_bytes().split(b"\0"):
-                    os.kill(int(path.parent.name), signal.SIGKILL)
+        for pid, environment in read_each_process("environ"):
+            if mark in environment.split(b"\0"):
+                with contextlib.suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
 
 
 class Terminal:

@@ -7,7 +7,7 @@ import signal
 import subprocess
 from pathlib import Path
 
-from harness import until
+from harness import read_each_process, until
 
 SRUN = Path(__file__).parent / "fakes/srun"  # With the flags of Pyxis and EDFs.
 
@@ -104,10 +104,10 @@ class Site:
             path.unlink(missing_ok=True)
         for row in self.slurm_jobs(states="PENDING,RUNNING"):
             self.cluster.slurm("scancel", row[0])
-        for path in Path("/proc").glob("[0-9]*/cmdline"):
-            with contextlib.suppress(OSError):
-                if f"{self.shared}/".encode() in path.read_bytes() and b"runner.pyz" in path.read_bytes():
-                    os.kill(int(path.parent.name), signal.SIGTERM)
+        for pid, command in read_each_process("cmdline"):
+            if f"{self.shared}/".encode() in command and b"runner.pyz" in command:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, signal.SIGTERM)
 
 
 class Namespace:
