@@ -42,7 +42,12 @@ test-clusters: $(BIN)/gpuhop $(BIN)/torchrun .tools/wheels
 	bash tests/support/clusters/install.sh
 	$(ISOLATED) $(PYTEST) -m cluster $(ARGS)
 
-test-frameworks: $(BIN)/gpuhop $(BIN)/torchrun
+# It needs an older Optuna than the other tests do. The packages that both use come from the environment.
+.tools/hydra-optuna: $(BIN)/torchrun
+	$(BIN)/pip install -q --upgrade --no-deps --target $@ hydra-optuna-sweeper==1.3.0 optuna==2.10.1 cmaes==0.12.0 'sqlalchemy==1.4.*'
+	touch $@
+
+test-frameworks: $(BIN)/gpuhop $(BIN)/torchrun .tools/hydra-optuna
 	$(ISOLATED) $(PYTEST) -n 2 -m 'frameworks and not cluster' $(ARGS)
 
 lint: $(BIN)/gpuhop

@@ -1,26 +1,31 @@
 """`run`, `sweep`, `sbatch` and `get` return a `Job`, through which Python follows and controls it."""
 
+import html
 import os
 import pathlib
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, Unpack
 
-from ..jobs import fetch, leftovers, records, stages
+from ..jobs import fetch, leftovers, query, records, stages
 from ..jobs.cancel import cancel_tasks
 from ..jobs.create import sources
 from ..jobs.create.draft import create_draft
 from ..jobs.create.resume import plan_resume, submit_resume
 from ..jobs.extend import extend
+from ..jobs.remove import Removal, remove
 from ..jobs.submit import submit
 from ..model import parsers
 from ..model.options import Options
 from ..remote.jobdir import calls
+from ..remote.system import formatting
 from ..remote.system.errors import GpuhopError
 from ..ui import output, views
 from ..ui.confirm import confirm_plan
 from .context import as_a_command, open_job
-from .keywords import AnyResumeOptions, ExtendOptions, Path, RunOptions, SbatchOptions, SweepOptions, to_flags
+from .diagnosis import Diagnosis
+from .keywords import AnyResumeOptions, ExtendOptions, Path, RunOptions, SbatchOptions, Several, SweepOptions, to_flags
+from .report import Report, table_row
 from .status import JobFailed as JobFailed  # Pickles of the first release look for it here.
 from .status import Status, error_of
 
@@ -33,6 +38,28 @@ class Job:
 
     def __repr__(self) -> str:
         return f"gpuhop.get({self.id!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def _repr_html_(self) -> str:
+        """Return the job's present status as a table, for a notebook."""
+        try:
+            with open_job(self.id) as handle:
+                status = handle.status_or_unknown()
+        except GpuhopError as error:
+            return f"<p>{html.escape(str(error))}</p>"
+        rows = {
+            "job": f"{self.id} ({status.record.name}) on {status.record.target.name}",
+            "state": ": ".join(filter(None, [status.state, status.reason])),
+            "tasks": status.tasks.describe() if status.record.kind == "sweep" else None,
+            "time": None if status.seconds is None else formatting.duration(status.seconds),
+            "cost": None if status.cost is None else formatting.money(status.cost),
+        }
+        return f"<table>{''.join(table_row('td', [name, value]) for name, value in rows.items() if value)}</table>"
 
     def status(self) -> Status:
         """Return the job's status. Its state is `unknown` while the target cannot be reached."""
@@ -103,8 +130,51 @@ class Job:
                 submit_resume(handle, planned, flags, force=False)
         return self
 
+    def why(self, task: int | None = None) -> Diagnosis:
+        """Return the first cause of the job's failure, or of one task's, as `gpuhop why` does."""
+        from ..features.why.job import as_json
+
+        with open_job(self.id) as handle:
+            if task is not None:
+                handle.check_task(task)
+            return Diagnosis._of(as_json(handle, handle.status_or_unknown(), task))
+
+    def report(
+        self,
+        *,
+        sort: Several = (),
+        over: Several = (),
+        metric: Several = (),
+        pattern: Several = (),
+        whole_logs: bool = False,
+    ) -> Report:
+        """Return a row for each task, with its parameters and metrics. The keywords are those of `gpuhop report`."""
+        from ..features.report import report
+
+        with open_job(self.id) as handle:
+            try:
+                patterns = list(map(parsers.metric_pattern, _several(pattern)))
+            except ValueError as error:
+                raise GpuhopError(f"pattern: {error}") from None
+            request = report.Request(_several(sort), _several(metric), _several(over), patterns, whole_logs)
+            return Report._of(report.Report([handle.record], request, lambda text: output.warn(output.plain(text))))
+
+    def remove(self, *, yes: bool = False, force: bool = False) -> None:
+        """Delete the folder and the record of a job that has ended. `yes` and `force` are as for `gpuhop rm`."""
+        from ..features.attach import ssh_hosts
+
+        def refuse(with_outputs: object) -> bool:
+            raise GpuhopError(f"job {self.id} has outputs that were never fetched. To delete them too, pass yes=True")
+
+        with open_job(self.id) as handle:
+            (status,) = query.statuses([handle.record])
+            (removal,) = remove([status], force, None if yes else refuse)
+            if removal not in (Removal.REMOVED, Removal.FORGOTTEN):
+                raise GpuhopError(f"job {self.id} was not removed. It is {status.state}")
+            ssh_hosts.drop_removed_jobs()
+
     def results(self, *, ordered: bool = True, return_exceptions: bool = False) -> Iterator[Any]:
-        """Yield the results of a `map` job, as `map` does. Leaving this loop early cancels nothing."""
+        """Yield the results of a `map` or an `Executor`, as `map` does. Leaving this loop cancels nothing."""
         from .results import follow_results
 
         return follow_results(self.id, ordered, return_exceptions, progress=True)
@@ -134,6 +204,12 @@ def get(job: str, /) -> Job:
         return Job(handle.record.id)
 
 
+def list_jobs() -> list[Job]:
+    """Return the jobs that this machine knows of, newest first. No target is asked."""
+    with as_a_command():
+        return [Job(record.id) for record in records.newest_first(output.warn)]
+
+
 def start_job(kind: str, keywords: Any, flags: Options, make_source: sources.Maker | None = None) -> Job:
     """Submit a job. `keywords` are the caller's own, and `flags` are those parsed. `make_source` is for a map."""
     if calls.LOADING_VARIABLE in os.environ:
@@ -155,6 +231,10 @@ def start_job(kind: str, keywords: Any, flags: Options, make_source: sources.Mak
                 handle.request_cancel()
             raise
     return Job(draft.job.id)
+
+
+def _several(value: Several) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)
 
 
 def _command(command: Sequence[Path] | None) -> dict[str, list[str]]:

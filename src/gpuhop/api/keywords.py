@@ -128,7 +128,7 @@ class AnyResumeOptions(ResumeOptions, _SweepLimits, total=False):
 
 
 class MapOptions(_StartOptions, _SweepLimits, total=False):
-    """These are the keywords of `map`."""
+    """These are the keywords of `map` and `Executor`."""
 
     jobs: int | None
     task_dirs: bool
@@ -184,6 +184,16 @@ def to_flags(function: str, known: Any, keywords: Mapping[str, Any]) -> dict[str
             except ValueError as error:
                 raise GpuhopError(f"{keyword}: {error}") from None
     return flags
+
+
+def check_most_calls(max_tasks_per_child: object) -> None:
+    """Refuse what the standard library's pools refuse for that keyword."""
+    if max_tasks_per_child is None:
+        return
+    if not isinstance(max_tasks_per_child, int):
+        raise TypeError("max_tasks_per_child must be an integer, or None")
+    if max_tasks_per_child < 1:
+        raise ValueError("max_tasks_per_child must be at least 1")
 
 
 def _to_config_value(value: Any) -> Any:

@@ -3,15 +3,17 @@
 import atexit
 import functools
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Generic, TypeVar, Unpack
 
-from ..features.map.pickling import Calls
+from ..features.map.calls import Call, Calls, Python, Workers
+from ..model import grid
+from ..remote.jobdir import outputs
 from ..remote.system.errors import GpuhopError
 from ..ui import output
 from . import jobs
 from .context import open_job
-from .keywords import MapOptions, Path, to_flags
+from .keywords import MapOptions, check_most_calls, to_flags
 from .results import follow_results
 from .status import JobFailed, error_of
 
@@ -87,22 +89,28 @@ def map(
     *iterables: Iterable[Any],
     ordered: bool = True,
     return_exceptions: bool = False,
-    python: Path | Sequence[str] | None = None,
+    python: Python = None,
     progress: bool = True,
+    max_tasks_per_child: int | None = 1,
     **options: Unpack[MapOptions],
 ) -> Results[Value]:
-    """Call `function` on each item in one job, each call in a process of its own, and yield the results.
+    """Call `function` on each item in one job, and yield the results.
 
     A call's exception is raised here, or with `return_exceptions` yielded. With `ordered=False`, results come as they
     finish. `python` is the command that runs the calls. Leaving the loop early, or Ctrl-C, cancels the job.
+    Each call has a process of its own, unless `max_tasks_per_child` is larger, or None for no limit.
     """
     if not callable(function) or not iterables:
         raise TypeError("map() takes a function, and what to call it on")
     flags = {"warm": True, **to_flags("map", MapOptions, options)}
-    calls = Calls(function, zip(*iterables, strict=False))
+    check_most_calls(max_tasks_per_child)
+    calls = Calls(Workers(python, max_tasks_per_child))
+    for arguments in zip(*iterables, strict=False):
+        calls.add(Call(function, arguments), has_same_function=calls.total > 0)
+        grid.check_total(calls.total)
     if not calls.total:
         return Results(None, 0, (value for value in list[Value]()))
-    job = jobs.start_job("sweep", options, flags, functools.partial(calls.source, python))
+    job = jobs.start_job("sweep", options, flags, functools.partial(calls.source, False))
     return Results(job, calls.total, follow_results(job.id, ordered, return_exceptions, progress))
 
 
@@ -119,5 +127,7 @@ def _finish_job(job: jobs.Job, has_all: bool) -> JobFailed | None:
         for status in handle.watch():
             if status.is_unreadable:
                 raise GpuhopError(status.reason)
+        if has_all:
+            handle.store.call(outputs.record_results_fetched)
         finished = handle.finish(status)
         return error_of(handle, finished) if status.state == "succeeded" else None

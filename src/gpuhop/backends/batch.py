@@ -166,7 +166,7 @@ def _cpu_advice(job: Job, settings: Settings, cpus: int | None, cpus_of_a_node: 
     gpus, nodes = settings.gpus or 0, settings.nodes or 1
     if job.kind == "sweep":
         slots = settings.slots or gpus // (settings.gpus_per_task or 1) * (settings.per_gpu or 1)
-        at_once = min(slots, math.ceil(job.total / (job.shards * nodes)))
+        at_once = min(slots, math.ceil(job.expected_tasks / (job.shards * nodes)))
     else:
         at_once = gpus * (settings.ranks_per_gpu or 0)
     if cpus is None:

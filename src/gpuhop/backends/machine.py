@@ -21,7 +21,9 @@ class MachineBackend(Backend):
         from ..remote.host import machine
 
         settings = submission.settings
-        fit = self.transport.call(machine.fit, settings, job.kind == "sweep", job.total, list(kinds.by_scheduler()))
+        fit = self.transport.call(
+            machine.fit, settings, job.kind == "sweep", job.expected_tasks, list(kinds.by_scheduler())
+        )
         return Plan(submission, fit.description, sharing_advice(fit.tasks_per_gpu, settings.mps))
 
     def submit(self, record: Record, plan: Plan, secrets: Mapping[str, str], force: bool, token: str) -> None:

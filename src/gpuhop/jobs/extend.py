@@ -17,6 +17,8 @@ def extend(handle: JobHandle, flags: Options, confirm: Confirm, warn: Warn) -> i
     """Add the tasks that the flags describe, and return how many were new. Other flags are as for `resume`."""
     status = changing.status_for_change(handle, "extend")
     job, job_id = handle.job, handle.record.id
+    if job.takes_calls:
+        raise GpuhopError(f"job {job_id} is an `Executor`'s, which takes tasks only from its `submit`")
     if job.script or job.tasks.get("is_map"):
         raise GpuhopError(f"job {job_id} is {'an array' if job.script else 'a `map`'}, which cannot be extended")
     request = added_tasks.read_request(job.tasks, handle.tasks, flags, warn)

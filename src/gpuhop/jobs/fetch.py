@@ -61,6 +61,19 @@ def fetch(store: JobStore, record: Record, globs: list[str] | None, to: str | No
     return Fetched(folder, count, size, unmatched, missed)
 
 
+def fetch_output_folders(store: JobStore, tasks: list[int], to: str) -> list[str]:
+    """Download what those tasks wrote to their output folders into one folder. Return the names that were missed."""
+    source = store.live()
+    if source is None:
+        store.gather(None)
+    source = source or store
+    found = source.call(outputs.of_tasks, tasks)
+    downloads = [Download(name, destination(to, name), output) for name, output in found.items()]
+    missed = download_all(source.transport, [download for download in downloads if not download.is_up_to_date()])
+    source.call(outputs.record_fetched, [(each.path, each.version) for each in downloads if each.name not in missed])
+    return missed
+
+
 def log_result(fetched: Fetched) -> None:
     """Tell the user what was downloaded, and what was not."""
     if not fetched.missed:

@@ -141,10 +141,12 @@ class LogStream:
 
 
 def last_lines(store: JobStore, names: Sequence[str], most: int) -> list[list[str]]:
-    """Return each log's last lines as a terminal shows them: without colours, and with progress bars' last frames."""
-    tails = []
-    for chunks in store.read_all([(name, -_TAIL_BYTES) for name in names]):
-        text = without_escapes(b"".join(chunks).decode(errors="replace"))
-        lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
-        tails.append([line for line in lines if line.strip()][-most:])
-    return tails
+    """Return each log's last lines, as `shown_lines` gives them."""
+    return [shown_lines(b"".join(chunks), most) for chunks in store.read_all([(name, -_TAIL_BYTES) for name in names])]
+
+
+def shown_lines(output: bytes, most: int) -> list[str]:
+    """Return the last lines of some output as a terminal shows them: without colours, and with bars' last frames."""
+    text = without_escapes(output.decode(errors="replace"))
+    lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
+    return [line for line in lines if line.strip()][-most:]

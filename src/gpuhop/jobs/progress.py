@@ -47,6 +47,7 @@ class Progress:
 
     def __init__(self, store: JobStore, job: Job) -> None:
         self._store = store
+        self._takes_calls = job.takes_calls
         self._cursors: dict[str, StartProgress] = {}
         self.ledger = Ledger.of(job)
         self.tasks = TaskList(job.tasks, store.open, self.ledger.search.proposals)
@@ -78,6 +79,8 @@ class Progress:
             cursor.is_finished = cursor.is_finished or name not in newest
         if status.has_ended:
             self.ledger.interrupt()
+        if self._takes_calls:
+            self.ledger.grow(status.counted.total)
         self.ledger.anticipate(self.changes)
         counts = self.ledger.counts()
         if status.state == "queued":  # Nothing runs, whatever a journal that was cut off says.

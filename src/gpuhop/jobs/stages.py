@@ -42,6 +42,8 @@ def job_of(job: Job, stage: str, settings: Settings) -> Job:
         job = job._replace(sampler_env_is_optional=bool(settings.setup))
     elif job.sampler_env:
         job = job._replace(sampler_env=None)
+    if stage == SMOKE and "calls" in job.tasks:  # It makes the first call, and waits for no others.
+        return job._replace(tasks={**job.tasks, "calls": {**job.tasks["calls"], "client": None}})
     if stage == SMOKE:
         return job
     argv = ["bash", "-c", settings.prepare] if stage == PREPARE else ["true"]

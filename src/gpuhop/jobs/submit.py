@@ -127,7 +127,9 @@ def _describe(draft: Draft) -> str:
     text = f"job {job.id} ({job.name})"
     if not kinds.of(target).is_local:
         text += f" on {target.name}"
-    if job.kind == "sweep":
+    if job.takes_calls:
+        text += f": {draft.plan.description}"
+    elif job.kind == "sweep":
         seed = f", from --sample-seed {job.tasks['search']['seed']}" if "search" in job.tasks else ""
         text += f": {formatting.count(job.total, 'task')}{seed}; {draft.plan.description}"
     return text

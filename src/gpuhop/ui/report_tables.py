@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from ..features.report import csv
+from ..features.report import csv, flat
 from ..features.report.groups import Groups
 from ..features.report.html import number
 from ..features.report.report import Report
 from ..features.report.rows import Row
-from ..features.report.sweep import Column, Sweep, Value
+from ..features.report.sweep import Column, Sweep
 from ..remote.metrics import names
 from ..remote.system import formatting
 from . import output
@@ -23,23 +23,8 @@ def table(report: Report) -> list[str]:
 
 
 def as_csv(report: Report) -> Iterator[str]:
-    sweep, groups = report.sweep, report.groups
-    metrics = _first(sweep, sweep.by_interest(with_repeats=True), _METRICS_IN_CSV)
-    if groups is None:
-        columns = sweep.columns(metrics)
-        yield csv.line(column.name for column in columns)
-        yield from (csv.line(column.value(row) for column in columns) for row in sweep.rows)
-        return
-    jobs = ["job"] if groups.by_job else []
-    yield csv.line(
-        [*jobs, *groups.parameters, "count", "missing", *(f"{m} {s}" for m in metrics for s in ("mean", "std"))]
-    )
-    for group in groups.ranked:
-        cells: list[Value] = [group.job] if jobs else []
-        cells += [*map(group.parameters.get, groups.parameters), len(group.succeeded), group.describe_missing()]
-        for spread in map(group.metrics.get, metrics):
-            cells += [spread.mean, spread.std] if spread else [None, None]
-        yield csv.line(cells)
+    metrics = _first(report.sweep, report.sweep.by_interest(with_repeats=True), _METRICS_IN_CSV)
+    return map(csv.line, flat.table(report, metrics))
 
 
 def _first(sweep: Sweep, by_interest: list[str], most: int) -> list[str]:

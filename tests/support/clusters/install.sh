@@ -77,6 +77,19 @@ unpack_from_debian_13() {
     touch "$folder/.complete"
 }
 
+# Installing the package could upgrade the Python that is running the tests.
+unpack_cpython_tests() {
+    local folder=$prefix/cpython-tests
+    [ ! -e "$folder/.complete" ] || return 0
+    rm -rf "$folder"
+    mkdir -p "$folder"
+    apt-get update -qq
+    (cd "$folder" && apt-get -o APT::Sandbox::User=root download -qq libpython3.11-testsuite)
+    dpkg-deb --fsys-tarfile "$folder"/*.deb |
+        tar --extract --directory "$folder" --strip-components 5 --wildcards '*/test/test_concurrent_futures.py'
+    touch "$folder/.complete"
+}
+
 # For the Python of the test images, which is Debian's.
 install_notebooks() {
     local folder=$prefix/notebooks
@@ -94,6 +107,7 @@ if [ "$(id -u)" != 0 ]; then
 fi
 install_from_debian "${debian_packages[@]}"
 unpack_from_debian_13
+unpack_cpython_tests
 install_from_conda_forge apptainer apptainer
 # Its packages are kept, since the tests make a channel of them.
 CONDA_PKGS_DIRS=$prefix/conda-packages install_from_conda_forge conda conda python=3.12

@@ -91,6 +91,6 @@ def _matching(mirror: Mirror, entries: dict[str, Any], globs: list[str] | None) 
             destination(placeholders, name)
             shutil.copyfile(f"{mirror.folder}/{name}", f"{placeholders}/{name}")
         found = outputs.find(
-            placeholders, globs, 0, changes.total(mirror.folder, mirror.job), is_mirror=True
+            placeholders, globs, 0, changes.total(mirror.folder, mirror.job), is_mirror=True, with_results=True
         ).files.values()
         return [os.path.relpath(path, placeholders) for path, *_ in found]

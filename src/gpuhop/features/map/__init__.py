@@ -1,1 +1,1 @@
-"""`gpuhop.map` pickles calls and collects their results through this package."""
+"""`gpuhop.map` and `gpuhop.Executor` pickle calls and collect their results through this package."""

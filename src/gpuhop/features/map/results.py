@@ -1,14 +1,9 @@
 """This module reads and unpickles the results of a `map`, as its calls end."""
 
-import io
 import itertools
-import linecache
-import pickle
-import re
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 from ...backends.store import JobStore
 from ...jobs.handle import JobHandle
@@ -17,33 +12,15 @@ from ...jobs.observer import Observer
 from ...model.status import Status
 from ...remote.jobdir import calls, paths, reading
 from ...remote.jobdir.journal import CANCELLED, FAILURES, SUCCEEDED
-from ...remote.jobdir.payloads import PACKAGE
-from ...remote.system import files, formatting
+from ...remote.jobdir.reading import Part
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
 from ...transport import Unreachable
-from .pickling import sent_classes
+from .outcomes import LOG_LINES, CallOutcome, Ending, outcome_of
 
 _BATCH = 20_000
 _LONGEST_ATTEMPT_LINE = 20
-_LOG_LINES = 5
 _ENDED = (SUCCEEDED, CANCELLED, *FAILURES)
-
-
-class CallFailed(GpuhopError):
-    """A call crashed, was cancelled, ran out of time or memory, or gave what could not be pickled or unpickled."""
-
-
-class RemoteTraceback(Exception):
-    """A `RemoteTraceback` holds the traceback of an exception raised in a job, as that exception's `__cause__`."""
-
-
-class CallOutcome(NamedTuple):
-    """A `CallOutcome` is a call's value or its error, or says that the job ended before the call did."""
-
-    value: Any = None
-    error: BaseException | None = None
-    is_unfinished: bool = False
 
 
 class Collector(Observer):
@@ -51,27 +28,30 @@ class Collector(Observer):
 
     def __init__(self, handle: JobHandle, ordered: bool, observer: Observer) -> None:
         if not handle.job.tasks.get("is_map"):
-            raise GpuhopError(f"job {handle.record.id} is not a `map`, so it has no results. Try its logs, or fetch")
+            raise GpuhopError(
+                f"job {handle.record.id} is no `map` or `Executor`, so it has no results. Try its logs, or fetch"
+            )
         self._handle = handle
         self._check_is_private()
         self._ledger = handle.progress.ledger
         self._ordered = ordered
         self._observer = observer
-        self._is_delivered = bytearray(handle.record.total)
+        self._is_delivered = bytearray()
         self._ended_tasks: deque[int] = deque()
         self.delivered = 0
 
     def on_event(self, event: Json) -> None:
         if event["event"] == "ended" and not self._ordered:
             self._ended_tasks.append(event["task"])
-        elif event["event"] == "changed" and not self._ordered:
-            self._ended_tasks.extend(event["cancelled"])
+        elif event["event"] in ("changed", "calls") and not self._ordered:
+            self._ended_tasks.extend(event.get("cancelled") or event.get("withdrawn") or ())
         self._observer.on_event(event)
 
     def collect(self) -> Iterator[CallOutcome]:
         """Yield one outcome for each call, also for the calls that the job ended without."""
         for number, status in enumerate(self._handle.follow(self)):
             self._observer.update(status)
+            self._is_delivered += bytes(self._ledger.total - len(self._is_delivered))
             if not self._ordered and (status.has_ended or not number):
                 self._ended_tasks.extend(itertools.chain(*map(self._ledger.tasks_in, _ENDED)))
             while not status.is_unreadable and (batch := self._next_batch(status)):
@@ -86,7 +66,7 @@ class Collector(Observer):
                         raise
                 if self.delivered == delivered_before:
                     break
-        for _ in range(self._ledger.total - self.delivered):
+        for _ in range(self._handle.record.total - self.delivered):
             self.delivered += 1
             yield CallOutcome(is_unfinished=True)
 
@@ -122,13 +102,15 @@ class Collector(Observer):
             if states[task] in FAILURES or (states[task] == SUCCEEDED and task not in with_result)
         ]
         logs = [paths.task_log(task, attempts[task] - 1) for task in failed]
-        tails = dict(zip(failed, last_lines(store, logs, _LOG_LINES), strict=True))
-        contents = source.read_all([(calls.result(task), 0) for task in batch if task in with_result])
+        tails = dict(zip(failed, last_lines(store, logs, LOG_LINES), strict=True))
+        contents = source.read_all([with_result[task] for task in batch if task in with_result])
         for task in batch:
-            content = b"".join(next(contents)).partition(b"\n")[2] if task in with_result else None
-            yield task, self._outcome(task, content, tails.get(task, []))
+            yield (
+                task,
+                self._outcome(task, b"".join(next(contents)) if task in with_result else b"", tails.get(task, [])),
+            )
 
-    def _await_results(self, batch: list[int], status: Status, source: JobStore) -> tuple[list[int], set[int]]:
+    def _await_results(self, batch: list[int], status: Status, source: JobStore) -> tuple[list[int], dict[int, Part]]:
         """Return the start of the batch that can be delivered now, and which of its calls have left a result."""
         with_result = self._with_result(batch, source)
         deadline = time.monotonic() + self._handle.backend.late_file_seconds
@@ -148,68 +130,34 @@ class Collector(Observer):
         return batch, with_result
 
     def _should_have_result(self, task: int) -> bool:
-        """Tell whether a call ended in a way that leaves a result file."""
+        """Tell whether a call ended in a way that leaves a result."""
+        if calls.settings_of(self._handle.job):
+            return self._ledger.calls.result(task) is not None
         has_run_to_its_end = self._ledger.states[task] in (SUCCEEDED, *FAILURES)
         return has_run_to_its_end and self._ledger.status(task, 0.0).exit_code in (0, calls.RAISED_EXIT)
 
-    def _with_result(self, batch: list[int], store: JobStore) -> set[int]:
-        """Return the calls that have a result file from their last attempt."""
-        lines = store.call(reading.first_lines, list(map(calls.result, batch)), _LONGEST_ATTEMPT_LINE)
+    def _with_result(self, batch: list[int], store: JobStore) -> dict[int, Part]:
+        """Return where the result of each call's last attempt is, for those whose result can be read."""
+        if calls.settings_of(self._handle.job) is None:
+            return self._with_first_release_result(batch, store)
+        located = {task: location for task in batch if (location := self._ledger.calls.result(task))}
+        names = list({location.name for location in located.values()})
+        sizes = dict(zip(names, store.call(reading.sizes, names), strict=True))
+        return {task: each for task, each in located.items() if each.offset + each.size <= sizes[each.name]}
+
+    def _with_first_release_result(self, batch: list[int], store: JobStore) -> dict[int, Part]:
+        names = list(map(calls.first_release_result, batch))
+        lines = store.call(reading.first_lines, names, _LONGEST_ATTEMPT_LINE)
         return {
-            task for task, line in zip(batch, lines, strict=True) if line == b"%d\n" % (self._ledger.attempts[task] - 1)
+            task: (name, 0)
+            for task, name, line in zip(batch, names, lines, strict=True)
+            if line == b"%d\n" % (self._ledger.attempts[task] - 1)
         }
 
-    def _outcome(self, task: int, content: bytes | None, log_tail: list[str]) -> CallOutcome:
-        """Unpickle a call's result into its value or its error."""
+    def _outcome(self, task: int, result: bytes, log_tail: list[str]) -> CallOutcome:
         if self._ledger.states[task] not in _ENDED:
             return CallOutcome(is_unfinished=True)
-        if self._ledger.states[task] == CANCELLED:
-            return CallOutcome(error=CallFailed(f"{self._name(task)} was cancelled"))
-        stream = io.BytesIO(content or b"")
-        header = files.unpack(stream.readline(), f"the result of call {task}") if content else {}
-        if not content or (self._ledger.states[task] != SUCCEEDED and "error" not in header):
-            return CallOutcome(error=self._crash(task, log_tail))
-        try:
-            value = _Unpickler(stream).load()
-        except Exception as error:
-            value, header = None, {"error": f"its result cannot be unpickled here: {error!r}", **header}
-        if "error" not in header:
-            return CallOutcome(value)
-        raised = value if isinstance(value, BaseException) else CallFailed(f"{self._name(task)}: {header['error']}")
-        if "traceback" in header:
-            raised.__cause__ = RemoteTraceback(f"in {self._name(task)}\n{_with_source(header['traceback']).rstrip()}")
-        return CallOutcome(error=raised)
-
-    def _crash(self, task: int, log_tail: list[str]) -> CallFailed:
-        """Return the error for a call that left no usable result, with the tail of its log."""
         status = self._ledger.status(task, 0.0)
-        how = {"timeout": "reached its task_time", "oom": "ran out of memory", "succeeded": "left no result"}.get(
-            status.state, f"crashed with {formatting.exit_code(status.exit_code or 0)}"
+        return outcome_of(
+            Ending(self._handle.record.id, task, status.state, status.exit_code, status.cause, log_tail), result
         )
-        if status.cause:
-            how = formatting.TASK_FAULTS[status.cause]
-        return CallFailed("\n  | ".join([f"{self._name(task)} {how}", *log_tail]))
-
-    def _name(self, task: int) -> str:
-        return f"call {task} of job {self._handle.record.id}"
-
-
-def _with_source(traceback: str) -> str:
-    """Add source lines to a traceback, which the job cannot do for a script or a cell that only this machine has."""
-
-    def add(frame: re.Match[str]) -> str:
-        line = linecache.getline(frame[1], int(frame[2])).strip()
-        return f"{frame[0]}    {line}\n" if line else frame[0]
-
-    return re.sub(r'(?m)^  File "(.*)", line (\d+), in .*\n(?!    )', add, traceback)
-
-
-class _Unpickler(pickle.Unpickler):
-    """This unpickler maps the job's copy of cloudpickle to ours, and leaves this program's classes unchanged."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module.removeprefix(f"{PACKAGE}."), name)
-        if name != "_class_setstate":
-            return found
-        # A class of this program's own must not get the job's copies of its methods.
-        return lambda kind, state: kind if kind in sent_classes else found(kind, state)

@@ -8,7 +8,7 @@ from typing import List, NamedTuple, Optional, Sequence
 
 from ..system import files, wire
 from ..system.files import Json
-from . import paths
+from . import calls, paths
 from .spec import Job
 
 
@@ -62,6 +62,8 @@ def read_new(folder: str, after: int) -> List[Change]:
 
 def total(folder: str, job: Job) -> int:
     """Return the number of the job's tasks, with those that were added."""
+    if job.takes_calls:
+        return max(job.total, calls.count(folder))
     return max([job.total, *(change.total for change in read(folder))])
 
 

@@ -5,6 +5,7 @@ from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequenc
 
 from ..system import formatting
 from ..system.files import FORMAT, Json, loads, newer_format
+from .call_progress import CallProgress
 from .changes import Change
 from .spec import Job
 
@@ -88,7 +89,7 @@ class SearchRecord:
     """This holds what the journals say of a search: its proposals, its decisions and its results."""
 
     def __init__(self) -> None:
-        self.proposals: Dict[int, Dict[str, str]] = {}  # The parameters of each sample.
+        self.proposals: Dict[int, Dict[str, str]] = {}  # The parameters of each sample, or of each call that has any.
         self.rungs: Dict[int, Dict[int, float]] = {}  # By the number of reports, and then by task.
         self.pruned_at: Dict[int, int] = {}  # The rung at which each task lost.
         self.values: Dict[int, float] = {}  # The last value of the objective, in each task's last attempt.
@@ -115,6 +116,7 @@ class Ledger:
         self.restarted_at: Dict[int, float] = {}  # When the last attempt began, of a task that has had several.
         self.changes_taken: Dict[int, int] = {}  # By shard: the last change that its journals hold.
         self.search = SearchRecord()
+        self.calls = CallProgress()
 
     @classmethod
     def of(cls, job: Job, shard: Optional[int] = None) -> "Ledger":
@@ -146,12 +148,15 @@ class Ledger:
                 self._codes[task] = _NO_CODE if event["code"] is None else event["code"]
                 self._seconds[task] = event["seconds"]
                 self._set(task, PENDING if event.get("retry") else _STATE_CODES[event["outcome"]])
+                self.calls.set_result(task, event.get("result"))
                 if "cause" in event:
                     self.causes[task] = str(event["cause"])
                 if "value" in event:
                     self.search.values[task] = float(event["value"])
             elif kind == "changed":
                 self._take_change(event)
+            elif kind == "calls":
+                self._take_calls(event)
             elif kind == "rung":
                 self._record_rung(event)
             elif kind == "proposed":
@@ -241,6 +246,13 @@ class Ledger:
             elif self.states[task] in UNFINISHED:
                 self._set(task, CANCELLED)
         self.changes_taken[event["shard"]] = int(event["number"])
+
+    def _take_calls(self, event: Json) -> None:
+        self.grow(event["total"])
+        for task in event.get("withdrawn", ()):
+            self._set(task, CANCELLED)
+        self.calls.bytes_read = int(event["read"])
+        self.calls.client_is_gone = bool(event.get("client_is_gone"))
 
     def _record_rung(self, event: Json) -> None:
         task, reports = int(event["task"]), int(event["reports"])

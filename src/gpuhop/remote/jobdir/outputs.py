@@ -45,7 +45,9 @@ def find_in_pages(folder: str, globs: Optional[List[str]], is_mirror: bool) -> I
     for first in range(0, total, _TASKS_AT_ONCE):
         found = find(folder, globs, first, min(first + _TASKS_AT_ONCE, total), is_mirror)
         unmatched = [pattern for pattern in found.unmatched if unmatched is None or pattern in unmatched]
-        page.files.update({name: output for name, output in found.files.items() if not name.endswith(calls.RESULT)})
+        page.files.update(
+            {name: output for name, output in found.files.items() if not name.endswith(calls.RESULT_SUFFIX)}
+        )
         page.skipped.extend(found.skipped)
         if len(page.files) >= _FILES_PER_PAGE:
             yield page
@@ -53,10 +55,13 @@ def find_in_pages(folder: str, globs: Optional[List[str]], is_mirror: bool) -> I
     yield page._replace(unmatched=unmatched or [])
 
 
-def find(folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirror: bool = False) -> Outputs:
+def find(
+    folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirror: bool = False, with_results: bool = False
+) -> Outputs:
     """Find the files that match the globs or, with none, those that the job keeps.
 
-    It covers the folders of tasks `first` to `stop`, and with task 0 those that all tasks share.
+    It covers the folders of tasks `first` to `stop`, and with task 0 those that all tasks share. `with_results`
+    counts the results of calls among the kept files.
     """
     job = read_job(folder)
     workdir = _mirrored_workdir(folder, job) if is_mirror else workspace.workdir(folder, job)
@@ -72,6 +77,8 @@ def find(folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirr
                 found.add(f"{folder}/{out}", out)
             else:
                 places.append((f"{folder}/{out}", f"{out}/"))
+    if with_results and globs is None:
+        found.add(f"{folder}/{paths.RESULTS}", paths.RESULTS)
     if job.keeps_edits and globs is None:
         for path, info in written(folder):
             if path.startswith(f"{paths.CODE}/") and stat.S_ISREG(info.st_mode):
@@ -103,9 +110,20 @@ def find(folder: str, globs: Optional[List[str]], first: int, stop: int, is_mirr
 def kept(folder: str, globs: Optional[List[str]] = None) -> Dict[str, Output]:
     """Return the files that `find` finds for all tasks, keyed by their paths in a mirror of the job folder."""
     found = {}
-    for name, entry in find(folder, globs, 0, changes.total(folder, read_job(folder))).files.items():
+    for name, entry in find(folder, globs, 0, changes.total(folder, read_job(folder)), with_results=True).files.items():
         is_inside = entry.path.startswith(f"{folder}/")
         found[os.path.relpath(entry.path, folder) if is_inside else f"{paths.CODE}/{name}"] = entry
+    return found
+
+
+@wire.endpoint
+def of_tasks(folder: str, tasks: List[int]) -> Dict[str, Output]:
+    """Return the files in the output folders of those tasks, by their names within them."""
+    found = {}
+    for task in tasks:
+        of_task = _Found([os.path.realpath(folder)])
+        of_task.add(f"{folder}/{paths.OUT}/{task}", ".")
+        found.update(of_task.files)
     return found
 
 
@@ -163,6 +181,13 @@ def record_fetched(folder: str, fetched: List[Tuple[str, Version]]) -> None:
     """Append those versions of files to the job's record of what has been fetched."""
     with contextlib.suppress(OSError), open(f"{folder}/{paths.FETCHED}", "ab") as file:
         file.write(b"\n" + files.dumps(fetched))
+
+
+@wire.endpoint
+def record_results_fetched(folder: str) -> None:
+    """Record that a client has received the results of all the job's calls."""
+    results = f"{folder}/{paths.RESULTS}"
+    record_fetched(folder, [(f"{results}/{name}", version_of(info)) for name, info in _walk(results)])
 
 
 @wire.endpoint

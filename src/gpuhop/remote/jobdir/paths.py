@@ -19,6 +19,7 @@ NEWER_THAN_SNAPSHOT = "seed/newer.json"
 FETCHED = "fetched.jsonl"
 LOGS = "logs"
 OUT = "out"
+RESULTS = f"{OUT}/.results"
 WORK = "work"
 STARTS = "starts"
 SUBMISSIONS = "submissions"
@@ -184,6 +185,10 @@ def environment(start: str) -> str:
 
 def attach_address(start: str, node: int) -> str:
     return f"{STARTS}/{start}/door.{node}.json"
+
+
+def wake_address(start: str) -> str:
+    return f"{STARTS}/{start}/wake.json"
 
 
 def last_attached(start: str) -> str:

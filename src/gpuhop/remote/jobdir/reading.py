@@ -2,11 +2,12 @@
 
 import os
 import zlib
-from typing import Iterator, List, NamedTuple, Optional, Tuple
+from typing import Iterator, List, NamedTuple, Optional, Tuple, Union
 
 from ..system import files, wire
 
-Part = Tuple[str, int]  # A file's name in the folder, and the offset to read from. A negative one counts from the end.
+# A file's name in the folder, the offset to read from, and perhaps a size. A negative offset counts from the end.
+Part = Union[Tuple[str, int], Tuple[str, int, int]]
 
 _BATCH_BYTES = 1 << 18
 _BATCH_PIECES = 2000
@@ -31,7 +32,7 @@ class Batch(NamedTuple):
 
 @wire.endpoint
 def read_parts(folder: str, parts: List[Part], compress: bool) -> Iterator[Batch]:
-    """Yield the parts in order, each up to its file's present end. A file that is missing gives an empty piece."""
+    """Yield the parts in order, each at most to its file's present end. A file that is missing gives an empty piece."""
     plain_left = 0
     for batch in _batches(folder, parts):
         if compress and not plain_left:
@@ -64,12 +65,27 @@ def first_lines(folder: str, names: List[str], limit: int) -> List[Optional[byte
     return lines
 
 
+@wire.endpoint
+def sizes(folder: str, names: List[str]) -> List[int]:
+    """Return the size of each file, which is 0 for one that is missing."""
+    return [size_of(f"{folder}/{name}") for name in names]
+
+
+def size_of(path: str) -> int:
+    """Return the size of a file, or 0 if it is missing. It is opened, since NFS may answer a stat from its cache."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.seek(0, os.SEEK_END)
+    except FileNotFoundError:
+        return 0
+
+
 def _batches(folder: str, parts: List[Part]) -> Iterator[Batch]:
     numbers: List[int] = []
     pieces: List[bytes] = []
     size = 0
-    for number, (name, offset) in enumerate(parts):
-        for piece in _pieces(f"{folder}/{name}", offset):
+    for number, (name, *extent) in enumerate(parts):
+        for piece in pieces_of(f"{folder}/{name}", *extent):
             numbers.append(number)
             pieces.append(piece)
             size += len(piece)
@@ -80,7 +96,7 @@ def _batches(folder: str, parts: List[Part]) -> Iterator[Batch]:
         yield Batch(numbers, list(map(len, pieces)), b"".join(pieces), False)
 
 
-def _pieces(path: str, offset: int) -> Iterator[bytes]:
+def pieces_of(path: str, offset: int, size: Optional[int] = None) -> Iterator[bytes]:
     """Yield at least one piece of a file. What is added after it was opened is left, or the read might never end."""
     try:
         file = open(path, "rb", buffering=0)  # noqa: SIM115
@@ -90,6 +106,8 @@ def _pieces(path: str, offset: int) -> Iterator[bytes]:
     with file:
         end = file.seek(0, os.SEEK_END)
         at = file.seek(max(0, end + offset) if offset < 0 else offset)
+        if size is not None:
+            end = min(end, at + size)
         while True:
             piece = file.read(max(min(end - at, _BATCH_BYTES), 0))
             yield piece

@@ -9,7 +9,7 @@ from typing import Callable, Dict, List, NamedTuple, Optional, Sequence
 from ..system import files, processes, wire
 from ..system.causes import Cause
 from ..system.errors import GpuhopError, explain
-from . import changes, dependencies, paths, starts
+from . import calls, changes, dependencies, paths, starts
 from .batch_script import native_indices
 from .changes import Change
 from .dependencies import Dependency
@@ -177,6 +177,16 @@ def _with_changes(state: ShardState, job: Job, made: Sequence[Change]) -> ShardS
     return state._replace(tasks=_count_tasks(state.folder, job, state.shard, state.starts, made))
 
 
+def _with_unread_calls(state: ShardState) -> ShardState:
+    """Return the state with counts that include the calls which no runner has read. One that runs is about to."""
+    if state.summary and not state.result and state.runner is not Liveness.DEAD:
+        return state
+    unread = max(calls.count(state.folder) - state.tasks.total, 0)
+    return state._replace(
+        tasks=state.tasks._replace(total=state.tasks.total + unread, pending=state.tasks.pending + unread)
+    )
+
+
 def _read_job_state(folder: str) -> JobState:
     job = read_job(folder)
     names = os.listdir(f"{folder}/{paths.SUBMISSIONS}")
@@ -199,6 +209,8 @@ def _read_job_state(folder: str) -> JobState:
     made = changes.read(folder, up_to=changes.count(names))
     if made:
         shards = [_with_changes(shard, job, made) for shard in shards]
+    if job.takes_calls:
+        shards = [_with_unread_calls(shards[0])]
     for shard, index in enumerate(native_indices(job)):
         shards[shard] = shards[shard]._replace(element=index)
     state = JobState(numbers[-1], shards, must_notify=os.path.basename(paths.NOTIFY) in names)

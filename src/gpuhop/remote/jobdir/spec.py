@@ -5,6 +5,8 @@ from typing import Any, List, Mapping, NamedTuple, Optional, Sequence
 from ..system.files import Json, known_fields, read_json
 from . import paths
 
+_MANY_CALLS = 1_000_000
+
 
 class Job(NamedTuple):
     """A job is the content of `job.json`, which never changes."""
@@ -41,6 +43,16 @@ class Job(NamedTuple):
     takes_changes: bool = False  # Whether its runner honours `extend` and `cancel --task`.
     sampler_env: Optional[str] = None  # The digest of its `sampler-env.json`, if TPE proposes its tasks.
     sampler_env_is_optional: bool = False  # In the env stage, which leaves out a --setup that may provide Optuna.
+
+    @property
+    def takes_calls(self) -> bool:
+        """Tell whether it is the job of an `Executor`, which adds calls while it runs."""
+        return bool(self.tasks.get("calls", {}).get("client"))
+
+    @property
+    def expected_tasks(self) -> int:
+        """This is the number of tasks to plan for."""
+        return _MANY_CALLS if self.takes_calls else self.total
 
 
 class Settings(NamedTuple):

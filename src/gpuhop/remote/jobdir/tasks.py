@@ -3,7 +3,8 @@
 `Job.tasks` is `{"lines": N}`, for bash commands kept in `tasks.jsonl`, or `{"argv", "columns", "axes"}`,
 for a command whose placeholders are filled from a row of `tasks.jsonl` and one value of each axis.
 With `"is_literal"`, the parameters fill no placeholders. `"search"` is the `Search` that drew some of the columns, and
-`"wandb"` marks a command that may have the macros of a W&B sweep file.
+`"wandb"` marks a command that may have the macros of a W&B sweep file. With `"calls"`, each task is a call of a
+Python function, and its parameters are in the journal.
 
 A task that was added later has a row in the file of its change: a line as above, or all its parameters by name.
 """
@@ -104,6 +105,8 @@ class TaskList:
 
     def cells(self, number: int) -> Dict[str, Cell]:
         """Return a task's parameters as they are stored."""
+        if "calls" in self._description:
+            return dict(self._proposals.get(number, {"call": str(number)}))
         if self._added and number >= self._added[0][0].start:
             return dict(self.row(number))
         chosen = []

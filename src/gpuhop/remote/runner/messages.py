@@ -8,6 +8,8 @@ from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence, Union
 from ..checks.findings import Finding
 from ..containers.runtime_commands import Container
 from ..gpus.pool import Pool
+from ..jobdir.call_progress import Location
+from ..jobdir.calls import CallSettings
 from ..jobdir.inspection import NodeInspection
 from ..jobdir.spec import Job, Settings
 from ..system.causes import Cause
@@ -32,6 +34,7 @@ class AgentConfig(NamedTuple):
     scheduler: Optional[str]  # That of the allocation, if the job is in one.
     allocation_id: str
     attach_by_port: bool
+    calls: Optional[CallSettings] = None
     node: int = 0
     node_name: str = ""
     task_container: Optional[Container] = None  # In an image with no Python, each task gets a container of its own.
@@ -50,6 +53,7 @@ class RunTask(NamedTuple):
     parameters: Mapping[str, str] = {}  # Those that -e values name.
     is_watched: bool = False  # Whether the agent is to read what it prints.
     wandb_config: Optional[Json] = None
+    call: int = 0  # Where its record is in `calls.bin`, if it is a call.
 
 
 class PrepareRanks(NamedTuple):
@@ -209,6 +213,7 @@ class TaskEnded(NamedTuple):
     seconds: float
     cause: Optional[Cause] = None  # Why its watch has failed it.
     value: Optional[float] = None  # The last one of the objective.
+    result: Optional[Location] = None  # That of a call.
 
 
 class ReachedRung(NamedTuple):

@@ -50,3 +50,8 @@ def retry(attempt: Callable[[], Value], tries: int, backoff: Backoff) -> Value:
         backoff.sleep()
         value = attempt()
     return value
+
+
+def pause_after(idle_seconds: float) -> float:
+    """Return how long to wait before polling a file again: a twentieth of the time since it changed, within bounds."""
+    return min(max(idle_seconds / 20, 0.005), 0.25)

@@ -90,6 +90,18 @@ def read_json(path: str) -> Json:
     return unpack(read_bytes(path), path)
 
 
+def write_at(fd: int, data: bytes, offset: int) -> None:
+    """Write all of the data at that offset."""
+    written = os.pwrite(fd, data, offset)
+    while written < len(data):
+        written += os.pwrite(fd, memoryview(data)[written:], offset + written)
+
+
+def publish(fd: int) -> None:
+    """Let other hosts see what has been written to an open file. NFS sends it when any descriptor is closed."""
+    os.close(os.dup(fd))
+
+
 def set_modified(file: str, seconds: float) -> None:
     """Set a file's modification time. Its access time is now, since sites purge scratch folders by that."""
     os.utime(file, (time.time(), seconds))

@@ -62,6 +62,9 @@ def _apply_request(request: ForkRequest, fds: List[int]) -> None:
     os.dup2(fds[0], 1)
     os.dup2(fds[0], 2)
     os.close(fds[0])
+    if request.has_input:
+        os.dup2(fds[1], 0)
+        os.close(fds[1])
     for name, value in request.env.items():
         if value is None:
             os.environ.pop(name, None)

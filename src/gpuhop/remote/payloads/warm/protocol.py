@@ -17,6 +17,7 @@ class ForkRequest(NamedTuple):
     cwd: str
     cpus: Sequence[int]
     copy: Optional[OwnCopy]
+    has_input: bool  # Whether the second of its descriptors is its standard input.
     libraries: Optional[List[str]]  # Those that this server's scripts begin by importing.
     left_to_tasks: List[str]  # The server stops importing at the first of these.
     sets: List[str]  # The variables that the script was seen to set.

@@ -3,9 +3,10 @@
 `runner/messages.py` has all that it takes and sends.
 """
 
+import functools
 import os
 import signal
-from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional, Set, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional, Set, Tuple, Type
 
 from ...containers import own_gpus
 from ...containers.runtime_commands import OWN_GPUS
@@ -43,7 +44,7 @@ class Agent:
         self._config = config
         self._job = config.job
         self._settings = config.settings
-        self._tasks = NodeTasks(loop, self._relay, config)
+        self._tasks = _choose_tasks(config)(loop, self._relay, config)
         self._devices: Optional[Devices] = None
         self._preflight = Preflight(loop, self._settings, send, self._preflight_passed)
         self._listener = AttachListener(loop, config, self._get_launch, lambda code: send(messages.ShellEnded(code)))
@@ -167,7 +168,9 @@ class Agent:
         assert self._devices
         self._loop.cancel(self._poll)
         for number in message.devices:
-            self._devices.release(number)
+            slots = [slot for slot in self._devices.slots if slot.device.number == number]
+            release = functools.partial(self._devices.release, number)
+            self._tasks.vacate(slots, functools.partial(self._guarded, release))
 
     def _make_room(self, message: messages.MoreTasks) -> None:
         """Open the slots, and take the GPUs, that the sweep can use now that it has more tasks."""
@@ -263,6 +266,14 @@ class Agent:
         if self._devices:
             self._guarded(self._devices.release_all)
         self._send(messages.Closed())
+
+
+def _choose_tasks(config: AgentConfig) -> Type[NodeTasks]:
+    if config.calls is None:
+        return NodeTasks
+    from .calls import NodeCalls
+
+    return NodeCalls
 
 
 def _with_caches(config: AgentConfig) -> AgentConfig:

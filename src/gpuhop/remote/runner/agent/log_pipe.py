@@ -59,15 +59,19 @@ class LogPipe:
 
     def finish(self, done: Callable[[], None]) -> None:
         """Call `done` once all that has been printed is in the log."""
-        for _ in range(16):  # Bounded: a leftover process may never stop printing.
-            if not self._is_copying or not self._copy():
-                break
+        self.drain()
         self._done = done
         if self._has_cat:
             self._loop.after(_DRAIN_SECONDS, self._call_done)
         else:
             self._hand_over()
             self._call_done()
+
+    def drain(self) -> None:
+        """Copy what is in the pipe now."""
+        for _ in range(16):  # Bounded: a leftover process may never stop printing.
+            if not self._is_copying or not self._copy():
+                break
 
     def create(self) -> None:
         """Create the log, if it does not exist yet."""
@@ -149,6 +153,20 @@ class LogPipe:
         done, self._done = self._done, None
         if done:
             done()
+
+
+class WorkerLogPipe(LogPipe):
+    """This leads to the log of whichever call a worker has last begun. So the agent does all the copying."""
+
+    def switch(self, path: str) -> None:
+        """Send what is printed from now on to another log."""
+        self.drain()
+        if self._log:
+            self._log.close()
+        self._path, self._log = path, None
+
+    def _hand_over(self) -> None:
+        pass
 
 
 class SplitLogPipe(LogPipe):

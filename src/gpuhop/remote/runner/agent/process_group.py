@@ -56,9 +56,12 @@ class ProcessGroup:
     def is_being_stopped(self) -> bool:
         return self._stopped is not None
 
-    def limit(self, seconds: float) -> None:
-        """Stop the group after that many seconds."""
-        self._loop.after(seconds, self._time_is_up)
+    def limit(self, seconds: Optional[float]) -> None:
+        """Stop the group after that many seconds from now, or with None take any such limit away."""
+        if seconds:
+            self._loop.after(seconds, self._time_is_up)
+        else:
+            self._loop.cancel(self._time_is_up)
 
     def stop(self, why: str, number: int = signal.SIGTERM, terminated: Collection[int] = ()) -> None:
         """Signal its programs now, and KILL all after the grace period. `terminated` have had TERM already."""

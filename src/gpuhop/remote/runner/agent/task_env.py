@@ -85,10 +85,14 @@ class TaskEnvironment:
 
     def without_defaults(self, task: int, given: Mapping[str, str], parameters: Mapping[str, str]) -> Environment:
         """Create a task's output folder, and return its environment with nothing added for frameworks."""
+        return {**self.for_node(), **self.own_variables(task, given, parameters)}
+
+    def own_variables(self, task: int, given: Mapping[str, str], parameters: Mapping[str, str]) -> Environment:
+        """Create a task's output folder, and return the variables that differ from task to task."""
         out = f"{self._config.folder}/{paths.OUT}/{task}"
         with contextlib.suppress(FileExistsError):
             os.mkdir(out)
-        env = {**self.for_node(), **given, "GPUHOP_OUT": out}
+        env = {**given, "GPUHOP_OUT": out}
         if self._settings.debug:
             env.update(_for_debugging(self._settings.debug, out))
         if self._templates:

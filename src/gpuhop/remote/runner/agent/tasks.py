@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import signal
 from typing import TYPE_CHECKING, Callable, Dict, List, Optional, Sequence, Set, Tuple
@@ -112,7 +113,15 @@ class NodeTasks:
         return Launch([], env, self._workdir, 2)
 
     def run(self, slot: Slot, message: messages.RunTask) -> None:
-        """Start a task on a slot, from a fork server where that is possible."""
+        """Start a task on a slot."""
+        self._start_process(slot, message)
+
+    def vacate(self, slots: Sequence[Slot], done: Callable[[], None]) -> None:
+        """Call `done` once no process is left on these idle slots."""
+        done()
+
+    def _start_process(self, slot: Slot, message: messages.RunTask, input_fd: Optional[int] = None) -> None:
+        """Start a task's process, from a fork server where that is possible."""
         task = message.task
         if self._empty_files:
             self._empty_files.reuse_folder_for(task)
@@ -132,7 +141,7 @@ class NodeTasks:
         argv = in_workdir = launcher_options.add(message.argv, command.calls, env)
         if self._job.task_dirs:
             argv = workspace.in_own_copy(self._folder, self._job, task, argv)
-        launch = Launch(argv, env, self._workdir, -1, [*slot.device.keep_fds, *self._marker_fds], slot.cpus)
+        launch = Launch(argv, env, self._workdir, -1, [*slot.device.keep_fds, *self._marker_fds], slot.cpus, input_fd)
         if self._forks is None:
             self._start(slot, message, launch, None)
             return
@@ -179,11 +188,7 @@ class NodeTasks:
         task, argv = message.task, launch.argv
         if self._watched and message.is_watched:
             self._watched.begin(message)
-        if self._scripts:
-            log_pipe = self._scripts.output.open_log(message.log, launch)
-        else:
-            log_pipe = self._open_log(message.log, is_lazy=bool(self._empty_files))
-        with log_pipe:
+        with self._open_task_log(message, launch) as log_pipe:
             kills, launch = self._oom.kills(), launch._replace(log_fd=log_pipe.fd, output_fd=log_pipe.output_fd)
             try:
                 pid = 0
@@ -201,6 +206,11 @@ class NodeTasks:
                 )
             else:
                 self._monitor(slot, task, pid, kills, log_pipe)
+
+    def _open_task_log(self, message: messages.RunTask, launch: Launch) -> LogPipe:
+        if self._scripts:
+            return self._scripts.output.open_log(message.log, launch)
+        return self._open_log(message.log, is_lazy=bool(self._empty_files))
 
     def prepare_ranks(self, slots: List[Slot], message: messages.PrepareRanks) -> None:
         """Prepare the node's ranks, which a launcher will start."""
@@ -314,9 +324,26 @@ class NodeTasks:
             profiling.drop_inherited(env["GPUHOP_OUT"])
         return {**env, **profiling.variables(self._settings, self._folder, env)}
 
+    def _markers(self, task: int) -> Dict[str, str]:
+        """Return the variables by which a task's processes are known."""
+        return {START_VARIABLE: self._owner, "GPUHOP_TASK": str(task)}
+
     def _monitor(self, slot: Slot, task: int, pid: int, kills_before: int, log_pipe: LogPipe) -> None:
-        """Monitor a task that has just started, and decide at its end whether it ran out of memory."""
-        marker_variables = {START_VARIABLE: self._owner, "GPUHOP_TASK": str(task)}
+        """Monitor a task that has just started."""
+        finish = functools.partial(self._finish, slot, task, log_pipe)
+        self._monitor_group(slot, task, pid, kills_before, log_pipe, self._markers(task), finish)
+
+    def _monitor_group(
+        self,
+        slot: Slot,
+        task: int,
+        pid: int,
+        kills_before: int,
+        log_pipe: LogPipe,
+        marker_variables: Dict[str, str],
+        finish: Callable[[Exit, bool], None],
+    ) -> ProcessGroup:
+        """Monitor new processes. At their end, tell `finish` how they exited and whether they ran out of memory."""
         began_alone = not self._running
         self._started += 1
         ordinal = self._started
@@ -328,16 +355,7 @@ class NodeTasks:
             is_to_blame = kills > 0 and (result.code == _KILLED or (began_alone and ordinal == self._started))
             if is_to_blame:
                 self._unattributed_kills -= kills
-            log_pipe.finish(lambda: logged(result, is_to_blame))
-
-        def logged(result: Exit, ran_out_of_memory: bool) -> None:
-            if log_pipe.has_lost_output:  # The job is being stopped, and `resume` must run the task again.
-                result = result._replace(stopped=result.stopped or "interrupted")
-            if self._empty_files and not (result.code or result.stopped or ran_out_of_memory):
-                self._empty_files.task_succeeded(task, log_pipe, marker_variables)
-            else:
-                log_pipe.create()
-            self._ended(slot, result, ran_out_of_memory)
+            log_pipe.finish(lambda: finish(result, is_to_blame))
 
         def lingering() -> None:
             self._notify(
@@ -351,10 +369,20 @@ class NodeTasks:
         group = self._running[slot.number] = ProcessGroup(
             self._loop, pid, marker_variables, self._settings.grace, hooks
         )
-        if self._settings.task_time:
-            group.limit(self._settings.task_time)
+        group.limit(self._settings.task_time)
         if self._scripts:
             self._scripts.started(slot.number, group)
+        return group
+
+    def _finish(self, slot: Slot, task: int, log_pipe: LogPipe, result: Exit, ran_out_of_memory: bool) -> None:
+        """End a task whose output is all in its log."""
+        if log_pipe.has_lost_output:  # The job is being stopped, and `resume` must run the task again.
+            result = result._replace(stopped=result.stopped or "interrupted")
+        if self._empty_files and not (result.code or result.stopped or ran_out_of_memory):
+            self._empty_files.task_succeeded(task, log_pipe, self._markers(task))
+        else:
+            log_pipe.create()
+        self._ended(slot, result, ran_out_of_memory)
 
     def _ended(self, slot: Slot, result: Exit, ran_out_of_memory: bool) -> None:
         if result.stopped:

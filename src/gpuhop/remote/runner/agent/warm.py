@@ -13,7 +13,7 @@ import signal
 import socket
 from typing import Callable, Dict, List, Optional, Sequence, Set, Tuple, Union
 
-from ...jobdir import paths, payloads
+from ...jobdir import calls, paths, payloads
 from ...jobdir.workspace import OwnCopy
 from ...payloads.warm.protocol import Forked, ForkRequest, Learned, OtherLibraries, Refused
 from ...system import processes
@@ -137,7 +137,8 @@ class Forks:
         """
         code = payloads.boot(ascii(f"{self._folder}/{paths.RUNNER}"), "warm.forkserver")
         ours, theirs = socket.socketpair()
-        server.env = {name: value for name, value in task.env.items() if name != "GPUHOP_TASK"}
+        markers = ("GPUHOP_TASK", calls.WORKER_VARIABLE)  # The server must not be stopped along with that task.
+        server.env = {name: value for name, value in task.env.items() if name not in markers}
         with theirs, self._log() as log:
             launch = Launch([*server.interpreter, "-c", code], server.env, task.cwd, log.fd, (), task.cpus)
             server.pid = Spawner().start(launch._replace(input_fd=theirs.fileno()))
@@ -162,7 +163,8 @@ class Forks:
         is_answered, script = False, (task.cwd, command.arguments[0])
 
         def release(pid: int, launch: Launch) -> int:
-            _send_fds(ours, [launch.log_fd, *launch.keep_fds])
+            inputs = [] if launch.input_fd is None else [launch.input_fd]
+            _send_fds(ours, [launch.log_fd, *inputs, *launch.keep_fds])
             return pid
 
         def on_message(message: Union[Learned, OtherLibraries, Forked, Refused]) -> None:
@@ -223,6 +225,7 @@ class Forks:
             cwd=task.cwd,
             cpus=task.cpus,
             copy=copy,
+            has_input=task.input_fd is not None,
             libraries=server.libraries,
             left_to_tasks=server.left_to_tasks,
             sets=sorted(server.sets.get(script, ())),

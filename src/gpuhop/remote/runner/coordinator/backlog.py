@@ -1,7 +1,6 @@
 """The backlog holds the tasks that a start has still to run, in order."""
 
-import itertools
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from typing import Callable, Hashable, Iterable, Iterator, List, Optional, Sequence, Tuple
 
 from ...jobdir import changes
@@ -19,8 +18,8 @@ class Backlog:
     """A backlog is a queue of task numbers, in which tasks that were put back come first."""
 
     def __init__(self, fresh: Iterator[int]) -> None:
-        self._fresh = fresh
-        self._next_fresh = next(fresh, None)
+        self._fresh = deque([fresh])
+        self._next_fresh = self._take_fresh()
         self._returned: "OrderedDict[int, Optional[DeviceFilter]]" = OrderedDict()
 
     def __bool__(self) -> bool:
@@ -28,9 +27,9 @@ class Backlog:
 
     def extend(self, tasks: Iterator[int]) -> None:
         """Queue those tasks after all the others."""
-        self._fresh = itertools.chain(self._fresh, tasks)
+        self._fresh.append(tasks)
         if self._next_fresh is None:
-            self._next_fresh = next(self._fresh, None)
+            self._next_fresh = self._take_fresh()
 
     def put_back(self, task: int, accepts: Optional[DeviceFilter] = None) -> None:
         """Queue a task again, before the fresh ones. With `accepts`, only a device that it accepts gets the task."""
@@ -52,7 +51,15 @@ class Backlog:
         if task in self._returned:
             del self._returned[task]
         elif task == self._next_fresh:
-            self._next_fresh = next(self._fresh, None)
+            self._next_fresh = self._take_fresh()
+
+    def _take_fresh(self) -> Optional[int]:
+        while self._fresh:
+            task = next(self._fresh[0], None)
+            if task is not None:
+                return task
+            self._fresh.popleft()
+        return None
 
 
 def reopen(start: Start, job: Job, submission: Submission, recorder: Recorder) -> Tuple[Backlog, int]:
@@ -87,8 +94,12 @@ def reopen(start: Start, job: Job, submission: Submission, recorder: Recorder) -
 def record_change(start: Start, job: Job, change: Change, recorder: Recorder) -> None:
     """Put a change in the journal, unless an earlier start has."""
     if change.number > recorder.ledger.changes_taken.get(start.shard, 0):
-        event = {"event": "changed", "shard": start.shard, "number": change.number, "total": change.total}
-        recorder.record(dict(event, cancelled=of_shard(start, job, change.cancelled)))
+        # The command that made the change may know of calls that have yet to reach this pod.
+        total = recorder.ledger.total if job.takes_calls else change.total
+        event = {"event": "changed", "shard": start.shard, "number": change.number, "total": total}
+        recorder.record(
+            dict(event, cancelled=[task for task in of_shard(start, job, change.cancelled) if task < total])
+        )
 
 
 def of_shard(start: Start, job: Job, tasks: Iterable[int]) -> List[int]:

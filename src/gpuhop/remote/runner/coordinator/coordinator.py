@@ -4,10 +4,11 @@ import functools
 import os
 import signal
 import time
-from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, Optional, Union
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, Optional, Sequence, Union
 
-from ...jobdir import paths, starts, workspace
+from ...jobdir import calls, paths, starts, workspace
 from ...jobdir.batch_script import has_own_allocation
+from ...jobdir.journal import UNFINISHED
 from ...jobdir.result import Outcome, Result
 from ...jobdir.spec import Job, Submission
 from ...schedulers.base import Allocation
@@ -30,6 +31,7 @@ from .recorder import Recorder
 from .usage_log import UsageLog
 
 if TYPE_CHECKING:
+    from .call_reader import CallReader
     from .monitors import Monitor
 
 _CANCEL_POLL_SECONDS = 1.0
@@ -67,6 +69,7 @@ class Coordinator:
         self._stop: Optional[ending.Stop] = None
         self._failed_node: Optional[int] = None
         self._monitors: List[Monitor] = []
+        self._calls: Optional[CallReader] = None
         self._limit = time_limit(self._settings, self._settings.time)
         self._state = ""
         self._reason: Optional[str] = None
@@ -109,6 +112,10 @@ class Coordinator:
         assert isinstance(self._placer, Dispatcher)
         return self._placer
 
+    @property
+    def _expects_calls(self) -> bool:
+        return bool(self._calls and self._calls.expects_more)
+
     def run(self, release_launcher: Callable[[], None]) -> Result:
         """Run the start to its end, and return its result.
 
@@ -136,7 +143,9 @@ class Coordinator:
             self._placement.remove_containers()
         self._usage.close()
         self._look_for_overwrites()
-        result = ending.result(self._start, self._job, self._settings, self._ledger, self._stop, self._failed_node)
+        result = ending.result(
+            self._start, self._job, self._settings, self._ledger, self._stop, self._failed_node, self._expects_calls
+        )
         try:
             for monitor in self._monitors:
                 result = monitor.conclude(result)
@@ -177,7 +186,14 @@ class Coordinator:
         start = self._start
         begin = {"event": "begin", "format": FORMAT, "shard": start.shard, "submission": start.submission}
         self._recorder.record(dict(begin, time=time.time()))
+        call_settings = calls.settings_of(self._job)
+        if call_settings:
+            from .call_reader import CallReader
+
+            self._calls = CallReader(self._loop, start, call_settings, self._recorder)
         self._backlog, self._task_count = reopen(start, self._job, self._submission, self._recorder)
+        if self._calls:
+            self._calls.follow(self._on_calls, self._guarded)
         self._recorder.flush()
         self._poll_for_cancel()
         if self._managed:
@@ -195,6 +211,18 @@ class Coordinator:
             Prerequisites(self._loop, start, self._submission, bool(self._managed)).wait(self._on_prerequisites)
         else:
             self._prepare_and_start()
+
+    def _on_calls(self, added: range, withdrawn: Sequence[int]) -> None:
+        """Queue an `Executor`'s new calls, and have the agents open more slots if those can be used."""
+        for task in withdrawn:
+            self._backlog.remove(task)
+        self._backlog.extend(task for task in added if self._ledger.states[task] in UNFINISHED)
+        counts = self._ledger.counts()
+        if counts.pending + counts.running > self._task_count:
+            short_of_slots = [node for node in self._agents if not 0 < node.capacity <= self._task_count]
+            self._task_count = counts.pending + counts.running
+            for node in short_of_slots:
+                node.send(messages.MoreTasks(self._task_count))
 
     def _on_prerequisites(self, outcome: Outcome) -> bool:
         """Act on the state of what the start waits for, and tell whether to go on waiting."""
@@ -226,6 +254,8 @@ class Coordinator:
                 self._monitors.append(monitor)
         if self._settings.stage != "prepare":
             diagnostics.check_data(self._recorder, self._job, self._settings)
+        if self._expects_calls:
+            self._task_count = max(self._task_count, 1)
         if self._stop or not self._task_count:
             self._close()
         elif self._settings.image:
@@ -265,6 +295,7 @@ class Coordinator:
                 self._backlog,
                 self._recorder,
                 elements,
+                self._calls,
             )
         config = messages.AgentConfig(
             folder=self._start.folder,
@@ -277,6 +308,7 @@ class Coordinator:
             scheduler=self._allocation.scheduler if self._allocation else None,
             allocation_id=self._allocation.id if self._allocation else "",
             attach_by_port=bool(self._managed and self._managed.attach_by_port),
+            calls=calls.settings_of(self._job),
         )
         steps = SharedSteps(SharedStep(self._loop, count), SharedStep(self._loop, count))
         for number in range(count):
@@ -390,6 +422,8 @@ class Coordinator:
         if self._is_closing:
             return
         self._is_closing = True
+        if self._calls:
+            self._calls.close()
         if self._placer:
             self._placer.close(self._settings.grace)
         number = self._stop.signal if self._stop else "SIGTERM"

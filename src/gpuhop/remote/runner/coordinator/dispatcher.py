@@ -21,6 +21,7 @@ from .recorder import Recorder
 
 if TYPE_CHECKING:
     from .batch_script import Elements
+    from .call_reader import CallReader
     from .search import Searcher
 
 # An idle GPU is kept this long after the queue empties, for a retry, and then goes to other jobs.
@@ -61,8 +62,10 @@ class Dispatcher:
         backlog: Backlog,
         recorder: Recorder,
         elements: Optional["Elements"] = None,
+        calls: Optional["CallReader"] = None,
     ) -> None:
-        """`elements` is given for a batch script."""
+        """`elements` is given for a batch script, and `calls` for a `map` or an `Executor`."""
+        self._calls = calls
         self._elements = elements
         self._most_at_once = (elements and elements.most_at_once) or math.inf
         self._loop = loop
@@ -88,15 +91,22 @@ class Dispatcher:
 
     @property
     def is_done(self) -> bool:
-        return not self._backlog and not self._running
+        return not (self._expects_tasks or self._running)
+
+    @property
+    def _expects_tasks(self) -> bool:
+        return bool(self._backlog or (self._calls and self._calls.expects_more))
 
     @property
     def _changes_taken(self) -> int:
         return self._ledger.changes_taken.get(self._start.shard, 0)
 
     def take_changes(self) -> None:
-        """Carry out what `extend` and `cancel --task` have asked for since the last call."""
-        for change in changes.read_new(self._start.folder, self._changes_taken):
+        """Carry out what `extend` and `cancel --task` have asked for since the last call, and take in new calls."""
+        made = changes.read_new(self._start.folder, self._changes_taken)
+        if self._calls and self._job.takes_calls:
+            self._calls.read()
+        for change in made:
             self._tasks.add(change)
             record_change(self._start, self._job, change, self._recorder)
             self._queue_added_tasks(change)
@@ -139,7 +149,7 @@ class Dispatcher:
         """Start as many tasks as the idle slots can take."""
         while self._backlog and not self._is_closed and len(self._running) < self._most_at_once and self._start_one():
             pass
-        if not self._backlog and self._running and not self._is_winding_down and not self._is_closed:
+        if not self._expects_tasks and self._running and not self._is_winding_down and not self._is_closed:
             self._is_winding_down = True
             self._loop.after(_KEEP_IDLE_SECONDS, self._release_idle)
 
@@ -171,7 +181,9 @@ class Dispatcher:
         if outcome == "succeeded" and len(self.successes) < overwrites.MOST_TASKS:
             self.successes.append(overwrites.Success(self._ledger.running[task], time.time()))
         self._recorder.task_ended(task, attempt, message._replace(outcome=outcome), retry)
-        if outcome in ("succeeded", "pruned", "failed", "cancelled") and not self._is_closed:
+        # A future has its answer by now, so a call must not be tried again on another GPU.
+        judges_device = not (self._is_closed or self._job.takes_calls)
+        if outcome in ("succeeded", "pruned", "failed", "cancelled") and judges_device:
             # A task that was stopped for a reason of its own has not failed at once, however soon that was.
             seconds = math.inf if message.cause or stopped_as else message.seconds
             has_worked = outcome in ("succeeded", "pruned")
@@ -278,7 +290,10 @@ class Dispatcher:
         is_watched = not self._start.member  # The other pods of a task may well print nothing.
         wandb = self._job.tasks.get("wandb")
         wandb_config = wandb_command.config(wandb, task.parameters) if wandb else None
-        node.send(messages.RunTask(slot, number, argv, env, log, task.cores, parameters, is_watched, wandb_config))
+        call = self._calls.offsets[number] if self._calls else 0
+        node.send(
+            messages.RunTask(slot, number, argv, env, log, task.cores, parameters, is_watched, wandb_config, call)
+        )
 
     def _use_retry(self, task: int) -> bool:
         """Use up one of the task's retries, and tell whether it had one left."""
@@ -312,7 +327,7 @@ class Dispatcher:
     def _release_idle(self) -> None:
         """Give idle GPUs back to other jobs, once no task is left for them."""
         self._is_winding_down = False
-        if self._backlog or self._health.has_suspects:  # A suspect's tasks may have to run again.
+        if self._expects_tasks or self._health.has_suspects:  # A suspect's tasks may have to run again.
             return
         if all(device.is_retired or not device.busy for device in self._devices.values()):
             return

@@ -21,12 +21,19 @@ class Stop(NamedTuple):
 
 
 def result(
-    start: Start, job: Job, settings: Settings, ledger: Ledger, stop: Optional[Stop], failed_node: Optional[int]
+    start: Start,
+    job: Job,
+    settings: Settings,
+    ledger: Ledger,
+    stop: Optional[Stop],
+    failed_node: Optional[int],
+    expects_calls: bool,
 ) -> Result:
+    """Return a start's result. One that is stopped while it `expects_calls` has not succeeded, whatever it has done."""
     counts = ledger.counts(start.shard)
-    if counts.cancelled == ledger.total:
+    if counts.cancelled == ledger.total and not expects_calls:
         return Result("cancelled", ALL_CANCELLED.reason, None, ALL_CANCELLED.cause)
-    if counts.done == counts.total:
+    if counts.done == counts.total and not expects_calls:
         return Result("succeeded", None, 0)
     task = ledger.status(start.shard, 0.0)
     if task.cause and (job.kind == "run" or settings.stage):  # This outranks a smoke stage that was about to pass.

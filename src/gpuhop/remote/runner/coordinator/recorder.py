@@ -29,6 +29,7 @@ class Recorder:
         self._start = start
         self.ledger = ledger
         self._on_failure = on_failure
+        self.on_flush: Callable[[], None] = lambda: None
         self._lines: List[bytes] = []
         self._size = 0
         self._synced_at = time.monotonic()
@@ -53,6 +54,8 @@ class Recorder:
             event["cause"] = ended.cause.value
         if ended.value is not None:
             event["value"] = files.json_number(ended.value)
+        if ended.result:
+            event["result"] = ended.result
         if not self._has_disk_space():
             event["outcome"] = "interrupted"
         elif retry:
@@ -69,6 +72,7 @@ class Recorder:
         """Write the buffered events to the journal, and schedule a new summary."""
         if self._lines:
             self._try_write(self._append)
+            self._try_write(self.on_flush)
             if not self._summary_is_due:
                 self._summary_is_due = True
                 self._loop.after(_SUMMARY_SECONDS, self.summarize)

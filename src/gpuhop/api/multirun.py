@@ -1,0 +1,165 @@
+"""A `Multirun` does the work of the Hydra launcher in `hydra_plugins/gpuhop_launcher.py`."""
+
+import concurrent.futures
+import copy
+import logging
+import os
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobReturn, JobStatus, configure_log, filter_overrides, setup_globals
+from hydra.types import HydraContext
+from omegaconf import OmegaConf, open_dict, read_write
+
+from .. import backends
+from ..features.map.calls import Call
+from ..features.map.futures import CallFuture
+from ..jobs import fetch
+from ..remote.payloads.calls import hydra_job
+from ..remote.system.errors import GpuhopError
+from ..ui import output
+from .context import as_a_command, open_job
+from .executor import Executor
+from .keywords import MapOptions, to_flags
+
+_log = logging.getLogger("hydra_plugins.gpuhop_launcher")
+_CLIENT_PLUGINS = ("launcher", "sweeper")  # The target need not have them installed.
+
+
+class Multirun:
+    """This composes each job's config here, where the config files are, and runs the jobs on one `Executor`."""
+
+    def __init__(self, settings: Mapping[str, Any], context: Any, task_function: Any, config: Any) -> None:
+        setup_globals()
+        configure_log(config.hydra.hydra_logging, config.hydra.verbose)
+        self._context = context
+        self._config = config
+        self._sweep_folder = str(config.hydra.sweep.dir)
+        keywords = {name: _plain(value) for name, value in settings.items()}
+        keywords["on"] = keywords.pop("target", None)
+        if keywords.get("job") is None:
+            keywords["name"] = keywords.get("name") or re.sub(r"[^\w.-]", "", config.hydra.job.name)[:40] or None
+        self._writes_in_place = _uses_live_folder(keywords)
+        callbacks = copy.copy(context.callbacks)
+        callbacks.callbacks = list(callbacks.callbacks)
+        state = _singletons(), HydraContext(context.config_loader, callbacks), task_function, os.getcwd()
+        self._executor = _JobExecutor(hydra_job.set_up, state, **keywords)
+        context.callbacks.callbacks.append(self)
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], first_number: int) -> list[Any]:
+        """Run a batch of jobs, and return the `JobReturn` of each once its folder is here."""
+        os.makedirs(self._sweep_folder, exist_ok=True)
+        _log.info(f"Launching {len(job_overrides)} jobs with gpuhop")
+        try:
+            jobs = [self._submit(overrides, first_number + at) for at, overrides in enumerate(job_overrides)]
+            concurrent.futures.wait([future for _, future in jobs])
+        except KeyboardInterrupt as interrupt:
+            self._executor.__exit__(KeyboardInterrupt, interrupt, None)
+            raise
+        self._download([future for _, future in jobs])
+        return [self._job_return(config, future) for config, future in jobs]
+
+    def on_multirun_end(self, **arguments: object) -> None:
+        """Give the allocation back. Hydra calls this as a callback; after an error, the interpreter's exit does it."""
+        self._executor.shutdown()
+
+    def _submit(self, overrides: Sequence[str], number: int) -> tuple[Any, Future[Any]]:
+        own = filter_overrides(overrides)
+        _log.info(f"\t#{number} : {' '.join(own)}")
+        config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
+        with open_dict(config), read_write(config.hydra):
+            config.hydra.job.id = config.hydra.job.num = number
+            for name in _CLIENT_PLUGINS:  # As plain values, which need no class of the plugin's.
+                values = OmegaConf.to_container(config.hydra[name], enum_to_str=True)
+                del config.hydra[name]
+                config.hydra[name] = values
+        parameters = dict(_parameter(override) for override in own)
+        return config, self._executor.submit_job(Call(hydra_job.run, (config, self._writes_in_place), {}, parameters))
+
+    def _download(self, futures: list[Future[Any]]) -> None:
+        """Download the folders of those jobs into the sweep's."""
+        if self._writes_in_place or not self._executor.job:
+            return
+        tasks = [future.task for future in futures if isinstance(future, CallFuture)]
+        job_id = self._executor.job.id
+        try:
+            with open_job(job_id) as handle:
+                missed = fetch.fetch_output_folders(handle.store, tasks, os.path.abspath(self._sweep_folder))
+        except GpuhopError as error:
+            missed = [f"The folders of this batch ({error})"]
+        for name in missed:
+            output.warn(f"{name} could not be downloaded. To try again: gpuhop fetch {job_id}")
+
+    def _job_return(self, config: Any, future: Future[Any]) -> Any:
+        """Return what the job returned, or a `JobReturn` that holds its exception."""
+        try:
+            returned = future.result()
+        except Exception as error:
+            returned = JobReturn(
+                overrides=list(config.hydra.overrides.task),
+                cfg=OmegaConf.masked_copy(config, [key for key in config if key != "hydra"]),
+                hydra_cfg=OmegaConf.masked_copy(config, ["hydra"]),
+                task_name=config.hydra.job.name,
+                status=JobStatus.FAILED,
+            )
+            returned.return_value = error
+        if returned.working_dir is None or not self._writes_in_place:
+            has_own = config.hydra.job.chdir
+            returned.working_dir = os.path.join(self._sweep_folder, _subfolder(config)) if has_own else os.getcwd()
+        return returned
+
+
+class _JobExecutor(Executor):
+    """This executor takes calls that have parameters, and leaves it to the launcher to download their folders."""
+
+    def submit_job(self, call: Call) -> Future[Any]:
+        future = self._submit(call)
+        if self._open_job:
+            self._open_job.downloads_outputs = False
+        return future
+
+
+def _plain(value: Any) -> Any:
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def _uses_live_folder(keywords: Mapping[str, Any]) -> bool:
+    """Tell whether the jobs will see this program's own folders, and so can write where Hydra says."""
+    flags = to_flags(
+        "hydra.launcher", MapOptions, {k: v for k, v in keywords.items() if k in MapOptions.__annotations__}
+    )
+    with as_a_command():
+        target, options = backends.load_config().resolve("sweep", keywords.get("job"), flags)
+        is_local = backends.connect(target).kind.is_local
+    return is_local and not any(map(options.get, ("snapshot", "image", "task-dirs", "workdir", "from")))
+
+
+def _singletons() -> Any:
+    """Return a copy of Hydra's global state, without the configs of the plugins that only the client uses."""
+    state = Singleton.get_state()
+    for name in _CLIENT_PLUGINS:
+        group = state["instances"][ConfigStore].repo["hydra"][name]
+        for entry in [entry for entry in group if entry != "basic.yaml"]:
+            del group[entry]
+    state["instances"].pop(HydraConfig, None)
+    return state
+
+
+def _parameter(override: str) -> tuple[str, str]:
+    name, _, value = override.partition("=")
+    return name.lstrip("+"), value
+
+
+def _subfolder(config: Any) -> str:
+    """Return the name of a job's folder within the sweep's, which may refer to `hydra:` values."""
+    before = HydraConfig.instance().cfg
+    HydraConfig.instance().set_config(config)
+    try:
+        return str(config.hydra.sweep.subdir)
+    finally:
+        HydraConfig.instance().cfg = before

@@ -1,0 +1,80 @@
+"""The Hydra launcher on this machine, with the real Hydra."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import hydra_project
+from gpuhop.api.keywords import MapOptions
+
+pytestmark = pytest.mark.frameworks
+
+OPTUNA_SWEEPER = Path(__file__).parents[2] / ".tools/hydra-optuna"
+
+
+def test_the_plugin_has_every_keyword_and_does_not_import_gpuhop(hop):
+    hydra_project.add_to(hop)
+    argv = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "app.py",
+        "hydra/launcher=gpuhop",
+        "--cfg",
+        "hydra",
+        "-p",
+        "hydra.launcher",
+    ]
+    done = subprocess.run(argv, cwd=hop.cwd, env=hop.env, capture_output=True, text=True, check=True)
+    settings = {line.partition(":")[0] for line in done.stdout.splitlines()[1:]}
+    own = {"_target_", "target", "python", "progress", "max_tasks_per_child"}
+    assert settings == (set(MapOptions.__annotations__) - {"on", "jobs"}) | own
+    assert "gpuhop" not in done.stderr.split()
+
+
+def test_a_job_that_raises_is_a_failed_task_with_its_overrides(hop):
+    hop.gpus(1)
+    hydra_project.add_to(hop)
+    said = hydra_project.run(hop, "hydra.launcher.per_gpu=3", "x=13,2", "model=small,large", "+note='a b'", code=1)
+    assert "ValueError: x is unlucky" in said
+    assert {name: (each["x"], each["depth"]) for name, each in hydra_project.seen(hop).items()} == {
+        "2": (2, 2),
+        "3": (2, 50),
+    }
+    status, tasks = hop.status("app"), hop.tasks()
+    assert (status["state"], [task["state"] for task in tasks]) == ("failed", ["failed"] * 2 + ["succeeded"] * 2)
+    assert tasks[1]["parameters"] == {"x": "13", "model": "large", "note": "'a b'"}
+    assert "x is unlucky" in hop.json("why")["summary"]
+    hop("resume", "app", "-e", "MENDED=1")
+    assert len(hydra_project.seen(hop)) == 4
+    best = hop.json("report")["best"]
+    assert (best["value"], best["parameters"]["x"]) == (0, "2")
+
+
+def test_the_batches_of_the_optuna_sweeper_share_one_job(hop):
+    hydra_project.add_to(hop)
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=6", "hydra.sweeper.n_jobs=2", "x=range(0,5)"]
+    hydra_project.run(hop, "hydra.launcher.snapshot=true", *search, env={"PYTHONPATH": str(OPTUNA_SWEEPER)})
+    seen, (job,) = hydra_project.seen(hop), hop.json("ls")
+    assert (len(seen), {each["job"] for each in seen.values()}, job["state"]) == (6, {job["id"]}, "succeeded")
+    (results,) = hop.cwd.glob("multirun/*/*/optimization_results.yaml")
+    assert f"best_value: {min((each['x'] - 2) ** 2 for each in seen.values())}" in results.read_text()
+
+
+def test_hydras_own_launcher_suites(hop):
+    hop.write("test_suites.py", (hydra_project.PROGRAMS / "hydra_launcher_suites.py").read_text())
+    argv = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-n",
+        "2",
+        "-p",
+        "no:cacheprovider",
+        f"--basetemp={hop.folder}/suites",
+    ]
+    done = subprocess.run(argv, cwd=hop.cwd, env=hop.env, capture_output=True, text=True)
+    assert (done.returncode, "21 passed" in done.stdout) == (0, True), done.stdout
