@@ -70,16 +70,18 @@ acceptance: $(BIN)/gpuhop $(BIN)/torchrun
 bench: $(BIN)/gpuhop $(BIN)/torchrun
 	$(BIN)/pip install -q hyperqueue || echo "HyperQueue is left out"
 	$(BIN)/pip install -q 'ray[tune]' || echo "Ray is left out"
+	$(BIN)/pip install -q distributed parsl || echo "Dask and Parsl are left out"
 	$(BIN)/python benchmarks/local.py
 	$(BIN)/python benchmarks/release.py
 	$(BIN)/python benchmarks/checks.py
 	$(BIN)/python benchmarks/warm.py
+	$(BIN)/python benchmarks/executor.py
 	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/traces.py $(if $(TRACE),--trace $(TRACE))
 
-bench-clusters: $(BIN)/gpuhop
+bench-clusters: $(BIN)/gpuhop $(BIN)/torchrun
 	bash tests/support/clusters/install.sh
-	$(BIN)/pip install -q --upgrade --target .tools/submitit submitit
+	$(BIN)/pip install -q --upgrade --target .tools/submitit -c constraints.txt submitit hydra-submitit-launcher
 	$(ISOLATED) $(BIN)/python benchmarks/cluster.py $(ARGS)
 	$(ISOLATED) $(BIN)/python benchmarks/copying.py
 	$(ISOLATED) $(BIN)/python benchmarks/latency.py

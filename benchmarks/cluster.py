@@ -65,7 +65,6 @@ def short_tasks(ssh):
 
 
 def short_calls(ssh, shared):
-    shutil.copytree(Path(__file__).resolve().parents[1] / ".tools/submitit", shared / "submitit")
     function = "import time\ndef call(n):\n    time.sleep(0.01)\n    return n\n"
     Path("ours.py").write_text(
         f"{function}import gpuhop\n"
@@ -80,6 +79,21 @@ def short_calls(ssh, shared):
     theirs = seconds(f"{ssh} login PYTHONPATH={shared}/submitit python3 {shared}/theirs.py")
     detail = f"{ours:.1f} s against {theirs:.0f} s"
     report("`map` of 200 short calls: rate against submitit's `map_array`", theirs / ours, detail, at_least=10)
+
+
+def hydra_multirun(ssh, shared):
+    """Both read Hydra from the same folder on the nodes. submitit runs on the login node, since it must."""
+    app = "import time, hydra\n@hydra.main(None, None, None)\ndef main(config):\n    time.sleep(0.01)\n    return config.n\nmain()"
+    for path in (Path("app.py"), shared / "app.py"):
+        path.write_text(app)
+    multirun = "app.py -m '+n=range(200)'"
+    settings = ["target=s", "nodes=2", "gpus=4", "cpus=4", f"env={{PYTHONPATH:{shared}/submitit}}"]
+    ours = f"{sys.executable} {multirun} hydra/launcher=gpuhop " + " ".join(f"'hydra.launcher.{each}'" for each in settings)
+    theirs = f"{multirun} hydra/launcher=submitit_slurm hydra.launcher.gres=gpu:1 +hydra.launcher.additional_parameters.mem=100M"
+    times = {"ours": race({"ours": ours}, rounds=3)["ours"], "basic": seconds(f"{sys.executable} {multirun}")}
+    times["theirs"] = seconds(f'{ssh} login "cd {shared} && PYTHONPATH={shared}/submitit python3 {theirs}"')
+    detail = f"{times['ours']:.1f} s against {times['theirs']:.0f} s; Hydra alone takes {times['basic']:.1f} s"
+    report("A Hydra multirun of 200 short jobs: rate against its submitit launcher", times["theirs"] / times["ours"], detail, 10)
 
 
 def packed_array(ssh, shared):
@@ -127,9 +141,11 @@ def main():
         os.mkdir(f"{scratch}/project")
         os.chdir(f"{scratch}/project")
         seconds([GPUHOP, "target", "check", "s"])
+        shutil.copytree(Path(__file__).resolve().parents[1] / ".tools/submitit", cluster.shared / "submitit")
         measures = {
             "tasks": lambda: short_tasks(ssh),
             "map": lambda: short_calls(ssh, cluster.shared),
+            "hydra": lambda: hydra_multirun(ssh, cluster.shared),
             "array": lambda: packed_array(ssh, cluster.shared),
             "resubmit": lambda: resubmit(ssh),
             "env": unchanged_environment,

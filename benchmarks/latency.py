@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import executor
 from measuring import race, report, seconds
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support/clusters"))
@@ -72,6 +73,13 @@ def short_calls():
     )
 
 
+def one_call():
+    for kind, target in (("an SSH box", "box"), ("Slurm", "far")):
+        median, slow = (milliseconds - 1000 * ROUND_TRIP_SECONDS for milliseconds in executor.latency(target))
+        work = f"One call of an `Executor` on {kind}, and its answer: time beyond one round trip"
+        report(work, median, f"95% within {slow:.0f} ms", at_most=20, unit=" ms")
+
+
 def unreachable(scratch, ssh_args):
     """Each target has a running job, and then moves to a port that accepts connections and never answers."""
 
@@ -111,7 +119,9 @@ def main():
         ssh = " ".join(["ssh", *far[:4]])
         config = Path(scratch, "config.toml")
         table = '[targets.{}]\nkind = "slurm"\nhost = "login"\nssh_args = {}\n'
-        config.write_text(table.format("near", json.dumps(near)) + table.format("far", json.dumps(far)))
+        box_args = [each.replace("/far", "/box") for each in far]
+        box = f'[targets.box]\nkind = "ssh"\nhost = "gpubox"\nssh_args = {json.dumps(box_args)}\n'
+        config.write_text(table.format("near", json.dumps(near)) + table.format("far", json.dumps(far)) + box)
         os.environ.update(GPUHOP_HOME=f"{scratch}/home", GPUHOP_CONFIG=str(config))
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         os.mkdir(f"{scratch}/project")
@@ -123,12 +133,14 @@ def main():
             "log": lambda: large_log(ssh),
             "submit": lambda: submit(ssh),
             "map": short_calls,
+            "call": one_call,
             "ls": lambda: unreachable(scratch, near),
         }
         for name in sys.argv[1:] or measures:
             measures[name]()
         for target in ("near", "far"):
             seconds(f"ssh -S {scratch}/{target} -O exit login")
+        subprocess.run(["ssh", "-S", f"{scratch}/box", "-O", "exit", "gpubox"], capture_output=True)
 
 
 if __name__ == "__main__":

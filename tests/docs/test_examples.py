@@ -95,6 +95,8 @@ def test_the_python_examples_run(hop, page):
             until(lambda: hop("logs").stdout)
             hop("cancel", job)
             assert (hop.home / "jobs" / job / "out/0/checkpoint").read_text().isdigit()
+        elif page.stem == "executor":
+            assert hop.python(block).stdout == "SMALL: why?\n['SMALL: who?', 'SMALL: when?']\n"
         else:
             assert hop.python(block).stdout.split()[-4:] == ["0", "1", "4", "9"]
 

@@ -31,6 +31,8 @@ from .status import JobFailed, Status, failure
 Value = TypeVar("Value")
 Arguments = ParamSpec("Arguments")
 
+_GPUS_OF_A_NODE = 8
+
 _open_jobs: "weakref.WeakKeyDictionary[OpenJob, int]" = weakref.WeakKeyDictionary()  # With the PID of each one's owner.
 
 
@@ -151,9 +153,10 @@ class Executor(concurrent.futures.Executor):
 
 def _calls_to_keep_in_flight(options: Options) -> int:
     """Return a number that is at least that of the job's slots, as far as its options tell it."""
-    gpus = options["gpus"].count if "gpus" in options else 0
-    per_node = max(options.get("slots", 0), int(gpus or 8) * options.get("per-gpu", 1), os.cpu_count() or 1)
-    return int(per_node * options.get("nodes", 1))
+    gpus = options["gpus"].number if "gpus" in options else _GPUS_OF_A_NODE
+    per_node: int = max(options.get("slots", 0), gpus * options.get("per-gpu", 1), os.cpu_count() or 1)
+    nodes: int = options.get("nodes", 1)
+    return per_node * nodes
 
 
 def _broken(handle: JobHandle, cause: Exception | None, status: _Status) -> Broken:
