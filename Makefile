@@ -44,7 +44,7 @@ test-clusters: $(BIN)/gpuhop $(BIN)/torchrun .tools/wheels
 
 # It needs an older Optuna than the other tests do. The packages that both use come from the environment.
 .tools/hydra-optuna: $(BIN)/torchrun
-	$(BIN)/pip install -q --upgrade --no-deps --target $@ hydra-optuna-sweeper==1.3.0 optuna==2.10.1 cmaes==0.12.0 'sqlalchemy==1.4.*'
+	$(BIN)/pip install -q --upgrade --no-deps --target $@ hydra-optuna-sweeper==1.3.0 optuna==2.10.1 cmaes==0.12.0
 	touch $@
 
 test-frameworks: $(BIN)/gpuhop $(BIN)/torchrun .tools/hydra-optuna

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 import hydra_project
 from gpuhop.api.keywords import MapOptions
@@ -16,19 +17,9 @@ OPTUNA_SWEEPER = Path(__file__).parents[2] / ".tools/hydra-optuna"
 
 def test_the_plugin_has_every_keyword_and_does_not_import_gpuhop(hop):
     hydra_project.add_to(hop)
-    argv = [
-        sys.executable,
-        "-X",
-        "importtime",
-        "app.py",
-        "hydra/launcher=gpuhop",
-        "--cfg",
-        "hydra",
-        "-p",
-        "hydra.launcher",
-    ]
+    argv = [sys.executable, "-Ximporttime", "app.py", "hydra/launcher=gpuhop", "--cfg=hydra", "-phydra.launcher"]
     done = subprocess.run(argv, cwd=hop.cwd, env=hop.env, capture_output=True, text=True, check=True)
-    settings = {line.partition(":")[0] for line in done.stdout.splitlines()[1:]}
+    settings = set(yaml.safe_load(done.stdout))
     own = {"_target_", "target", "python", "progress", "max_tasks_per_child"}
     assert settings == (set(MapOptions.__annotations__) - {"on", "jobs"}) | own
     assert "gpuhop" not in done.stderr.split()
@@ -65,16 +56,6 @@ def test_the_batches_of_the_optuna_sweeper_share_one_job(hop):
 
 def test_hydras_own_launcher_suites(hop):
     hop.write("test_suites.py", (hydra_project.PROGRAMS / "hydra_launcher_suites.py").read_text())
-    argv = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-n",
-        "2",
-        "-p",
-        "no:cacheprovider",
-        f"--basetemp={hop.folder}/suites",
-    ]
+    argv = [sys.executable, "-m", "pytest", "-q", "-n2", f"--basetemp={hop.folder}/suites"]
     done = subprocess.run(argv, cwd=hop.cwd, env=hop.env, capture_output=True, text=True)
     assert (done.returncode, "21 passed" in done.stdout) == (0, True), done.stdout

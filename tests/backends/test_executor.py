@@ -21,17 +21,16 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture(params=["local", "slurm", "kubernetes"])
-def cut(request, hop):
-    """Configure the target `there`, and return a function that cuts a program's connections to it."""
+def target(request, hop):
+    """Return a target's name, and a function that cuts a program's connections to it."""
     if request.param == "slurm":
         site = request.getfixturevalue("site")
         site.add("there", "login")
-        return lambda program: site.drop_connections()
+        return "there", lambda program: site.drop_connections()
     if request.param == "kubernetes":
         request.getfixturevalue("pods").target()
-        return kill_kubectl
-    hop.target("there", kind="local")
-    return lambda program: None
+        return "there", kill_kubectl
+    return "local", lambda program: None
 
 
 def kill_kubectl(program):
@@ -47,10 +46,11 @@ def kill_kubectl(program):
     assert killed
 
 
-def test_the_ask_and_tell_example_survives_a_cut_connection(hop, cut):
+def test_the_ask_and_tell_example_survives_a_cut_connection(hop, target):
+    name, cut = target
     hop.write("example.py", (EXAMPLES / "executor.py").read_text())
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    program = subprocess.Popen([sys.executable, "-u", "example.py", "there"], cwd=hop.cwd, env=hop.env, **pipes)
+    program = subprocess.Popen([sys.executable, "-u", "example.py", name], cwd=hop.cwd, env=hop.env, **pipes)
     assert program.stdout.readline().startswith("trial"), program.stderr.read()
     cut(program)
     printed, said = program.stdout.read(), program.stderr.read()
@@ -59,16 +59,18 @@ def test_the_ask_and_tell_example_survives_a_cut_connection(hop, cut):
     assert len(hop.python("print(*gpuhop.jobs()[0].results())").stdout.split()) == 24
 
 
-def test_a_hydra_program_survives_a_cut_connection_and_its_folders_come_back(hop, cut):
+def test_a_hydra_program_survives_a_cut_connection_and_its_folders_come_back(hop, target):
+    name, cut = target
     hydra_project.add_to(hop)
     for package in ("hydra", "omegaconf", "antlr4", "yaml", "packaging"):  # The target has these, and no plugin.
         unwanted = shutil.ignore_patterns("__pycache__", "*.so", "test_utils")
         shutil.copytree(Path(sysconfig.get_path("purelib"), package), hop.cwd / "vendor" / package, ignore=unwanted)
-    launcher = ["hydra.launcher.target=there", "hydra.launcher.slots=2", "hydra.launcher.env={PYTHONPATH:vendor}"]
+    launcher = [f"hydra.launcher.target={name}", "hydra.launcher.slots=2", "hydra.launcher.env={PYTHONPATH:vendor}"]
     program = hydra_project.start(
         hop, *launcher, "hydra.sweeper.max_batch_size=2", "seconds=0.5", "x=1,2", "model=small,large"
     )
     until(lambda: program.poll() is not None or hydra_project.seen(hop), 120)
+    assert program.poll() is None, program.stderr.read()
     cut(program)
     _, said = program.communicate()
     assert program.returncode == 0, said
@@ -115,7 +117,7 @@ def test_calls_are_taken_and_withdrawn_in_the_queue_and_go_on_after_a_requeue_on
     site.cluster.slurm("scontrol", "release", job["native_id"])
     hop.write("released", "")
     assert client.stdout.readline() == "requeued\n", client.stderr.read()
-    site.cluster.slurm("scontrol", "update", f"JobId={job['native_id']}", "EndTime=now")
+    site.reach_time_limit(job["native_id"])
     until(lambda: "requeue" in Path(job["folder"], "starts/0.1/journal.jsonl").read_text())
     gate.touch()
     hop.write("requeued", "")

@@ -12,7 +12,7 @@ from ..remote.jobdir import outputs
 from ..remote.system.errors import GpuhopError
 from ..ui import output
 from . import jobs
-from .context import open_job
+from .context import as_a_command, open_job
 from .keywords import MapOptions, check_most_calls, to_flags
 from .results import follow_results
 from .status import JobFailed, error_of
@@ -106,7 +106,8 @@ def map(
     check_most_calls(max_tasks_per_child)
     calls = Calls(Workers(python, max_tasks_per_child))
     for arguments in zip(*iterables, strict=False):
-        calls.add(Call(function, arguments), has_same_function=calls.total > 0)
+        with as_a_command():
+            calls.add(Call(function, arguments), has_same_function=calls.total > 0)
         grid.check_total(calls.total)
     if not calls.total:
         return Results(None, 0, (value for value in list[Value]()))

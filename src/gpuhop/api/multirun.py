@@ -47,7 +47,8 @@ class Multirun:
         self._writes_in_place = _uses_live_folder(keywords)
         callbacks = copy.copy(context.callbacks)
         callbacks.callbacks = list(callbacks.callbacks)
-        state = _singletons(), HydraContext(context.config_loader, callbacks), task_function, os.getcwd()
+        # A job needs no config loader, and this one refers to the configs of all the client's plugins.
+        state = _singletons(), HydraContext(None, callbacks), task_function, os.getcwd()
         self._executor = _JobExecutor(hydra_job.set_up, state, **keywords)
         context.callbacks.callbacks.append(self)
 
@@ -75,9 +76,7 @@ class Multirun:
         with open_dict(config), read_write(config.hydra):
             config.hydra.job.id = config.hydra.job.num = number
             for name in _CLIENT_PLUGINS:  # As plain values, which need no class of the plugin's.
-                values = OmegaConf.to_container(config.hydra[name], enum_to_str=True)
-                del config.hydra[name]
-                config.hydra[name] = values
+                config.hydra[name] = OmegaConf.create(OmegaConf.to_container(config.hydra[name], enum_to_str=True))
         parameters = dict(_parameter(override) for override in own)
         return config, self._executor.submit_job(Call(hydra_job.run, (config, self._writes_in_place), {}, parameters))
 

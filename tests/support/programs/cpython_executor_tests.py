@@ -29,6 +29,7 @@ class Mixin(cpython.ExecutorMixin):
             list(self.executor.map(cpython.time.sleep, [0.2] * self.worker_count))
 
 
+cpython.support.verbose = 0
 suite = type("Suite", (getattr(cpython, sys.argv[1]), Mixin, unittest.TestCase), {})
 names = [name for name in unittest.defaultTestLoader.getTestCaseNames(suite) if name not in NOT_APPLICABLE]
 result = unittest.TextTestRunner().run(unittest.TestSuite(map(suite, names)))
