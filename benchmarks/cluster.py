@@ -88,12 +88,19 @@ def hydra_multirun(ssh, shared):
         path.write_text(app)
     multirun = "app.py -m '+n=range(200)'"
     settings = ["target=s", "nodes=2", "gpus=4", "cpus=4", f"env={{PYTHONPATH:{shared}/submitit}}"]
-    ours = f"{sys.executable} {multirun} hydra/launcher=gpuhop " + " ".join(f"'hydra.launcher.{each}'" for each in settings)
+    ours = f"{sys.executable} {multirun} hydra/launcher=gpuhop " + " ".join(
+        f"'hydra.launcher.{each}'" for each in settings
+    )
     theirs = f"{multirun} hydra/launcher=submitit_slurm hydra.launcher.gres=gpu:1 +hydra.launcher.additional_parameters.mem=100M"
     times = {"ours": race({"ours": ours}, rounds=3)["ours"], "basic": seconds(f"{sys.executable} {multirun}")}
     times["theirs"] = seconds(f'{ssh} login "cd {shared} && PYTHONPATH={shared}/submitit python3 {theirs}"')
     detail = f"{times['ours']:.1f} s against {times['theirs']:.0f} s; Hydra alone takes {times['basic']:.1f} s"
-    report("A Hydra multirun of 200 short jobs: rate against its submitit launcher", times["theirs"] / times["ours"], detail, 10)
+    report(
+        "A Hydra multirun of 200 short jobs: rate against its submitit launcher",
+        times["theirs"] / times["ours"],
+        detail,
+        10,
+    )
 
 
 def packed_array(ssh, shared):

@@ -106,7 +106,8 @@ def one_call():
 
 def many_calls():
     (small_time, small), (large_time, large) = (
-        peak_megabytes([sys.executable, "-c", STREAM, str(count)], os.environ["GPUHOP_HOME"]) for count in (10_000, 100_000)
+        peak_megabytes([sys.executable, "-c", STREAM, str(count)], os.environ["GPUHOP_HOME"])
+        for count in (10_000, 100_000)
     )
     detail = f"{large_time:.1f} s against {small_time:.1f} s"
     report("100,000 calls: time against 10,000", large_time / small_time, detail, at_most=10)

@@ -20,6 +20,7 @@ from .futures import CallFuture, PendingFutures
 _HEARTBEATS_IN_A_SILENCE = 12
 _WITHDRAWAL_SECONDS = 10.0
 _RETRY_SECONDS = 0.2
+_STATUS_SECONDS = 0.3  # Between two looks at the job's status, while a link brings the news of its calls.
 
 # Given why an executor can go on no longer, and its job's last status, returns the error that its futures get.
 MakeError = Callable[[Exception | None, Status], BaseException]
@@ -39,6 +40,7 @@ class OpenJob(Observer):
         self._written_at = time.monotonic()
         self._heartbeat_seconds = handle.job.tasks["calls"]["silence_seconds"] / _HEARTBEATS_IN_A_SILENCE
         self._is_needed = threading.Event()  # It wakes the thread while no job runs.
+        self._is_ending = threading.Event()  # It wakes the thread between two looks at the status.
         self._is_closed = False
         self._is_abandoned = False
         self._is_unreferenced = False
@@ -101,6 +103,7 @@ class OpenJob(Observer):
             self._is_closed = True
         self._connection.send()
         self._is_needed.set()
+        self._is_ending.set()
         if cancels_futures and self._status.state == "queued" and not self._connection.is_up:
             self.cancel()  # A pod that has yet to start cannot be told to leave calls out.
 
@@ -112,6 +115,7 @@ class OpenJob(Observer):
         """Stop the job. The futures of calls that have not begun are cancelled."""
         self._is_abandoned = True
         self._is_needed.set()
+        self._is_ending.set()
 
     def wait(self) -> None:
         """Wait until the job and all its futures have ended."""
@@ -183,6 +187,8 @@ class OpenJob(Observer):
         while True:
             for status in self._handle.follow(self):
                 self._on_status(status)
+                if self._connection.is_up and not status.has_ended:
+                    self._is_ending.wait(_STATUS_SECONDS)
             try:
                 if self._futures:
                     self._connection.read_rest()

@@ -15,6 +15,7 @@ from .recorder import Recorder
 from .wake_socket import WakeSocket
 
 _CLIENT_CHECK_SECONDS = 1.0
+_BUSY_WAKE_SECONDS = 0.005  # While calls wait for a slot, the client is woken no more often, and reads more at once.
 
 
 class CallReader:
@@ -32,7 +33,7 @@ class CallReader:
         self._is_closed = settings.client is None
         # From another host, or another PID namespace, a client that lives cannot be told from one that has died.
         self._sees_client = bool(settings.client and processes.is_alive(settings.client))
-        self._heard_at = self._active_at = self._polled_at = time.monotonic()
+        self._heard_at = self._active_at = self._polled_at = self._woken_at = time.monotonic()
         self._on_change: Callable[[range, Sequence[int]], None] = lambda added, withdrawn: None
         self._guarded: Callable[[Callable[[], None]], None] = lambda action: action()
         self._socket: Optional[WakeSocket] = None
@@ -85,6 +86,7 @@ class CallReader:
         """Stop reading. Calls that come later are left for the next start."""
         self._loop.cancel(self._poll)
         self._loop.cancel(self._check_client)
+        self._loop.cancel(self._wake_clients)
         self._recorder.on_flush = lambda: None
         if self._socket:
             self._socket.close()
@@ -105,13 +107,20 @@ class CallReader:
     def _announce(self) -> None:
         """Let the client see the journal's new events. It may well answer them with a call, so look for that soon."""
         assert self._socket
-        if self._socket.clients:
-            self._socket.wake_clients()
-            return
-        files.publish(self._start.journal_fd)
         now = time.monotonic()
-        self._active_at = now
-        self._loop.after(self._polled_at + pause_after(0) - now, self._poll)
+        if not self._socket.clients:
+            files.publish(self._start.journal_fd)
+            self._active_at = now
+            self._loop.after(self._polled_at + pause_after(0) - now, self._poll)
+        elif self._ledger.counts().pending:
+            self._loop.after(self._woken_at + _BUSY_WAKE_SECONDS - now, self._wake_clients)
+        else:
+            self._wake_clients()
+
+    def _wake_clients(self) -> None:
+        assert self._socket
+        self._woken_at = time.monotonic()
+        self._socket.wake_clients()
 
     def _check_client(self) -> None:
         """Expect no more calls once the client's process has ended, or it has sent nothing for long."""
