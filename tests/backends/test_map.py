@@ -19,7 +19,7 @@ def test_an_unchanged_pytorch_script_sweeps_warm_on_both_nodes(site):
     packages = site.readable(sysconfig.get_path("purelib"))
     hop = site.add("there", "login")
     hop.write("train.py", (EXAMPLES / "train.py").read_text() + "\nimport sys; print('_gpuhop' in sys.modules)")
-    options = ["--nodes", 2, "-g", 1, "--warm", "-e", f"PYTHONPATH={packages}", "-e", "OMP_NUM_THREADS=1"]
+    options = ["--nodes", 2, "-g", 2, "--warm", "-e", f"PYTHONPATH={packages}", "-e", "OMP_NUM_THREADS=1"]
     done = hop("sweep", *options, "-p", "seed=0..5", "--", "python3", "train.py", "--lr", "1e-2", "--seed", "{seed}")
     assert "--warm" not in done.stderr
     assert ("on n1 GPU" in done.stderr, "on n2 GPU" in done.stderr) == (True, True)

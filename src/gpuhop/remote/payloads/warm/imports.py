@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # Read by the interpreter or by compiled libraries as they load, where no hook sees it.
 _READ_AT_START = re.compile(r"PYTHON|LD_|LC_|LANG$|TZ$|HOME$|MALLOC_|GLIBC_|UV_|VIRTUAL_ENV$")
 _READ_AT_LOAD = re.compile(r"G?OMP_|KMP_|MKL_|OPENBLAS_|NPY_|(PY)?TORCH_|ATEN_|(ONE)?DNNL?_|CUDNN_|XLA_|JAX_|TF_|GLOG_")
+_READ_LATER = ("JAX_COORDINATOR_ADDRESS", "JAX_LOCAL_DEVICE_IDS")  # By `jax.distributed`. Each slot has its own.
 _COMPILED = {"numpy", "torch", "jax", "tensorflow"}
 _NOT_INITIALIZED = 3
 _HANG_SECONDS = 10
@@ -162,8 +163,8 @@ class Libraries:
         for name, value in sorted(changes.items()):
             if name in self._reads:
                 raise CannotFork(f"their {name} would change the import of {self._reads[name]}", self._reads[name])
-            is_thread_count = name == "OMP_NUM_THREADS" and (value or "").isdigit()
-            if _READ_AT_START.match(name) or (_READ_AT_LOAD.match(name) and not is_thread_count):
+            may_differ = name in _READ_LATER or (name == "OMP_NUM_THREADS" and (value or "").isdigit())
+            if _READ_AT_START.match(name) or (_READ_AT_LOAD.match(name) and not may_differ):
                 raise CannotFork(f"their {name}, which is read at start-up, differs from the first task's")
 
     def check_script(self, script: Script, learned: Set[str]) -> None:
