@@ -76,24 +76,30 @@ def short_calls(ssh, shared):
         "assert [job.result() for job in executor.map_array(call, range(200))] == list(range(200))"
     )
     ours = race({"ours": [sys.executable, "ours.py"]}, rounds=3)["ours"]
-    theirs = seconds(f"{ssh} login PYTHONPATH={shared}/submitit python3 {shared}/theirs.py")
+    theirs = seconds(f"{ssh} login PYTHONPATH={shared}/site-packages python3 {shared}/theirs.py")
     detail = f"{ours:.1f} s against {theirs:.0f} s"
     report("`map` of 200 short calls: rate against submitit's `map_array`", theirs / ours, detail, at_least=10)
 
 
 def hydra_multirun(ssh, shared):
-    """Both read Hydra from the same folder on the nodes. submitit runs on the login node, since it must."""
-    app = "import time, hydra\n@hydra.main(None, None, None)\ndef main(config):\n    time.sleep(0.01)\n    return config.n\nmain()"
+    """Both have Hydra installed in the same folder on the nodes. submitit runs on the login node, since it must."""
+    app = (
+        "import time, hydra\n@hydra.main(None, None, None)\n"
+        "def main(config):\n    time.sleep(0.01)\n    return config.n\nmain()"
+    )
     for path in (Path("app.py"), shared / "app.py"):
         path.write_text(app)
     multirun = "app.py -m '+n=range(200)'"
-    settings = ["target=s", "nodes=2", "gpus=4", "cpus=4", f"env={{PYTHONPATH:{shared}/submitit}}"]
+    settings = ["target=s", "nodes=2", "gpus=4", "cpus=4", f"env={{PYTHONPATH:{shared}/site-packages}}"]
     ours = f"{sys.executable} {multirun} hydra/launcher=gpuhop " + " ".join(
         f"'hydra.launcher.{each}'" for each in settings
     )
-    theirs = f"{multirun} hydra/launcher=submitit_slurm hydra.launcher.gres=gpu:1 +hydra.launcher.additional_parameters.mem=100M"
+    theirs = (
+        f"{multirun} hydra/launcher=submitit_slurm hydra.launcher.gres=gpu:1 "
+        "+hydra.launcher.additional_parameters.mem=100M"
+    )
     times = {"ours": race({"ours": ours}, rounds=3)["ours"], "basic": seconds(f"{sys.executable} {multirun}")}
-    times["theirs"] = seconds(f'{ssh} login "cd {shared} && PYTHONPATH={shared}/submitit python3 {theirs}"')
+    times["theirs"] = seconds(f'{ssh} login "cd {shared} && PYTHONPATH={shared}/site-packages python3 {theirs}"')
     detail = f"{times['ours']:.1f} s against {times['theirs']:.0f} s; Hydra alone takes {times['basic']:.1f} s"
     report(
         "A Hydra multirun of 200 short jobs: rate against its submitit launcher",
@@ -148,7 +154,7 @@ def main():
         os.mkdir(f"{scratch}/project")
         os.chdir(f"{scratch}/project")
         seconds([GPUHOP, "target", "check", "s"])
-        shutil.copytree(Path(__file__).resolve().parents[1] / ".tools/submitit", cluster.shared / "submitit")
+        shutil.copytree(Path(__file__).resolve().parents[1] / ".tools/submitit", cluster.shared / "site-packages")
         measures = {
             "tasks": lambda: short_tasks(ssh),
             "map": lambda: short_calls(ssh, cluster.shared),

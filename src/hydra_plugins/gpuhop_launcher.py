@@ -5,13 +5,10 @@ Every Hydra program imports it, so gpuhop is imported only once a multirun uses 
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from hydra.plugins.launcher import Launcher
-
-if TYPE_CHECKING:
-    from gpuhop.api.multirun import Multirun
 
 # The keywords of `gpuhop.Executor`, with `target` for `on`, which YAML would read as `true`.
 SETTINGS = (
@@ -89,15 +86,13 @@ class GpuhopLauncher(Launcher):  # type: ignore[misc]
 
     def __init__(self, **settings: Any) -> None:
         self._settings = settings
-        self._multirun: Multirun | None = None
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
-        self._arguments = hydra_context, task_function, config
-
-    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[Any]:
         from gpuhop.api.multirun import Multirun
 
-        self._multirun = self._multirun or Multirun(self._settings, *self._arguments)
+        self._multirun = Multirun(self._settings, hydra_context, task_function, config)
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[Any]:
         return self._multirun.launch(job_overrides, initial_job_idx)
 
 

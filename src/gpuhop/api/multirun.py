@@ -37,8 +37,8 @@ class Multirun:
     def __init__(self, settings: Mapping[str, Any], context: Any, task_function: Any, config: Any) -> None:
         setup_globals()
         configure_log(config.hydra.hydra_logging, config.hydra.verbose)
-        self._context = context
         self._config = config
+        self._loader = context.config_loader = _RememberingLoader(context.config_loader)
         self._sweep_folder = str(config.hydra.sweep.dir)
         keywords = {name: _plain(value) for name, value in settings.items()}
         keywords["on"] = keywords.pop("target", None)
@@ -72,11 +72,12 @@ class Multirun:
     def _submit(self, overrides: Sequence[str], number: int) -> tuple[Any, Future[Any]]:
         own = filter_overrides(overrides)
         _log.info(f"\t#{number} : {' '.join(own)}")
-        config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
+        config = self._loader.take(self._config, overrides)
         with open_dict(config), read_write(config.hydra):
             config.hydra.job.id = config.hydra.job.num = number
             for name in _CLIENT_PLUGINS:  # As plain values, which need no class of the plugin's.
-                config.hydra[name] = OmegaConf.create(OmegaConf.to_container(config.hydra[name], enum_to_str=True))
+                values = OmegaConf.to_container(config.hydra[name], enum_to_str=True)
+                config.hydra[name] = OmegaConf.create({key: each for key, each in values.items() if each is not None})
         parameters = dict(_parameter(override) for override in own)
         return config, self._executor.submit_job(Call(hydra_job.run, (config, self._writes_in_place), {}, parameters))
 
@@ -111,6 +112,27 @@ class Multirun:
             has_own = config.hydra.job.chdir
             returned.working_dir = os.path.join(self._sweep_folder, _subfolder(config)) if has_own else os.getcwd()
         return returned
+
+
+class _RememberingLoader:
+    """This wraps Hydra's config loader, and keeps the configs that a sweeper composes to check them."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._composed: dict[tuple[str, ...], Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def load_sweep_config(self, master_config: Any, sweep_overrides: list[str]) -> Any:
+        config = self._composed[tuple(sweep_overrides)] = self._loader.load_sweep_config(master_config, sweep_overrides)
+        return config
+
+    def take(self, master_config: Any, overrides: Sequence[str]) -> Any:
+        """Return a job's config, which the caller may change."""
+        if tuple(overrides) not in self._composed:
+            self.load_sweep_config(master_config, list(overrides))
+        return self._composed.pop(tuple(overrides))
 
 
 class _JobExecutor(Executor):
