@@ -54,6 +54,21 @@ def test_the_batches_of_the_optuna_sweeper_share_one_job(hop):
     assert f"best_value: {min((each['x'] - 2) ** 2 for each in seen.values())}" in results.read_text()
 
 
+def test_a_download_that_loses_its_connection_is_tried_again(hop):
+    hydra_project.add_to(hop)
+    cut_once = """
+import gpuhop, importlib
+fetch = importlib.import_module("gpuhop.jobs.fetch")
+def cut(*arguments, real=fetch.download_all):
+    fetch.download_all = real
+    raise gpuhop.Unreachable("the connection was cut")
+fetch.download_all = cut
+"""
+    hop.write("app.py", cut_once + (hop.cwd / "app.py").read_text())
+    said = hydra_project.run(hop, "hydra.launcher.snapshot=true", "x=1")
+    assert (list(hydra_project.seen(hop)), "warning" in said) == (["0"], False)
+
+
 def test_hydras_own_launcher_suites(hop):
     hop.write("test_suites.py", (hydra_project.PROGRAMS / "hydra_launcher_suites.py").read_text())
     argv = [sys.executable, "-m", "pytest", "-q", "-n2", f"--basetemp={hop.folder}/suites"]

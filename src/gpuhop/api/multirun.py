@@ -21,7 +21,9 @@ from ..features.map.calls import Call
 from ..features.map.futures import CallFuture
 from ..jobs import fetch
 from ..remote.payloads.calls import hydra_job
+from ..remote.system.backoff import Backoff
 from ..remote.system.errors import GpuhopError
+from ..transport import LoginFailed, Unreachable
 from ..ui import output
 from .context import as_a_command, open_job
 from .executor import Executor
@@ -58,11 +60,12 @@ class Multirun:
         _log.info(f"Launching {len(job_overrides)} jobs with gpuhop")
         try:
             jobs = [self._submit(overrides, first_number + at) for at, overrides in enumerate(job_overrides)]
-            concurrent.futures.wait([future for _, future in jobs])
+            futures = [future for _, future in jobs]
+            concurrent.futures.wait(futures)
+            self._download(futures)
         except KeyboardInterrupt as interrupt:
             self._executor.__exit__(KeyboardInterrupt, interrupt, None)
             raise
-        self._download([future for _, future in jobs])
         return [self._job_return(config, future) for config, future in jobs]
 
     def on_multirun_end(self, **arguments: object) -> None:
@@ -88,8 +91,7 @@ class Multirun:
         tasks = [future.task for future in futures if isinstance(future, CallFuture)]
         job_id = self._executor.job.id
         try:
-            with open_job(job_id) as handle:
-                missed = fetch.fetch_output_folders(handle.store, tasks, os.path.abspath(self._sweep_folder))
+            missed = _fetch_when_reachable(job_id, tasks, os.path.abspath(self._sweep_folder))
         except GpuhopError as error:
             missed = [f"The folders of this batch ({error})"]
         for name in missed:
@@ -143,6 +145,19 @@ class _JobExecutor(Executor):
         if self._open_job:
             self._open_job.downloads_outputs = False
         return future
+
+
+def _fetch_when_reachable(job_id: str, tasks: list[int], folder: str) -> list[str]:
+    """Download the output folders of those tasks, through any lost connections. Return the names that were missed."""
+    backoff = Backoff(0.2, 10.0, factor=2)
+    while True:
+        try:
+            with open_job(job_id) as handle:
+                return fetch.fetch_output_folders(handle.store, tasks, folder)
+        except LoginFailed:
+            raise
+        except Unreachable:
+            backoff.sleep()
 
 
 def _plain(value: Any) -> Any:

@@ -1,13 +1,46 @@
-"""This module counts the processes that the kernel has killed because this job ran out of memory."""
+"""This module counts the processes that the kernel has killed for lack of memory, and blames tasks for them."""
 
 import os
 import re
-from typing import List, Optional
+import signal
+from typing import Callable, List, Optional
 
 from ...system.files import read_bytes
 
+_KILLED = 128 + signal.SIGKILL
 
-class OomCounter:
+
+class OomBlame:
+    """This tells which tasks ran out of memory. The kernel counts kills only for the whole job."""
+
+    def __init__(self) -> None:
+        self._counter = _OomCounter()
+        self._explained = self._counter.kills()
+        self._started = 0
+
+    @property
+    def has_unexplained_kills(self) -> bool:
+        return self._counter.kills() > self._explained
+
+    def kills(self) -> int:
+        return self._counter.kills()
+
+    def watch(self, kills_before: int, is_alone: bool) -> Callable[[int], bool]:
+        """Note a task's start. Return a function that tells, from its exit code, whether it ran out of memory."""
+        self._started += 1
+        ordinal = self._started
+
+        def is_to_blame(code: int) -> bool:
+            kills = self._counter.kills() - kills_before
+            if kills > 0 and (code == _KILLED or (is_alone and ordinal == self._started)):
+                self._explained += kills
+                return True
+            return False
+
+        return is_to_blame
+
+
+class _OomCounter:
     """This reads the count of OOM kills in the job's cgroup.
 
     The count is always 0 where the cgroup cannot be read. Then only the scheduler can report such a kill.

@@ -11,7 +11,6 @@ from ...checks.findings import Finding
 from ...containers.per_task import WrappingSpawner
 from ...gpus.pool import CUDA
 from ...jobdir import paths, wandb_command, workspace
-from ...stopping import shutdown
 from ...stopping.sentinel import Sentinel
 from ...system import processes
 from ...system.errors import GpuhopError
@@ -20,11 +19,11 @@ from ...system.spawn import Environment, Launch, Spawner
 from .. import messages, setup
 from ..messages import AgentConfig
 from ..orphans import START_VARIABLE, open_marker_file, owner_name
-from . import frameworks, launcher_options
+from . import frameworks, launcher_options, node_orphans
 from .devices import Devices, Slot
 from .empty_files import EmptyFiles
 from .log_pipe import LogPipe
-from .memory import OomCounter
+from .memory import OomBlame
 from .node_ranks import NodeRanks
 from .process_group import Exit, Hooks, ProcessGroup
 from .task_env import TaskEnvironment
@@ -34,7 +33,7 @@ if TYPE_CHECKING:
     from .warm import Forks
     from .watched_tasks import WatchedTasks
 
-_NOT_FOUND, _NOT_RUNNABLE, _KILLED = 127, 126, 128 + signal.SIGKILL
+_NOT_FOUND, _NOT_RUNNABLE = 127, 126
 _TASK_FAULTS = (errno.ENOENT, errno.EACCES, errno.ENOTDIR, errno.E2BIG, errno.ELOOP, errno.ENAMETOOLONG)
 
 
@@ -54,9 +53,8 @@ class NodeTasks:
         self._is_wrapped = config.task_container is not None
         self._spawner = self._choose_spawner()
         self._env = TaskEnvironment(config, self._workdir)
-        self._oom = OomCounter()
+        self._oom = OomBlame()
         self._empty_files = EmptyFiles(loop, self._folder) if job.kind == "sweep" else None
-        self._unattributed_kills = -self._oom.kills()
         self._running: Dict[int, ProcessGroup] = {}
         self._marker_fds = open_marker_file(self._owner)
         self._is_profiled = settings.profile and not settings.stage
@@ -64,7 +62,6 @@ class NodeTasks:
         self._awaiting_fork: Dict[int, Tuple[Slot, messages.RunTask]] = {}  # By slot.
         self._scripts: Optional[ScriptRuns] = None  # For a batch script, from its first run.
         self._watched = self._create_watches() if settings.watches_tasks else None
-        self._started = 0
         self._shell_code: Optional[int] = None
         self._may_have_orphans = False
         self._ranks = NodeRanks(config, self._owner, self._workdir)
@@ -245,14 +242,20 @@ class NodeTasks:
 
         def stop_orphans() -> None:
             if self._may_have_orphans or is_early:
-                self._stop_orphans(number, terminated, finish)
+                grace = self._settings.grace
+                node_orphans.stop(self._loop, self._owner, self._ranks, number, grace, terminated, clean_up)
             else:
                 finish()
+
+        def clean_up() -> None:
+            self._spawner.clean_up({})
+            self._ranks.remove_scripts()
+            finish()
 
         def finish() -> None:
             if self._empty_files:
                 self._empty_files.finish()
-            if self._unattributed_kills + self._oom.kills() > 0 and not self._ranks.are_prepared:
+            if self._oom.has_unexplained_kills and not self._ranks.are_prepared:
                 self._notify("the job ran out of memory, and a process was killed that no task can be blamed for")
             done()
 
@@ -344,18 +347,12 @@ class NodeTasks:
         finish: Callable[[Exit, bool], None],
     ) -> ProcessGroup:
         """Monitor new processes. At their end, tell `finish` how they exited and whether they ran out of memory."""
-        began_alone = not self._running
-        self._started += 1
-        ordinal = self._started
+        is_to_blame = self._oom.watch(kills_before, is_alone=not self._running)
 
         def gone(result: Exit) -> None:
             if result.stopped:
                 self._spawner.clean_up(marker_variables)
-            kills = self._oom.kills() - kills_before
-            is_to_blame = kills > 0 and (result.code == _KILLED or (began_alone and ordinal == self._started))
-            if is_to_blame:
-                self._unattributed_kills -= kills
-            log_pipe.finish(lambda: finish(result, is_to_blame))
+            log_pipe.finish(functools.partial(finish, result, is_to_blame(result.code)))
 
         def lingering() -> None:
             self._notify(
@@ -406,31 +403,6 @@ class NodeTasks:
         self._send(ended)
         if self._when_idle and was_running and not self._running:
             self._loop.after(0, self._when_idle)
-
-    def _stop_orphans(self, number: signal.Signals, terminated: Set[int], done: Callable[[], None]) -> None:
-        """Stop ranks, a setup that still runs, and whatever was left in the background."""
-        marker_variables = {START_VARIABLE: self._owner}
-
-        def without_runtimes(pids: Set[int]) -> Set[int]:
-            return processes.with_descendants(
-                processes.with_markers(marker_variables, pids) | self._ranks.running(), pids
-            )
-
-        def advance() -> None:
-            if not (stopping.advance() or stopping.is_stuck):
-                self._loop.after(shutdown.POLL_SECONDS, advance)
-                return
-            self._spawner.clean_up({})
-            self._ranks.remove_scripts()
-            done()
-
-        target = shutdown.Target(
-            lambda: processes.marked(marker_variables, pids=self._ranks.running()),
-            without_runtimes,
-            self._ranks.detach_from_mps,
-        )
-        stopping = shutdown.Shutdown(target, number, self._settings.grace, terminated)
-        advance()
 
     def _open_log(self, log: str, is_lazy: bool = False) -> LogPipe:
         return LogPipe(self._loop, f"{self._folder}/{log}", self._send, is_lazy)
