@@ -72,6 +72,83 @@ def test_a_worker_keeps_its_gpu_and_what_the_script_has_stored_in_globals(hop):
     assert (status["state"], status["tasks"]["total"], len(hop.json("ls"))) == ("succeeded", 11, 1)
 
 
+def test_a_worker_sees_redefinitions_and_keeps_no_state_of_a_closure(hop):
+    hop.python("""
+        import functools, gc, time
+        model = None
+        def call(x):
+            return helper(x)
+        @functools.cache
+        def loaded_at():
+            return time.monotonic()
+        def counter():
+            seen = []
+            return lambda: seen.append(0) or len(seen)
+        with gpuhop.Executor(lambda: globals().update(model="m"), slots=1) as pool:
+            for body, expected in [("x[-1]", 7), ("x[-2]", 5), ("x[0] + x[1]", 8), ("x[0] * x[1]", 15)]:
+                exec(f"def helper(x): return {body}")
+                assert pool.submit(call, [3, 5, 7]).result() == expected
+            for n in range(20):
+                module = {"__name__": "plugin", "__file__": f"/{n}.py"}
+                exec("def where(): return __file__", module)
+                assert pool.submit(module.pop("where")).result() == f"/{n}.py"
+                del module
+                gc.collect()
+            count = counter()
+            assert [pool.submit(count).result() for _ in range(2)] == [1, 1]
+            assert len({pool.submit(each).result() for each in (loaded_at, loaded_at, lambda: loaded_at())}) == 1
+            assert pool.submit(lambda: model).result() == "m"
+    """)
+
+
+@pytest.mark.slow
+def test_no_call_runs_twice_among_workers_that_come_and_go(hop):
+    hop.python("""
+        def note(n):
+            open("ran", "a").write(f"{n}\\n")
+        with gpuhop.Executor(slots=6, max_tasks_per_child=2) as pool:
+            list(pool.map(note, range(600)))
+    """)
+    assert sorted(map(int, (hop.cwd / "ran").read_text().split())) == list(range(600))
+
+
+def test_a_finalizer_may_cancel_while_a_call_is_being_pickled(hop):
+    hop.python(
+        program("""
+        class Interrupting:
+            def __reduce__(self):
+                loop.close()
+                last.cancel()
+                return int, ("7",)
+        with gpuhop.Executor(slots=1) as pool:
+            release("a")
+            loop, last = pool.map(gated, "abc"), pool.submit(gated, "d")
+            next(loop)
+            future = pool.submit(abs, Interrupting())
+            until(last.cancelled)
+            release("b")
+            assert future.result() == 7
+        assert not os.path.exists("c.began")
+    """)
+    )
+
+
+def test_a_connection_that_is_lost_right_after_the_first_call_is_resumed(hop):
+    hop.python("""
+        import threading
+        from gpuhop.jobs.handle import JobHandle
+        def cut_once(*arguments, real=JobHandle.status, **keywords):
+            if threading.current_thread() is threading.main_thread():
+                return real(*arguments, **keywords)
+            JobHandle.status = real
+            raise gpuhop.Unreachable("the connection was cut")
+        JobHandle.status = cut_once
+        with gpuhop.Executor() as pool:
+            assert pool.submit(abs, -1).result() == 1
+        assert JobHandle.status is not cut_once
+    """)
+
+
 def test_a_call_fails_alone_and_its_worker_is_replaced_only_if_it_must_be(hop):
     hop.python(
         program("""
@@ -83,7 +160,6 @@ def test_a_call_fails_alone_and_its_worker_is_replaced_only_if_it_must_be(hop):
             if how == "crash": os.kill(os.getpid(), signal.SIGSEGV)
             if how == "hang": time.sleep(300)
             if how == "lock": return [bytes(1 << 20), threading.Lock()]
-            if how == "die later": threading.Timer(0.01, os._exit, [9]).start()
             return os.getpid()
         with gpuhop.Executor(time.sleep, [0], slots=1, task_time="2s") as pool:
             def pid():
@@ -98,7 +174,8 @@ def test_a_call_fails_alone_and_its_worker_is_replaced_only_if_it_must_be(hop):
                 failed, next_one = pool.submit(call, how), pool.submit(call, "fine")
                 assert words in str(failed.exception())
                 pids.add(next_one.result())
-            last = pool.submit(call, "die later").result()
+            last = pid()
+            os.kill(last, signal.SIGKILL)
             until(lambda: not os.path.exists(f"/proc/{last}"))
             assert len({*pids, pid()}) == 5
         found = pool.job.why(task=1)
@@ -160,7 +237,10 @@ def test_a_future_that_is_cancelled_never_runs(hop):
             until(lambda: len(seen) == 2)
             pool.job.cancel(task=2)
             assert (seen[1], "was cancelled" in str(other.exception())) == (True, True)
+            pool.submit(gated, "f")
             futures = [pool.submit(touch, n) for n in range(200)]
+            assert futures[-1].cancel()
+            release("f")
             cancelled = {n for n in reversed(range(200)) if futures[n].cancel()}
             held = pool.submit(gated, "e")
             until(held.running)
@@ -270,6 +350,30 @@ def test_a_job_that_has_lost_touch_gives_its_gpus_back_and_the_next_call_gets_ot
     assert [task["attempts"] for task in hop.tasks()] == [1, 1, 1]
 
 
+@pytest.mark.slow
+def test_idle_gpus_that_were_given_back_during_a_silence_are_taken_again(hop):
+    hop.gpus(2)
+    client = hop.start_python(
+        program("""
+        from gpuhop.features.map import calls
+        calls.SILENCE_SECONDS = 2
+        with gpuhop.Executor(gpus=2) as pool:
+            futures = [pool.submit(gated, name) for name in "ab"]
+            until(lambda: all(future.running() for future in futures))
+            release("b")
+            futures[1].result()
+            print("stopping", flush=True)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            assert pool.submit(abs, -1).result(60) == 1
+            release("a")
+    """)
+    )
+    assert client.stdout.readline() == "stopping\n", client.stderr.read()
+    hop("run", "-g", 1, "--", "true")  # It waits for the idle GPU.
+    client.send_signal(signal.SIGCONT)
+    assert client.wait() == 0, client.stderr.read()
+
+
 def test_an_executor_that_is_dropped_or_never_shut_down_finishes_its_calls_and_ends(hop):
     hop.python(
         program("""
@@ -297,10 +401,15 @@ def test_what_calls_share_is_stored_once_and_a_change_to_it_is_seen(hop):
             assert pool.submit(call, "", {"blob": blob}, words).result() == (blob[0], 200_000, blob[0])
             assert {future.result() for future in futures} == {(before, 200_000, before)}
             assert pool.submit(lambda a, b: a is b, words, words).result()
+            rows = [{"id": n, "label": "x"} for n in range(100_000)]
+            look = lambda own, rows, first: (own, first is rows[0])
+            for n in range(10):
+                own = [str(each) * 2 for each in range(n)]
+                assert pool.submit(look, own, first=rows[0], rows=rows).result() == (own, True)
         assert list(gpuhop.map(lambda data, n: data[n], [blob] * 10, range(10))) == list(blob[:10])
     """)
     mapped, submitted = (os.path.getsize(f"{job['folder']}/calls.bin") >> 20 for job in hop.json("ls"))
-    assert (mapped, submitted < 10) == (2, True)
+    assert (mapped, submitted < 14) == (2, True)
 
 
 @pytest.mark.slow

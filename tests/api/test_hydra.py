@@ -1,5 +1,6 @@
 """The Hydra launcher on this machine, with the real Hydra."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -52,6 +53,25 @@ def test_the_batches_of_the_optuna_sweeper_share_one_job(hop):
     assert (len(seen), {each["job"] for each in seen.values()}, job["state"]) == (6, {job["id"]}, "succeeded")
     (results,) = hop.cwd.glob("multirun/*/*/optimization_results.yaml")
     assert f"best_value: {min((each['x'] - 2) ** 2 for each in seen.values())}" in results.read_text()
+
+
+@pytest.mark.parametrize(
+    ("folder", "subfolder", "expected", "has_warning"),
+    [
+        ("runs/${x}", "run", {"runs/1/run": 1, "runs/7/run": 7}, False),
+        ("runs/all", "../x${hydra:job.num}", {"runs/x0": 1, "runs/x1": 7}, False),
+        ("runs", "same", {"runs/same": 1}, True),
+    ],
+)
+def test_folders_come_back_to_where_each_jobs_config_says(hop, folder, subfolder, expected, has_warning):
+    hydra_project.add_to(hop)
+    folders = [f"hydra.sweep.dir='{folder}'", f"hydra.sweep.subdir='{subfolder}'"]
+    said = hydra_project.run(hop, "hydra.launcher.snapshot=true", *folders, "x=1,7")
+    found = {
+        str(path.parent.relative_to(hop.cwd)): json.loads(path.read_text())["x"]
+        for path in hop.cwd.glob("runs/**/seen.json")
+    }
+    assert (found, "although task 1 wrote one too" in said) == (expected, has_warning)
 
 
 def test_a_download_that_loses_its_connection_is_tried_again(hop):

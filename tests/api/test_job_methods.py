@@ -6,7 +6,7 @@ import sys
 import pytest
 
 SWEEP = """
-        import pytest
+        import pytest, time
         script = "[ {lr} != 3 ] || { echo 'CUDA out of memory. Tried to allocate 2 GiB'; exit 1; }; echo val_loss={lr}.{seed}; touch $GPUHOP_OUT/f"
         job = gpuhop.sweep(["sh", "-c", script], param={"lr": [2, 1, 3], "seed": [1, 3]}, name="grid")
 """
@@ -21,8 +21,8 @@ def test_why_report_and_remove(hop):
         assert ">running<" in other._repr_html_()
         other.cancel()
         other.remove()
-        while job.status().state != "failed":
-            pass
+        while job.status().state in ("queued", "running"):  # `wait` would download its files.
+            time.sleep(0.05)
         found = job.why()
         assert (found.cause, found.tasks, len(found.groups), job.why(0).cause) == ("cuda-oom", [4, 5], 1, "none")
         assert ("Tried to allocate" in found.evidence[0], "2 tasks" in str(found), bool(found.fix)) == (True, True, True)

@@ -21,6 +21,7 @@ from ..jobs.handle import JobHandle
 from ..model.options import Options, check_capabilities
 from ..model.status import Status as _Status
 from ..remote.system.errors import GpuhopError, explain_any
+from ..remote.system.files import Json
 from ..ui import output
 from ..ui.progress_line import ProgressLine
 from . import jobs
@@ -46,6 +47,8 @@ class Executor(concurrent.futures.Executor):
     A worker stays on its slot between calls, and first runs `initializer(*initargs)`. It is replaced after
     `max_tasks_per_child` calls, if that is given. The other keywords are those of `map`.
     """
+
+    _downloads_outputs = True
 
     def __init__(
         self,
@@ -97,7 +100,9 @@ class Executor(concurrent.futures.Executor):
         if more:  # Those of a newer Python, such as `buffersize`.
             return super().map(fn, *iterables, timeout=timeout, **more)
         deadline = None if timeout is None else time.monotonic() + timeout
-        return self._results(deque(self.submit(fn, *each) for each in zip(*iterables, strict=False)), deadline)
+        stored_function: Json = {}
+        calls = (Call(fn, each, stored_function=stored_function) for each in zip(*iterables, strict=False))
+        return self._results(deque(self._submit(call) for call in calls), deadline)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more calls, and end the job once it has made those that it has. Ctrl-C while waiting cancels it."""
@@ -109,9 +114,13 @@ class Executor(concurrent.futures.Executor):
                 _wait(self._open_job)
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, KeyboardInterrupt) and self._open_job:
-            self._open_job.cancel()
+        if isinstance(error, KeyboardInterrupt):
+            self._cancel_job()
         self.shutdown()
+
+    def _cancel_job(self) -> None:
+        if self._open_job:
+            self._open_job.cancel()
 
     def _submit(self, call: Call) -> Future[Any]:
         with self._lock:
@@ -135,7 +144,7 @@ class Executor(concurrent.futures.Executor):
         job = jobs.start_job("sweep", self._options, self._flags, functools.partial(calls.source, True))
         with open_job(job.id) as handle:
             view = ProgressLine(handle, self._progress)
-            self._open_job = OpenJob(handle, calls, view, functools.partial(_broken, handle))
+            self._open_job = OpenJob(handle, calls, view, functools.partial(_broken, handle), self._downloads_outputs)
         self.job = job
         _open_jobs[self._open_job] = os.getpid()
         weakref.finalize(self, self._open_job.close_soon).atexit = False
@@ -146,9 +155,13 @@ class Executor(concurrent.futures.Executor):
             while futures:
                 futures[0].exception(None if deadline is None else deadline - time.monotonic())
                 yield futures.popleft().result()
-        finally:
-            if futures and self._open_job:  # All at once, since each `cancel` is a round trip.
-                self._open_job.withdraw([future.task for future in futures if isinstance(future, CallFuture)])
+        except BaseException as error:
+            tasks = [future.task for future in futures if isinstance(future, CallFuture)]
+            if self._open_job and isinstance(error, GeneratorExit):
+                self._open_job.withdraw_soon(tasks)
+            elif self._open_job:  # All at once, since each `cancel` is a round trip.
+                self._open_job.withdraw(tasks)
+            raise
 
 
 def _calls_to_keep_in_flight(options: Options) -> int:

@@ -10,6 +10,7 @@ from ..features.map.calls import Call, Calls, Python, Workers
 from ..model import grid
 from ..remote.jobdir import outputs
 from ..remote.system.errors import GpuhopError
+from ..remote.system.files import Json
 from ..ui import output
 from . import jobs
 from .context import as_a_command, open_job
@@ -105,9 +106,10 @@ def map(
     flags = {"warm": True, **to_flags("map", MapOptions, options)}
     check_most_calls(max_tasks_per_child)
     calls = Calls(Workers(python, max_tasks_per_child))
+    stored_function: Json = {}
     for arguments in zip(*iterables, strict=False):
         with as_a_command():
-            calls.add(Call(function, arguments), has_same_function=calls.total > 0)
+            calls.add(Call(function, arguments, stored_function=stored_function))
         grid.check_total(calls.total)
     if not calls.total:
         return Results(None, 0, (value for value in list[Value]()))

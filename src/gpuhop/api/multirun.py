@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
@@ -33,6 +33,15 @@ _log = logging.getLogger("hydra_plugins.gpuhop_launcher")
 _CLIENT_PLUGINS = ("launcher", "sweeper")  # The target need not have them installed.
 
 
+class _HydraJob(NamedTuple):
+    """This is a job of Hydra's that has been submitted. Its two folders are on this machine."""
+
+    config: Any
+    future: Future[Any]
+    sweep_folder: str
+    own_folder: str
+
+
 class Multirun:
     """This composes each job's config here, where the config files are, and runs the jobs on one `Executor`."""
 
@@ -42,6 +51,7 @@ class Multirun:
         self._config = config
         self._loader = context.config_loader = _RememberingLoader(context.config_loader)
         self._sweep_folder = str(config.hydra.sweep.dir)
+        self._writers: dict[str, int] = {}
         keywords = {name: _plain(value) for name, value in settings.items()}
         keywords["on"] = keywords.pop("target", None)
         if keywords.get("job") is None:
@@ -60,19 +70,18 @@ class Multirun:
         _log.info(f"Launching {len(job_overrides)} jobs with gpuhop")
         try:
             jobs = [self._submit(overrides, first_number + at) for at, overrides in enumerate(job_overrides)]
-            futures = [future for _, future in jobs]
-            concurrent.futures.wait(futures)
-            self._download(futures)
-        except KeyboardInterrupt as interrupt:
-            self._executor.__exit__(KeyboardInterrupt, interrupt, None)
+            concurrent.futures.wait([job.future for job in jobs])
+            self._download(jobs)
+        except KeyboardInterrupt:
+            self._executor.interrupt()
             raise
-        return [self._job_return(config, future) for config, future in jobs]
+        return list(map(self._job_return, jobs))
 
     def on_multirun_end(self, **arguments: object) -> None:
         """Give the allocation back. Hydra calls this as a callback; after an error, the interpreter's exit does it."""
         self._executor.shutdown()
 
-    def _submit(self, overrides: Sequence[str], number: int) -> tuple[Any, Future[Any]]:
+    def _submit(self, overrides: Sequence[str], number: int) -> _HydraJob:
         own = filter_overrides(overrides)
         _log.info(f"\t#{number} : {' '.join(own)}")
         config = self._loader.take(self._config, overrides)
@@ -81,26 +90,34 @@ class Multirun:
             for name in _CLIENT_PLUGINS:  # As plain values, which need no class of the plugin's.
                 values = OmegaConf.to_container(config.hydra[name], enum_to_str=True)
                 config.hydra[name] = OmegaConf.create({key: each for key, each in values.items() if each is not None})
-        parameters = dict(_parameter(override) for override in own)
-        return config, self._executor.submit_job(Call(hydra_job.run, (config, self._writes_in_place), {}, parameters))
+        folder, subfolder = _folders(config)
+        folder, other_subfolder = folder or self._sweep_folder, None
+        own_folder = os.path.join(folder, subfolder or "")
+        if os.path.relpath(own_folder, folder).split("/")[0] == "..":  # It would lie outside the task's output folder.
+            folder, other_subfolder = os.path.split(os.path.abspath(own_folder))
+        arguments = config, self._writes_in_place, other_subfolder
+        future = self._executor.submit_call(Call(hydra_job.run, arguments, {}, dict(map(_parameter, own))))
+        return _HydraJob(config, future, os.path.abspath(folder), own_folder)
 
-    def _download(self, futures: list[Future[Any]]) -> None:
-        """Download the folders of those jobs into the sweep's."""
+    def _download(self, jobs: list[_HydraJob]) -> None:
+        """Download the folders of those jobs to where Hydra would have put them."""
         if self._writes_in_place or not self._executor.job:
             return
-        tasks = [future.task for future in futures if isinstance(future, CallFuture)]
+        folders = {job.future.task: job.sweep_folder for job in jobs if isinstance(job.future, CallFuture)}
         job_id = self._executor.job.id
         try:
-            missed = _fetch_when_reachable(job_id, tasks, os.path.abspath(self._sweep_folder))
+            problems = _fetch_when_reachable(job_id, folders, self._writers)
         except GpuhopError as error:
-            missed = [f"The folders of this batch ({error})"]
-        for name in missed:
-            output.warn(f"{name} could not be downloaded. To try again: gpuhop fetch {job_id}")
+            problems = [f"the folders of this batch could not be downloaded: {error}"]
+        if problems:
+            more = f" (and {len(problems) - 1:,} more like it)" if len(problems) > 1 else ""
+            output.warn(f"{problems[0]}{more}. For the files of each task: gpuhop fetch {job_id}")
 
-    def _job_return(self, config: Any, future: Future[Any]) -> Any:
+    def _job_return(self, job: _HydraJob) -> Any:
         """Return what the job returned, or a `JobReturn` that holds its exception."""
+        config = job.config
         try:
-            returned = future.result()
+            returned = job.future.result()
         except Exception as error:
             returned = JobReturn(
                 overrides=list(config.hydra.overrides.task),
@@ -111,8 +128,7 @@ class Multirun:
             )
             returned.return_value = error
         if returned.working_dir is None or not self._writes_in_place:
-            has_own = config.hydra.job.chdir
-            returned.working_dir = os.path.join(self._sweep_folder, _subfolder(config)) if has_own else os.getcwd()
+            returned.working_dir = job.own_folder if config.hydra.job.chdir else os.getcwd()
         return returned
 
 
@@ -140,20 +156,24 @@ class _RememberingLoader:
 class _JobExecutor(Executor):
     """This executor takes calls that have parameters, and leaves it to the launcher to download their folders."""
 
-    def submit_job(self, call: Call) -> Future[Any]:
-        future = self._submit(call)
-        if self._open_job:
-            self._open_job.downloads_outputs = False
-        return future
+    _downloads_outputs = False
+
+    def submit_call(self, call: Call) -> Future[Any]:
+        return self._submit(call)
+
+    def interrupt(self) -> None:
+        """Cancel the job, and wait for its end."""
+        self._cancel_job()
+        self.shutdown()
 
 
-def _fetch_when_reachable(job_id: str, tasks: list[int], folder: str) -> list[str]:
-    """Download the output folders of those tasks, through any lost connections. Return the names that were missed."""
+def _fetch_when_reachable(job_id: str, folders: Mapping[int, str], writers: dict[str, int]) -> list[str]:
+    """Call `fetch.fetch_output_folders` until no lost connection interrupts it."""
     backoff = Backoff(0.2, 10.0, factor=2)
     while True:
         try:
             with open_job(job_id) as handle:
-                return fetch.fetch_output_folders(handle.store, tasks, folder)
+                return fetch.fetch_output_folders(handle.store, folders, writers)
         except LoginFailed:
             raise
         except Unreachable:
@@ -191,11 +211,14 @@ def _parameter(override: str) -> tuple[str, str]:
     return name.lstrip("+"), value
 
 
-def _subfolder(config: Any) -> str:
-    """Return the name of a job's folder within the sweep's, which may refer to `hydra:` values."""
+def _folders(config: Any) -> list[str | None]:
+    """Return a job's `hydra.sweep.dir` and `subdir`, or None for one that only the job itself can resolve."""
     before = HydraConfig.instance().cfg
-    HydraConfig.instance().set_config(config)
+    HydraConfig.instance().cfg = config  # For `${hydra:…}`. `set_config` would copy it, and make it read-only.
     try:
-        return str(config.hydra.sweep.subdir)
+        values = [
+            OmegaConf.select(config.hydra.sweep, key, throw_on_resolution_failure=False) for key in ("dir", "subdir")
+        ]
     finally:
         HydraConfig.instance().cfg = before
+    return [None if value is None else str(value) for value in values]

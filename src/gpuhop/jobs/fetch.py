@@ -4,6 +4,7 @@ import glob
 import itertools
 import os
 import shlex
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..backends.store import JobStore
@@ -61,17 +62,26 @@ def fetch(store: JobStore, record: Record, globs: list[str] | None, to: str | No
     return Fetched(folder, count, size, unmatched, missed)
 
 
-def fetch_output_folders(store: JobStore, tasks: list[int], to: str) -> list[str]:
-    """Download what those tasks wrote to their output folders into one folder. Return the names that were missed."""
+def fetch_output_folders(store: JobStore, folders: Mapping[int, str], writers: dict[str, int]) -> list[str]:
+    """Download each task's output folder into the folder that is given for it, and return the problems.
+
+    `writers` holds the task from which each path here has come. No other task's file replaces that.
+    """
     source = store.live()
     if source is None:
         store.gather(None)
     source = source or store
-    found = source.call(outputs.of_tasks, tasks)
-    downloads = [Download(name, destination(to, name), output) for name, output in found.items()]
+    downloads, problems = [], []
+    for task, found in zip(folders, source.call(outputs.of_tasks, list(folders)), strict=True):
+        for name, output in found.items():
+            path = destination(folders[task], name)
+            if writers.setdefault(path, task) == task:
+                downloads.append(Download(path, path, output))
+            else:
+                problems.append(f"{path} is that of task {writers[path]}, although task {task} wrote one too")
     missed = download_all(source.transport, [download for download in downloads if not download.is_up_to_date()])
     source.call(outputs.record_fetched, [(each.path, each.version) for each in downloads if each.name not in missed])
-    return missed
+    return [*problems, *(f"{path} could not be downloaded" for path in missed)]
 
 
 def log_result(fetched: Fetched) -> None:

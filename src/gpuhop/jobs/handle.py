@@ -96,11 +96,14 @@ class JobHandle:
         except Unreachable as error:
             return query.unreachable(self.record, error)
 
-    def watch(self, observer: Observer | None = None) -> Iterator[Status]:
-        """Yield the status several times a second, also through a lost connection. The last one has ended."""
+    def watch(self, observer: Observer | None = None, has_answered: bool = False) -> Iterator[Status]:
+        """Yield the status several times a second, also through a lost connection. The last one has ended.
+
+        A target that cannot be reached at first is an error, unless it `has_answered` the caller before.
+        """
         observer = observer or Observer()
         quickest, slowest = _LOCAL_POLL_SECONDS if self.backend.kind.is_local else _REMOTE_POLL_SECONDS
-        began, lost_since, has_answered = time.monotonic(), None, False
+        began, lost_since = time.monotonic(), None
         reconnect = Backoff(1.0, _LONGEST_RECONNECT_SECONDS, factor=2)
         while True:
             try:
@@ -133,10 +136,10 @@ class JobHandle:
                 began = time.monotonic()
             time.sleep(min(max((time.monotonic() - began) / 300, quickest), slowest))
 
-    def follow(self, observer: Observer | None = None) -> Iterator[Status]:
+    def follow(self, observer: Observer | None = None, has_answered: bool = False) -> Iterator[Status]:
         """Watch the job, and submit its next stage or its requeue where only a client can."""
         observer = observer or Observer()
-        for status in self.watch(observer):
+        for status in self.watch(observer, has_answered):
             if status.needs_submit:
                 observer.around_submit(self.advance)
             yield status

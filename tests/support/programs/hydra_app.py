@@ -1,8 +1,9 @@
-"""An ordinary Hydra program. It fails for x=13."""
+"""An ordinary Hydra program. It fails for x=13, and exits by itself for x=7."""
 
 import json
 import logging
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -25,6 +26,8 @@ def main(config):
     }
     Path(HydraConfig.get().runtime.output_dir, "seen.json").write_text(json.dumps(seen))
     print(f"val_loss={(config.x - 2) ** 2}")
+    if config.x == 7:
+        sys.exit(0)
     return (config.x - 2) ** 2
 
 

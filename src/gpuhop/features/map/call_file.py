@@ -21,6 +21,7 @@ class CallFile:
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
         self.size = calls.FIRST_RECORD  # Up to the end of the last whole record.
+        self.is_in_a_record = False
         self._position = self.size
         self._offsets: OrderedDict[bytes, int] = OrderedDict()  # By a chunk's digest, the most recently used last.
 
@@ -30,6 +31,7 @@ class CallFile:
         fields: Json = {}
         self._position = data_offset = self.size + calls.HEADER.size
         try:
+            self.is_in_a_record = True
             yield fields
             packed = files.dumps(fields)
             files.write_at(self.file.fileno(), packed, self._position)
@@ -39,12 +41,23 @@ class CallFile:
             self._offsets = OrderedDict((digest, at) for digest, at in self._offsets.items() if at < self.size)
             os.ftruncate(self.file.fileno(), self.size)
             raise
-        self.size = self._position + len(packed)
+        else:
+            self.size = self._position + len(packed)
+        finally:
+            self.is_in_a_record = False
 
     def append(self, kind: int, **fields: object) -> None:
         """Append a record that has no data."""
         with self.record(kind) as own:
             own.update(fields)
+
+    def continue_in(self, path: str) -> None:
+        """Append from now on to that copy of the file."""
+        self.file.close()
+        self.file = open(path, "r+b", buffering=0)  # noqa: SIM115
+
+    def close(self) -> None:
+        self.file.close()
 
     def commit(self) -> None:
         calls.commit(self.file.fileno(), self.size)
@@ -72,8 +85,10 @@ class ExtentWriter:
         self._file = file
         self._least_shared_bytes = least_shared_bytes
         self.extents: list[list[int]] = []
+        self.size = 0
 
     def write(self, chunk: bytes) -> None:
+        self.size += len(chunk)
         offset = self._file.store(chunk, is_shared=len(chunk) >= self._least_shared_bytes)
         if self.extents and sum(self.extents[-1]) == offset:
             self.extents[-1][1] += len(chunk)

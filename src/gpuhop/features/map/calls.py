@@ -1,5 +1,6 @@
 """`Calls` turns functions and their arguments into a job's tasks."""
 
+import contextlib
 import dis
 import functools
 import json
@@ -9,7 +10,7 @@ import re
 import shlex
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ... import backends
@@ -25,10 +26,11 @@ from ...remote.system import files, processes
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
 from .call_file import CallFile, ExtentWriter
-from .pickling import Pickler
+from .pickling import Identities, Pickler
 
 SILENCE_SECONDS = 120.0  # How long the job of an `Executor` keeps its GPUs without a word from it.
 _LEAST_SHARED_BYTES = 256  # Of an argument. A smaller one costs less to repeat than to remember.
+_REMEMBERED_ARGUMENTS = 1024
 _RUNNER = f"__import__('os').getenv('GPUHOP_OUT').rsplit('/', 2)[0] + '/{paths.RUNNER}'"
 _VERSION = "{}.{}".format(*sys.version_info)
 _MAX_HINTS = 50
@@ -47,6 +49,7 @@ class Call(NamedTuple):
     arguments: Sequence[object] = ()
     keywords: Mapping[str, object] = {}
     parameters: Mapping[str, str] | None = None  # What `status` and `report` show for it, in place of its number.
+    stored_function: Json | None = None  # Calls that share this dict, empty at first, pickle their function once.
 
 
 class Workers(NamedTuple):
@@ -73,7 +76,8 @@ class Calls:
         self._by_value: str | None = None  # The name of the first function or class that is pickled with its code.
         self._modules: dict[str, None] = {}  # Those that the functions need.
         self._modules_of_arguments: dict[str, None] | None = None  # Those that the arguments of every call need.
-        self._function_fields: Json = {}
+        self._identities = Identities()
+        self._large_arguments: dict[int, int] = {}  # The size of each by its `id`, the most recently used last.
         self._has_warned = False
         self._initializer: Json | None = None
         if workers.initializer:
@@ -81,13 +85,14 @@ class Calls:
                 self._initializer = self._pickle_function(workers.initializer.function, "the initializer")
                 self._modules.update(self._pickle_arguments(workers.initializer, self._initializer, "initargs"))
 
-    def add(self, call: Call, has_same_function: bool = False) -> int:
-        """Append a call, and return its number. `has_same_function` spares pickling that of the last call again."""
+    def add(self, call: Call) -> int:
+        """Append a call, and return its number."""
         with self.file.record(calls.CALL) as fields:
-            if not has_same_function:
-                self._function_fields = self._pickle_function(call.function, "the function")
-            fields.update(self._function_fields)
+            function_fields = call.stored_function or self._pickle_function(call.function, "the function")
+            fields.update(function_fields)
             needed = self._pickle_arguments(call, fields, f"the argument of call {self.total}")
+        if call.stored_function is not None:
+            call.stored_function.update(function_fields)
         shared = self._modules_of_arguments
         self._modules_of_arguments = needed if shared is None else {name: None for name in shared if name in needed}
         if not self.total:
@@ -138,42 +143,61 @@ class Calls:
         """Store a function, and return the fields that a call of it has."""
         path = ExtentWriter(self.file, 0)
         path.write(files.dumps(_import_path(tuple(sys.path), self._root)))
-        extents, pickler = self._pickle([function], 0, what)
+        writer = ExtentWriter(self.file, 0)
+        with self._pickler(writer, what) as pickler:
+            pickler.dump(function)
         if not self.total:
             self._modules.update({**pickler.modules, **dict.fromkeys(_leading_imports(function))})
         if pickler.has_copied_a_generator and not self._has_warned:
             self._has_warned = True
+            each = "call" if self._workers.most_calls == 1 else "worker"
             log.warning(
-                f"{_name_of(function)} uses a random generator that was made outside it, so every call gets a copy "
+                f"{_name_of(function)} uses a random generator that was made outside it, so every {each} gets a copy "
                 "that draws the same numbers. If they should differ, make it inside the function"
             )
-        return {
-            "path": path.extents,
-            "function": extents,
-            **({"by_value": pickler.by_value} if pickler.by_value else {}),
-        }
+        fields = {"path": path.extents, "function": writer.extents}
+        return {**fields, "by_value": pickler.by_value} if pickler.by_value else fields
 
     def _pickle_arguments(self, call: Call, fields: Json, what: str) -> dict[str, None]:
-        """Store a call's arguments, add them to its fields, and return the modules that they need."""
-        extents, pickler = self._pickle([*call.arguments, *call.keywords.values()], _LEAST_SHARED_BYTES, what)
-        fields.update(arguments=extents, count=len(call.arguments))
+        """Store a call's arguments, add them to its fields, and return the modules that they need.
+
+        A pickle's bytes depend on those before it. So a large argument of an earlier call goes first, to stay the same.
+        """
+        values = [*call.arguments, *call.keywords.values()]
+        order = sorted(range(len(values)), key=lambda position: -self._large_arguments.get(id(values[position]), 0))
+        writer = ExtentWriter(self.file, _LEAST_SHARED_BYTES)
+        with self._pickler(writer, what) as pickler:
+            for position in order:
+                size_before = writer.size
+                pickler.dump(values[position])
+                self._note_size(values[position], writer.size - size_before)
+        fields.update(arguments=writer.extents, count=len(call.arguments))
+        if order != sorted(order):
+            fields["order"] = order
         if call.keywords:
             fields["keywords"] = list(call.keywords)
         if pickler.by_value:
             fields.setdefault("by_value", pickler.by_value)
         return pickler.modules
 
-    def _pickle(self, values: Sequence[object], least_shared_bytes: int, what: str) -> tuple[calls.Extents, Pickler]:
-        writer = ExtentWriter(self.file, least_shared_bytes)
-        pickler = Pickler(writer, with_fingerprints=self._workers.most_calls != 1 or bool(self._workers.initializer))
+    def _note_size(self, argument: object, size: int) -> None:
+        if size >= _LEAST_SHARED_BYTES:
+            self._large_arguments[id(argument)] = self._large_arguments.pop(id(argument), size)
+            if len(self._large_arguments) > _REMEMBERED_ARGUMENTS:
+                del self._large_arguments[next(iter(self._large_arguments))]
+
+    @contextlib.contextmanager
+    def _pickler(self, writer: ExtentWriter, what: str) -> Iterator[Pickler]:
+        """Yield a pickler, and turn its errors into `Unpicklable`."""
+        with_fingerprints = self._workers.most_calls != 1 or bool(self._workers.initializer)
+        pickler = Pickler(writer, self._identities, with_fingerprints)
         try:
-            pickler.dump_each(values)
+            yield pickler
         except OSError:
             raise
         except Exception as error:
             raise Unpicklable(f"{what} cannot be pickled, so nothing was started: {error}") from error
         self._by_value = self._by_value or pickler.by_value
-        return writer.extents, pickler
 
 
 def check_options(options: Options, most_calls: int | None, takes_more: bool) -> None:

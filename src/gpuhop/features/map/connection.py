@@ -11,12 +11,12 @@ from ...backends.store import JobStore
 from ...jobs.handle import JobHandle
 from ...model.status import Status
 from ...remote.host import call_relay
-from ...remote.host.call_relay import Cursor, Message, News, Part
+from ...remote.host.call_relay import CallBytes, Cursor, Message, News
 from ...remote.system.backoff import Backoff
-from ...remote.system.errors import GpuhopError
 from ...transport import LoginFailed, Unreachable
 from .call_file import CallFile
 from .links import Link, LocalLink, RelayLink
+from .outcomes import check_is_private
 
 _PART_BYTES = 1 << 18
 _SILENCE_SECONDS = 40.0  # Then a link is given up.
@@ -47,8 +47,8 @@ class Connection:
         self._link: Link | None = None
         self._sending = threading.Lock()
         self._position = 0  # How much of the file the present link has.
-        self._exposed = file.size  # How much of it a runner may have seen.
-        self._held_until = 0  # No runner is to see anything new unless it sees all up to here.
+        self._readable_size = file.size  # How much of it a runner may have seen.
+        self._least_commit = 0  # No runner is to see anything new unless it sees all up to here.
         self._requests: queue.SimpleQueue[JobStore | None] = queue.SimpleQueue()
         self._is_down = threading.Event()
         self._is_down.set()
@@ -98,14 +98,14 @@ class Connection:
         What the block appends will reach the runner together with all that.
         """
         with self._sending:
-            yield None if self._link else self._exposed
+            yield None if self._link else self._readable_size
             if not self._link:
-                self._held_until = self._file.size
+                self._least_commit = self._file.size
 
-    def mark_exposed(self) -> None:
+    def mark_readable(self) -> None:
         """Record that a pod may have been given the whole file, in its archive."""
         if self._store.is_mirror:
-            self._exposed = self._file.size
+            self._readable_size = self._file.size
 
     def drop(self) -> None:
         """Close the link, and wait until its last message has been passed on."""
@@ -118,8 +118,7 @@ class Connection:
         """Pass on the remaining news of a job that has ended."""
         self.drop()
         self._store.gather(None)
-        if not self._store.is_private():
-            raise GpuhopError(f"{self._store.real_path} is not yours alone, so nothing in it is unpickled")
+        check_is_private(self._store)
         self._pass_on(self._store.iterate(call_relay.read_rest, self._cursor, self._late_seconds))
 
     def close(self) -> None:
@@ -152,7 +151,7 @@ class Connection:
             with self._sending:
                 self._heard_at = time.monotonic()
                 self._link, self._position = link, link.stored or 0
-                self._exposed = max(self._exposed, self._position)
+                self._readable_size = max(self._readable_size, self._position)
             self._has_tried.set()
             if self._is_wanted:
                 self.send()
@@ -171,8 +170,8 @@ class Connection:
                     size = min(size, _PART_BYTES)
                     data = os.pread(self._file.file.fileno(), size, self._position)
                 end = self._position + size
-                self._exposed = max(self._exposed, end)
-                link.send(Part(self._position, data, commits=end >= self._held_until))
+                self._readable_size = max(self._readable_size, end)
+                link.send(CallBytes(self._position, data, commits=end >= self._least_commit))
                 self._position = end
                 if size == _PART_BYTES:  # The pipe drains, although this thread may be the one that would read.
                     self._heard_at = time.monotonic()

@@ -54,7 +54,7 @@ class CallFuture(concurrent.futures.Future[Any]):
 
 
 class PendingFutures:
-    """This holds the futures that have not ended. Their callbacks run on a thread that does nothing else."""
+    """This holds the futures that have not ended. Their callbacks run on a thread of their own."""
 
     def __init__(self, job_id: str, on_initializer_error: Callable[[BaseException], BaseException]) -> None:
         self._job_id = job_id
@@ -97,9 +97,11 @@ class PendingFutures:
                         functools.partial(self._finish, self._take(ended.task), ended._replace(result=b""), result)
                     )
                 pieces = []
-            unread = self.not_begun(self._being_withdrawn) if news.unread else []
-            for task in [*news.cancelled, *(each.task for each in unread if each.withdrawal_end <= news.unread)]:
+            for task in news.cancelled:
                 self._cancel(task)
+            for future in self.not_begun(self._being_withdrawn) if news.size_for_next_runner else []:
+                if future.withdrawal_end <= news.size_for_next_runner:
+                    self._cancel(future.task)
             self._changed.notify_all()
 
     def expect_withdrawal(self, futures: Sequence[CallFuture], record_end: int) -> None:
@@ -125,14 +127,15 @@ class PendingFutures:
                 undecided.pop()
             return not undecided
 
-        with self._changed:
-            try:
+        try:
+            with self._changed:
                 self._changed.wait_for(is_decided, seconds)
-            finally:
+        finally:
+            with self._changed:
                 self._awaited.difference_update(future.task for future in futures)
-            withdrawn = [self._withdrawn.pop(future.task) for future in futures if future.task in self._withdrawn]
-        for future in withdrawn:
-            future.set_cancelled()
+                withdrawn = [self._withdrawn.pop(future.task) for future in futures if future.task in self._withdrawn]
+            for future in withdrawn:
+                future.set_cancelled()
 
     def fail_all(self, error: BaseException) -> None:
         with self._changed:
@@ -145,6 +148,10 @@ class PendingFutures:
         with self._changed:
             self.confirm_withdrawal(self.not_begun(None))
             self._changed.notify_all()
+
+    def run_soon(self, action: Callable[[], None]) -> None:
+        """Have the thread of the callbacks run an action. This takes no lock."""
+        self._endings.put(action)
 
     def close(self) -> None:
         """Wait for the last futures to end, and for their callbacks."""

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from ...backends.store import JobStore
 from ...remote.host import call_relay
-from ...remote.host.call_relay import Cursor, Follower, Message, Part
+from ...remote.host.call_relay import CallBytes, Cursor, Follower, Message
 from ...remote.system import wire
 from ...transport import Unreachable
 
@@ -16,7 +16,7 @@ class Link(Protocol):
 
     stored: int | None  # How much of the file the job folder had at first. None if the client writes to it directly.
 
-    def send(self, part: Part) -> None:
+    def send(self, part: CallBytes) -> None:
         """Send a part, or raise Unreachable."""
 
     def messages(self) -> Iterator[Message]:
@@ -34,7 +34,7 @@ class LocalLink:
     def __init__(self, store: JobStore, cursor: Cursor, late_seconds: float) -> None:
         self._follower = Follower(store.path, cursor, late_seconds)
 
-    def send(self, part: Part) -> None:
+    def send(self, part: CallBytes) -> None:
         self._follower.announce_calls()
 
     def messages(self) -> Iterator[Message]:
@@ -58,7 +58,7 @@ class RelayLink:
             raise answer.as_error()
         self.stored: int | None = answer
 
-    def send(self, part: Part) -> None:
+    def send(self, part: CallBytes) -> None:
         try:
             wire.write(self._stream.writer, part)
         except (OSError, ValueError) as error:

@@ -1,6 +1,12 @@
-"""An `OpenJob` is the client's side of a job that takes calls while it queues and runs."""
+"""An `OpenJob` is the client's side of a job that takes calls while it queues and runs.
+
+Four kinds of thread work on it. The user's add and withdraw calls. The job's own follows its status, and renews a lost
+connection. The connection's reads news and sends heartbeats. That of `PendingFutures` ends futures and runs callbacks.
+Locks are taken in this order: the one for writing `calls.bin`, the connection's for sending, that of `PendingFutures`.
+"""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -12,7 +18,7 @@ from ...model.status import Status
 from ...remote.jobdir import calls, outputs, paths
 from ...remote.system.errors import GpuhopError, explain_any
 from ...remote.system.files import Json
-from ...transport import Unreachable
+from ...transport import LoginFailed, Unreachable
 from .calls import Call, Calls
 from .connection import Connection
 from .futures import CallFuture, PendingFutures
@@ -29,7 +35,9 @@ MakeError = Callable[[Exception | None, Status], BaseException]
 class OpenJob(Observer):
     """This adds calls to a submitted job, and follows the job on a thread of its own until it has ended."""
 
-    def __init__(self, handle: JobHandle, made: Calls, view: Observer, make_error: MakeError) -> None:
+    def __init__(
+        self, handle: JobHandle, made: Calls, view: Observer, make_error: MakeError, downloads_outputs: bool
+    ) -> None:
         """Take over a job that has just been submitted with its first call."""
         self.id = handle.record.id
         self._handle = handle
@@ -43,14 +51,12 @@ class OpenJob(Observer):
         self._is_ending = threading.Event()  # It wakes the thread between two looks at the status.
         self._is_closed = False
         self._is_abandoned = False
-        self._is_unreferenced = False
         self._has_asked_to_cancel = False
         self._status = handle.status_or_unknown()
         self.error: BaseException | None = None  # Why it takes no more calls.
-        self.downloads_outputs = True
+        self._downloads_outputs = downloads_outputs
         if handle.store.transport.is_local:  # The real file, or the mirror's, outlasts this process.
-            made.file.file.close()
-            made.file.file = open(f"{handle.store.path}/{paths.CALLS}", "r+b", buffering=0)  # noqa: SIM115
+            made.file.continue_in(f"{handle.store.path}/{paths.CALLS}")
         self._futures = PendingFutures(handle.record.id, self._on_initializer_error)
         self._first = [CallFuture(0, made.file.size, self.withdraw)]
         self._futures.add(self._first[0])
@@ -78,6 +84,10 @@ class OpenJob(Observer):
 
     def withdraw(self, tasks: Iterable[int] | None) -> None:
         """Cancel the futures of those calls, or of all, that can be kept from beginning."""
+        with self._writing:
+            if self._calls.file.is_in_a_record:  # A finalizer has interrupted this thread's pickling.
+                self.withdraw_soon(tasks)
+                return
         with self._writing, self._connection.unsent() as unsent_from:
             futures = self._futures.not_begun(tasks)
             if unsent_from is not None:  # Nobody can be asked about the others.
@@ -108,8 +118,12 @@ class OpenJob(Observer):
             self.cancel()  # A pod that has yet to start cannot be told to leave calls out.
 
     def close_soon(self) -> None:
-        """Have the job's own thread call `close`. The garbage collector may call this while any lock is held."""
-        self._is_unreferenced = True
+        """Have another thread call `close`. The garbage collector may call this while any lock is held."""
+        self._futures.run_soon(self.close)
+
+    def withdraw_soon(self, tasks: Iterable[int] | None) -> None:
+        """Have another thread call `withdraw`. The garbage collector may call this while any lock is held."""
+        self._futures.run_soon(functools.partial(self.withdraw, tasks))
 
     def cancel(self) -> None:
         """Stop the job. The futures of calls that have not begun are cancelled."""
@@ -131,9 +145,9 @@ class OpenJob(Observer):
     def around_submit(self, submit: Callable[[], None]) -> None:
         if self._must_cancel(is_queued=True):
             return
-        self._connection.mark_exposed()
+        self._connection.mark_readable()
         self._view.around_submit(submit)
-        self._connection.mark_exposed()
+        self._connection.mark_readable()
 
     def _commit(self) -> None:
         self._calls.file.commit()
@@ -179,36 +193,39 @@ class OpenJob(Observer):
             self._connection.close()
             self._futures.close()
             with self._writing:
-                self._calls.file.file.close()
+                self._calls.file.close()
             self._has_ended.set()
 
     def _follow_to_the_end(self) -> None:
         """Follow the job. If it has ended only because it lost touch with us, the next call has it submitted again."""
         while True:
-            for status in self._handle.follow(self):
-                self._on_status(status)
-                if self._connection.is_up and not status.has_ended:
-                    self._is_ending.wait(_STATUS_SECONDS)
             try:
-                if self._futures:
-                    self._connection.read_rest()
+                status = self._follow_one_submission()
+                if not self._has_ended_for_silence(status) or not self._await_more_calls():
+                    return
+                self._connection.keep_up(status)
+            except LoginFailed:
+                raise
             except Unreachable:
-                time.sleep(_RETRY_SECONDS)
-                continue
-            if not self._has_given_us_up(status) or not self._await_more_calls():
-                return
-            self._connection.keep_up(status)
+                pass
             time.sleep(_RETRY_SECONDS)  # For the calls to arrive, which makes the job queued again.
 
+    def _follow_one_submission(self) -> Status:
+        for status in self._handle.follow(self, has_answered=True):
+            self._on_status(status)
+            if self._connection.is_up and not status.has_ended:
+                self._is_ending.wait(_STATUS_SECONDS)
+        if self._futures:
+            self._connection.read_rest()
+        return status
+
     def _on_status(self, status: Status) -> None:
-        if self._is_unreferenced:
-            self.close()
         if status.is_unreadable:
             self._view.update(status)
             self._connection.keep_up(status)
             return
         if self._status.state == "queued" and status.state != "queued" and not self._connection.is_up:
-            self._connection.mark_exposed()
+            self._connection.mark_readable()
         self._status = status
         if status.has_ended:
             return
@@ -224,7 +241,7 @@ class OpenJob(Observer):
         """Tell whether the job is of no more use. It need not wait in a queue just to end."""
         return self._is_abandoned or (is_queued and self._is_closed and not self._futures)
 
-    def _has_given_us_up(self, status: Status) -> bool:
+    def _has_ended_for_silence(self, status: Status) -> bool:
         has_run_out = status.state == "succeeded" or (status.state == "failed" and bool(status.exit_code))
         return has_run_out and self._handle.progress.ledger.calls.client_is_gone
 
@@ -232,7 +249,7 @@ class OpenJob(Observer):
         """Wait until there is a call to make, and return False if there will be none."""
         while True:
             self._is_needed.clear()
-            if self._is_abandoned or self._futures or self._is_closed or self._is_unreferenced:
+            if self._is_abandoned or self._futures or self._is_closed:
                 return bool(self._futures) and not self._is_abandoned
             self._connection.drop()
             self._is_needed.wait(1.0)
@@ -246,5 +263,5 @@ class OpenJob(Observer):
             self._fail_futures(None)
         if has_all and self._status.starts:
             self._handle.store.call(outputs.record_results_fetched)
-        if self.downloads_outputs or self._handle.job.keep:
+        if self._downloads_outputs or self._handle.job.keep:
             self._handle.finish(self._status)

@@ -7,6 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ...backends.store import JobStore
+from ...remote.jobdir import file_access
 from ...remote.jobdir.payloads import PACKAGE
 from ...remote.system import files, formatting
 from ...remote.system.errors import GpuhopError
@@ -45,6 +47,12 @@ class Ending(NamedTuple):
     @property
     def name(self) -> str:
         return f"call {self.task} of job {self.job}"
+
+
+def check_is_private(store: JobStore) -> None:
+    """Refuse a job folder that is not this user's alone, since unpickling can run code."""
+    if not store.is_private():
+        raise file_access.not_private(store.real_path)
 
 
 def outcome_of(ending: Ending, result: bytes) -> CallOutcome:

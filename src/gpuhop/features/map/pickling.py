@@ -3,14 +3,12 @@
 import functools
 import importlib
 import marshal
-import operator
 import os
 import random
 import re
 import sys
 import types
 import weakref
-from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
@@ -19,6 +17,8 @@ import xxhash
 from ...remote.jobdir import calls
 from ...remote.payloads.calls import definitions, tensors
 from ...remote.payloads.warm import modules
+
+_STEADY_MARSHAL_VERSION = 2  # The bytes of later ones depend on reference counts.
 
 sent_classes: "weakref.WeakSet[type]" = weakref.WeakSet()  # Those that were pickled by value.
 
@@ -29,17 +29,15 @@ class Sink(Protocol):
     def write(self, chunk: bytes, /) -> object: ...
 
 
-class _Cache(NamedTuple):
-    """A `_Cache` unpickles as `lru_cache`'s decorator.
+class Identities:
+    """This numbers objects, and keeps them alive, since Python gives the `id` of a dead object to another."""
 
-    A cached function is normally pickled by name, which a job could not look up.
-    """
+    def __init__(self) -> None:
+        self._objects: dict[int, object] = {}
 
-    maxsize: int | None
-    typed: bool
-
-    def __reduce__(self) -> Any:
-        return functools.lru_cache, tuple(self)
+    def number(self, thing: object) -> int:
+        self._objects[id(thing)] = thing
+        return id(thing)
 
 
 class _Module(NamedTuple):
@@ -54,20 +52,20 @@ class _Module(NamedTuple):
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """This pickler also records the modules that values need, and whether they hold code or a random generator."""
 
-    def __init__(self, sink: Sink, with_fingerprints: bool) -> None:
+    def __init__(self, sink: Sink, identities: Identities, with_fingerprints: bool) -> None:
         """`with_fingerprints` is for a process that loads several calls. See `payloads/calls/definitions.py`."""
         super().__init__(sink, protocol=calls.PROTOCOL)
+        self._identities = identities
         self._with_fingerprints = with_fingerprints
         self._registered: list[types.ModuleType] = []
         self.by_value: str | None = None  # The name of the first function or class that is pickled with its code.
         self.modules: dict[str, None] = {}
         self.has_copied_a_generator = False
 
-    def dump_each(self, values: Iterable[object]) -> None:
-        """Write a pickle for each value, so that a large one has the same bytes whatever comes before it."""
+    def dump(self, value: object) -> None:
+        """Write a pickle. What it has in common with this pickler's earlier ones stays one object."""
         try:
-            for value in values:
-                self.dump(value)
+            super().dump(value)
         finally:
             while self._registered:
                 cloudpickle.unregister_pickle_by_value(self._registered.pop())
@@ -77,7 +75,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.by_value = self.by_value or thing.co_name
             return marshal.loads, (marshal.dumps(thing),)
         if type(thing) is functools._lru_cache_wrapper and not _is_importable(thing.__module__):
-            return operator.call, (_Cache(**thing.cache_parameters()), thing.__wrapped__)
+            # It would be pickled by name, which the job could not look up.
+            key = self._identities.number(thing)
+            return definitions.cached_function, (key, thing.cache_parameters(), thing.__wrapped__)
         if tensors.is_small_view(thing):
             return tensors.reduce_view(thing)
         if _is_generator(thing):
@@ -102,11 +102,17 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(definition, type):
             sent_classes.add(definition)
         else:
-            arguments[1][definitions.NAMESPACE] = id(definition.__globals__)
+            arguments[1][definitions.NAMESPACE] = self._identities.number(definition.__globals__)
         if self._with_fingerprints:
             values = attributes if isinstance(definition, type) else slots["__globals__"]
-            slots[definitions.FINGERPRINTS] = {name: _fingerprint(value) for name, value in values.items()}
+            slots[definitions.FINGERPRINTS] = {name: self._fingerprint(value) for name, value in values.items()}
         return reduced
+
+    def _fingerprint(self, value: object) -> int:
+        """Return a number that changes when the value does."""
+        digest = xxhash.xxh3_64()
+        _FingerprintPickler(types.SimpleNamespace(write=digest.update), self._identities).dump(value)
+        return digest.intdigest()
 
     def _note_module(self, name: str | None) -> None:
         """Record a module that the job is to import, or have one that it cannot import pickled with its code."""
@@ -123,16 +129,19 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class _FingerprintPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """This pickler leaves out the globals of functions and the attributes of classes, which have their own."""
 
+    def __init__(self, sink: Any, identities: Identities) -> None:
+        super().__init__(sink, calls.PROTOCOL)
+        self._identities = identities
+
     def reducer_override(self, thing: Any) -> Any:
         if thing is _parts:
             return NotImplemented
         if isinstance(thing, types.FunctionType):
             state = thing.__defaults__, thing.__kwdefaults__, thing.__closure__, vars(thing)
-            return _parts, (hash(thing.__code__), id(thing.__globals__)), state
-        if type(thing) is functools._lru_cache_wrapper:
-            return _parts, (thing.__wrapped__,)
-        if isinstance(thing, type | types.ModuleType):
-            return _parts, (thing.__name__, id(thing))
+            code = marshal.dumps(thing.__code__, _STEADY_MARSHAL_VERSION)
+            return _parts, (code, self._identities.number(thing.__globals__)), state
+        if isinstance(thing, type | types.ModuleType | functools._lru_cache_wrapper):
+            return _parts, (self._identities.number(thing),)
         if tensors.is_small_view(thing):
             return tensors.reduce_view(thing)
         return NotImplemented
@@ -140,13 +149,6 @@ class _FingerprintPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _parts(*parts: object) -> None:
     """Stand for an object in a pickle that is only hashed."""
-
-
-def _fingerprint(value: object) -> int:
-    """Return a number that changes when the value does."""
-    digest = xxhash.xxh3_64()
-    _FingerprintPickler(types.SimpleNamespace(write=digest.update), calls.PROTOCOL).dump(value)
-    return digest.intdigest()
 
 
 def _is_importable(name: str) -> bool:

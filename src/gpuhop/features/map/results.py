@@ -16,7 +16,9 @@ from ...remote.jobdir.reading import Part
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
 from ...transport import Unreachable
-from .outcomes import LOG_LINES, CallOutcome, Ending, outcome_of
+from .outcomes import LOG_LINES, CallOutcome, Ending, check_is_private, outcome_of
+from .outcomes import CallFailed as CallFailed  # Pickles of earlier releases look for these two here.
+from .outcomes import RemoteTraceback as RemoteTraceback
 
 _BATCH = 20_000
 _LONGEST_ATTEMPT_LINE = 20
@@ -32,7 +34,7 @@ class Collector(Observer):
                 f"job {handle.record.id} is no `map` or `Executor`, so it has no results. Try its logs, or fetch"
             )
         self._handle = handle
-        self._check_is_private()
+        check_is_private(handle.store)
         self._ledger = handle.progress.ledger
         self._ordered = ordered
         self._observer = observer
@@ -70,11 +72,6 @@ class Collector(Observer):
             self.delivered += 1
             yield CallOutcome(is_unfinished=True)
 
-    def _check_is_private(self) -> None:
-        """Refuse a job folder that is not this user's alone, since unpickling can run code."""
-        if not self._handle.store.is_private():
-            raise GpuhopError(f"{self._handle.store.real_path} is not yours alone, so nothing in it is unpickled")
-
     def _next_batch(self, status: Status) -> list[int]:
         """Return the calls whose outcomes can be delivered next."""
         states = self._ledger.states
@@ -94,7 +91,7 @@ class Collector(Observer):
         source = (None if status.has_ended else store.live()) or store
         batch, with_result = self._await_results(batch, status, source)
         if store.is_mirror:  # Its real folder is known only as it is read.
-            self._check_is_private()
+            check_is_private(store)
         states, attempts = self._ledger.states, self._ledger.attempts
         failed = [
             task

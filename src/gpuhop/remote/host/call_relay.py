@@ -18,7 +18,6 @@ from ..jobdir.call_progress import Location
 from ..jobdir.journal import JournalParser
 from ..system import files, wire
 from ..system.backoff import pause_after
-from ..system.errors import GpuhopError
 from ..system.files import Json
 from .server import run_stream
 
@@ -36,7 +35,7 @@ class Cursor(NamedTuple):
     offset: int = 0
 
 
-class Part(NamedTuple):
+class CallBytes(NamedTuple):
     """The client sends the bytes of `calls.bin` in parts."""
 
     offset: int
@@ -68,7 +67,9 @@ class News(NamedTuple):
     started: List[int]
     ended: List[Ended]
     cancelled: List[int]
-    unread: int = 0  # If no runner is at work: the size of `calls.bin`, all of which the next one reads first.
+    size_for_next_runner: int = (
+        0  # If no runner is at work: the size of `calls.bin`, all of which the next one reads first.
+    )
 
 
 Message = Union[News, ResultPiece]
@@ -80,7 +81,7 @@ class Follower:
     def __init__(self, folder: str, cursor: Cursor, late_seconds: float) -> None:
         """`late_seconds` is how long a result may take to show here."""
         if not file_access.is_private(folder):
-            raise GpuhopError(f"{folder} is not yours alone, so nothing in it is unpickled")
+            raise file_access.not_private(folder)
         self._folder = folder
         self._cursor = cursor
         self._late_seconds = late_seconds
@@ -248,7 +249,7 @@ def read_rest(folder: str, cursor: Cursor, late_seconds: float) -> Iterator[Mess
 
 @wire.endpoint
 def relay(reader: IO[bytes], writer: IO[bytes], folder: str, cursor: Cursor, late_seconds: float) -> None:
-    """Answer with the committed size of `calls.bin`. Then store each `Part`, and send messages meanwhile."""
+    """Answer with the committed size of `calls.bin`. Then store the bytes that come, and send messages meanwhile."""
     if not os.path.exists(f"{folder}/{paths.CALLS}"):  # The pod has yet to unpack the job, and the client tries again.
         return
     follower = Follower(folder, cursor, late_seconds)

@@ -38,6 +38,10 @@ def is_private(folder: str) -> bool:
     return info.st_uid in owners and not info.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
+def not_private(folder: str) -> GpuhopError:
+    return GpuhopError(f"{folder} is not yours alone, so nothing in it is unpickled")
+
+
 @wire.endpoint
 def put(path: str, data: bytes, mode: int = 0o666) -> None:
     files.write_atomically(path, data, mode=mode)

@@ -117,13 +117,13 @@ def kept(folder: str, globs: Optional[List[str]] = None) -> Dict[str, Output]:
 
 
 @wire.endpoint
-def of_tasks(folder: str, tasks: List[int]) -> Dict[str, Output]:
-    """Return the files in the output folders of those tasks, by their names within them."""
-    found = {}
+def of_tasks(folder: str, tasks: List[int]) -> List[Dict[str, Output]]:
+    """Return the files in the output folder of each of those tasks, by their names within it."""
+    found = []
     for task in tasks:
         of_task = _Found([os.path.realpath(folder)])
         of_task.add(f"{folder}/{paths.OUT}/{task}", ".")
-        found.update(of_task.files)
+        found.append(of_task.files)
     return found
 
 

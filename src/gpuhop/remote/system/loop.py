@@ -76,7 +76,7 @@ class Loop:
         for key, _events in ready:
             if key.fd in self._selector.get_map():
                 key.data()
-        # A child that exits during this turn waits for the next, so that what it wrote before is read first.
+        # Unless another child has caused this turn, what a child wrote before it exited is read first.
         if not ready or any(key.fd == self._wakeup for key, _events in ready):
             self._reap()
         now = time.monotonic()

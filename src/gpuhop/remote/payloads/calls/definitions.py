@@ -4,6 +4,7 @@ Each call brings them again, with the values of their globals and attributes on 
 fingerprint has changed there. So what an initializer or an earlier call has stored in a global stays.
 """
 
+import functools
 import sys
 from typing import Any, Callable, Dict
 
@@ -11,6 +12,13 @@ NAMESPACE = "__gpuhop_namespace__"  # Among the globals that a function is made 
 FINGERPRINTS = "__gpuhop_fingerprints__"  # In the state of a function or a class, by the name of each value.
 
 Values = Dict[str, Any]
+
+_cached_functions: Dict[int, Any] = {}
+
+
+def cached_function(key: int, parameters: Values, function: Any) -> Any:
+    """Return this process's one `lru_cache` for the client's cached function that has that key."""
+    return _cached_functions.setdefault(key, functools.lru_cache(**parameters)(function))
 
 
 class Definitions:
@@ -32,7 +40,8 @@ class Definitions:
     def restore_function(self, set_state: Any, function: Any, state: Any) -> None:
         slots = state[1]
         slots["__globals__"].pop("__file__", None)  # The namespace has it, translated.
-        changed = slots["__globals__"] = self._changed(function.__globals__[NAMESPACE], slots["__globals__"], slots)
+        namespace = function.__globals__
+        changed = slots["__globals__"] = self._changed(namespace[NAMESPACE], slots["__globals__"], slots, namespace)
         set_state(function, state)
         if function.__module__ == "__main__":  # A notebook may have defined one of them anew.
             main = vars(sys.modules["__main__"])
@@ -41,16 +50,23 @@ class Definitions:
 
     def restore_class(self, set_state: Any, kind: type, state: Any) -> None:
         attributes, slots = state
-        set_state(kind, (self._changed(kind, attributes, slots), slots))
+        set_state(kind, (self._changed(kind, attributes, slots, {}), slots))
         _add_to_main(kind)
 
-    def _changed(self, owner: object, values: Values, slots: Values) -> Values:
-        """Return the values that differ from those which the owner was last sent."""
+    def _changed(self, owner: object, values: Values, slots: Values, present: Values) -> Values:
+        """Return the values that differ from those which the owner was last sent.
+
+        A value that is sent for the first time does not replace one that the worker has made `present` by itself.
+        """
         fingerprints = slots.pop(FINGERPRINTS, None)
         if fingerprints is None:
             return values
         known = self._fingerprints.setdefault(owner, {})
-        changed = {name: value for name, value in values.items() if known.get(name) != fingerprints[name]}
+        changed = {
+            name: value
+            for name, value in values.items()
+            if (known[name] != fingerprints[name] if name in known else name not in present)
+        }
         known.update(fingerprints)
         return changed
 

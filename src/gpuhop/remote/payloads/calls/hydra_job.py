@@ -1,8 +1,9 @@
 """These functions run one job of a Hydra multirun, whose config the client has composed."""
 
+import functools
 import importlib
 import os
-from typing import Any, Dict
+from typing import Any, Dict, Optional
 
 _multirun: Dict[str, Any] = {}
 
@@ -11,7 +12,7 @@ def set_up(singletons: Any, context: Any, task_function: Any, client_folder: str
     """Give this process the state that Hydra has on the client, which works in `client_folder`."""
     importlib.import_module("hydra.core.singleton").Singleton.set_state(singletons)
     importlib.import_module("hydra.core.utils").setup_globals()
-    _multirun.update(context=context, task_function=task_function)
+    _multirun.update(context=context, task_function=_allowing_exit(task_function))
     hydra = importlib.import_module("hydra.core.global_hydra").GlobalHydra.instance()
     if hydra.is_initialized():
         _move_search_path(hydra.config_loader(), client_folder)
@@ -28,16 +29,19 @@ def _move_search_path(loader: Any, client_folder: str) -> None:
     loader.repository.initialize_sources(search_path)
 
 
-def run(config: Any, writes_in_place: bool) -> Any:
+def run(config: Any, writes_in_place: bool, subfolder: Optional[str]) -> Any:
     """Return the job's `JobReturn`, or raise what the job has raised, so that its task fails.
 
-    Unless it `writes_in_place`, the sweep's folder is the task's output folder, which the client downloads.
+    Unless it `writes_in_place`, the sweep's folder is the task's output folder, which the client downloads. Any
+    `subfolder` replaces `hydra.sweep.subdir`.
     """
     omegaconf = importlib.import_module("omegaconf")
     with omegaconf.read_write(config.hydra), omegaconf.open_dict(config.hydra):
         if not writes_in_place:
             config.hydra.sweep.dir = os.environ["GPUHOP_OUT"]
             config.hydra.runtime.cwd = os.getcwd()
+            if subfolder:
+                config.hydra.sweep.subdir = subfolder
     returned = importlib.import_module("hydra.core.utils").run_job(
         task_function=_multirun["task_function"],
         config=config,
@@ -47,3 +51,18 @@ def run(config: Any, writes_in_place: bool) -> Any:
     )
     returned.return_value  # noqa: B018  Reading it raises the job's exception.
     return returned
+
+
+def _allowing_exit(task_function: Any) -> Any:
+    """Wrap the program's function, so that a job which calls `sys.exit(0)` has succeeded."""
+
+    @functools.wraps(task_function)
+    def wrapper(config: Any) -> Any:
+        try:
+            return task_function(config)
+        except SystemExit as error:
+            if error.code:
+                raise
+            return None
+
+    return wrapper

@@ -65,13 +65,17 @@ class Loader:
             self._import_path = fields["path"]
             self._extend_path(files.loads(_open_extents(file, self._import_path).read()))
         with _loading():
-            # Any other callable may hold state, of which each call gets a fresh copy.
-            if fields["function"] != self._function_extents or not isinstance(self._function, types.FunctionType):
+            # A closure, or any other callable, may hold state, of which each call gets a fresh copy.
+            is_plain = isinstance(self._function, types.FunctionType) and not self._function.__closure__
+            if fields["function"] != self._function_extents or not is_plain:
                 self._function = _Unpickler(file, fields["function"], self._definitions).load()
                 self._function_extents = fields["function"]
             unpickler = _Unpickler(file, fields["arguments"], self._definitions)
-            arguments = [unpickler.load() for _ in range(fields["count"])]
-            keywords = {name: unpickler.load() for name in fields.get("keywords", ())}
+            names = fields.get("keywords", ())
+            count = fields["count"]
+            values = {position: unpickler.load() for position in fields.get("order") or range(count + len(names))}
+        arguments = [values[position] for position in range(count)]
+        keywords = {name: values[position] for position, name in enumerate(names, count)}
         return functools.partial(self._function, *arguments, **keywords)
 
     def _translate_path(self, path: str) -> str:

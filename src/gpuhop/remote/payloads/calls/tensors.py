@@ -40,6 +40,6 @@ def reduce_view(view: Any) -> Any:
     if copy.device.type != "cpu" or not copy.numel() or view.requires_grad:
         return copy.requires_grad_(view.requires_grad).__reduce_ex__(calls.PROTOCOL)
     # PyTorch's own pickle holds the copy's address, so a view that many calls share would differ every time.
-    data = bytearray(ctypes.string_at(copy.data_ptr(), copy.numel() * copy.element_size()))
+    data = bytearray((ctypes.c_char * (copy.numel() * copy.element_size())).from_address(copy.data_ptr()))
     flat = _Call(functools.partial(torch.frombuffer, dtype=copy.dtype), data)
     return operator.methodcaller("clone"), (_Call(operator.methodcaller("reshape", tuple(copy.shape)), flat),)

@@ -53,6 +53,7 @@ class Agent:
         self._last_obstacles: List[str] = []
         self._proposer: Optional[Proposer] = None
         self._has_offered_slots = False
+        self._is_winding_down = False
         self._is_closing = False
         self._handlers: Dict[type, Callable[[Any], None]] = {
             messages.RunTask: self._run,
@@ -167,14 +168,22 @@ class Agent:
     def _release(self, message: messages.ReleaseDevices) -> None:
         assert self._devices
         self._loop.cancel(self._poll)
+        self._is_winding_down = True
         for number in message.devices:
             slots = [slot for slot in self._devices.slots if slot.device.number == number]
-            release = functools.partial(self._devices.release, number)
+            release = functools.partial(self._release_vacated, number)
             self._tasks.vacate(slots, functools.partial(self._guarded, release))
+
+    def _release_vacated(self, number: int) -> None:
+        assert self._devices
+        self._devices.release(number)
+        if not (self._is_winding_down or self._is_closing):  # More tasks have come while its workers exited.
+            self._acquire()
 
     def _make_room(self, message: messages.MoreTasks) -> None:
         """Open the slots, and take the GPUs, that the sweep can use now that it has more tasks."""
         self._config = self._config._replace(tasks=message.tasks)
+        self._is_winding_down = False
         if self._devices:
             self._devices.expect(message.tasks)
             if self._has_offered_slots and self._devices.can_grow:

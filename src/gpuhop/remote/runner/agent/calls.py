@@ -144,7 +144,10 @@ class NodeCalls(NodeTasks):
         call = self._calls.get(slot.number)
         if call and call.worker is worker:
             del self._calls[slot.number]
-            if call.has_begun or worker.calls_given == 1 or result.stopped:
+            answers = worker.last_answers()
+            if answers and answers[-1] != calls.BEGUN:  # It made the call before it died.
+                result = result._replace(code=answers[-1])
+            if call.has_begun or answers or worker.calls_given == 1 or result.stopped:
                 result = result._replace(seconds=time.monotonic() - call.given_at)
                 self._finish(slot, call.message.task, worker.log_pipe, result, ran_out_of_memory)
             else:

@@ -54,6 +54,13 @@ class Worker:
             self._channel.close()
             self.its_input.close()
 
+    def last_answers(self) -> bytes:
+        """Return what a worker that has exited sent, and has not been read yet."""
+        if self._is_connected:
+            with contextlib.suppress(ConnectionError, BlockingIOError):
+                return self._channel.recv(2, socket.MSG_DONTWAIT)
+        return b""
+
     def has_gone(self) -> None:
         self.disconnect()
         self._loop.cancel(self._stop)

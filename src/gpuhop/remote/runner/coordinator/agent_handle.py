@@ -34,6 +34,7 @@ class AgentHandle:
         self.number = config.node
         self.name = placement.nodes[self.number] if placement.nodes else ""
         self.capacity = 0
+        self.has_released_devices = False
         self.slot_is_core = False
         self.port = 0
         self.is_ready = False

@@ -218,10 +218,11 @@ class Coordinator:
             self._backlog.remove(task)
         self._backlog.extend(task for task in added if self._ledger.states[task] in UNFINISHED)
         counts = self._ledger.counts()
-        if counts.pending + counts.running > self._task_count:
-            short_of_slots = [node for node in self._agents if not 0 < node.capacity <= self._task_count]
-            self._task_count = counts.pending + counts.running
-            for node in short_of_slots:
+        before, self._task_count = self._task_count, max(self._task_count, counts.pending + counts.running)
+        for node in self._agents:
+            has_every_slot = 0 < node.capacity <= before
+            if node.has_released_devices or (self._task_count > before and not has_every_slot):
+                node.has_released_devices = False
                 node.send(messages.MoreTasks(self._task_count))
 
     def _on_prerequisites(self, outcome: Outcome) -> bool:

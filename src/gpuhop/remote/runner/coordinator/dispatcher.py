@@ -336,6 +336,7 @@ class Dispatcher:
             idle = [key for key, d in self._devices.items() if d.has_gpu and not d.busy and len(self._agents) == 1]
             for key in idle:
                 self._health.remove(self._devices.pop(key))
+            node.has_released_devices = True
             node.send(messages.ReleaseDevices([number for _, number in idle]))
         self._record_devices()
 
