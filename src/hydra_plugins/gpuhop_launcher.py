@@ -3,11 +3,13 @@
 Every Hydra program imports it, so gpuhop is imported only once a multirun uses it.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
+from hydra.errors import CompactHydraException
 from hydra.plugins.launcher import Launcher
 
 # The keywords of `gpuhop.Executor`, with `target` for `on`, which YAML would read as `true`.
@@ -90,10 +92,23 @@ class GpuhopLauncher(Launcher):  # type: ignore[misc]
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
         from gpuhop.api.multirun import Multirun
 
-        self._multirun = Multirun(self._settings, hydra_context, task_function, config)
+        with _compact_errors():
+            self._multirun = Multirun(self._settings, hydra_context, task_function, config)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[Any]:
-        return self._multirun.launch(job_overrides, initial_job_idx)
+        with _compact_errors():
+            return self._multirun.launch(job_overrides, initial_job_idx)
+
+
+@contextlib.contextmanager
+def _compact_errors() -> Iterator[None]:
+    """Have Hydra print gpuhop's errors without a traceback."""
+    from gpuhop import GpuhopError
+
+    try:
+        yield
+    except GpuhopError as error:
+        raise CompactHydraException(f"gpuhop: error: {error}") from None
 
 
 _FIELDS = [(name, Any, dataclasses.field(default=_DEFAULTS.get(name))) for name in SETTINGS]

@@ -158,6 +158,7 @@ def test_a_call_fails_alone_and_its_worker_is_replaced_only_if_it_must_be(hop):
             if how == "raise": {}["key"]
             if how == "cuda": raise RuntimeError("CUDA error: device-side assert triggered")
             if how == "crash": os.kill(os.getpid(), signal.SIGSEGV)
+            if how == "exit": os._exit(0)
             if how == "hang": time.sleep(300)
             if how == "lock": return [bytes(1 << 20), threading.Lock()]
             return os.getpid()
@@ -170,20 +171,20 @@ def test_a_call_fails_alone_and_its_worker_is_replaced_only_if_it_must_be(hop):
             assert "cannot pickle" in str(pool.submit(call, [bytes(1000), threading.Lock()]).exception())
             assert (pool.submit(len, bytes(1000)).result(), pid()) == (1000, first)
             pids = {first}
-            for how, words in [("crash", "SIGSEGV)\\n  | this is crash"), ("hang", "task_time"), ("cuda", "assert")]:
+            for how, words in [("crash", "SIGSEGV)\\n  | this is crash"), ("hang", "task_time"), ("cuda", "assert"), ("exit", "left no result")]:
                 failed, next_one = pool.submit(call, how), pool.submit(call, "fine")
                 assert words in str(failed.exception())
                 pids.add(next_one.result())
             last = pid()
             os.kill(last, signal.SIGKILL)
             until(lambda: not os.path.exists(f"/proc/{last}"))
-            assert len({*pids, pid()}) == 5
+            assert len({*pids, pid()}) == 6
         found = pool.job.why(task=1)
         assert ("KeyError" in found.summary, pool.job.logs(1).startswith("this is raise\\nTraceback")) == (True, True)
         assert pool.job.logs(0) == "this is fine\\n"
     """)
     )
-    assert hop.status()["tasks"]["failed"] == 5
+    assert hop.status()["tasks"]["failed"] == 6
 
 
 def test_a_call_that_a_dying_worker_never_took_up_goes_to_the_next(hop):
@@ -270,6 +271,10 @@ def test_every_future_ends_when_the_job_or_the_initializer_fails(hop):
             pool.shutdown()
         pool = gpuhop.Executor(int, ["x"])
         assert_broken(pool, [pool.submit(abs, 1)], "the initializer failed: ValueError")
+        assert (pool.job.status().state, "ValueError" in pool.job.why().summary) == ("failed", True)
+        pool = gpuhop.Executor(os._exit, [9])
+        pool.submit(abs, 1)
+        assert "the initializer crashed with exit code 9" in pool.job.wait().reason
         pool = gpuhop.Executor(setup="false")
         assert_broken(pool, [pool.submit(abs, 1)], "setup failed")
         pool = gpuhop.Executor(slots=1)
@@ -285,6 +290,8 @@ def test_every_future_ends_when_the_job_or_the_initializer_fails(hop):
         assert_broken(pool, [], "cancelled")
         for wrong, kind, words in [
             ({"gpu": 1}, TypeError, "Did you mean 'gpus'"),
+            ({"target": "a"}, TypeError, "Did you mean 'on'"),
+            ({"max_workers": 4}, TypeError, "`slots`"),
             ({"on": "nowhere"}, gpuhop.GpuhopError, "no target"),
             ({"max_tasks_per_child": 0}, ValueError, "at least 1"),
             ({"initializer": 3}, TypeError, "callable"),
@@ -294,7 +301,7 @@ def test_every_future_ends_when_the_job_or_the_initializer_fails(hop):
                 gpuhop.Executor(**wrong)
     """)
     )
-    assert len(hop.json("ls")) == 4
+    assert len(hop.json("ls")) == 5
 
 
 WAITING = program("""
@@ -326,6 +333,33 @@ def test_ctrl_c_cancels_the_job_and_resume_goes_on(hop):
     for name in "abc":
         hop.write(f"{name}.go", "")
     assert hop.json("resume", "pool")["tasks"]["succeeded"] == 3
+
+
+def test_a_job_that_is_resumed_after_its_executor_broke_waits_for_no_more_calls(hop):
+    hop.python(
+        program("""
+        with gpuhop.Executor(gated, ["a"], name="pool") as pool:
+            future = pool.submit(abs, -1)
+            pool.job.cancel()
+            assert isinstance(future.exception(), cf.BrokenExecutor)
+        release("a")
+        assert pool.job.resume().wait(timeout=60).state == "succeeded"
+    """)
+    )
+
+
+def test_a_fork_of_the_client_leaves_the_executor_alone(hop):
+    hop.python("""
+        import os, pytest
+        with gpuhop.Executor() as pool:
+            pool.submit(abs, -1).result()
+            if not (child := os.fork()):
+                with pytest.raises(RuntimeError, match="fork"):
+                    pool.submit(abs, -2)
+                raise SystemExit
+            assert os.waitpid(child, 0)[1] == 0
+            assert pool.submit(abs, -3).result() == 3
+    """)
 
 
 @pytest.mark.slow

@@ -38,8 +38,9 @@ def test_a_job_that_raises_is_a_failed_task_with_its_overrides(hop):
     status, tasks = hop.status("app"), hop.tasks()
     assert (status["state"], [task["state"] for task in tasks]) == ("failed", ["failed"] * 2 + ["succeeded"] * 2)
     assert tasks[1]["parameters"] == {"x": "13", "model": "large", "note": "'a b'"}
-    assert "x is unlucky" in hop.json("why")["summary"]
-    hop("resume", "app", "-e", "MENDED=1")
+    found = hop.json("why")
+    assert ("x is unlucky" in found["summary"], "resume" in found["fix"]) == (True, False)
+    assert "its own copy of your script's functions" in hop("resume", "app", "-e", "MENDED=1").stderr
     assert len(hydra_project.seen(hop)) == 4
     best = hop.json("report")["best"]
     assert (best["value"], best["parameters"]["x"]) == (0, "2")
@@ -72,6 +73,19 @@ def test_folders_come_back_to_where_each_jobs_config_says(hop, folder, subfolder
         for path in hop.cwd.glob("runs/**/seen.json")
     }
     assert (found, "although task 1 wrote one too" in said) == (expected, has_warning)
+
+
+def test_child_processes_start_the_program_again_with_the_jobs_overrides(hop):
+    hydra_project.add_to(hop)
+    hop.write("app.py", (hydra_project.PROGRAMS / "hydra_children.py").read_text())
+    hydra_project.run(hop, "x=3", "model=large", "-cn", "config")
+    assert [(hop.cwd / f"rank{rank}").read_text() for rank in (0, 1)] == ["9 50"] * 2
+
+
+def test_a_mistake_in_the_settings_has_no_traceback(hop):
+    hydra_project.add_to(hop)
+    said = hydra_project.run(hop, "+hydra.launcher.on=nowhere", code=1)
+    assert said.startswith("gpuhop: error: there is no target 'nowhere'")
 
 
 def test_a_download_that_loses_its_connection_is_tried_again(hop):

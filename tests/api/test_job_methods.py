@@ -50,6 +50,8 @@ def test_a_report_goes_into_a_data_frame(hop):
         job.wait()
         frame = pandas.DataFrame(job.report())
         assert (frame["val_loss"].dtype, frame["val_loss"].idxmin(), frame["lr"].tolist()) == (float, 2, list("221133"))
+        with pytest.raises(gpuhop.GpuhopError, match="no task 10"):
+            job.cancel(task=frame["task"][0] + 10)
         assert frame.equals(pandas.DataFrame(job.report().rows))
     """)
 

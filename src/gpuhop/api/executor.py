@@ -34,7 +34,7 @@ Arguments = ParamSpec("Arguments")
 
 _GPUS_OF_A_NODE = 8
 
-_open_jobs: "weakref.WeakKeyDictionary[OpenJob, int]" = weakref.WeakKeyDictionary()  # With the PID of each one's owner.
+_open_jobs: "weakref.WeakSet[OpenJob]" = weakref.WeakSet()
 
 
 class Broken(JobFailed, BrokenExecutor):
@@ -60,6 +60,8 @@ class Executor(concurrent.futures.Executor):
         progress: bool = False,
         **options: Unpack[MapOptions],
     ) -> None:
+        if "max_workers" in options or isinstance(initializer, int):
+            raise TypeError("an Executor takes no max_workers. Size it with `gpus` and `per_gpu`, or with `slots`")
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
         check_most_calls(max_tasks_per_child)
@@ -106,6 +108,8 @@ class Executor(concurrent.futures.Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more calls, and end the job once it has made those that it has. Ctrl-C while waiting cancels it."""
+        if self._open_job and self._open_job.is_inherited:
+            return
         with self._lock:
             self._is_shut_down = True
         if self._open_job:
@@ -123,6 +127,8 @@ class Executor(concurrent.futures.Executor):
             self._open_job.cancel()
 
     def _submit(self, call: Call) -> Future[Any]:
+        if self._open_job and self._open_job.is_inherited:
+            raise RuntimeError("an Executor takes calls only from its own process, and this is a fork of that")
         with self._lock:
             if self._is_shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
@@ -146,7 +152,7 @@ class Executor(concurrent.futures.Executor):
             view = ProgressLine(handle, self._progress)
             self._open_job = OpenJob(handle, calls, view, functools.partial(_broken, handle), self._downloads_outputs)
         self.job = job
-        _open_jobs[self._open_job] = os.getpid()
+        _open_jobs.add(self._open_job)
         weakref.finalize(self, self._open_job.close_soon).atexit = False
         return self._open_job.take_first_future()
 
@@ -194,7 +200,7 @@ def _wait(job: OpenJob) -> None:
 @atexit.register
 def _shut_down_all() -> None:
     """Wait for the calls of executors that were not shut down, as the standard pools do. After Ctrl-C, cancel them."""
-    own = [job for job, owner in _open_jobs.items() if owner == os.getpid()]
+    own = [job for job in _open_jobs if not job.is_inherited]
     for job in own:
         if getattr(sys, "last_type", None) is KeyboardInterrupt:
             job.cancel()

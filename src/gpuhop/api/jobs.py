@@ -1,10 +1,11 @@
 """`run`, `sweep`, `sbatch` and `get` return a `Job`, through which Python follows and controls it."""
 
 import html
+import operator
 import os
 import pathlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Unpack
 
 from ..jobs import fetch, leftovers, query, records, stages
@@ -112,7 +113,8 @@ class Job:
         with open_job(self.id) as handle:
             if task is None:
                 return Status._of(handle.cancel())
-            return Status._of(cancel_tasks(handle, [task] if isinstance(task, int) else task))
+            tasks = task if isinstance(task, Iterable) else [task]
+            return Status._of(cancel_tasks(handle, list(map(operator.index, tasks))))  # They may be NumPy's.
 
     def extend(self, **options: Unpack[ExtendOptions]) -> "Job":
         """Add tasks to a sweep, skipping those that it has, as `gpuhop extend -d` does."""

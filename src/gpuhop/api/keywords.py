@@ -174,7 +174,7 @@ def to_flags(function: str, known: Any, keywords: Mapping[str, Any]) -> dict[str
     for keyword, value in keywords.items():
         name = keyword.rstrip("_").replace("_", "-")
         if keyword not in known.__annotations__:
-            hint = suggestion(keyword, known.__annotations__)
+            hint = suggestion("on" if keyword == "target" else keyword, known.__annotations__)
             raise TypeError(f"{function}() takes no keyword '{keyword}'.{hint}")
         if name in ("after", "from"):
             value = _with_job_ids(value)

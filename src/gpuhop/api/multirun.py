@@ -1,10 +1,12 @@
 """A `Multirun` does the work of the Hydra launcher in `hydra_plugins/gpuhop_launcher.py`."""
 
+import argparse
 import concurrent.futures
 import copy
 import logging
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -30,6 +32,7 @@ from .executor import Executor
 from .keywords import MapOptions, to_flags
 
 _log = logging.getLogger("hydra_plugins.gpuhop_launcher")
+_CONFIG_FLAGS = ("name", "path", "dir")  # As in --config-name, or -cn.
 _CLIENT_PLUGINS = ("launcher", "sweeper")  # The target need not have them installed.
 
 
@@ -53,14 +56,14 @@ class Multirun:
         self._sweep_folder = str(config.hydra.sweep.dir)
         self._writers: dict[str, int] = {}
         keywords = {name: _plain(value) for name, value in settings.items()}
-        keywords["on"] = keywords.pop("target", None)
+        keywords["on"] = keywords.pop("target", None) or keywords.get("on")
         if keywords.get("job") is None:
             keywords["name"] = keywords.get("name") or re.sub(r"[^\w.-]", "", config.hydra.job.name)[:40] or None
         self._writes_in_place = _uses_live_folder(keywords)
         callbacks = copy.copy(context.callbacks)
         callbacks.callbacks = list(callbacks.callbacks)
         # A job needs no config loader, and this one refers to the configs of all the client's plugins.
-        state = _singletons(), HydraContext(None, callbacks), task_function, os.getcwd()
+        state = _singletons(), HydraContext(None, callbacks), task_function, _program()
         self._executor = _JobExecutor(hydra_job.set_up, state, **keywords)
         context.callbacks.callbacks.append(self)
 
@@ -68,12 +71,17 @@ class Multirun:
         """Run a batch of jobs, and return the `JobReturn` of each once its folder is here."""
         os.makedirs(self._sweep_folder, exist_ok=True)
         _log.info(f"Launching {len(job_overrides)} jobs with gpuhop")
+        jobs: list[_HydraJob] = []
         try:
-            jobs = [self._submit(overrides, first_number + at) for at, overrides in enumerate(job_overrides)]
+            for number, overrides in enumerate(job_overrides, first_number):
+                jobs.append(self._submit(overrides, number))
+            if self._executor.job:
+                _log.info(f"For their output: gpuhop logs -f {self._executor.job.id}")
             concurrent.futures.wait([job.future for job in jobs])
             self._download(jobs)
         except KeyboardInterrupt:
             self._executor.interrupt()
+            self._download(jobs)
             raise
         return list(map(self._job_return, jobs))
 
@@ -116,9 +124,10 @@ class Multirun:
     def _job_return(self, job: _HydraJob) -> Any:
         """Return what the job returned, or a `JobReturn` that holds its exception."""
         config = job.config
-        try:
+        error = job.future.exception()
+        if error is None:
             returned = job.future.result()
-        except Exception as error:
+        else:
             returned = JobReturn(
                 overrides=list(config.hydra.overrides.task),
                 cfg=OmegaConf.masked_copy(config, [key for key in config if key != "hydra"]),
@@ -204,6 +213,18 @@ def _singletons() -> Any:
             del group[entry]
     state["instances"].pop(HydraConfig, None)
     return state
+
+
+def _program() -> hydra_job.Program:
+    main = sys.modules["__main__"]
+    script, spec = getattr(main, "__file__", None), getattr(main, "__spec__", None)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in _CONFIG_FLAGS:
+        parser.add_argument(f"--config-{name}", f"-c{name[0]}", dest=name)
+    parser.add_argument("-c", nargs="?")  # It would otherwise count as a short form of all three.
+    given = vars(parser.parse_known_args(sys.argv[1:])[0])
+    flags = [f"--config-{name}={given[name]}" for name in _CONFIG_FLAGS if given[name]]
+    return hydra_job.Program(os.getcwd(), script and os.path.relpath(script), spec and spec.name, flags)
 
 
 def _parameter(override: str) -> tuple[str, str]:

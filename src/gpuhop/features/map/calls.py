@@ -98,7 +98,7 @@ class Calls:
         if not self.total:
             self._name = _name_of(call.function)
         self.total += 1
-        if call.parameters is not None:
+        if call.parameters:
             self.file.append(calls.PARAMETERS, task=self.total - 1, values=dict(call.parameters))
         return self.total - 1
 
@@ -115,7 +115,9 @@ class Calls:
         )
         is_same = uses_this_python or is_built_to_match
         needs_python_check = self._by_value and not is_same and not _has_same_python(interpreter, target, options)
-        settings = calls.CallSettings(_VERSION, self._root, most_calls, self._initializer, uses_this_python)
+        settings = calls.CallSettings(
+            _VERSION, self._root, most_calls, self._initializer, uses_this_python, bool(self._by_value)
+        )
         if takes_more:
             settings = settings._replace(client=processes.identity(), silence_seconds=SILENCE_SECONDS)
         self.file.commit()

@@ -7,6 +7,7 @@ Locks are taken in this order: the one for writing `calls.bin`, the connection's
 
 import contextlib
 import functools
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -40,6 +41,7 @@ class OpenJob(Observer):
     ) -> None:
         """Take over a job that has just been submitted with its first call."""
         self.id = handle.record.id
+        self._owner_pid = os.getpid()
         self._handle = handle
         self._calls = made
         self._view = view
@@ -65,6 +67,11 @@ class OpenJob(Observer):
         self._has_ended = threading.Event()
         threading.Thread(target=self._run, name="gpuhop-job", daemon=True).start()
 
+    @property
+    def is_inherited(self) -> bool:
+        """Tell whether this process is a fork of the one whose threads serve the job."""
+        return os.getpid() != self._owner_pid
+
     def take_first_future(self) -> CallFuture:
         return self._first.pop()
 
@@ -84,6 +91,8 @@ class OpenJob(Observer):
 
     def withdraw(self, tasks: Iterable[int] | None) -> None:
         """Cancel the futures of those calls, or of all, that can be kept from beginning."""
+        if self.is_inherited:
+            return
         with self._writing:
             if self._calls.file.is_in_a_record:  # A finalizer has interrupted this thread's pickling.
                 self.withdraw_soon(tasks)
@@ -166,7 +175,7 @@ class OpenJob(Observer):
     def _on_initializer_error(self, error: BaseException) -> BaseException:
         failure = GpuhopError(f"the initializer failed: {error!r}")
         failure.__cause__ = error
-        return self._abandon(failure)
+        return self._fail_futures(failure)  # The runner stops the job.
 
     def _abandon(self, cause: Exception) -> BaseException:
         """Fail every future because of this fault, and stop the job."""

@@ -81,6 +81,8 @@ def _crash(ending: Ending) -> CallFailed:
     how = {"timeout": "reached its task_time", "oom": "ran out of memory", "succeeded": "left no result"}.get(
         ending.state, f"crashed with {formatting.exit_code(ending.exit_code or 0)}"
     )
+    if ending.state == "failed" and ending.exit_code == 0:
+        how = "left no result"
     if ending.cause:
         how = formatting.TASK_FAULTS[ending.cause]
     return CallFailed("\n  | ".join([f"{ending.name} {how}", *ending.log_tail]))

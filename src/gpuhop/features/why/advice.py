@@ -14,7 +14,7 @@ from ...model.status import Status
 from ...remote.batch_script import request
 from ...remote.checks.package_commands import ACTIVATES
 from ...remote.diagnosis.root_cause import Diagnosis
-from ...remote.jobdir import paths
+from ...remote.jobdir import calls, paths
 from ...remote.jobdir.batch_script import has_own_allocation
 from ...remote.jobdir.spec import Job, Settings
 
@@ -37,7 +37,7 @@ def values(handle: JobHandle, status: Status) -> dict[str, str]:
         found["new"] = new_job_command(handle, settings)
     if job.script:  # It goes after any option that a piece of advice adds.
         found["script"] = shlex.join(job.tasks["argv"])
-    if not job.snapshot and not job.script:
+    if not (job.snapshot or job.script or calls.holds_code(job)):
         found["again"] = f"gpuhop resume {record.id}"
     elif "new" in found:
         found["again"] = found["new"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ...model import grid
 from ...model.options import OPTIONS, Options, check_capabilities, to_settings
 from ...model.status import Status, unknown
-from ...remote.jobdir import dependencies, paths, placeholders, submissions
+from ...remote.jobdir import calls, dependencies, paths, placeholders, submissions
 from ...remote.jobdir.journal import DONE, FAILURES
 from ...remote.jobdir.spec import Settings, Submission, parse_submission, unknown_to_runner
 from ...remote.system.errors import GpuhopError
@@ -33,6 +33,10 @@ def plan_resume(
     _check_is_over(status, force)
     if (status.state == "succeeded" or status.tasks.cancelled == status.tasks.total) and not only:
         return None
+    if calls.holds_code(handle.job) and status.counted.failed and not handle.job.snapshot:
+        warn(
+            "the job has its own copy of your script's functions. If you have edited them, run the script again instead"
+        )
     if record.kind == "run" and not _has_lost_only_its_result(handle, status):
         only = [0]  # Even if it exited 0, which the scheduler may have overruled.
     return plan_submission(handle, status, flags, force, warn, only=only)

@@ -20,6 +20,7 @@ CALL, PARAMETERS, WITHDRAWAL, HEARTBEAT, CLOSE, DATA = range(1, 7)  # The kinds 
 RESULT_SUFFIX = ".gpuhop-result"
 PROTOCOL = 4  # The newest that Python 3.6 reads.
 RAISED_EXIT = 3  # Of a call whose result is an exception.
+INITIALIZER_EXIT = 4  # Of a call whose result is the exception of its worker's initializer.
 LOADING_VARIABLE = "GPUHOP_LOADING"
 CALL_VARIABLE = "GPUHOP_CALL"  # An `Assignment`, as a JSON list.
 WORKER_VARIABLE = "GPUHOP_WORKER"  # It marks the processes of one worker.
@@ -39,6 +40,7 @@ class CallSettings(NamedTuple):
     per_worker: Optional[int]  # How many calls a process makes, if there is a limit.
     initializer: Optional[Json] = None  # The fields of the call that each process makes first.
     uses_client_python: bool = False
+    holds_code: bool = False  # Whether a function or a class is stored with its code.
     client: Optional[Json] = None  # The process that goes on adding calls, if one does.
     silence_seconds: float = 0.0  # After this long without a record, that process counts as gone.
 
@@ -63,6 +65,12 @@ class Record(NamedTuple):
 def settings_of(job: Job) -> Optional[CallSettings]:
     """Return the settings of a job's calls. Other jobs have none, nor has a `map` of the first release."""
     return files.known_fields(CallSettings, job.tasks["calls"]) if "calls" in job.tasks else None
+
+
+def holds_code(job: Job) -> bool:
+    """Tell whether the job's calls hold code, which no later edit of its source reaches."""
+    settings = settings_of(job)
+    return bool(settings and settings.holds_code)
 
 
 def first_release_result(task: int) -> str:

@@ -24,6 +24,7 @@ class Cause(str, Enum):
     DIVERGED = "diverged"  # By --stop-on-nan.
     TASK_IDLE = "task-idle"
     SAMPLER_FAILED = "sampler-failed"
+    INITIALIZER_FAILED = "initializer-failed"  # That of an `Executor`.
     RESULT_NOT_VISIBLE = "result-not-visible"  # The scheduler says that it completed, and storage lags.
 
 

@@ -2,20 +2,42 @@
 
 import functools
 import importlib
+import importlib.machinery
 import os
-from typing import Any, Dict, Optional
+import sys
+from typing import Any, Dict, List, NamedTuple, Optional
 
 _multirun: Dict[str, Any] = {}
 
 
-def set_up(singletons: Any, context: Any, task_function: Any, client_folder: str) -> None:
-    """Give this process the state that Hydra has on the client, which works in `client_folder`."""
+class Program(NamedTuple):
+    """This says how the user's program was started."""
+
+    folder: str  # The client's working folder.
+    script: Optional[str]  # Its path from that folder, or None in a notebook.
+    module: Optional[str]  # Its name, under `python -m`.
+    flags: List[str]  # Those of Hydra's that choose the config.
+
+
+def set_up(singletons: Any, context: Any, task_function: Any, program: Program) -> None:
+    """Give this process the state that Hydra has on the client."""
     importlib.import_module("hydra.core.singleton").Singleton.set_state(singletons)
     importlib.import_module("hydra.core.utils").setup_globals()
     _multirun.update(context=context, task_function=_allowing_exit(task_function))
     hydra = importlib.import_module("hydra.core.global_hydra").GlobalHydra.instance()
     if hydra.is_initialized():
-        _move_search_path(hydra.config_loader(), client_folder)
+        _move_search_path(hydra.config_loader(), program.folder)
+    if program.script and os.path.isfile(program.script):
+        _become(program, os.path.abspath(program.script))
+    _multirun["argv"] = list(sys.argv)
+
+
+def _become(program: Program, script: str) -> None:
+    """Pass for the user's program, which `multiprocessing` and Lightning start again for their child processes."""
+    main = sys.modules["__main__"]
+    main.__file__ = script
+    main.__spec__ = importlib.machinery.ModuleSpec(program.module, None) if program.module else None
+    sys.argv[:] = [script, *program.flags]
 
 
 def _move_search_path(loader: Any, client_folder: str) -> None:
@@ -36,6 +58,8 @@ def run(config: Any, writes_in_place: bool, subfolder: Optional[str]) -> Any:
     `subfolder` replaces `hydra.sweep.subdir`.
     """
     omegaconf = importlib.import_module("omegaconf")
+    overrides = omegaconf.OmegaConf.to_container(config.hydra.overrides.task)
+    sys.argv[:] = [*_multirun["argv"], *overrides, *(["hydra.mode=RUN"] if "mode" in config.hydra else [])]
     with omegaconf.read_write(config.hydra), omegaconf.open_dict(config.hydra):
         if not writes_in_place:
             config.hydra.sweep.dir = os.environ["GPUHOP_OUT"]
@@ -49,7 +73,8 @@ def run(config: Any, writes_in_place: bool, subfolder: Optional[str]) -> Any:
         job_subdir_key="hydra.sweep.subdir",
         hydra_context=_multirun["context"],
     )
-    returned.return_value  # noqa: B018  Reading it raises the job's exception.
+    # Reading this raises the job's exception.
+    _ = returned.return_value
     return returned
 
 

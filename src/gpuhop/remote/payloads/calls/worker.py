@@ -65,7 +65,7 @@ class _Worker:
             self._loader.load_fields(self._initializer)()
         except (Exception, SystemExit) as error:
             results.store_error(error, is_of_initializer=True)
-            sys.exit(calls.RAISED_EXIT)
+            sys.exit(calls.INITIALIZER_EXIT)
 
     def _call(self, assignment: Assignment) -> int:
         """Make a call, store what it returns or raises, and return its exit code."""

@@ -13,6 +13,8 @@ from typing import Callable, Dict, List, Optional, Sequence
 
 from ...jobdir import calls, paths, reading
 from ...jobdir.call_progress import Location
+from ...system import formatting
+from ...system.causes import Cause
 from ...system.loop import Loop
 from ...system.spawn import Launch
 from .. import messages
@@ -150,6 +152,10 @@ class NodeCalls(NodeTasks):
             if call.has_begun or answers or worker.calls_given == 1 or result.stopped:
                 result = result._replace(seconds=time.monotonic() - call.given_at)
                 self._finish(slot, call.message.task, worker.log_pipe, result, ran_out_of_memory)
+                has_crashed = not result.stopped and result.code != calls.INITIALIZER_EXIT
+                if self._has_initializer and has_crashed and not (call.has_begun or answers):
+                    reason = f"the initializer crashed with {formatting.exit_code(result.code)}"
+                    self._send(messages.Failed(reason, Cause.INITIALIZER_FAILED))
             else:
                 self._start_again(slot, call.message)
         worker.has_gone()
@@ -165,13 +171,16 @@ class NodeCalls(NodeTasks):
         never_started = self._calls.pop(ended.slot, None)
         if never_started:
             never_started.worker.disconnect()
-        super()._free_slot(ended._replace(result=self._new_result(ended)))
+        result = self._new_result(ended)
+        if ended.outcome == "succeeded" and result is None:  # As after `os._exit(0)`.
+            ended = ended._replace(outcome="failed")
+        super()._free_slot(ended._replace(result=result))
 
     def _new_result(self, ended: messages.TaskEnded) -> Optional[Location]:
         """Return what the call has added to its slot's file of results, unless it was cut short."""
         name, offset = self._results_file(ended.slot), self._result_bytes[ended.slot]
         size = self._result_bytes[ended.slot] = reading.size_of(f"{self._folder}/{name}")
-        is_whole = ended.code in (0, calls.RAISED_EXIT) and size > offset
+        is_whole = ended.code in (0, calls.RAISED_EXIT, calls.INITIALIZER_EXIT) and size > offset
         return Location(name, offset, size - offset) if is_whole else None
 
     def _dismiss(self, workers: Sequence[Worker], done: Callable[[], None]) -> None:

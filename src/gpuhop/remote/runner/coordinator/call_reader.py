@@ -82,6 +82,11 @@ class CallReader:
                 self._recorder.record({"event": "proposed", "sample": fields["task"], "parameters": fields["values"]})
             self._on_change(range(known_total, self._ledger.total), withdrawn)
 
+    def expect_no_client(self) -> None:
+        """Count the client as gone until it is heard from."""
+        if self.expects_more:
+            self._record(client_is_gone=True)
+
     def close(self) -> None:
         """Stop reading. Calls that come later are left for the next start."""
         self._loop.cancel(self._poll)

@@ -191,6 +191,8 @@ class Coordinator:
             from .call_reader import CallReader
 
             self._calls = CallReader(self._loop, start, call_settings, self._recorder)
+            if self._submission.number > 1 and not self._submission.requeues:  # The user has resumed the job.
+                self._calls.expect_no_client()
         self._backlog, self._task_count = reopen(start, self._job, self._submission, self._recorder)
         if self._calls:
             self._calls.follow(self._on_calls, self._guarded)
@@ -329,6 +331,8 @@ class Coordinator:
         if has_own_allocation(self._job):
             message = message._replace(outcome=self._outcome_of_script(message.outcome))
         self._placer.ended(node, message)
+        if message.result and message.code == calls.INITIALIZER_EXIT and self._ledger.counts().failed:
+            self.stop("failed", "the initializer raised an exception", Cause.INITIALIZER_FAILED)
 
     def _outcome_of_script(self, outcome: str) -> str:
         """Return how a script that is a job of the scheduler's has ended. One that requeues itself may exit first."""
