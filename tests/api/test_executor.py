@@ -149,6 +149,7 @@ def test_a_connection_that_is_lost_right_after_the_first_call_is_resumed(hop):
     """)
 
 
+@pytest.mark.runner
 def test_a_call_fails_alone_and_its_worker_is_replaced_only_if_it_must_be(hop):
     hop.python(
         program("""
@@ -162,7 +163,7 @@ def test_a_call_fails_alone_and_its_worker_is_replaced_only_if_it_must_be(hop):
             if how == "hang": time.sleep(300)
             if how == "lock": return [bytes(1 << 20), threading.Lock()]
             return os.getpid()
-        with gpuhop.Executor(time.sleep, [0], slots=1, task_time="2s") as pool:
+        with gpuhop.Executor(time.sleep, [0], slots=1, task_time="3s") as pool:
             def pid():
                 return pool.submit(call, "fine").result()
             first = pid()
@@ -221,6 +222,7 @@ def test_max_tasks_per_child_and_what_each_call_is_given(hop, warm):
     )
 
 
+@pytest.mark.runner
 def test_a_future_that_is_cancelled_never_runs(hop):
     hop.python(
         program("""
@@ -294,7 +296,7 @@ def test_every_future_ends_when_the_job_or_the_initializer_fails(hop):
             ({"max_workers": 4}, TypeError, "`slots`"),
             ({"on": "nowhere"}, gpuhop.GpuhopError, "no target"),
             ({"max_tasks_per_child": 0}, ValueError, "at least 1"),
-            ({"initializer": 3}, TypeError, "callable"),
+            ({"initializer": "load"}, TypeError, "callable"),
             ({"task_dirs": True}, gpuhop.GpuhopError, "max_tasks_per_child=1"),
         ]:
             with pytest.raises(kind, match=words):
@@ -367,10 +369,10 @@ def test_a_job_that_has_lost_touch_gives_its_gpus_back_and_the_next_call_gets_ot
     client = hop.start_python(
         program("""
         from gpuhop.features.map import calls
-        calls.SILENCE_SECONDS = 3
+        calls.SILENCE_SECONDS = 4
         with gpuhop.Executor() as pool:
             first = pool.submit(os.getpid).result()
-            time.sleep(5)
+            time.sleep(6)
             assert pool.submit(os.getpid).result() == first
             print("stopping", flush=True)
             os.kill(os.getpid(), signal.SIGSTOP)
