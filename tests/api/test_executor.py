@@ -486,9 +486,9 @@ def test_functions_come_from_modules_of_any_name_and_from_a_path(hop):
     """)
 
 
-def test_asyncio_and_retries(hop):
+def test_asyncio_retries_and_a_map_without_end(hop):
     hop.python("""
-        import asyncio, os
+        import asyncio, itertools, os
         def flaky(n):
             return n // int(os.environ["GPUHOP_ATTEMPT"])
         async def main(pool):
@@ -496,6 +496,9 @@ def test_asyncio_and_retries(hop):
             return await asyncio.gather(*(loop.run_in_executor(pool, flaky, n) for n in range(4)))
         with gpuhop.Executor(retries=1) as pool:
             assert asyncio.run(main(pool)) == [0, 1, 2, 3]
+            numbers = itertools.count()
+            endless = pool.map(abs, numbers, buffersize=2)
+            assert ([next(endless) for _ in range(3)], next(numbers)) == ([0, 1, 2], 5)
     """)
 
 

@@ -3,6 +3,7 @@
 import atexit
 import concurrent.futures
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -94,17 +95,18 @@ class Executor(concurrent.futures.Executor):
         *iterables: Iterable[Any],
         timeout: float | None = None,
         chunksize: int = 1,
-        **more: Any,
+        buffersize: int | None = None,
     ) -> Iterator[Value]:
-        """Submit a call for each item, and yield the results in order. Leaving the loop cancels those not begun."""
-        if chunksize < 1:
-            raise ValueError("chunksize must be at least 1")
-        if more:  # Those of a newer Python, such as `buffersize`.
-            return super().map(fn, *iterables, timeout=timeout, **more)
+        """Submit a call for each item, and yield the results in order. Leaving the loop cancels those not begun.
+
+        With `buffersize`, only so many calls are submitted ahead of the loop. `chunksize` changes nothing.
+        """
+        if chunksize < 1 or (buffersize is not None and buffersize < 1):
+            raise ValueError("chunksize and buffersize must be at least 1")
         deadline = None if timeout is None else time.monotonic() + timeout
         stored_function: Json = {}
         calls = (Call(fn, each, stored_function=stored_function) for each in zip(*iterables, strict=False))
-        return self._results(deque(self._submit(call) for call in calls), deadline)
+        return self._results(deque(map(self._submit, itertools.islice(calls, buffersize))), calls, deadline)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more calls, and end the job once it has made those that it has. Ctrl-C while waiting cancels it."""
@@ -156,10 +158,11 @@ class Executor(concurrent.futures.Executor):
         weakref.finalize(self, self._open_job.close_soon).atexit = False
         return self._open_job.take_first_future()
 
-    def _results(self, futures: deque[Future[Value]], deadline: float | None) -> Iterator[Value]:
+    def _results(self, futures: deque[Future[Value]], more: Iterator[Call], deadline: float | None) -> Iterator[Value]:
         try:
             while futures:
                 futures[0].exception(None if deadline is None else deadline - time.monotonic())
+                futures.extend(map(self._submit, itertools.islice(more, 1)))
                 yield futures.popleft().result()
         except BaseException as error:
             tasks = [future.task for future in futures if isinstance(future, CallFuture)]
