@@ -182,8 +182,8 @@ def test_target_add_check_ls_and_rm(site):
 def test_a_full_disk_refuses_the_job_and_leaves_nothing(site):
     hop = site.add("b", "gpubox", root="/tmp/small")
     sshd = ["nsenter", "--mount", "--target", until(lambda: site.pid_on("gpubox"))]
-    subprocess.run([*sshd, "sh", "-c", "mkdir -p /tmp/small; mount -t tmpfs -o size=4m none /tmp/small"], check=True)
-    hop.write("big", os.urandom(5 << 20))
+    subprocess.run([*sshd, "sh", "-c", "mkdir -p /tmp/small; mount -t tmpfs -o size=8m none /tmp/small"], check=True)
+    hop.write("big", os.urandom(9 << 20))
     assert "disk is full" in hop.refused("run", "--", "true")
     assert hop.json("ls", "--on", "b") == []
     (hop.cwd / "big").unlink()

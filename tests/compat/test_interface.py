@@ -43,8 +43,8 @@ PYTHON_NAMES = """
         elif inspect.isfunction(thing):
             for position, each in enumerate(inspect.signature(thing).parameters.values()):
                 if each.kind == each.VAR_KEYWORD:
-                    (keywords,) = typing.get_args(each.annotation)
-                    yield from (f"{name}({keyword}=)" for keyword in keywords.__annotations__)
+                    for keywords in typing.get_args(each.annotation):  # `submit` passes its own on, so it has none.
+                        yield from (f"{name}({keyword}=)" for keyword in keywords.__annotations__)
                 else:
                     place = "" if each.kind == each.KEYWORD_ONLY else position
                     yield f"{name}({place} {each.name} {each.kind} {each.default!r})"
