@@ -170,7 +170,7 @@ def test_cpythons_own_tests_of_executors(hop):
         "ExecutorTest": 8,
         "WaitTests": 8,
         "AsCompletedTests": 5,
-        "ExecutorShutdownTest": 3,
+        "ExecutorShutdownTest": 2,
         "InitializerMixin": 1,
     }
     options = {"cwd": hop.cwd, "env": hop.env | {"PYTHONPATH": str(PREFIX / "cpython-tests")}, "text": True}

@@ -15,6 +15,8 @@ NOT_APPLICABLE = {
     "test_hang_gh94440",
     "test_hang_issue39205",
     "test_max_workers_negative",
+    # It counts on a call having begun by the time that `submit` has returned, which a job's runner cannot promise.
+    "test_cancel_futures",
 }
 
 
