@@ -5,7 +5,6 @@ import concurrent.futures
 import copy
 import logging
 import os
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -19,7 +18,7 @@ from hydra.types import HydraContext
 from omegaconf import OmegaConf, open_dict, read_write
 
 from .. import backends
-from ..features.map.calls import Call
+from ..features.map.calls import Call, job_name
 from ..features.map.futures import CallFuture
 from ..jobs import fetch
 from ..remote.payloads.calls import hydra_job
@@ -58,7 +57,7 @@ class Multirun:
         keywords = {name: _plain(value) for name, value in settings.items()}
         keywords["on"] = keywords.pop("target", None) or keywords.get("on")
         if keywords.get("job") is None:
-            keywords["name"] = keywords.get("name") or re.sub(r"[^\w.-]", "", config.hydra.job.name)[:40] or None
+            keywords["name"] = keywords.get("name") or job_name(config.hydra.job.name) or None
         self._writes_in_place = _uses_live_folder(keywords)
         callbacks = copy.copy(context.callbacks)
         callbacks.callbacks = list(callbacks.callbacks)

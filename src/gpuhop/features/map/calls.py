@@ -211,8 +211,13 @@ def check_options(options: Options, most_calls: int | None, takes_more: bool) ->
         raise GpuhopError("an Executor holds one allocation, so it takes no `jobs`. Ask for more `gpus` or `nodes`")
 
 
+def job_name(text: str) -> str:
+    """Return as much of the text as a job's name may have, which may be nothing."""
+    return re.sub(r"[^\w.-]", "", text)[:40]
+
+
 def _name_of(function: Any) -> str:
-    return re.sub(r"[^\w.-]", "", getattr(getattr(function, "func", function), "__name__", ""))[:40] or "map"
+    return job_name(getattr(getattr(function, "func", function), "__name__", "")) or "map"
 
 
 def _command(python: Python) -> list[str]:

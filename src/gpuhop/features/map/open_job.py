@@ -177,11 +177,10 @@ class OpenJob(Observer):
         failure.__cause__ = error
         return self._fail_futures(failure)  # The runner stops the job.
 
-    def _abandon(self, cause: Exception) -> BaseException:
+    def _abandon(self, cause: Exception) -> None:
         """Fail every future because of this fault, and stop the job."""
-        error = self._fail_futures(cause)
+        self._fail_futures(cause)
         self.cancel()
-        return error
 
     def _fail_futures(self, cause: Exception | None) -> BaseException:
         error = self.error or self._make_error(cause, self._status)

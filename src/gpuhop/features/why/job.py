@@ -87,9 +87,12 @@ def explain(handle: JobHandle, status: Status, task: int | None = None, max_task
         return _of_sweep(handle, max_tasks, running) if has_failed_tasks else running
     if blockers := findings.errors(handle.findings(status)):
         return _of_findings(blockers)
-    if has_failed_tasks and status.cause is Cause.INITIALIZER_FAILED:
-        return _of_sweep(handle, max_tasks, None)
-    if has_failed_tasks and (status.exit_code or (has_own_allocation(handle.job) and status.state != "cancelled")):
+    has_ended_by_its_tasks = has_failed_tasks and (
+        status.exit_code
+        or status.cause is Cause.INITIALIZER_FAILED
+        or (has_own_allocation(handle.job) and status.state != "cancelled")
+    )
+    if has_ended_by_its_tasks:
         return _of_sweep(handle, max_tasks, None)
     return _of_ended_job(handle, status)
 

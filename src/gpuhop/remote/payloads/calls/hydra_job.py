@@ -28,12 +28,12 @@ def set_up(singletons: Any, context: Any, task_function: Any, program: Program) 
     if hydra.is_initialized():
         _move_search_path(hydra.config_loader(), program.folder)
     if program.script and os.path.isfile(program.script):
-        _become(program, os.path.abspath(program.script))
+        _set_main_and_argv(program, os.path.abspath(program.script))
     _multirun["argv"] = list(sys.argv)
 
 
-def _become(program: Program, script: str) -> None:
-    """Pass for the user's program, which `multiprocessing` and Lightning start again for their child processes."""
+def _set_main_and_argv(program: Program, script: str) -> None:
+    """Name the user's program as this process's own, which `multiprocessing` and Lightning start again for children."""
     main = sys.modules["__main__"]
     main.__file__ = script
     main.__spec__ = importlib.machinery.ModuleSpec(program.module, None) if program.module else None

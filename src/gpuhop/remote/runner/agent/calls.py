@@ -139,26 +139,31 @@ class NodeCalls(NodeTasks):
         self._finish(slot, call.message.task, worker.log_pipe, result, ran_out_of_memory=False)
 
     def _worker_gone(self, slot: Slot, worker: Worker, result: Exit, ran_out_of_memory: bool) -> None:
-        """End the call that the worker was making, if any. One that it died before taking up goes to a new worker."""
+        """Forget a worker that has exited, and end any call that it had been given."""
         self._workers.remove(worker)
         if self._idle.get(slot.number) is worker:
             del self._idle[slot.number]
         call = self._calls.get(slot.number)
         if call and call.worker is worker:
             del self._calls[slot.number]
-            answers = worker.last_answers()
-            if answers and answers[-1] != calls.BEGUN:  # It made the call before it died.
-                result = result._replace(code=answers[-1])
-            if call.has_begun or answers or worker.calls_given == 1 or result.stopped:
-                result = result._replace(seconds=time.monotonic() - call.given_at)
-                self._finish(slot, call.message.task, worker.log_pipe, result, ran_out_of_memory)
-                has_crashed = not result.stopped and result.code != calls.INITIALIZER_EXIT
-                if self._has_initializer and has_crashed and not (call.has_begun or answers):
-                    reason = f"the initializer crashed with {formatting.exit_code(result.code)}"
-                    self._send(messages.Failed(reason, Cause.INITIALIZER_FAILED))
-            else:
-                self._start_again(slot, call.message)
+            self._end_last_call(slot, call, result, ran_out_of_memory)
         worker.has_gone()
+
+    def _end_last_call(self, slot: Slot, call: _Call, result: Exit, ran_out_of_memory: bool) -> None:
+        """End the call of a worker that has exited. One that it died before taking up goes to a new worker."""
+        answers = call.worker.last_answers()
+        has_begun = call.has_begun or bool(answers)
+        if not (has_begun or call.worker.calls_given == 1 or result.stopped):
+            self._start_again(slot, call.message)
+            return
+        if answers and answers[-1] != calls.BEGUN:  # It made the call before it died.
+            result = result._replace(code=answers[-1])
+        result = result._replace(seconds=time.monotonic() - call.given_at)
+        self._finish(slot, call.message.task, call.worker.log_pipe, result, ran_out_of_memory)
+        has_crashed = not result.stopped and result.code != calls.INITIALIZER_EXIT
+        if self._has_initializer and has_crashed and not has_begun:
+            reason = f"the initializer crashed with {formatting.exit_code(result.code)}"
+            self._send(messages.Failed(reason, Cause.INITIALIZER_FAILED))
 
     def _start_again(self, slot: Slot, message: RunTask) -> None:
         del self._running[slot.number]

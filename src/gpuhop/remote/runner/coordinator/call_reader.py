@@ -7,6 +7,7 @@ from typing import Callable, List, Optional, Sequence
 from ...jobdir import calls
 from ...jobdir.calls import CallSettings
 from ...jobdir.journal import PENDING
+from ...jobdir.spec import Submission
 from ...jobdir.starts import Start
 from ...system import files, formatting, processes
 from ...system.backoff import pause_after
@@ -21,7 +22,9 @@ _BUSY_WAKE_SECONDS = 0.005  # While calls wait for a slot, the client is woken n
 class CallReader:
     """This knows where the record of each call is, and whether more calls may come."""
 
-    def __init__(self, loop: Loop, start: Start, settings: CallSettings, recorder: Recorder) -> None:
+    def __init__(
+        self, loop: Loop, start: Start, submission: Submission, settings: CallSettings, recorder: Recorder
+    ) -> None:
         """Read the calls that are there, and put those that are new in the journal."""
         self._loop = loop
         self._start = start
@@ -38,6 +41,9 @@ class CallReader:
         self._guarded: Callable[[Callable[[], None]], None] = lambda action: action()
         self._socket: Optional[WakeSocket] = None
         self.read()
+        is_resumed_by_user = submission.number > 1 and not submission.requeues
+        if is_resumed_by_user and self.expects_more:  # The client counts as gone until it is heard from.
+            self._record(client_is_gone=True)
 
     @property
     def expects_more(self) -> bool:
@@ -81,11 +87,6 @@ class CallReader:
             for fields in named:
                 self._recorder.record({"event": "proposed", "sample": fields["task"], "parameters": fields["values"]})
             self._on_change(range(known_total, self._ledger.total), withdrawn)
-
-    def expect_no_client(self) -> None:
-        """Count the client as gone until it is heard from."""
-        if self.expects_more:
-            self._record(client_is_gone=True)
 
     def close(self) -> None:
         """Stop reading. Calls that come later are left for the next start."""

@@ -190,9 +190,7 @@ class Coordinator:
         if call_settings:
             from .call_reader import CallReader
 
-            self._calls = CallReader(self._loop, start, call_settings, self._recorder)
-            if self._submission.number > 1 and not self._submission.requeues:  # The user has resumed the job.
-                self._calls.expect_no_client()
+            self._calls = CallReader(self._loop, start, self._submission, call_settings, self._recorder)
         self._backlog, self._task_count = reopen(start, self._job, self._submission, self._recorder)
         if self._calls:
             self._calls.follow(self._on_calls, self._guarded)
