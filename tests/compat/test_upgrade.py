@@ -49,6 +49,7 @@ def test_a_finished_sweep_is_listed_reported_fetched_resumed_and_removed(hop, ol
     assert hop.tasks() == [{**task, "cause": None, "progress": None} for task in old.tasks()]
     for change in (["extend", "grid", "-p", "n=3"], ["cancel", "grid", "--task", "1"]):
         assert "keeps the runner of an earlier gpuhop" in hop.refused(*change)
+    assert "lacks --per-gpu auto. Leave" in hop.refused("resume", "grid", "--per-gpu", "auto")
     assert "lacks --stop-on-nan" in hop.refused("resume", "grid", "--stop-on-nan")
     assert hop.json("report", "grid", "--sort", "min:loss")["best"]["value"] == 0.1
     assert hop.outputs() == [["loss=0.1"], ["loss=0.2"]]

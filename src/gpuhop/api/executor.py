@@ -20,7 +20,9 @@ from ..features.map.futures import CallFuture
 from ..features.map.open_job import OpenJob
 from ..jobs.handle import JobHandle
 from ..model.options import Options, check_capabilities
+from ..model.parsers import AUTO
 from ..model.status import Status as _Status
+from ..remote.jobdir.packing import MOST_TASKS
 from ..remote.system.errors import GpuhopError, explain_any
 from ..remote.system.files import Json
 from ..ui import output
@@ -176,7 +178,8 @@ class Executor(concurrent.futures.Executor):
 def _calls_to_keep_in_flight(options: Options) -> int:
     """Return a number that is at least that of the job's slots, as far as its options tell it."""
     gpus = options["gpus"].number if "gpus" in options else _GPUS_OF_A_NODE
-    per_node: int = max(options.get("slots", 0), gpus * options.get("per-gpu", 1), os.cpu_count() or 1)
+    per_gpu = MOST_TASKS if options.get("per-gpu") == AUTO else options.get("per-gpu", 1)
+    per_node: int = max(options.get("slots", 0), gpus * per_gpu, os.cpu_count() or 1)
     nodes: int = options.get("nodes", 1)
     return per_node * nodes
 

@@ -3,7 +3,7 @@
 import datetime
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from ..config.load import parse_option
 from ..model.options import OPTIONS
@@ -107,7 +107,7 @@ class RunOptions(_StartOptions, total=False):
 class _TaskLimits(TypedDict, total=False):
     """These are the keywords that say how a sweep or an array runs its tasks. `Job.resume` may change them."""
 
-    per_gpu: int | None
+    per_gpu: int | Literal["auto"] | None
     gpus_per_task: int | None
     slots: int | None
     task_time: Duration | None

@@ -179,6 +179,8 @@ def _cpu_advice(job: Job, settings: Settings, cpus: int | None, cpus_of_a_node: 
     more = f"For more: --cpus {enough}" if enough > cpus else "A node has no more"
     if at_once > cpus:
         return [f"{has} for {at_once} tasks at a time. {more}"]
+    if settings.per_gpu_auto and cpus < enough and not settings.cpus:
+        return [f"{has}, which may keep --per-gpu auto from running more tasks. {more}"]
     if gpus and cpus == 1 and not settings.cpus:
         return [f"{has}, which may leave its {count(gpus, 'GPU')} waiting. {more}"]
     return []

@@ -77,6 +77,7 @@ def settings_of(settings: Settings, stage: str, record: Record) -> Settings:
         maximize=None,
         prune=None,
         per_gpu=None,
+        per_gpu_auto=False,
         gpus_per_task=None,
         tasks_per_node=None,
         slots=None,

@@ -71,7 +71,8 @@ OPTIONS = {option.name: option for option in (
     Option("gpus", ALWAYS, "The job's GPUs on each node, not each task's; 0 for none. Left out: one, or for a sweep "
            "without a scheduler, all.",
            "[TYPE:]N", parsers.gpus, "-g"),
-    Option("per-gpu", SWEEP_ARRAY_RESUME, "Tasks at once on each GPU.", "N", parsers.tasks_per_gpu),
+    Option("per-gpu", SWEEP_ARRAY_RESUME, "Tasks at once on each GPU; auto measures how many is best.", "N|auto",
+           parsers.tasks_per_gpu_or_auto),
     Option("gpus-per-task", SWEEP_ARRAY_RESUME, "GPUs for each task.", "K", parsers.positive),
     Option("slots", SWEEP_ARRAY_RESUME, "Tasks at once, without GPUs.", "N", parsers.positive),
     Option("warm", SWEEP_RESUME, "Import PyTorch and the like once on each node, and fork each Python task."),
@@ -241,6 +242,9 @@ def to_settings(options: Options, base: Settings) -> Settings:
     if options.keys() & {"slots", "per-gpu", "gpus-per-task"}:
         base = base._replace(tasks_per_node=None)
     changes = {name.replace("-", "_"): options[name] for name in _PLAIN_SETTINGS if name in options}
+    if "per-gpu" in options:
+        is_auto = options["per-gpu"] == parsers.AUTO
+        changes.update(per_gpu=None if is_auto else options["per-gpu"], per_gpu_auto=is_auto)
     if "gpus" in options:
         changes["gpu_type"], changes["gpus"], changes["gpu_fraction"] = options["gpus"]
     changes.update({name[3:]: not options[name] for name in ("no-bind", "no-check") if name in options})
@@ -278,6 +282,7 @@ def to_settings(options: Options, base: Settings) -> Settings:
 def to_arguments(settings: Settings, command: str, capabilities: Collection[Can]) -> list[str]:
     """Return the options of a command that would give a new job those settings."""
     values = {name: getattr(settings, name.replace("-", "_")) for name in sorted(_PLAIN_SETTINGS - _NOT_REPEATED)}
+    values["per-gpu"] = per_gpu_as_typed(settings)
     values.update({"setup": settings.setup, "secret": settings.secrets, "allow": settings.allow})
     values.update({"no-bind": not settings.bind, "no-check": not settings.check})
     values["mount"] = [mount.replace("::", f":{mount.partition(':')[0]}:").rstrip(":") for mount in settings.mounts]
@@ -297,6 +302,10 @@ def to_arguments(settings: Settings, command: str, capabilities: Collection[Can]
     return arguments
 
 
+def per_gpu_as_typed(settings: Settings) -> int | str | None:
+    return parsers.AUTO if settings.per_gpu_auto else settings.per_gpu
+
+
 def with_value(name: str, value: str) -> list[str]:
     """Return an option and its value as one would type them."""
     return [f"--{name}={value}"] if value.startswith("-") else [f"--{name}", value]
@@ -304,7 +313,14 @@ def with_value(name: str, value: str) -> list[str]:
 
 def without_gpus(settings: Settings) -> Settings:
     return settings._replace(
-        gpus=0, gpu_type=None, gpu_fraction=None, per_gpu=None, gpus_per_task=None, ranks_per_gpu=None, mps=False
+        gpus=0,
+        gpu_type=None,
+        gpu_fraction=None,
+        per_gpu=None,
+        per_gpu_auto=False,
+        gpus_per_task=None,
+        ranks_per_gpu=None,
+        mps=False,
     )
 
 

@@ -8,6 +8,7 @@ from ..remote.system.formatting import count
 from .spelling import suggestion
 
 MOST_TASKS_PER_GPU = 1024
+AUTO = "auto"
 
 _SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _UNIT_NAMES = r"weeks?|w|days?|d|hours?|hrs?|h|minutes?|mins?|ms|m|seconds?|secs?|s"
@@ -104,6 +105,14 @@ def positive(text: str) -> int:
     if whole_number(text) == 0:
         raise ValueError("it must be 1 or more")
     return int(text)
+
+
+def tasks_per_gpu_or_auto(text: str) -> int | str:
+    if text.lower() == AUTO:
+        return AUTO
+    if not text.isdigit():
+        raise ValueError(f"it must be a whole number, or {AUTO}")
+    return tasks_per_gpu(text)
 
 
 def tasks_per_gpu(text: str) -> int:

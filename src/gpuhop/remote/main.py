@@ -11,6 +11,7 @@ runner.pyz agent [NODE]        Run as one node's agent. With NODE, all nodes sha
 runner.pyz python-env FOLDER IMAGE    Build a job's Python environment, and print the bash that activates it
 runner.pyz sampler-python FOLDER IMAGE PYTHON    Print the path of a Python that has Optuna
 runner.pyz setup-turn ROOT FOLDER PID  Hold the lock for a setup command that installs packages
+runner.pyz usage               Read what the tasks use, for --per-gpu auto
 runner.pyz own-gpus COMMAND...  Run Docker with the job's GPUs on this node
 runner.pyz srun|scontrol ARG...  Stand for that command of Slurm's, in a batch script
 runner.pyz door                Run as the attach server
@@ -27,6 +28,7 @@ _COMMANDS = {
     "python-env": (".python_env.activate", "main"),
     "sampler-python": (".python_env.sampler", "main"),
     "setup-turn": (".runner.setup_turn", "main"),
+    "usage": (".runner.agent.usage_helper", "main"),
     "own-gpus": (".containers.own_gpus", "main"),
     "srun": (".batch_script.srun", "main"),
     "scontrol": (".batch_script.scontrol", "main"),

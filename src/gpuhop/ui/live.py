@@ -16,11 +16,11 @@ from ..remote.jobdir import paths
 from ..remote.system import formatting
 from ..remote.system.files import Json
 from . import output
-from .summary import FAILED_OUTCOMES, describe_ending
+from .summary import FAILED_OUTCOMES, describe_ending, packing_found
 from .views import View
 
 _FRAME_SECONDS = 0.2
-_LINES_AROUND_TASKS = 9
+_LINES_AROUND_TASKS = 10
 _METRICS_SECONDS = 1.0
 _METRICS_SHARE = 0.02  # Of the time, so that reading them does not slow a sweep of short tasks.
 
@@ -47,7 +47,7 @@ class LiveView(View):
         super().on_event(event)
         if event["event"] == "devices":
             self._places[event["shard"]] = event["places"]
-        elif event["event"] == "ended" and event["outcome"] != "interrupted":
+        elif event["event"] == "ended" and event["outcome"] != "interrupted" and "crowded" not in event:
             self._finished += 1
             self._busy_seconds += event["seconds"]
             if event["outcome"] in FAILED_OUTCOMES:
@@ -78,6 +78,7 @@ class LiveView(View):
         timing = f"{formatting.duration(round(status.seconds or 0))} so far{self._time_left(status)}"
         bar.add_row(ProgressBar(tasks.total, tasks.done + tasks.failed, width=36), Text(timing))
         parts: list[RenderableType] = [Text(tasks.describe(), "bold"), bar, self._render_places()]
+        parts += [_line(f"--per-gpu auto: {line}", "cyan") for line in packing_found(self.handle, status)]
         if best := self._standings.describe_best():
             parts.append(_line(f"best so far: {best}", "green"))
         if failure := self._latest_failure:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..jobs.create.draft import Draft
 from ..model.capabilities import Can
+from ..model.options import per_gpu_as_typed
 from ..remote.batch_script import directives, request
 from ..remote.batch_script.options import as_flags
 from ..remote.jobdir.batch_script import INDEX, array_indices
@@ -53,7 +54,8 @@ def named_job(draft: Draft) -> str:
     if script.array:
         table["param"] = {INDEX: ",".join(formatting.ranges(array_indices(job))).replace("-", "..")}
         table["env"] = {**settings.env, "SLURM_ARRAY_TASK_ID": f"{{gpuhop.param.{INDEX}}}"}
-        table.update({"gpus-per-task": settings.gpus_per_task or settings.gpus or None, "per-gpu": settings.per_gpu})
+        table["gpus-per-task"] = settings.gpus_per_task or settings.gpus or None
+        table["per-gpu"] = per_gpu_as_typed(settings)
         table["jobs"] = min(job.shards, script.array.limit or job.shards) if job.shards > 1 else None
         if Can.SBATCH in can and (whole := draft.plan.submission.settings.time):
             table["time"] = f"{whole * math.ceil(job.shards / (table['jobs'] or 1)):.10g}s"

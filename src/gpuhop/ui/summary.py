@@ -13,7 +13,7 @@ from ..remote.system import formatting
 from ..remote.system.causes import Cause
 from ..remote.system.errors import GpuhopError
 from ..remote.system.files import Json
-from . import output
+from . import output, packing
 
 if TYPE_CHECKING:
     from ..features.report.usage import Usage
@@ -30,10 +30,12 @@ _TOO_SHORT_FOR_SAMPLES = 2.0
 def describe_ending(handle: JobHandle, event: Json) -> str:
     """Return a sentence about the task attempt of an "ended" event."""
     task = handle.progress.ledger.status(event["task"], 0.0)._replace(state=event["outcome"])
+    if "crowded" in event:
+        return _describe_task(handle, task, ", and runs again with fewer", packing.describe_crowding(event))
     return _describe_task(handle, task, ", and runs again" if event.get("retry") else "")
 
 
-def _describe_task(handle: JobHandle, task: TaskStatus, remark: str = "") -> str:
+def _describe_task(handle: JobHandle, task: TaskStatus, remark: str = "", ending: str = "") -> str:
     how = {
         "timeout": "timed out",
         "oom": "ran out of memory",
@@ -45,12 +47,13 @@ def _describe_task(handle: JobHandle, task: TaskStatus, remark: str = "") -> str
         how["failed"] = formatting.TASK_FAULTS.get(task.cause, "failed")
     label = output.shorten(output.task_label(handle.tasks[task.task]), 120)
     when = f"after {formatting.duration(task.seconds or 0)} on {task.place}"
-    return f"task {task.task} {how.get(task.state, task.state)} {when}{remark}: {label}"
+    return f"task {task.task} {ending or how.get(task.state, task.state)} {when}{remark}: {label}"
 
 
 def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
     """Return the closing summary of a job: its outcome, its GPU use, its failures, and what to do next."""
     lines = [headline(status)]
+    lines += [f"--per-gpu auto chose {line}" for line in packing_found(handle, status)]
     if use := gpu_use(handle, status):
         # A crash explains idle GPUs better than any advice.
         has_crashed = status.state in ("failed", "oom") and not status.tasks.succeeded
@@ -78,6 +81,16 @@ def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
         again = "run it again" if status.record.kind == "run" else "run the tasks that did not succeed"
         lines.append(f"To {again}: gpuhop resume {status.record.id}")
     return "\n".join(lines)
+
+
+def packing_found(handle: JobHandle, status: Status) -> list[str]:
+    """Return what --per-gpu auto has found, unless the job has since been resumed with a fixed number."""
+    if not status.starts or status.stage:
+        return []
+    packings = handle.progress.ledger.packings
+    if not (packings and handle.settings(status).per_gpu_auto):
+        return []
+    return packing.describe(packings.values(), is_running=status.state == "running")
 
 
 def notification_problems(handle: JobHandle, status: Status) -> list[str]:

@@ -139,7 +139,7 @@ def status(job: str | None, everything: bool, state: str | None, as_json: bool) 
 
 def _heading(handle: "JobHandle", status: Status, standings: "Standings") -> list[str]:
     """Return the lines that describe the job as a whole, above its tasks."""
-    from ...ui.summary import gpu_use, notification_problems
+    from ...ui.summary import gpu_use, notification_problems, packing_found
 
     record = status.record
     rows = [
@@ -157,6 +157,8 @@ def _heading(handle: "JobHandle", status: Status, standings: "Standings") -> lis
         rows.insert(-1, ("cost:", formatting.money(status.cost) + so_far))
     if best := standings.describe_best():
         rows.insert(-1, ("best:", output.one_line(best)))
+    for line in packing_found(handle, status):
+        rows.insert(-1, ("auto:", line))
     if use := gpu_use(handle, status):
         rows.insert(-1, ("gpus:", use.in_brief()))
     for stage in status.stages:

@@ -170,14 +170,19 @@ def _of_light_tasks(readings: list[Reading], job: Job, settings: Settings) -> li
         return []
     share = sum(each.percent * each.seconds for each in readings if each.tasks) / task_seconds
     current_per_gpu = max(settings.per_gpu or settings.ranks_per_gpu or 1, round(max(each.tasks for each in readings)))
-    if job.kind == "sweep" and (settings.gpus_per_task or 1) == 1 and share:
+    if settings.per_gpu_auto:  # The number has changed, and its highest was only tried.
+        current_per_gpu = round(task_seconds / _seconds(each for each in readings if each.tasks))
+    is_mostly_idle = share * current_per_gpu < _LOW_PERCENT
+    if job.kind == "sweep" and (settings.gpus_per_task or 1) == 1 and share and not settings.per_gpu_auto:
         memory = max((each.task_megabytes / each.capacity for each in readings if each.capacity), default=0)
         by_tasks = math.ceil(job.total / len({each.gpu for each in readings}))
-        fitting = min(int(_TARGET_PERCENT / share), int(_USABLE_MEMORY / (memory or 1e-9)), by_tasks, _MAX_PER_GPU)
-        if fitting > current_per_gpu and not settings.tasks_per_node:
+        room = min(int(_TARGET_PERCENT / share), int(_USABLE_MEMORY / (memory or 1e-9)), by_tasks)
+        fitting = min(room, _MAX_PER_GPU)
+        if (fitting > current_per_gpu or (is_mostly_idle and room > current_per_gpu)) and not settings.tasks_per_node:
             held = f"and {max(memory, 0.01):.0%} of its memory. Try" if memory else "and if memory allows, try"
-            return [f"A task uses about {share:.0f}% of a GPU's time {held} --per-gpu {fitting}"]
-    if share * current_per_gpu < _LOW_PERCENT:
+            fixed = f"--per-gpu {fitting}, or " if fitting > current_per_gpu else ""
+            return [f"A task uses about {share:.0f}% of a GPU's time {held} {fixed}--per-gpu auto"]
+    if is_mostly_idle:
         return ["The GPUs in use mostly waited. To see for what, run it with --profile"]
     return []
 

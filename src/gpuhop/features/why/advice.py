@@ -47,8 +47,8 @@ def values(handle: JobHandle, status: Status) -> dict[str, str]:
         found["requeue"] = "--requeue"
     if (settings.per_gpu or 1) > 1:
         found["per_gpu"] = str((settings.per_gpu or 1) // 2)
-        if not settings.mps:
-            found["mps"] = "--mps"
+    if ((settings.per_gpu or 1) > 1 or settings.per_gpu_auto) and not settings.mps:
+        found["mps"] = "--mps"
     if not settings.gpus and (settings.gpus == 0 or settings.slots):
         found["gpu"] = "-g 1"
     if settings.image or settings.pod_image:

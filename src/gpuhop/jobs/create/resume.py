@@ -58,8 +58,9 @@ def plan_submission(
         warn("the address of --notify is not kept, so this run sends no message. For one, give --notify again")
     settings = _changed_settings(handle, flags, former._replace(notify=None), warn)._replace(cost_limit=None)
     if lacking := unknown_to_runner(handle.job, settings):
+        option = "per-gpu auto" if lacking[0] == "per_gpu_auto" else lacking[0].replace("_", "-")
         raise GpuhopError(
-            f"job {record.id} keeps the runner of an earlier gpuhop, which lacks --{lacking[0].replace('_', '-')}. "
+            f"job {record.id} keeps the runner of an earlier gpuhop, which lacks --{option}. "
             f"Leave that out, or start a new job: gpuhop {record.kind} --from {record.id}"
         )
     if (typed := flags.get("env")) and any(placeholders.PREFIX in value for _, value in typed):

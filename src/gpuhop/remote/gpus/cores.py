@@ -1,7 +1,7 @@
 """These functions share out the cores nearest each GPU."""
 
 import os
-from typing import Dict, List, Optional, Sequence, Set
+from typing import Dict, List, Mapping, Optional, Sequence, Set
 
 from ..system.files import read_bytes
 from . import nvidia
@@ -15,6 +15,12 @@ def allowed() -> Set[int]:
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
+
+
+def allotted(environ: Mapping[str, str]) -> int:
+    """Return how many cores the job has on this node. Not every site confines a job to its own."""
+    from_slurm = environ.get("SLURM_CPUS_ON_NODE", "")
+    return int(from_slurm) if from_slurm.isdigit() else len(allowed())
 
 
 def parse_list(text: str) -> Set[int]:

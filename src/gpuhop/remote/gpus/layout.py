@@ -3,6 +3,7 @@
 import os
 from typing import List, Mapping, NamedTuple, Optional
 
+from ..jobdir.packing import MOST_TASKS
 from ..jobdir.spec import Settings
 from ..system.causes import Cause
 from ..system.commands import which
@@ -26,12 +27,15 @@ class Layout(NamedTuple):
     most_devices: int
     slots: int
     slot_is_core: bool = False
+    is_auto: bool = False  # Whether the runner chooses how many of a device's slots to use.
 
     def describe(self) -> str:
         if not self.gpus_per_device:
             return f"{count(self.slots, 'task')} at a time, without GPUs"
         gpus = count(self.most_devices * self.gpus_per_device, "GPU")
         among = ", ".join(gpu.label for gpu in self.candidates)
+        if self.is_auto:
+            return f"as many tasks at a time as turn out best, on {gpus} out of: {among}"
         return f"{count(self.slots, 'task')} at a time, on {gpus} out of: {among}"
 
 
@@ -43,7 +47,7 @@ def plan(settings: Settings, is_sweep: bool, environ: Mapping[str, str], given: 
         return _gpu_layout(settings, is_sweep, pool)
     for option, value in (
         ("-g", settings.gpus),
-        ("--per-gpu", settings.per_gpu),
+        ("--per-gpu", settings.per_gpu or settings.per_gpu_auto),
         ("--gpus-per-task", settings.gpus_per_task),
         ("--ranks-per-gpu", settings.ranks_per_gpu),
         ("--mps", settings.mps),
@@ -55,8 +59,7 @@ def plan(settings: Settings, is_sweep: bool, environ: Mapping[str, str], given: 
                 option, instead = "the script", "-g 0 runs it on the CPUs"
             raise JobError(f"{option} needs a GPU, and {os.uname().nodename} has none: {why}. {instead}", Cause.NO_GPU)
     asked = (settings.slots or settings.tasks_per_node) if is_sweep else 1
-    allotted = environ.get("SLURM_CPUS_ON_NODE", "")  # Not every site confines a job to its cores.
-    slots = asked or (int(allotted) if allotted.isdigit() else len(cores.allowed()))
+    slots = asked or cores.allotted(environ)
     return Layout(pool, [], 0, 1, 1, slots, slots, slot_is_core=not asked)
 
 
@@ -81,7 +84,7 @@ def _gpu_layout(settings: Settings, is_sweep: bool, pool: Pool) -> Layout:
         raise GpuhopError(f"{needed} GPUs were asked for, but {source} offers {len(gpus)} ({labels})")
     default_gpus = len(gpus) if divides_gpus else 1
     most = (settings.gpus or default_gpus) // per_device
-    tasks_per_device = settings.per_gpu or settings.ranks_per_gpu or 1
+    tasks_per_device = MOST_TASKS if settings.per_gpu_auto else settings.per_gpu or settings.ranks_per_gpu or 1
     slots = most * tasks_per_device
     if settings.tasks_per_node:
         slots = settings.tasks_per_node
@@ -91,7 +94,7 @@ def _gpu_layout(settings: Settings, is_sweep: bool, pool: Pool) -> Layout:
     if per_device > 1 and any(gpu.id.startswith("MIG-") for gpu in gpus):
         raise GpuhopError("a process can use only one MIG slice. Ask for one GPU for each task")
     least = most if settings.gpus or not is_sweep else 1
-    return Layout(pool, gpus, per_device, tasks_per_device, least, most, slots)
+    return Layout(pool, gpus, per_device, tasks_per_device, least, most, slots, is_auto=settings.per_gpu_auto)
 
 
 def _check_sharing(gpus: List[Gpu], settings: Settings, tasks_per_device: int) -> None:

@@ -48,6 +48,15 @@ class Load(NamedTuple):
     megabytes: Optional[int]
 
 
+class GpuUse(NamedTuple):
+    """This is how busy a GPU is, and its megabytes. None stands for what the driver does not report."""
+
+    percent: Optional[int]
+    used: Optional[int]
+    total: Optional[int]
+    by_process: Dict[int, int]
+
+
 def cards() -> List[Card]:
     """Return the NVIDIA cards, or none on a machine that has none. A broken driver is an error."""
     if not which("nvidia-smi"):
@@ -103,6 +112,17 @@ def loads() -> Dict[str, Load]:
     """Return each card's load, by its UUID."""
     readings = parse_readings(_smi(*LOADS[1:], timeout=POLL_TIMEOUT_SECONDS).out)
     return {uuid: Load(*reading[:2]) for uuid, reading in readings.items()}
+
+
+def uses() -> Dict[str, GpuUse]:
+    """Return each card's use, by its UUID."""
+    readings = parse_readings(_smi(*LOADS[1:], timeout=POLL_TIMEOUT_SECONDS).out)
+    found = {uuid: GpuUse(percent, used, total, {}) for uuid, (percent, used, total) in readings.items()}
+    listed = _smi("--query-compute-apps=gpu_uuid,pid,used_memory", _CSV, timeout=POLL_TIMEOUT_SECONDS).out
+    for row in (_cells(line, 3) for line in listed.splitlines()):
+        if len(row) == 3 and row[0] in found and row[1].isdigit() and row[2].isdigit():
+            found[row[0]].by_process[int(row[1])] = int(row[2])
+    return found
 
 
 def parse_readings(text: str) -> Dict[str, Tuple[Optional[int], ...]]:

@@ -40,9 +40,9 @@ def fit(settings: Settings, is_sweep: bool, tasks: int, scheduler_names: Sequenc
     nodes = settings.nodes or (allocated if is_sweep else 1)
     if nodes > 1:  # This may be a login node, whose GPUs say nothing of the others'.
         return Fit(f"on {nodes} nodes of this allocation", settings.per_gpu or 1)
-    fitted = layout.plan(settings, is_sweep, os.environ)
+    fitted = open_files.fit(settings, layout.plan(settings, is_sweep, os.environ))
     open_files.check(settings, fitted, tasks)
-    return Fit(fitted.describe(), fitted.tasks_per_device)
+    return Fit(fitted.describe(), 1 if fitted.is_auto else fitted.tasks_per_device)
 
 
 def is_login_node(scheduler_names: Sequence[str]) -> bool:

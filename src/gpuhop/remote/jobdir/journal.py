@@ -1,12 +1,13 @@
 """A start's journal has one JSON event on each line. A ledger folds journals into the state of each task."""
 
 from array import array
-from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence
+from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from ..system import formatting
 from ..system.files import FORMAT, Json, loads, newer_format
 from .call_progress import CallProgress
 from .changes import Change
+from .packing import Packing, parse_packing
 from .spec import Job
 
 TASK_STATES = ("pending", "running", "succeeded", "failed", "timeout", "interrupted", "oom", "pruned", "cancelled")
@@ -115,6 +116,7 @@ class Ledger:
         self.causes: Dict[int, str] = {}
         self.restarted_at: Dict[int, float] = {}  # When the last attempt began, of a task that has had several.
         self.changes_taken: Dict[int, int] = {}  # By shard: the last change that its journals hold.
+        self.packings: Dict[Tuple[int, str], Packing] = {}  # The latest, by shard and model of GPU.
         self.search = SearchRecord()
         self.calls = CallProgress()
 
@@ -161,6 +163,8 @@ class Ledger:
                 self._record_rung(event)
             elif kind == "proposed":
                 self.search.proposals[int(event["sample"])] = dict(event["parameters"])
+            elif kind == "packing":
+                self.packings[event["shard"], event["gpu"]] = parse_packing(event)
             elif kind == "reopened":
                 self._reopen(event.get("tasks"), event["shard"])
             elif kind in ("begin", "end"):

@@ -135,6 +135,7 @@ class Settings(NamedTuple):
     pattern: Sequence[str] = ()
     prune: Optional[str] = None  # As "asha:FIRST:FACTOR".
     prune_rungs: Sequence[int] = ()  # The only rungs, where a W&B sweep file sets them.
+    per_gpu_auto: bool = False  # In place of `per_gpu`.
 
     @property
     def objective(self) -> Optional[str]:
@@ -144,7 +145,7 @@ class Settings(NamedTuple):
     @property
     def watches_tasks(self) -> bool:
         """Tell whether the runner must follow what tasks print."""
-        return bool(self.objective or self.stop_on_nan or self.task_idle)
+        return bool(self.objective or self.stop_on_nan or self.task_idle or self.per_gpu_auto)
 
 
 def unknown_to_runner(job: Job, settings: Settings) -> List[str]:

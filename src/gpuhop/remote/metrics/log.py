@@ -1,7 +1,7 @@
 """A `Log` yields the metrics of each line of a task's output."""
 
 import os
-from typing import Iterator, Optional, Sequence
+from typing import Callable, Iterator, Optional, Sequence
 
 from .appended import AppendedLines
 from .lines import LineReader
@@ -15,7 +15,8 @@ _HEAD_BYTES = 1 << 16
 class Log:
     """A log is read either as it grows, or all at once when a client asks."""
 
-    def __init__(self, path: str, patterns: Sequence[str]) -> None:
+    def __init__(self, path: str, patterns: Sequence[str], on_line: Optional[Callable[[str], None]] = None) -> None:
+        self._on_line = on_line
         self.path = path
         self.is_partial = False  # Whether parts of it were skipped.
         self._file = AppendedLines(path)
@@ -27,7 +28,11 @@ class Log:
 
     def read(self, most_bytes: int, has_ended: bool) -> Iterator[Pairs]:
         """Yield the metrics of the whole lines among the next bytes."""
-        return filter(None, map(self._reader.read, self._file.lines(most_bytes, has_ended)))
+        lines = self._file.lines(most_bytes, has_ended)
+        if self._on_line:
+            for line in lines:
+                self._on_line(line)
+        return filter(None, map(self._reader.read, lines))
 
     def read_all(self, most_bytes: Optional[int], has_ended: bool, tail_share: float = 0.75) -> Iterator[Pairs]:
         """Yield the metrics of the whole log or, if it is over the limit, of evenly spaced windows and of its end."""

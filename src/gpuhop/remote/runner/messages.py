@@ -11,7 +11,10 @@ from ..gpus.pool import Pool
 from ..jobdir.call_progress import Location
 from ..jobdir.calls import CallSettings
 from ..jobdir.inspection import NodeInspection
+from ..jobdir.packing import Limit
 from ..jobdir.spec import Job, Settings
+from ..metrics.steps import Steps
+from ..packing.readings import NodeReading
 from ..system.causes import Cause
 from ..system.errors import GpuhopError, as_job_error
 from ..system.files import Json
@@ -103,6 +106,12 @@ class ReleaseDevices(NamedTuple):
     devices: List[int]
 
 
+class DismissWorkers(NamedTuple):
+    """This tells the agent to have the idle workers on these slots exit, so that their memory comes free."""
+
+    slots: List[int]
+
+
 class Close(NamedTuple):
     """This tells the agent to stop all that runs, and to clean up."""
 
@@ -129,6 +138,7 @@ class Granted(NamedTuple):
 
     slots: int
     slot_is_core: bool
+    keeps_workers: bool  # Whether a slot's process makes many calls.
 
 
 class SlotInfo(NamedTuple):
@@ -138,6 +148,8 @@ class SlotInfo(NamedTuple):
     device: int
     label: str
     has_gpu: bool
+    model: str  # That of its GPUs.
+    cores: int  # How many it is bound to.
 
 
 class SlotsReady(NamedTuple):
@@ -214,6 +226,27 @@ class TaskEnded(NamedTuple):
     cause: Optional[Cause] = None  # Why its watch has failed it.
     value: Optional[float] = None  # The last one of the objective.
     result: Optional[Location] = None  # That of a call.
+    limit: Optional[Limit] = None  # These two are for --per-gpu auto.
+    has_idle_worker: bool = False
+
+
+class Progressed(NamedTuple):
+    """The task on a slot has just taken more steps."""
+
+    slot: int
+    steps: Steps
+
+
+class UsageRead(NamedTuple):
+    """This is what the node's tasks use, for --per-gpu auto. None says that no more readings will come."""
+
+    reading: Optional[NodeReading]
+
+
+class WorkersGone(NamedTuple):
+    """This is the answer to `DismissWorkers`."""
+
+    slots: List[int]
 
 
 class ReachedRung(NamedTuple):

@@ -1,4 +1,4 @@
-"""The runner reads tasks' metrics as they are printed, for --prune, --sampler, --stop-on-nan and --task-idle."""
+"""The runner reads tasks' metrics as they are printed, for a search, --stop-on-nan, --task-idle and --per-gpu auto."""
 
 import itertools
 import os
@@ -14,6 +14,7 @@ from ..metrics.divergence import LossCheck
 from ..metrics.log import Log
 from ..metrics.logger_files import LOG, File, LoggerFiles
 from ..metrics.names import Pairs
+from ..metrics.steps import StepCount, Steps
 from ..search import asha
 from ..system import formatting
 from ..system.causes import Cause
@@ -27,6 +28,7 @@ _PATIENCE_SECONDS = 10.0  # Before a task that reports other metrics, and not th
 _LONGEST_PATIENCE_SECONDS = 120.0  # The same, for one that reports next to nothing.
 _REPEATS_OF_A_METRIC = 3  # A setting is printed once or twice.
 _NAMES_KEPT = 200
+_PROGRESS_REPORTS_PER_AGE = 200
 
 
 class Callbacks(NamedTuple):
@@ -36,6 +38,7 @@ class Callbacks(NamedTuple):
     broke: Callable[[str], None]  # With what to tell the user. At most once.
     reached_rung: Callable[[int, float], None] = lambda reports, value: None
     lacks_objective: Callable[[List[str]], None] = lambda reported: None  # At most once.
+    progressed: Callable[[Steps], None] = lambda steps: None  # For --per-gpu auto.
 
 
 class TaskWatch:
@@ -49,7 +52,10 @@ class TaskWatch:
         self._callbacks = callbacks
         self._logs = [f"{folder}/{log}" for log in logs]
         self._out = f"{folder}/{paths.OUT}/{task}"
-        self._log = Log(self._logs[0], settings.pattern)
+        self._step_count = StepCount() if settings.per_gpu_auto else None
+        self._steps: Optional[Steps] = None
+        self._log = Log(self._logs[0], settings.pattern, self._step_count.add_line if self._step_count else None)
+        self._log_has_steps = False
         self._files = LoggerFiles(self._out)
         self._asha = asha.of_settings(settings)
         self._losses = LossCheck()
@@ -57,7 +63,7 @@ class TaskWatch:
         self._last: Dict[str, float] = {}  # The objective's last value in this attempt, likewise.
         self._judged_by: Optional[str] = None  # The first kind that reports it, since a script may log it twice.
         self._seen: "Counter[str]" = Counter()
-        self._began = self._active_at = self._files_read_at = time.monotonic()
+        self._began = self._active_at = self._files_read_at = self._progressed_at = time.monotonic()
         self._unread_records: Optional[Iterator[Tuple[File, Pairs]]] = None
         self._is_last_read_of_files = False
         self._size = 0
@@ -67,7 +73,7 @@ class TaskWatch:
         # A task that goes on from a checkpoint also goes on with its count of reports.
         earlier = range(attempt) if self._asha else ()
         self._earlier_logs = [Log(f"{folder}/{paths.task_log(task, each)}", settings.pattern) for each in earlier]
-        for file, pairs in self._files.read() if settings.objective or settings.stop_on_nan else ():
+        for file, pairs in self._files.read() if self._reads_metrics else ():
             if attempt:
                 self._curves[file.kind].add(pairs, file.path)
         for curve in self._curves.values():
@@ -77,6 +83,10 @@ class TaskWatch:
     def value(self) -> Optional[float]:
         """This is the last value of the objective. As in a report, a logger's file outranks the log."""
         return self._last[max(self._last, key=logger_files.PRECEDENCE.index)] if self._last else None
+
+    @property
+    def _reads_metrics(self) -> bool:
+        return bool(self._settings.objective or self._settings.stop_on_nan or self._step_count)
 
     def poll(self, has_ended: bool = False) -> bool:
         """Read what is new, and tell whether that was all."""
@@ -99,17 +109,29 @@ class TaskWatch:
         now = time.monotonic()
         if self._settings.task_idle and not has_ended:
             self._check_for_output(now, self._settings.task_idle)
-        if not (self._settings.objective or self._settings.stop_on_nan):
+        if not self._reads_metrics:
             return True
         if not self._read_earlier_logs():
             return False
         for pairs in self._log.read(_BYTES_PER_POLL, has_ended):
             self._take(LOG, self._log.path, pairs)
+        if self._step_count and self._step_count.steps and not self._steps:
+            self._log_has_steps = True
         if not (self._log.is_at_end and self._read_files(now, has_ended)):
             return False
+        self._report_progress(now, has_ended)
         if not self._last and self._has_had_its_time(now - self._began):
             self.say_what_it_lacks()
         return True
+
+    def _report_progress(self, now: float, has_ended: bool) -> None:
+        """Tell the owner of new steps. It times them by their arrival, so a report is never made late."""
+        steps = self._step_count.steps if self._step_count else None
+        is_new, self._steps = steps != self._steps, steps
+        is_due = now - self._progressed_at >= (now - self._began) / _PROGRESS_REPORTS_PER_AGE
+        if steps and (has_ended or (is_new and is_due)):
+            self._progressed_at = now
+            self._callbacks.progressed(steps)
 
     def _read_earlier_logs(self) -> bool:
         """Read some more of the logs of earlier attempts, and tell whether all have been read."""
@@ -124,7 +146,8 @@ class TaskWatch:
     def _read_files(self, now: float, has_ended: bool) -> bool:
         """Read some more of the logger files if they are due, and tell whether nothing is left to read."""
         if self._unread_records is None:
-            are_needed = self._settings.stop_on_nan or self._judged_by != LOG
+            lacks_objective = self._settings.objective and self._judged_by != LOG
+            are_needed = self._settings.stop_on_nan or lacks_objective or (self._step_count and not self._log_has_steps)
             if not (has_ended or (are_needed and now - self._files_read_at >= _FILES_POLL_SECONDS)):
                 return True
             self._files_read_at, self._is_last_read_of_files = now, has_ended
@@ -142,6 +165,8 @@ class TaskWatch:
         return seconds > _LONGEST_PATIENCE_SECONDS or max(self._seen.values(), default=0) >= _REPEATS_OF_A_METRIC
 
     def _take(self, source: str, path: str, pairs: Pairs) -> None:
+        if self._step_count:
+            self._step_count.add_metrics(source, pairs)
         if self._settings.stop_on_nan:
             self._losses.add(pairs)
             if self._losses.fault:

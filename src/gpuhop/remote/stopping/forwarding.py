@@ -29,7 +29,7 @@ class Parent:
         self._number = number
         self._grace = grace
         self._began = self._woke_at = time.monotonic()
-        self._cpu_seconds = procfs.cpu_seconds(pid)
+        self._cpu_seconds = processes.cpu_seconds(pid).own
         self._wake_ups = ""
         self._was_waiting = _is_a_wait(tree.blocked_in[pid])
         self._is_shell = is_shell(pid)
@@ -111,7 +111,7 @@ class Parent:
         if waits_for_an_exit(procfs.blocked_in(self.pid)) and self._only_waits(now):
             return self.children
         elapsed = now - self._began
-        is_idle = procfs.cpu_seconds(self.pid) - self._cpu_seconds < _IDLE_SHARE_OF_A_CORE * elapsed
+        is_idle = processes.cpu_seconds(self.pid).own - self._cpu_seconds < _IDLE_SHARE_OF_A_CORE * elapsed
         if elapsed < self._grace * _SHARE_OF_THE_GRACE["idle" if is_idle else "busy"]:
             return []
         return self._savers + [child for child in self._tasks if not waits_for_work(procfs.blocked_in(child))]

@@ -30,11 +30,6 @@ def wake_ups(pid: int) -> str:
     return _status(pid).get("voluntary_ctxt_switches", "")
 
 
-def cpu_seconds(pid: int) -> float:
-    user_and_system = _stat(pid)[11:13]
-    return sum(map(int, user_and_system)) / os.sysconf("SC_CLK_TCK")
-
-
 def has_failed(pid: int) -> bool:
     """Tell whether the process has ended badly, and its parent has yet to reap it."""
     fields = _stat(pid)

@@ -20,6 +20,13 @@ class Process(NamedTuple):
     born: str
 
 
+class CpuSeconds(NamedTuple):
+    """This is the CPU time that a process has used, and that of the children which it has reaped."""
+
+    own: float
+    of_children: float
+
+
 def identity() -> Json:
     """Return a record that names this process in a way that a reused PID or a reboot cannot imitate."""
     me = look_up(os.getpid())
@@ -59,6 +66,16 @@ def parse_stat(line: bytes) -> Optional[Process]:
     if len(fields) < 20 or (fields[0] in b"ZX" and int(fields[17]) <= 1):
         return None
     return Process(int(line.split()[0]), int(fields[1]), int(fields[2]), fields[19].decode())
+
+
+def cpu_seconds(pid: int) -> CpuSeconds:
+    """Return a process's CPU time, which is 0 if it is gone or there is no /proc."""
+    try:
+        user, system, *of_children = map(int, read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split()[11:15])
+    except (OSError, ValueError):
+        return CpuSeconds(0.0, 0.0)
+    ticks = os.sysconf("SC_CLK_TCK")
+    return CpuSeconds((user + system) / ticks, sum(of_children) / ticks)
 
 
 def all_processes() -> Dict[int, Process]:

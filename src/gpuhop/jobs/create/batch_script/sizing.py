@@ -14,6 +14,7 @@ from ...plan import Warn
 from .read import checked, typed_directives
 from .resolve import PACKING_OPTIONS, Resolved
 
+_ELEMENTS_WITH_CPUS = 4  # On each GPU, with --per-gpu auto.
 _SECONDS_TO_START = 120.0  # For the runner, --setup and the last element's grace period.
 # At a resume, each of these is changed by gpuhop's option for it, or not at all.
 _FIXED = (
@@ -88,7 +89,7 @@ def _with_gpus_for_elements(settings: Settings, flags: Options, backend: Backend
     if settings.gpus == 0 or settings.slots:
         return settings
     asked = request.of(settings.directives or {}).gpus
-    if not (asked or settings.gpus or settings.per_gpu or settings.gpus_per_task):
+    if not (asked or settings.gpus or settings.per_gpu or settings.per_gpu_auto or settings.gpus_per_task):
         return settings._replace(gpus=0)
     each = settings.gpus_per_task or min(asked or 1, settings.gpus or asked or 1)
     gpus = settings.gpus if "gpus" in flags or not asked else None
@@ -103,8 +104,9 @@ def _with_room_for_elements(settings: Settings, flags: Options, total: int, shar
     if not settings.gpus and not settings.slots:
         settings = settings._replace(slots=max(flags.get("cpus", 1) // cpus_of_each, 1))
     at_once = _elements_at_once(settings, total, shards)
-    if "cpus" not in flags and (settings.cpus or (backend.kind.scheduler and at_once > 1)):
-        cpus = (settings.cpus or 1) * at_once
+    with_cpus = min(at_once * _ELEMENTS_WITH_CPUS, math.ceil(total / shards)) if settings.per_gpu_auto else at_once
+    if "cpus" not in flags and (settings.cpus or (backend.kind.scheduler and with_cpus > 1)):
+        cpus = (settings.cpus or 1) * with_cpus
         settings = settings._replace(cpus=min(cpus, backend.largest_job(settings).cpus or cpus))
     if "mem" not in flags and settings.mem:
         settings = settings._replace(mem=settings.mem * at_once)
@@ -127,7 +129,7 @@ def _with_time_for_elements(settings: Settings, total: int, shards: int, backend
 
 
 def _elements_at_once(settings: Settings, total: int, shards: int) -> int:
-    """Return how many elements one of the job's allocations runs at a time."""
+    """Return how many elements one of the job's allocations runs at a time: with --per-gpu auto, at least."""
     slots = settings.slots or (settings.gpus or 1) // (settings.gpus_per_task or 1) * (settings.per_gpu or 1)
     array = request.value(settings.directives or {}, "array", values.array)
     return min(slots, math.ceil(min(total, (array and array.limit) or total) / shards)) if array else 1

@@ -20,13 +20,14 @@ from ...system.spawn import Environment, Launch
 from .. import messages
 from ..messages import AgentConfig
 from ..orphans import START_VARIABLE, owner_name
-from . import caches, node_setup, sampler
+from . import caches, node_setup, open_files, sampler
 from .attach import AttachListener
 from .devices import Devices, Slot
 from .preflight import Preflight
 from .tasks import NodeTasks
 
 if TYPE_CHECKING:
+    from .packing import NodePacking
     from .proposer import Proposer
 
 _QUEUE_POLL_SECONDS = 0.5
@@ -52,6 +53,7 @@ class Agent:
         self._busy_slots: Set[int] = set()
         self._last_obstacles: List[str] = []
         self._proposer: Optional[Proposer] = None
+        self._packing: Optional[NodePacking] = None
         self._has_offered_slots = False
         self._is_winding_down = False
         self._is_closing = False
@@ -61,6 +63,7 @@ class Agent:
             messages.StopTask: lambda message: self._tasks.stop(message.slot, message.code),
             messages.SignalScript: lambda message: self._tasks.signal_scripts(message.name),
             messages.ReleaseDevices: self._release,
+            messages.DismissWorkers: self._dismiss_workers,
             messages.MoreTasks: self._make_room,
             messages.Propose: lambda message: self._start_proposer().ask(message.request),
             messages.Inspect: self._inspect,
@@ -84,6 +87,7 @@ class Agent:
         """Pass a message from `NodeTasks` on to the coordinator, and keep track of the busy slots."""
         if isinstance(message, messages.TaskEnded):
             self._busy_slots.discard(message.slot)
+            message = self._packing.with_findings(message) if self._packing else message
         self._send(message)
 
     def _notify(self, text: str) -> None:
@@ -101,6 +105,7 @@ class Agent:
             self._layout = layout.of_allocation(self._settings, os.environ, given)
         else:
             self._layout = layout.plan(self._settings, self._job.kind == "sweep", os.environ, given)
+            self._layout = open_files.fit(self._settings, self._layout)
         owner = owner_name(self._job.id, self._config.start)
         tasks = self._layout.slots if self._settings.ranks_per_gpu else self._config.tasks
         self._devices = Devices(
@@ -133,7 +138,11 @@ class Agent:
                 self._notify("passed over: " + "; ".join(obstacles))
             for remark in self._devices.remarks:
                 self._notify(f"{remark}, but it was given to this job, which uses it too")
-            self._send(messages.Granted(self._layout.slots, self._layout.slot_is_core))
+            self._send(messages.Granted(self._layout.slots, self._layout.slot_is_core, self._tasks.keeps_workers))
+            if self._layout.is_auto:
+                from .packing import NodePacking
+
+                self._packing = NodePacking(self._loop, self._config, self._devices, self._tasks, self._send)
             self._sampler.start(lambda: None if self._is_closing else self._guarded(self._run_setup))
         else:
             if obstacles and obstacles != self._last_obstacles:
@@ -160,8 +169,7 @@ class Agent:
         assert self._devices
         self._has_offered_slots = True
         if slots:
-            rows = [messages.SlotInfo(s.number, s.device.number, s.device.label, bool(s.device.gpus)) for s in slots]
-            self._send(messages.SlotsReady(rows, slots[0].port.free_number()))
+            self._send(messages.SlotsReady([_describe(slot) for slot in slots], slots[0].port.free_number()))
         if self._devices.can_grow:
             self._loop.after(_GROW_POLL_SECONDS, self._poll)
 
@@ -179,6 +187,11 @@ class Agent:
         self._devices.release(number)
         if not (self._is_winding_down or self._is_closing):  # More tasks have come while its workers exited.
             self._acquire()
+
+    def _dismiss_workers(self, message: messages.DismissWorkers) -> None:
+        assert self._devices
+        slots = [self._devices.slots[number] for number in message.slots]
+        self._tasks.vacate(slots, lambda: self._send(messages.WorkersGone(message.slots)))
 
     def _make_room(self, message: messages.MoreTasks) -> None:
         """Open the slots, and take the GPUs, that the sweep can use now that it has more tasks."""
@@ -234,7 +247,11 @@ class Agent:
                 self._send(messages.Notice(reason))
         if self._job.sampler_env and not (self._config.node or self._settings.stage):
             self._guarded(self._start_proposer)  # Optuna is imported while the first samples run.
-        self._offer_slots(self._devices.slots)
+        offer = functools.partial(self._offer_slots, self._devices.slots)
+        if self._packing:
+            self._packing.after_first_reading(functools.partial(self._guarded, offer))
+        else:
+            offer()
 
     def _get_launch(self) -> Launch:
         assert self._devices
@@ -251,6 +268,8 @@ class Agent:
     def _run(self, message: messages.RunTask) -> None:
         assert self._devices
         self._busy_slots.add(message.slot)
+        if self._packing:
+            self._packing.started(message)
         self._tasks.run(self._devices.slots[message.slot], message)
 
     def _prepare_ranks(self, message: messages.PrepareRanks) -> None:
@@ -266,6 +285,8 @@ class Agent:
         self._listener.close()
         if self._proposer:
             self._proposer.close()
+        if self._packing:
+            self._packing.close()
         is_early, was_signalled = message.is_early, message.was_signalled
         default_signal = self._settings.save_signal if was_signalled else "SIGTERM"
         number = signal.Signals[message.signal or default_signal]
@@ -275,6 +296,12 @@ class Agent:
         if self._devices:
             self._guarded(self._devices.release_all)
         self._send(messages.Closed())
+
+
+def _describe(slot: Slot) -> messages.SlotInfo:
+    device = slot.device
+    model = device.gpus[0].name if device.gpus else ""
+    return messages.SlotInfo(slot.number, device.number, device.label, bool(device.gpus), model, len(slot.cpus))
 
 
 def _choose_tasks(config: AgentConfig) -> Type[NodeTasks]:

@@ -26,6 +26,8 @@ from .process_group import Exit
 from .tasks import NodeTasks
 from .worker import Worker
 
+_MANY_CALLS = 20
+
 
 class _Call:
     """This is a call that has been given to a worker."""
@@ -50,6 +52,13 @@ class NodeCalls(NodeTasks):
         self._idle: Dict[int, Worker] = {}
         self._result_bytes: Dict[int, int] = {}
         self._workers: List[Worker] = []  # All that have a process.
+
+    @property
+    def keeps_workers(self) -> bool:
+        return self._per_worker is None or self._per_worker >= _MANY_CALLS
+
+    def idle_workers(self) -> Dict[int, int]:
+        return {slot: worker.group.leader for slot, worker in self._idle.items()}
 
     def run(self, slot: Slot, message: RunTask) -> None:
         if slot.number not in self._result_bytes:
@@ -161,7 +170,9 @@ class NodeCalls(NodeTasks):
         result = result._replace(seconds=time.monotonic() - call.given_at)
         self._finish(slot, call.message.task, call.worker.log_pipe, result, ran_out_of_memory)
         has_crashed = not result.stopped and result.code != calls.INITIALIZER_EXIT
-        if self._has_initializer and has_crashed and not has_begun:
+        # --per-gpu auto takes a kill beside other workers for a lack of memory, and tries again with fewer.
+        was_crowded = self._settings.per_gpu_auto and self._workers and result.code == 128 + signal.SIGKILL
+        if self._has_initializer and has_crashed and not has_begun and not was_crowded:
             reason = f"the initializer crashed with {formatting.exit_code(result.code)}"
             self._send(messages.Failed(reason, Cause.INITIALIZER_FAILED))
 

@@ -160,7 +160,8 @@ class Devices:
     def _add_slot(self, device: Device, position: int) -> Slot:
         tasks_per_device = self._layout.tasks_per_device
         near = list(dict.fromkeys(core for gpu in device.gpus for core in self._cores.get(gpu.key, ())))
-        cpus = cores.share(near, position, tasks_per_device) if near else []
+        # Where the number of tasks changes, they all share the GPU's cores, and the kernel balances them.
+        cpus = cores.share(near, position, tasks_per_device) if near and not self._layout.is_auto else near
         shares_gpus = bool(device.gpus) and tasks_per_device > 1
         if self._released_slots:
             slot = self._released_slots.pop(0)._replace(device=device, cpus=cpus, shares_gpus=shares_gpus)

@@ -5,7 +5,7 @@ import re
 import signal
 from typing import Callable, List, Optional
 
-from ...system.files import read_bytes
+from ...system import cgroups
 
 _KILLED = 128 + signal.SIGKILL
 
@@ -65,13 +65,8 @@ class _OomCounter:
 
 def _candidates() -> List[str]:
     """Return the files of cgroup v1 and v2 that may hold this job's count."""
-    try:
-        rows = [line.split(":", 2) for line in os.fsdecode(read_bytes("/proc/self/cgroup")).splitlines()]
-    except OSError:
-        return []
-    v1_files = [f"/sys/fs/cgroup/memory{path}/memory.oom_control" for _, kinds, path in rows if kinds == "memory"]
-    v2_files = [f"/sys/fs/cgroup{path}/memory.events" for _, kinds, path in rows if not kinds]
     if "KUBERNETES_SERVICE_HOST" in os.environ:  # A container sees its own cgroup at the top.
-        return ["/sys/fs/cgroup/memory/memory.oom_control", "/sys/fs/cgroup/memory.events"]
+        return [f"{cgroups.ROOT}/memory/memory.oom_control", f"{cgroups.ROOT}/memory.events"]
     # Any other cgroup holds other programs too, and its count says nothing.
-    return [path for path in v1_files + v2_files if "/job_" in path or "slurm" in path]
+    folders = [folder for folder in cgroups.own_folders("memory") if "/job_" in folder or "slurm" in folder]
+    return [f"{folder}/{name}" for folder in folders for name in ("memory.oom_control", "memory.events")]

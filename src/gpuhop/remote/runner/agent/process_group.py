@@ -53,6 +53,10 @@ class ProcessGroup:
         loop.on_exit(pid, self._leader_exited)
 
     @property
+    def leader(self) -> int:
+        return self._pid
+
+    @property
     def is_being_stopped(self) -> bool:
         return self._stopped is not None
 

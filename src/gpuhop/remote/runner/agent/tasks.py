@@ -68,6 +68,19 @@ class NodeTasks:
         self._sentinel = Sentinel(loop) if config.scheduler else None
         self._when_idle: Optional[Callable[[], None]] = None
 
+    @property
+    def keeps_workers(self) -> bool:
+        """Tell whether a slot's process makes so many calls that its start hardly counts."""
+        return False
+
+    def leaders(self) -> Dict[int, int]:
+        """Return, by slot, the first process of each running task."""
+        return {slot: group.leader for slot, group in self._running.items()}
+
+    def idle_workers(self) -> Dict[int, int]:
+        """Return, by slot, the process of each worker that waits for a call."""
+        return {}
+
     def check_workdir(self) -> None:
         if not self._is_wrapped and not os.path.isdir(self._workdir):
             where = "in the image" if self._settings.image else f"on {os.uname().nodename}"

@@ -35,6 +35,7 @@ class WatchedTasks:
             lambda text: self._send(messages.Notice(f"task {task}: {text}")),
             lambda reports, value: self._send(messages.ReachedRung(slot, reports, value)),
             lambda names: self._send(messages.LacksObjective(slot, names)),
+            lambda steps: self._send(messages.Progressed(slot, steps)),
         )
         attempt = int(message.env["GPUHOP_ATTEMPT"])
         self._watches.add(slot, TaskWatch(config.folder, config.settings, task, attempt, [message.log], callbacks))

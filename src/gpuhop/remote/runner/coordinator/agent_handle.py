@@ -44,6 +44,7 @@ class AgentHandle:
         self._config = config._replace(node_name=self.name)
         self._receive = receive
         self._steps = steps
+        self.keeps_workers = False
         self._process: Union[AgentProcess, StepMember, None] = None
         self._has_sent_a_message = False
         self._was_told_to_close = False

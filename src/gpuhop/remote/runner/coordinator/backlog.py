@@ -39,6 +39,10 @@ class Backlog:
         """Let every task that was put back run on any device."""
         self._returned = OrderedDict.fromkeys(self._returned)
 
+    def first(self) -> Optional[int]:
+        """Return the next task for any device, or None."""
+        return next(iter(self._returned), self._next_fresh)
+
     def peek(self, device: Hashable) -> Optional[int]:
         """Return the next task that may run on this device, or None."""
         for task, accepts in self._returned.items():
@@ -48,9 +52,8 @@ class Backlog:
 
     def remove(self, task: int) -> None:
         """Remove a task that `peek` has returned, or that was cancelled. `fresh` must leave those out itself."""
-        if task in self._returned:
-            del self._returned[task]
-        elif task == self._next_fresh:
+        self._returned.pop(task, None)
+        if task == self._next_fresh:
             self._next_fresh = self._take_fresh()
 
     def _take_fresh(self) -> Optional[int]:

@@ -33,6 +33,7 @@ from .usage_log import UsageLog
 if TYPE_CHECKING:
     from .call_reader import CallReader
     from .monitors import Monitor
+    from .packing import AutoPacking
 
 _CANCEL_POLL_SECONDS = 1.0
 
@@ -95,6 +96,9 @@ class Coordinator:
             messages.ReachedRung: lambda node, message: self._dispatcher.reached_rung(node, message),
             messages.LacksObjective: lambda node, message: self._dispatcher.lacks_objective(node, message),
             messages.Proposed: lambda node, message: self._dispatcher.proposed(node, message),
+            messages.Progressed: lambda node, message: self._packing.progressed(node, message),
+            messages.UsageRead: lambda node, message: self._packing.usage_read(node, message),
+            messages.WorkersGone: lambda node, message: self._packing.workers_gone(node, message),
             messages.RanksReady: self._on_ranks_ready,
             messages.Checked: self._on_checked,
             messages.EnvironmentProbed: self._on_environment_probed,
@@ -111,6 +115,11 @@ class Coordinator:
     def _dispatcher(self) -> Dispatcher:
         assert isinstance(self._placer, Dispatcher)
         return self._placer
+
+    @property
+    def _packing(self) -> "AutoPacking":
+        assert self._dispatcher.packing
+        return self._dispatcher.packing
 
     @property
     def _expects_calls(self) -> bool:
@@ -328,8 +337,10 @@ class Coordinator:
         assert self._placer
         if has_own_allocation(self._job):
             message = message._replace(outcome=self._outcome_of_script(message.outcome))
+        has_initializer_raised = message.result and message.code == calls.INITIALIZER_EXIT
+        failed_before = self._ledger.counts().failed if has_initializer_raised else 0
         self._placer.ended(node, message)
-        if message.result and message.code == calls.INITIALIZER_EXIT and self._ledger.counts().failed:
+        if has_initializer_raised and self._ledger.counts().failed > failed_before:  # Otherwise it runs again.
             self.stop("failed", "the initializer raised an exception", Cause.INITIALIZER_FAILED)
 
     def _outcome_of_script(self, outcome: str) -> str:
@@ -347,7 +358,7 @@ class Coordinator:
         self._placer.add_slots(node, message.slots)
 
     def _on_granted(self, node: AgentHandle, message: messages.Granted) -> None:
-        node.capacity, node.slot_is_core = message.slots, message.slot_is_core
+        node.capacity, node.slot_is_core, node.keeps_workers = message
         self._set_state("running", None)
 
     def _on_waiting(self, node: AgentHandle, message: messages.Waiting) -> None:

@@ -22,6 +22,7 @@ from .recorder import Recorder
 if TYPE_CHECKING:
     from .batch_script import Elements
     from .call_reader import CallReader
+    from .packing import AutoPacking
     from .search import Searcher
 
 # An idle GPU is kept this long after the queue empties, for a retry, and then goes to other jobs.
@@ -79,6 +80,7 @@ class Dispatcher:
         for change in changes.read(start.folder, up_to=self._changes_taken):
             self._tasks.add(change)
         self._searcher = self._create_searcher() if settings.objective else None
+        self.packing = self._create_packing() if settings.per_gpu_auto else None
         self._env_has_placeholders = any(placeholders.PREFIX in value for value in settings.env.values())
         self._backlog = backlog
         self._health = Health()
@@ -132,7 +134,9 @@ class Dispatcher:
         self._searcher.record_proposal(message.answer)
 
     def add_slots(self, node: AgentHandle, rows: List[SlotInfo]) -> None:
-        for slot, number, label, has_gpu in rows:
+        if self.packing:
+            self.packing.add_slots(node, rows)
+        for slot, number, label, has_gpu, *_ in rows:
             place = f"{node.name} {label}" if len(self._agents) > 1 else label
             device = self._devices.setdefault((node.number, number), _Device(node, number, place, has_gpu))
             if not device.is_retired:
@@ -147,6 +151,10 @@ class Dispatcher:
 
     def dispatch(self) -> None:
         """Start as many tasks as the idle slots can take."""
+        if self.packing and not self._is_closed and self.packing.is_due:
+            first = self._backlog.first()
+            waiting = self._ledger.counts(self._start.shard).pending if self._backlog else 0
+            self.packing.decide(waiting, None if first is None else self._tasks[first])
         while self._backlog and not self._is_closed and len(self._running) < self._most_at_once and self._start_one():
             pass
         if not self._expects_tasks and self._running and not self._is_winding_down and not self._is_closed:
@@ -166,7 +174,10 @@ class Dispatcher:
             device.idle_slots.clear()
             device.is_retired = True
         outcome = "interrupted" if message.outcome == "requeued" else message.outcome
-        if stopped_as:
+        crowded = self.packing.excuse(node, message) if self.packing and not stopped_as else None
+        if crowded:
+            outcome, retry = "failed" if outcome == "succeeded" else outcome, True
+        elif stopped_as:
             retry = False
             if outcome == "interrupted":  # If it has ended by itself first, that ending stands.
                 outcome = stopped_as
@@ -174,19 +185,30 @@ class Dispatcher:
             retry = not self._is_closed  # Its node is going away, or it has asked to run again.
         else:
             retry = outcome != "succeeded" and (device.is_retired or self._use_retry(task))
-        if retry:
+        if retry and not crowded:
             # The last retry is not spent on a GPU that may be the cause.
             is_last = self._retries_used.get(task) == self._settings.retries and len(self._devices) > 1
             self._backlog.put_back(task, (lambda on: not self._health.is_blamed_for(on, task)) if is_last else None)
         if outcome == "succeeded" and len(self.successes) < overwrites.MOST_TASKS:
             self.successes.append(overwrites.Success(self._ledger.running[task], time.time()))
-        self._recorder.task_ended(task, attempt, message._replace(outcome=outcome), retry)
+        message = message._replace(outcome=outcome)
+        self._recorder.task_ended(task, attempt, message, retry, crowded)
+        if self.packing:
+            self.packing.end(node, message, retry)
+        if crowded:
+            # It goes last. At the front, the GPU would have to drain for it again and again.
+            self._backlog.extend(each for each in [task] if self._ledger.states[each] in UNFINISHED)
+        else:
+            self._judge_device(device, task, message, is_stopped=bool(stopped_as))
+
+    def _judge_device(self, device: _Device, task: int, ended: messages.TaskEnded, is_stopped: bool) -> None:
+        """Let a task's ending speak for or against its device."""
         # A future has its answer by now, so a call must not be tried again on another GPU.
         judges_device = not (self._is_closed or self._job.takes_calls)
-        if outcome in ("succeeded", "pruned", "failed", "cancelled") and judges_device:
+        if ended.outcome in ("succeeded", "pruned", "failed", "cancelled") and judges_device:
             # A task that was stopped for a reason of its own has not failed at once, however soon that was.
-            seconds = math.inf if message.cause or stopped_as else message.seconds
-            has_worked = outcome in ("succeeded", "pruned")
+            seconds = math.inf if ended.cause or is_stopped else ended.seconds
+            has_worked = ended.outcome in ("succeeded", "pruned")
             for decision in self._health.record(device, task, has_worked, seconds, time.monotonic()):
                 self._apply_decision(decision)
 
@@ -210,6 +232,11 @@ class Dispatcher:
 
         return Searcher(self._settings, self._tasks, self._recorder)
 
+    def _create_packing(self) -> "AutoPacking":
+        from .packing import AutoPacking
+
+        return AutoPacking(self._loop, self._start.shard, self._recorder)
+
     def _queue_added_tasks(self, change: Change) -> None:
         added = of_shard(self._start, self._job, change.added_tasks)
         if added:
@@ -220,7 +247,7 @@ class Dispatcher:
 
     def _start_one(self) -> bool:
         """Start one task if possible, and tell whether another call might start more."""
-        idle = [device for device in self._devices.values() if device.idle_slots]
+        idle = [device for device in self._devices.values() if device.idle_slots and not self._is_full(device)]
         if len(idle) > 1:
             idle.sort(key=lambda device: device.busy)
         now = time.monotonic()
@@ -240,7 +267,7 @@ class Dispatcher:
                 continue
             if self._elements:
                 task = task._replace(cores=self._elements.cores)
-            slots = self._take_slots(device, task, idle)
+            slots = self._take_slots(device, number, task, idle)
             if slots:
                 self._backlog.remove(number)
                 self._launch(number, task, slots)
@@ -250,8 +277,17 @@ class Dispatcher:
             return True
         return False
 
-    def _take_slots(self, device: _Device, task: Task, idle: List[_Device]) -> List[Tuple[_Device, int]]:
+    def _is_full(self, device: _Device) -> bool:
+        return bool(self.packing and self.packing.is_full(device.node, device.number))
+
+    def _take_slots(self, device: _Device, number: int, task: Task, idle: List[_Device]) -> List[Tuple[_Device, int]]:
         """Take a slot of the device, and others for the task's further cores. Return none if the task must wait."""
+        if self.packing:
+            slot = self.packing.choose_slot(device.node, device.idle_slots, number, task)
+            if slot is None:
+                return []
+            device.idle_slots.remove(slot)
+            device.idle_slots.insert(0, slot)
         devices = [device]
         if task.cores and device.node.slot_is_core:
             devices += [d for d in idle if d.node is device.node and d is not device][: task.cores - 1]
@@ -291,9 +327,9 @@ class Dispatcher:
         wandb = self._job.tasks.get("wandb")
         wandb_config = wandb_command.config(wandb, task.parameters) if wandb else None
         call = self._calls.offsets[number] if self._calls else 0
-        node.send(
-            messages.RunTask(slot, number, argv, env, log, task.cores, parameters, is_watched, wandb_config, call)
-        )
+        share_of_cores = self.packing.start(node, slot, number, task) if self.packing else None
+        cores = task.cores or share_of_cores
+        node.send(messages.RunTask(slot, number, argv, env, log, cores, parameters, is_watched, wandb_config, call))
 
     def _use_retry(self, task: int) -> bool:
         """Use up one of the task's retries, and tell whether it had one left."""
@@ -341,5 +377,7 @@ class Dispatcher:
         self._record_devices()
 
     def _record_devices(self) -> None:
+        if self.packing:
+            self.packing.keep_only([key for key, device in self._devices.items() if not device.is_retired])
         places = [device.label for device in self._devices.values() if not device.is_retired]
         self._recorder.record({"event": "devices", "shard": self._start.shard, "places": places})

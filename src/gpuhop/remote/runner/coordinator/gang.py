@@ -71,7 +71,7 @@ class Gang:
 
     def add_slots(self, node: AgentHandle, rows: List[SlotInfo]) -> None:
         self._agents[node.number] = node
-        self._gpus[node.number] = list(dict.fromkeys(label[4:] for _, _, label, has_gpu in rows if has_gpu))
+        self._gpus[node.number] = list(dict.fromkeys(row.label[4:] for row in rows if row.has_gpu))
 
     def dispatch(self) -> None:
         """Start the task, once every node has offered its slots."""

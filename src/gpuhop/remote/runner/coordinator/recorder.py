@@ -47,8 +47,13 @@ class Recorder:
         """Record a message for the user."""
         self.record({"event": "note", "text": text})
 
-    def task_ended(self, task: int, attempt: int, ended: TaskEnded, retry: bool = False) -> None:
-        """Record the end of an attempt. On a full disk it counts as interrupted."""
+    def task_ended(
+        self, task: int, attempt: int, ended: TaskEnded, retry: bool = False, crowded: Optional[Json] = None
+    ) -> None:
+        """Record the end of an attempt. On a full disk it counts as interrupted.
+
+        `crowded` says how its neighbours may have failed it.
+        """
         event = {"event": "ended", "task": task, "attempt": attempt, "outcome": ended.outcome, "code": ended.code}
         if ended.cause:
             event["cause"] = ended.cause.value
@@ -56,6 +61,8 @@ class Recorder:
             event["value"] = files.json_number(ended.value)
         if ended.result:
             event["result"] = ended.result
+        if crowded:
+            event["crowded"] = crowded
         if not self._has_disk_space():
             event["outcome"] = "interrupted"
         elif retry:

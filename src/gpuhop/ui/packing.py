@@ -1,0 +1,50 @@
+"""These functions say what `--per-gpu auto` has found."""
+
+from collections.abc import Iterable
+
+from ..remote.jobdir.packing import MOST_TASKS, Limit, Packing
+from ..remote.system.files import Json
+from ..remote.system.formatting import count
+
+_LIMITS = {
+    Limit.PROGRESS: "more were no faster",
+    Limit.GPU_MEMORY: "limited by GPU memory",
+    Limit.HOST_MEMORY: "limited by host memory",
+    Limit.CPUS: "limited by the CPUs",
+    Limit.TASK_TIME: "limited by --task-time",
+    Limit.UTILIZATION: "the tasks show no progress, and more might overfill the GPU",
+    Limit.SLOTS: f"limited by the slots, at most {MOST_TASKS}",
+    Limit.TASKS: "there were too few tasks to try more",
+}
+_HIT = {Limit.GPU_MEMORY: "ran out of GPU memory", Limit.HOST_MEMORY: "ran out of host memory"}
+_MOST_LINES = 4
+
+
+def describe(packings: Iterable[Packing], is_running: bool) -> list[str]:
+    """Return a sentence for each model of GPU, and for each shard that has found something else."""
+    packings = list(packings)
+    has_models = len({each.gpu for each in packings}) > 1
+    by_result = {(each.gpu, each.fitting or each.best, each.limit): each for each in packings}
+    return [_describe(each, has_models, is_running) for each in by_result.values()][:_MOST_LINES]
+
+
+def describe_crowding(event: Json) -> str:
+    """Return what befell the task of an "ended" event that is `crowded`."""
+    limit, neighbors = Limit(event["crowded"]["limit"]), event["crowded"]["neighbors"]
+    return f"{_HIT.get(limit, 'timed out')} beside {count(neighbors, 'other')}"
+
+
+def _describe(packing: Packing, names_model: bool, is_running: bool) -> str:
+    tasks = packing.fitting or packing.best
+    parts = [f"{count(tasks, 'task')} on each {packing.gpu if names_model and packing.gpu else 'GPU'}"]
+    if packing.limit:
+        parts[0] += f" ({_LIMITS[packing.limit]})"
+    if tasks > 1 and packing.gain:
+        parts.append(f"{min(packing.gain, tasks):.1f}x as fast as one at a time")
+    elif tasks > 1:
+        parts.append("with no measure of the gain over one at a time")
+    if is_running and packing.number != packing.best:
+        parts.append(f"now trying {packing.number}")
+    elif is_running and not packing.limit:
+        parts.append("still measuring")
+    return ", ".join(parts)
