@@ -77,6 +77,7 @@ bench: $(BIN)/gpuhop $(BIN)/torchrun
 	$(BIN)/python benchmarks/warm.py
 	$(BIN)/python benchmarks/executor.py
 	$(BIN)/python benchmarks/search.py
+	$(BIN)/python benchmarks/packing.py
 	$(BIN)/python benchmarks/traces.py $(if $(TRACE),--trace $(TRACE))
 
 bench-clusters: $(BIN)/gpuhop $(BIN)/torchrun

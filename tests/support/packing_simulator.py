@@ -202,14 +202,3 @@ class Simulation:
         devices = [] if self.workload.readings == "none" else devices
         reading = NodeReading(devices, None, self.workload.cores, self.cpu_seconds)
         self.packer.read(0, dict(enumerate(self.gpus)), reading, self.now)
-
-
-def best_fixed(workload, seed, numbers=(*range(1, 13), 14, 16, 20, 24, 32, 48)):
-    """The fixed number that is quickest with the fewest failures, and its result."""
-    results = {}
-    for number in numbers:
-        results[number] = Simulation(workload, seed, fixed=number).run()
-        if results[number].failed > results[1].failed:
-            break
-    best = min(results, key=lambda number: (results[number].failed, results[number].seconds))
-    return best, results[best]

@@ -66,7 +66,10 @@ def test_it_looks_again_after_its_rest_or_when_progress_changes():
     _, plan = search(slower_past(3))
     seen = SEEN._replace(tasks=3, now=plan.rests_until - 1)
     assert policy.decide(plan, seen) == plan
-    assert policy.decide(plan, seen._replace(has_changed=True)).number == 4
+    assert policy.decide(policy.decide(plan, seen._replace(change=1.5)), seen).number == 4
+    assert (
+        policy.decide(policy.decide(plan, seen._replace(change=0.1)), seen._replace(has_whole_tasks=True)).number == 2
+    )
     assert policy.decide(plan, seen._replace(now=plan.rests_until)).number == 4
 
 

@@ -22,6 +22,7 @@ _SHARE_OF_WAITING = 1 / 3  # The most that one step starts, since a step that do
 _RESOLUTION = 1.3  # Numbers that are closer than this factor are not told apart.
 _LOSS_FROM_LOOKING = 0.025  # Of the sweep's time.
 _LOSS_IF_UNKNOWN = 0.25  # Of a trial that is given up before its tasks have ended.
+_FAR_SLOWER = 1 / 3
 _MOST_BUSY_PERCENT = 90
 _BUSIER = 1.15
 
@@ -54,7 +55,7 @@ class Observation(NamedTuple):
     tasks: Optional[float] = None  # The mean number on a GPU under this plan, once their progress has been measured.
     has_whole_tasks: bool = False  # Whether some have run from start to end at this number.
     comparison: Optional[Comparison] = None  # Of the number on trial with the best.
-    has_changed: bool = False  # Whether progress at the best number is no longer what it was.
+    change: Optional[float] = None  # The factor by which progress at the best number has changed, if it has.
     busy_percent: Optional[float] = None  # The GPUs' utilisation, given only where tasks show no progress.
 
 
@@ -65,9 +66,11 @@ def decide(plan: Plan, seen: Observation) -> Plan:
             return _judge_trial(plan, seen, seen.comparison)
         # If the best number has no samples of the same kind, it must run again to get some.
         return plan._replace(number=plan.best) if seen.has_whole_tasks else plan
+    if seen.change:
+        return _after_change(plan, seen.change, seen.now)
     if seen.tasks is None:
         return plan if seen.busy_percent is None else _go_by_utilization(plan, seen, seen.busy_percent)
-    if plan.rests_until is not None and (seen.now >= plan.rests_until or seen.has_changed):
+    if plan.rests_until is not None and seen.now >= plan.rests_until:
         plan = look_again(plan, seen.now)
     running = min(round(seen.tasks), plan.best)
     number = _next_trial(plan, seen, running)
@@ -99,6 +102,13 @@ def after_crowding(plan: Plan, tasks: int, limit: Limit, lost_seconds: float) ->
         lost_seconds=plan.lost_seconds + lost_seconds,
         rests_until=None,
     )
+
+
+def _after_change(plan: Plan, factor: float, now: float) -> Plan:
+    """Return the plan for a new mix of tasks. If they are far slower, that may well be from sharing."""
+    if factor < _FAR_SLOWER and plan.best > 1:
+        return look_again(plan, now)._replace(too_many=plan.best + 1, step=_LARGE_STEP)
+    return plan if plan.rests_until is None else look_again(plan, now)
 
 
 def _settle(plan: Plan, seen: Observation, running: int) -> Plan:

@@ -11,7 +11,7 @@ _MOST_FREEDOM = 30  # So that the scatter of tasks long past does not outweigh t
 _SHARE_FINISHED = 0.8
 _FEWEST_SAMPLES = 2
 _CHANGE = math.log(1.3)
-_STANDARD_ERRORS_OF_A_CHANGE = 3
+_STANDARD_ERRORS_OF_A_CHANGE = 4
 
 
 class Measure(Enum):
@@ -54,12 +54,14 @@ class Scatter(NamedTuple):
     freedom: int = 1
 
     def including(self, samples: Sequence[Sample]) -> "Scatter":
-        """Return the scatter once these samples, all taken at one number, are counted too."""
+        """Return the scatter once these samples, all taken at one number, are counted too.
+
+        It goes by the differences between successive samples, so that a drift does not pass for noise.
+        """
         freedom = min(self.freedom, _MOST_FREEDOM)
         squares = self.variance * freedom
         for values in _by_series(samples).values():
-            mean = _mean(values)
-            squares += sum((value - mean) ** 2 for value in values)
+            squares += sum((second - first) ** 2 for first, second in zip(values, values[1:])) / 2
             freedom += len(values) - 1
         return Scatter(squares / freedom, freedom)
 
@@ -93,10 +95,12 @@ def compare_tasks(
     return found and found._replace(is_upper_bound=len(ended) < _SHARE_FINISHED * found.samples)
 
 
-def has_changed(samples: Sequence[Sample], latest: int) -> bool:
-    """Tell whether the latest few samples differ clearly from the others."""
-    found = compare(samples[:-latest], samples[-latest:], Scatter()) if len(samples) >= 2 * latest else None
-    return bool(found and abs(math.log(found.ratio)) > max(_CHANGE, _STANDARD_ERRORS_OF_A_CHANGE * found.error))
+def change(samples: Sequence[Sample], latest: int, earlier: Scatter) -> Optional[float]:
+    """Return the throughput in the latest few samples over that in the others, if it clearly differs."""
+    found = compare(samples[:-latest], samples[-latest:], earlier) if len(samples) >= 2 * latest else None
+    if found and abs(math.log(found.ratio)) > max(_CHANGE, _STANDARD_ERRORS_OF_A_CHANGE * found.error):
+        return found.ratio
+    return None
 
 
 def _by_series(samples: Sequence[Sample]) -> Dict[Hashable, List[float]]:

@@ -13,6 +13,9 @@ from .throughput import Comparison, Measure, Sample, Scatter
 
 _SAMPLES_KEPT = 64
 _LATEST_SAMPLES = 4
+_WANTED_ERROR = 0.15
+_OVERDUE = 3
+_MOST_SAMPLES_AWAITED = 16
 _SHARE_OF_A_ROUND = 0.7
 _SHORTEST_TRIAL_SECONDS = 0.2
 _MOST_TIME_BEFORE_STEPS = 0.15  # Beyond this share of a task's time, its steps leave out too much of it.
@@ -71,8 +74,9 @@ class Tuner:
                 gpu.measured_since = now
         seen = self._observe(waiting, next_task, now)
         former = self.plan
-        if seen.has_changed:
-            self._forget_older_samples()
+        if seen.change:
+            self._drop(self._of_best)  # The latest too, which may have stood out by chance.
+            self._latest.clear()
         self._follow(policy.decide(former, seen), now)
         return seen.comparison if self.plan != former else None
 
@@ -109,11 +113,10 @@ class Tuner:
             return seen._replace(has_whole_tasks=has_whole_tasks, comparison=self._compare(now))
         if not self._of_best[Measure.TASKS] and any(gpu.awaits_reading for gpu in self.gpus):
             return seen
-        is_resting = self.plan.rests_until is not None
         return seen._replace(
             tasks=self._mean_tasks(),
             has_whole_tasks=bool(self._of_best[Measure.TASKS]),
-            has_changed=is_resting and any(self._has_changed(each) for each in self._of_best.values()),
+            change=self._change(now),
             busy_percent=self._busy_percent(now),
         )
 
@@ -132,9 +135,15 @@ class Tuner:
         """Return the mean number of tasks on a GPU, or None until enough of them have been sampled."""
         samples = list(self._latest)[-max(self.plan.number, _LATEST_SAMPLES) :]
         has_whole_task = any(sample.series is None for sample in samples)
-        if len(samples) < (1 if has_whole_task else 2):
+        if len(samples) < (1 if has_whole_task else 2) or (has_whole_task and self._is_too_noisy()):
             return None
         return max(sum(sample.tasks for sample in samples) / len(samples), 1.0)
+
+    def _is_too_noisy(self) -> bool:
+        """Tell whether the best number needs more whole tasks before another can be compared with it."""
+        measures = [measure for measure in (Measure.TASKS, Measure.STEPS_OF_TASKS) if self._of_best[measure]]
+        needed = (min(self._scatter[each].variance / _WANTED_ERROR**2, _MOST_SAMPLES_AWAITED) for each in measures)
+        return all(len(self._of_best[each]) < count for each, count in zip(measures, needed))
 
     def _compare(self, now: float) -> Optional[Comparison]:
         """Return the most exact of the comparisons that the measures allow."""
@@ -161,13 +170,17 @@ class Tuner:
         found = throughput.compare_tasks(before, ended, list(filter(None, running)), due, self._scatter[Measure.TASKS])
         return found and found._replace(is_upper_bound=found.is_upper_bound or found.samples < self._fewest_tasks)
 
-    def _has_changed(self, samples: Deque[Sample]) -> bool:
-        return throughput.has_changed(list(samples), max(self.plan.best, _LATEST_SAMPLES))
-
-    def _forget_older_samples(self) -> None:
-        for samples in self._of_best.values():
-            while len(samples) > max(self.plan.best, _LATEST_SAMPLES):
-                samples.popleft()
+    def _change(self, now: float) -> Optional[float]:
+        """Return by what factor the progress at the best number has changed, if it clearly has."""
+        latest = max(self.plan.best, _LATEST_SAMPLES)
+        ages = sorted(now - attempt.began.time for gpu in self.gpus for attempt in gpu.attempts.values())
+        ended = self._of_best[Measure.TASKS]
+        if len(ended) >= latest and len(ages) > 1:  # Tasks that have slowed down show it long before they end.
+            slowdown = ages[(len(ages) - 1) // 2] / max(sample.seconds for sample in ended)
+            if slowdown > _OVERDUE:
+                return 1 / slowdown
+        changes = (throughput.change(list(self._of_best[each]), latest, self._scatter[each]) for each in Measure)
+        return next(filter(None, changes), None)
 
     def _busy_percent(self, now: float) -> Optional[float]:
         """Return the mean utilisation of late, if tasks have long shown no progress at this number."""
