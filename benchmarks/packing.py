@@ -52,6 +52,10 @@ HARDER = [
     ("Slower past three, lengths scatter by 40%", replace(THREE, noise=0.4), None),
     ("Rises ever more slowly, up to 32", Workload(every_task(lambda n: n / (1 + (n - 1) / 6))), None),
 ]
+ALL_SIMULATED = [
+    *((name + how, replace(each, **changes), most) for how, changes in VARIANTS for name, each, most in SIMULATED),
+    *HARDER,
+]
 
 TWO_HUNDRED = ["-p", "seed=1..200"]
 GRID = ["-p", "seed=1..50", "-p", f"size={','.join(map(str, SIZES))}"]
@@ -66,9 +70,9 @@ PROCESSES = [
 LONG_SECONDS = 60
 
 
-def against_best(workload, seed):
+def against_best(row, seed):
     """Return the time of auto over that of the best fixed number, that number, and the failures and reruns."""
-    seconds = {}
+    workload, seconds = ALL_SIMULATED[row][1], {}
     for number in FIXED:
         fixed = Simulation(workload, seed, fixed=number).run()
         if fixed.failed or (seconds and fixed.seconds > 1.15 * min(seconds.values())):
@@ -79,14 +83,12 @@ def against_best(workload, seed):
 
 
 def simulated():
-    varied = [
-        (name + how, replace(each, **changes), most) for how, changes in VARIANTS for name, each, most in SIMULATED
-    ]
     with ProcessPoolExecutor() as pool:
-        for name, workload, most in varied + HARDER:
-            ratios, best, failed, reruns = zip(*pool.map(against_best, [workload] * len(SEEDS), SEEDS), strict=True)
+        for row, (name, _, most) in enumerate(ALL_SIMULATED):
+            ratios, best, failed, reruns = zip(*pool.map(against_best, [row] * len(SEEDS), SEEDS), strict=True)
             detail = f"worst seed {max(ratios):.2f}x; best fixed {statistics.median_low(best)}"
-            detail += f"; {sum(failed)} failed, {statistics.mean(reruns):.0f} ran again" if any(reruns + failed) else ""
+            if any(reruns + failed):
+                detail += f"; {sum(failed)} failed, {statistics.mean(reruns):.0f} ran again"
             report(f"Simulated: {name}", statistics.mean(ratios), detail, at_most=most)
     long = replace(EIGHT, tasks=16, seconds=LONG_SECONDS, steps=600, start_up=0.01)
     rates = [Simulation(long, seed).run().rates for seed in SEEDS]

@@ -1,5 +1,6 @@
 """These functions say what `--per-gpu auto` has found."""
 
+import math
 from collections.abc import Iterable
 
 from ..remote.jobdir.packing import MOST_TASKS, Limit, Packing
@@ -18,6 +19,7 @@ _LIMITS = {
 }
 _HIT = {Limit.GPU_MEMORY: "ran out of GPU memory", Limit.HOST_MEMORY: "ran out of host memory"}
 _MOST_LINES = 4
+_LARGE_ERROR = 0.2
 
 
 def describe(packings: Iterable[Packing], is_running: bool) -> list[str]:
@@ -40,7 +42,7 @@ def _describe(packing: Packing, names_model: bool, is_running: bool) -> str:
     if packing.limit:
         parts[0] += f" ({_LIMITS[packing.limit]})"
     if tasks > 1 and packing.gain:
-        parts.append(f"{min(packing.gain, tasks):.1f}x as fast as one at a time")
+        parts.append(f"{_gain(packing.gain, packing.gain_error, tasks)} as fast as one at a time")
     elif tasks > 1:
         parts.append("with no measure of the gain over one at a time")
     if is_running and packing.number != packing.best:
@@ -48,3 +50,11 @@ def _describe(packing: Packing, names_model: bool, is_running: bool) -> str:
     elif is_running and not packing.limit:
         parts.append("still measuring")
     return ", ".join(parts)
+
+
+def _gain(gain: float, error: float, tasks: int) -> str:
+    """Return the gain or, where tasks differ too much to tell it well, a range of two standard errors."""
+    if error < _LARGE_ERROR:
+        return f"{min(gain, tasks):.1f}x"
+    low, high = (min(max(gain * math.exp(side * 2 * error), 1), tasks) for side in (-1, 1))
+    return f"{low:.1f}x to {high:.1f}x"

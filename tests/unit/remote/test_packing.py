@@ -122,9 +122,11 @@ def test_a_damaged_event_is_skipped():
 
 def test_what_is_said():
     found = [Packing("A100", 8, 4, 3.54, None), Packing("T4", 6, 6, 5.0, Limit.GPU_MEMORY, fitting=2)]
+    found.append(Packing("H100", 8, 8, 4.0, Limit.PROGRESS, gain_error=0.5))
     assert describe(found, is_running=True) == [
         "4 tasks on each A100, 3.5x as fast as one at a time, now trying 8",
         "2 tasks on each T4 (limited by GPU memory), 2.0x as fast as one at a time",
+        "8 tasks on each H100 (more were no faster), 1.5x to 8.0x as fast as one at a time",
     ]
 
 

@@ -32,6 +32,7 @@ class Packing(NamedTuple):
     fitting: Optional[int] = None  # How many run, if memory keeps that below `best`.
     gpu_megabytes: int = 0  # The usual peak of a task.
     host_megabytes: int = 0
+    gain_error: float = 0.0  # The standard error of the gain's logarithm.
     ratio: Optional[float] = None  # If this ends a trial: the progress in it, over that at the former best number.
 
     def to_json(self) -> Json:
@@ -49,4 +50,5 @@ def parse_packing(event: Json) -> Packing:
         fitting=event["fitting"] and int(event["fitting"]),
         gpu_megabytes=int(event["gpu_megabytes"]),
         host_megabytes=int(event["host_megabytes"]),
+        gain_error=float(event["gain_error"]),
     )

@@ -146,6 +146,7 @@ class Packer:
             best=plan.best,
             gain=plan.gain and round(plan.gain, 2),
             limit=plan.limit,
+            gain_error=round(plan.gain_error, 2),
             fitting=plan.fitting,
             gpu_megabytes=round(tuner.peaks.usual),
             host_megabytes=round(self._host_peaks.usual),

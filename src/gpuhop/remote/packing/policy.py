@@ -33,6 +33,7 @@ class Plan(NamedTuple):
     number: int = 1  # The most tasks that may run on a GPU now. While it is not `best`, it is on trial.
     best: int = 1
     gain: Optional[float] = 1.0  # Of `best` over one task at a time, if that has been measured.
+    gain_error: float = 0.0  # The standard error of its logarithm: that of the least certain step.
     too_few: Optional[int] = None
     too_many: Optional[int] = None
     step: Optional[float] = None  # The factor of the next step that no bound limits.
@@ -70,7 +71,9 @@ def decide(plan: Plan, seen: Observation) -> Plan:
         return _after_change(plan, seen.change, seen.now)
     if seen.tasks is None:
         return plan if seen.busy_percent is None else _go_by_utilization(plan, seen, seen.busy_percent)
-    if plan.rests_until is not None and seen.now >= plan.rests_until:
+    # While tasks outlast the rests, trials of higher numbers must not keep a lower one from ever being tried.
+    awaits_whole_tasks = plan.best > 1 and plan.too_few is None and not seen.has_whole_tasks
+    if plan.rests_until is not None and seen.now >= plan.rests_until and not awaits_whole_tasks:
         plan = look_again(plan, seen.now)
     running = min(round(seen.tasks), plan.best)
     number = _next_trial(plan, seen, running)
@@ -81,9 +84,8 @@ def decide(plan: Plan, seen: Observation) -> Plan:
 
 def look_again(plan: Plan, now: float) -> Plan:
     """Return a plan that searches around the best number, with small steps."""
-    return Plan(
-        plan.best, plan.best, plan.gain, step=_SMALL_STEP, limit=plan.limit, fitting=plan.fitting, looked_at=now
-    )
+    plan = plan._replace(too_few=None, too_many=None, looked_at=now, lost_seconds=0.0, rests_until=None)
+    return plan._replace(number=plan.best, step=_SMALL_STEP)
 
 
 def after_crowding(plan: Plan, tasks: int, limit: Limit, lost_seconds: float) -> Plan:
@@ -135,8 +137,10 @@ def _judge_trial(plan: Plan, seen: Observation, found: Comparison) -> Plan:
         is_decided = is_clear or is_as_good_as_it_gets or found.error < abs(distance) / 6
     if not is_decided:
         return plan
-    if advantage > 0:
-        return _keep(plan, found.ratio)
+    # Where the first task is all there is to go by, a wrong "no" costs far more than a wrong "yes".
+    is_doubtful = not is_clear and found.samples_before == 1 and distance > 0
+    if advantage + (found.error if is_doubtful else 0) > 0:
+        return _keep(plan, found.ratio, found.error)
     loss = max(1 - found.ratio, _LOSS_IF_UNKNOWN if found.is_upper_bound else 0)
     plan = plan._replace(lost_seconds=plan.lost_seconds + loss * seen.seconds, rests_until=None)
     if plan.number < plan.best:
@@ -144,17 +148,18 @@ def _judge_trial(plan: Plan, seen: Observation, found: Comparison) -> Plan:
     return plan._replace(number=plan.best, too_many=plan.number, limit=Limit.PROGRESS)
 
 
-def _keep(plan: Plan, ratio: float) -> Plan:
+def _keep(plan: Plan, ratio: float, error: float) -> Plan:
     """Return the plan in which the number on trial is the best, and makes `ratio` times the progress."""
     number, former = plan.number, plan.best
     gain = 1.0 if number == 1 else plan.gain and min(plan.gain * ratio, number)
-    plan = plan._replace(best=number, gain=gain, fitting=None, rests_until=None)
+    gain_error = 0.0 if number == 1 else max(plan.gain_error, error)
+    plan = plan._replace(best=number, gain=gain, gain_error=gain_error, fitting=None, rests_until=None)
     elasticity = math.log(ratio) / math.log(number / former)
     if number < former:
         step = _LARGE_STEP if elasticity < -_LEAST_ELASTICITY else _SMALL_STEP
         return plan._replace(too_many=former, step=step, limit=Limit.PROGRESS)
     limit = plan.limit if plan.too_many else None
-    if elasticity > _NEARLY_LINEAR:
+    if elasticity + error / math.log(number / former) > _NEARLY_LINEAR:  # Noise gets the benefit of the doubt.
         return plan._replace(too_few=number - 1, step=_LARGE_STEP, limit=limit)
     if plan.step == _MEDIUM_STEP and elasticity > _STILL_RISING:  # The curve bends, but has shown no peak.
         return plan._replace(too_few=number - 1, limit=limit)

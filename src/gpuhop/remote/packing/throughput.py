@@ -8,6 +8,7 @@ from typing import Dict, Hashable, List, NamedTuple, Optional, Sequence
 # Until samples show how much they scatter, they are taken to do so by a tenth.
 _ASSUMED_DEVIATION = 0.1
 _MOST_FREEDOM = 30  # So that the scatter of tasks long past does not outweigh that of the present ones.
+_BLOCK = 16
 _SHARE_FINISHED = 0.8
 _FEWEST_SAMPLES = 2
 _CHANGE = math.log(1.3)
@@ -56,13 +57,16 @@ class Scatter(NamedTuple):
     def including(self, samples: Sequence[Sample]) -> "Scatter":
         """Return the scatter once these samples, all taken at one number, are counted too.
 
-        It goes by the differences between successive samples, so that a drift does not pass for noise.
+        It is taken within blocks of samples, so that a slow drift does not pass for noise.
         """
         freedom = min(self.freedom, _MOST_FREEDOM)
         squares = self.variance * freedom
         for values in _by_series(samples).values():
-            squares += sum((second - first) ** 2 for first, second in zip(values, values[1:])) / 2
-            freedom += len(values) - 1
+            for first in range(0, len(values), _BLOCK):
+                block = values[first : first + _BLOCK]
+                mean = _mean(block)
+                squares += sum((value - mean) ** 2 for value in block)
+                freedom += len(block) - 1
         return Scatter(squares / freedom, freedom)
 
 

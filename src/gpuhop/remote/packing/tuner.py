@@ -1,7 +1,7 @@
 """A `Tuner` observes the GPUs of one model for the policy, and keeps the plan that they all follow."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from typing import Deque, Dict, List, Optional, Sequence, Tuple
 
 from ..jobdir.packing import Limit, Packing
@@ -12,9 +12,11 @@ from .policy import Observation, Plan
 from .throughput import Comparison, Measure, Sample, Scatter
 
 _SAMPLES_KEPT = 64
+_STEPS_KEPT = 1024  # A few of each task, on many GPUs.
 _LATEST_SAMPLES = 4
 _WANTED_ERROR = 0.15
 _OVERDUE = 3
+_SECONDS_OF_STEPS = 0.8  # Ten polls of a log.
 _MOST_SAMPLES_AWAITED = 16
 _SHARE_OF_A_ROUND = 0.7
 _SHORTEST_TRIAL_SECONDS = 0.2
@@ -35,12 +37,13 @@ class Tuner:
         self.peaks = Peaks(learned.gpu_megabytes if learned else 0)
         self.plan = Plan()
         if learned:
-            self.plan = policy.look_again(Plan(best=learned.best, gain=learned.gain, limit=learned.limit), 0.0)
+            plan = Plan(learned.best, learned.best, learned.gain, learned.gain_error, limit=learned.limit)
+            self.plan = policy.look_again(plan, 0.0)
         self._began = self._changed_at = now
         self._of_best = _no_samples()
         self._of_trial = _no_samples()
         self._scatter = dict.fromkeys(Measure, Scatter())  # Of the samples that have been dropped.
-        self._latest: Deque[Sample] = deque(maxlen=_SAMPLES_KEPT)  # Of any measure, since the number last changed.
+        self._latest: Deque[Sample] = deque(maxlen=_STEPS_KEPT)  # Of any measure, since the number last changed.
         self._has_seen_progress = False
         self._share_before_steps = 0.0
 
@@ -135,9 +138,16 @@ class Tuner:
         """Return the mean number of tasks on a GPU, or None until enough of them have been sampled."""
         samples = list(self._latest)[-max(self.plan.number, _LATEST_SAMPLES) :]
         has_whole_task = any(sample.series is None for sample in samples)
-        if len(samples) < (1 if has_whole_task else 2) or (has_whole_task and self._is_too_noisy()):
+        if self._is_too_noisy() if has_whole_task else not self._has_enough_steps():
             return None
         return max(sum(sample.tasks for sample in samples) / len(samples), 1.0)
+
+    def _has_enough_steps(self) -> bool:
+        """Tell whether some task's steps have been timed for long enough at this number."""
+        spans = defaultdict(list)
+        for sample in self._latest:
+            spans[sample.series].append(sample.seconds)
+        return any(len(seconds) > 1 and sum(seconds) >= _SECONDS_OF_STEPS for seconds in spans.values())
 
     def _is_too_noisy(self) -> bool:
         """Tell whether the best number needs more whole tasks before another can be compared with it."""
@@ -193,7 +203,7 @@ class Tuner:
 
 
 def _no_samples() -> _Samples:
-    return {measure: deque(maxlen=_SAMPLES_KEPT) for measure in Measure}
+    return {measure: deque(maxlen=_STEPS_KEPT if measure is Measure.STEPS else _SAMPLES_KEPT) for measure in Measure}
 
 
 def _median_seconds(samples: Sequence[Sample]) -> float:

@@ -15,6 +15,7 @@ from .agent_handle import AgentHandle
 from .recorder import Recorder
 
 _QUICKEST_SECONDS, _SLOWEST_SECONDS = 0.02, 0.25  # Between two decisions.
+_PAUSE_PER_EFFORT = 50
 
 
 class AutoPacking:
@@ -31,7 +32,7 @@ class AutoPacking:
         self._cores: Dict[Gpu, int] = {}
         self._leaving: Set[Tuple[int, int]] = set()  # The slots whose workers have been dismissed, and have yet to go.
         self._before_tasks: Dict[int, messages.UsageRead] = {}  # The reading of each node that has no slots yet.
-        self._decided_at = 0.0
+        self._due_at = 0.0
 
     def add_slots(self, node: AgentHandle, rows: List[messages.SlotInfo]) -> None:
         for row in rows:
@@ -53,16 +54,18 @@ class AutoPacking:
     @property
     def is_due(self) -> bool:
         """Tell whether it is time for `decide`. The loop is woken for the next time."""
-        is_due = time.monotonic() - self._decided_at >= _QUICKEST_SECONDS
-        self._loop.after(_SLOWEST_SECONDS if is_due else _QUICKEST_SECONDS, self._wake)
-        return is_due
+        left = self._due_at - time.monotonic()
+        self._loop.after(left if left > 0 else _SLOWEST_SECONDS, self._wake)
+        return left <= 0
 
     def decide(self, waiting: int, next_task: Optional[Task]) -> None:
         """Let the policy change the number, and put each change in the journal."""
-        self._decided_at = time.monotonic()
-        for packing in self._packer.update(waiting, _parameters(next_task) if next_task else {}, self._decided_at):
+        now, effort = time.monotonic(), time.process_time()
+        for packing in self._packer.update(waiting, _parameters(next_task) if next_task else {}, now):
             event = {"event": "packing", "shard": self._shard, "time": round(time.time(), 3)}
             self._recorder.record({**event, **packing.to_json()})
+        effort = time.process_time() - effort
+        self._due_at = now + min(max(_PAUSE_PER_EFFORT * effort, _QUICKEST_SECONDS), _SLOWEST_SECONDS)
 
     def is_full(self, node: AgentHandle, device: int) -> bool:
         return self._packer.is_full(self._devices[node.number, device])
