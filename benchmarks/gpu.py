@@ -1,74 +1,82 @@
-"""One small-model sweep on one GPU: serially, four at a time, under MPS, and warm as well.
+"""Sweeps on one real GPU: `--per-gpu auto` against each fixed number, for three models.
 
-Run it with a Python that has gpuhop and a CUDA build of PyTorch. Its argument is the number of tasks.
+Run it with a Python that has gpuhop and a CUDA build of PyTorch. Any other option, such as --mps or --warm, goes to
+every sweep.
 """
 
+import argparse
+import json
 import os
-import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from measuring import seconds
-
-TRAIN = """
-import sys, torch
-torch.manual_seed(int(sys.argv[1]))
-model = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10)).cuda()
-optimizer = torch.optim.Adam(model.parameters())
-inputs, labels = torch.randn(512, 256).cuda(), torch.randint(10, (512,)).cuda()
-for _ in range(3000):
-    optimizer.zero_grad()
-    loss = torch.nn.functional.cross_entropy(model(inputs), labels)
-    loss.backward()
-    optimizer.step()
-print(f"loss={loss.item()}")
-"""
-WAYS = [[], ["--per-gpu", "4"], ["--per-gpu", "4", "--mps"], ["--per-gpu", "4", "--mps", "--warm"]]
+MODELS = Path(__file__).with_name("gpu_models.py").resolve()
 
 
-def measure(gpu, options, tasks):
-    """Tasks an hour, and the mean of what nvidia-smi calls utilisation."""
+def measure(gpu, model, per_gpu, tasks, options):
+    """Return the sweep's status, its seconds, and the mean of what nvidia-smi calls utilisation."""
     query = ["nvidia-smi", "-i", gpu, "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "-lms", "200"]
-    sweep = [sys.executable, "-m", "gpuhop", "sweep", "--on", "local", "-g", "1", *options, "-p", f"n=1..{tasks}"]
+    sweep = ["sweep", "--json", "--on", "local", "-g", "1", "--per-gpu", per_gpu, *options, "-p", f"n=1..{tasks}"]
     with tempfile.TemporaryFile() as samples, subprocess.Popen(query, stdout=samples) as sampler:
         try:
-            took = seconds([*sweep, "--", sys.executable, "train.py", "{n}"])
+            began = time.perf_counter()
+            status = json.loads(gpuhop(*sweep, "--", sys.executable, MODELS, model, "{n}"))
+            seconds = time.perf_counter() - began
         finally:
             sampler.terminate()
-            sampler.wait()
         samples.seek(0)
         use = [int(word) for word in samples.read().split() if word.isdigit()]
-    return 3600 * tasks / took, f"{statistics.mean(use):.0f}%" if use else "unknown"
+    return status, seconds, f"{statistics.mean(use):.0f}%" if use else "unknown"
+
+
+def gpuhop(*arguments):
+    done = subprocess.run([sys.executable, "-m", "gpuhop", *arguments], capture_output=True, text=True)
+    return done.stdout or sys.exit(done.stderr)
+
+
+def compare(gpu, model, numbers, tasks, options):
+    """Print a row for each fixed number up to the first that fails a task, and one for auto."""
+    best = None
+    for number in numbers:
+        status, seconds, use = measure(gpu, model, number, tasks, options)
+        failed = status["tasks"]["failed"]
+        print_row(model, number, status, seconds, use, f"{failed} failed" if failed else "")
+        if failed:
+            break
+        best = min(best or seconds, seconds)
+    status, seconds, use = measure(gpu, model, "auto", tasks, options)
+    said = [line[5:].strip() for line in gpuhop("status", status["id"]).splitlines() if line.startswith("auto:")]
+    ratio = [f"{seconds / best:.2f}x the best's time"] if best else []
+    print_row(model, "auto", status, seconds, use, "; ".join([*ratio, f"{status['tasks']['failed']} failed", *said]))
+
+
+def print_row(model, per_gpu, status, seconds, use, detail):
+    rate = 3600 * status["tasks"]["succeeded"] / seconds
+    print(f"| {model} | {per_gpu} | {rate:,.0f} | {use} | {detail} |", flush=True)
 
 
 def main():
-    has_cuda = not subprocess.run(
-        [sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]
-    ).returncode
-    if not has_cuda:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--tasks", type=int, default=200)
+    parser.add_argument("--models", default="mlp,resnet,large")
+    parser.add_argument("--numbers", default="1,2,3,4,6,8,12,16")
+    arguments, options = parser.parse_known_args()
+    if subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode:
         sys.exit("this needs a GPU, and a Python with a CUDA build of PyTorch")
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ.update(CUDA_VISIBLE_DEVICES=gpu, CUDA_DEVICE_ORDER="PCI_BUS_ID")
-    print(
-        subprocess.check_output(
-            ["nvidia-smi", "-i", gpu, "--query-gpu=name,driver_version", "--format=csv,noheader"], text=True
-        )
-    )
-    print("| Options | Tasks an hour | GPU use |\n| --- | --- | --- |")
+    subprocess.run(["nvidia-smi", "-i", gpu, "--query-gpu=name,driver_version", "--format=csv,noheader"], check=True)
+    print("\n| Model | `--per-gpu` | Tasks an hour | GPU use | Detail |\n| --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         os.environ.update(GPUHOP_HOME=f"{scratch}/home", GPUHOP_CONFIG=f"{scratch}/none.toml")
-        Path("train.py").write_text(TRAIN)
-        seconds([sys.executable, "train.py", "0"])
-        for options in WAYS:
-            can_run = "--mps" not in options or shutil.which("nvidia-cuda-mps-control")
-            rate, use = (
-                measure(gpu, options, int(sys.argv[1]) if sys.argv[1:] else 16) if can_run else (0, "no MPS here")
-            )
-            print(f"| {' '.join(options) or 'none'} | {rate:,.0f} | {use} |", flush=True)
+        for model in arguments.models.split(","):
+            subprocess.run([sys.executable, MODELS, model, "0"], check=True, stdout=subprocess.DEVNULL)  # Fills caches.
+            compare(gpu, model, arguments.numbers.split(","), arguments.tasks, options)
 
 
 if __name__ == "__main__":

@@ -52,3 +52,19 @@ def test_warm_tasks_each_make_their_own_cuda_context(real):
     done = real("sweep", "--warm", "-g", "1", "-p", "n=0..3", "--", PYTHON, "-W", "ignore", "t.py", "{n}")
     assert "tasks run cold" not in done.stderr
     assert len({lines[-1] for lines in real.outputs()}) == 4
+
+
+def test_auto_reads_the_cards_memory_and_fails_no_task_that_fits_alone(real):
+    real.write(
+        "t.py",
+        """
+import time, torch
+x = torch.empty(int(0.6 * torch.cuda.get_device_properties(0).total_memory), dtype=torch.uint8, device="cuda")
+for step in range(1, 101):
+    time.sleep(0.1)
+    print(f"step={step} loss={x[:1000].sum().item()}")
+""",
+    )
+    done = real("sweep", "-g", "1", "--per-gpu", "auto", "-p", "n=1..3", "--", PYTHON, "t.py", "{n}")
+    assert "chose 1 task on each GPU (limited by GPU memory)" in done.stderr
+    assert [task["attempts"] for task in real.tasks()] == [1, 1, 1]

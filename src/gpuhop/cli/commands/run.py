@@ -53,7 +53,7 @@ def sweep(named: str | None, command: tuple[str, ...], **flags: Any) -> None:
     Examples:
       gpuhop sweep -f commands.txt
       gpuhop sweep -p lr=1e-4,3e-4 -p seed=0..3 -- python train.py --lr {lr} --seed {seed}
-      gpuhop sweep --table runs.csv --per-gpu 4 --mps -- python train.py --model {model}
+      gpuhop sweep --table runs.csv --per-gpu auto --mps -- python train.py --model {model}
       gpuhop sweep --samples 64 -p 'lr=loguniform(1e-5,1e-1)' --minimize val_loss --prune asha -- python train.py {lr}
     """
     _start("sweep", named, command, given_options(flags))
