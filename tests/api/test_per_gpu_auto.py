@@ -11,15 +11,15 @@ pytestmark = pytest.mark.runner
 CALLS = f"""
 import os, sys
 sys.path.append({str(PROGRAM.parent)!r})
-def train(megabytes):
+def train(megabytes, seconds=0.1):
     import pretend_gpu_task as task
     task.gpu = getattr(task, "gpu", None) or task.PretendGpu()
-    return os.getpid(), task.compute(task.gpu, seconds=0.1, megabytes=megabytes)
+    return os.getpid(), task.compute(task.gpu, seconds=seconds, megabytes=megabytes)
 """
 
 
-def program(hop, readings, text):
-    pretend_gpu.install(hop, readings)
+def program(hop, readings, text, gpus=1):
+    pretend_gpu.install(hop, readings, gpus)
     hop.write(PROGRAM.name, PROGRAM.read_text())
     return hop.python(CALLS + text).stdout
 
@@ -47,6 +47,19 @@ with gpuhop.Executor(per_gpu="auto") as pool:
 """
     assert program(hop, "nothing", text).split() == ["1", "RuntimeError"]
     assert any("crowded" in each for each in events(hop, "ended"))
+
+
+@pytest.mark.slow
+def test_a_full_gpu_does_not_cost_another_its_workers(hop):
+    text = """
+with gpuhop.Executor(per_gpu="auto") as pool:
+    while max(most for _, most in pool.map(train, [4000] * 24)) < 2:
+        pass
+    hungry = pool.submit(train, 75000, 300)
+    print(len({pid for pid, _ in pool.map(train, [4000] * 60)}))
+    pool.job.cancel()
+"""
+    assert int(program(hop, "nvml", text, gpus=2)) < 30
 
 
 @pytest.mark.slow

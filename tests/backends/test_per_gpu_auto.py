@@ -18,7 +18,7 @@ def test_the_gpus_of_two_nodes_follow_one_plan(site):
     until(lambda: hop.status()["tasks"]["running"] == 4)
     (site.shared / "go-auto").touch()
     hop("wait", job)
-    assert sorted(task["place"] for task in hop.tasks()) == ["n1 GPU 0"] * 2 + ["n2 GPU 0"] * 2
+    assert sorted(each["place"] for each in events(hop, "started")) == ["n1 GPU 0"] * 2 + ["n2 GPU 0"] * 2
 
 
 def test_the_jobs_memory_limit_caps_the_number(site):

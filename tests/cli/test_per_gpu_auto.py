@@ -1,4 +1,4 @@
-"""`--per-gpu auto` through the real runner. Tasks wait for each other, so that no result rests on timing."""
+"""`--per-gpu auto` through the real runner. Tasks wait for each other, so a slow machine only takes longer."""
 
 import os
 import re
@@ -84,7 +84,7 @@ def test_with_no_readings_a_task_that_runs_out_of_memory_runs_again_and_lowers_t
     hop("cancel", job, "--task", 0)
     said = hop("wait", job).stderr
     assert "task 1 ran out of GPU memory beside 1 other after" in said
-    assert "chose 1 task on each GPU (limited by GPU memory)" in said
+    assert "chose 1 task on each GPU (limited by GPU memory)\n1 attempt ran out of memory or time" in said
     assert (hop.tasks()[1]["state"], hop.tasks()[1]["attempts"]) == ("succeeded", 2)
 
 
@@ -101,7 +101,7 @@ def sweep_with_mishap(hop, mishap, *options, code=0):
     [
         ("kill -9 $$", "host-memory"),
         ("python3 -c 'raise RuntimeError(\"CUDA out of memory\")'; echo done", "gpu-memory"),
-        pytest.param(f"{{ sleep 3; echo '{OOM}' >&2; exit 1; }} 2> errors.txt", "gpu-memory", marks=pytest.mark.slow),
+        pytest.param("python3 -c 'import time; time.sleep(5); raise RuntimeError(\"CUDA out of memory\")' 2> errors.txt; echo done", "gpu-memory", marks=pytest.mark.slow),
     ],
     ids=["killed", "exit code 0", "redirected"],
 )  # fmt: skip
@@ -112,7 +112,7 @@ def test_other_ways_to_run_out_of_memory_beside_others(hop, mishap, limit):
 
 
 @pytest.mark.slow
-def test_a_task_that_times_out_beside_others_runs_again_alone(hop):
+def test_a_task_that_times_out_beside_others_runs_again(hop):
     sweep_with_mishap(hop, "[ $GPUHOP_ATTEMPT = 1 ] || sleep 60", "--task-time", "6s")
     assert (1, "task-time") in crowded(hop)
 
@@ -133,6 +133,12 @@ def test_a_task_fails_only_alone_and_only_then_uses_its_retries(hop):
 def test_any_other_ending_stands(hop, mishap, state):
     sweep_with_mishap(hop, mishap, code=None)
     assert (hop.tasks()[1]["state"], hop.tasks()[1]["attempts"]) == (state, 1)
+
+
+def test_a_task_that_floods_its_log_still_shows_its_steps(hop):
+    hop.gpus(1)
+    hop(*AUTO, "-p", "n=1,2", "--", "sh", "-c", meeting(2, f"seq 50000; {STEP}"), "{n}")
+    assert events(hop, "packing")[1]["number"] == 2
 
 
 def test_tasks_share_their_gpus_cores_and_expect_neighbours_from_the_start(hop):
@@ -178,7 +184,8 @@ def test_it_goes_with_warm_starts_mps_and_a_search(hop):
     hop.write("train.py", f"import subprocess\nsubprocess.run({meeting(2)!r}, shell=True)\nprint('val_loss=1')")
     options = ["--warm", "--mps", "--samples", 3, "-p", "lr=uniform(0,1)", "--minimize", "val_loss", "--prune", "asha"]
     said = hop(*AUTO, *options, "--", "python", "train.py", "{lr}").stderr
-    assert ("cold" in said, "MPS" in said, "best" in said.lower()) == (False, True, True)
+    assert ("cold" in said, "GPU 0: no task was seen using MPS" in said) == (False, True)
+    assert [each["value"] for each in events(hop, "rung")] == [1, 1, 1]
 
 
 def test_it_packs_an_array(hop):

@@ -135,9 +135,8 @@ class Simulation:
     def fits(self, gpu, slot, number):
         if self.fixed:
             return len(self.running[gpu]) < self.fixed
-        return not self.packer.is_full(gpu) and self.packer.has_room(
-            gpu, slot, number, self.workload.parameters(number)
-        )
+        parameters = self.workload.parameters(number)
+        return not (self.packer.is_full(gpu) or self.packer.obstacle(gpu, slot, number, parameters))
 
     def advance(self, seconds):
         workload = self.workload
@@ -182,7 +181,7 @@ class Simulation:
         task = self.running[gpu].pop(slot)
         runs_again = False
         if not self.fixed:
-            runs_again = outcome == "failed" and self.packer.excuse(gpu, slot, Limit.GPU_MEMORY, self.now)
+            runs_again = outcome == "failed" and self.packer.plan_rerun(gpu, slot, Limit.GPU_MEMORY, False, self.now)
             self.packer.ended(gpu, slot, outcome, runs_again, self.now)
         if runs_again:
             self.queue.append(task.number)

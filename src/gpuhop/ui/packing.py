@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from ..remote.jobdir.packing import MOST_TASKS, Limit, Packing
+from ..remote.jobdir.packing import Limit, Packing
 from ..remote.system.files import Json
 from ..remote.system.formatting import count
 
@@ -14,7 +14,7 @@ _LIMITS = {
     Limit.CPUS: "limited by the CPUs",
     Limit.TASK_TIME: "limited by --task-time",
     Limit.UTILIZATION: "the tasks show no progress, and more might overfill the GPU",
-    Limit.SLOTS: f"limited by the slots, at most {MOST_TASKS}",
+    Limit.SLOTS: "the most that may run at once",
     Limit.TASKS: "there were too few tasks to try more",
 }
 _HIT = {Limit.GPU_MEMORY: "ran out of GPU memory", Limit.HOST_MEMORY: "ran out of host memory"}
@@ -41,8 +41,9 @@ def _describe(packing: Packing, names_model: bool, is_running: bool) -> str:
     parts = [f"{count(tasks, 'task')} on each {packing.gpu if names_model and packing.gpu else 'GPU'}"]
     if packing.limit:
         parts[0] += f" ({_LIMITS[packing.limit]})"
-    if tasks > 1 and packing.gain:
-        parts.append(f"{_gain(packing.gain, packing.gain_error, tasks)} as fast as one at a time")
+    gain = packing.gain and _gain(packing.gain, packing.gain_error, tasks)
+    if tasks > 1 and gain:
+        parts.append(f"{gain} as fast as one at a time")
     elif tasks > 1:
         parts.append("with no measure of the gain over one at a time")
     if is_running and packing.number != packing.best:
@@ -52,9 +53,9 @@ def _describe(packing: Packing, names_model: bool, is_running: bool) -> str:
     return ", ".join(parts)
 
 
-def _gain(gain: float, error: float, tasks: int) -> str:
-    """Return the gain or, where tasks differ too much to tell it well, a range of two standard errors."""
+def _gain(gain: float, error: float, tasks: int) -> str | None:
+    """Return the gain or, where tasks differ too much to tell it well, a range of two standard errors, or None."""
     if error < _LARGE_ERROR:
         return f"{min(gain, tasks):.1f}x"
     low, high = (min(max(gain * math.exp(side * 2 * error), 1), tasks) for side in (-1, 1))
-    return f"{low:.1f}x to {high:.1f}x"
+    return f"{low:.1f}x to {high:.1f}x" if low > 1 or high < tasks else None

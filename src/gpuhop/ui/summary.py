@@ -54,6 +54,10 @@ def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
     """Return the closing summary of a job: its outcome, its GPU use, its failures, and what to do next."""
     lines = [headline(status)]
     lines += [f"--per-gpu auto chose {line}" for line in packing_found(handle, status)]
+    if status.starts and (crowded := handle.progress.ledger.crowded_attempts):
+        lines.append(
+            f"{formatting.count(crowded, 'attempt')} ran out of memory or time beside others, at no cost to --retries"
+        )
     if use := gpu_use(handle, status):
         # A crash explains idle GPUs better than any advice.
         has_crashed = status.state in ("failed", "oom") and not status.tasks.succeeded

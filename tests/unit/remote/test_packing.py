@@ -8,9 +8,13 @@ import pytest
 
 from gpuhop.remote.jobdir.journal import Ledger
 from gpuhop.remote.jobdir.packing import Limit, Packing
+from gpuhop.remote.metrics.steps import Steps
 from gpuhop.remote.packing import policy, throughput
+from gpuhop.remote.packing.memory import Memory
+from gpuhop.remote.packing.packer import Packer
 from gpuhop.remote.packing.peaks import Peak, Peaks
 from gpuhop.remote.packing.policy import Observation, Plan
+from gpuhop.remote.packing.readings import DeviceReading, MemoryReading, NodeReading
 from gpuhop.remote.packing.throughput import Comparison, Sample, Scatter
 from gpuhop.ui.packing import describe
 from packing_simulator import Simulation, Workload, every_task, loses, scales_to, slower_past
@@ -68,7 +72,7 @@ def test_it_looks_again_after_its_rest_or_when_progress_changes():
     assert policy.decide(plan, seen) == plan
     assert policy.decide(policy.decide(plan, seen._replace(change=1.5)), seen).number == 4
     assert (
-        policy.decide(policy.decide(plan, seen._replace(change=0.1)), seen._replace(has_whole_tasks=True)).number == 2
+        policy.decide(policy.decide(plan, seen._replace(change=0.1)), seen._replace(has_whole_tasks=True)).number == 1
     )
     assert policy.decide(plan, seen._replace(now=plan.rests_until)).number == 4
 
@@ -101,6 +105,89 @@ def test_a_task_is_expected_to_need_what_tasks_like_it_did():
     assert peaks.expected({"size": "1", "width": "3", "lr": "new"}) == 3000
     assert peaks.expected({"size": "10", "width": "1", "lr": "new"}) == 10000
     assert peaks.expected({"size": "5", "width": "1", "lr": "new"}) == 30000
+
+
+def test_a_drawn_width_is_expected_to_need_what_the_next_larger_one_did():
+    draw = random.Random(0).random
+    peaks = peaks_of(({"lr": draw(), "width": width}, 10 * width) for width in (900, 100, 500, 300, 700, 200, 1000))
+    assert [peaks.expected({"lr": "0.5", "width": width}) for width in ("250", "50", "2000")] == [3000, 1000, 10000]
+
+
+def test_a_number_at_which_tasks_timed_out_is_halved_and_long_avoided():
+    plan = policy.after_crowding(Plan(8, 8), 8, Limit.TASK_TIME, lost_seconds=8, now=10)
+    assert (plan.best, policy.look_again(plan, 100).too_many, policy.look_again(plan, 1000).too_many) == (4, 8, None)
+
+
+def test_the_gain_after_crowding_rests_on_what_was_measured():
+    _, plan = search(scales_to(5))
+    assert policy.after_crowding(plan, 4, Limit.GPU_MEMORY, 1, 1).gain == pytest.approx(3)
+
+
+def full_gpus(sizes, tasks):
+    """A packer whose first GPU runs that many tasks, as it has learned to."""
+    packer = Packer({"0": Packing("0", tasks, tasks, None, None)})
+    gpus = {number: packer.add_gpu(0, str(number), None, 0) for number in range(len(sizes))}
+    for number, gpu in gpus.items():
+        gpu.slots += range(48 * number, 48 * number + 48)
+    devices = [DeviceReading(number, MemoryReading(size, 0, None), 0) for number, size in enumerate(sizes)]
+    packer.read(0, gpus, NodeReading(devices, None, 64, None), 0)
+    for task in range(tasks):
+        packer.started(gpus[0], task, task, {}, False, 0)
+    return packer, gpus
+
+
+def test_a_task_does_not_run_again_on_a_smaller_gpu():
+    packer, gpus = full_gpus([80000, 16000], 2)
+    assert packer.plan_rerun(gpus[0], 1, Limit.GPU_MEMORY, False, 1) == 1
+    assert packer.obstacle(gpus[1], 48, 1, {}) is Limit.GPU_MEMORY
+    packer.remove_gpu(gpus[0])
+    assert packer.obstacle(gpus[1], 48, 1, {}) is None
+
+
+def test_the_last_task_of_a_draining_gpu_does_not_lower_the_number_to_one():
+    packer, gpus = full_gpus([80000], 8)
+    for slot in range(1, 8):
+        packer.ended(gpus[0], slot, "succeeded", False, 1)
+    packer.update(0, {}, 1)
+    packer.plan_rerun(gpus[0], 0, Limit.GPU_MEMORY, False, 2)
+    assert packer.update(0, {}, 2)[0].best == 7
+
+
+def test_a_program_that_runs_out_and_goes_on_by_design_is_left_be():
+    packer, gpus = full_gpus([80000, 80000], 2)
+    for task in (10, 11):
+        packer.started(gpus[1], 48, task, {}, False, 0)
+        assert not packer.plan_rerun(gpus[1], 48, Limit.GPU_MEMORY, True, 1)
+        packer.ended(gpus[1], 48, "succeeded", False, 1)
+    assert not packer.plan_rerun(gpus[0], 0, Limit.GPU_MEMORY, True, 1)
+    packer.plan_rerun(gpus[0], 1, None, True, 1)
+    assert packer.plan_rerun(gpus[0], 0, Limit.GPU_MEMORY, True, 1)
+
+
+def test_memory_that_cannot_be_told_apart_is_shared_with_idle_workers():
+    memory = Memory(Peaks())
+    memory.read(MemoryReading(80000, 0, None))
+    memory.start(0, 0, {})
+    memory.read(MemoryReading(80000, 36000, None), idle_workers=[1, 2, 3])
+    assert memory.running == [Peak({}, 9000)]
+
+
+def test_a_bar_counts_only_once_its_task_uses_the_gpu():
+    packer, gpus = full_gpus([80000], 1)
+
+    def samples():
+        return [gpus[0].sample_steps(0, Steps("bar", now, has_results=False), now) for now in (1, 2)]
+
+    assert samples() == [None, None]
+    packer.read(0, gpus, NodeReading([DeviceReading(0, MemoryReading(80000, 900, None), 0)], None, 64, None), 0)
+    assert samples()[1].work == 1
+
+
+def test_threads_are_for_eight_tasks_until_a_number_is_chosen():
+    packer, gpus = full_gpus([80000], 2)
+    assert packer.likely_number(gpus[0], 0) == 8
+    packer.plan_rerun(gpus[0], 1, Limit.GPU_MEMORY, False, 1)
+    assert packer.likely_number(gpus[0], 0) == 1
 
 
 def test_one_hungry_task_sets_no_rule_but_two_do():
@@ -181,6 +268,12 @@ def test_the_number_follows_the_mix_of_tasks():
 def test_long_tasks_gain_within_a_tenth_of_their_time():
     result = Simulation(replace(EIGHT, tasks=16, seconds=60, steps=600, start_up=0.01), seed=1).run()
     assert next((time for time, rate in result.rates if rate > 6), math.inf) < 6
+
+
+@pytest.mark.parametrize("signs", [{"steps": 300}, {"busy_percent": 10}])
+def test_a_first_task_that_ends_at_once_does_not_hold_long_ones_back(signs):
+    workload = replace(EIGHT, tasks=17, seconds=60, start_up=0.001, length=lambda task: 1 if task else 0.001, **signs)
+    assert next((time for time, rate in Simulation(workload, seed=1).run().rates if rate > 6), math.inf) < 45
 
 
 def test_what_was_learned_spares_the_search():

@@ -1,4 +1,4 @@
-"""What `--per-gpu auto` reads: steps, NVML and control groups."""
+"""What `--per-gpu auto` reads: steps, signs of a lack of memory, NVML and control groups."""
 
 import json
 import os
@@ -8,8 +8,13 @@ import sys
 import pytest
 
 import pretend_gpu
+from gpuhop.remote.gpus.nvidia import GpuUse
+from gpuhop.remote.jobdir.packing import Limit
 from gpuhop.remote.metrics.lines import LineReader
 from gpuhop.remote.metrics.steps import StepCount
+from gpuhop.remote.runner.agent import out_of_memory
+from gpuhop.remote.runner.agent.usage_helper import Occupant, _Gpus
+from gpuhop.remote.runner.messages import TaskEnded
 from gpuhop.remote.system import cgroups
 from harness import until, uuid
 
@@ -25,6 +30,7 @@ from harness import until, uuid
         (["step: 5000", "loss=0.9", "loss=0.8", "loss=0.7"], 3),
         (["  0%|   | 0/50 [00:00<?, ?it/s]"], None),
         ([f" 10%|#  | {n}/50 [00:01<00:09,  4.50it/s, loss={1 / n}]" for n in (5, 9, 20)], 20),
+        ([*(f"Tokenizing: 1%|# | {n}/900 [00:01<00:09, 90.0it/s]" for n in range(900)), *(f"step={n} loss=1" for n in range(16))], 15),
         ([" 10%|#  | 5/50 [01:01<09:09, 12.20s/it]"], 5),
         ([" 10%|#  | 120M/1.2G [00:01<00:09, 120MB/s]", "Map: 45%|## | 450/1000 [00:01<00:01, 450.00 examples/s]"], None),
         ([" 3/469 [>....] - ETA: 9s - loss: 2.3", "12/469 [=>...] - ETA: 9s - loss: 2.1"], 12),
@@ -37,6 +43,32 @@ def test_steps_are_counted(lines, done):
         count.add_line(line)
         count.add_metrics("log", reader.read(line))
     assert (count.steps and count.steps.done) == done
+
+
+TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\n    train()\n'
+
+
+@pytest.mark.parametrize(
+    ("output", "code", "limit"),
+    [
+        (TRACEBACK + "RuntimeError: Unable to find a valid cuDNN algorithm to run convolution", 1, Limit.GPU_MEMORY),
+        (TRACEBACK + "RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`", 1, Limit.GPU_MEMORY),
+        (TRACEBACK + "OSError: [Errno 12] Cannot allocate memory\ndone", 0, Limit.HOST_MEMORY),
+        (TRACEBACK + "KeyError: 'memory'", 1, None),
+        ("job.sh: line 4: 4711 Killed                  python server.py\ndone", 0, None),
+    ],
+)  # fmt: skip
+def test_a_lack_of_memory_is_told_from_the_output(tmp_path, output, code, limit):
+    (tmp_path / "errors").write_text(output + "\n")
+    ended = TaskEnded(0, "failed" if code else "succeeded", code, 1.0)
+    assert out_of_memory.find(ended, [f"{tmp_path}/no-log", f"{tmp_path}/errors"], kills_before=10**9) is limit
+
+
+def test_one_process_id_that_matches_by_chance_is_not_trusted_for_long():
+    gpus, members = _Gpus(), [(Occupant(0, 0, 0, 323), {323})]
+    by_process = [{323: 900}, {70001: 900}, {70001: 900}]
+    readings = [gpus.of_device(0, [GpuUse(50, 900, 80000, each)], members) for each in by_process]
+    assert [reading.memory.by_slot for reading in readings] == [[(0, 0, 900)], None, None]
 
 
 READ_BOTH_WAYS = """

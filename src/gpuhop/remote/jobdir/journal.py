@@ -117,6 +117,7 @@ class Ledger:
         self.restarted_at: Dict[int, float] = {}  # When the last attempt began, of a task that has had several.
         self.changes_taken: Dict[int, int] = {}  # By shard: the last change that its journals hold.
         self.packings: Dict[Tuple[int, str], Packing] = {}  # The latest, by shard and model of GPU.
+        self.crowded_attempts = 0
         self.search = SearchRecord()
         self.calls = CallProgress()
 
@@ -153,6 +154,8 @@ class Ledger:
                 self.calls.set_result(task, event.get("result"))
                 if "cause" in event:
                     self.causes[task] = str(event["cause"])
+                if "crowded" in event:
+                    self.crowded_attempts += 1
                 if "value" in event:
                     self.search.values[task] = float(event["value"])
             elif kind == "changed":

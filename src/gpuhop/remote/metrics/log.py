@@ -34,6 +34,14 @@ class Log:
                 self._on_line(line)
         return filter(None, map(self._reader.read, lines))
 
+    def skip_to_tail(self, most_bytes: int) -> bool:
+        """Leave at most that many bytes unread, and tell whether any were skipped."""
+        offset = (os.path.getsize(self.path) if os.path.isfile(self.path) else 0) - most_bytes
+        is_behind = offset > self._file.offset
+        if is_behind:
+            self._file.jump_to(offset)
+        return is_behind
+
     def read_all(self, most_bytes: Optional[int], has_ended: bool, tail_share: float = 0.75) -> Iterator[Pairs]:
         """Yield the metrics of the whole log or, if it is over the limit, of evenly spaced windows and of its end."""
         size = os.path.getsize(self.path) if os.path.isfile(self.path) else 0

@@ -1,8 +1,9 @@
-"""A `StepCount` follows how far a task has come, by whichever of its counters moves most often."""
+"""A `StepCount` follows how far a task has come, by whichever of its counters has lately moved most often."""
 
 import math
 import re
-from typing import Dict, NamedTuple, Optional
+from collections import Counter, deque
+from typing import Deque, Dict, NamedTuple, Optional
 
 from . import names
 from .names import Pairs
@@ -14,6 +15,7 @@ _BAR = re.compile(
 )
 _LONGEST_BAR = 1000
 _MOST_COUNTERS = 50
+_MOVES_KEPT = 20
 _REPORTS = "reports"
 
 
@@ -22,6 +24,7 @@ class Steps(NamedTuple):
 
     counter: str
     done: float
+    has_results: bool = True  # If not, it may still be preparing its data.
 
 
 class _Counter:
@@ -29,14 +32,13 @@ class _Counter:
 
     def __init__(self) -> None:
         self.total = 0.0
-        self.moves = 0
         self._last = 0.0
 
-    def add(self, value: float) -> None:
-        if value != self._last:
-            self.total += value - self._last if value > self._last else value
-            self.moves += 1
-            self._last = value
+    def add(self, value: float) -> bool:
+        """Take in the number, and tell whether it has moved."""
+        last, self._last = self._last, value
+        self.total += value - last if value >= last else value
+        return value != last
 
 
 class StepCount:
@@ -47,23 +49,27 @@ class StepCount:
 
     def __init__(self) -> None:
         self._counters: Dict[str, _Counter] = {}
+        self._moves: Deque[str] = deque(maxlen=_MOVES_KEPT)  # The counter that made each.
+        self._has_results = False
         self._reports = 0
+        self.has_every_line = True
 
     @property
     def steps(self) -> Optional[Steps]:
         """This is None until the task has done something."""
-        name = max(self._counters, key=lambda each: self._counters[each].moves, default=None)
-        if name is None or (self._counters[name].moves < 2 and self._reports > 2):  # A setting, printed once.
-            return Steps(_REPORTS, self._reports) if self._reports else None
-        return Steps(name, self._counters[name].total) if self._counters[name].total else None
+        name, moves = (Counter(self._moves).most_common(1) or [("", 0)])[0]
+        if moves > 1 or (moves and self._reports <= 2):  # One that has moved just once may be a setting.
+            return Steps(name, self._counters[name].total, self._has_results)
+        return Steps(_REPORTS, self._reports) if self._reports and self.has_every_line else None
 
     def add_metrics(self, source: str, pairs: Pairs) -> None:
         """Take in the metrics of one line, or of one record of a logger."""
         counters = [(name, value) for name, value in pairs if names.counter_kind(name) and 0 <= value < math.inf]
         for name, value in counters:
             self._count(f"{source} {name}", value)
-        if not counters and any(names.is_result(name) for name, _ in pairs):
-            self._reports += 1
+        if any(names.is_result(name) for name, _ in pairs):
+            self._has_results = True
+            self._reports += 0 if counters else 1
 
     def add_line(self, line: str) -> None:
         """Take in a line of the log, which may be a progress bar."""
@@ -72,5 +78,6 @@ class StepCount:
             self._count(f"bar of {bar[2]}", float(bar[1]))
 
     def _count(self, name: str, value: float) -> None:
-        if name in self._counters or len(self._counters) < _MOST_COUNTERS:
-            self._counters.setdefault(name, _Counter()).add(value)
+        has_room = name in self._counters or len(self._counters) < _MOST_COUNTERS
+        if has_room and self._counters.setdefault(name, _Counter()).add(value):
+            self._moves.append(name)

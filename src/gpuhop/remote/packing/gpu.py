@@ -175,6 +175,8 @@ class Gpu:
 
     def sample_steps(self, slot: int, steps: Steps, now: float) -> Optional[Sample]:
         """Take in a task's progress, and return a sample if one is complete."""
+        if not steps.has_results and self.memory.is_unused_by(slot):  # Preparing data says nothing of the GPU.
+            return None
         attempt = self.attempts[slot]
         attempt.steps = steps
         attempt.first_steps.setdefault(steps.counter, steps.done)

@@ -1,7 +1,7 @@
 """A `Memory` books one GPU's memory, or a host's, for the tasks that run and for those about to."""
 
 from collections import deque
-from typing import Deque, Dict, List, Optional
+from typing import Collection, Deque, Dict, List, Optional
 
 from .peaks import Parameters, Peak, Peaks
 from .readings import MemoryReading
@@ -37,6 +37,14 @@ class Memory:
     def running(self) -> List[Peak]:
         return [Peak(each.parameters, each.at_least) for each in self._bookings.values()]
 
+    @property
+    def total(self) -> float:
+        return self._total or 0.0
+
+    def is_unused_by(self, slot: int) -> bool:
+        """Tell whether readings show that the task on a slot has held none of it."""
+        return self._total is not None and not self._bookings[slot].at_most
+
     def start(self, slot: int, task: int, parameters: Parameters) -> None:
         booking = self._bookings[slot] = _Booking(task, parameters)
         booking.at_least = booking.at_most = self._workers.get(slot, 0.0)
@@ -54,10 +62,11 @@ class Memory:
     def forget_readings(self) -> None:
         self._total = None
 
-    def read(self, reading: MemoryReading) -> None:
+    def read(self, reading: MemoryReading, idle_workers: Collection[int] = ()) -> None:
+        """Take in a reading. The slots of the `idle_workers` matter only if it does not tell processes apart."""
         self._total = reading.total
         if reading.by_slot is None:
-            self._share_out(reading.used)
+            self._share_out(reading.used, idle_workers)
             return
         self._foreign.append(max(reading.used - sum(use.megabytes for use in reading.by_slot), 0.0))
         self._workers = {use.slot: use.megabytes for use in reading.by_slot if use.task is None}
@@ -82,12 +91,13 @@ class Memory:
                 return count
         return len(slots)
 
-    def _share_out(self, used: float) -> None:
-        """Divide what is used evenly among the tasks, apart from what was used before they began."""
+    def _share_out(self, used: float, idle_workers: Collection[int]) -> None:
+        """Divide what is used evenly among tasks and workers, apart from what was used before they began."""
         known = list(self._foreign) or [0.0 if self._bookings else used]
         self._foreign.append(min(used, *known))
-        self._workers = {}
         of_tasks = used - self._foreign[-1]
+        share = of_tasks / max(len(self._bookings) + len(idle_workers), 1)
+        self._workers = dict.fromkeys(idle_workers, share)
         for booking in self._bookings.values():
-            booking.at_least = max(booking.at_least, of_tasks / len(self._bookings))
+            booking.at_least = max(booking.at_least, share)
             booking.at_most = max(booking.at_most, of_tasks)

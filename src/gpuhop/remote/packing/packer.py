@@ -5,7 +5,7 @@ from typing import Dict, List, Mapping, Optional, Set
 
 from ..jobdir.packing import Limit, Packing
 from ..metrics.steps import Steps
-from .gpu import Gpu, Host
+from .gpu import Attempt, Gpu, Host
 from .peaks import Parameters, Peaks
 from .readings import NodeReading
 from .reruns import Reruns
@@ -13,6 +13,8 @@ from .throughput import Comparison
 from .tuner import Tuner
 
 _LIKELY_NUMBER = 8
+_SAME_SIZE = 0.95
+_RECOVERIES_BY_DESIGN = 2
 
 
 class Packer:
@@ -25,6 +27,9 @@ class Packer:
         self._hosts: Dict[int, Host] = {}
         self._host_peaks = Peaks(max((each.host_megabytes for each in learned.values()), default=0))
         self._reruns = Reruns()
+        self._has_waiting_tasks = True
+        # Lone tasks in a row that have run out of memory, and succeeded. A program may do so to find its batch size.
+        self._recoveries_alone = 0
         self._reported: Dict[str, object] = {}
 
     def add_gpu(self, node: int, model: str, cores: Optional[int], now: float) -> Gpu:
@@ -46,16 +51,19 @@ class Packer:
     def is_full(self, gpu: Gpu) -> bool:
         return len(gpu.attempts) >= self._tuners[gpu.model].plan.number
 
-    def has_room(self, gpu: Gpu, slot: int, task: int, parameters: Parameters) -> bool:
-        """Tell whether memory allows the task on that slot, and no task that runs again would be crowded."""
-        others = gpu.occupants - (slot in gpu.idle_workers)
-        if self._reruns:
-            others_on_host = sum(each.occupants for each in gpu.host.gpus) - (slot in gpu.idle_workers)
-            if others >= self._reruns.bounds([task, *_tasks_on([gpu])]).on_gpu:
-                return False
-            if others_on_host >= self._reruns.bounds([task, *_tasks_on(gpu.host.gpus)]).on_host:
-                return False
-        return not others or all(memory.room(parameters, [slot]) for memory in (gpu.memory, gpu.host.memory))
+    def obstacle(self, gpu: Gpu, slot: int, task: int, parameters: Parameters) -> Optional[Limit]:
+        """Return the memory that keeps a task off that slot, if one does. That of a rerun is kept free by numbers."""
+        is_taken = slot in gpu.idle_workers
+        others, others_on_host = gpu.occupants - is_taken, sum(each.occupants for each in gpu.host.gpus) - is_taken
+        if (others and not gpu.memory.room(parameters, [slot])) or self._is_too_small(gpu, task):
+            return Limit.GPU_MEMORY
+        if self._reruns and others >= self._reruns.bounds([task, *_tasks_on([gpu])]).on_gpu:
+            return Limit.GPU_MEMORY
+        if others and not gpu.host.memory.room(parameters, [slot]):
+            return Limit.HOST_MEMORY
+        if self._reruns and others_on_host >= self._reruns.bounds([task, *_tasks_on(gpu.host.gpus)]).on_host:
+            return Limit.HOST_MEMORY
+        return None
 
     def likely_number(self, gpu: Gpu, task: int) -> int:
         """Return among how many tasks one that starts now should expect to share its GPU's cores."""
@@ -69,7 +77,9 @@ class Packer:
             memory.start(slot, task, parameters)
 
     def progressed(self, gpu: Gpu, slot: int, steps: Steps, now: float) -> None:
-        self._tuners[gpu.model].add_steps(gpu.sample_steps(slot, steps, now))
+        sample = gpu.sample_steps(slot, steps, now)
+        if sample:
+            self._tuners[gpu.model].evidence.add_steps(sample)
 
     def read(self, node: int, gpus: Mapping[int, Gpu], reading: Optional[NodeReading], now: float) -> None:
         """Take in a reading of a node, or with None forget the last. Its GPUs are given by their devices' numbers."""
@@ -84,33 +94,35 @@ class Packer:
             host.read_cpus(reading.cpu_seconds, now)
         for device, memory, busy_percent in reading.devices:
             if device in gpus and memory:
-                gpus[device].memory.read(memory)
+                gpus[device].memory.read(memory, gpus[device].idle_workers)
                 gpus[device].memory_read_at = now
             if device in gpus and busy_percent is not None:
                 gpus[device].busy_percents.append((now, busy_percent))
 
-    def excuse(self, gpu: Gpu, slot: int, limit: Limit, now: float) -> int:
-        """Return how many neighbours a task had that has hit a limit. If any, give it fewer, and lower the number."""
+    def plan_rerun(self, gpu: Gpu, slot: int, limit: Optional[Limit], has_succeeded: bool, now: float) -> int:
+        """If a task has hit a limit beside others, give it fewer, lower the number, and return how many it had."""
         attempt = gpu.attempts[slot]
         most = attempt.most_on_host if limit is Limit.HOST_MEMORY else attempt.most_on_gpu
-        if most == 1:
+        if has_succeeded and (limit is None or most == 1):
+            self._recoveries_alone = self._recoveries_alone + 1 if limit else 0
+        if limit is None or most == 1 or (has_succeeded and self._recoveries_alone >= _RECOVERIES_BY_DESIGN):
             return 0
-        tuner, seconds = self._tuners[gpu.model], now - attempt.began.time
-        survivors = [each.parameters for each in gpu.attempts.values() if now - each.began.time > 2 * seconds]
-        if gpu in tuner.gpus and not self._reruns.is_hungry(attempt.task, attempt.parameters, survivors):
-            tuner.crowded(gpu.occupants, limit, seconds / gpu.occupants, now)
+        self._lower_number(gpu, attempt, limit, now)
         bounds = self._reruns.bounds([attempt.task])
         if limit is Limit.HOST_MEMORY:
             bounds = bounds._replace(on_host=most // 2)
+        elif limit is Limit.GPU_MEMORY:
+            bounds = bounds._replace(on_gpu=most // 2, gpu_megabytes=gpu.memory.total)
         else:  # Each further try of a task that hangs would take its whole time again.
-            bounds = bounds._replace(on_gpu=1 if limit is Limit.TASK_TIME else most // 2)
+            bounds = bounds._replace(on_gpu=1 if attempt.task in self._reruns else most // 2)
         self._reruns.add(attempt.task, attempt.parameters, bounds)
         return most - 1
 
     def ended(self, gpu: Gpu, slot: int, outcome: str, runs_again: bool, now: float) -> None:
         attempt = gpu.attempts[slot]
         if outcome in ("succeeded", "pruned") and not runs_again:
-            self._tuners[gpu.model].add_task(gpu, attempt, outcome == "succeeded", now)
+            sample = gpu.sample_task(attempt, now)
+            self._tuners[gpu.model].evidence.add_task(attempt, sample, outcome == "succeeded", now)
         if not runs_again:
             self._reruns.ended_for_good(attempt.task, attempt.parameters, outcome == "succeeded")
         gpu.end(slot, now)
@@ -128,6 +140,7 @@ class Packer:
         gpus = [gpu for tuner in tuners for gpu in tuner.gpus]
         # Tasks that run again with few neighbours cannot fill a GPU.
         waiting = max(waiting - self._reruns.count_without(_tasks_on(gpus)), 0)
+        self._has_waiting_tasks = bool(waiting)
         self._host_peaks.update(peak for host in self._hosts.values() for peak in host.memory.running)
         changed = []
         for tuner in tuners:
@@ -137,6 +150,22 @@ class Packer:
                 self._reported[tuner.model] = state
                 changed.append(self._describe(tuner, comparison))
         return changed
+
+    def _lower_number(self, gpu: Gpu, failed: Attempt, limit: Limit, now: float) -> None:
+        """Lower the number for a task that has failed beside others, unless that would not help the rest."""
+        tuner, seconds = self._tuners[gpu.model], now - failed.began.time
+        survivors = [each.parameters for each in gpu.attempts.values() if now - each.began.time > 2 * seconds]
+        if gpu in tuner.gpus and not self._reruns.is_hungry(failed.task, failed.parameters, survivors):
+            # Those that are left say nothing if the GPU has been draining, or the task was slow all along.
+            is_telling = limit is not Limit.TASK_TIME and self._has_waiting_tasks
+            tasks = gpu.occupants if is_telling else failed.most_on_gpu
+            tuner.crowded(tasks, limit, seconds / tasks, now)
+
+    def _is_too_small(self, gpu: Gpu, task: int) -> bool:
+        """Tell whether a task has run out of memory on a larger GPU, which is still there."""
+        needed = _SAME_SIZE * self._reruns.bounds([task]).gpu_megabytes
+        sizes = (each.memory.total for tuner in self._tuners.values() for each in tuner.gpus)
+        return 0 < gpu.memory.total < needed and any(size >= needed for size in sizes)
 
     def _describe(self, tuner: Tuner, comparison: Optional[Comparison]) -> Packing:
         plan = tuner.plan

@@ -1,5 +1,7 @@
 """`Peaks` predicts how much memory a task will need, from the tasks that were like it."""
 
+import itertools
+import math
 from collections import defaultdict, deque
 from typing import Deque, Dict, Iterable, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
@@ -9,6 +11,7 @@ _Key = Tuple[Optional[str], ...]
 _REMEMBERED = 200
 _RECENT = 20
 _ENOUGH_FOR_AN_EXCEPTION = 6
+_ENOUGH_FOR_A_TREND = 6
 _ALIKE = 1.25
 _ALIKE_MEGABYTES = 32
 
@@ -30,6 +33,7 @@ class Peaks:
         self._has_new_peaks = False
         self._names: List[str] = []
         self._by_key: Dict[_Key, float] = {}
+        self._rising: Dict[str, List[Tuple[float, float]]] = {}
         self.usual = megabytes  # For a task that is like none so far.
 
     def add(self, peak: Peak) -> None:
@@ -41,6 +45,8 @@ class Peaks:
         """Work out the predictions. The peak of a task that is still running can only raise them."""
         if self._has_new_peaks:
             self._names, self._has_new_peaks = _names_that_matter(self._ended), False
+            names = self._ended[-1].parameters if self._names else ()
+            self._rising = {name: _rising_peaks(self._ended, name) for name in names}
         so_far = _grouped(running, self._names)
         groups = _grouped(self._ended, self._names)
         self._by_key = {key: _highest(values, so_far.get(key, [])) for key, values in groups.items()}
@@ -48,7 +54,15 @@ class Peaks:
         self.usual = _highest(ended, [value for values in so_far.values() for value in values])
 
     def expected(self, parameters: Parameters) -> float:
-        return self._by_key.get(_key(parameters, self._names), self.usual)
+        key = _key(parameters, self._names)
+        if key in self._by_key:
+            return self._by_key[key]
+        # A search draws a new width each time. If memory rises with that, the next larger one's peak is a bound.
+        bounds = [self.usual]
+        for name, points in self._rising.items():
+            value = _number(parameters.get(name))
+            bounds += [megabytes for seen, megabytes in points if seen >= value][:1]
+        return min(bounds)
 
 
 def _highest(ended: List[float], running: List[float]) -> float:
@@ -71,6 +85,24 @@ def _names_that_matter(peaks: Sequence[Peak]) -> List[str]:
         if all(map(_are_alike, _grouped(peaks, others).values())):
             names = others
     return names
+
+
+def _rising_peaks(peaks: Sequence[Peak], name: str) -> List[Tuple[float, float]]:
+    """Return a parameter's values in order, each with the highest peak up to it, if peaks rise with it. Else none."""
+    points = [(_number(peak.parameters.get(name)), peak.megabytes) for peak in peaks]
+    if len(points) < _ENOUGH_FOR_A_TREND or any(math.isnan(value) for value, _ in points):
+        return []
+    values, megabytes = zip(*sorted(points, key=lambda point: (point[0], -point[1])))
+    highest = list(itertools.accumulate(megabytes, max))
+    is_rising = all(most <= _ALIKE * own + _ALIKE_MEGABYTES for most, own in zip(highest, megabytes))
+    return list(zip(values, highest)) if is_rising else []
+
+
+def _number(text: Optional[str]) -> float:
+    try:
+        return float(text or "")
+    except ValueError:
+        return math.nan
 
 
 def _are_alike(megabytes: List[float]) -> bool:

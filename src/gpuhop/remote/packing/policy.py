@@ -5,7 +5,7 @@ and then bisects. Once it has settled it rests, forgets its bounds, and looks ag
 """
 
 import math
-from typing import NamedTuple, Optional
+from typing import Mapping, NamedTuple, Optional
 
 from ..jobdir.packing import Limit
 from .throughput import Comparison
@@ -22,6 +22,7 @@ _SHARE_OF_WAITING = 1 / 3  # The most that one step starts, since a step that do
 _RESOLUTION = 1.3  # Numbers that are closer than this factor are not told apart.
 _LOSS_FROM_LOOKING = 0.025  # Of the sweep's time.
 _LOSS_IF_UNKNOWN = 0.25  # Of a trial that is given up before its tasks have ended.
+_SURE_ERROR = 0.2
 _FAR_SLOWER = 1 / 3
 _MOST_BUSY_PERCENT = 90
 _BUSIER = 1.15
@@ -34,6 +35,7 @@ class Plan(NamedTuple):
     best: int = 1
     gain: Optional[float] = 1.0  # Of `best` over one task at a time, if that has been measured.
     gain_error: float = 0.0  # The standard error of its logarithm: that of the least certain step.
+    gains: Mapping[int, float] = {}  # Of each number that has been the best.
     too_few: Optional[int] = None
     too_many: Optional[int] = None
     step: Optional[float] = None  # The factor of the next step that no bound limits.
@@ -42,6 +44,7 @@ class Plan(NamedTuple):
     looked_at: float = 0.0  # When this search began.
     lost_seconds: float = 0.0  # What its trials have cost.
     rests_until: Optional[float] = None  # Set once it has settled.
+    keeps_bound_until: float = 0.0  # Until when `too_many` is not forgotten, since tasks have timed out there.
     busy_percent: float = 0.0  # Before the last step that went by the GPU's readings.
 
 
@@ -53,9 +56,11 @@ class Observation(NamedTuple):
     waiting: int  # Tasks, for each GPU.
     most: int  # How many tasks memory, CPUs and slots have room for on a GPU.
     most_because: Limit
+    running: int = 0  # On the fullest GPU, now.
     tasks: Optional[float] = None  # The mean number on a GPU under this plan, once their progress has been measured.
-    has_whole_tasks: bool = False  # Whether some have run from start to end at this number.
+    has_whole_tasks: bool = False  # Whether some have run from start to end at the best number.
     comparison: Optional[Comparison] = None  # Of the number on trial with the best.
+    is_trial_long: bool = False  # Whether several rounds of tasks have ended in it.
     change: Optional[float] = None  # The factor by which progress at the best number has changed, if it has.
     busy_percent: Optional[float] = None  # The GPUs' utilisation, given only where tasks show no progress.
 
@@ -66,15 +71,17 @@ def decide(plan: Plan, seen: Observation) -> Plan:
         if seen.comparison:
             return _judge_trial(plan, seen, seen.comparison)
         # If the best number has no samples of the same kind, it must run again to get some.
-        return plan._replace(number=plan.best) if seen.has_whole_tasks else plan
+        return plan._replace(number=plan.best) if seen.is_trial_long else plan
     if seen.change:
-        return _after_change(plan, seen.change, seen.now)
+        return _after_change(plan, seen, seen.change)
     if seen.tasks is None:
         return plan if seen.busy_percent is None else _go_by_utilization(plan, seen, seen.busy_percent)
     # While tasks outlast the rests, trials of higher numbers must not keep a lower one from ever being tried.
-    awaits_whole_tasks = plan.best > 1 and plan.too_few is None and not seen.has_whole_tasks
+    awaits_whole_tasks = plan.best > 1 and not plan.too_few and not seen.has_whole_tasks
     if plan.rests_until is not None and seen.now >= plan.rests_until and not awaits_whole_tasks:
-        plan = look_again(plan, seen.now)
+        # If tasks run nearly as fast as alone, and their pace has not changed, then fewer cannot do better.
+        is_linear = (plan.gain or 0) > _NEARLY_LINEAR * plan.best and plan.gain_error < _SURE_ERROR
+        plan = look_again(plan, seen.now)._replace(too_few=plan.best - 1 if is_linear else None)
     running = min(round(seen.tasks), plan.best)
     number = _next_trial(plan, seen, running)
     if number is not None:
@@ -84,19 +91,22 @@ def decide(plan: Plan, seen: Observation) -> Plan:
 
 def look_again(plan: Plan, now: float) -> Plan:
     """Return a plan that searches around the best number, with small steps."""
-    plan = plan._replace(too_few=None, too_many=None, looked_at=now, lost_seconds=0.0, rests_until=None)
+    too_many = plan.too_many if now < plan.keeps_bound_until else None
+    plan = plan._replace(too_few=None, too_many=too_many, looked_at=now, lost_seconds=0.0, rests_until=None)
     return plan._replace(number=plan.best, step=_SMALL_STEP)
 
 
-def after_crowding(plan: Plan, tasks: int, limit: Limit, lost_seconds: float) -> Plan:
+def after_crowding(plan: Plan, tasks: int, limit: Limit, lost_seconds: float, now: float) -> Plan:
     """Return the plan after a task has failed because that many ran on its GPU."""
     too_many = max(min(tasks, plan.too_many or tasks), 2)
     best = min(plan.best, too_many - 1)
-    gain = 1.0 if best == 1 else plan.gain and plan.gain * best / plan.best
+    if limit is Limit.TASK_TIME:  # A whole round of tasks is lost to each such mistake.
+        best = min(best, max(tasks // 2, 1))
+        plan = plan._replace(keeps_bound_until=max(plan.keeps_bound_until, now) + lost_seconds / _LOSS_FROM_LOOKING)
     return plan._replace(
         number=best,
         best=best,
-        gain=gain,
+        gain=plan.gain if best == plan.best else _least_gain(plan, best),
         too_few=plan.too_few and min(plan.too_few, best - 1),
         too_many=too_many,
         limit=limit,
@@ -106,11 +116,20 @@ def after_crowding(plan: Plan, tasks: int, limit: Limit, lost_seconds: float) ->
     )
 
 
-def _after_change(plan: Plan, factor: float, now: float) -> Plan:
+def _least_gain(plan: Plan, best: int) -> Optional[float]:
+    """Return what a number must gain at least, by those that were measured. Neighbours make no task faster."""
+    floors = (gain * min(best / number, 1) for number, gain in plan.gains.items())
+    return 1.0 if best == 1 else max(floors, default=None)
+
+
+def _after_change(plan: Plan, seen: Observation, factor: float) -> Plan:
     """Return the plan for a new mix of tasks. If they are far slower, that may well be from sharing."""
+    if factor < _FAR_SLOWER and plan.best == 1 < seen.running:
+        # A trial was lost to tasks of another kind, such as one that found its output and left. Its own still run.
+        return Plan(seen.running, seen.running, gain=None, step=_LARGE_STEP, looked_at=seen.now)
     if factor < _FAR_SLOWER and plan.best > 1:
-        return look_again(plan, now)._replace(too_many=plan.best + 1, step=_LARGE_STEP)
-    return plan if plan.rests_until is None else look_again(plan, now)
+        return look_again(plan, seen.now)._replace(too_few=0, gain=None, gains={})
+    return plan if plan.rests_until is None else look_again(plan, seen.now)
 
 
 def _settle(plan: Plan, seen: Observation, running: int) -> Plan:
@@ -153,7 +172,8 @@ def _keep(plan: Plan, ratio: float, error: float) -> Plan:
     number, former = plan.number, plan.best
     gain = 1.0 if number == 1 else plan.gain and min(plan.gain * ratio, number)
     gain_error = 0.0 if number == 1 else max(plan.gain_error, error)
-    plan = plan._replace(best=number, gain=gain, gain_error=gain_error, fitting=None, rests_until=None)
+    gains = {**plan.gains, number: gain} if gain else {}
+    plan = plan._replace(best=number, gain=gain, gain_error=gain_error, gains=gains, fitting=None, rests_until=None)
     elasticity = math.log(ratio) / math.log(number / former)
     if number < former:
         step = _LARGE_STEP if elasticity < -_LEAST_ELASTICITY else _SMALL_STEP
@@ -181,7 +201,7 @@ def _step_down(plan: Plan, seen: Observation, running: int) -> Optional[int]:
         return None
     if plan.too_few is None:
         return min(round(running / (plan.step or _SMALL_STEP)), running - 1)
-    return _between(plan.too_few, running)
+    return _between(plan.too_few, running) if plan.too_few else running // 2
 
 
 def _step_up(plan: Plan, seen: Observation) -> Optional[int]:
@@ -218,8 +238,9 @@ def _go_by_utilization(plan: Plan, seen: Observation, percent: float) -> Plan:
     if percent <= plan.busy_percent * _BUSIER:
         return plan
     fitting = int(plan.best * _MOST_BUSY_PERCENT / percent)
-    limit = _obstacle(plan, seen) or (Limit.UTILIZATION if fitting <= plan.best else None)
-    if limit:
-        return plan._replace(limit=limit)
+    if _obstacle(plan, seen):
+        return plan._replace(limit=_obstacle(plan, seen))
+    if fitting <= plan.best:
+        return plan._replace(limit=plan.limit or Limit.UTILIZATION)
     number = min(fitting, 2 * plan.best, _highest(plan, seen))
     return Plan(number, number, gain=None, step=_MEDIUM_STEP, busy_percent=percent)

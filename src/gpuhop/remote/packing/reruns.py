@@ -10,10 +10,11 @@ _FAILURES_OF_A_VALUE = 2
 
 
 class Bounds(NamedTuple):
-    """These are the most tasks, with itself, among which a task may run."""
+    """These are the most tasks, with itself, among which a task may run, and the smallest GPU."""
 
     on_gpu: float = math.inf
     on_host: float = math.inf
+    gpu_megabytes: float = 0.0
 
 
 class Reruns:
@@ -24,6 +25,9 @@ class Reruns:
         self._failures: "Counter[Tuple[str, str]]" = Counter()  # By parameter and value, since that last succeeded.
         self._last_success: Parameters = {}
 
+    def __contains__(self, task: int) -> bool:
+        return task in self._bounds
+
     def __bool__(self) -> bool:
         return bool(self._bounds)
 
@@ -32,8 +36,8 @@ class Reruns:
 
     def bounds(self, tasks: Iterable[int]) -> Bounds:
         """Return the tightest of these tasks' bounds."""
-        found = [Bounds(), *(self._bounds[task] for task in tasks if task in self._bounds)]
-        return Bounds(min(each.on_gpu for each in found), min(each.on_host for each in found))
+        on_gpu, on_host, megabytes = zip(Bounds(), *(self._bounds[task] for task in tasks if task in self._bounds))
+        return Bounds(min(on_gpu), min(on_host), max(megabytes))
 
     def is_hungry(self, task: int, parameters: Parameters, survivors: Iterable[Parameters]) -> bool:
         """Tell whether a task has failed before, or has a value, such as a batch size, with which all tasks fail.

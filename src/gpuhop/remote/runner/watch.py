@@ -24,6 +24,7 @@ _POLL_SECONDS = 0.08
 _FILES_POLL_SECONDS = 2.0
 _RECORDS_PER_POLL = 2000
 _BYTES_PER_POLL = 1 << 16  # So that a task which floods its log does not hold up the others.
+_BYTES_FOR_STEPS = 1 << 13  # A counter tells how far a task has come without the lines before it.
 _PATIENCE_SECONDS = 10.0  # Before a task that reports other metrics, and not the objective, is pointed out.
 _LONGEST_PATIENCE_SECONDS = 120.0  # The same, for one that reports next to nothing.
 _REPEATS_OF_A_METRIC = 3  # A setting is printed once or twice.
@@ -86,7 +87,11 @@ class TaskWatch:
 
     @property
     def _reads_metrics(self) -> bool:
-        return bool(self._settings.objective or self._settings.stop_on_nan or self._step_count)
+        return self._reads_every_value or bool(self._step_count)
+
+    @property
+    def _reads_every_value(self) -> bool:
+        return bool(self._settings.objective or self._settings.stop_on_nan)
 
     def poll(self, has_ended: bool = False) -> bool:
         """Read what is new, and tell whether that was all."""
@@ -113,6 +118,8 @@ class TaskWatch:
             return True
         if not self._read_earlier_logs():
             return False
+        if self._step_count and not self._reads_every_value and self._log.skip_to_tail(_BYTES_FOR_STEPS):
+            self._step_count.has_every_line = False
         for pairs in self._log.read(_BYTES_PER_POLL, has_ended):
             self._take(LOG, self._log.path, pairs)
         if self._step_count and self._step_count.steps and not self._steps:
@@ -148,7 +155,8 @@ class TaskWatch:
         if self._unread_records is None:
             lacks_objective = self._settings.objective and self._judged_by != LOG
             are_needed = self._settings.stop_on_nan or lacks_objective or (self._step_count and not self._log_has_steps)
-            if not (has_ended or (are_needed and now - self._files_read_at >= _FILES_POLL_SECONDS)):
+            is_due = are_needed and now - self._files_read_at >= _FILES_POLL_SECONDS
+            if not (self._reads_every_value if has_ended else is_due):
                 return True
             self._files_read_at, self._is_last_read_of_files = now, has_ended
             self._unread_records = self._files.read(has_ended)

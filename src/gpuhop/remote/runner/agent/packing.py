@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from collections import Counter
 from typing import Callable, Dict, List, Optional, Set
 
 from ...jobdir import paths
@@ -24,6 +25,7 @@ _READINGS_PER_AGE = 50  # That of the youngest task.
 # The pause, over the time that a reading takes, rises by one each second. So reading soon takes a sixteenth of a core.
 _FIRST_PAUSE_PER_EFFORT, _PAUSE_PER_EFFORT = 2, 15
 _FIRST_READING_SECONDS = 5.0
+_LONGEST_READING_SECONDS = 30.0
 
 
 class _Running:
@@ -33,7 +35,9 @@ class _Running:
         self.task = message.task
         self.log = message.log
         self.began = time.monotonic()
+        self.kills_before = out_of_memory.kills_on_host()
         self.error_files: Set[str] = set()
+        self.shared_files: Set[str] = set()  # Those of them that other tasks write to as well.
 
 
 class NodePacking:
@@ -73,13 +77,18 @@ class NodePacking:
     def with_findings(self, ended: TaskEnded) -> TaskEnded:
         """Return a task's ending with the limit that it has hit, if neighbours can bring that about."""
         running = self._running.pop(ended.slot)
-        log = f"{self._config.folder}/{running.log}"
-        limit = Limit.TASK_TIME if ended.outcome == "timeout" else out_of_memory.find(ended, log, running.error_files)
+        # Another task's error must not undo this one's success.
+        files = running.error_files - running.shared_files if ended.outcome == "succeeded" else running.error_files
+        outputs = [f"{self._config.folder}/{running.log}", *sorted(files)]
+        limit = (
+            Limit.TASK_TIME if ended.outcome == "timeout" else out_of_memory.find(ended, outputs, running.kills_before)
+        )
         return ended._replace(limit=limit, has_idle_worker=ended.slot in self._tasks.idle_workers())
 
     def close(self) -> None:
         self._loop.cancel(self._ask)
         self._loop.cancel(self._go_on)
+        self._loop.cancel(self._give_up_reading)
         pid, self._pid = self._pid, 0
         if pid:
             processes.send([-pid], signal.SIGKILL)
@@ -92,6 +101,7 @@ class NodePacking:
     def _ask(self) -> None:
         devices = [(number, [gpu.key for gpu in device.gpus]) for number, device in self._devices.open.items()]
         self._asked_at = time.monotonic()
+        self._loop.after(_LONGEST_READING_SECONDS, self._give_up_reading)
         self._link.send(Request(devices, self._occupants(), self._config.settings.mem))
 
     def _occupants(self) -> List[Occupant]:
@@ -110,17 +120,29 @@ class NodePacking:
         pause = min(max(age / _READINGS_PER_AGE, _QUICKEST_SECONDS), _SLOWEST_SECONDS)
         pause_per_effort = min(_FIRST_PAUSE_PER_EFFORT + now - self._began, _PAUSE_PER_EFFORT)
         self._loop.after(max(pause, pause_per_effort * effort), self._ask)
+        self._loop.cancel(self._give_up_reading)
+        self._note_error_files(answer)
+        self._has_answered = True
+        self._send(messages.UsageRead(answer.reading))
+        self._go_on()
+
+    def _note_error_files(self, answer: Answer) -> None:
+        writers = Counter(path for _, path in answer.error_files)
         for occupant, path in answer.error_files:
             running = self._running.get(occupant.slot)
             if running and running.task == occupant.task:
                 running.error_files.add(path)
-        self._has_answered = True
-        self._send(messages.UsageRead(answer.reading))
+                if writers[path] > 1:
+                    running.shared_files.add(path)
+
+    def _give_up_reading(self) -> None:
+        """Have the coordinator forget the last reading. If the helper answers after all, readings go on."""
+        self._send(messages.Notice("--per-gpu auto can no longer read memory and CPUs, and goes by progress alone"))
+        self._send(messages.UsageRead(None))
         self._go_on()
 
     def _helper_exited(self, code: int) -> None:
         if self._pid:
             self._pid = 0
-            self._send(messages.Notice("--per-gpu auto can no longer read memory and CPUs, and goes by progress alone"))
-            self._send(messages.UsageRead(None))
-            self._go_on()
+            self._loop.cancel(self._ask)
+            self._loop.after(0, self._give_up_reading)

@@ -19,6 +19,7 @@ from ...system.errors import GpuhopError
 from ...system.files import read_bytes
 
 _MEGABYTE = 1 << 20
+_MOST_MATCHES = 5
 
 
 class Occupant(NamedTuple):
@@ -65,8 +66,10 @@ class _Gpus:
         self._nvml: Optional[Nvml] = None
         with contextlib.suppress(OSError):
             self._nvml = Nvml()
-        # In a container the driver may give the host's process ids, or none. One that is a task's shows it does not.
-        self._knows_processes = False
+        # In a container the driver may give the host's process ids, or none. This counts the readings of late in which
+        # they were the tasks', less those in which they were not: either can happen once by chance.
+        self._matches = 0
+        self._foreign: Dict[int, Set[int]] = {}  # By device: the processes that were there when no task was.
 
     def read(self, keys: List[str]) -> Dict[str, GpuUse]:
         found = {key: self._nvml.read(key) for key in keys} if self._nvml else {}
@@ -87,8 +90,13 @@ class _Gpus:
             for occupant, pids in members
             if occupant.device == device
         ]
-        self._knows_processes = self._knows_processes or any(use.megabytes for use in by_slot)
-        return DeviceReading(device, MemoryReading(total, used, by_slot if self._knows_processes else None), percent)
+        if not by_slot:
+            self._foreign[device] = set(fullest.by_process)
+        listed = sum(size for pid, size in fullest.by_process.items() if pid not in self._foreign.get(device, ()))
+        if listed:
+            is_match = sum(use.megabytes for use in by_slot) > listed / 2
+            self._matches = min(self._matches + 1, _MOST_MATCHES) if is_match else max(self._matches - 1, 0)
+        return DeviceReading(device, MemoryReading(total, used, by_slot if self._matches else None), percent)
 
 
 def _answer(request: Request, gpus: _Gpus) -> Answer:

@@ -174,9 +174,10 @@ class Dispatcher:
             device.idle_slots.clear()
             device.is_retired = True
         outcome = "interrupted" if message.outcome == "requeued" else message.outcome
-        crowded = self.packing.excuse(node, message) if self.packing and not stopped_as else None
+        crowded = self.packing.plan_rerun(node, message) if self.packing and not stopped_as else None
         if crowded:
-            outcome, retry = "failed" if outcome == "succeeded" else outcome, True
+            retry = True
+            outcome = "failed" if outcome == "succeeded" else outcome
         elif stopped_as:
             retry = False
             if outcome == "interrupted":  # If it has ended by itself first, that ending stands.
@@ -197,6 +198,7 @@ class Dispatcher:
             self.packing.end(node, message, retry)
         if crowded:
             # It goes last. At the front, the GPU would have to drain for it again and again.
+            # The generator looks at its state only when its turn comes, since it may be cancelled meanwhile.
             self._backlog.extend(each for each in [task] if self._ledger.states[each] in UNFINISHED)
         else:
             self._judge_device(device, task, message, is_stopped=bool(stopped_as))

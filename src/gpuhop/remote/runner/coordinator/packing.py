@@ -3,7 +3,7 @@
 import time
 from typing import Collection, Dict, List, Optional, Set, Tuple
 
-from ...jobdir.packing import Packing
+from ...jobdir.packing import Limit, Packing
 from ...jobdir.tasks import Task
 from ...packing.gpu import Gpu
 from ...packing.packer import Packer
@@ -75,9 +75,12 @@ class AutoPacking:
         gpu = self._slots[node.number, idle_slots[0]]
         usable = (slot for slot in idle_slots if (node.number, slot) not in self._leaving)
         slot = min(usable, key=lambda each: (each not in gpu.idle_workers, each), default=None)
-        if slot is None or self._packer.has_room(gpu, slot, number, _parameters(task)):
+        obstacle = None if slot is None else self._packer.obstacle(gpu, slot, number, _parameters(task))
+        if obstacle is None:
             return slot
-        self._dismiss_workers(node, {each for other in gpu.host.gpus for each in other.idle_workers} - {slot})
+        if not self._suits_an_idle_worker(node, gpu.host.gpus, number, task):
+            gpus = gpu.host.gpus if obstacle is Limit.HOST_MEMORY else [gpu]
+            self._dismiss_workers(node, {each for other in gpus for each in other.idle_workers} - {slot})
         return None
 
     def start(self, node: AgentHandle, slot: int, number: int, task: Task) -> Optional[int]:
@@ -87,10 +90,11 @@ class AutoPacking:
         self._packer.started(gpu, slot, number, _parameters(task), starts_worker, time.monotonic())
         return max(self._cores[gpu] // self._packer.likely_number(gpu, number), 1) if self._cores[gpu] else None
 
-    def excuse(self, node: AgentHandle, ended: messages.TaskEnded) -> Optional[Json]:
-        """Return what the journal is to say of a task that its neighbours may have failed, or None for any other."""
+    def plan_rerun(self, node: AgentHandle, ended: messages.TaskEnded) -> Optional[Json]:
+        """Have a task run again if its neighbours may have failed it. Then return what the journal is to say."""
         gpu = self._slots[node.number, ended.slot]
-        neighbors = ended.limit and self._packer.excuse(gpu, ended.slot, ended.limit, time.monotonic())
+        has_succeeded = ended.outcome == "succeeded"
+        neighbors = self._packer.plan_rerun(gpu, ended.slot, ended.limit, has_succeeded, time.monotonic())
         return {"limit": ended.limit.value, "neighbors": neighbors} if ended.limit and neighbors else None
 
     def end(self, node: AgentHandle, ended: messages.TaskEnded, runs_again: bool) -> None:
@@ -100,7 +104,9 @@ class AutoPacking:
             gpu.idle_workers.add(ended.slot)
         else:
             self._packer.worker_is_gone(gpu, ended.slot)
-        if ended.limit:  # They keep the memory that their calls have needed, and the caches that filled the GPU.
+        if (
+            ended.limit and ended.outcome != "succeeded"
+        ):  # They keep the memory that their calls have needed, and the caches that filled the GPU.
             self._dismiss_workers(node, gpu.idle_workers)
 
     def progressed(self, node: AgentHandle, message: messages.Progressed) -> None:
@@ -117,6 +123,12 @@ class AutoPacking:
         for slot in message.slots:
             self._leaving.discard((node.number, slot))
             self._packer.worker_is_gone(self._slots[node.number, slot], slot)
+
+    def _suits_an_idle_worker(self, node: AgentHandle, gpus: List[Gpu], number: int, task: Task) -> bool:
+        """Tell whether one of those GPUs can take a task as it is, so that no worker need go."""
+        idle = ((gpu, slot) for gpu in gpus if not self._packer.is_full(gpu) for slot in gpu.idle_workers)
+        usable = ((gpu, slot) for gpu, slot in idle if (node.number, slot) not in self._leaving)
+        return any(not self._packer.obstacle(gpu, slot, number, _parameters(task)) for gpu, slot in usable)
 
     def _dismiss_workers(self, node: AgentHandle, slots: Collection[int]) -> None:
         staying = sorted(slot for slot in slots if (node.number, slot) not in self._leaving)
