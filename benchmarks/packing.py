@@ -17,7 +17,7 @@ from measuring import report
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 
 import pretend_gpu
-from harness import Hop
+from harness import Hop, until
 from packing_simulator import Simulation, Workload, every_task, loses, scales_to, slower_past
 
 SEEDS = range(100, 110)
@@ -68,6 +68,7 @@ PROCESSES = [
     ("Bound by the CPUs", TWO_HUNDRED, ["cpu=1", "seconds=0.3"], (2, 3), 1.1),
 ]
 LONG_SECONDS = 60
+MOST_OF_THE_GAIN = 1 + 0.75 * (8 - 1)  # As a multiple of one task's speed.
 
 
 def against_best(row, seed):
@@ -92,13 +93,13 @@ def simulated():
             report(f"Simulated: {name}", statistics.mean(ratios), detail, at_most=most)
     long = replace(EIGHT, tasks=16, seconds=LONG_SECONDS, steps=600, start_up=0.01)
     rates = [Simulation(long, seed).run().rates for seed in SEEDS]
-    tenth = [[rate for now, rate in each if 0.9 <= now / (LONG_SECONDS / 10) <= 1] for each in rates]
-    report_long("Simulated", statistics.mean(map(statistics.mean, tenth)))
+    times = [next(now for now, rate in each if rate > MOST_OF_THE_GAIN) for each in rates]
+    report_long("Simulated", statistics.mean(times), f"; worst seed {max(times):.1f} s")
 
 
-def report_long(how, speed):
-    detail = f"{speed:.1f} times one task's speed, of 8"
-    report(f"{how}: 16 long tasks, share of the gain at a tenth of one's time", (speed - 1) / 7, detail, at_least=0.5)
+def report_long(how, seconds, detail=""):
+    work = f"{how}: 16 tasks of {LONG_SECONDS} s, until three quarters of the gain"
+    report(work, 100 * seconds / LONG_SECONDS, f"{seconds:.1f} s{detail}", at_most=10, unit="%")
 
 
 def new_project(scratch):
@@ -135,10 +136,14 @@ def processes():
 def long_tasks(hop):
     arguments = ["seed={seed}", "scales_to=8", f"seconds={LONG_SECONDS}", "steps=600"]
     job = hop.start("sweep", "--per-gpu", "auto", "-p", "seed=1..16", "--", *pretend_gpu.TASK, *arguments)
-    time.sleep(LONG_SECONDS / 5)
-    began = [event["time"] for event in pretend_gpu.events(hop, "started")]
+    began = until(lambda: pretend_gpu.events(hop, "started"))[0]["time"]
+    logs, speed, steps = Path(hop.status()["folder"], "logs"), 0, 0
+    while speed <= MOST_OF_THE_GAIN:
+        time.sleep(0.5)
+        before, steps = steps, sum(log.read_text().count("\n") for log in logs.iterdir())
+        speed = (steps - before) / 0.5 * LONG_SECONDS / 600 if before else 0
+    report_long("Processes", time.time() - began)
     hop("cancel", job)
-    report_long("Processes", min(sum(each - began[0] < LONG_SECONDS / 10 for each in began), 8))
 
 
 if __name__ == "__main__":
