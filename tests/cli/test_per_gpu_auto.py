@@ -7,6 +7,8 @@ import signal
 import pytest
 
 import pretend_gpu
+from gpuhop.remote.jobdir.packing import parse_packing
+from gpuhop.ui.packing import describe
 from harness import Terminal, read_each_process, until
 from pretend_gpu import TASK, events
 
@@ -36,8 +38,11 @@ def test_the_number_rises_while_steps_do_and_the_job_says_so(hop):
     decisions = [(each["number"], each["best"]) for each in events(hop, "packing")]
     assert decisions[:2] == [(1, 1), (2, 1)]
     assert {(2, 2), (3, 2)} <= set(decisions)
-    assert re.search(r"--per-gpu auto chose [234] tasks on each GPU.*, [1-4]\.\dx as fast as one at a time", said)
-    assert re.search(r"auto: +[234] tasks on each GPU", hop("status").stdout)
+    last = parse_packing(events(hop, "packing")[-1])
+    (found,) = describe([last], is_running=False)  # A busy machine may widen the gain to a range.
+    assert (last.best > 1, last.gain > 1) == (True, True)
+    assert f"--per-gpu auto chose {found}\n" in said
+    assert f"auto:    {found}\n" in hop("status").stdout
     assert "without MPS" not in said
 
 
