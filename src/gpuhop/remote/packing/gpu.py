@@ -122,7 +122,7 @@ class Gpu:
         self.measured_since = 0.0  # From when it has run as many tasks as the plan says, or as fit.
         self.busy_percents: Deque[Tuple[float, float]] = deque(maxlen=100)  # Each with its time.
         self.memory_read_at = math.inf  # So that nothing waits for readings that a GPU does not give.
-        self._bound_cores = cores or math.inf
+        self.bound_cores = cores
         self._clock = TaskClock()
 
     @property
@@ -144,7 +144,7 @@ class Gpu:
 
     def fitting_on_cpus(self) -> int:
         """Return how many tasks it takes to keep its share of the cores busy."""
-        cores, each = min(self.host.cores / len(self.host.gpus), self._bound_cores), self.host.cores_per_task
+        cores, each = min(self.host.cores / len(self.host.gpus), self.bound_cores or math.inf), self.host.cores_per_task
         return math.ceil(min(cores / each - _CPU_SLACK, len(self.slots))) if each else len(self.slots)
 
     def start(self, slot: int, task: int, parameters: Parameters, starts_worker: bool, now: float) -> None:

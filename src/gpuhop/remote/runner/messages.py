@@ -3,7 +3,7 @@
 Both always come from one `runner.pyz`, so the messages may change freely between releases.
 """
 
-from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence, Union
+from typing import TYPE_CHECKING, Dict, List, Mapping, NamedTuple, Optional, Sequence, Union
 
 from ..checks.findings import Finding
 from ..containers.runtime_commands import Container
@@ -13,11 +13,13 @@ from ..jobdir.calls import CallSettings
 from ..jobdir.inspection import NodeInspection
 from ..jobdir.packing import Limit
 from ..jobdir.spec import Job, Settings
-from ..metrics.steps import Steps
-from ..packing.readings import NodeReading
 from ..system.causes import Cause
 from ..system.errors import GpuhopError, as_job_error
 from ..system.files import Json
+
+if TYPE_CHECKING:
+    from ..metrics.steps import Steps
+    from ..packing.readings import NodeReading
 
 HEARTBEAT_SECONDS = 2.0
 
@@ -234,13 +236,13 @@ class Progressed(NamedTuple):
     """The task on a slot has just taken more steps."""
 
     slot: int
-    steps: Steps
+    steps: "Steps"
 
 
 class UsageRead(NamedTuple):
     """This is what the node's tasks use, for --per-gpu auto. None says that no more readings will come."""
 
-    reading: Optional[NodeReading]
+    reading: Optional["NodeReading"]
 
 
 class WorkersGone(NamedTuple):

@@ -4,10 +4,11 @@
 """
 
 import os
-from typing import Any, Callable, Dict, List, NamedTuple
+from typing import Any, Callable, Dict, List, NamedTuple, Tuple
 
 from . import wire
 from .loop import Loop
+from .spawn import Launch, Spawner
 
 _PIECE_BYTES = 700  # srun keeps a line whole up to 1,024 bytes.
 
@@ -89,6 +90,16 @@ class Link:
         elif self._is_waiting_to_write and not self._outgoing:
             self._loop.forget(self._writer)
         self._is_waiting_to_write = bool(self._outgoing)
+
+
+def start_linked(loop: Loop, launch: Launch, receive: Callable[[Any], None]) -> Tuple[int, Link]:
+    """Start a program, and return its PID and a link to its standard input and output."""
+    its_input, writer = os.pipe()
+    reader, its_output = os.pipe()
+    pid = Spawner().start(launch._replace(input_fd=its_input, output_fd=its_output))
+    os.close(its_input)
+    os.close(its_output)
+    return pid, Link(loop, reader, writer, receive, lambda: None)
 
 
 class NodeExited(NamedTuple):

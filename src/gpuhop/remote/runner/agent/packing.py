@@ -10,9 +10,9 @@ from typing import Callable, Dict, List, Optional, Set
 from ...jobdir import paths
 from ...jobdir.packing import Limit
 from ...system import processes
-from ...system.link import Link
+from ...system.link import start_linked
 from ...system.loop import Loop
-from ...system.spawn import Launch, Spawner
+from ...system.spawn import Launch
 from .. import messages
 from ..messages import AgentConfig, RunTask, TaskEnded
 from . import out_of_memory
@@ -56,13 +56,8 @@ class NodePacking:
         self._began = time.monotonic()
         self._has_answered = False
         self._after_first: Optional[Callable[[], None]] = None
-        requests, to_helper = os.pipe()
-        from_helper, answers = os.pipe()
         argv = [sys.executable, "-I", "-S", f"{config.folder}/{paths.RUNNER}", "usage"]
-        self._pid = Spawner().start(Launch(argv, dict(os.environ), "/", 2, input_fd=requests, output_fd=answers))
-        os.close(requests)
-        os.close(answers)
-        self._link = Link(loop, from_helper, to_helper, self._answered, lambda: None)
+        self._pid, self._link = start_linked(loop, Launch(argv, dict(os.environ), "/", 2), self._answered)
         loop.on_exit(self._pid, self._helper_exited)
         self._ask()
 

@@ -1,6 +1,5 @@
 """The proposer runs the helper in which Optuna's TPE proposes samples."""
 
-import os
 import signal
 from typing import Callable
 
@@ -9,9 +8,9 @@ from ...python_env import sampler
 from ...system import formatting, processes
 from ...system.causes import Cause
 from ...system.files import Json
-from ...system.link import Link
+from ...system.link import start_linked
 from ...system.loop import Loop
-from ...system.spawn import Launch, Spawner
+from ...system.spawn import Launch
 from .. import messages
 from ..messages import AgentConfig
 
@@ -26,14 +25,10 @@ class Proposer:
         # It runs beside the tasks, and must take neither a GPU nor all the cores.
         env = dict(launch.env, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
         argv = [env[sampler.VARIABLE], "-c", payloads.boot(repr(f"{config.folder}/{paths.RUNNER}"), "tpe")]
-        requests, to_helper = os.pipe()
-        from_helper, answers = os.pipe()
         with open(self._log, "ab") as log:
             # From the root, so that no module of the project hides one that Optuna imports.
-            self._pid = Spawner().start(Launch(argv, env, "/", log.fileno(), input_fd=requests, output_fd=answers))
-        os.close(requests)
-        os.close(answers)
-        self._link = Link(loop, from_helper, to_helper, lambda answer: send(messages.Proposed(answer)), lambda: None)
+            helper = Launch(argv, env, "/", log.fileno())
+            self._pid, self._link = start_linked(loop, helper, lambda answer: send(messages.Proposed(answer)))
         loop.on_exit(self._pid, self._exited)
 
     def ask(self, request: Json) -> None:

@@ -29,7 +29,6 @@ class AutoPacking:
         self._packer = Packer(learned)
         self._devices: Dict[Tuple[int, int], Gpu] = {}  # By the numbers of the node and of the device.
         self._slots: Dict[Tuple[int, int], Gpu] = {}  # Likewise, by slot.
-        self._cores: Dict[Gpu, int] = {}
         self._leaving: Set[Tuple[int, int]] = set()  # The slots whose workers have been dismissed, and have yet to go.
         self._before_tasks: Dict[int, messages.UsageRead] = {}  # The reading of each node that has no slots yet.
         self._due_at = 0.0
@@ -41,7 +40,6 @@ class AutoPacking:
                 self._devices[key] = self._packer.add_gpu(node.number, row.model, row.cores, time.monotonic())
             gpu = self._slots[node.number, row.slot] = self._devices[key]
             gpu.slots.append(row.slot)
-            self._cores[gpu] = row.cores
         if node.number in self._before_tasks:
             self.usage_read(node, self._before_tasks.pop(node.number))
 
@@ -88,7 +86,7 @@ class AutoPacking:
         gpu = self._slots[node.number, slot]
         starts_worker = node.keeps_workers and slot not in gpu.idle_workers
         self._packer.started(gpu, slot, number, _parameters(task), starts_worker, time.monotonic())
-        return max(self._cores[gpu] // self._packer.likely_number(gpu, number), 1) if self._cores[gpu] else None
+        return max(gpu.bound_cores // self._packer.likely_number(gpu, number), 1) if gpu.bound_cores else None
 
     def plan_rerun(self, node: AgentHandle, ended: messages.TaskEnded) -> Optional[Json]:
         """Have a task run again if its neighbours may have failed it. Then return what the journal is to say."""
@@ -104,9 +102,8 @@ class AutoPacking:
             gpu.idle_workers.add(ended.slot)
         else:
             self._packer.worker_is_gone(gpu, ended.slot)
-        if (
-            ended.limit and ended.outcome != "succeeded"
-        ):  # They keep the memory that their calls have needed, and the caches that filled the GPU.
+        if ended.limit and ended.outcome != "succeeded":
+            # They keep the memory that their calls have needed, and the caches that filled the GPU.
             self._dismiss_workers(node, gpu.idle_workers)
 
     def progressed(self, node: AgentHandle, message: messages.Progressed) -> None:
