@@ -71,6 +71,11 @@ def test_one_process_id_that_matches_by_chance_is_not_trusted_for_long():
     assert [reading.memory.by_slot for reading in readings] == [[(0, 0, 900)], None, None]
 
 
+def test_a_python_without_ctypes_goes_without_nvml():
+    code = "import sys; sys.modules['ctypes'] = None; from gpuhop.remote.runner.agent.usage_helper import _Gpus; print(_Gpus().read([]))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "{}\n"
+
+
 READ_BOTH_WAYS = """
 import json, sys, pynvml
 from gpuhop.remote.gpus.nvml import Nvml

@@ -8,15 +8,17 @@ import os
 import re
 import stat
 import sys
-from typing import Dict, Iterable, List, NamedTuple, Optional, Set, Tuple
+from typing import TYPE_CHECKING, Dict, Iterable, List, NamedTuple, Optional, Set, Tuple
 
 from ...gpus import cores, nvidia
 from ...gpus.nvidia import GpuUse
-from ...gpus.nvml import Nvml
 from ...packing.readings import DeviceReading, MemoryReading, NodeReading, SlotUse
 from ...system import cgroups, processes, wire
 from ...system.errors import GpuhopError
 from ...system.files import read_bytes
+
+if TYPE_CHECKING:
+    from ...gpus.nvml import Nvml
 
 _MEGABYTE = 1 << 20
 _MOST_MATCHES = 5
@@ -64,8 +66,10 @@ class _Gpus:
 
     def __init__(self) -> None:
         self._nvml: Optional[Nvml] = None
-        with contextlib.suppress(OSError):
-            self._nvml = Nvml()
+        with contextlib.suppress(ImportError, OSError):  # Some Pythons are built without ctypes.
+            from ...gpus import nvml
+
+            self._nvml = nvml.Nvml()
         # In a container the driver may give the host's process ids, or none. This counts the readings of late in which
         # they were the tasks', less those in which they were not: either can happen once by chance.
         self._matches = 0
