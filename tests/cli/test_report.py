@@ -119,7 +119,7 @@ def test_a_hung_nvidia_smi_holds_nothing_up(hop):
 def test_light_tasks_are_told_to_share(hop):
     hop.gpus([card(0, **{"memory.total": 81920})], each_program=[21, 8000])
     said = hop("sweep", "-p", "n=0..5", "--", "sh", "-c", "exec cuda-program $(( {n} ? 0 : 8 ))").stderr
-    assert re.search(r"10% of its memory. Try --per-gpu [456]", said)
+    assert re.search(r"10% of its memory. Try --per-gpu [456], or --per-gpu auto", said)
 
 
 @pytest.mark.cluster
