@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from gpuhop.backends.kinds import KINDS, all_settings
+from gpuhop.backends.kinds import KINDS, setting_groups
 from gpuhop.cli.group import gpuhop
 
 REFERENCE = Path(__file__).parent / "reference"
@@ -27,7 +27,7 @@ def settings_page() -> str:
         "| Setting | Kinds | Meaning |",
         "| --- | --- | --- |",
     ]
-    for setting in all_settings():
+    for setting in (each for group in setting_groups().values() for each in group):
         kinds = ", ".join(name for name, kind in KINDS.items() if setting in kind.settings)
         remark = " It may be a list." if setting.repeats else ""
         lines.append(f"| `{setting.name}` | {kinds} | {setting.help}{remark} |")

@@ -1,12 +1,15 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import click
 import pytest
 
 import gpuhop
+from gpuhop.cli import group
 from harness import Terminal, until
 
 COMMANDS = ["run", "sweep", "ls", "status", "logs", "wait", "cancel", "resume", "rm", "completion", "fetch", "target"]
@@ -15,6 +18,47 @@ COMMANDS = ["run", "sweep", "ls", "status", "logs", "wait", "cancel", "resume", 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_has_an_example(hop, command):
     assert f"gpuhop {command}" in hop(command, "--help").stdout.partition("Example")[2]
+
+
+def headings(text):
+    return re.findall(r"(?m)^(\w.*):$", text)
+
+
+def test_help_groups_commands_and_options_with_the_common_ones_first(hop):
+    assert headings(hop("--help").stdout)[:2] == ["Start a job", "Follow it, and get the results"]
+    sweep = hop("sweep", "--help").stdout
+    assert headings(sweep)[:3] == ["Tasks", "Common options", "Hyperparameter search"]
+    assert re.findall(r"(?m)^  (?:-\w, )?(--[\w-]+)", sweep)[:6] == [
+        "--param",
+        "--file",
+        "--table",
+        "--format",
+        "--on",
+        "--gpus",
+    ]
+    assert headings(hop("run", "--help").stdout)[0] == "Common options"
+    assert headings(hop("target", "add", "--help").stdout)[:2] == ["Options", "Common settings"]
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "former"),
+    [
+        ("image build", "--tag", "-t"),
+        ("image build", "--dockerfile", "-f"),
+        ("image build", "--dockerfile", "--file"),
+        ("timeit", "--interpreter", "--python"),
+        ("target add", "--runner-python", "--python"),
+        ("target add", "--target-setup", "--setup"),
+        ("logs", "--setup-output", "--setup"),
+    ],
+)
+def test_a_flag_that_means_something_else_elsewhere_has_a_name_of_its_own(command, name, former):
+    found = group.gpuhop
+    for word in command.split():
+        found = found.get_command(None, word)
+    (option,) = [each for each in found.params if name in each.opts]
+    assert former in option.opts
+    assert option.get_help_record(click.Context(found))[0].split()[0] == name
 
 
 def test_version(hop):

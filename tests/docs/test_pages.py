@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuhop.backends.kinds import KINDS, all_settings
+from gpuhop.backends.kinds import KINDS, setting_groups
 from gpuhop.model.capabilities import Can
 from gpuhop.model.options import OPTIONS
 from gpuhop.remote.checks.findings import CODES
@@ -62,7 +62,7 @@ def test_the_generated_pages_are_up_to_date():
 def test_every_option_and_setting_is_in_the_manual():
     manual = written_pages()
     assert [name for name in OPTIONS if f"--{name}" not in manual] == []
-    assert [each.name for each in all_settings() if f"`{each.name}`" not in manual] == []
+    assert [each.name for group in setting_groups().values() for each in group if f"`{each.name}`" not in manual] == []
 
 
 def test_every_code_and_cause_is_in_the_manual():

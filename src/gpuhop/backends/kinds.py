@@ -5,67 +5,91 @@ from ..model.capabilities import Can
 from ..model.target import Kind, Setting, Target
 from ..remote.system.errors import GpuhopError
 
+# The settings under their headings in `target add --help`.
 # fmt: off
-_SETTINGS = {setting.name: setting for setting in (
+_SETTING_GROUPS = {
+"Common settings": (
+    Setting("root", "The folder for job folders and caches, which every node must see. It may hold ~ and variables "
+            "such as $SCRATCH. The default is ~/.gpuhop, or in pods /gpuhop."),
+    Setting("setup", "Bash to run before each job's own --setup, such as 'module load cuda'.", repeats=True,
+            flag="--target-setup"),
     Setting("host", "Anything that ssh accepts. Leave it out on a login node itself.", parsers.word),
-    Setting("ssh_args", "An argument for ssh.", repeats=True),
-    Setting("root", "The folder for job folders and caches."),
-    Setting("python", "The Python, 3.6 or later, that runs the runner."),
-    Setting("setup", "Bash to run before each job's own --setup.", repeats=True),
-    Setting("container", "What runs an image: apptainer, pyxis, edf, docker or podman.",
-            parsers.one_of("apptainer", "pyxis", "edf", "docker", "podman")),
-    Setting("max_snapshot", "The largest snapshot to accept. The default is 200M.", parsers.size),
-    Setting("quota", "A command that shows your disk quota, such as `quota -s`."),
-    Setting("mount_home", "Whether a container sees your home folder: true (the default) or false.", parsers.boolean),
+    Setting("ssh_args", "More arguments for ssh.", repeats=True),
+    Setting("max_snapshot", "The largest project to upload. The default is 200M.", parsers.size),
     Setting("model_caches", "Where HF_HOME and TORCH_HOME are: auto (the default), root or home.",
             parsers.one_of("auto", "root", "home")),
-    Setting("compile_caches", "Where compiled kernels are cached: root, or node for the node's own disk.",
+    Setting("compile_caches", "Where compiled kernels are cached: root (the default), or node for the node's own disk.",
             parsers.one_of("root", "node")),
-    Setting("cluster", "The cluster, where a login node serves several.", parsers.cluster),
-    Setting("slurm_conf", "In place of SLURM_CONF."),
+),
+"SSH and Slurm": (
+    Setting("python", "The Python, 3.6 or later, for gpuhop's own runner. Tasks do not use it.",
+            flag="--runner-python"),
+    Setting("container", "What runs an image: apptainer, pyxis, edf, docker or podman. The default is what is "
+            "installed.", parsers.one_of("apptainer", "pyxis", "edf", "docker", "podman")),
+    Setting("mount_home", "Whether a container sees your home folder: true (the default) or false.", parsers.boolean),
+    Setting("quota", "A command that shows your disk quota, such as `quota -s`. It runs before each job."),
+),
+"Slurm": (
     Setting("partition", "The default partition.", parsers.word),
     Setting("account", "The default account.", parsers.word),
     Setting("qos", "The default QOS.", parsers.word),
     Setting("sbatch_args", "A flag for every sbatch.", repeats=True),
     Setting("srun_args", "A flag for every srun, such as --mpi=pmix.", parsers.srun_flag, repeats=True),
-    Setting("gpu_request", "How GPUs are asked for: gres (the default), gpus-per-node, gpus or none.",
-            parsers.one_of("gres", "gpus-per-node", "gpus", "none")),
-    Setting("mem_request", "How memory is asked for: mem (the default), mem-per-cpu, mem-per-gpu or none.",
-            parsers.one_of("mem", "mem-per-cpu", "mem-per-gpu", "none")),
-    Setting("prepare_on", "Where --prepare runs: a partition, or login.", parsers.word),
+    Setting("gpu_request", "The flag that asks for GPUs: gres (the default), gpus-per-node, gpus, or none where the "
+            "partition brings them.", parsers.one_of("gres", "gpus-per-node", "gpus", "none")),
+    Setting("mem_request", "The flag that asks for memory: mem (the default), mem-per-cpu, mem-per-gpu, or none, which "
+            "refuses --mem.", parsers.one_of("mem", "mem-per-cpu", "mem-per-gpu", "none")),
+    Setting("prepare_on", "Where --prepare runs and environments are built: a partition, or login.", parsers.word),
+    Setting("cluster", "The cluster, where a login node serves several, as SLURM_CLUSTERS.", parsers.cluster),
+    Setting("slurm_conf", "The path of slurm.conf, as SLURM_CONF."),
+),
+"Pods": (
     Setting("image", "The default image.", parsers.word),
-    Setting("volume", "The claim, node folder or volume on which job folders last."),
-    Setting("mounts", "SRC[:DST[:ro]] for every job.", parsers.mount, repeats=True),
-    Setting("linger", "How long a pod waits for the client. The default is 10m.", parsers.duration),
-    Setting("namespace", "The namespace.", parsers.word),
-    Setting("context", "The context of kubectl."),
-    Setting("kubeconfig", "In place of KUBECONFIG."),
-    Setting("node_selector", "KEY=VALUE that a node must have.", parsers.label, repeats=True),
-    Setting("tolerations", "KEY[=VALUE][:EFFECT] of a taint to tolerate.", parsers.toleration, repeats=True),
+    Setting("volume", "The storage on which job folders, --data and caches outlast a pod."),
+    Setting("mounts", "A folder or a volume for every job, as SRC[:DST[:ro]].", parsers.mount, repeats=True),
+    Setting("linger", "With no volume, how long a finished pod waits for its results to be downloaded. The default "
+            "is 10m.", parsers.duration),
+    Setting("boot_time", "How long a pod may take to start. The default is 15m.", parsers.time_limit),
+    Setting("registry", "The RunPod credential or the Modal secret for a private image.", parsers.word),
+),
+"Kubernetes": (
+    Setting("namespace", "The namespace. The default is that of kubectl.", parsers.word),
+    Setting("context", "The context. The default is that of kubectl."),
+    Setting("kubeconfig", "The path of a kubeconfig, as KUBECONFIG."),
+    Setting("node_selector", "A label that a node must have, as KEY=VALUE.", parsers.label, repeats=True),
+    Setting("tolerations", "A taint to tolerate, as KEY[=VALUE][:EFFECT].", parsers.toleration, repeats=True),
     Setting("scheduler", "The scheduler's name, such as kai-scheduler.", parsers.word),
-    Setting("queue", "Its queue.", parsers.word),
+    Setting("queue", "The scheduler's queue. With no scheduler, it means KAI.", parsers.word),
     Setting("pull_secrets", "A Secret for pulling images.", parsers.word, repeats=True),
-    Setting("gpu_resource", "What GPUs are called. The default is nvidia.com/gpu.", parsers.word),
-    Setting("patch", "A patch for every Job, in JSON or YAML.", repeats=True),
+    Setting("gpu_resource", "The GPUs' resource name. The default is nvidia.com/gpu.", parsers.word),
+    Setting("patch", "A strategic merge patch for every Job, in JSON or YAML.", repeats=True),
     Setting("restricted", "Whether pods meet Pod Security's restricted level: true or false.", parsers.boolean),
     Setting("limit_cpus", "Whether --cpus is also a limit, as some quotas demand: true or false.", parsers.boolean),
-    Setting("project", "The project.", parsers.word),
-    Setting("node_pools", "A default node pool.", parsers.word, repeats=True),
-    Setting("run_as_user", "Whether pods run with your UID: true or false.", parsers.boolean),
+),
+"Run:ai": (
+    Setting("project", "The project. The default is that of runai.", parsers.word),
+    Setting("node_pools", "A default node pool. Several are tried in order.", parsers.word, repeats=True),
+    Setting("run_as_user", "Whether pods run with your UID: true (the default with a root) or false.", parsers.boolean),
+),
+"RunPod": (
+    Setting("volume_size", "Offer to create a network volume of this size.", parsers.size),
     Setting("cloud", "secure (the default) or community.",
             lambda text: parsers.one_of("secure", "community")(text.lower())),
-    Setting("datacenters", "A datacenter that may be used.", parsers.word, repeats=True),
-    Setting("volume_size", "Offer to create the volume, at this size.", parsers.size),
-    Setting("disk", "The pod's own disk. The default is 50G.", parsers.size),
-    Setting("boot_time", "How long a pod may take to come up. The default is 15m.", parsers.time_limit),
-    Setting("api_url", "In place of the service's address.", parsers.url),
-    Setting("api_timeout", "How long an answer may take. The default is 30s.", parsers.time_limit),
-    Setting("registry", "The stored credential for a private image.", parsers.word),
-    Setting("environment", "The environment.", parsers.word),
-    Setting("volume_version", "That of a Volume that is created: 1 (the default) or 2.", parsers.one_of("1", "2")),
-    Setting("gpu_prices", "TYPE=USD an hour, in place of the built-in price.", parsers.price, repeats=True),
-)}
+    Setting("datacenters", "A datacenter that may be used, where no volume decides.", parsers.word, repeats=True),
+    Setting("disk", "The size of the pod's own disk. The default is 50G.", parsers.size),
+    Setting("api_url", "The address of the API, if it is not RunPod's own.", parsers.url),
+    Setting("api_timeout", "How long the API may take to answer. The default is 30s.", parsers.time_limit),
+),
+"Modal": (
+    Setting("environment", "The environment. The default is that of your profile.", parsers.word),
+    Setting("volume_version", "The format of a Volume that is created: 1 (the default) or 2.",
+            parsers.one_of("1", "2")),
+    Setting("gpu_prices", "A GPU's price for an hour, as TYPE=USD, in place of the built-in one.", parsers.price,
+            repeats=True),
+),
+}
 # fmt: on
+_SETTINGS = {setting.name: setting for group in _SETTING_GROUPS.values() for setting in group}
 
 
 def _settings(*names: str) -> tuple[Setting, ...]:
@@ -144,9 +168,10 @@ def of(target: Target) -> Kind:
     return KINDS[kind.without_root] if kind.without_root and "root" not in target.settings else kind
 
 
-def all_settings() -> list[Setting]:
-    """Return the settings of every kind, in the order of `target add --help`."""
-    return list({**_SETTINGS, **{each.name: each for kind in KINDS.values() for each in kind.settings}}.values())
+def setting_groups() -> dict[str, tuple[Setting, ...]]:
+    """Return the settings of every kind by heading. Those that a kind's own entry declares stand under its name."""
+    own = {name: tuple(each for each in kind.settings if each.name not in _SETTINGS) for name, kind in KINDS.items()}
+    return {**_SETTING_GROUPS, **{name: settings for name, settings in own.items() if settings}}
 
 
 def by_scheduler() -> dict[str, str]:

@@ -7,8 +7,9 @@ import click
 
 from .. import backends
 from ..model import parsers
-from ..model.options import OPTIONS, Option
+from ..model.options import OPTION_GROUPS, OPTIONS, Option
 from ..remote.system.errors import GpuhopError
+from .help import HelpOption
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -48,9 +49,10 @@ def job_options(command: str) -> Callable[[Function], Function]:
     """Return a decorator that adds every option of the table that this command takes."""
 
     def decorate(function: Function) -> Function:
-        for option in reversed(OPTIONS.values()):
-            if command in option.commands:
-                function = _declare(option)(function)
+        for heading, options in reversed(OPTION_GROUPS.items()):
+            for option in reversed(options):
+                if command in option.commands:
+                    function = _declare(option, heading)(function)
         return function
 
     return decorate
@@ -71,7 +73,6 @@ def complete_from_config(section: str) -> Callable[[click.Context, click.Paramet
     """Return a shell completer for the names in a section of the config: "targets" or "jobs"."""
 
     def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
-
         try:
             return [name for name in getattr(backends.load_config(), section) if name.startswith(typed)]
         except GpuhopError:
@@ -80,7 +81,7 @@ def complete_from_config(section: str) -> Callable[[click.Context, click.Paramet
     return complete
 
 
-def _declare(option: Option) -> Callable[[Function], Function]:
+def _declare(option: Option, heading: str) -> Callable[[Function], Function]:
     """Return the click decorator for one option of the table."""
     names = [f"--{option.name}"]
     if option.short:
@@ -89,13 +90,17 @@ def _declare(option: Option) -> Callable[[Function], Function]:
     if option.metavar is None:
         # Each flag has an opposite, so that it can override a config file. Help lists only the first.
         opposite = f"--{option.name[3:]}" if option.name.startswith("no-") else f"--no-{option.name}"
-        flag = click.option(*names, key, flag_value=True, default=None, help=option.help)
+        flag = click.option(
+            *names, key, cls=HelpOption, heading=heading, flag_value=True, default=None, help=option.help
+        )
         negation = click.option(opposite, key, flag_value=False, default=None, hidden=True)
         return lambda function: flag(negation(function))
     is_path = option.metavar in ("FILE", "DIR", "PATH")
     return click.option(
         *names,
         key,
+        cls=HelpOption,
+        heading=heading,
         metavar=option.metavar,
         type=click.Path(readable=False) if is_path else Parsed(option.parse),
         multiple=option.repeats or option.name in _ONLY_ONCE,

@@ -29,6 +29,9 @@ SWEEP_ARRAY_RESUME = ("sweep", "sbatch", "resume")
 
 SEARCH_OPTIONS = ("samples", "sampler", "sample-seed", "minimize", "maximize", "prune", "wandb")
 
+COMMON_HEADING = "Common options"
+OTHER_HEADING = "Other options"
+
 _GRACE_TO_SAVE_SECONDS = 60.0
 
 
@@ -45,104 +48,134 @@ class Option(NamedTuple):
     needs: Can | None = None
 
 
+# The options under their headings in --help, with the common ones first.
 # fmt: off
-OPTIONS = {option.name: option for option in (
-    Option("file", SWEEP_EXTEND, "One bash command a line; - is standard input.", "FILE", short="-f"),
-    Option("format", SWEEP_EXTEND, "How to read FILE: lines (the default) or pylauncher.", "FORMAT",
+OPTION_GROUPS = {
+"Tasks": (
+    Option("param", SWEEP_EXTEND, "Values for {NAME} in the command: a,b,c or 0..3. Several -p make a grid.",
+           "NAME=VALUES", grid.parse_axis, "-p", repeats=True),
+    Option("file", SWEEP_EXTEND, "A file with one bash command on each line; - is standard input.", "FILE", short="-f"),
+    Option("table", SWEEP_EXTEND, "A CSV or TSV file with a row for each task, and a column for each {NAME}.", "FILE"),
+    Option("format", SWEEP_EXTEND, "How to read --file: lines (the default) or pylauncher.", "FORMAT",
            parsers.one_of("lines", "pylauncher")),
-    Option("param", SWEEP_EXTEND, "Values for {NAME}: a,b,c or 0..3. Several make a grid.", "NAME=VALUES",
-           grid.parse_axis, "-p", repeats=True),
-    Option("table", SWEEP_EXTEND, "A CSV or TSV file with a column for each {NAME}.", "FILE"),
+),
+COMMON_HEADING: (
+    Option("on", NEW_JOB, "The target to run on. The default is local, which is this machine.", "TARGET"),
+    Option("gpus", ALWAYS, "The job's GPUs on each node, such as 4 or h100:2; 0 for none. The default is one, or for a "
+           "sweep without a scheduler, all.", "[TYPE:]N", parsers.gpus, "-g"),
+    Option("time", ALWAYS, "The job's time limit, such as 3h30m.", "DURATION", parsers.time_limit, "-t"),
+    Option("name", NEW_JOB, "The job's name. The default is that of the script.", "NAME", parsers.job_name),
+    Option("python-env", NEW_JOB, "Install this requirements.txt, pyproject.toml or environment.yml on the target, "
+           "once, and run in it.", "FILE"),
+    Option("env", ALWAYS, "Set an environment variable. It is stored with the job.", "NAME=VALUE", parsers.assignment,
+           "-e", repeats=True),
+    Option("keep", NEW_JOB, "Download these files into gpuhop-out/JOB when the job ends.", "GLOB", parsers.pattern,
+           repeats=True),
+    Option("detach", ALWAYS, "Start the job and return, without following it.", short="-d"),
+    Option("dry-run", NEW_JOB, "Show what would run, and start nothing."),
+),
+"Hyperparameter search": (
     Option("samples", SWEEP_EXTEND, "Draw this many values of each -p NAME=uniform(A,B), loguniform(A,B), randint(A,B) "
            "or choice(A,B,...).", "N", parsers.positive),
-    Option("sampler", SWEEP, "random (the default), or tpe, which proposes samples from the results so far.", "SAMPLER",
-           parsers.one_of("random", "tpe")),
-    Option("sample-seed", SWEEP, "Draw the samples from this seed, and not from a new one.", "N", parsers.whole_number),
     Option("minimize", SWEEP, "Judge tasks by this metric; lower is better.", "NAME", parsers.metric_name),
     Option("maximize", SWEEP, "Judge tasks by this metric; higher is better.", "NAME", parsers.metric_name),
     Option("prune", SWEEP, "Stop all but the best 1/FACTOR of the tasks after FIRST reports of that metric, and again "
            "after FACTOR times as many. The defaults are 1 and 3; none turns it off.",
            "asha[:FIRST[:FACTOR]]", parsers.pruner),
-    Option("pattern", SWEEP, "Also read each named group of this as a metric.", "REGEX", parsers.metric_pattern,
-           repeats=True),
+    Option("sampler", SWEEP, "random (the default), or tpe, which proposes samples from the results so far.", "SAMPLER",
+           parsers.one_of("random", "tpe")),
+    Option("sample-seed", SWEEP, "Draw the samples from this seed, to get the same ones again.", "N",
+           parsers.whole_number),
+    Option("pattern", SWEEP, "Also read each named group of this regular expression as a metric.", "REGEX",
+           parsers.metric_pattern, repeats=True),
     Option("wandb", SWEEP, "Run this W&B sweep file, with no account or network.", "FILE"),
-    Option("on", NEW_JOB, "Where to run. The default is local.", "TARGET"),
-    Option("name", NEW_JOB, "What to call the job.", "NAME", parsers.job_name),
-    Option("gpus", ALWAYS, "The job's GPUs on each node, not each task's; 0 for none. Left out: one, or for a sweep "
-           "without a scheduler, all.",
-           "[TYPE:]N", parsers.gpus, "-g"),
+),
+"Filling GPUs": (
     Option("per-gpu", SWEEP_ARRAY_RESUME, "Tasks at once on each GPU; auto measures how many is best.", "N|auto",
            parsers.tasks_per_gpu_or_auto),
-    Option("gpus-per-task", SWEEP_ARRAY_RESUME, "GPUs for each task.", "K", parsers.positive),
-    Option("slots", SWEEP_ARRAY_RESUME, "Tasks at once, without GPUs.", "N", parsers.positive),
+    Option("mps", ALWAYS, "Let the processes on a GPU compute at the same time, through NVIDIA's MPS."),
     Option("warm", SWEEP_RESUME, "Import PyTorch and the like once on each node, and fork each Python task."),
     Option("preload", SWEEP_RESUME, "With --warm, also import this module ahead.", "MODULE", parsers.module,
            repeats=True),
-    Option("mps", ALWAYS, "Share each GPU through a private MPS daemon."),
+    Option("gpus-per-task", SWEEP_ARRAY_RESUME, "GPUs for each task. The default is one.", "K", parsers.positive),
+    Option("slots", SWEEP_ARRAY_RESUME, "Tasks at once, without GPUs.", "N", parsers.positive),
     Option("share", ALWAYS, "Take GPUs even if they are busy."),
     Option("no-bind", ALWAYS, "Do not bind tasks to the cores nearest their GPU."),
-    Option("time", ALWAYS, "Stop the job after this long, such as 3h30m.", "DURATION", parsers.time_limit, "-t"),
-    Option("task-time", SWEEP_ARRAY_RESUME, "Stop a task after this long.", "DURATION", parsers.time_limit),
-    Option("task-idle", UNATTENDED_RESUME, "Fail a task that has printed and written nothing for this long; "
-           "0 for never.", "DURATION", parsers.duration),
-    Option("stop-on-nan", UNATTENDED_RESUME, "Fail a task whose loss is no longer finite."),
-    Option("retries", SWEEP_ARRAY_RESUME, "Run a failed task up to N more times.", "N", parsers.whole_number),
-    Option("grace", ALWAYS, "Time between TERM and KILL. The default is 10s.", "DURATION", parsers.pause),
-    Option("save-signal", UNATTENDED_RESUME, "What tasks get, for TERM, when time is up.", "SIGNAL",
-           parsers.signal_name),
-    Option("idle-stop", ALWAYS, "Stop the job when its GPUs and its output are both idle this long; 0 for never. "
-           "The default is 30m where GPUs are paid for.", "DURATION", parsers.duration),
-    Option("max-cost", ALWAYS, "The most that the whole job may cost. The default is what -t costs, or else 10.",
-           "USD", parsers.dollars, needs=Can.PAID),
-    Option("wait-for-stock", ALWAYS, "Keep trying this long when the GPU is sold out.", "DURATION", parsers.duration,
-           needs=Can.STOCK),
-    Option("prepare", NEW_JOB, "Bash that fills the --data paths first, without GPUs.", "CMD"),
-    Option("prepare-again", NEW_JOB, "Run --prepare even if its data is there."),
-    Option("smoke", RUN_SWEEP, "Try the command on one GPU for this long first.", "DURATION", parsers.time_limit),
-    Option("smoke-env", RUN_SWEEP_RESUME, "Set a variable for that trial alone.", "NAME=VALUE", parsers.assignment,
+),
+"Packages, code and data": (
+    Option("pip", NEW_JOB, "A package to install on the target, alone or beside --python-env.", "PACKAGE",
            repeats=True),
-    Option("smoke-until", RUN_SWEEP, "The trial passes as soon as its log matches this.", "REGEX", parsers.regex),
+    Option("setup", NEW_JOB, "Bash to run on each node first, such as 'conda activate train'. Tasks inherit what it "
+           "exports.", "CMD", repeats=True),
+    Option("image", NEW_JOB, "A container image: a file on the target, or a name in a registry.", "IMAGE"),
+    Option("mount", NEW_JOB, "A folder of the target to mount in the container.", "SRC[:DST[:ro]]", parsers.mount,
+           repeats=True, needs=Can.MOUNTS),
+    Option("data", NEW_JOB, "An input that is on the target already. It is checked, and not uploaded.", "PATH",
+           repeats=True),
+    Option("secret", NEW_JOB, "Pass on an environment variable of yours without storing it.", "NAME",
+           parsers.variable_name, repeats=True),
+    Option("workdir", NEW_JOB, "The folder that tasks start in. The default is the current one.", "DIR"),
+    Option("snapshot", NEW_JOB, "On this machine too, run a copy of the project, which later edits do not change."),
+    Option("in-place", NEW_JOB, "Upload nothing, and run in --workdir on the target."),
+    Option("task-dirs", SWEEP, "Give each task its own copy of the project."),
+),
+"Slurm and other schedulers": (
     Option("nodes", ALWAYS, "Nodes. A run starts once on each; a sweep fills them all.", "N", parsers.positive,
            needs=Can.NODES),
-    Option("ranks-per-gpu", RUN_RESUME, "Start the command as srun ranks, N on each GPU.", "N", parsers.tasks_per_gpu,
-           needs=Can.RANKS),
-    Option("jobs", SWEEP_ARRAY, "Spread the sweep over N separately queued jobs.", "N", parsers.positive,
-           needs=Can.SHARDS),
     Option("cpus", ALWAYS, "CPUs on each node.", "N", parsers.positive, needs=Can.RESOURCES),
     Option("mem", ALWAYS, "Memory on each node, such as 32G.", "SIZE", parsers.size, needs=Can.RESOURCES),
     Option("partition", ALWAYS, "The Slurm partition.", "NAME", parsers.word, needs=Can.PARTITIONS),
     Option("account", ALWAYS, "The Slurm account.", "NAME", parsers.word, needs=Can.PARTITIONS),
     Option("qos", ALWAYS, "The Slurm QOS.", "NAME", parsers.word, needs=Can.PARTITIONS),
-    Option("sbatch", ALWAYS, "Any other flag for sbatch.", "ARG", repeats=True, needs=Can.SBATCH),
+    Option("sbatch", ALWAYS, "Any other flag for sbatch, as in --sbatch=--constraint=h100.", "ARG", repeats=True,
+           needs=Can.SBATCH),
+    Option("jobs", SWEEP_ARRAY, "Spread the sweep over N separately queued jobs.", "N", parsers.positive,
+           needs=Can.SHARDS),
+    Option("ranks-per-gpu", RUN_RESUME, "Start the command as srun ranks, N on each GPU.", "N", parsers.tasks_per_gpu,
+           needs=Can.RANKS),
     Option("node-pool", ALWAYS, "A Run:ai or KAI node pool. Several are tried in order.", "NAME", parsers.word,
            repeats=True, needs=Can.NODE_POOLS),
     Option("patch", ALWAYS, "A patch for the Kubernetes Job, in JSON or YAML.", "TEXT", repeats=True, needs=Can.PATCH),
-    Option("requeue", UNATTENDED_RESUME, "Queue again after the time limit or a preemption.", needs=Can.REQUEUE),
-    Option("max-requeues", UNATTENDED_RESUME, "How often. The default is 10.", "N", parsers.whole_number,
+),
+"Time limits and failures": (
+    Option("requeue", UNATTENDED_RESUME, "Queue the job again after its time limit or a preemption.",
            needs=Can.REQUEUE),
-    Option("image", NEW_JOB, "A container image: a file on the target, or a registry's name.", "IMAGE"),
-    Option("mount", NEW_JOB, "A folder of the target to show in the image.", "SRC[:DST[:ro]]", parsers.mount,
-           repeats=True, needs=Can.MOUNTS),
-    Option("workdir", NEW_JOB, "The folder that tasks start in.", "DIR"),
-    Option("python-env", NEW_JOB, "Build this requirements.txt, pyproject.toml or environment.yml on the target, "
-           "once, and run in it.", "FILE"),
-    Option("pip", NEW_JOB, "A package to add to that environment, or to make one of.", "PACKAGE", repeats=True),
-    Option("setup", NEW_JOB, "Bash to run once on each node; tasks inherit its exports.", "CMD", repeats=True),
-    Option("env", ALWAYS, "Set a variable. It is stored with the job.", "NAME=VALUE", parsers.assignment, "-e",
-           repeats=True),
-    Option("secret", NEW_JOB, "Pass on a variable of yours without storing it.", "NAME", parsers.variable_name,
-           repeats=True),
-    Option("snapshot", NEW_JOB, "Run a frozen copy of the project, not the live folder."),
-    Option("in-place", NEW_JOB, "Run in --workdir on the target, and send no snapshot."),
-    Option("task-dirs", SWEEP, "Give each task its own copy of the project."),
-    Option("data", NEW_JOB, "An input that a snapshot links to instead of copying.", "PATH", repeats=True),
-    Option("keep", NEW_JOB, "What to download, into gpuhop-out/JOB.", "GLOB", parsers.pattern, repeats=True),
-    Option("from", NEW_JOB, "Start from a copy of this job's outputs.", "JOB"),
+    Option("max-requeues", UNATTENDED_RESUME, "The most times to requeue. The default is 10.", "N",
+           parsers.whole_number, needs=Can.REQUEUE),
+    Option("grace", ALWAYS, "The time that a stopped task has to save, before it is killed. The default is 10s, or 60s "
+           "on Slurm and with --requeue.", "DURATION", parsers.pause),
+    Option("save-signal", UNATTENDED_RESUME, "The signal for a time limit or a preemption. The default is TERM.",
+           "SIGNAL", parsers.signal_name),
+    Option("retries", SWEEP_ARRAY_RESUME, "Run a failed task up to N more times.", "N", parsers.whole_number),
+    Option("task-time", SWEEP_ARRAY_RESUME, "Each task's time limit.", "DURATION", parsers.time_limit),
+    Option("task-idle", UNATTENDED_RESUME, "Fail a task that has printed and written nothing for this long; "
+           "0 for never.", "DURATION", parsers.duration),
+    Option("stop-on-nan", UNATTENDED_RESUME, "Fail a task whose loss is NaN or infinite."),
+),
+"Chains and notifications": (
     Option("after", UNATTENDED, "Start only when this job has succeeded.", "JOB", repeats=True),
+    Option("from", NEW_JOB, "Start from a copy of this job's outputs.", "JOB"),
+    Option("unfinished", SWEEP_ARRAY, "With --from, run just the tasks that did not succeed there."),
     Option("notify", UNATTENDED_RESUME, "Send one message when the job ends, to mailto:ADDRESS or to a webhook's URL.",
            "ADDRESS", parsers.notify_address),
     Option("on-end", UNATTENDED_RESUME, "Bash to run on the target when the job ends, with $GPUHOP_STATE.", "CMD"),
-    Option("unfinished", SWEEP_ARRAY, "With --from, run just the tasks that did not succeed there."),
+),
+"Saving money and GPU time": (
+    Option("max-cost", ALWAYS, "The most that the whole job may cost. The default is what -t costs, or else 10.",
+           "USD", parsers.dollars, needs=Can.PAID),
+    Option("idle-stop", ALWAYS, "Stop the job when its GPUs and its output are both idle this long; 0 for never. "
+           "The default is 30m where GPUs are paid for.", "DURATION", parsers.duration),
+    Option("prepare", NEW_JOB, "Bash that fills the --data paths first, without GPUs.", "CMD"),
+    Option("prepare-again", NEW_JOB, "Run --prepare even if its data is there."),
+    Option("smoke", RUN_SWEEP, "First run a smoke test: the command, on one GPU, for this long.", "DURATION",
+           parsers.time_limit),
+    Option("smoke-env", RUN_SWEEP_RESUME, "Set a variable for the smoke test alone.", "NAME=VALUE", parsers.assignment,
+           repeats=True),
+    Option("smoke-until", RUN_SWEEP, "The smoke test passes as soon as its log matches this.", "REGEX", parsers.regex),
+    Option("wait-for-stock", ALWAYS, "Keep trying this long when the GPU is sold out.", "DURATION", parsers.duration,
+           needs=Can.STOCK),
+),
+"Checks, debugging and profiling": (
     Option("allow", ALWAYS, "Go ahead in spite of a check's findings of this code.", "CODE", parsers.one_of(*CODES),
            repeats=True),
     Option("no-check", ALWAYS, "Skip the checks of data, code and environment."),
@@ -152,17 +185,21 @@ OPTIONS = {option.name: option for option in (
     Option("profile-window", RUN_SWEEP_RESUME, "What to record: steps, as 100..104, or time, as 30s..35s. "
            "The default is 5..9.", "FROM..TO", parsers.window),
     Option("profile-stacks", RUN_SWEEP_RESUME, "Record Python's calls too, which slows the recorded steps."),
+),
+"Notebooks and ports": (
+    Option("jupyter", SHELL, "Start JupyterLab in the job, and print its URL."),
+    Option("tensorboard", RUN_SHELL, "Start TensorBoard on this folder of the job, and print its URL.", "DIR"),
     Option("port", RUN_SHELL, "Forward this port of the job to this machine.", "[LOCAL:]PORT", parsers.port,
            repeats=True),
-    Option("tensorboard", RUN_SHELL, "Start TensorBoard on this folder of the job, and print its URL.", "DIR"),
-    Option("jupyter", SHELL, "Start JupyterLab beside the GPUs, and print its URL."),
     Option("ssh", SHELL, "Make a host name by which ssh, rsync and VS Code reach the job."),
-    Option("detach", ALWAYS, "Start the job and return.", short="-d"),
-    Option("dry-run", NEW_JOB, "Show what would run, and start nothing."),
+),
+OTHER_HEADING: (
     Option("yes", ALWAYS, "Answer yes to every question.", short="-y"),
     Option("json", ALWAYS, "Print one JSON value; the job's output stays in its logs."),
-)}
+),
+}
 # fmt: on
+OPTIONS = {option.name: option for group in OPTION_GROUPS.values() for option in group}
 
 _GPU_OPTIONS = ("per-gpu", "gpus-per-task", "ranks-per-gpu", "mps")
 # Options that become the setting of the same name, as they are.

@@ -23,6 +23,7 @@ class Setting(NamedTuple):
     help: str
     parse: Callable[[str], Any] = str
     repeats: bool = False
+    flag: str | None = None  # Its flag, where that of its own name means something else to another command.
 
 
 class Kind(NamedTuple):

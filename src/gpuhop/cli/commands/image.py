@@ -9,6 +9,7 @@ from ...features.image import engine, reference
 from ...model import parsers
 from ...ui import output
 from ..arguments import Parsed, complete_from_config, json_option
+from ..help import HelpOption
 
 
 @click.group()
@@ -18,7 +19,7 @@ def image() -> None:
     \b
     Examples:
       gpuhop image init
-      gpuhop image build --on stat -t registry.example.edu/me/base:1
+      gpuhop image build --on stat --tag registry.example.edu/me/base:1
     """
 
 
@@ -40,8 +41,23 @@ def init(file: str) -> None:
 
 @image.command(short_help="Build, push, and make ready on a target.")
 @click.argument("context", default=".", type=click.Path(exists=True, file_okay=False))
-@click.option("-t", "--tag", metavar="NAME", required=True, type=Parsed(reference.parse), help="Where to push it.")
-@click.option("-f", "--file", type=click.Path(exists=True, dir_okay=False), help="In place of CONTEXT/Dockerfile.")
+@click.option(
+    "--tag",
+    cls=HelpOption,
+    former_names=["-t"],
+    metavar="NAME",
+    required=True,
+    type=Parsed(reference.parse),
+    help="The name in a registry to push it to.",
+)
+@click.option(
+    "--dockerfile",
+    "file",
+    cls=HelpOption,
+    former_names=["-f", "--file"],
+    type=click.Path(exists=True, dir_okay=False),
+    help="In place of CONTEXT/Dockerfile.",
+)
 @click.option("--on", metavar="TARGET", help="Where it will run.", shell_complete=complete_from_config("targets"))
 @click.option(
     "--build-arg", metavar="NAME=VALUE", multiple=True, type=Parsed(parsers.assignment), help="A value for an ARG."
@@ -66,8 +82,8 @@ def build(
 
     \b
     Examples:
-      gpuhop image build --on stat -t registry.example.edu/me/base:1
-      gpuhop run --on stat --image "$(gpuhop image build --on stat -t me/base)" -- uv run train.py
+      gpuhop image build --on stat --tag registry.example.edu/me/base:1
+      gpuhop run --on stat --image "$(gpuhop image build --on stat --tag me/base)" -- uv run train.py
     """
     from ...features.image import build
 

@@ -9,6 +9,7 @@ from ...model import parsers
 from ...ui import output
 from .. import foreground
 from ..arguments import Parsed, job_argument, json_option
+from ..help import HelpOption
 
 
 @click.command()
@@ -24,7 +25,14 @@ from ..arguments import Parsed, job_argument, json_option
     type=Parsed(parsers.whole_number),
     help="Only this node or rank of a run.",
 )
-@click.option("--setup", is_flag=True, help="The output of --setup instead.")
+@click.option(
+    "--setup-output",
+    "setup",
+    cls=HelpOption,
+    former_names=["--setup"],
+    is_flag=True,
+    help="The output of the job's --setup instead.",
+)
 @click.option(
     "--stage",
     type=click.Choice(["env", "check", "python", "prepare", "smoke"]),
@@ -47,7 +55,7 @@ def logs(
       gpuhop logs train --task 17 --attempt 0
     """
     if (setup and (follow or task is not None or attempt is not None)) or (follow and attempt is not None):
-        raise click.UsageError("--setup goes only with --node, and --attempt does not go with --follow.")
+        raise click.UsageError("--setup-output goes only with --node, and --attempt does not go with --follow.")
     copy_logs(
         JobHandle(records.find(job)), task, output.write, follow, attempt, member, setup, stage, output.write_error
     )

@@ -7,25 +7,32 @@ import click
 
 from ...jobs import records, stages
 from ...jobs.handle import JobHandle
-from ...model.options import Options
+from ...model.options import OTHER_HEADING, Options
 from ...ui import output
 from ...ui.confirm import confirm_plan
 from .. import foreground
 from ..arguments import complete_from_config, given_options, job_argument, job_options, tasks_option
+from ..help import GroupedCommand, HelpOption
 
 if TYPE_CHECKING:
     from ...jobs.create.draft import Draft
 
 named_job = click.option(
-    "--job", "named", metavar="NAME", help="A named job of gpuhop.toml.", shell_complete=complete_from_config("jobs")
+    "--job",
+    "named",
+    cls=HelpOption,
+    heading=OTHER_HEADING,
+    metavar="NAME",
+    help="Take the options of [jobs.NAME] in gpuhop.toml.",
+    shell_complete=complete_from_config("jobs"),
 )
 _command = click.argument("command", nargs=-1, metavar="-- COMMAND...")
 _OPTIONS_FIRST = {"allow_interspersed_args": False}
 
 
-@click.command(context_settings=_OPTIONS_FIRST)
-@named_job
+@click.command(cls=GroupedCommand, context_settings=_OPTIONS_FIRST)
 @job_options("run")
+@named_job
 @_command
 def run(named: str | None, command: tuple[str, ...], **flags: Any) -> None:
     """Run one command on a free GPU, and exit with its exit code.
@@ -35,31 +42,31 @@ def run(named: str | None, command: tuple[str, ...], **flags: Any) -> None:
     \b
     Examples:
       gpuhop run -- python train.py
-      gpuhop run --on stat -g 4 -t 3h30m --image /data/me/base.sif --keep '*.pt' -- torchrun train.py
+      gpuhop run --on stat -g 4 -t 3h30m --python-env requirements.txt --keep '*.pt' -- torchrun train.py
     """
     _start("run", named, command, given_options(flags))
 
 
-@click.command(context_settings=_OPTIONS_FIRST)
-@named_job
+@click.command(cls=GroupedCommand, context_settings=_OPTIONS_FIRST)
 @job_options("sweep")
+@named_job
 @_command
 def sweep(named: str | None, command: tuple[str, ...], **flags: Any) -> None:
-    """Run the lines of a file, or a command for each set of parameters, keeping every GPU busy.
+    """Run a command for each set of parameters, or the lines of a file, keeping every GPU busy.
 
     Exits with 1 if any task did not succeed.
 
     \b
     Examples:
-      gpuhop sweep -f commands.txt
       gpuhop sweep -p lr=1e-4,3e-4 -p seed=0..3 -- python train.py --lr {lr} --seed {seed}
+      gpuhop sweep -f commands.txt
       gpuhop sweep --table runs.csv --per-gpu auto --mps -- python train.py --model {model}
       gpuhop sweep --samples 64 -p 'lr=loguniform(1e-5,1e-1)' --minimize val_loss --prune asha -- python train.py {lr}
     """
     _start("sweep", named, command, given_options(flags))
 
 
-class _SbatchCommand(click.Command):
+class _SbatchCommand(GroupedCommand):
     """This command says how to give a flag of Slurm's own `sbatch`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -77,8 +84,8 @@ class _SbatchCommand(click.Command):
 
 
 @click.command(cls=_SbatchCommand, context_settings=_OPTIONS_FIRST)
-@named_job
 @job_options("sbatch")
+@named_job
 @click.argument("script", type=click.Path(readable=False))
 @click.argument("arguments", nargs=-1, metavar="[ARG]...")
 def sbatch(named: str | None, script: str, arguments: tuple[str, ...], **flags: Any) -> None:
@@ -96,13 +103,13 @@ def sbatch(named: str | None, script: str, arguments: tuple[str, ...], **flags: 
     _start("sbatch", named, (script, *arguments), given_options(flags))
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @job_argument(required=True)
 @tasks_option("Run only this task; repeatable.")
 @click.option(
     "--force",
     is_flag=True,
-    help="Start although a job of --after has failed, or a former start, on a host that cannot be asked, may be alive.",
+    help="Start even if a job of --after has failed, or the job may still run on a host that cannot be reached.",
 )
 @job_options("resume")
 def resume(job: str, tasks: tuple[int, ...], force: bool, **flags: Any) -> None:
@@ -133,7 +140,7 @@ def resume(job: str, tasks: tuple[int, ...], force: bool, **flags: Any) -> None:
     follow_or_detach(handle, options)
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @job_argument(required=True)
 @job_options("extend")
 @job_options("resume")
@@ -141,7 +148,7 @@ def extend(job: str, **flags: Any) -> None:
     """Add tasks to the sweep JOB, skipping those that it has, and follow it.
 
     New values of a parameter are crossed with those that the sweep has of the others. A sweep that has ended is
-    submitted again, and only then can the options from -g on be given.
+    submitted again, and only then can its resources and limits be changed.
 
     \b
     Examples:

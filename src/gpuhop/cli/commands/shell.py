@@ -16,13 +16,14 @@ from ...remote.system.errors import GpuhopError
 from ...ui import output
 from .. import foreground, terminal
 from ..arguments import given_options, job_argument, job_options
+from ..help import GroupedCommand
 from . import forward, run
 
 _FOR_ANY_JOB = {"port", "tensorboard", "jupyter", "ssh", "detach", "json", "yes"}
 _DISCONNECTED_EXIT = 255  # What ssh exits with when its connection drops.
 
 
-class _WithCommand(click.Command):
+class _WithCommand(GroupedCommand):
     """This command takes all that follows `--` as its COMMAND, since only that tells a JOB from a COMMAND."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -39,8 +40,8 @@ class _WithCommand(click.Command):
 @job_argument()
 @click.option("--sync", "syncs", is_flag=True, help="First send the current code to a shell job.")
 @forward.node_option
-@run.named_job
 @job_options("shell")
+@run.named_job
 def shell(job: str | None, command: list[str], syncs: bool, node: int, named: str | None, **flags: Any) -> None:
     """Start a job and open a terminal in it, or attach to JOB. With a COMMAND, run that there instead.
 
@@ -50,7 +51,7 @@ def shell(job: str | None, command: list[str], syncs: bool, node: int, named: st
     Examples:
       gpuhop shell --on stat -g 1 -t 2h --jupyter
       gpuhop shell train -- nvidia-smi
-      gpuhop shell shell --sync -- python train.py
+      gpuhop shell dev --sync -- python train.py
     """
     options = given_options(flags)
     if options.get("json") and (command or not (options.get("detach") or options.get("dry-run"))):

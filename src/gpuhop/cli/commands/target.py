@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -10,15 +11,23 @@ from ... import backends
 from ...backends import kinds
 from ...model import parsers
 from ...model.parsers import show_size
-from ...model.target import DEFAULT_ROOT
+from ...model.target import DEFAULT_ROOT, Setting
 from ...remote.system.errors import GpuhopError
 from ...remote.system.files import Json
 from ...ui import output
 from ..arguments import Function, complete_from_config, json_option
+from ..help import GroupedCommand, HelpOption
 
 if TYPE_CHECKING:
     from ...features.target_check import Step
     from ...remote.host.discovery import Machine
+
+_METAVARS: dict[Callable[[str], Any], str] = {
+    parsers.duration: "DURATION",
+    parsers.time_limit: "DURATION",
+    parsers.size: "SIZE",
+    parsers.boolean: "true|false",
+}
 
 _complete_name = complete_from_config("targets")
 
@@ -35,24 +44,36 @@ def target() -> None:
 
 def _setting_options(function: Function) -> Function:
     """Add an option for each setting of any kind of target."""
-    for setting in reversed(kinds.all_settings()):
-        flag = "--" + setting.name.replace("_", "-")
-        metavars = {parsers.duration: "DURATION", parsers.time_limit: "DURATION", parsers.size: "SIZE"}
-        metavar = next((name for parse, name in metavars.items() if parse is setting.parse), None)
-        flags = [flag, flag[:-1]] if setting.repeats and flag.endswith("s") else [flag]
-        function = click.option(*flags, setting.name, multiple=setting.repeats, metavar=metavar, help=setting.help)(
-            function
-        )
+    for heading, settings in reversed(kinds.setting_groups().items()):
+        for setting in reversed(settings):
+            function = _declare(setting, heading)(function)
     return function
 
 
-@target.command(short_help="Inspect a machine, and add it to your config.")
+def _declare(setting: Setting, heading: str) -> Callable[[Function], Function]:
+    """Return the click decorator for one setting."""
+    flag = "--" + setting.name.replace("_", "-")
+    flags = [flag, flag[:-1]] if setting.repeats and flag.endswith("s") else [flag]
+    flags, former_names = ([setting.flag], flags) if setting.flag else (flags, [])
+    return click.option(
+        *flags,
+        setting.name,
+        cls=HelpOption,
+        heading=heading,
+        former_names=former_names,
+        multiple=setting.repeats,
+        metavar=_METAVARS.get(setting.parse),
+        help=setting.help,
+    )
+
+
+@target.command(cls=GroupedCommand, short_help="Inspect a machine, and add it to your config.")
 @click.argument("name")
 @click.argument("address", metavar="[[USER@]HOST]", required=False)
 @click.option(
     "--kind",
     type=click.Choice([name for name, kind in kinds.KINDS.items() if not kind.is_local]),
-    help="Found by itself if left out.",
+    help="The kind of target. Left out, it is slurm if the host has Slurm, and otherwise ssh.",
 )
 @_setting_options
 @click.option("-y", "--yes", is_flag=True, help="Replace a target of the same name.")

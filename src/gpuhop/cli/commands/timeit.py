@@ -14,6 +14,7 @@ from ...remote.system import formatting
 from ...ui import output, summary, views
 from .. import foreground
 from ..arguments import Parsed, given_options, job_options
+from ..help import GroupedCommand, HelpOption
 from . import run
 
 if TYPE_CHECKING:
@@ -52,18 +53,23 @@ def _parse_argv(text: str) -> list[str]:
     return shlex.split(text)
 
 
-@click.command()
-@click.option("-s", "preamble", metavar="CODE", multiple=True, help="Python to run once first; repeatable.")
+@click.command(cls=GroupedCommand)
+@click.option(
+    "-s", "--python-setup", "preamble", metavar="CODE", multiple=True, help="Python to run once first; repeatable."
+)
 @click.option("-r", "--repeat", metavar="N", type=Parsed(parsers.positive), help="Repeats. The default is 5 to 21.")
 @click.option(
-    "-n", "--number", metavar="N", type=Parsed(parsers.positive), help="Calls in each. The default fills 30ms."
+    "-n", "--number", metavar="N", type=Parsed(parsers.positive), help="Calls in each repeat. The default fills 30ms."
 )
 @click.option(
-    "--python",
+    "--interpreter",
+    "python",
+    cls=HelpOption,
+    former_names=["--python"],
     metavar="CMD",
     type=Parsed(_parse_argv),
     default="python3",
-    help="Such as 'uv run python'. The default is python3.",
+    help="The command that starts Python, such as 'uv run python'. The default is python3.",
 )
 @job_options("run")
 @click.argument("statements", metavar="STATEMENT...", nargs=-1, required=True)
@@ -82,12 +88,12 @@ def timeit(
     \b
     Examples:
       gpuhop timeit -s 'import torch; x = torch.randn(4096, 4096).cuda(); h = x.half()' 'x @ x' 'h @ h'
-      gpuhop timeit --on stat -g h100:1 --python 'uv run python' -s 'from model import f, x' 'f(x)'
+      gpuhop timeit --on stat -g h100:1 --interpreter 'uv run python' -s 'from model import f, x' 'f(x)'
     """
     from ...features import timeit as timings
 
     if any(line.startswith(("import ", "from ")) for line in flags["setup"]):
-        raise click.UsageError("--setup is bash, as for `run`. Python goes after -s.")
+        raise click.UsageError("--setup is bash, as for `run`. Python goes after -s or --python-setup.")
     sources = [textwrap.dedent(statement) for statement in statements]
     command = timings.command(python, textwrap.dedent("\n".join(preamble)), sources, repeat, number)
     draft = run.draft_or_dry_run("run", None, {"name": "timeit", **_OFF, **given_options(flags), "command": command})

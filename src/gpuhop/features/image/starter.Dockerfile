@@ -1,5 +1,5 @@
 # CUDA, uv, sshd and rsync, with a user who has your ids on the target. Build it with:
-#   gpuhop image build --on TARGET -t REGISTRY/YOU/NAME:TAG
+#   gpuhop image build --on TARGET --tag REGISTRY/YOU/NAME:TAG
 # Your code is not in it: gpuhop sends that with each job.
 
 # The target's driver must support this CUDA. `runtime` in place of `devel` is smaller, and has no nvcc.
