@@ -37,7 +37,7 @@ def test_an_install_from_git_runs_a_job_and_has_its_rules(installed):
 @pytest.mark.parametrize("installed", ["wheel"], indirect=True)
 def test_a_training_sweep_survives_the_death_of_its_runner(installed):
     hop = installed
-    train = [sys.executable, ROOT / "examples/train.py", "--lr", "{lr}", "--seed", "{seed}"]
+    train = [sys.executable, ROOT / "examples/pytorch/train.py", "--lr", "{lr}", "--seed", "{seed}"]
     job = hop.start(
         "sweep", "-e", "OMP_NUM_THREADS=1", "--slots", "2", "-p", "lr=1e-2,2e-2,3e-2", "-p", "seed=0..7", "--", *train
     )

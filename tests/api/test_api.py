@@ -17,7 +17,11 @@ OLD_PYTHON = PREFIX / "py36/bin/python"
 def test_the_keywords_are_the_commands_options():
     kinds = {"run": keywords.RunOptions, "sweep": keywords.SweepOptions, "resume": keywords.AnyResumeOptions}
     for command, known in kinds.items():
-        options = {name for name, option in OPTIONS.items() if command in option.commands} - set(keywords.NOT_KEYWORDS)
+        options = {name for name, option in OPTIONS.items() if command in option.commands} - {
+            "detach",
+            "dry-run",
+            "json",
+        }
         assert {name.rstrip("_").replace("_", "-") for name in known.__annotations__} - {"job"} == options
     assert all(getattr(gpuhop, name).__doc__ for name in gpuhop.__all__)
 

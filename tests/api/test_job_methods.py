@@ -35,7 +35,7 @@ def test_why_report_and_remove(hop):
         assert job.report(pattern=r"\\.(?P<tenths>\\d)", metric="tenths")[0]["tenths"] == 1
         with pytest.raises(gpuhop.GpuhopError, match="pattern"):
             job.report(pattern="(")
-        with pytest.raises(gpuhop.GpuhopError, match="never fetched.*yes=True"):
+        with pytest.raises(gpuhop.GpuhopError, match="never downloaded.*yes=True"):
             job.remove()
         job.remove(yes=True)
         assert (gpuhop.jobs(), "no job" in job._repr_html_()) == ([], True)

@@ -39,7 +39,7 @@ def test_code_and_results_that_are_too_large_for_a_secret_and_a_log(pods, has_vo
     job = hop.json("run", "--keep", "copy.bin", "--", "sh", "-c", "cp big.bin copy.bin; echo more > other")["id"]
     assert (hop.cwd / f"gpuhop-out/{job}/copy.bin").read_bytes() == data
     if has_volume:
-        assert "never fetched" in hop("rm", job, code=2).stderr
+        assert "never downloaded" in hop("rm", job, code=2).stderr
         assert hop.json("fetch", job, "oth*")["files"] == 1
         hop("rm", "-y", job)
         assert list(folder.glob("jobs/*")) == list(folder.glob("blobs/*")) == []

@@ -145,7 +145,7 @@ def test_data_in_place_and_caches(site):
 def test_a_fetch_that_is_cut_off_goes_on(site):
     hop = site.add("b", "gpubox")
     job = hop.json("run", "--", "sh", "-c", "head -c 30000000 /dev/urandom > model")
-    assert "never fetched" in hop.refused("rm", job["id"])
+    assert "never downloaded" in hop.refused("rm", job["id"])
     cut = '#!/bin/sh\ncase "$*" in *" sh") /usr/bin/ssh "$@" | stdbuf -o0 head -c 20000000;; *) exec /usr/bin/ssh "$@";; esac'
     hop.write("../bin/ssh", cut).chmod(0o755)
     hop("fetch", job["id"], "model", "--to", "got", code=2)

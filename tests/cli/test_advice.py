@@ -62,7 +62,7 @@ def test_an_ignored_file_is_to_be_named_as_data(hop, path):
     hop.write("data/train/rows.txt", "rows")
     hop.write("t.py", f"import os\nprint(open({path}).read())")
     said = hop("run", "--snapshot", "--", "python", "t.py", code=1).stderr
-    assert ("missing from the job's snapshot" in said, "Fix the code" in said) == (True, False)
+    assert ("missing from the job's snapshot" in said, "Correct the code" in said) == (True, False)
     assert [hop(*command).stdout for command in advised_commands(hop)] == ["rows\n"]
 
 
@@ -101,3 +101,17 @@ def test_a_time_limit_is_doubled(hop):
         hop(*options, "--", "sh", "-c", "sleep 2", "{n}", code=None)
         (command,) = advised_commands(hop)
         hop(*command)
+
+
+def test_the_summary_of_a_failed_sweep_gives_each_command_once(hop):
+    hop.write("divide.py", "import sys\ndef divide(n):\n    return 1 / n\ndivide(int(sys.argv[1]))\n")
+    done = hop("sweep", "-p", "n=1,0", "--", "python", "divide.py", "{n}", code=1)
+    assert "\nTask 1: The program raised ZeroDivisionError" in done.stderr
+    assert done.stderr.count("gpuhop resume") == 1
+    assert hop.json("why", "--task", 0)["summary"] == "Task 0 has succeeded."
+
+
+def test_advice_repeats_a_time_limit_as_one_would_type_it(hop):
+    done = hop("run", "--snapshot", "-t", "2h", "--grace", "90s", "--", "python", "-c", "1 / 0", code=1)
+    assert "--grace 90s --time 2h" in done.stderr
+    assert "To run it again, with the code that was submitted: gpuhop resume" in done.stderr

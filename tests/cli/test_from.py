@@ -85,3 +85,18 @@ def test_without_unfinished_a_new_value_starts_afresh_and_other_work_goes_by_num
     assert (found, "has no outputs for 1 task" in said) == ([["9"], ["1", "1"]], True)
     found, said = checkpoints("-p", "lr=10,20")
     assert (found, "the task with its number" in said) == ([["1", "10"], ["2", "20"]], True)
+
+
+def test_another_command_runs_for_each_task_of_a_search_with_its_outputs(hop):
+    search = ["--samples", 3, "-p", "lr=uniform(0,1)", "--", "sh", "-c", "echo {lr} > $GPUHOP_OUT/model"]
+    job = hop.start("sweep", *search)
+    hop("sweep", "--after", job, "--from", job, "--", "cat", "{gpuhop.out}/model")
+    parameters = [task["parameters"] for task in hop.tasks(job)]
+    assert hop.outputs() == [[each["lr"]] for each in parameters]
+    assert ([task["parameters"] for task in hop.tasks()], hop.status()["name"]) == (parameters, "cat")
+    assert "{rl} is not a parameter" in hop("sweep", "--from", job, "--dry-run", "--", "echo", "{rl}").stderr
+
+
+def test_another_command_cannot_run_for_the_lines_of_a_file(hop):
+    job = hop.json("sweep", "-f", hop.write("lines.txt", "true\n"))["id"]
+    assert "a sweep needs" in hop.refused("sweep", "--from", job, "--", "true")

@@ -50,7 +50,7 @@ def test_a_large_sweep_is_fetched_whole(hop):
 def test_task_dirs_come_home_apart(hop):
     job = hop.json("sweep", "--task-dirs", "--keep", "*.txt", "-p", "n=0,1", "--", "touch", "result.txt", "{n}.tmp")
     assert files_in(hop.cwd / "gpuhop-out" / job["id"]) == ["work/0/result.txt", "work/1/result.txt"]
-    assert "never fetched" in hop.refused("rm", job["id"])
+    assert "never downloaded" in hop.refused("rm", job["id"])
 
 
 def test_from_puts_todays_code_over_a_copy_of_the_outputs(hop):

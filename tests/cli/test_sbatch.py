@@ -156,7 +156,7 @@ def test_results_that_are_left_in_the_snapshot_are_named(hop):
     hop(*shlex.split(done.stderr.partition("To get them now: gpuhop ")[2].splitlines()[0]))
     (fetched,) = hop.cwd.glob("gpuhop-out/*/")
     assert hop.lines(fetched / "results/acc") == hop.lines(fetched / "a[1].pt") == ["42"]
-    assert "not fetched" not in hop("wait").stderr
+    assert "not downloaded" not in hop("wait").stderr
 
 
 @pytest.mark.slow

@@ -104,7 +104,7 @@ class Job:
                 handle.store, handle.record, patterns, os.fspath(to) if to else None, is_automatic=False
             )
             if fetched.missed or (globs and fetched.unmatched):
-                what = "could not be fetched whole" if fetched.missed else "matches no file"
+                what = "could not be downloaded whole" if fetched.missed else "matches no file"
                 raise GpuhopError(f"{(fetched.missed or fetched.unmatched)[0]} {what}")
             return pathlib.Path(fetched.folder)
 
@@ -166,7 +166,9 @@ class Job:
         from ..features.attach import ssh_hosts
 
         def refuse(with_outputs: object) -> bool:
-            raise GpuhopError(f"job {self.id} has outputs that were never fetched. To delete them too, pass yes=True")
+            raise GpuhopError(
+                f"job {self.id} has outputs that were never downloaded. To delete them too, pass yes=True"
+            )
 
         with open_job(self.id) as handle:
             (status,) = query.statuses([handle.record])
@@ -202,6 +204,8 @@ def sbatch(script: Path, /, *arguments: Path | Sequence[Path], **options: Unpack
 
 def get(job: str, /) -> Job:
     """Return the job with this id, unique id prefix or name."""
+    if not isinstance(job, str):
+        raise TypeError(f"get() takes a job's id or name as text, not {job!r}")
     with open_job(job) as handle:
         return Job(handle.record.id)
 

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 Path = str | os.PathLike[str]
 Duration = str | datetime.timedelta
 Several = str | Sequence[str]
-NOT_KEYWORDS = ("detach", "dry-run", "json")
 
 
 class _CommonOptions(TypedDict, total=False):

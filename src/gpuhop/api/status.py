@@ -64,5 +64,5 @@ def error_of(handle: JobHandle, finished: Finished) -> JobFailed | None:
     if status.state != "succeeded":
         return failure(handle, status)
     job_id = status.record.id
-    message = f"job {job_id} succeeded, but its kept files were not all fetched. To try again: gpuhop fetch {job_id}"
+    message = f"job {job_id} succeeded, but its kept files were not all downloaded. To try again: gpuhop fetch {job_id}"
     return JobFailed(message, Status._of(status))

@@ -2,6 +2,7 @@
 
 import glob
 import itertools
+import contextlib
 import os
 import shlex
 from collections.abc import Mapping
@@ -46,7 +47,7 @@ def fetch(store: JobStore, record: Record, globs: list[str] | None, to: str | No
     for found in store.iterate(outputs.find_in_pages, globs, store.is_mirror):
         unmatched = found.unmatched
         for name in found.skipped[:5]:
-            log.warning(f"{name} is a link to a folder or out of the job, so it was not fetched")
+            log.warning(f"{name} is a link to a folder or out of the job, so it was not downloaded")
         if not found.files:
             continue
         if to is None:
@@ -90,16 +91,19 @@ def log_result(fetched: Fetched) -> None:
         for pattern in fetched.unmatched:
             log.warning(f"no file matches {pattern}")
     for name in fetched.missed:
-        log.warning(f"{name} could not be fetched: it kept changing, or is gone")
+        log.warning(f"{name} could not be downloaded: it kept changing, or is gone")
     if fetched.files:
-        log.info(f"fetched {formatting.count(fetched.files, 'file')}, {show_size(fetched.size)}, to {fetched.folder}")
+        folder = fetched.folder
+        with contextlib.suppress(FileNotFoundError):  # The current folder may have been deleted.
+            folder = folder.removeprefix(f"{os.getcwd()}/")
+        log.info(f"downloaded {formatting.count(fetched.files, 'file')}, {show_size(fetched.size)}, to {folder}")
 
 
 def log_files_left(store: JobStore, record: Record) -> None:
     """Tell the user of results that are only on the target. Under sbatch, they would be beside the script."""
     if names := store.call(outputs.unfetched_in_workdir, _MOST_NAMES_SHOWN):
         command = shlex.join(["gpuhop", "fetch", record.id, *map(glob.escape, names)])
-        log.info(f"it also wrote files that were not fetched, for which there is --keep. To get them now: {command}")
+        log.info(f"it also wrote files that were not downloaded, for which there is --keep. To get them now: {command}")
 
 
 def _make_out_folder(folder: str) -> None:

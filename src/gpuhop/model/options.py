@@ -201,6 +201,7 @@ OTHER_HEADING: (
 # fmt: on
 OPTIONS = {option.name: option for group in OPTION_GROUPS.values() for option in group}
 
+_UNITS = {"DURATION": {"h": 3600, "m": 60, "s": 1}, "SIZE": {"G": 1 << 30, "M": 1 << 20, "K": 1 << 10}}
 _GPU_OPTIONS = ("per-gpu", "gpus-per-task", "ranks-per-gpu", "mps")
 # Options that become the setting of the same name, as they are.
 _MERGED_SETTINGS = {"gpus", "env", "smoke-env", "setup", "allow", "notify"}
@@ -333,10 +334,17 @@ def to_arguments(settings: Settings, command: str, capabilities: Collection[Can]
         is_usable = command in option.commands and (option.needs is None or option.needs in capabilities)
         if is_usable and value and value != default and (name, value) != ("nodes", 1):
             for each in value if option.repeats else [value]:
-                unit = {"DURATION": "s", "SIZE": "K"}.get(option.metavar or "", "")
-                text = f"{each / 1024 if unit == 'K' else each:.10g}{unit}" if unit else each
-                arguments += with_value(name, str(text)) if option.metavar else [f"--{name}"]
+                arguments += with_value(name, _as_typed(option, each)) if option.metavar else [f"--{name}"]
     return arguments
+
+
+def _as_typed(option: Option, value: Any) -> str:
+    """Return an option's value as text. A duration or a size gets the largest unit in which it is whole."""
+    if option.metavar not in _UNITS:
+        return str(value)
+    units = _UNITS[option.metavar]
+    unit = next((name for name, size in units.items() if value % size == 0), list(units)[-1])
+    return f"{value / units[unit]:.10g}{unit}"
 
 
 def per_gpu_as_typed(settings: Settings) -> int | str | None:

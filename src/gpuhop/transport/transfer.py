@@ -135,7 +135,7 @@ def destination(folder: str, name: str) -> str:
     path = os.path.normpath(f"{folder}/{name}")
     parent = os.path.realpath(os.path.dirname(path))
     if ".." in name.split("/") or not f"{parent}/".startswith(os.path.join(os.path.realpath(folder), "")):
-        raise GpuhopError(f"{name} would land outside {folder}, so nothing more was fetched")
+        raise GpuhopError(f"{name} would land outside {folder}, so nothing more was downloaded")
     os.makedirs(parent, exist_ok=True)
     return path
 

@@ -12,9 +12,7 @@ def describe(found: Json, with_evidence: bool = True) -> list[str]:
     """Return the lines of a diagnosis, given as the JSON of `why`. They are safe to print."""
     rows = []
     for group in found.get("groups", [found])[:_GROUPS_SHOWN]:
-        tasks = group.get("tasks")
-        which = f"{formatting.count(len(tasks), 'task')} ({root_cause.format_ranges(tasks)}): " if tasks else ""
-        rows.append(f"{which}{group['summary']} [{group['cause']}]")
+        rows.append(f"{_which_tasks(group.get('tasks', []))}{group['summary']} [{group['cause']}]")
         if with_evidence:
             rows += [f"  {each['line'] or '':>6} | {each['text']}" for each in group["evidence"]]
         if group["cause"] != "none" or group["fix"] != root_cause.of_cause("none").fix:
@@ -41,3 +39,10 @@ def describe(found: Json, with_evidence: bool = True) -> list[str]:
     if "cudnn" in found:
         rows += cudnn.describe(found["cudnn"])
     return [output.plain(row) for row in rows]
+
+
+def _which_tasks(tasks: list[int]) -> str:
+    """Return the words that put a group's tasks before its cause."""
+    if len(tasks) > 1:
+        return f"{formatting.count(len(tasks), 'task')} ({root_cause.format_ranges(tasks)}): "
+    return f"Task {tasks[0]}: " if tasks else ""

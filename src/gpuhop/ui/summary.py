@@ -82,9 +82,18 @@ def ending(handle: JobHandle, status: Status, with_stage_log: bool) -> str:
     elif status.tasks.cancelled == status.tasks.total:
         lines.append(f"To run one again: gpuhop resume {status.record.id} --task N")
     elif status.state != "succeeded" and status.shards and status.cause is not Cause.CHECK_FAILED:
-        again = "run it again" if status.record.kind == "run" else "run the tasks that did not succeed"
-        lines.append(f"To {again}: gpuhop resume {status.record.id}")
+        lines += _how_to_resume(handle, status, lines)
     return "\n".join(lines)
+
+
+def _how_to_resume(handle: JobHandle, status: Status, said: list[str]) -> list[str]:
+    """Return the line with the command that resumes the job, unless a fix has just given that command."""
+    command = f"gpuhop resume {status.record.id}"
+    if any(line.rstrip(".").endswith(command) for line in said):
+        return []
+    again = "run it again" if status.record.kind == "run" else "run the tasks that did not succeed"
+    code = ", with the code that was submitted" if handle.job.snapshot else ""
+    return [f"To {again}{code}: {command}"]
 
 
 def packing_found(handle: JobHandle, status: Status) -> list[str]:

@@ -103,6 +103,12 @@ def test_any_number_is_read_back_and_no_text_is_an_error(value, form, noise):
         ("val_loss: inf -> 0.5", {"val_loss": 0.5}),
         ("Loss after epoch 3: 0.5", {"epoch": 3, "Loss": 0.5}),
         ("step=9\nLoss for final step: 0.5.", {"step": 9, "Loss": 0.5}),
+        ("TPU available: False, using: 0 TPU cores\nmemory: 12 GB", {"memory": 12}),
+        ("`Trainer.fit` stopped: `max_epochs=5` reached.", {}),
+        ("[rank: 0] Received SIGTERM: 15\nSystemExit: 0", {}),
+        ("Epoch 2: 100%|##| 3/3 [00:00<00:00, 2.1it/s, v_num=0, val_loss=0.3]", {"Epoch": 2, "val_loss": 0.3}),
+        ("/env/site-packages/a/loop.py:32: The number of batches is smaller than Trainer(log_every=50).", {}),
+        ("/env/site-packages/a/loop.py:32: epoch=1 loss=0.5", {"epoch": 1, "loss": 0.5}),
         ("Loss: 0.5 || /lib/python3.9/a.py:2: UserWarning: k=1", {"Loss": 0.5}),
     ],
 )

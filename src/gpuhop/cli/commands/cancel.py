@@ -74,7 +74,7 @@ def _find_each(jobs: tuple[str, ...]) -> tuple[list[Record], bool]:
 def rm(jobs: tuple[str, ...], older_than: float | None, yes: bool, force: bool, as_json: bool) -> None:
     """Delete each JOB's folder and record. Running jobs are spared.
 
-    Asks first if a job has outputs that were never fetched.
+    Asks first if a job has outputs that were never downloaded.
 
     \b
     Examples:
@@ -105,7 +105,7 @@ def rm(jobs: tuple[str, ...], older_than: float | None, yes: bool, force: bool, 
 def _confirm_deleting_outputs(with_outputs: list[Status]) -> bool:
     listing = "".join(f"\n  {s.record.id} ({s.record.name})  {s.record.folder}" for s in with_outputs[:20])
     more = f"\n  and {len(with_outputs) - 20:,} more" if len(with_outputs) > 20 else ""
-    output.say(f"this would delete outputs that were never fetched, in:{listing}{more}")
+    output.say(f"this would delete outputs that were never downloaded, in:{listing}{more}")
     if not sys.stdin.isatty():
         output.say("error: those were not removed. Add -y to delete them")
         return False

@@ -21,7 +21,7 @@ def of_job(handle: JobHandle, task: int | None, warn: Callable[[str], None]) -> 
     globs = None if handle.store.is_mirror and status.has_ended else [f"{inside}/*.json*"]
     fetched = fetch.fetch(handle.store, record, globs, None, status.has_ended)
     for name in fetched.missed:
-        warn(f"{name} could not be fetched: it kept changing, or is gone")
+        warn(f"{name} could not be downloaded: it kept changing, or is gone")
     folder = f"{fetched.folder}/{inside}"
     if not os.path.isdir(folder):
         when = "" if status.has_ended else " yet"

@@ -106,9 +106,7 @@ def create_draft(
         shards = sizing.count_shards(batch, source.total)
     read_secrets(settings)
     if source is None and parent:
-        source = parent.source(kind, options)
-        if source:
-            sources.check_inherited(source, options)
+        source = parent.source(kind, options, warn)
     if source is None:
         source = sources.read(kind, options, warn)
     sources.check_placeholders(source, options, warn)

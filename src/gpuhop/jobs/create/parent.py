@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import NamedTuple
 
 from ...backends import kinds
+from ...model import grid
 from ...model.log import log
 from ...model.options import Options, overlay
 from ...model.target import Target
@@ -62,11 +63,38 @@ class Parent:
             return options
         return {**options, "snapshot": True, "task-dirs": job.task_dirs or options.get("task-dirs", False)}
 
-    def source(self, kind: str, options: Options) -> sources.Source | None:
+    def source(self, kind: str, options: Options, warn: Callable[[str], None]) -> sources.Source | None:
         """Return the parent's tasks, or None if the new job has its own or cannot reuse them."""
-        job = self._handle.job
-        if kind != job.kind or options.keys() & sources.OPTIONS or job.tasks.get("is_map") or job.script:
+        job, given = self._handle.job, options.keys() & sources.OPTIONS
+        if kind != job.kind or job.tasks.get("is_map") or job.script:
             return None
+        if given == {"command"} and kind == "sweep" and "argv" in job.tasks:
+            return self._with_command(options["command"], warn)
+        if given:
+            return None
+        source = self._same_tasks()
+        sources.check_inherited(source, options)
+        return source
+
+    def _with_command(self, argv: list[str], warn: Callable[[str], None]) -> sources.Source:
+        """Return a task with this command for each of the parent's, with its parameters. It need not use them."""
+        rows, tasks, total = sources.scratch(), self._handle.tasks, self._handle.record.total
+        names = list(tasks.cells(0))
+        for number in range(total):
+            task = tasks[number]
+            if task.awaited_sample is not None:
+                raise GpuhopError(
+                    f"--from: TPE has yet to propose the parameters of task {number} of job {self.id}. "
+                    f"Run this once that job has succeeded: gpuhop wait {self.id}"
+                )
+            rows.write(files.dumps([task.parameters[name] for name in names]))
+        grid.check_length(argv)
+        for mistake in grid.likely_mistakes(argv, [], names):
+            warn(mistake)
+        return sources.Source({"argv": argv, "columns": names, "axes": []}, total, rows, sources.name_of_command(argv))
+
+    def _same_tasks(self) -> sources.Source:
+        job = self._handle.job
         rows, tasks, total = sources.scratch(), self._handle.tasks, self._handle.record.total
         if "lines" in job.tasks:
             from .task_file import keeping_exit_code

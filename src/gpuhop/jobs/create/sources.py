@@ -142,8 +142,13 @@ def from_command(
     tasks: Json = {"argv": argv, "columns": list(columns), "axes": [axis.to_json() for axis in axes]}
     if search:
         tasks["search"], rows = search.to_json(), _with_samples(rows, search)
+    return Source(tasks, total, rows, name_of_command(argv))
+
+
+def name_of_command(argv: Sequence[str]) -> str:
+    """Return a job name made from the script that a command runs."""
     script = next((argument for argument in argv if not _LAUNCHERS.fullmatch(os.path.basename(argument))), argv[0])
-    return Source(tasks, total, rows, stem(script if re.fullmatch(r"[\w./+-]+", script) else argv[0]))
+    return stem(script if re.fullmatch(r"[\w./+-]+", script) else argv[0])
 
 
 def _with_samples(table: IO[bytes] | None, search: Search) -> IO[bytes]:

@@ -104,8 +104,8 @@ def _check_sharing(gpus: List[Gpu], settings: Settings, tasks_per_device: int) -
             raise GpuhopError(f"--mps needs {mps.CONTROL}, which is not on PATH. It comes with NVIDIA's driver")
         if not all(gpu.key.startswith(("GPU-", "MIG-")) for gpu in gpus):
             raise GpuhopError("--mps needs each GPU's UUID, and nvidia-smi does not give it")
-        if tasks_per_device > mps.MAX_CLIENTS:
-            raise GpuhopError(f"MPS serves at most {mps.MAX_CLIENTS} tasks on a GPU. Lower --per-gpu")
+        if tasks_per_device > MOST_TASKS:
+            raise GpuhopError(f"MPS serves at most {MOST_TASKS} tasks on a GPU. Lower --per-gpu")
     elif tasks_per_device > 1:
         for gpu in gpus:
             if gpu.card and gpu.card.mode.startswith(("exclusive", "e. ")):

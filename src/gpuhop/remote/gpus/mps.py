@@ -13,7 +13,6 @@ from ..system.errors import GpuhopError
 from ..system.files import list_folder, read_bytes
 
 CONTROL = "nvidia-cuda-mps-control"
-MAX_CLIENTS = 48
 
 _PIPE = "CUDA_MPS_PIPE_DIRECTORY"
 _PARENT = "/tmp"  # Not TMPDIR: the socket's path must stay under 108 bytes.

@@ -13,12 +13,13 @@ from .shapes import MARKER
 _SHAPES_REMEMBERED = 2048
 _LONGEST_LINE = 20_000
 _LONGEST_TRACEBACK = 10_000
-_URL = re.compile(r"://\S+")
+_URL_OR_CODE = re.compile(r"://\S+|`[^`]*`")
 _ERROR_MESSAGE = re.compile(
     r"[A-Za-z](?:Error|Exception|Warning): |NCCL (?:INFO|WARN)|(?:srun|slurmstepd[\w-]*|^gpuhop): |CUDA_LAUNCH_BLOCKING"
-    r"|wandb: (?:WARNING|ERROR)|\.py: error: "
+    r"|wandb: (?:WARNING|ERROR)|\.py: error: |\bSystemExit: "
 )
-_WARNING = re.compile(r"\b(?:WARN|WARNING|Warning|ERROR)\b")
+# Some libraries, such as Lightning, print a warning with only the file and the line that it comes from.
+_WARNING = re.compile(rf"\b(?:WARN|WARNING|Warning|ERROR)\b|-packages/\S+\.py:{MARKER}: ")
 _TRACEBACK = re.compile(rf'Traceback \(most recent call last\)|File ".*", line {MARKER}')
 _PYTHON_WARNING = re.compile(rf"(?<![\w./\\-])[\w./\\{MARKER[1:-1]}-]*>?:{MARKER}: \w*Warning: ")
 _INDENTED = re.compile(r"(?:\[\w+\]: ?)?(?:  |\t)")
@@ -114,7 +115,7 @@ class LineReader:
 @functools.lru_cache(maxsize=_SHAPES_REMEMBERED)
 def _layout(texts: Tuple[str, ...], heading: Optional[str]) -> _Layout:
     """Study the shape of the lines that have these texts between their numbers."""
-    shape = _URL.sub("", shapes.of_texts(texts))
+    shape = _URL_OR_CODE.sub("", shapes.of_texts(texts))
     if _TRACEBACK.search(shape[:1000]):
         return _Layout(code_lines=_LONGEST_TRACEBACK)
     warning = _PYTHON_WARNING.search(shape[:1000]) if "Warning" in shape else None
