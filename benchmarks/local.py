@@ -26,26 +26,27 @@ def write_lines(name, count, template):
 def rate():
     write_lines("true.txt", 5000, TRUE + " {}")
     write_lines("quoted.txt", 5000, TRUE + " '{}'")  # The quotes make gpuhop start bash.
+    write_lines("numbers.txt", 5000, "{}")
     contenders = {
         "lines that need bash": f"{SWEEP} --slots 4 -f quoted.txt",
         "lines": f"{SWEEP} --slots 4 -f true.txt",
         "grid": f"{SWEEP} --slots 4 -p n=0..4999 -- {TRUE} {{n}}",
-        "xargs with `bash -c`": "xargs -P4 -n1 -d'\\n' bash -c < true.txt",
-        "xargs with `sh -c`": "xargs -P4 -n1 -d'\\n' sh -c < true.txt",
+        "xargs with `bash -c`": "xargs -P4 -n1 -d'\\n' bash -c < quoted.txt",
+        "xargs with no shell": f"xargs -P4 -n1 {TRUE} < numbers.txt",
     }
     if shutil.which("parallel"):
-        contenders["GNU parallel"] = "parallel --will-cite -j4 < true.txt"
+        contenders["GNU parallel"] = "parallel --will-cite -j4 < quoted.txt"
     if importlib.util.find_spec("hyperqueue"):
         peer = Path(__file__).with_name("hyperqueue_peer.py")
-        contenders["HyperQueue"] = isolated([sys.executable, peer, "true.txt"])
+        contenders["HyperQueue"] = isolated([sys.executable, peer, "quoted.txt"])
     times = race(contenders, rounds=3)
+    # In each pair, either both start a shell for a task, or neither does.
     for ours, peer, target in (
-        ("lines", "xargs with `bash -c`", 0.8),
-        ("lines", "GNU parallel", 3),
-        ("lines", "HyperQueue", None),
         ("lines that need bash", "xargs with `bash -c`", 0.9),
-        ("lines that need bash", "GNU parallel", None),
-        ("grid", "xargs with `sh -c`", 1.0),
+        ("lines that need bash", "GNU parallel", 3),
+        ("lines that need bash", "HyperQueue", None),
+        ("lines", "xargs with no shell", 0.8),
+        ("grid", "xargs with no shell", 1.0),
     ):
         if peer not in times:
             print(f"{peer} is not installed, so it is left out", file=sys.stderr)
@@ -56,7 +57,8 @@ def rate():
 
 def slots():
     write_lines("sleep.txt", 200, "sleep 0.1")
-    times = race({"ours": f"{SWEEP} --slots 8 -f sleep.txt", "xargs": "xargs -P8 -n1 -d'\\n' bash -c < sleep.txt"}, 5)
+    write_lines("seconds.txt", 200, "0.1")
+    times = race({"ours": f"{SWEEP} --slots 8 -f sleep.txt", "xargs": "xargs -P8 -n1 sleep < seconds.txt"}, 5)
     detail = f"{2.5 / times['ours']:.0%} against {2.5 / times['xargs']:.0%}"
     report("200 tasks of 0.1 s, 8 slots: slot use against xargs", times["xargs"] / times["ours"], detail, 0.9)
 
