@@ -34,6 +34,10 @@ def test_a_sandbox_for_each_shard_with_explicit_resources(hop, modal):
     assert list(modal.volume_path("gpuhop").glob("jobs/*")) == []
 
 
+def test_following_a_job_prints_no_warning_of_the_sdk(hop, modal):
+    assert "Deprecat" not in hop("run", "-y", "--", "sleep", 1).stderr
+
+
 @pytest.mark.parametrize("requeue", [False, True])
 def test_preemption(hop, modal, requeue):
     script = "trap 'echo saved > ckpt; exit 0' TERM; cat ckpt && exit; touch /gpuhop/up; sleep 300 & wait"

@@ -20,7 +20,7 @@ def stream(sandbox_id: str) -> Tail:
     modal = sdk.load()
 
     async def chunks() -> AsyncIterator[bytes]:
-        sandbox = await modal.Sandbox.from_id.aio(sandbox_id)
+        sandbox = modal.Sandbox.from_id(sandbox_id)
         async for text in sandbox.stdout:
             yield text.encode()
 
