@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest -q -n 4 --dist worksteal
 # With it, every worker of every run would compile the tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-slow test-py36 test-clusters test-frameworks lint acceptance bench bench-clusters
+.PHONY: demo docs site test test-slow test-py36 test-clusters test-frameworks lint acceptance bench bench-clusters
 
 $(BIN)/gpuhop: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -15,11 +15,20 @@ $(BIN)/gpuhop: pyproject.toml constraints.txt
 .tools/py36/bin/python:
 	micromamba create -q -y -p $(CURDIR)/.tools/py36 -c conda-forge python=3.6
 
-demo: $(BIN)/gpuhop
-	cd examples && PATH="$(CURDIR)/$(BIN):$$PATH" bash demo.sh
+# gpuhop alone, without what developers need.
+.tools/demo/bin/gpuhop: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .tools/demo
+	.tools/demo/bin/pip install -q -c constraints.txt -e .
+	touch $@
+
+demo: .tools/demo/bin/gpuhop
+	PATH="$(CURDIR)/.tools/demo/bin:$$PATH" bash examples/demo.sh
 
 docs: $(BIN)/gpuhop
 	$(BIN)/python docs/generate.py
+
+site: $(BIN)/gpuhop
+	$(BIN)/sphinx-build -q --fail-on-warning docs site
 
 test: $(BIN)/gpuhop
 	$(PYTEST)

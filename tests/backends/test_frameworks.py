@@ -5,13 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from harness import BIN, until
-from sites import use_runtime
+from harness import until
+from sites import WHEELS, use_runtime
 from training import add_script, assert_one_group, results
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
 
-WHEELS = Path(__file__).parents[2] / ".tools/wheels"
 TWO_NODES = ["--nodes", 2, "--mem", "6G"]
 TWO_ON_EACH = ["n1", "n1", "n2", "n2"]
 
@@ -19,12 +18,7 @@ TWO_ON_EACH = ["n1", "n1", "n2", "n2"]
 @pytest.fixture
 def packages(site):
     """Return the options that give a job this environment's packages and launchers."""
-    folder = site.readable(sysconfig.get_path("purelib"))
-    (site.shared / "bin").mkdir()
-    for name in ("torchrun", "accelerate", "deepspeed"):
-        (site.shared / "bin" / name).write_text("#!/usr/bin/python3\n" + (BIN / name).read_text().partition("\n")[2])
-        (site.shared / "bin" / name).chmod(0o755)
-    return ["--setup", f"export PYTHONPATH={folder} PATH={site.shared}/bin:$PATH", "-e", "HF_HUB_OFFLINE=1"]
+    return ["--setup", site.packages()]
 
 
 @pytest.fixture

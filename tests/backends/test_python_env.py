@@ -9,7 +9,7 @@ import pytest
 from harness import until
 from servers.layout import PREFIX
 from sites import use_runtime
-from wheels import make_channel, make_wheel, make_wheelhouse
+from wheels import make_wheel, make_wheelhouse
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(400)]
 
@@ -106,11 +106,7 @@ def test_a_shell_and_a_map_on_slurm_wait_for_the_build(site, project):
 def with_conda(site, tool):
     """Add a target that has that tool, and return the options that keep it to a channel on the disk."""
     site.add("t", "gpubox")
-    program = PREFIX / "conda/bin/conda" if tool == "conda" else shutil.copy(shutil.which("micromamba"), site.shared)
-    site.drop_in("gpubox", tool, f'#!/bin/sh\nexec {program} "$@"\n')
-    make_channel(site.shared / "conda-forge", PREFIX / "conda-packages")
-    settings = {"CHANNEL_ALIAS": site.shared.as_uri(), "PKGS_DIRS": site.shared / "pkgs", "NUMBER_CHANNEL_NOTICES": 0}
-    return [f"--env=CONDA_{name}={value}" for name, value in settings.items()]
+    return [f"--env={variable}" for variable in site.conda("gpubox", tool)]
 
 
 @pytest.mark.parametrize("tool", ["conda", "micromamba"])

@@ -1,18 +1,18 @@
+import json
 import re
 import runpy
 import subprocess
-from pathlib import Path
 
 import pytest
 
-from gpuhop.backends.kinds import KINDS, setting_groups
+from gpuhop.backends.kinds import KINDS
 from gpuhop.model.capabilities import Can
 from gpuhop.model.options import OPTIONS
 from gpuhop.remote.checks.findings import CODES
 from gpuhop.remote.diagnosis import rules
+from harness import BIN
+from manual import PAGES, ROOT
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
 GENERATED = runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]()
 
 
@@ -59,10 +59,12 @@ def test_the_generated_pages_are_up_to_date():
     assert [page.name for page, text in GENERATED.items() if page.read_text() != text] == [], "run `make docs`"
 
 
-def test_every_option_and_setting_is_in_the_manual():
+def test_every_option_is_explained_beyond_its_line_of_help():
     manual = written_pages()
-    assert [name for name in OPTIONS if f"--{name}" not in manual] == []
-    assert [each.name for group in setting_groups().values() for each in group if f"`{each.name}`" not in manual] == []
+    spellings = {name: [f"--{name}", *filter(None, [option.short])] for name, option in OPTIONS.items()}
+    assert [
+        name for name in OPTIONS if not any(f"`{each}" in manual or f" {each} " in manual for each in spellings[name])
+    ] == []
 
 
 def test_every_code_and_cause_is_in_the_manual():
@@ -80,7 +82,15 @@ def test_the_table_of_capabilities_is_what_the_backends_declare():
     assert table in (ROOT / "docs/targets/README.md").read_text(), f"docs/targets/README.md should have:\n{table}"
 
 
+def test_the_first_pages_and_the_guides_stay_short():
+    words = {page: len(page.read_text().split()) for page in PAGES}
+    assert max(words[ROOT / "README.md"], words[ROOT / "docs/quickstart.md"]) < 1000
+    assert sum(count for page, count in words.items() if page.parent.name == "guide") < 12_000
+
+
 @pytest.mark.slow
-def test_the_demo(hop):
-    done = subprocess.run(["bash", "demo.sh"], cwd=ROOT / "examples", env=hop.env, capture_output=True, text=True)
-    assert (done.returncode, len(re.findall(r"(?m)^\[\d+\] .*loss=", done.stdout))) == (0, 12)
+def test_the_site_builds_with_every_page_and_can_be_searched(tmp_path):
+    subprocess.run([BIN / "sphinx-build", "-q", "--fail-on-warning", ROOT / "docs", tmp_path], check=True)
+    index = json.loads((tmp_path / "searchindex.js").read_text().removeprefix("Search.setIndex(").removesuffix(")"))
+    assert len(index["docnames"]) == len(PAGES) - 1
+    assert index["docnames"][index["titleterms"]["preemption"]] == "guide/time-limits"

@@ -3,13 +3,17 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
+import sysconfig
 from pathlib import Path
 
-from harness import read_each_process, until
+from harness import BIN, read_each_process, until
+from wheels import make_channel
 
 SRUN = Path(__file__).parent / "fakes/srun"  # With the flags of Pyxis and EDFs.
+WHEELS = Path(__file__).parents[2] / ".tools/wheels"
 
 
 class Site:
@@ -90,6 +94,31 @@ class Site:
         if subprocess.run(["cp", "-al", folder, copy], capture_output=True).returncode:
             subprocess.run(["cp", "-aT", "--remove-destination", folder, copy], check=True)
         return copy
+
+    def packages(self):
+        """Return the bash that gives a job this environment's packages and launchers."""
+        folder = self.readable(sysconfig.get_path("purelib"))
+        (self.shared / "bin").mkdir()
+        for name in ("torchrun", "accelerate", "deepspeed"):
+            (self.shared / "bin" / name).write_text(
+                "#!/usr/bin/python3\n" + (BIN / name).read_text().partition("\n")[2]
+            )
+            (self.shared / "bin" / name).chmod(0o755)
+        return f"export PYTHONPATH={folder} PATH={self.shared}/bin:$PATH HF_HUB_OFFLINE=1"
+
+    def conda(self, host, tool):
+        """Give a host conda or micromamba, and return the variables that keep it to a channel on the disk."""
+        from servers.layout import PREFIX
+
+        program = PREFIX / "conda/bin/conda" if tool == "conda" else shutil.copy(shutil.which(tool), self.shared)
+        self.drop_in(host, tool, f'#!/bin/sh\nexec {program} "$@"\n')
+        make_channel(self.shared / "conda-forge", PREFIX / "conda-packages")
+        settings = {
+            "CHANNEL_ALIAS": self.shared.as_uri(),
+            "PKGS_DIRS": self.shared / "pkgs",
+            "NUMBER_CHANNEL_NOTICES": 0,
+        }
+        return [f"CONDA_{name}={value}" for name, value in settings.items()]
 
     def print_logs(self):
         """pytest shows this if the test has failed. The cluster's folder is gone by then."""

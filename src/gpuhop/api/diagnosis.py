@@ -8,14 +8,18 @@ from ..ui.diagnosis import describe
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """A `Diagnosis` names the first cause of a failure, as `gpuhop why` does. It prints as that command's output."""
+    """A `Diagnosis` names the first cause of a failure, as `gpuhop why` does. It prints as that command's output.
 
-    cause: str  # A code such as "cuda-oom", or "none".
+    `cause` is a code such as "cuda-oom", or "none", and `evidence` has lines of the log. For a sweep, `tasks` are those
+    that failed in this way, and `groups` has a `Diagnosis` for each cause, the most common first.
+    """
+
+    cause: str
     summary: str
     fix: str
-    evidence: list[str]  # Lines of the log.
-    tasks: list[int]  # Those of a sweep that failed in this way.
-    groups: list["Diagnosis"]  # For a sweep with failed tasks: one for each cause, the most common first.
+    evidence: list[str]
+    tasks: list[int]
+    groups: list["Diagnosis"]
     _text: str
 
     def __repr__(self) -> str:

@@ -32,7 +32,10 @@ from .status import Status, error_of
 
 
 class Job:
-    """A `Job` refers to a submitted job, which keeps running without this object and without this process."""
+    """A `Job` refers to a submitted job, which keeps running without this object and without this process.
+
+    It has an `id`. In a notebook it shows its present status.
+    """
 
     def __init__(self, id: str) -> None:
         self.id = id
@@ -162,7 +165,10 @@ class Job:
             return Report._of(report.Report([handle.record], request, lambda text: output.warn(output.plain(text))))
 
     def remove(self, *, yes: bool = False, force: bool = False) -> None:
-        """Delete the folder and the record of a job that has ended. `yes` and `force` are as for `gpuhop rm`."""
+        """Delete the folder and the record of a job that has ended. `force` is as for `gpuhop rm`.
+
+        Raise GpuhopError if it still runs or, without `yes`, has outputs that were never downloaded.
+        """
         from ..features.attach import ssh_hosts
 
         def refuse(with_outputs: object) -> bool:
@@ -185,7 +191,7 @@ class Job:
 
 
 def run(command: Sequence[Path] | None = None, /, **options: Unpack[RunOptions]) -> Job:
-    """Submit one command, a list of words, as `gpuhop run -d` does."""
+    """Submit one command, a list of words, as `gpuhop run -d` does, and return its `Job`."""
     return start_job("run", options, {**to_flags("run", RunOptions, options), **_command(command)})
 
 

@@ -16,6 +16,7 @@ class Report(Sequence[Row]):
     """A `Report` is a sequence of rows, each a dict with the columns of `gpuhop report --csv`.
 
     `best` is the row of the best task or setting, if there is one. `pandas.DataFrame` takes the report, or its `rows`.
+    Parameters are text. In a notebook it shows as a table.
     """
 
     def __init__(self, rows: list[Row], best: Row | None, conclusions: list[str]) -> None:

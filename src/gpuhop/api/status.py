@@ -33,7 +33,10 @@ class Status:
 
 
 class JobFailed(GpuhopError):
-    """A job has ended without success. `status` says how."""
+    """A job has ended without success, or its kept files did not arrive. `status` says how.
+
+    `Job.wait(check=True)` raises it, and so do `map` and an `Executor` whose job ends before a call does.
+    """
 
     def __init__(self, message: str, status: Status) -> None:
         super().__init__(message)

@@ -1,8 +1,8 @@
 """These functions download a job's files."""
 
+import contextlib
 import glob
 import itertools
-import contextlib
 import os
 import shlex
 from collections.abc import Mapping

@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 class Unreachable(GpuhopError):
-    """No answer came. The call may or may not have been carried out."""
+    """The target did not answer. What it was asked may or may not have been carried out."""
 
 
 class LoginFailed(Unreachable):

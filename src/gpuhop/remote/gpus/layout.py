@@ -32,11 +32,12 @@ class Layout(NamedTuple):
     def describe(self) -> str:
         if not self.gpus_per_device:
             return f"{count(self.slots, 'task')} at a time, without GPUs"
-        gpus = count(self.most_devices * self.gpus_per_device, "GPU")
+        used = self.most_devices * self.gpus_per_device
         among = ", ".join(gpu.label for gpu in self.candidates)
+        gpus = f"{count(used, 'GPU')} ({among if used == len(self.candidates) else f'of {among}'})"
         if self.is_auto:
-            return f"as many tasks at a time as turn out best, on {gpus} out of: {among}"
-        return f"{count(self.slots, 'task')} at a time, on {gpus} out of: {among}"
+            return f"as many tasks at a time as turn out best, on {gpus}"
+        return f"{count(self.slots, 'task')} at a time, on {gpus}"
 
 
 def plan(settings: Settings, is_sweep: bool, environ: Mapping[str, str], given: Optional[Pool] = None) -> Layout:

@@ -9,7 +9,10 @@ OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 
 class GpuhopError(Exception):
-    """This error says what failed, where, and what to type next. It is shown without a traceback."""
+    """This error says what failed, where, and what to type next. The command shows it without a traceback.
+
+    gpuhop's other errors derive from it.
+    """
 
 
 class JobError(GpuhopError):

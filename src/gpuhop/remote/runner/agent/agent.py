@@ -131,7 +131,7 @@ class Agent:
             for label in sorted(
                 {slot.device.label for slot in slots if slot.device.gpus and slot.device not in were_open}
             ):
-                self._notify(f"{label} is free now, and joins the sweep")
+                self._notify(f"{label} joins the sweep")
             self._offer_slots(slots)
         elif slots:
             if obstacles:
