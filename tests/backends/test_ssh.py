@@ -169,7 +169,8 @@ def test_target_add_check_ls_and_rm(site):
     assert "FAILED" not in hop("target", "check", "stat").stdout
     assert "set `root`" in hop("target", "check", "old", code=1).stdout
     hop.config.write_text(hop.config.read_text().replace("[targets.old]", "# about old\n[targets.old]"))
-    hop("target", "add", "stat", "login", *ssh, "-y", "--partition", "nope", "--sbatch-args=--time=5")
+    replaced = hop("target", "add", "stat", "login", *ssh, "-y", "--partition", "nope", "--sbatch-args=--time=5")
+    assert "the one that it replaces: qos\n" in replaced.stderr
     assert "# about old\n[targets.old]" in hop.config.read_text()
     assert "--time clashes with gpuhop's -t" in hop("target", "check", "stat", code=1).stdout
     no_time = hop.write("no_time.toml", hop.config.read_text().replace('time = "1h"', ""))

@@ -81,6 +81,8 @@ def test_mistypings_suggest_the_nearest(hop):
     hop("run", "--name", "resnet", "--", "true")
     assert "'sweep'" in hop.refused("swep")
     assert "--per-gpu" in hop.refused("sweep", "--pergpu", "2")
+    assert "--sbatch=--exclude=VALUE" in hop.refused("run", "--exclude", "n1", "--", "true")
+    assert "Slurm" not in hop.refused("run", "-p", "n=1", "--", "true")
     assert "'resnet'" in hop.refused("status", "resnte")
     assert "'local'" in hop.refused("run", "--on", "locl", "--", "true")
     assert "1h30m or 1m30s" in hop.refused("run", "-t", "1:30", "--", "true")

@@ -99,4 +99,13 @@ def test_another_command_runs_for_each_task_of_a_search_with_its_outputs(hop):
 
 def test_another_command_cannot_run_for_the_lines_of_a_file(hop):
     job = hop.json("sweep", "-f", hop.write("lines.txt", "true\n"))["id"]
-    assert "a sweep needs" in hop.refused("sweep", "--from", job, "--", "true")
+    assert "is not a sweep over parameters" in hop.refused("sweep", "--from", job, "--", "true")
+
+
+def test_another_command_is_checked_and_can_be_run_again_for_what_failed(hop, first):
+    assert "no command to run" in hop.refused("sweep", "--from", first, "--", "")
+    assert "--format" in hop.refused("sweep", "--from", first, "--format", "lines", "--", "true")
+    said = hop("sweep", "--name", "eval", "--from", first, "--", "test", "{gpuhop.task}", "=", 0, code=1).stderr
+    assert (f"also runs for the 1 task of job {first}" in said, "no task is one of" in said) == (True, False)
+    hop("sweep", "--from", "eval", "--unfinished", code=1)
+    assert [task["attempts"] for task in hop.tasks()] == [0, 1, 1]

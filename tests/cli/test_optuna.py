@@ -126,4 +126,4 @@ def test_optuna_is_installed_beforehand_if_the_jobs_python_lacks_it(hop):
 def test_another_command_is_refused_for_samples_that_tpe_has_yet_to_propose(hop):
     job = hop.start("sweep", *TPE, "--samples", 12, "--slots", 1, "--", "sh", "-c", "sleep 300", "{x}")
     said = hop.refused("sweep", "--after", job, "--from", job, "--", "true")
-    assert f"parameters of task 10 of job {job}" in said
+    assert f"TPE has yet to propose some parameters of job {job}" in said

@@ -72,3 +72,10 @@ def test_unfinished_runs_what_did_not_succeed_under_the_same_numbers(hop):
     assert hop.json("sweep", "--from", old, "--unfinished")["tasks"]["succeeded"] == 5
     assert hop.outputs() == [["1 1 before"], ["4 4 before"]]
     assert "--from" in hop.refused("sweep", "--unfinished", "-p", "n=0", "--", "echo", "{n}")
+
+
+def test_only_new_files_count_as_downloaded(hop):
+    hop("sweep", "--name", "s", "-p", "n=0,1", "--", "sh", "-c", "echo {n} > $GPUHOP_OUT/f")
+    assert "downloaded 1 file, 2 bytes, to gpuhop-out/" in hop("extend", "s", "-p", "n=2").stderr
+    assert "is up to date, with 3 files" in hop("wait").stderr
+    assert hop.json("fetch")["files"] == 3

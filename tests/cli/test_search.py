@@ -196,3 +196,9 @@ def test_a_bad_slot_is_retired_by_the_word_of_pruned_tasks(hop):
     script = "[ $GPUHOP_SLOT = 0 ] || exit 1; echo loss={n}; [ {n} = 0 ] || sleep 300"
     options = ["--slots", 2, "--minimize", "loss", "--prune", "asha:1:99", "-p", "n=0..19"]
     assert hop.json("sweep", *options, "--", "sh", "-c", script)["tasks"]["pruned"] == 19
+
+
+def test_the_runs_of_a_wandb_file_belong_to_its_project(hop):
+    hop.write("s.yaml", "method: grid\nproject: vision\nentity: lab\nparameters: {n: {value: 1}}\n")
+    hop("sweep", "--wandb", "s.yaml", "--", "printenv", "WANDB_ENTITY", "WANDB_PROJECT")
+    assert hop.outputs() == [["lab", "vision"]]

@@ -110,10 +110,8 @@ def test_the_examples_print_what_the_page_shows(request, hop, page, text):
 def test_output_is_compared_apart_from_what_varies():
     printed = "gpuhop: job abcdefgh succeeded after 1m03s in /a/b\nloss=1e-05, 3.2 KB"
     assert manual.missing(["loss=0.5,  41 bytes", "gpuhop: job k6hm96ud ... after 0.2s in /c"], printed) == []
-    assert manual.missing(["gpuhop: job k6hm96ud failed ...", "acc=0.5, 41 bytes"], printed) == [
-        "gpuhop: job k6hm96ud failed ...",
-        "acc=0.5, 41 bytes",
-    ]
+    assert manual.missing(["gpuhop: job k6hm96ud failed ..."], printed)
+    assert manual.missing(["processes=2"], "processes=1")
 
 
 def test_the_script_that_handles_the_signal_saves(hop):

@@ -9,13 +9,18 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
-# What may differ from run to run: anything in place of dots, a job's id, a path, a size, a duration or another number.
+# What may differ from run to run, and what it may be then. Any other whole number must be as it is shown.
 VARYING = {
     r"\.\.\.": ".*",
-    r"\b(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{8}\b": r"\w{8}",
-    r"(?<![\w.])/[\w./-]+": r"\S+",
+    r"\b(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{8}\b": r"\w{8}",  # A job's id.
+    r"(?<![\w.])/[\w./-]+": r"\S+",  # A path.
     r"\b[\d.]+ (?:bytes|[KMGT]B|[mu]s)\b": r"[\d.]+ \w+",
-    r"\b\d[\d.,]*(?:e[-+]\d+)?(?:[hm]\d+)?[hms]?\b": r"\d[\d.,e+hms-]*?",
+    r"\b\d[\d.]*(?:[hm]\d+)?[hms]\b": r"\d[\d.hms]+",  # A duration.
+    r"\b\d{4}-\d\d-\d\d \d\d:\d\d": r"[\d: -]+",
+    r"\b\d+\.[\d.]*\d(?:e[-+]\d+)?": r"\d[\d.,e+-]*",  # A decimal number, or a version.
+    r"\b\d+ of \d+ succeeded, \d+ pruned": r"\d+ of \d+ succeeded, \d+ pruned",
+    r"(?<=task )\d+|(?<=GPU )\d+|(?<=Attempt )\d+": r"\d+",
+    r"(?<=  )\d+(?: x \d+)?(?=  )": r"\d[\d, x]*",  # A cell of a table.
     r"\s+": r"\s+",
 }
 
@@ -73,5 +78,5 @@ def run(hop, step):
 
 def check(step, done):
     transcript = f"$ {step.text}\n{done.stdout}"
-    assert done.returncode == 0 or re.search("failed|error|timed out", "\n".join(step.shown)), transcript
+    assert done.returncode == 0 or re.search(r"\bfailed\b", "\n".join(step.shown)), transcript
     assert missing(step.shown, done.stdout) == [], transcript

@@ -84,8 +84,8 @@ _SETTING_GROUPS = {
     Setting("environment", "The environment. The default is that of your profile.", parsers.word),
     Setting("volume_version", "The format of a Volume that is created: 1 (the default) or 2.",
             parsers.one_of("1", "2")),
-    Setting("gpu_prices", "A GPU's price for an hour, as TYPE=USD, in place of the built-in one.", parsers.price,
-            repeats=True),
+    Setting("gpu_prices", "A GPU's price for an hour, as TYPE=USD or a table, where gpuhop has another or none.",
+            parsers.price, repeats=True),
 ),
 }
 # fmt: on

@@ -96,7 +96,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, "--version", message="gpuhop %(version)s")
 def gpuhop() -> None:
-    """Run a GPU job, or a sweep of thousands, and lose nothing.
+    """Run a GPU job, or a sweep of thousands, on the compute that you have.
 
     \b
     Examples:

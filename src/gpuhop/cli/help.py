@@ -20,9 +20,15 @@ class HelpOption(click.Option):
         self._former_names = former_names
 
     def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        return click.Option.get_help_record(self._without_former_names(), ctx)
+
+    def get_error_hint(self, ctx: click.Context | None) -> str:
+        return click.Option.get_error_hint(self._without_former_names(), ctx)
+
+    def _without_former_names(self) -> click.Option:
         current = copy.copy(self)
         current.opts = [name for name in self.opts if name not in self._former_names]
-        return click.Option.get_help_record(current, ctx)
+        return current
 
 
 class GroupedCommand(click.Command):

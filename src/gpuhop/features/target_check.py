@@ -73,14 +73,12 @@ def _of_host(backend: Backend) -> list[HealthCheck]:
             raise GpuhopError(finding.message)
         return "it shows no excess"
 
-    health_checks = [
-        HealthCheck("login and Python", lambda: call(discovery.describe_python), is_required=True),
-        HealthCheck("root", check_root, "Free some space, or set `root` to a folder that you can write to"),
-    ]
+    health_checks = [HealthCheck("login and Python", lambda: call(discovery.describe_python), is_required=True)]
     if "quota" in settings:
         fix = "If the command fails, fix `quota`. For room, try `gpuhop rm --older-than 7d`, or set `root` elsewhere"
         health_checks.append(HealthCheck("quota", check_quota, fix))
-    return health_checks
+    fix = "In your config, set `root` to a folder that you can write to and that has room"
+    return [*health_checks, HealthCheck("root", check_root, fix, is_required=True)]
 
 
 def _of_software(backend: Backend) -> list[HealthCheck]:

@@ -27,6 +27,8 @@ class Fetched(NamedTuple):
     size: int
     unmatched: list[str]
     missed: list[str]  # They kept changing, or went away.
+    new_files: int  # Of `files`, those that were not here already.
+    new_size: int
 
 
 def default_folder(record: Record) -> str:
@@ -43,7 +45,7 @@ def fetch(store: JobStore, record: Record, globs: list[str] | None, to: str | No
     folder = os.path.abspath(to or default_folder(record))
     unmatched: list[str] = []
     missed = store.gather(globs)
-    count = size = 0
+    count = size = new_count = new_size = 0
     for found in store.iterate(outputs.find_in_pages, globs, store.is_mirror):
         unmatched = found.unmatched
         for name in found.skipped[:5]:
@@ -60,7 +62,9 @@ def fetch(store: JobStore, record: Record, globs: list[str] | None, to: str | No
         arrived = [(download.path, download.version) for download in downloads if download.name not in missed]
         store.call(outputs.record_fetched, arrived)
         count, size = count + len(arrived), size + sum(version.size for _, version in arrived)
-    return Fetched(folder, count, size, unmatched, missed)
+        new_sizes = [download.version.size for download in waiting if download.name not in missed]
+        new_count, new_size = new_count + len(new_sizes), new_size + sum(new_sizes)
+    return Fetched(folder, count, size, unmatched, missed, new_count, new_size)
 
 
 def fetch_output_folders(store: JobStore, folders: Mapping[int, str], writers: dict[str, int]) -> list[str]:
@@ -96,7 +100,12 @@ def log_result(fetched: Fetched) -> None:
         folder = fetched.folder
         with contextlib.suppress(FileNotFoundError):  # The current folder may have been deleted.
             folder = folder.removeprefix(f"{os.getcwd()}/")
-        log.info(f"downloaded {formatting.count(fetched.files, 'file')}, {show_size(fetched.size)}, to {folder}")
+        if fetched.new_files:
+            log.info(
+                f"downloaded {formatting.count(fetched.new_files, 'file')}, {show_size(fetched.new_size)}, to {folder}"
+            )
+        else:
+            log.info(f"{folder} is up to date, with {formatting.count(fetched.files, 'file')}")
 
 
 def log_files_left(store: JobStore, record: Record) -> None:

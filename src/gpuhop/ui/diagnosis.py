@@ -12,7 +12,8 @@ def describe(found: Json, with_evidence: bool = True) -> list[str]:
     """Return the lines of a diagnosis, given as the JSON of `why`. They are safe to print."""
     rows = []
     for group in found.get("groups", [found])[:_GROUPS_SHOWN]:
-        rows.append(f"{_which_tasks(group.get('tasks', []))}{group['summary']} [{group['cause']}]")
+        code = "" if group["cause"] == "none" else f" [{group['cause']}]"
+        rows.append(f"{_which_tasks(group.get('tasks', []))}{group['summary']}{code}")
         if with_evidence:
             rows += [f"  {each['line'] or '':>6} | {each['text']}" for each in group["evidence"]]
         if group["cause"] != "none" or group["fix"] != root_cause.of_cause("none").fix:

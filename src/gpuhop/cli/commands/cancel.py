@@ -69,7 +69,7 @@ def _find_each(jobs: tuple[str, ...]) -> tuple[list[Record], bool]:
     help="Every job that ended this long ago.",
 )
 @click.option("-y", "--yes", is_flag=True, help="Delete outputs without asking.")
-@click.option("--force", is_flag=True, help="Confirm that a silent job is dead, or forget an unreachable one.")
+@click.option("--force", is_flag=True, help="Remove a job even if its target cannot confirm that it has ended.")
 @json_option
 def rm(jobs: tuple[str, ...], older_than: float | None, yes: bool, force: bool, as_json: bool) -> None:
     """Delete each JOB's folder and record. Running jobs are spared.

@@ -17,13 +17,14 @@ from ..arguments import Parsed, job_argument, json_option
 @click.option("--to", metavar="DIR", type=click.Path(file_okay=False), help="The default is gpuhop-out/JOB.")
 @json_option
 def fetch(job: str | None, globs: tuple[str, ...], to: str | None, as_json: bool) -> None:
-    """Download the files of JOB that match, also while it runs. With no GLOB, those that it keeps.
+    """Download the files of JOB that match, also while it runs. With no GLOB: $GPUHOP_OUT and --keep.
 
-    Exits 1 if a GLOB matches nothing, or a file could not be had whole.
+    Exits 1 if a GLOB matches nothing, or a file could not be downloaded.
 
     \b
     Examples:
       gpuhop fetch train
+      gpuhop fetch train out/6
       gpuhop fetch train 'checkpoints/*.pt' --to models
     """
     from ...jobs import fetch as fetching
@@ -34,5 +35,5 @@ def fetch(job: str | None, globs: tuple[str, ...], to: str | None, as_json: bool
     if not result.files and not result.unmatched:
         output.say("the job has kept nothing. Name what to fetch, as in: gpuhop fetch JOB '*.pt'")
     if as_json:
-        output.show_json(result._asdict())
+        output.show_json({key: getattr(result, key) for key in ("folder", "files", "size", "unmatched", "missed")})
     sys.exit(1 if result.missed or (globs and result.unmatched) else 0)

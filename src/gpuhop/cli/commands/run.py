@@ -7,7 +7,7 @@ import click
 
 from ...jobs import records, stages
 from ...jobs.handle import JobHandle
-from ...model.options import OTHER_HEADING, Options
+from ...model.options import OPTIONS, OTHER_HEADING, Options
 from ...ui import output
 from ...ui.confirm import confirm_plan
 from .. import foreground
@@ -30,7 +30,29 @@ _command = click.argument("command", nargs=-1, metavar="-- COMMAND...")
 _OPTIONS_FIRST = {"allow_interspersed_args": False}
 
 
-@click.command(cls=GroupedCommand, context_settings=_OPTIONS_FIRST)
+class _JobCommand(GroupedCommand):
+    """This command says how to give a flag of Slurm's own `sbatch`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            from ...remote.batch_script.options import SBATCH
+
+            typed = error.option_name
+            name = typed[2:] if typed.startswith("--") else SBATCH.short.get(typed[1:], "")
+            if SBATCH.value_of(name) is None or (self.name != "sbatch" and _is_own_flag(typed)):
+                raise
+            flag = f"--{name}=VALUE" if SBATCH.value_of(name) == "=" else f"--{name}"
+            raise click.UsageError(f"{typed} is a flag of Slurm's. Give it as --sbatch={flag}", ctx) from None
+
+
+def _is_own_flag(typed: str) -> bool:
+    """Tell whether another command of gpuhop's has that flag, as `sweep` has -p."""
+    return any(typed in (f"--{option.name}", option.short) for option in OPTIONS.values())
+
+
+@click.command(cls=_JobCommand, context_settings=_OPTIONS_FIRST)
 @job_options("run")
 @named_job
 @_command
@@ -47,7 +69,7 @@ def run(named: str | None, command: tuple[str, ...], **flags: Any) -> None:
     _start("run", named, command, given_options(flags))
 
 
-@click.command(cls=GroupedCommand, context_settings=_OPTIONS_FIRST)
+@click.command(cls=_JobCommand, context_settings=_OPTIONS_FIRST)
 @job_options("sweep")
 @named_job
 @_command
@@ -66,24 +88,7 @@ def sweep(named: str | None, command: tuple[str, ...], **flags: Any) -> None:
     _start("sweep", named, command, given_options(flags))
 
 
-class _SbatchCommand(GroupedCommand):
-    """This command says how to give a flag of Slurm's own `sbatch`."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        from ...remote.batch_script.options import SBATCH
-
-        try:
-            return super().parse_args(ctx, args)
-        except click.NoSuchOption as error:
-            typed = error.option_name
-            name = typed[2:] if typed.startswith("--") else SBATCH.short.get(typed[1:], "")
-            if SBATCH.value_of(name) is None:
-                raise
-            flag = f"--{name}=VALUE" if SBATCH.value_of(name) == "=" else f"--{name}"
-            raise click.UsageError(f"{typed} is a flag of Slurm's. Give it as --sbatch={flag}", ctx) from None
-
-
-@click.command(cls=_SbatchCommand, context_settings=_OPTIONS_FIRST)
+@click.command(cls=_JobCommand, context_settings=_OPTIONS_FIRST)
 @job_options("sbatch")
 @named_job
 @click.argument("script", type=click.Path(readable=False))
@@ -114,6 +119,8 @@ def sbatch(named: str | None, script: str, arguments: tuple[str, ...], **flags: 
 @job_options("resume")
 def resume(job: str, tasks: tuple[int, ...], force: bool, **flags: Any) -> None:
     """Run the tasks of JOB that did not succeed, with the same id, folder and code.
+
+    An option that you leave out stays as the job had it, whatever its default below.
 
     \b
     Examples:

@@ -76,7 +76,7 @@ def _declare(setting: Setting, heading: str) -> Callable[[Function], Function]:
     help="The kind of target. Left out, it is slurm if the host has Slurm, and otherwise ssh.",
 )
 @_setting_options
-@click.option("-y", "--yes", is_flag=True, help="Replace a target of the same name.")
+@click.option("-y", "--yes", is_flag=True, help="Replace a target of the same name, with all its settings.")
 @json_option
 def add(name: str, address: str | None, yes: bool, as_json: bool, **flags: Any) -> None:
     """Inspect HOST, show what it offers, and add it to your config. Leave HOST out on a login node itself.
@@ -95,7 +95,8 @@ def add(name: str, address: str | None, yes: bool, as_json: bool, **flags: Any) 
 
     if name == "local" or not re.fullmatch(r"\w[\w.-]*", name):
         raise GpuhopError("a target's name is made of letters, digits, dots and dashes, and is not `local`")
-    if name in backends.load_config().targets and not yes:
+    former = backends.load_config().targets.get(name)
+    if former and not yes:
         raise GpuhopError(f"there is already a target '{name}'. Add -y to replace it, or edit {paths.user_config()}")
     if address and flags["host"] not in (None, address):
         raise click.UsageError("The host is given twice.")
@@ -108,6 +109,8 @@ def add(name: str, address: str | None, yes: bool, as_json: bool, **flags: Any) 
         ]
     table, machine = targets.discover(name, typed)
     targets.write(name, table)
+    if former and (dropped := [key for key in former.settings if key not in table]):
+        output.warn(f"the new {name} lacks these settings of the one that it replaces: {', '.join(dropped)}")
     steps = [] if machine else list(target_check.check(targets.validate(name, table)))
     if as_json:
         output.show_json(

@@ -101,8 +101,8 @@ def _of_sound_task(handle: JobHandle, status: Status, task: TaskStatus) -> Diagn
     """Diagnose a task of a sweep that has not failed."""
     record = handle.progress.ledger.search
     if task.state != "pruned" or task.task not in record.pruned_at:
-        state = {"succeeded": "has succeeded", "pruned": "was pruned", "cancelled": "was cancelled"}.get(task.state)
-        return of_cause("none", f"Task {task.task} {state or f'is {task.state}'}.")
+        verb = {"succeeded": "has", "pruned": "was", "cancelled": "was"}.get(task.state, "is")
+        return of_cause("none", f"Task {task.task} {verb} {task.state}.")
     reports = record.pruned_at[task.task]
     value, objective = record.rungs[reports][task.task], handle.settings(status).objective
     summary = f"Task {task.task} was pruned: after {formatting.count(reports, 'report')} its {objective} was {value:g}"

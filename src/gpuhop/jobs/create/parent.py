@@ -3,10 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from ...backends import kinds
-from ...model import grid
 from ...model.log import log
 from ...model.options import Options, overlay
 from ...model.target import Target
@@ -66,58 +65,69 @@ class Parent:
     def source(self, kind: str, options: Options, warn: Callable[[str], None]) -> sources.Source | None:
         """Return the parent's tasks, or None if the new job has its own or cannot reuse them."""
         job, given = self._handle.job, options.keys() & sources.OPTIONS
-        if kind != job.kind or job.tasks.get("is_map") or job.script:
-            return None
-        if given == {"command"} and kind == "sweep" and "argv" in job.tasks:
-            return self._with_command(options["command"], warn)
-        if given:
+        if kind == "sweep" and given == {"command"}:
+            return self._with_command(options, warn)
+        if kind != job.kind or given or job.tasks.get("is_map") or job.script:
             return None
         source = self._same_tasks()
-        sources.check_inherited(source, options)
+        sources.check_inherited(source, options, self._env)
         return source
 
-    def _with_command(self, argv: list[str], warn: Callable[[str], None]) -> sources.Source:
-        """Return a task with this command for each of the parent's, with its parameters. It need not use them."""
-        rows, tasks, total = sources.scratch(), self._handle.tasks, self._handle.record.total
-        names = list(tasks.cells(0))
-        for number in range(total):
-            task = tasks[number]
-            if task.awaited_sample is not None:
-                raise GpuhopError(
-                    f"--from: TPE has yet to propose the parameters of task {number} of job {self.id}. "
-                    f"Run this once that job has succeeded: gpuhop wait {self.id}"
-                )
-            rows.write(files.dumps([task.parameters[name] for name in names]))
-        grid.check_length(argv)
-        for mistake in grid.likely_mistakes(argv, [], names):
-            warn(mistake)
-        return sources.Source({"argv": argv, "columns": names, "axes": []}, total, rows, sources.name_of_command(argv))
+    def _with_command(self, options: Options, warn: Callable[[str], None]) -> sources.Source:
+        """Return a task with the new command for each of the parent's, with its parameters. It need not use them."""
+        job, tasks, total = self._handle.job, self._handle.tasks, self._handle.record.total
+        if job.kind != "sweep" or "lines" in job.tasks or job.tasks.get("is_map") or job.script:
+            raise GpuhopError(
+                f"--from: job {self.id} is not a sweep over parameters, so the command needs its own -p or --table. "
+                f"To run it once: gpuhop run --from {self.id} -- COMMAND"
+            )
+        if any(tasks[number].awaited_sample is not None for number in range(total)):
+            raise GpuhopError(
+                f"--from: TPE has yet to propose some parameters of job {self.id}. Run this when all its tasks have run"
+            )
+        names, rows = self._parameter_rows()
+        source = sources.from_parameters_of_parent(options, names, rows, total, warn)
+        unfinished = total - self._handle.progress.ledger.states[:total].count(SUCCEEDED)
+        if unfinished and not self.is_awaited:
+            warn(
+                f"the command also runs for the {formatting.count(unfinished, 'task')} of job {self.id} that did not "
+                "succeed, such as pruned ones, on the outputs that were left"
+            )
+        return source
 
     def _same_tasks(self) -> sources.Source:
-        job = self._handle.job
-        rows, tasks, total = sources.scratch(), self._handle.tasks, self._handle.record.total
+        job, tasks, total = self._handle.job, self._handle.tasks, self._handle.record.total
+        if "lines" not in job.tasks and (total > job.total or samples.uses_tpe(job.tasks)):
+            names, rows = self._parameter_rows()  # Its tasks are no longer a plain grid.
+            search = {"search": tasks.search} if tasks.search else {}
+            return sources.Source({**job.tasks, "columns": names, "axes": [], **search}, total, rows, job.name)
+        rows = sources.scratch()
         if "lines" in job.tasks:
             from .task_file import keeping_exit_code
 
             # An earlier release may have stored a line in a form that hides its exit code.
             stored = (tasks.row(number) for number in range(total))
             rows.writelines(files.dumps(keeping_exit_code(row)) for row in stored)
-        elif total > job.total or samples.uses_tpe(job.tasks):  # Its tasks are no longer a plain grid.
-            names = list(tasks.cells(0))
-            for number in range(total):
-                cells = {**tasks.cells(number), **tasks[number].parameters}
-                rows.write(files.dumps([cells[name] for name in names]))
-            search = {"search": tasks.search} if tasks.search else {}
-            return sources.Source({**job.tasks, "columns": names, "axes": [], **search}, total, rows, job.name)
         else:
             rows.writelines(self._handle.store.chunks(paths.TASKS))
         return sources.Source(job.tasks, total, rows, job.name)
+
+    def _parameter_rows(self) -> tuple[list[str], IO[bytes]]:
+        """Return the names of the parent's parameters, and a row of their values for each task."""
+        rows, tasks = sources.scratch(), self._handle.tasks
+        names = list(tasks.cells(0))
+        for number in range(self._handle.record.total):
+            cells = {**tasks.cells(number), **tasks[number].parameters}
+            rows.write(files.dumps([cells[name] for name in names]))
+        return names, rows
 
     def inheritance(self, source: sources.Source, options: Options, warn: Callable[[str], None]) -> Inheritance:
         """Match the new job's tasks with this one's, by their parameters or the text of their lines."""
         old, new = self._handle.tasks, sources.task_list(source)
         pairs = dict(_match(old, self._handle.record.total, new, source.total))
         if not options.get("unfinished"):
+            if options.keys() & sources.OPTIONS == {"command"}:  # Each task has the number of the one that it follows.
+                return Inheritance([], None)
             return Inheritance([], self._matched_outputs(pairs, source, warn))
         if self.is_awaited:
             raise GpuhopError(f"--unfinished would find nothing to run once job {self.id} has succeeded")

@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, NamedTuple
 
 from ...model import grid
@@ -43,18 +43,41 @@ def read(kind: str, options: Options, warn: Callable[[str], None]) -> Source:
             raise GpuhopError(f"-f takes its commands from the file, so it cannot go with {what}")
         samples.new_search({}, options)
         return from_file(options["file"], options.get("format", "lines"), warn)
-    if "format" in options:
-        raise GpuhopError("--format says how to read the file given to -f, and there is none")
+    _refuse_format(options)
     if kind == "sweep" and not (command and options.keys() & {"param", "table"}):
         raise GpuhopError(
             "a sweep needs a file of commands, or parameters and a command:\n"
             "  gpuhop sweep -f commands.txt\n  gpuhop sweep -p seed=0..3 -- python train.py --seed {seed}"
         )
-    if not command or not command[0]:
-        raise GpuhopError("there is no command to run. It goes after --, as in: gpuhop run -- python train.py")
+    command = _command(options)
     axes, space = samples.split(options.get("param", []), "samples" in options, warn)
     search = samples.new_search(space, options)
     return from_command(command, axes, search, options.get("table"), _variables(options), warn)
+
+
+def from_parameters_of_parent(
+    options: Options, names: list[str], rows: IO[bytes], total: int, warn: Callable[[str], None]
+) -> Source:
+    """Return a task with the options' command for each row of parameters of the job that this one is --from."""
+    _refuse_format(options)
+    samples.new_search({}, options)
+    argv = _command(options)
+    grid.check_length(argv)
+    for mistake in [*grid.bare_names_in_variables(_variables(options), names), *grid.likely_mistakes(argv, [], names)]:
+        warn(mistake)
+    return Source({"argv": argv, "columns": names, "axes": []}, total, rows, _name_of_command(argv))
+
+
+def _refuse_format(options: Options) -> None:
+    if "format" in options:
+        raise GpuhopError("--format says how to read the file given to -f, and there is none")
+
+
+def _command(options: Options) -> list[str]:
+    command: list[str] = options.get("command", [])
+    if not command or not command[0]:
+        raise GpuhopError("there is no command to run. It goes after --, as in: gpuhop run -- python train.py")
+    return command
 
 
 def check_placeholders(source: Source, options: Options, warn: Callable[[str], None]) -> None:
@@ -64,11 +87,12 @@ def check_placeholders(source: Source, options: Options, warn: Callable[[str], N
     grid.check_own_placeholders([*argv, *_variables(options).values()], list(first.parameters), warn)
 
 
-def check_inherited(source: Source, options: Options) -> None:
+def check_inherited(source: Source, options: Options, former_variables: Mapping[str, str]) -> None:
     """Refuse a parameter of the job that this one is --from, if only an -e of that job used it."""
     texts = [*source.tasks.get("argv", []), *_variables(options).values()]
     used = grid.placeholders([*source.tasks.get("argv", []), *grid.parameters_used(texts)])
-    unused = [name for name in task_list(source)[0].parameters if name not in used]
+    formerly_used = grid.placeholders(grid.parameters_used(list(former_variables.values())))
+    unused = [name for name in task_list(source)[0].parameters if name in formerly_used and name not in used]
     if unused and "wandb" not in source.tasks:
         raise GpuhopError(
             f"--from does not take over -e, so nothing uses the parameter '{unused[0]}'. Give that -e again"
@@ -142,10 +166,10 @@ def from_command(
     tasks: Json = {"argv": argv, "columns": list(columns), "axes": [axis.to_json() for axis in axes]}
     if search:
         tasks["search"], rows = search.to_json(), _with_samples(rows, search)
-    return Source(tasks, total, rows, name_of_command(argv))
+    return Source(tasks, total, rows, _name_of_command(argv))
 
 
-def name_of_command(argv: Sequence[str]) -> str:
+def _name_of_command(argv: Sequence[str]) -> str:
     """Return a job name made from the script that a command runs."""
     script = next((argument for argument in argv if not _LAUNCHERS.fullmatch(os.path.basename(argument))), argv[0])
     return stem(script if re.fullmatch(r"[\w./+-]+", script) else argv[0])

@@ -34,7 +34,9 @@ class Layout(NamedTuple):
             return f"{count(self.slots, 'task')} at a time, without GPUs"
         used = self.most_devices * self.gpus_per_device
         among = ", ".join(gpu.label for gpu in self.candidates)
-        gpus = f"{count(used, 'GPU')} ({among if used == len(self.candidates) else f'of {among}'})"
+        if used < len(self.candidates):
+            among = f"of {among}"
+        gpus = f"{count(used, 'GPU')} ({among})"
         if self.is_auto:
             return f"as many tasks at a time as turn out best, on {gpus}"
         return f"{count(self.slots, 'task')} at a time, on {gpus}"

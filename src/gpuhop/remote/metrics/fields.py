@@ -39,7 +39,7 @@ _LOOKS_BACK = re.compile(r"\b(best|load\w*|resum\w*|restor\w*|since|until|every|
 _UNTAGGED = re.compile(rf"{names.SPLIT}|(global_)?step|iter|epoch|lr", re.IGNORECASE)
 _NO_METRIC = re.compile(
     r"cuda|cpu|device|localhost|port|(?:local_)?rank|pid|line|errno|exitcode|debug|info|warn(?:ing)?|root|__main__|wandb"
-    r"|v_num|sig(?:term|int|kill|hup|usr\d)",
+    r"|using|v_num|sig(?:term|int|kill|hup|usr\d)",
     re.IGNORECASE,
 )
 _MAY_HAVE_FIELDS = re.compile(r"[:=>_/\uff1a]|\b(?:ep|step|it|round|update)", re.IGNORECASE)
@@ -154,8 +154,7 @@ def _is_metric(candidate: _Candidate, is_prose: bool, is_record: bool) -> bool:
         return is_counter and not _LOOKS_BACK.search(candidate.context)
     if re.search(r"[:=\uff1a]", label.sign) and not re.search("[a-z]", label.sign):
         is_code = label.sign == "=" or label.is_quoted or labels.is_identifier(label.name)
-        is_verb = last_word.endswith("ing") and not candidate.ends_its_clause  # As in "using: 0 TPU cores".
-        return is_code or names.is_known(label.name) or not (is_prose or is_verb)
+        return is_code or names.is_known(label.name) or not is_prose
     if is_counter:
         return not label.sign and not _LOOKS_BACK.search(candidate.context + label.name)
     if label.sign:  # As in "the accuracy is 0.9".

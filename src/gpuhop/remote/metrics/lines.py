@@ -13,15 +13,14 @@ from .shapes import MARKER
 _SHAPES_REMEMBERED = 2048
 _LONGEST_LINE = 20_000
 _LONGEST_TRACEBACK = 10_000
-_URL_OR_CODE = re.compile(r"://\S+|`[^`]*`")
+_URL_OR_CODE = re.compile(r"://\S+|`\w+=[^`\s]*`")
 _ERROR_MESSAGE = re.compile(
     r"[A-Za-z](?:Error|Exception|Warning): |NCCL (?:INFO|WARN)|(?:srun|slurmstepd[\w-]*|^gpuhop): |CUDA_LAUNCH_BLOCKING"
     r"|wandb: (?:WARNING|ERROR)|\.py: error: |\bSystemExit: "
 )
-# Some libraries, such as Lightning, print a warning with only the file and the line that it comes from.
-_WARNING = re.compile(rf"\b(?:WARN|WARNING|Warning|ERROR)\b|-packages/\S+\.py:{MARKER}: ")
+_WARNING = re.compile(r"\b(?:WARN|WARNING|Warning|ERROR)\b")
 _TRACEBACK = re.compile(rf'Traceback \(most recent call last\)|File ".*", line {MARKER}')
-_PYTHON_WARNING = re.compile(rf"(?<![\w./\\-])[\w./\\{MARKER[1:-1]}-]*>?:{MARKER}: \w*Warning: ")
+_PYTHON_WARNING = re.compile(rf"(?<![\w./\\-])[\w./\\{MARKER[1:-1]}-]*>?:{MARKER}: (?P<category>\w*Warning: )?")
 _INDENTED = re.compile(r"(?:\[\w+\]: ?)?(?:  |\t)")
 _DICT = re.compile(r"""\{\s*["']""")
 _HEADING_LINE = re.compile(
@@ -118,7 +117,7 @@ def _layout(texts: Tuple[str, ...], heading: Optional[str]) -> _Layout:
     shape = _URL_OR_CODE.sub("", shapes.of_texts(texts))
     if _TRACEBACK.search(shape[:1000]):
         return _Layout(code_lines=_LONGEST_TRACEBACK)
-    warning = _PYTHON_WARNING.search(shape[:1000]) if "Warning" in shape else None
+    warning = _python_warning(shape[:1000])
     if warning:  # It may have been printed onto the end of a line of metrics.
         return _Layout(fields=fields.find(progress_bars.without_bar(shape[: warning.start()])[0]), code_lines=1)
     if _is_message(shape):
@@ -134,6 +133,16 @@ def _layout(texts: Tuple[str, ...], heading: Optional[str]) -> _Layout:
         found = fields.find(without_bar, heading)
     plain: List[Tuple[str, int]] = [(name, value.at) for name, value in found if value.is_plain]
     return _Layout(plain if len(plain) == len(found) else (), found, tables.row_of(without_bar), heading, is_bar)
+
+
+def _python_warning(shape: str) -> Optional["re.Match[str]"]:
+    """Find where a warning of Python's begins. Lightning prints its own with no category, as a sentence."""
+    if "Warning" not in shape and "-packages/" not in shape:
+        return None
+    for found in _PYTHON_WARNING.finditer(shape):
+        if found["category"] or ("-packages/" in found[0] and labels.count_fillers(shape[found.end() :]) >= 2):
+            return found
+    return None
 
 
 def _is_message(text: str) -> bool:

@@ -16,7 +16,7 @@ from ....remote.system.files import Json
 from .. import samples, sources
 from . import parameters
 
-_LABELS = ("name", "description", "project", "entity", "apiVersion", "kind")  # These change nothing that runs.
+_LABELS = ("name", "description", "project", "entity", "apiVersion", "kind")
 _KEYS = ("method", "parameters", "program", "command", "metric", "early_terminate", "run_cap", "controller", *_LABELS)
 _DEFAULT_COMMAND = ["${env}", "${interpreter}", "${program}", "${args}"]
 _OUT = f"{{{placeholders.OUT}}}"
@@ -68,6 +68,7 @@ def _convert(document: Json, flags: Options, warn: Callable[[str], None]) -> Wan
         method = "bayes" if flags["sampler"] == "tpe" else "random"
     found = list(parameters.read(document.get("parameters"), method, warn))
     own: dict[str, Any] = {"env": list(_VARIABLES.items()), **_objective(document)}
+    own["env"] += [(f"WANDB_{key.upper()}", str(document[key])) for key in ("project", "entity") if document.get(key)]
     if document.get("name"):
         own["name"] = sources.stem(re.sub(r"[\s/]+", "-", str(document["name"])) + ".yaml")
     rungs: list[int] = []

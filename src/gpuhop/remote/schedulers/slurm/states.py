@@ -29,7 +29,7 @@ _REASONS = (
     (r"None|SchedDefer|Prolog|Cleaning", "waiting for Slurm to schedule it"),
     (r"Priority", "other jobs are ahead of it"),
     (r"Resources", "waiting for GPUs, CPUs or memory to come free"),
-    (r"BeginTime", "its start time has not come, as for a while after a requeue"),
+    (r"BeginTime", "Slurm has set a later start time"),
     (r"Dependency", "waiting for another job"),
     (r"JobArrayTaskLimit", "the array has as many elements running as its %N allows"),
     (r"Licenses|Reservation", "waiting for a licence or a reservation"),
