@@ -41,8 +41,9 @@ def options_page() -> str:
     """Return the page that lists every option of the commands that start a job."""
     lines = [
         f"{NOTICE}\n\n# Job options\n",
-        "Each long name is also a key of [`gpuhop.toml`](config.md) and, with `_` for `-`, a [keyword](python.md) in",
-        "Python. `extend` also takes the options of `resume`, and `timeit` most of those of `run`. `--job NAME` takes",
+        "The long names are also keys of [`gpuhop.toml`](config.md) and [keywords](python.md) in Python; those pages",
+        "have the few exceptions.",
+        "`extend` also takes the options of `resume`, and `timeit` most of those of `run`. `--job NAME` takes",
         "the options of a named job in `gpuhop.toml`. Not every target [supports](../targets/README.md) every option.",
     ]
     for heading, options in OPTION_GROUPS.items():
