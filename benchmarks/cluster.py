@@ -13,6 +13,7 @@ from measuring import race, report, seconds
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support/clusters"))
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 import servers
+import slow_link
 from wheels import make_wheelhouse
 
 GPUHOP = str(Path(sys.executable).parent / "gpuhop")
@@ -43,16 +44,14 @@ def listing(scratch):
     while len(json.loads(subprocess.check_output([GPUHOP, "ls", "--json"]))) < 100:
         for _ in range(4):
             seconds(HELD)
-    spy = Path(scratch, "spy/ssh")
-    spy.parent.mkdir()
-    spy.write_text(
-        f'#!/bin/sh\ncase "$*" in *" sh") tee -a {spy}.sent | /usr/bin/ssh "$@";; *) exec /usr/bin/ssh "$@";; esac'
-    )
-    spy.chmod(0o755)
-    seconds([GPUHOP, "ls"], env={**os.environ, "PATH": f"{spy.parent}:{os.environ['PATH']}"})
-    calls = Path(f"{spy}.sent").read_bytes().count(b'"function": ')
+    counting_ssh, tally = Path(scratch, "counting/ssh"), Path(scratch, "round-trips")
+    counting_ssh.parent.mkdir()
+    counting_ssh.write_text(slow_link.COUNTING_SSH.format(python=sys.executable, tally=tally))
+    counting_ssh.chmod(0o755)
+    seconds([GPUHOP, "ls"], env={**os.environ, "PATH": f"{counting_ssh.parent}:{os.environ['PATH']}"})
+    round_trips = len(tally.read_text()) - 1
     detail = f"after the session's greeting; {seconds([GPUHOP, 'ls']) * 1000:.0f} ms in all"
-    report("`ls` with 100 live jobs: round trips", calls, detail, at_most=1, unit="")
+    report("`ls` with 100 live jobs: round trips", round_trips, detail, at_most=1, unit="")
 
 
 def short_tasks(ssh):

@@ -24,7 +24,7 @@ def status_for_change(handle: JobHandle, command: str) -> Status:
         raise GpuhopError(f"job {job_id} cannot be changed while it is {status.state}: {status.reason}")
     if not handle.job.takes_changes:
         raise GpuhopError(
-            f"job {job_id} keeps the runner of an earlier gpuhop, which cannot honour `{command}`. "
+            f"job {job_id} keeps the runner of an earlier gpuhop, which does not support `{command}`. "
             f"Start a new sweep; with --from {job_id} --unfinished it skips the tasks that have succeeded"
         )
     return status

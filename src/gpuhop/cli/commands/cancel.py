@@ -72,7 +72,7 @@ def _find_each(jobs: tuple[str, ...]) -> tuple[list[Record], bool]:
 @click.option("--force", is_flag=True, help="Remove a job even if its target cannot confirm that it has ended.")
 @json_option
 def rm(jobs: tuple[str, ...], older_than: float | None, yes: bool, force: bool, as_json: bool) -> None:
-    """Delete each JOB's folder and record. Running jobs are spared.
+    """Delete each JOB's folder and record. Running jobs are left alone.
 
     Asks first if a job has outputs that were never downloaded.
 
