@@ -81,7 +81,7 @@ class Parent:
                 f"--from: job {self.id} is not a sweep over parameters, so the command needs its own -p or --table. "
                 f"To run it once: gpuhop run --from {self.id} -- COMMAND"
             )
-        if any(tasks[number].awaited_sample is not None for number in range(total)):
+        if samples.uses_tpe(job.tasks) and any(tasks[number].awaited_sample is not None for number in range(total)):
             raise GpuhopError(
                 f"--from: TPE has yet to propose some parameters of job {self.id}. Run this when all its tasks have run"
             )
